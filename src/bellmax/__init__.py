@@ -1,0 +1,75 @@
+"""Reinforcement learning on JAX, for people who bring their own environment."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from bellmax.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from bellmax.agents.c51 import C51
+    from bellmax.agents.dqn import DQN
+    from bellmax.agents.ppo import PPO
+    from bellmax.agents.reinforce import REINFORCE
+    from bellmax.agents.sac import SAC
+    from bellmax.agents.td3 import DDPG, TD3
+    from bellmax.envs.make import make_envs
+    from bellmax.envs.protocol import CompiledEnv
+    from bellmax.envs.source import Env
+    from bellmax.errors import BellmaxError, BellmaxWarning
+    from bellmax.experience import Rollout, TimeStep
+    from bellmax.networks.config import Network
+    from bellmax.policies.policy import Policy, load_policy
+    from bellmax.replay.buffer import ReplayBuffer
+    from bellmax.replay.config import Replay
+    from bellmax.runtime.actor import Actor
+    from bellmax.runtime.checkpoints import restore_checkpoint, save_checkpoint
+    from bellmax.runtime.evaluation import evaluate
+    from bellmax.runtime.learner import Learner
+    from bellmax.runtime.run import Run
+    from bellmax.runtime.triggers import Evaluate, Every, Export
+    from bellmax.schedules import Schedule
+    from bellmax.training import train
+
+__all__ = [
+    "C51", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
+    "Actor", "BellmaxError", "BellmaxWarning", "CompiledEnv", "Env", "Evaluate", "Every", "Export", "Learner",
+    "Network", "Policy", "Replay", "ReplayBuffer", "Rollout", "Run", "Schedule", "TimeStep",
+    "evaluate", "load_policy", "make_envs", "restore_checkpoint", "save_checkpoint", "train",
+]  # fmt: skip
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "agents.c51": "C51",
+        "agents.dqn": "DQN",
+        "agents.ppo": "PPO",
+        "agents.reinforce": "REINFORCE",
+        "agents.sac": "SAC",
+        "agents.td3": "DDPG TD3",
+        "envs.make": "make_envs",
+        "envs.protocol": "CompiledEnv",
+        "envs.source": "Env",
+        "errors": "BellmaxError BellmaxWarning",
+        "experience": "Rollout TimeStep",
+        "networks.config": "Network",
+        "policies.policy": "Policy load_policy",
+        "replay.buffer": "ReplayBuffer",
+        "replay.config": "Replay",
+        "runtime.actor": "Actor",
+        "runtime.checkpoints": "restore_checkpoint save_checkpoint",
+        "runtime.evaluation": "evaluate",
+        "runtime.learner": "Learner",
+        "runtime.run": "Run",
+        "runtime.triggers": "Evaluate Every Export",
+        "schedules": "Schedule",
+        "training": "train",
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "jax" in sys.modules:  # Its settings must be made before its first computation, which may come next.
+    import bellmax.backend  # noqa: F401

@@ -1,0 +1,87 @@
+"""How Bellmax uses JAX: dispatch, random keys, and pytrees as named arrays."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, UInt32
+
+from bellmax.errors import BellmaxError
+from bellmax.experience import Rollout, TimeStep, Tree
+
+# On a CPU, handing a small program to another thread costs several times more than running it, and
+# acting waits for every result anyway. JAX reads this once, on its first computation.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+jax.tree_util.register_dataclass(TimeStep)
+jax.tree_util.register_dataclass(Rollout)
+
+KeyData = UInt32[Array | np.ndarray, "2"]
+"""A random key as plain numbers, which files can hold."""
+
+
+def seed_key(seed: int | None, purpose: str) -> KeyData:
+    """A key from a seed of any size, independent for each purpose. None gives a fresh one."""
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()),)).generate_state(2)
+
+
+def as_key(data: KeyData) -> PRNGKeyArray:
+    # JAX's default generator is a loop on the CPU, which costs as much as a small forward pass.
+    return jax.random.wrap_key_data(jnp.asarray(data), impl="philox4x32")
+
+
+def next_key(data: KeyData) -> tuple[KeyData, PRNGKeyArray]:
+    """The data to keep, and a key to use. Call it inside compiled code only."""
+    kept, used = jax.random.split(as_key(data))
+    return jax.random.key_data(kept), used
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def named_arrays(tree: Any) -> dict[str, np.ndarray]:
+    """The leaves by their path. On a CPU these are views, not copies."""
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def fill(template: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
+    """The inverse of `named_arrays`, given a tree of the right structure, shapes and dtypes."""
+    expected = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(template)}
+    for name in {**expected, **arrays}:
+        wanted, found = (_describe(source.get(name)) for source in (expected, arrays))
+        if wanted != found:
+            raise BellmaxError(f"The stored array {name!r} is {found}, but here it must be {wanted}.")
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])
+
+
+def _describe(array: Any) -> str:
+    return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
+
+
+def zeros_like(shapes: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def where(condition: Array, chosen: Any, other: Tree) -> Tree:
+    """Selects between two trees by a condition on their leading axes."""
+
+    def select(a: Array, b: Array) -> Array:
+        return jnp.where(condition.reshape(condition.shape + (1,) * (b.ndim - condition.ndim)), a, b)
+
+    return jax.tree.map(select, chosen, other)
+
+
+def rows(tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda array: array[index], tree)
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, sequence: Any) -> tuple[Any, Any]:
+    """`jax.lax.scan` with no loop for a single step, which keeps acting quick and exports plain."""
+    if jax.tree.leaves(sequence)[0].shape[0] > 1:
+        return jax.lax.scan(step, carry, sequence)
+    carry, output = step(carry, rows(sequence, 0))
+    return carry, rows(output, None)

@@ -1,0 +1,56 @@
+"""Errors and warnings. A message says what was expected, what came, where, and what to do."""
+
+import difflib
+import importlib
+import traceback
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class BellmaxError(Exception):
+    """The base of every error that Bellmax raises."""
+
+
+class EnvError(BellmaxError):
+    """An environment raised, or returned something that its spaces do not allow."""
+
+
+class FileError(BellmaxError):
+    """A file cannot be written, or is not a whole file of the expected kind."""
+
+
+class NewerFileError(FileError):
+    """A file is whole, but only a later release can read it."""
+
+
+class BellmaxWarning(UserWarning):
+    """Something went wrong and the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BellmaxWarning, stacklevel=3)
+
+
+def suggest(word: object, options: Iterable[object]) -> str:
+    """A sentence that offers the nearest option, or all of them when none is near."""
+    names = [str(option) for option in options]
+    near = difflib.get_close_matches(str(word), names, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"The choices are: {', '.join(names) or 'none'}."
+
+
+def with_traceback(error: BaseException) -> str:
+    """The message, and the traceback of the user's code if that is what failed."""
+    if isinstance(error, EnvError) and error.__cause__:
+        return f"{error}\n\n{''.join(traceback.format_exception(error.__cause__))}".rstrip()
+    return str(error)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise BellmaxError(
+            f"This needs {error.name}, which comes with the {extra!r} extra. "
+            f'In your clone of Bellmax, run: pip install ".[{extra}]"'
+        ) from None

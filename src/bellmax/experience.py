@@ -1,0 +1,142 @@
+"""Experience is always a batch of sequences, time first. One environment is a batch of one."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+Tree = TypeVar("Tree")
+
+
+class Sample(NamedTuple):
+    """Any action, as the policy sees it."""
+
+    discrete: Any
+    """`int32[..., D]`: the index of each choice, counted from 0."""
+    continuous: Any
+    """`float32[..., C]`: each amount, scaled so that its bounds are -1 and 1."""
+
+
+@dataclass(slots=True)
+class TimeStep:
+    """What environments show on arriving in a state. Index it like an array: `steps[1:]`.
+
+    An episode's final observation is an ordinary row. The reset takes the next step, and its row is `first`.
+    """
+
+    observation: Any
+    """Nested like the observation space, without the mask."""
+    reward: Any
+    first: Any
+    terminated: Any
+    truncated: Any
+    mask: Any = None
+    """The legal choices of all discrete actions side by side, as `numpy.packbits` packs them."""
+    info: Any = None
+    """The chosen `info` values by key; NaN where a step gave none."""
+
+    @property
+    def last(self) -> Any:
+        return self.terminated | self.truncated
+
+    def __getitem__(self, index: Any) -> "TimeStep":
+        return map_arrays(lambda array: array[index], self)
+
+
+@dataclass(slots=True)
+class Rollout:
+    """T actions in each of B environments, and the T+1 time steps around them."""
+
+    steps: TimeStep
+    """`[T+1, B]`. The last row is the first row of the actor's next rollout."""
+    action: Any
+    """`[T, B, ...]`: what the environment received."""
+    sample: Sample | None = None
+    """`[T, B]`: what the policy drew, before squashing, clipping and scaling."""
+    log_prob: Any = None
+    """`[T, B]`: the log-probability of `sample`."""
+    carry: Any = None
+    """`[T+1, B, ...]`: what each memory held on entering each row."""
+    history: Any = None
+    """`[B, frames-1, ...]`: the observations before the first row, when frames are stacked."""
+    stream: Any = None
+    """`[B]`: a number that identifies each environment among those of all actors."""
+    position: Any = None
+    """`[B]`: the number of the first row within its stream."""
+
+    @property
+    def valid(self) -> Any:
+        """`[T, B]`: true for real transitions, false for resets, restarts and padding."""
+        return ~self.steps.first[1:]
+
+
+class Span(NamedTuple):
+    """Which rows of which streams a rollout holds."""
+
+    stream: np.ndarray
+    position: np.ndarray
+    length: int
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> "Span":
+        """A rollout that does not say is taken for one from streams never seen before."""
+        length, columns = rollout.valid.shape
+        if rollout.stream is None or rollout.position is None:
+            return cls(new_streams(columns), np.zeros(columns, np.int64), length)
+        return cls(rollout.stream, rollout.position, length)
+
+
+def new_streams(count: int) -> np.ndarray:
+    # Not from a seed: two actors with one seed are still two streams. No result depends on the numbers.
+    return secrets.randbits(62) + np.arange(count)
+
+
+def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
+    """`jax.tree.map` for processes that have not loaded JAX."""
+    node: Any = tree
+    if node is None:
+        return tree
+    if isinstance(node, dict):
+        node = {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in node.items()}
+    elif isinstance(node, tuple):
+        parts = [map_arrays(function, *group) for group in zip(node, *others, strict=True)]
+        node = type(node)(*parts) if hasattr(node, "_fields") else tuple(parts)
+    elif isinstance(node, TimeStep):
+        node = TimeStep(*(map_arrays(function, *(getattr(t, n) for t in (node, *others))) for n in node.__slots__))
+    else:
+        node = function(node, *others)
+    return node
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    return map_arrays(lambda *arrays: np.array(arrays), *trees)
+
+
+def join(rollouts: Sequence[Rollout]) -> Rollout:
+    """One actor's consecutive rollouts as one."""
+
+    def joined(name: str, overlap: int) -> Any:
+        def concatenate(head: Any, *rest: Any) -> np.ndarray:
+            return np.concatenate([head, *(part[overlap:] for part in rest)])
+
+        return map_arrays(concatenate, *(getattr(rollout, name) for rollout in rollouts))
+
+    overlaps = {"steps": 1, "carry": 1, "action": 0, "sample": 0, "log_prob": 0}
+    return dataclasses.replace(rollouts[0], **{name: joined(name, overlap) for name, overlap in overlaps.items()})
+
+
+def padded(rollout: Rollout, length: int) -> Rollout:
+    """The rollout with invalid transitions added, up to `length`."""
+    extra = length - len(rollout.valid)
+
+    def pad(array: Any) -> np.ndarray:
+        return np.concatenate([array, np.repeat(array[-1:], extra, axis=0)])
+
+    fields = {
+        name: map_arrays(pad, getattr(rollout, name)) for name in ("steps", "carry", "action", "sample", "log_prob")
+    }
+    fields["steps"].first[length + 1 - extra :] = True
+    return dataclasses.replace(rollout, **fields)

@@ -1,0 +1,61 @@
+"""Returns and targets as pure functions of time-major arrays.
+
+Throughout, `discount` is gamma, or 0 after a termination; a time limit keeps its discount, and so
+bootstraps from the final observation. `valid` is false where a row is no real transition, and cuts every trace.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Transitions(NamedTuple):
+    reward: Float[Array, "T B"]
+    discount: Float[Array, "T B"]
+    valid: Bool[Array, "T B"]
+
+
+def masked_mean(values: Float[Array, "..."], valid: Bool[Array, "..."]) -> Float[Array, ""]:
+    return jnp.where(valid, values, 0).sum() / jnp.maximum(valid.sum(), 1)
+
+
+def discounted_sums(values: Float[Array, "T B"], decay: Float[Array, "T B"], reverse: bool = True) -> Array:
+    """x[t] = values[t] + decay[t] * x[t+1], or x[t-1] when not reversed."""
+
+    def step(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * total
+        return total, total
+
+    return jax.lax.scan(step, jnp.zeros_like(values[0]), (values, decay), reverse=reverse)[1]
+
+
+def advantages(transitions: Transitions, values: Float[Array, "T+1 B"], decay: float) -> Float[Array, "T B"]:
+    """GAE (Schulman et al. 2016): the sum over k of (gamma * decay)^k * (r + gamma * V(s') - V(s))."""
+    reward, discount, valid = transitions
+    errors = jnp.where(valid, reward + discount * values[1:] - values[:-1], 0)
+    return discounted_sums(errors, decay * discount * valid)
+
+
+def n_step(transitions: Transitions, n: int) -> tuple[Transitions, Int[Array, "T-n+1 B"]]:
+    """Transitions of up to n steps that stop at an episode's end, and the row that each bootstraps from."""
+    length = len(transitions.valid) - n + 1
+    going = transitions.valid[:length]
+    reward, discount = jnp.zeros(going.shape), jnp.ones(going.shape)
+    arrival = jnp.broadcast_to(jnp.arange(length)[:, None], going.shape)
+    for ahead in range(n):
+        step = Transitions(*(part[ahead : ahead + length] for part in transitions))
+        going &= step.valid
+        reward += jnp.where(going, discount * step.reward, 0)
+        discount *= jnp.where(going, step.discount, 1)
+        arrival += going
+    return Transitions(reward, discount, transitions.valid[:length]), arrival
+
+
+def project(
+    locations: Float[Array, "... K"], weights: Float[Array, "... K"], atoms: Float[Array, " K"]
+) -> Float[Array, "... K"]:
+    """Splits each weight between the two nearest of evenly spaced atoms (Bellemare et al. 2017, equation 7)."""
+    distance = jnp.abs(jnp.clip(locations, atoms[0], atoms[-1])[..., None] - atoms) / (atoms[1] - atoms[0])
+    return (jnp.maximum(1 - distance, 0) * weights[..., None]).sum(-2)

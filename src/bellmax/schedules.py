@@ -1,0 +1,63 @@
+"""Values that change over a run, and the clock that they read."""
+
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+from bellmax.settings import Count, NonNegative, Positive, Settings
+
+
+class Schedule(Settings):
+    """Moves from `start` to `end`, then holds `end`."""
+
+    start: NonNegative
+    end: NonNegative = 0.0
+    share: Positive = 1.0
+    """The share of the run that the move takes. A run of unknown length stays at `start`."""
+    steps: Count | None = None
+    """The steps that the move takes, in place of `share`."""
+    shape: Literal["linear", "cosine"] = "linear"
+
+
+class Clock(NamedTuple):
+    """How far a run has come."""
+
+    words: UInt32[Array, "2"]
+    """The steps so far, low word first: JAX has no 64-bit integers."""
+    total: Float[Array, ""]
+    """The steps of the whole run; infinite when unknown."""
+    updates: UInt32[Array, ""]
+    """The replay batches learned from so far. It wraps, so use it for periods only."""
+
+    @classmethod
+    def at(cls, steps: int, total: int | None = None) -> "Clock":
+        parts = (split_count(steps), np.float32(np.inf if total is None else total), np.uint32(0))
+        return cls(*map(jnp.asarray, parts))
+
+    @property
+    def steps(self) -> int:
+        low, high = np.asarray(self.words).tolist()
+        return int(high << 32 | low)
+
+    def advanced(self, steps: Int[Array, ""]) -> "Clock":
+        low = self.words[0] + steps.astype(jnp.uint32)
+        return self._replace(words=jnp.stack([low, self.words[1] + (low < self.words[0])]))
+
+    def reached(self, words: UInt32[Array | np.ndarray, "2"]) -> Array:
+        return (self.words[1] > words[1]) | ((self.words[1] == words[1]) & (self.words[0] >= words[0]))
+
+    def read(self, value: float | Schedule) -> Float[Array, ""]:
+        """The value now of a constant or a schedule."""
+        if not isinstance(value, Schedule):
+            return jnp.float32(value)
+        span = self.total * value.share if value.steps is None else float(value.steps)
+        left = 1 - jnp.minimum((self.words[1] * 2.0**32 + self.words[0]) / span, 1)
+        if value.shape == "cosine":
+            left = jnp.sin(left * jnp.pi / 2) ** 2
+        return value.start * left + value.end * (1 - left)
+
+
+def split_count(count: int) -> UInt32[np.ndarray, "2"]:
+    return np.array([count % 2**32, count >> 32], np.uint32)
