@@ -1,0 +1,60 @@
+"""The one batched interface to environments of every kind."""
+
+import abc
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from bellmax.envs.source import Env
+from bellmax.experience import TimeStep
+from bellmax.specs import EnvSpec
+
+
+class Envs(abc.ABC):
+    """`num_envs` environments stepped together. Each resets on the step after its episode ends."""
+
+    spec: EnvSpec
+    num_envs: int
+    source: Env
+    workers: int = 0
+
+    @abc.abstractmethod
+    def step(self, action: Any) -> TimeStep:
+        """Takes one action for each environment, `[B, ...]`. Those that reset ignore theirs."""
+
+    def reset(self, seed: int | None = None) -> TimeStep:
+        """Starts a new episode everywhere."""
+        self.restart(seed)
+        return self.step(self.spec.layout.random(np.random.default_rng(0), self.num_envs))
+
+    @abc.abstractmethod
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        """Makes the next step start new episodes.
+
+        With `players`, only that many environments play, for one episode each. One that does not
+        play idles, and all its rows are `first`.
+        """
+
+    @abc.abstractmethod
+    def snapshot(self) -> Any:
+        """Where the environments stand, as data for a file."""
+
+    @abc.abstractmethod
+    def restore(self, snapshot: Any) -> None:
+        """Returns to a snapshot. An environment that cannot do so warns, and starts a new episode."""
+
+    def close(self) -> None:  # noqa: B027 (some kinds hold nothing)
+        """Releases the environments and their processes."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+def member_seed(seed: int, index: int, generation: int = 0) -> int:
+    """A seed that depends on the environment's index alone, never on which worker holds it."""
+    # Some simulators take only 31 bits.
+    return int(np.random.SeedSequence(seed, spawn_key=(index, generation)).generate_state(1)[0] >> 1)

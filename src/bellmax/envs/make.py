@@ -1,0 +1,97 @@
+"""From any environment argument to a batch."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from bellmax.envs.base import Envs
+from bellmax.envs.protocol import CompiledEnv
+from bellmax.envs.python import PythonEnvs
+from bellmax.envs.source import Env
+from bellmax.envs.vector import VectorEnvs
+from bellmax.errors import BellmaxError
+from bellmax.settings import Count, Natural, checked
+
+Workers = Natural | Literal["auto"]
+
+WORTH_A_WORKER = 100e-6
+"""The seconds of stepping that a worker must take over to pay for its messages."""
+
+
+def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["auto"] = 0) -> Envs:
+    """Makes a batch of environments. Close it, or use it in a `with`.
+
+    Args:
+        env: A Gymnasium id, "module:name", a class or function that makes one environment, an `Env`,
+            a `CompiledEnv`, or a ready vector environment.
+        num_envs: How many. The default is one, or the size of a ready vector environment.
+        workers: 0 steps them in this process, n in n processes, and "auto" measures and picks.
+            It never changes the result. Compiled and vector environments need none.
+    """
+    return _make(env, num_envs, workers, default_count=1)
+
+
+@contextlib.contextmanager
+def opened(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int) -> Iterator[Envs]:
+    """A batch for the length of a `with`. A batch that the caller made stays open."""
+    if isinstance(env, Envs):
+        yield _with_count(env, num_envs)
+    else:
+        with _make(env, num_envs, workers, default_count) as envs:
+            yield envs
+
+
+def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int) -> Envs:
+    num_envs, workers = checked(num_envs, Count | None, "num_envs"), checked(workers, Workers, "workers")
+    source, count = Env.of(env), num_envs or default_count
+    build = source.builder()
+    if not source.is_factory and not isinstance(source.make, VectorEnv):
+        if (num_envs or 1) > 1 or workers not in (0, "auto"):
+            raise BellmaxError(
+                f"One environment object, {source.make!r:.80}, cannot serve as several or move to a worker. "
+                "Pass its class, or a function that makes a new one on each call."
+            )
+        return PythonEnvs(source, build, 1, 0)
+    first = build()
+    if isinstance(first, CompiledEnv):
+        from bellmax.envs.compiled import CompiledEnvs  # only these need JAX
+
+        return CompiledEnvs(source, first, count)
+    if isinstance(first, VectorEnv):
+        return _with_count(VectorEnvs(source, first), num_envs)
+    if workers == 0:
+        made = [first]
+        return PythonEnvs(source, lambda: made.pop() if made else build(), count, 0)
+    with PythonEnvs(source, lambda: first, 1, 0) as probe:
+        chosen = useful_workers(probe, count) if workers == "auto" else min(workers, count)
+    return PythonEnvs(source, build, count, chosen)
+
+
+def _with_count(envs: Envs, num_envs: int | None) -> Envs:
+    if num_envs not in (None, envs.num_envs):
+        raise BellmaxError(f"num_envs is {num_envs}, but the ready batch has {envs.num_envs}. Leave num_envs out.")
+    return envs
+
+
+def useful_workers(probe: Envs, num_envs: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if min(cores, num_envs) == 1:
+        return 0
+    workers = min(cores, num_envs, int(seconds_per_step(probe) * num_envs / WORTH_A_WORKER))
+    return workers if workers > 1 else 0
+
+
+def seconds_per_step(envs: Envs, budget: float = 0.05) -> float:
+    """The median time of a step under random legal actions."""
+    rng, step, times = np.random.default_rng(0), envs.reset(seed=0), list[float]()
+    while len(times) < 3 or (sum(times) < budget and len(times) < 100):
+        action = envs.spec.layout.random(rng, envs.num_envs, envs.spec.unpack(step.mask))
+        start = time.perf_counter()
+        step = envs.step(action)
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))

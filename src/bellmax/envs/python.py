@@ -1,0 +1,70 @@
+"""Gymnasium environments, in this process or in workers. Where they run never changes the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bellmax.envs.base import Envs
+from bellmax.envs.board import Board
+from bellmax.envs.group import Group
+from bellmax.envs.pool import Pool
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, EnvError, warn
+from bellmax.experience import TimeStep
+
+
+class PythonEnvs(Envs):
+    def __init__(self, source: Env, build: Callable[[], Any], num_envs: int, workers: int) -> None:
+        self.source, self.num_envs, self.workers = source, num_envs, workers
+        self.group = (
+            Pool(source, num_envs, workers) if workers else Group(build, range(num_envs), source.mask_key, source.info)
+        )
+        try:
+            self.spec, *others = self.group.specs()
+            for index, other in enumerate(others, 1):
+                if other != self.spec:
+                    self.spec.require_same(other, "environment 0", f"Environment {index}")
+            if isinstance(self.group, Pool):
+                self.board = self.group.share_board(self.spec)
+            else:
+                self.board = Board(self.spec, num_envs)
+                self.group.attach(self.board)
+        except BaseException:
+            self.close()
+            raise
+        columns = zip(self.spec.observation.leaves, self.board.observation, strict=True)
+        self._floats = [(leaf, column) for leaf, column in columns if leaf.storage.kind == "f"]
+
+    def step(self, action: Any) -> TimeStep:
+        for column, value in zip(self.board.action, self.spec.action.flatten(action), strict=True):
+            if np.shape(value) != column.shape:
+                raise BellmaxError(f"A batch of actions must have shape {column.shape}, but has {np.shape(value)}.")
+            column[...] = value
+        self.group.step()
+        for leaf, column in self._floats:
+            finite = np.isfinite(column)
+            if np.count_nonzero(finite) < finite.size:
+                index = int(np.argwhere(~finite)[0, 0])
+                raise EnvError(
+                    f"Environment {index}, step {self.group.snapshot()[index]['steps']}: "
+                    f"{leaf.name} must be finite, but holds {column[~finite][0]}."
+                )
+        return self.board.read()
+
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        self.group.restart(seed, players)
+
+    def snapshot(self) -> Any:
+        return self.group.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        problems = {index: problem for index, problem in enumerate(self.group.restore(snapshot)) if problem}
+        if problems:
+            warn(
+                f"Environments {list(problems)} cannot return to their place, because {next(iter(problems.values()))}. "
+                "They start new episodes, so this run will differ from an uninterrupted one."
+            )
+
+    def close(self) -> None:
+        self.group.close()

@@ -1,0 +1,137 @@
+"""A ready Gymnasium vector environment, or EnvPool."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from bellmax import spaces
+from bellmax.envs.base import Envs, member_seed
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, EnvError, warn
+from bellmax.experience import TimeStep, map_arrays
+from bellmax.specs import REWARD, EnvSpec
+
+
+class VectorEnvs(Envs):
+    """A vector environment steps all its members, always. Where it does not reset on the next step itself,
+    a member that has ended takes a throwaway step in a throwaway episode, and is then reset alone.
+    """
+
+    def __init__(self, source: Env, vector: Any) -> None:
+        self.source, self.vector, self.num_envs = source, vector, vector.num_envs
+        self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.is_gymnasiums = isinstance(getattr(vector, "unwrapped", None), SyncVectorEnv | AsyncVectorEnv)
+        if self.mode != AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
+            raise BellmaxError(
+                f"This vector environment has the autoreset mode {self.mode.name} and cannot reset one member alone. "
+                "Make it with autoreset_mode=AutoresetMode.NEXT_STEP, or pass a function that makes one environment."
+            )
+        self.steps, self.rng = 0, np.random.default_rng(0)
+        self.seed: int | None = None
+        self.restart()
+        self.mask_in_info = source.mask_key in vector.reset()[1]
+        self.has_mask_method = self.is_gymnasiums and all(vector.unwrapped.call("has_wrapper_attr", "action_masks"))
+        masked = self.mask_in_info or self.has_mask_method
+        self.spec = EnvSpec.of(
+            vector.single_observation_space, vector.single_action_space, source.mask_key, masked, source.info
+        )
+
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        self.seed = self.seed if seed is None else member_seed(seed, 0)
+        self.current: TimeStep | None = None
+        self.players = players
+        self.idle = np.arange(self.num_envs) >= (self.num_envs if players is None else players)
+
+    def step(self, action: Any) -> TimeStep:
+        try:
+            step = self._reset(None) if self.current is None else self._step(action, self.current)
+        except BellmaxError:
+            raise
+        except Exception as error:
+            raise EnvError(f"Step {self.steps}: the vector environment raised {error!r}.") from error
+        self.current = step
+        shown = map_arrays(np.copy, step)
+        shown.first |= self.idle
+        for column in (shown.reward, shown.terminated, shown.truncated):
+            column[shown.first] = 0
+        self.idle |= step.last & (self.players is not None)
+        return shown
+
+    def _reset(self, members: np.ndarray | None) -> TimeStep:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds")
+            options = {} if members is None else {"options": {"reset_mask": members.copy()}}
+            observation, info = self.vector.reset(seed=self.seed, **options)
+        self.seed = None
+        everyone = np.ones(self.num_envs, bool)
+        wanted = everyone if members is None else members
+        return self._read(observation, info, np.zeros(self.num_envs), everyone, ~everyone, ~everyone, wanted)
+
+    def _step(self, action: Any, before: TimeStep) -> TimeStep:
+        self.steps += 1
+        ended, by_hand = before.last, self.mode != AutoresetMode.NEXT_STEP and before.last.any()
+        if by_hand:
+            legal = self.spec.unpack(self._reset(ended).mask)
+            action = _merge(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
+        observation, reward, terminated, truncated, info = self.vector.step(map_arrays(np.array, action))
+        step = self._read(
+            observation, info, reward, ended, terminated & ~ended, truncated & ~ended, ~ended | (not by_hand)
+        )
+        return _merge(ended, self._reset(ended), step) if by_hand else step
+
+    def _read(self, observation: Any, info: Any, reward: Any, *flags: np.ndarray) -> TimeStep:
+        """Checks and copies the rows that are wanted, which is the last of the flags."""
+        step = self.spec.blank_step((self.num_envs,))
+        step.first, step.terminated, step.truncated, wanted = (np.array(flag, bool) for flag in flags)
+        masks = self.vector.unwrapped.call("action_masks") if self.has_mask_method else None
+        columns, last = self.spec.observation.flatten(step.observation), step.last
+        for index in np.flatnonzero(wanted).tolist():
+            was_reset = last[index] and self.mode == AutoresetMode.SAME_STEP
+            row = info["final_obs"][index] if was_reset else _row(observation, index)
+            row_info = _info_row(info.get("final_info", {}) if was_reset else info, index)
+            try:
+                step.reward[index] = REWARD.accept(reward[index])
+                for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
+                    column[index] = leaf.accept(value)
+                if self.spec.masked:
+                    mask = masks[index] if masks and not was_reset else None
+                    mask = self.spec.mask_in(row) if self.spec.mask_key else row_info.get(self.source.mask_key, mask)
+                    step.mask[index] = np.packbits(self.spec.legal(mask, last[index]))
+            except BellmaxError as error:
+                raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None
+            for key in self.spec.info:
+                step.info[key][index] = row_info.get(key, np.nan)
+        return step
+
+    def snapshot(self) -> Any:
+        return {"steps": self.steps}
+
+    def restore(self, snapshot: Any) -> None:
+        warn(
+            "A ready vector environment cannot return to its place. It starts new episodes, "
+            "so this run will differ from an uninterrupted one."
+        )
+        self.steps = snapshot["steps"]
+        self.restart(seed=self.steps)
+
+    def close(self) -> None:
+        if self.source.is_factory:
+            self.vector.close()
+
+
+def _row(batch: Any, index: int) -> Any:
+    return map_arrays(lambda column: column[index], batch)
+
+
+def _info_row(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Gymnasium marks under `_key` which members gave `key`."""
+    given = (key for key in info if f"_{key}" not in info or info[f"_{key}"][index])
+    columns = {key: info[key] for key in given if not str(key).startswith("_")}
+    return {key: _info_row(part, index) if isinstance(part, Mapping) else part[index] for key, part in columns.items()}
+
+
+def _merge(members: np.ndarray, chosen: Any, other: Any) -> Any:
+    return map_arrays(lambda a, b: np.where(members.reshape(-1, *(1,) * (np.ndim(b) - 1)), a, b), chosen, other)
