@@ -1,0 +1,45 @@
+"""What the user says about a network."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+from bellmax.errors import BellmaxError
+from bellmax.settings import Count, Settings
+
+Activation = Literal["tanh", "relu", "silu", "elu"]
+Factory = Callable[..., Any]
+
+MAX_LAYERS = 64
+MAX_FRAMES = 256
+
+
+class Network(Settings):
+    """The shape of every network of an agent: encoders, then a memory, then a torso and a head.
+
+    A factory takes the spec of its input, which has `shape` and `dtype`, and a random key. It returns
+    any Equinox module that maps one input, without a batch axis, to a vector.
+    """
+
+    hidden: tuple[Count, ...] | None = None
+    """The widths of the torso's layers. None takes the agent's choice."""
+    activation: Activation | None = None
+    """None takes the agent's choice."""
+    layer_norm: bool = False
+    """Normalizes each layer of the torso before its activation."""
+    memory: Literal["lstm", "gru"] | Factory | None = None
+    """A recurrent cell. Your own has `initial_carry()`, and maps `(input, carry)` to `(output, carry)`."""
+    memory_size: Count = 64
+    frames: Count = 1
+    """How many of the last observations are stacked, on a new first axis."""
+    encoders: dict[str, Factory] = dataclasses.field(default_factory=dict, hash=False)
+    """Factories `(spec, key)` by observation key: "lidar", "arm.joints", or "observation" for a bare array."""
+    torso: Factory | None = None
+    """A factory `(spec, key)` in place of the hidden layers."""
+    head: Factory | None = None
+    """A factory `(spec, outputs, key)` in place of each network's last layer."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.hidden or ()) > MAX_LAYERS or self.frames > MAX_FRAMES:
+            raise BellmaxError(f"A network has at most {MAX_LAYERS} hidden layers and {MAX_FRAMES} frames.")

@@ -1,0 +1,1 @@
+"""Acting, exploring, saving and export. A policy needs neither its agent nor its environment."""

@@ -1,0 +1,87 @@
+"""The greedy policy as a self-contained program with flat, named inputs and outputs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+
+from bellmax import files, spaces
+from bellmax.errors import BellmaxError, import_extra
+from bellmax.policies.behaviour import Behaviour
+
+VERSION = 1
+Program = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+def export(behaviour: Behaviour, path: files.PathLike) -> None:
+    serialize = serializer(Path(path).suffix)
+    data = serialize(*_program(Behaviour(behaviour.senses, behaviour.model)))
+    with files.replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]:
+    if suffix == ".onnx":
+        import_extra("jax2onnx", "onnx")
+    elif suffix != ".stablehlo":
+        raise BellmaxError(f"An export's name must end in .stablehlo or .onnx, but ends in {suffix!r}.")
+    return _onnx if suffix == ".onnx" else _stablehlo
+
+
+def _program(behaviour: Behaviour) -> tuple[Program, dict[str, np.ndarray]]:
+    """The program, and an example of its inputs with a batch of one."""
+    spec = behaviour.model.spec
+    observed, acted = spaces.paths(spec.observation, "observation"), spaces.paths(spec.action, "action")
+    blank, structure = jax.tree.flatten(behaviour.blank_state(1))
+    remembered = [f"state.{index}" for index in range(len(blank))]
+    example = dict(zip(observed, spec.observation.flatten(spaces.zeros(spec.observation, (1,))), strict=True))
+    if spec.masked:
+        example["action_mask"] = np.ones((1, spec.layout.choices), bool)
+    if blank:
+        example |= {"first": np.ones(1, bool), **dict(zip(remembered, blank, strict=True))}
+
+    def program(inputs: dict[str, Any]) -> dict[str, Any]:
+        first = inputs["first"] if blank else jnp.ones(next(iter(inputs.values())).shape[0], bool)
+        observation = spec.observation.unflatten([inputs[name] for name in observed])
+        state = jax.tree.unflatten(structure, [inputs[name] for name in remembered])
+        decision, state = behaviour(observation, inputs.get("action_mask"), first, state, None)
+        outputs = dict(zip(acted, spec.action.flatten(decision.action), strict=True))
+        return outputs | {f"next_{name}": leaf for name, leaf in zip(remembered, jax.tree.leaves(state), strict=True)}
+
+    program.__name__ = f"bellmax_policy_v{VERSION}"
+    return program, example
+
+
+def _stablehlo(program: Program, example: dict[str, np.ndarray]) -> bytes:
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = {name: jax.ShapeDtypeStruct((batch, *array.shape[1:]), array.dtype) for name, array in example.items()}
+    return bytes(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "rocm", "tpu"))(shapes).serialize())
+
+
+def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
+    outputs = list(jax.eval_shape(program, example))
+
+    def positional(*arrays: Any) -> tuple[Any, ...]:
+        results = program(dict(zip(example, arrays, strict=True)))
+        return tuple(results[name] for name in outputs)
+
+    shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in example.values()]
+    try:
+        model = import_extra("jax2onnx", "onnx").to_onnx(
+            positional, shapes, model_name=program.__name__, input_names=list(example), output_names=outputs
+        )
+    except Exception as error:
+        raise BellmaxError(
+            f"jax2onnx cannot convert this policy: {error!r:.400}. StableHLO takes any network."
+        ) from error
+    return bytes(model.SerializeToString())
+
+
+def signature(behaviour: Behaviour) -> dict[str, dict[str, Any]]:
+    """The shapes and dtypes of an export's inputs and outputs, for a batch of one."""
+    program, example = _program(Behaviour(behaviour.senses, behaviour.model))
+    return {"input": example, "output": jax.eval_shape(program, example)}

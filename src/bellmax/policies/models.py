@@ -1,0 +1,143 @@
+"""Networks that choose actions: by a distribution, or directly."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bellmax.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
+from bellmax.experience import Sample
+from bellmax.networks.config import Network
+from bellmax.networks.layers import Head
+from bellmax.networks.trunk import Inputs, Trunk
+from bellmax.specs import EnvSpec
+
+Features = Float[Array, "... features"]
+Legal = Bool[Array, "... choices"] | None
+
+
+class Draw(NamedTuple):
+    """An exploring decision."""
+
+    sample: Sample
+    log_prob: Float[Array, " B"] | None = None
+    noise: Float[Array, "B C"] | None = None
+
+
+class Model(eqx.Module):
+    """A trunk, and a rule that turns its features into an action.
+
+    A model is built as `Model(network, spec, key, **options)`, and a policy file holds its kind and options.
+    """
+
+    kind: ClassVar[str]
+    option_names: ClassVar[tuple[str, ...]]
+    network: Network = eqx.field(static=True)
+    spec: EnvSpec = eqx.field(static=True)
+    trunk: Trunk
+    head: Head
+
+    def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key)
+        self.network, self.spec, self.trunk = network, spec, Trunk("policy", network, spec.observation, keys[0])
+        self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
+
+    @abc.abstractmethod
+    def greedy(self, features: Features, legal: Legal) -> Sample: ...
+
+    @abc.abstractmethod
+    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw: ...
+
+    def squash(self, sample: Sample) -> Sample:
+        return sample
+
+    @property
+    def has_lasting_noise(self) -> bool:
+        return False
+
+
+class StochasticModel(Model):
+    """A masked categorical for each choice, and a normal for each amount."""
+
+    kind = "stochastic"
+    option_names = ("squashed", "state_dependent_std")
+    squashed: bool = eqx.field(static=True)
+    state_dependent_std: bool = eqx.field(static=True)
+    log_std: Float[Array, " C"]
+
+    def __init__(
+        self,
+        network: Network,
+        spec: EnvSpec,
+        key: PRNGKeyArray,
+        *,
+        squashed: bool = False,
+        state_dependent_std: bool = False,
+        log_std: float = 0.0,
+    ) -> None:
+        layout = spec.layout
+        # A small last layer starts the policy near uniform, whatever the observations.
+        self._build(network, spec, layout.choices + layout.amounts * (1 + state_dependent_std), 0.01, key)
+        self.squashed, self.state_dependent_std = squashed, state_dependent_std
+        self.log_std = jnp.full(layout.amounts, log_std, jnp.float32)
+
+    def __call__(self, inputs: Inputs, legal: Legal) -> ActionDistribution:
+        return self.distribution(self.trunk(inputs), legal)
+
+    def distribution(self, features: Features, legal: Legal) -> ActionDistribution:
+        layout = self.spec.layout
+        logits, mean, spread = jnp.split(self.head(features), [layout.choices, layout.choices + layout.amounts], -1)
+        log_std = jnp.clip(self.log_std + spread, -10, 2) if self.state_dependent_std else self.log_std
+        normal = Normal(mean, jnp.broadcast_to(log_std, mean.shape), layout.bounded & self.squashed, layout.scaling[1])
+        return ActionDistribution(Categorical(masked_scores(logits, legal, layout.sizes)), normal)
+
+    def greedy(self, features: Features, legal: Legal) -> Sample:
+        return self.distribution(features, legal).mode()
+
+    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
+        distribution = self.distribution(features, legal)
+        sample = distribution.sample(key)
+        return Draw(sample, distribution.log_prob(sample))
+
+    def squash(self, sample: Sample) -> Sample:
+        return Sample(sample.discrete, squash(sample.continuous, self.spec.layout.bounded & self.squashed))
+
+
+class DeterministicModel(Model):
+    """One amount for each element. It explores with noise that keeps `persistence` of itself each step:
+    0 is Gaussian noise, and more is an Ornstein-Uhlenbeck process.
+    """
+
+    kind = "deterministic"
+    option_names = ("persistence",)
+    persistence: float = eqx.field(static=True)
+
+    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, persistence: float = 0.0) -> None:
+        self._build(network, spec, spec.layout.amounts, 0.01, key)
+        self.persistence = persistence
+
+    def __call__(self, inputs: Inputs) -> Float[Array, "L B C"]:
+        return self.greedy(self.trunk(inputs), None).continuous
+
+    def clip(self, amounts: Float[Array, "... C"]) -> Float[Array, "... C"]:
+        (low, high), (centre, radius) = self.spec.layout.limits, self.spec.layout.scaling
+        return jnp.clip(amounts, (low - centre) / radius, (high - centre) / radius)
+
+    def greedy(self, features: Features, legal: Legal) -> Sample:
+        amounts = squash(self.head(features), self.spec.layout.bounded)
+        return Sample(jnp.zeros((*amounts.shape[:-1], 0), np.int32), amounts)
+
+    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
+        sample = self.greedy(features, legal)
+        offset = scale * jax.random.normal(key, sample.continuous.shape)
+        if self.has_lasting_noise:
+            offset = noise = self.persistence * noise + offset
+        return Draw(Sample(sample.discrete, sample.continuous + offset), noise=noise)
+
+    @property
+    def has_lasting_noise(self) -> bool:
+        return self.persistence > 0

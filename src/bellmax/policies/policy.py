@@ -1,0 +1,126 @@
+"""A policy as its users hold it: raw observations in, members of the action space out."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from bellmax import backend, spaces
+from bellmax.errors import BellmaxError
+from bellmax.files import PathLike
+from bellmax.networks.config import Network
+from bellmax.policies import export, storage
+from bellmax.policies.behaviour import Behaviour, PolicyState
+from bellmax.settings import Natural, checked
+from bellmax.specs import EnvSpec
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(function: Callable[..., Any], structure: Any, *static: Any) -> Callable[..., Any]:
+    """Flattening modules costs more than a small forward pass, so compiled calls take bare leaves."""
+
+    def call(leaves: list[Any], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, leaves), *static, *arguments)
+
+    call.__name__ = function.__name__
+    return jax.jit(call)
+
+
+def _act(behaviour: Behaviour, observation: Any, legal: Any, first: Any, state: PolicyState, key: Any) -> Any:
+    decision, state = behaviour(observation, legal, first, state, None if key is None else backend.as_key(key))
+    return decision.action, state
+
+
+class Policy:
+    """A snapshot of weights and normalizers. It comes from `train`, a `Learner` or `load_policy`."""
+
+    def __init__(self, behaviour: Behaviour) -> None:
+        self._behaviour = behaviour
+
+    @property
+    def spec(self) -> EnvSpec:
+        """The spaces of the environment that it was made for."""
+        return self._behaviour.model.spec
+
+    def act(self, observation: Any, state: Any = None, *, mask: Any = None, seed: int | None = None) -> tuple[Any, Any]:
+        """Returns `action, state` for one raw observation.
+
+        Args:
+            observation: As the environment gave it.
+            state: None on an episode's first step, and after that the state that the last call returned.
+            mask: The action mask, unless the observation holds it.
+            seed: Fixes an exploring policy's noise, which is otherwise fresh.
+        """
+        observation, legal = backend.rows(self._read(observation, mask, ()), None)
+        action, state = self._decide(observation, legal, np.array([state is None]), state, seed)
+        space = self.spec.action
+        return space.unflatten([leaf.member(value[0, ...]) for leaf, value in spaces.pairs(space, action)]), state
+
+    def act_batch(
+        self, observations: Any, state: Any = None, *, first: Any = None, mask: Any = None, seed: int | None = None
+    ) -> tuple[Any, Any]:
+        """`act` with a leading batch axis on every array. `first` marks the rows that start a new episode."""
+        sources = [*self.spec.observation.flatten(observations), *jax.tree.leaves(observations)]
+        count = len(np.atleast_1d(sources[0]))
+        first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
+        if first.shape != (count,):
+            raise BellmaxError(f"first must have shape ({count},), like the batch, but has {first.shape}.")
+        return self._decide(*self._read(observations, mask, (count,)), first | (state is None), state, seed)
+
+    def save(self, path: PathLike) -> None:
+        """Writes a policy file, whole or not at all."""
+        storage.save(self._behaviour, path)
+
+    def export(self, path: PathLike) -> None:
+        """Writes the greedy policy as a program that runs without Bellmax: `*.stablehlo` or `*.onnx`."""
+        export.export(self._behaviour, path)
+
+    def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
+        spec = self.spec
+        accepted = spaces.accept(spec.observation, observation, batch)
+        if mask is None and spec.mask_key:
+            mask = spec.mask_in(observation)
+        if mask is None and spec.masked:
+            raise BellmaxError("This policy was trained with action masks. Pass mask=, or it could act illegally.")
+        return accepted, None if mask is None else spec.legal(mask, batch=batch)
+
+    def _decide(self, observation: Any, legal: Any, first: np.ndarray, state: Any, seed: int | None) -> tuple[Any, Any]:
+        if state is None:
+            state = self._blank_state(len(first))
+        elif not isinstance(state, PolicyState) or any(len(leaf) != len(first) for leaf in jax.tree.leaves(state)):
+            raise BellmaxError(f"state must be None, or what the last call returned for {len(first)} observations.")
+        exploring = self._behaviour.exploration is not None
+        key = backend.seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
+        action, state = self._act(observation, legal, first, state, key)
+        return self.spec.layout.declare(jax.tree.map(np.array, action)), state
+
+    @functools.cached_property
+    def _flat(self) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self._behaviour)
+
+    @functools.cached_property
+    def _act(self) -> Callable[..., Any]:
+        return self._bind(_act)
+
+    def _bind(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+        """`function(behaviour, *static, ...)`, compiled once for all policies of this structure."""
+        leaves, structure = self._flat
+        return functools.partial(_compiled(function, structure, *static), leaves)
+
+    def _blank_state(self, count: int) -> PolicyState:
+        return self._behaviour.blank_state(count)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_behaviour": self._behaviour}
+
+
+def load_policy(path: PathLike, *, network: Network | None = None) -> Policy:
+    """Reads a policy file. Nothing in it is imported or run.
+
+    Args:
+        path: A file that `Policy.save` wrote, or a run folder.
+        network: The `Network` that it was trained with, if that had your own modules.
+    """
+    return Policy(storage.load(path, checked(network, Network | None, "network")))
