@@ -1,0 +1,188 @@
+"""An agent is frozen hyperparameters and pure functions. It sees no environment, buffer or loop."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bellmax import backend
+from bellmax.agents.batches import Batch, BatchShape, Trajectories
+from bellmax.networks.config import Network
+from bellmax.networks.trunk import Trunk
+from bellmax.policies.behaviour import Exploration
+from bellmax.policies.models import Model
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share
+from bellmax.specs import EnvSpec
+
+Metrics = dict[str, Float[Array, ""]]
+Weights = TypeVar("Weights")
+
+OPTIMIZERS = {
+    "adam": lambda rate: optax.adam(rate, eps=1e-5),
+    "adamw": lambda rate: optax.adamw(rate, eps=1e-5),
+    "rmsprop": optax.rmsprop,
+    "sgd": optax.sgd,
+}
+
+
+class Trainable(NamedTuple, Generic[Weights]):
+    """A model with its optimizer's state."""
+
+    model: Weights
+    optimizer_state: optax.OptState
+
+
+class Agent(Settings, abc.ABC):
+    network: Network = Network()
+    learning_rate: NonNegative | Schedule = 3e-4
+    optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] | optax.GradientTransformation | Callable[..., Any] = "adam"
+    """A name, a function from the learning rate to an Optax optimizer, or a ready one with its own rate."""
+    max_grad_norm: Positive | None = None
+    """Clips the gradient to this norm."""
+    gamma: Share = 0.99
+    """The discount for each step."""
+    normalize_observations: bool = False
+    """Scales float observations by their running mean and deviation, which become part of the policy."""
+    normalize_rewards: bool = False
+    """Divides rewards by the running size of the discounted return."""
+    reward_scale: Positive = 1.0
+    """Multiplies rewards for learning. Reported returns are the environment's own."""
+
+    default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
+    default_num_envs: ClassVar[int] = 1
+
+    @abc.abstractmethod
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Any:
+        """The agent's state: any pytree of arrays."""
+
+    @abc.abstractmethod
+    def model(self, state: Any) -> Model:
+        """The part of the state that acts."""
+
+    def critic_trunks(self, state: Any) -> tuple[Trunk, ...]:
+        """Trunks outside the acting model whose carry is to be stored with the experience."""
+        return ()
+
+    def exploration(self, clock: Clock) -> Exploration:
+        return Exploration()
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        """Why this agent has no meaning for the environment, if it has none."""
+        return None
+
+    def resolved(self) -> Self:
+        """The same agent with every "None takes the default" filled in."""
+        defaults = {name: getattr(self.default_network, name) for name in ("hidden", "activation")}
+        missing: dict[str, Any] = {
+            name: value for name, value in defaults.items() if getattr(self.network, name) is None
+        }
+        return dataclasses.replace(self, network=dataclasses.replace(self.network, **missing))
+
+    def trainable(self, model: Weights) -> Trainable[Weights]:
+        return Trainable(model, self._optimizer(0.0).init(eqx.filter(model, eqx.is_inexact_array)))
+
+    def descend(
+        self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
+    ) -> tuple[Trainable[Weights], Any]:
+        """One step of the optimizer. `loss` returns a scalar, and anything else, which is passed on."""
+        gradient, passed_on = eqx.filter_grad(loss, has_aux=True)(trainable.model)
+        updates, optimizer_state = self._optimizer(clock.read(self.learning_rate)).update(
+            gradient, trainable.optimizer_state, eqx.filter(trainable.model, eqx.is_inexact_array)
+        )
+        return Trainable(eqx.apply_updates(trainable.model, updates), optimizer_state), passed_on
+
+    def _optimizer(self, rate: Any) -> optax.GradientTransformation:
+        chosen = OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer
+        optimizer = chosen if isinstance(chosen, optax.GradientTransformation) else chosen(rate)
+        clip = optax.clip_by_global_norm(self.max_grad_norm) if self.max_grad_norm else optax.identity()
+        chain = optax.chain(clip, optimizer)
+        # These work element by element, so one flat vector does the same in far fewer kernels.
+        return optax.flatten(chain) if isinstance(self.optimizer, str) else chain
+
+
+class BatchedAgent(Agent):
+    """An agent whose updates take batches of sequences."""
+
+    batch_size: Count | None = None
+    """Transitions in one update. None takes the agent's choice, which is larger with memory."""
+    sequence_length: Count = 16
+    """With memory, the transitions in each sequence of a batch."""
+
+    default_batch_sizes: ClassVar[tuple[int, int]] = (64, 256)
+    """Without memory, and with it."""
+
+    @property
+    def batch_shape(self) -> BatchShape:
+        remembers = self.network.memory is not None
+        size, length = self.batch_size or self.default_batch_sizes[remembers], self.sequence_length if remembers else 1
+        return BatchShape(max(size // length, 1), length, 0)
+
+    def resolved(self) -> Self:
+        size = self.batch_size or self.default_batch_sizes[self.network.memory is not None]
+        return dataclasses.replace(super().resolved(), batch_size=size)
+
+
+class OnPolicyAgent(Agent):
+    """Learns from each rollout once, straight after collecting it."""
+
+    normalize_observations: bool = True
+    normalize_rewards: bool = True
+
+    default_network = Network(hidden=(64, 64), activation="tanh")
+    default_num_envs = 8
+
+    @property
+    @abc.abstractmethod
+    def collection(self) -> dict[str, int]:
+        """The arguments of `Actor.run` for one rollout: a `length`, or a number of `episodes`."""
+
+    @abc.abstractmethod
+    def update(
+        self, state: Any, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[Any, Metrics]: ...
+
+
+class OffPolicyAgent(BatchedAgent):
+    """Learns from replay. A subclass gets memory, masks, priorities and every kind of environment."""
+
+    n_step: Count = 1
+    """Steps of real reward before a target bootstraps."""
+    burn_in: Natural = 4
+    """With memory, the steps before each sequence that refresh its stored carry."""
+    warmup_steps: Natural = 1000
+    """Steps of uniform legal actions before learning starts."""
+    updates_per_step: Positive = 1.0
+    """Updates for each real transition after the warm-up. It may be a fraction."""
+    rollout_steps: Count | None = None
+    """Steps in each environment between rounds of updates. None makes a round about 32 transitions."""
+    target_rate: Share = 0.005
+    """How far target networks move toward the trained ones; 1 copies them."""
+    target_period: Count = 1
+    """Updates between moves of the target networks."""
+
+    @abc.abstractmethod
+    def update(
+        self, state: Any, batch: Batch, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[Any, Metrics, Float[Array, "L N"]]:
+        """Returns the new state, metrics, and each transition's error, from which priorities follow."""
+
+    @property
+    def batch_shape(self) -> BatchShape:
+        return super().batch_shape._replace(burn_in=self.burn_in if self.network.memory else 0)
+
+    def follow(self, target: Weights, trained: Weights, clock: Clock) -> Weights:
+        """The target network after this update."""
+
+        def move(old: Array, new: Array) -> Array:
+            return old + self.target_rate * (new - old) if self.target_rate < 1 and eqx.is_inexact_array(old) else new
+
+        moved: Weights = jax.tree.map(move, target, trained)
+        if self.target_period == 1:
+            return moved
+        return backend.where((clock.updates + 1) % self.target_period == 0, moved, target)

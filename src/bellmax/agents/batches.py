@@ -1,0 +1,126 @@
+"""Experience as agents see it: normalized, stacked, and with every invalid row made harmless."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from bellmax import backend, returns
+from bellmax.experience import Rollout, Sample
+from bellmax.networks.senses import Senses
+from bellmax.networks.trunk import Inputs
+from bellmax.policies.models import Legal
+from bellmax.returns import Transitions
+from bellmax.specs import EnvSpec
+
+
+class BatchShape(NamedTuple):
+    sequences: int
+    length: int
+    burn_in: int
+
+
+def transitions_of(rollout: Rollout, gamma: float, reward_scale: Any) -> Transitions:
+    arrival = rollout.steps[1:]
+    reward = jnp.where(rollout.valid, arrival.reward * reward_scale, 0)
+    return Transitions(reward, gamma * ~arrival.terminated, rollout.valid)
+
+
+def _blank_invalid(valid: Array, tree: Any) -> Any:
+    """A mask after the fact is too late: an overflow in a masked row still gives a NaN gradient."""
+    return backend.where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
+
+
+def _seen(rollout: Rollout) -> Any:
+    """The observations, without those that no transition starts from or bootstraps from."""
+    edge = jnp.zeros_like(rollout.valid[:1])
+    used = jnp.concatenate([rollout.valid, edge]) | (~rollout.steps.first & ~rollout.steps.terminated)
+    return _blank_invalid(used, rollout.steps.observation)
+
+
+class Batch(eqx.Module):
+    """`[L, N]` n-step transitions from replay. Without memory, L is 1."""
+
+    inputs: Inputs
+    legal: Legal
+    action: Sample
+    reward: Float[Array, "L N"]
+    """Summed over up to `n_step` steps."""
+    discount: Float[Array, "L N"]
+    """What the value at `next_inputs` is worth: a power of gamma, or 0 after a termination."""
+    next_inputs: Inputs
+    next_legal: Legal
+    valid: Bool[Array, "L N"]
+    weights: Float[Array, " N"]
+
+    def mean(self, values: Float[Array, "L N"]) -> Float[Array, ""]:
+        """The mean over real transitions, with replay's importance weights."""
+        return returns.masked_mean(self.weights * values, self.valid)
+
+    @classmethod
+    def of(
+        cls, window: Rollout, weights: Array, spec: EnvSpec, senses: Senses, shape: BatchShape, steps: Transitions
+    ) -> "Batch":
+        """A window is rows to fill the frame stack, rows to burn in, the sequence, and n steps more."""
+        start, context = senses.frames - 1, senses.frames - 1 + shape.burn_in
+        sequence, columns = slice(context, context + shape.length), jnp.arange(len(weights))
+        observation, _ = senses(_seen(window), window.steps.first, senses.blank_history(len(weights)))
+        seen, carry = (observation, window.steps.first), backend.rows(window.carry, start)
+        steps = backend.rows(steps, slice(context, None))
+        (reward, discount, valid), arrival = returns.n_step(steps, len(steps.valid) - shape.length + 1)
+        action = spec.layout.encode(backend.rows(window.action, sequence), valid.shape, jnp)
+        return cls(
+            Inputs(*backend.rows(seen, slice(start, sequence.stop)), carry, shape.burn_in),
+            spec.unpack(backend.rows(window.steps.mask, sequence), jnp),
+            _blank_invalid(valid, action),
+            reward,
+            discount,
+            Inputs(*backend.rows(seen, slice(start, None)), carry, shape.burn_in, arrival),
+            spec.unpack(backend.rows(window.steps.mask, (context + arrival, columns)), jnp),
+            valid,
+            weights,
+        )
+
+
+class Trajectories(eqx.Module):
+    """A fresh rollout. Inputs have one row more than the rest, for bootstrapping."""
+
+    spec: EnvSpec = eqx.field(static=True)
+    observation: Any
+    first: Bool[Array, "T+1 B"]
+    carry: dict[str, Any]
+    mask: Any
+    sample: Sample
+    log_prob: Float[Array, "T B"]
+    transitions: Transitions
+    last: Bool[Array, "T B"]
+
+    @classmethod
+    def of(cls, rollout: Rollout, spec: EnvSpec, senses: Senses, transitions: Transitions) -> "Trajectories":
+        steps = rollout.steps
+        observation, _ = senses(_seen(rollout), steps.first, rollout.history)
+        sample, log_prob = _blank_invalid(rollout.valid, (rollout.sample, rollout.log_prob))
+        mask = backend.rows(steps.mask, slice(-1))
+        return cls(spec, observation, steps.first, rollout.carry, mask, sample, log_prob, transitions, steps.last[1:])
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.observation, self.first, backend.rows(self.carry, 0))
+
+    @property
+    def legal(self) -> Legal:
+        return self.spec.unpack(self.mask, jnp)
+
+    def cut(self, length: int, extras: Any) -> tuple["Trajectories", Any]:
+        """Side by side, sequences of `length` transitions without their bootstrap row, and `extras` cut alike."""
+        total = len(self.last)
+
+        def cut(array: Array) -> Array:
+            array = jnp.pad(array[:total], [(0, -total % length)] + [(0, 0)] * (array.ndim - 1))
+            array = array.reshape(-(-total // length), length, *array.shape[1:]).swapaxes(0, 1)
+            return array.reshape(length, array.shape[1] * array.shape[2], *array.shape[3:])
+
+        sequences, extras = jax.tree.map(cut, (self, extras))
+        return sequences, extras

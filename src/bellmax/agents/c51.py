@@ -1,0 +1,52 @@
+"""Categorical DQN (Bellemare et al. 2017)."""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bellmax import returns
+from bellmax.agents.batches import Batch
+from bellmax.agents.dqn import QLearner
+from bellmax.errors import BellmaxError
+from bellmax.policies.values import QModel, too_large_for_joint_head
+from bellmax.settings import Range
+from bellmax.specs import EnvSpec
+
+
+class C51(QLearner):
+    """Q-learning of the return's whole distribution: discrete actions, with few combinations.
+
+    Minimizes the cross-entropy to the distribution of reward + discount * Z'(s', a'), projected on the atoms.
+    """
+
+    atoms: Annotated[int, Range("a whole number of 2 or more", lambda value: value >= 2)] = 51
+    min_return: float = -10.0
+    """The lowest atom. Discounted returns beyond the atoms are clipped to them."""
+    max_return: float = 10.0
+    """The highest atom."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_return >= self.max_return:
+            raise BellmaxError(f"C51's min_return, {self.min_return}, must be below its max_return, {self.max_return}.")
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        return super().objection(spec) or too_large_for_joint_head(spec)
+
+    def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
+        support = (self.min_return, self.max_return, self.atoms)
+        return QModel(self.network, spec, key, dueling=self.dueling, support=support)
+
+    def compare(
+        self, predicted: Float[Array, "L N atoms"], later: Float[Array, "L N atoms"], batch: Batch, model: QModel
+    ) -> tuple[Array, Array]:
+        atoms = jnp.asarray(model.atoms)
+        target = returns.project(
+            batch.reward[..., None] + batch.discount[..., None] * atoms, jax.nn.softmax(later), atoms
+        )
+        # The divergence has the cross-entropy's gradient, and as a priority it falls to 0 once all is learned.
+        divergence = optax.kl_divergence(jax.nn.log_softmax(predicted), target)
+        return divergence, divergence

@@ -1,0 +1,77 @@
+"""Networks that judge states and actions."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bellmax.agents.batches import Batch
+from bellmax.distributions import Categorical, by_choice, pick
+from bellmax.networks.config import Network
+from bellmax.networks.layers import Head
+from bellmax.networks.trunk import Inputs, Trunk
+from bellmax.policies.models import Features
+from bellmax.specs import EnvSpec
+
+
+class StateCritic(eqx.Module):
+    trunk: Trunk
+    head: Head
+
+    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key)
+        self.trunk = Trunk("critic", network, spec.observation, keys[0])
+        self.head = Head(network, self.trunk.size, 1, keys[1])
+
+    def __call__(self, inputs: Inputs) -> Float[Array, "L B"]:
+        return self.head(self.trunk(inputs))[..., 0]
+
+
+class ActionCritic(eqx.Module):
+    """Several estimates of Q on one trunk. The action enters after the memory, so one unroll scores many.
+
+    Amounts are inputs. Choices are outputs: Q = V + one advantage for each, whose expectation is exact.
+    """
+
+    sizes: tuple[int, ...] = eqx.field(static=True)
+    trunk: Trunk
+    heads: list[Head]
+
+    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2) -> None:
+        keys, layout = jax.random.split(key, count + 1), spec.layout
+        self.sizes, self.trunk = layout.sizes, Trunk("critic", network, spec.observation, keys[0])
+        self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
+
+    def __call__(
+        self,
+        features: Features,
+        amounts: Float[Array, "... C"],
+        choices: Int[Array, "... D"] | Categorical | None = None,
+    ) -> Float[Array, "count ..."]:
+        """Each head's value of the action; given a distribution of choices, its expected value."""
+        inputs = jnp.concatenate([features, amounts], -1)
+        outputs = jnp.stack([head(inputs) for head in self.heads])
+        if choices is None or not self.sizes:
+            return outputs[..., 0]
+        table = by_choice(outputs[..., 1:], self.sizes, 0.0)
+        return outputs[..., 0] + (
+            choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
+        )
+
+    def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "Judgement"]:
+        """Each head's squared error against reward + discount * `later`."""
+        features = self.trunk(batch.inputs)
+        errors = self(features, batch.action.continuous, batch.action.discrete) - (
+            batch.reward + batch.discount * later
+        )
+        loss = batch.mean((errors**2).mean(0))
+        return loss, Judgement(loss, jnp.abs(errors).mean(0), features)
+
+
+class Judgement(NamedTuple):
+    loss: Float[Array, ""]
+    errors: Float[Array, "L N"]
+    features: Features
+    """Of the batch's states, so that scoring the actor's actions needs no second unroll."""

@@ -1,0 +1,99 @@
+"""Deep Q-learning (Mnih et al. 2015), and what it shares with its distributional form."""
+
+import abc
+from typing import Literal, NamedTuple
+
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.batches import Batch
+from bellmax.networks.config import Network
+from bellmax.policies.behaviour import Exploration
+from bellmax.policies.values import QModel, QValues, too_large_for_joint_head
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import Count, NonNegative, Positive, Share
+from bellmax.specs import EnvSpec
+
+
+class State(NamedTuple):
+    online: Trainable[QModel]
+    target: QModel
+
+
+class QLearner(OffPolicyAgent):
+    learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
+    max_grad_norm: Positive | None = 10.0
+    n_step: Count = 3
+    updates_per_step: Positive = 0.25
+    target_rate: Share = 1.0
+    target_period: Count = 100
+    double: bool = True
+    """Lets the trained network choose the action that the target network values (van Hasselt et al. 2016)."""
+    dueling: bool = True
+    """Learns the state's value and each action's advantage apart (Wang et al. 2016)."""
+    epsilon: Share | Schedule = Schedule(start=1.0, end=0.05, steps=10_000)
+    """The chance of a uniform legal action."""
+    temperature: Positive | Schedule | None = None
+    """Explores by a softmax over values at this temperature, in place of `epsilon`."""
+
+    default_network = Network(hidden=(128, 128), activation="relu")
+
+    @abc.abstractmethod
+    def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel: ...
+
+    @abc.abstractmethod
+    def compare(self, predicted: Array, later: Array, batch: Batch, model: QModel) -> tuple[Array, Array]:
+        """Each transition's loss and error, given what the target network says of the best next action."""
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        return "It needs discrete actions, and this action has continuous parts" if spec.layout.amounts else None
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+        model = self.build(spec, key)
+        return State(self.trainable(model), model)
+
+    def model(self, state: State) -> QModel:
+        return state.online.model
+
+    def exploration(self, clock: Clock) -> Exploration:
+        if self.temperature is None:
+            return Exploration(epsilon=clock.read(self.epsilon))
+        return Exploration(scale=clock.read(self.temperature))
+
+    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+        later = state.target(batch.next_inputs, batch.next_legal)
+        chooser: QValues = state.online.model(batch.next_inputs, batch.next_legal) if self.double else later
+        best: Int[Array, "L N D"] = chooser.best()
+
+        def loss(model: QModel) -> tuple[Array, tuple[Metrics, Array]]:
+            predicted = model(batch.inputs, batch.legal).of(batch.action.discrete)
+            losses, errors = self.compare(predicted, later.of(best), batch, model)
+            return batch.mean(losses), ({"value_loss": batch.mean(losses)}, errors)
+
+        online, (metrics, errors) = self.descend(state.online, loss, clock)
+        return State(online, self.follow(state.target, online.model, clock)), metrics, errors
+
+
+class DQN(QLearner):
+    """Deep Q-learning: discrete actions.
+
+    Moves Q(s, a) toward the n-step reward + discount * Q'(s', a'), for the best legal a'.
+    """
+
+    loss: Literal["huber", "squared"] = "huber"
+    joint: bool = False
+    """Gives each combination of several choices its own value, rather than summing one value for each choice."""
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        too_large = self.joint and too_large_for_joint_head(spec)
+        return super().objection(spec) or (f"{too_large}. Set joint=False" if too_large else None)
+
+    def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
+        return QModel(self.network, spec, key, dueling=self.dueling, joint=self.joint)
+
+    def compare(
+        self, predicted: Float[Array, "L N"], later: Float[Array, "L N"], batch: Batch, model: QModel
+    ) -> tuple[Array, Array]:
+        errors = batch.reward + batch.discount * later - predicted
+        return optax.huber_loss(errors) if self.loss == "huber" else errors**2, errors

@@ -1,0 +1,165 @@
+"""Proximal policy optimization (Schulman et al. 2017)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bellmax import backend, returns
+from bellmax.agents.base import BatchedAgent, Metrics, OnPolicyAgent, Trainable
+from bellmax.agents.batches import Trajectories
+from bellmax.agents.critics import StateCritic
+from bellmax.networks.trunk import Trunk
+from bellmax.policies.models import StochasticModel
+from bellmax.returns import masked_mean
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import Count, NonNegative, Positive, Share
+from bellmax.specs import EnvSpec
+
+
+class Networks(NamedTuple):
+    actor: StochasticModel
+    critic: StateCritic
+
+
+class State(NamedTuple):
+    networks: Trainable[Networks]
+    kl_weight: Float[Array, ""]
+
+
+class Estimates(NamedTuple):
+    value: Float[Array, "T B"]
+    advantage: Float[Array, "T B"]
+
+
+class PPO(OnPolicyAgent, BatchedAgent):
+    """Proximal policy optimization: any action space.
+
+    Maximizes min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A) - kl_weight * KL(old, new).
+    """
+
+    learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
+    max_grad_norm: Positive | None = 0.5
+    rollout_steps: Count = 128
+    """Steps in each environment between rounds of learning."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+    gae_lambda: Share = 0.95
+    """From 0, one-step advantages, to 1, whole returns."""
+    clip: Positive | Schedule | None = 0.2
+    """How far the ratio of new to old probability is worth moving."""
+    value_clip: Positive | None = None
+    """How far a value is worth moving in one round."""
+    value_weight: NonNegative = 0.5
+    entropy_weight: NonNegative | Schedule = 0.0
+    kl_weight: NonNegative = 0.0
+    """The first weight of the KL penalty, which then adapts toward `kl_target`; 0 turns it off."""
+    kl_target: Positive = 0.01
+    max_kl: Positive | None = None
+    """Ends a round once a batch's KL divergence passes this."""
+    normalize_advantages: bool = True
+    squash: bool = False
+    """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    initial_log_std: float = 0.0
+    """Of amounts, in units of half their range."""
+
+    default_batch_sizes = (256, 256)
+
+    @property
+    def collection(self) -> dict[str, int]:
+        return {"length": self.rollout_steps}
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+        keys = jax.random.split(key)
+        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, log_std=self.initial_log_std)
+        return State(
+            self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]))), jnp.float32(self.kl_weight)
+        )
+
+    def model(self, state: State) -> StochasticModel:
+        return state.networks.model.actor
+
+    def critic_trunks(self, state: State) -> tuple[Trunk, ...]:
+        return (state.networks.model.critic.trunk,)
+
+    def update(
+        self, state: State, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        values = state.networks.model.critic(trajectories.inputs)
+        estimates = Estimates(values[:-1], returns.advantages(trajectories.transitions, values, self.gae_lambda))
+        sequences = trajectories.cut(self.batch_shape.length, estimates)
+        order = self._shuffle(sequences[1].value.shape[1], key)
+
+        def learn(networks: Trainable[Networks], index: Int[Array, " N"]) -> tuple[Trainable[Networks], Metrics]:
+            batch, estimates = backend.rows(sequences, (slice(None), index))
+            valid = batch.transitions.valid & (index >= 0)
+            return self.descend(networks, lambda new: self.loss(new, state, batch, estimates, valid, clock), clock)
+
+        networks, history, done = self._until_too_far(learn, state.networks, order)
+        metrics = {name: masked_mean(values, done) for name, values in history.items()}
+        kl_weight = state.kl_weight
+        if self.kl_weight:
+            last_epoch = done & (jnp.arange(len(done)) >= done.sum() - len(done) // self.epochs)
+            kl = masked_mean(history["kl"], last_epoch)
+            factor = jnp.where(kl > 1.5 * self.kl_target, 2, jnp.where(kl < self.kl_target / 1.5, 0.5, 1))
+            kl_weight = metrics["kl_weight"] = jnp.clip(kl_weight * factor, 1e-4, 1e4)
+        return State(networks, kl_weight), metrics | {"updates": done.sum()}
+
+    def loss(
+        self, networks: Networks, old: State, batch: Trajectories, estimates: Estimates, valid: Array, clock: Clock
+    ) -> tuple[Array, Metrics]:
+        distribution, advantage = networks.actor(batch.inputs, batch.legal), estimates.advantage
+        if self.normalize_advantages:
+            advantage = advantage - masked_mean(advantage, valid)
+            advantage = advantage / (jnp.sqrt(masked_mean(advantage**2, valid)) + 1e-8)
+        log_ratio = jnp.where(valid, distribution.log_prob(batch.sample) - batch.log_prob, 0)
+        ratio = clipped = jnp.exp(jnp.minimum(log_ratio, 20))
+        if self.clip is not None:
+            clipped = jnp.clip(ratio, 1 - clock.read(self.clip), 1 + clock.read(self.clip))
+
+        value, target = networks.critic(batch.inputs), estimates.value + estimates.advantage
+        value_error = (value - target) ** 2
+        if self.value_clip:
+            near = estimates.value + jnp.clip(value - estimates.value, -self.value_clip, self.value_clip)
+            value_error = jnp.maximum(value_error, (near - target) ** 2)
+
+        # The penalty needs the exact divergence. Otherwise an unbiased estimate saves a forward pass.
+        kl = self.model(old)(batch.inputs, batch.legal).kl(distribution) if self.kl_weight else ratio - 1 - log_ratio
+        terms = {
+            "policy_loss": -jnp.minimum(ratio * advantage, clipped * advantage),
+            "value_loss": value_error,
+            "entropy": distribution.entropy(),
+            "kl": kl,
+            "clip_share": (ratio != clipped).astype(jnp.float32),
+        }
+        metrics = {name: masked_mean(term, valid) for name, term in terms.items()}
+        loss = metrics["policy_loss"] + self.value_weight * metrics["value_loss"]
+        if self.entropy_weight:
+            loss -= clock.read(self.entropy_weight) * metrics["entropy"]
+        if self.kl_weight:
+            loss += old.kl_weight * metrics["kl"]
+        return loss, metrics
+
+    def _shuffle(self, count: int, key: PRNGKeyArray) -> Int[Array, "updates N"]:
+        """Each epoch holds each sequence once, in batches of even size that are filled up with -1."""
+        batches = -(-count // self.batch_shape.sequences)
+        size = -(-count // batches)
+        order = jnp.argsort(jax.random.bits(key, (self.epochs, count)), stable=False)
+        order = jnp.pad(order, ((0, 0), (0, batches * size - count)), constant_values=-1)
+        return order.reshape(self.epochs, size, batches).swapaxes(1, 2).reshape(-1, size)
+
+    def _until_too_far(self, learn: Any, networks: Trainable[Networks], order: Array) -> tuple[Any, Metrics, Array]:
+        """Learns from each batch in turn. Returns the networks, each batch's metrics, and which were done."""
+        if self.max_kl is None:
+            return *jax.lax.scan(learn, networks, order), jnp.ones(len(order), bool)
+        blank = backend.zeros_like(jax.eval_shape(learn, networks, order[0])[1])
+
+        def step(carry: tuple[Any, Array], index: Array) -> tuple[Any, Any]:
+            networks, going = carry
+            learned, metrics = jax.lax.cond(going, learn, lambda networks, _: (networks, blank), networks, index)
+            near = going & (metrics["kl"] <= self.max_kl)
+            return (backend.where(near, learned, networks), near), (metrics, going)
+
+        (networks, _), (history, done) = jax.lax.scan(step, (networks, jnp.bool(True)), order)
+        return networks, history, done

@@ -1,0 +1,78 @@
+"""REINFORCE (Williams 1992)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from bellmax import returns
+from bellmax.agents.base import Metrics, OnPolicyAgent, Trainable
+from bellmax.agents.batches import Trajectories
+from bellmax.agents.critics import StateCritic
+from bellmax.networks.trunk import Trunk
+from bellmax.policies.models import StochasticModel
+from bellmax.returns import masked_mean
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import Count, NonNegative
+from bellmax.specs import EnvSpec
+
+
+class Networks(NamedTuple):
+    actor: StochasticModel
+    baseline: StateCritic | None
+
+
+class REINFORCE(OnPolicyAgent):
+    """The policy gradient on whole episodes: any action space.
+
+    Ascends the mean over episodes of the sum of (return - baseline) * log-probability.
+    """
+
+    learning_rate: NonNegative | Schedule = Schedule(start=3e-3)
+    episodes: Count = 8
+    """Whole episodes in one update."""
+    baseline: bool = True
+    """Learns a value to subtract from returns, and to bootstrap from at a time limit."""
+    entropy_weight: NonNegative | Schedule = 0.0
+    squash: bool = False
+    """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    initial_log_std: float = 0.0
+    """Of amounts, in units of half their range."""
+
+    @property
+    def collection(self) -> dict[str, int]:
+        return {"episodes": self.episodes}
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[Networks]:
+        keys = jax.random.split(key)
+        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, log_std=self.initial_log_std)
+        return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
+
+    def model(self, state: Trainable[Networks]) -> StochasticModel:
+        return state.model.actor
+
+    def critic_trunks(self, state: Trainable[Networks]) -> tuple[Trunk, ...]:
+        return (state.model.baseline.trunk,) if state.model.baseline else ()
+
+    def update(
+        self, state: Trainable[Networks], trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[Trainable[Networks], Metrics]:
+        return self.descend(state, lambda networks: self.loss(networks, trajectories, clock), clock)
+
+    def loss(self, networks: Networks, trajectories: Trajectories, clock: Clock) -> tuple[Array, Metrics]:
+        inputs, valid = trajectories.inputs, trajectories.transitions.valid
+        endings = (trajectories.last & valid).astype(jnp.float32)
+        whole = returns.discounted_sums(endings, valid.astype(jnp.float32)) > 0  # an unfinished episode has no return
+        values = networks.baseline(inputs) if networks.baseline else jnp.zeros(inputs.first.shape)
+        fixed = jax.lax.stop_gradient(values)
+        advantage = returns.advantages(trajectories.transitions, fixed, decay=1.0)
+        distribution = networks.actor.distribution(networks.actor.trunk(inputs)[:-1], trajectories.legal)
+        entropy = distribution.entropy()
+        gain = advantage * distribution.log_prob(trajectories.sample) + clock.read(self.entropy_weight) * entropy
+        # Dividing by the steps instead would give batches of short episodes more say.
+        policy_loss = -jnp.where(whole, gain, 0).sum() / jnp.maximum(endings.sum(), 1)
+        metrics = {"policy_loss": policy_loss, "entropy": masked_mean(entropy, whole)}
+        if networks.baseline:
+            metrics["value_loss"] = masked_mean((values[:-1] - fixed[:-1] - advantage) ** 2, whole)
+        return policy_loss + metrics.get("value_loss", 0), metrics

@@ -1,0 +1,101 @@
+"""Soft actor-critic (Haarnoja et al. 2018), with discrete choices summed exactly (Christodoulou 2019)."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.batches import Batch
+from bellmax.agents.critics import ActionCritic
+from bellmax.distributions import ILLEGAL, ActionDistribution
+from bellmax.networks.config import Network
+from bellmax.networks.trunk import Trunk
+from bellmax.policies.models import Features, StochasticModel
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import NonNegative, Positive, Share
+from bellmax.specs import EnvSpec
+
+
+class State(NamedTuple):
+    actor: Trainable[StochasticModel]
+    critic: Trainable[ActionCritic]
+    target: ActionCritic
+    log_temperatures: Trainable[Float[Array, "2"]]
+    """Of the choices and of the amounts. With one for both, either part could use up the other's entropy."""
+
+
+class SAC(OffPolicyAgent):
+    """Soft actor-critic: any action space.
+
+    Maximizes min(Q1, Q2) + temperature * entropy, and moves the temperature to hold a target entropy.
+    """
+
+    learning_rate: NonNegative | Schedule = 1e-3
+    temperature: Positive = 0.2
+    """The first weight of the entropy."""
+    learn_temperature: bool = True
+    entropy_per_amount: float = -1.0
+    """The target entropy of each continuous element, scaled to the range from -1 to 1."""
+    entropy_share: Share = 0.3
+    """The target entropy of the choices, as a share of the most that the mask allows."""
+
+    default_network = Network(hidden=(256, 256), activation="relu")
+    default_batch_sizes = (256, 512)
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+        keys = jax.random.split(key)
+        actor = StochasticModel(self.network, spec, keys[0], squashed=True, state_dependent_std=True)
+        critic, log_temperatures = (
+            ActionCritic(self.network, spec, keys[1]),
+            jnp.full(2, math.log(self.temperature), jnp.float32),
+        )
+        return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
+
+    def model(self, state: State) -> StochasticModel:
+        return state.actor.model
+
+    def critic_trunks(self, state: State) -> tuple[Trunk, ...]:
+        return (state.critic.model.trunk,)
+
+    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+        keys, temperatures = jax.random.split(key), jnp.exp(state.log_temperatures.model)
+        layout = state.actor.model.spec.layout
+
+        def soft_value(
+            critic: ActionCritic, features: Features, policy: ActionDistribution, key: Array
+        ) -> tuple[Array, Array]:
+            latent = policy.continuous.sample(key)
+            surprise = -policy.continuous.log_prob(latent) - np.log(layout.scaling[1]).sum()
+            entropies = jnp.stack([policy.discrete.entropy(), surprise], -1)
+            value = critic(features, policy.continuous.squash(latent), policy.discrete).min(0)
+            return value + (entropies * temperatures).sum(-1), entropies
+
+        next_policy = state.actor.model(batch.next_inputs, batch.next_legal)
+        later, _ = soft_value(state.target, state.target.trunk(batch.next_inputs), next_policy, keys[0])
+        critic, judged = self.descend(state.critic, lambda critic: critic.loss(batch, later), clock)
+
+        def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
+            policy = actor(batch.inputs, batch.legal)
+            value, entropies = soft_value(state.critic.model, judged.features, policy, keys[1])
+            most = jnp.log(jnp.maximum((policy.discrete.logits > ILLEGAL).sum(-1), 1)).sum(-1)
+            return -batch.mean(value), (-batch.mean(value), entropies, most)
+
+        actor, (policy_loss, entropies, most) = self.descend(state.actor, actor_loss, clock)
+
+        log_temperatures = state.log_temperatures
+        if self.learn_temperature:
+            wanted = (self.entropy_share * most, self.entropy_per_amount * layout.amounts)
+            excess = jnp.stack([batch.mean(entropies[..., part] - wanted[part]) for part in (0, 1)])
+            log_temperatures, _ = self.descend(log_temperatures, lambda logs: ((logs * excess).sum(), None), clock)
+
+        metrics = {"value_loss": judged.loss, "policy_loss": policy_loss}
+        metrics["entropy"] = batch.mean(entropies.sum(-1))
+        for name, part, present in (("choice_temperature", 0, layout.sizes), ("temperature", 1, layout.amounts)):
+            if present:
+                metrics[name] = temperatures[part]
+        state = State(actor, critic, self.follow(state.target, critic.model, clock), log_temperatures)
+        return state, metrics, judged.errors

@@ -1,0 +1,94 @@
+"""Deterministic policy gradients: TD3 (Fujimoto et al. 2018) and its special case DDPG (Lillicrap et al. 2016)."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.batches import Batch
+from bellmax.agents.critics import ActionCritic
+from bellmax.networks.config import Network
+from bellmax.networks.trunk import Trunk
+from bellmax.policies.behaviour import Exploration
+from bellmax.policies.models import DeterministicModel
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import Count, NonNegative, Share
+from bellmax.specs import EnvSpec
+
+
+class State(NamedTuple):
+    actor: Trainable[DeterministicModel]
+    critic: Trainable[ActionCritic]
+    target_actor: DeterministicModel
+    target_critic: ActionCritic
+
+
+class TD3(OffPolicyAgent):
+    """Twin delayed deterministic policy gradients: continuous actions.
+
+    Moves each Q toward reward + discount * min Q'(s', a' + noise), and the action up the first Q.
+    Noise is in units of half the action's range.
+    """
+
+    learning_rate: NonNegative | Schedule = 1e-3
+    noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
+    noise_scale: NonNegative | Schedule = 0.1
+    """The deviation of each step's fresh exploration noise."""
+    noise_damping: Share = 0.15
+    """The share of Ornstein-Uhlenbeck noise that fades each step."""
+    critics: Count = 2
+    policy_period: Count = 2
+    """Updates of the critics for each one of the actor."""
+    target_noise: NonNegative = 0.2
+    """Smooths the target over nearby actions."""
+    target_noise_clip: NonNegative = 0.5
+
+    default_network = Network(hidden=(256, 256), activation="relu")
+    default_batch_sizes = (256, 512)
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+        keys, persistence = jax.random.split(key), 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
+        actor = DeterministicModel(self.network, spec, keys[0], persistence=persistence)
+        critic = ActionCritic(self.network, spec, keys[1], count=self.critics)
+        return State(self.trainable(actor), self.trainable(critic), actor, critic)
+
+    def model(self, state: State) -> DeterministicModel:
+        return state.actor.model
+
+    def critic_trunks(self, state: State) -> tuple[Trunk, ...]:
+        return (state.critic.model.trunk,)
+
+    def exploration(self, clock: Clock) -> Exploration:
+        return Exploration(scale=clock.read(self.noise_scale))
+
+    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+        action, limit = state.target_actor(batch.next_inputs), self.target_noise_clip
+        action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
+        later = state.target_critic(state.target_critic.trunk(batch.next_inputs), state.target_actor.clip(action))
+        critic, judged = self.descend(state.critic, lambda critic: critic.loss(batch, later.min(0)), clock)
+
+        def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
+            return -batch.mean(state.critic.model(judged.features, actor(batch.inputs))[0]), None
+
+        actor = jax.lax.cond(
+            (clock.updates + 1) % self.policy_period == 0,
+            lambda: self.descend(state.actor, actor_loss, clock)[0],
+            lambda: state.actor,
+        )
+        targets = self.follow((state.target_actor, state.target_critic), (actor.model, critic.model), clock)
+        metrics = {"value_loss": judged.loss, "value": batch.mean(later.min(0))}
+        return State(actor, critic, *targets), metrics, judged.errors
+
+
+class DDPG(TD3):
+    """Deep deterministic policy gradients: continuous actions. It is TD3 with one critic, no delay and no smoothing."""
+
+    noise: Literal["gaussian", "ornstein-uhlenbeck"] = "ornstein-uhlenbeck"
+    critics: Count = 1
+    policy_period: Count = 1
+    target_noise: NonNegative = 0.0

@@ -1,0 +1,132 @@
+"""The ring with its state, and the bookkeeping that tells which rollout continues which."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from bellmax import backend
+from bellmax.errors import BellmaxError
+from bellmax.experience import Rollout, Span
+from bellmax.replay.config import DEFAULT_BYTES, DEFAULT_CAPACITY, Replay
+from bellmax.replay.ring import Drawn, Ring, RingState, Rows
+from bellmax.schedules import Schedule
+from bellmax.settings import Count, Natural, Share, checked
+from bellmax.specs import EnvSpec
+
+MAX_WRITERS = 4096
+"""Beyond this many actors, the one silent for longest is forgotten; its next rollout counts as after a gap."""
+BOOKKEEPING_BYTES = 8.3
+"""For each row: its link, and its share of the sum tree."""
+
+
+class ReplayBuffer:
+    """Replay on its own, for a training loop of yours. A `Learner` makes its own.
+
+    Args:
+        replay: The capacity and the way of drawing.
+        spec: The environment's, from `envs.spec`.
+        length: The transitions in one drawn window.
+        context: How many of those lead up to the first one that is learned from, which is always real.
+        carry: Arrays like one row of `Rollout.carry`, without its time and batch axes, to store that too.
+        seed: Fixes what is drawn.
+    """
+
+    def __init__(
+        self, replay: Replay, spec: EnvSpec, *, length: int = 1, context: int = 0, carry: Any = None, seed: int = 0
+    ) -> None:
+        length, context = checked(length, Count, "length"), checked(context, Natural, "context")
+        self._spec, self._carry = spec, carry
+        example = spec.blank_rollout(1, 1, carry)
+        row_bytes = BOOKKEEPING_BYTES + sum(leaf[0].nbytes for leaf in jax.tree.leaves(Rows.of(example)))
+        capacity = replay.capacity or min(DEFAULT_CAPACITY, int(DEFAULT_BYTES / row_bytes))
+        if not context < length < capacity:
+            raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} after {context} more.")
+        if capacity * row_bytes > (available := _available_bytes()):
+            raise BellmaxError(
+                f"A replay of {capacity:,} rows of {row_bytes:,.0f} bytes needs {capacity * row_bytes / 2**30:,.1f} "
+                f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit."
+            )
+        self._ring = Ring(replay, capacity, length + 1, context)
+        self._state: RingState = jax.jit(self._ring.empty)(example)
+        self._tails: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}
+        self._key = backend.seed_key(checked(seed, Natural, "seed"), "replay")
+        self._add = jax.jit(self._ring.add, donate_argnums=0)
+        self._reprioritize = jax.jit(self._ring.reprioritize, donate_argnums=0)
+        self._draw = jax.jit(self._draw_and_split, static_argnums=1)
+
+    @property
+    def capacity(self) -> int:
+        return self._ring.capacity
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self._state))
+
+    def add(self, rollout: Rollout) -> None:
+        """Stores a rollout of any length, from any number of environments."""
+        stored, span = self._spec.conform(rollout, self._carry), Span.of(rollout)
+        self._state, tail = self._add(self._state, stored, *self._tail_before(span))
+        self._remember(span, tail)
+
+    def sample(self, count: int, *, correction: float | None = None) -> Drawn:
+        """Draws `count` windows as `rollout, keys, weights`. `correction` overrides the replay's own."""
+        if correction is None:
+            own = self._ring.replay.correction
+            correction = own.start if isinstance(own, Schedule) else own
+        arguments = checked(count, Count, "count"), checked(correction, Share, "correction"), self._key
+        drawn, possible, self._key = self._draw(self._state, *arguments)
+        if not possible:
+            raise BellmaxError(f"Replay holds no window of {self._ring.window} consecutive rows yet. Add more first.")
+        return Drawn(*drawn)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Sets the priorities of drawn windows. Those overwritten in the meantime are left out."""
+        if not self._ring.replay.prioritized:
+            raise BellmaxError("This replay has no priorities. Make it with Replay(prioritized=True).")
+        keys, priorities = np.asarray(keys, np.uint32), np.asarray(priorities, np.float32)
+        if priorities.shape != keys.shape or not (0 <= priorities.min() <= priorities.max() < math.inf):
+            raise BellmaxError(
+                f"Priorities must be {len(keys)} finite numbers of 0 or more, but are {priorities!r:.80}."
+            )
+        self._state = self._reprioritize(self._state, keys, priorities)
+
+    def _draw_and_split(self, state: RingState, count: int, correction: Any, key: Any) -> tuple[Drawn, Any, Any]:
+        kept, used = backend.next_key(key)
+        return self._ring.draw(state, count, correction, used), self._ring.can_draw(state), kept
+
+    def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
+        """The tail that these streams left, and which of them go on from it without a gap."""
+        if (known := self._tails.get(tuple(span.stream.tolist()))) is None:
+            return np.zeros((self._ring.window - 1, len(span.stream)), np.uint32), np.zeros(len(span.stream), bool)
+        return known[1], known[0] == span.position
+
+    def _remember(self, span: Span, tail: Any) -> None:
+        writer = tuple(span.stream.tolist())
+        self._tails.pop(writer, None)
+        self._tails[writer] = (span.position + span.length, tail)
+        if len(self._tails) > MAX_WRITERS:
+            del self._tails[next(iter(self._tails))]
+
+    def _snapshot(self) -> dict[str, Any]:
+        tails = [[writer, position, np.asarray(tail)] for writer, (position, tail) in self._tails.items()]
+        return {"ring": backend.named_arrays(self._state), "tails": tails, "key": np.asarray(self._key)}
+
+    def _restore(self, snapshot: dict[str, Any]) -> None:
+        self._state = backend.fill(self._state, snapshot["ring"])
+        self._state = jax.device_put(self._state)
+        self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
+        self._key = snapshot["key"]
+
+
+def _available_bytes() -> float:
+    if (device := jax.devices()[0].memory_stats()) and "bytes_limit" in device:
+        return float(device["bytes_limit"] - device["bytes_in_use"])
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's limit
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return float(available)

@@ -1,0 +1,26 @@
+"""What the user says about replay."""
+
+from typing import Annotated
+
+from bellmax.schedules import Schedule
+from bellmax.settings import NonNegative, Range, Settings, Share
+
+MAX_CAPACITY = 2**29
+DEFAULT_CAPACITY = 1_000_000
+DEFAULT_BYTES = 2**31
+
+Capacity = Annotated[int, Range(f"a whole number from 2 to {MAX_CAPACITY:,}", lambda value: 2 <= value <= MAX_CAPACITY)]
+
+
+class Replay(Settings):
+    """How an off-policy agent's experience is kept and drawn. Priorities follow Schaul et al. (2016)."""
+
+    capacity: Capacity | None = None
+    """Rows over all environments. None is a million, or as many as fit in 2 GiB."""
+    prioritized: bool = False
+    """Draws in proportion to the last error, to the power `exponent`."""
+    exponent: NonNegative = 0.6
+    correction: Share | Schedule = Schedule(start=0.4, end=1.0)
+    """The exponent of the importance weights; 1 removes all the bias of drawing by priority."""
+    max_share: Share = 0.9
+    """A sequence's priority is this share of its largest error, and the rest of its mean one."""

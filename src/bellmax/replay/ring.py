@@ -1,0 +1,153 @@
+"""Replay as pure functions over one ring of rows.
+
+Rows of all streams share the ring in order of arrival, and each points to the next of its own stream.
+An item is the window of rows that follows from one row. Every row of a window is newer than its
+first, so a window is whole for exactly as long as that row is.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from bellmax import backend
+from bellmax.experience import Rollout, TimeStep
+from bellmax.replay import tree
+from bellmax.replay.config import Replay
+
+FIRST, TERMINATED, TRUNCATED, FLAG_BITS = 1, 2, 4, 3
+MIN_PRIORITY = 1e-6
+"""Keeps an item with no error within reach."""
+
+Serials = UInt32[Array, "..."]
+"""Rows by order of arrival. The count wraps, which is harmless since only differences are used."""
+
+
+class Rows(NamedTuple):
+    arrival: tuple[Any, ...]
+    """Observation, reward, mask, info and carry."""
+    action: Any
+    """The action that led to the row, so that a rollout's last row is complete too."""
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> "Rows":
+        steps = rollout.steps
+        return cls((steps.observation, steps.reward, steps.mask, steps.info, rollout.carry), rollout.action)
+
+
+class RingState(NamedTuple):
+    rows: Rows
+    links: UInt32[Array, " capacity"]
+    """The slot of the stream's next row, above the row's three flags."""
+    weights: tree.SumTree
+    """For each row, the weight of the window that starts there; 0 if there is none."""
+    written: Serials
+    cursor: Int[Array, ""]
+    max_priority: Float[Array, ""]
+
+
+class Drawn(NamedTuple):
+    """Windows from replay."""
+
+    rollout: Rollout
+    """`[window, N]` time steps, and the actions between them."""
+    keys: Serials
+    """`[N]`: names each window when its priority is updated."""
+    weights: Float[Array, " N"]
+    """Importance weights; the largest is 1."""
+
+
+@dataclass(frozen=True)
+class Ring:
+    replay: Replay
+    capacity: int
+    window: int
+    """The rows of one item: one more than its transitions."""
+    context: int
+    """Transitions at the start of a window that are not learned from. The one after them is always real."""
+
+    def empty(self, example: Rollout) -> RingState:
+        rows = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), Rows.of(example))
+        links = jnp.zeros(self.capacity, jnp.uint32)
+        return RingState(rows, links, tree.empty(self.capacity), jnp.uint32(0), jnp.int32(0), jnp.float32(1))
+
+    def _locate(self, state: RingState, serials: Serials) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
+        """The slot of each row, or one beyond the ring if it is gone, and whether it is still there."""
+        age = state.written - 1 - serials
+        alive = age < self.capacity
+        return jnp.where(alive, (state.cursor - 1 - age.astype(jnp.int32)) % self.capacity, self.capacity), alive
+
+    def add(
+        self, state: RingState, rollout: Rollout, tail: UInt32[Array, "window-1 B"], continues: Bool[Array, " B"]
+    ) -> tuple[RingState, Serials]:
+        """Stores a rollout, and returns its tail: the rows whose windows the next rollout will complete.
+
+        A column that `continues` the one that left `tail` begins with that one's last row.
+        """
+        length, columns = rollout.valid.shape
+        fresh = jnp.cumsum(~continues, dtype=jnp.uint32)
+        opening = jnp.where(continues, tail[-1], state.written + fresh - 1)
+        later = state.written + fresh[-1] + jnp.arange(length * columns, dtype=jnp.uint32).reshape(length, columns)
+        gone = state.written - 1 - self.capacity
+        chain = jnp.concatenate([jnp.where(continues, tail[:-1], gone), opening[None], later])
+        added = fresh[-1] + length * columns
+        state = state._replace(
+            written=state.written + added, cursor=(state.cursor + added.astype(jnp.int32)) % self.capacity
+        )
+        chain_slots, alive = self._locate(state, chain)
+        slots, steps, new = chain_slots[self.window - 2 :], rollout.steps, Rows.of(rollout)
+
+        def store(into: Any, values: Any, at: Array) -> Any:
+            return jax.tree.map(lambda ring, rows: ring.at[at].set(rows, mode="drop"), into, values)
+
+        flags = FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated
+        following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
+        links = store(state.links, following << FLAG_BITS | flags.astype(jnp.uint32), slots)
+        rows = Rows(store(state.rows.arrival, new.arrival, slots), store(state.rows.action, new.action, slots[1:]))
+        real = links[chain_slots[self.context + 1 :][:length]] & FIRST == 0
+        weights = jnp.zeros(chain.shape).at[:length].set(real * self._weight(state.max_priority))
+        sums = tree.write(state.weights, chain_slots.ravel(), weights.ravel(), alive.ravel())
+        return state._replace(rows=rows, links=links, weights=sums), chain[length:]
+
+    def _weight(self, priority: Array) -> Array:
+        return priority**self.replay.exponent if self.replay.prioritized else jnp.ones_like(priority)
+
+    def can_draw(self, state: RingState) -> Bool[Array, ""]:
+        return tree.total(state.weights) > 0
+
+    def draw(self, state: RingState, count: int, correction: Float[Array, ""], key: PRNGKeyArray) -> Drawn:
+        starts, weights = tree.draw(state.weights, count, key), jnp.ones(count)
+        if self.replay.prioritized:
+            chances = tree.read(state.weights, starts)
+            weights = (chances.min() / chances) ** correction
+        keys = state.written - 1 - ((state.cursor - 1 - starts) % self.capacity).astype(jnp.uint32)
+        return Drawn(self.read(state, starts), keys, weights)
+
+    def read(self, state: RingState, starts: Int[Array, " N"]) -> Rollout:
+        def follow(slot: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            link = state.links[slot]
+            return (link >> FLAG_BITS).astype(jnp.int32), (slot, link)
+
+        _, (slots, links) = jax.lax.scan(follow, starts, length=self.window, unroll=self.window <= 4)
+        observation, reward, mask, info, carry = backend.rows(state.rows.arrival, slots)
+        first, terminated, truncated = (links & flag != 0 for flag in (FIRST, TERMINATED, TRUNCATED))
+        steps = TimeStep(observation, reward, first, terminated, truncated, mask, info)
+        return Rollout(steps, backend.rows(state.rows.action, slots[1:]), carry=carry)
+
+    def reprioritize(self, state: RingState, keys: Serials, priorities: Float[Array, " N"]) -> RingState:
+        """Updates of windows that have been overwritten since they were drawn are dropped."""
+        if not self.replay.prioritized:
+            return state
+        slots, alive = self._locate(state, keys)
+        wanted, priorities = alive & jnp.isfinite(priorities), jnp.maximum(priorities, MIN_PRIORITY)
+        return state._replace(
+            weights=tree.write(state.weights, slots, self._weight(priorities), wanted),
+            max_priority=jnp.maximum(state.max_priority, jnp.where(wanted, priorities, 0).max()),
+        )
+
+    def priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
+        """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""
+        sizes, share = jnp.where(valid, jnp.abs(errors), 0), self.replay.max_share
+        return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)
