@@ -1,0 +1,5 @@
+import sys
+
+from bellmax.cli import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""The `bellmax` command. This module imports little, so that `--help` answers at once."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bellmax.errors import BellmaxError, BellmaxWarning, suggest, with_traceback
+
+COMMANDS = {
+    "train": "train an agent, into a new run folder",
+    "resume": "continue or extend a run",
+    "eval": "score a run's policy",
+    "export": "write a policy as StableHLO or ONNX",
+    "check": "try an environment, and report what Bellmax finds",
+}
+HELP = """usage: bellmax COMMAND ...
+
+Reinforcement learning on JAX, for people who bring their own environment.
+
+commands:
+{commands}
+
+examples:
+  bellmax train ppo CartPole-v1 --steps 1e5 --run-dir runs/cartpole
+  bellmax eval runs/cartpole
+  bellmax check my_module:MyEnv
+  bellmax train dqn --help"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(HELP.format(commands="\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())))
+        return 0
+    if command == "--version":
+        print(importlib.import_module("importlib.metadata").version("bellmax"))
+        return 0
+    try:
+        if command not in COMMANDS:
+            raise BellmaxError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+        _prepare_process()
+        return int(importlib.import_module(f"bellmax.cli.{command}").main(rest) or 0)
+    except BellmaxError as error:
+        print(f"error: {with_traceback(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `bellmax train --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _prepare_process() -> None:
+    sys.path.append(str(Path.cwd()))  # for my_module:MyEnv; last, so that a stray file cannot shadow a library
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bellmax"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    usual = warnings.formatwarning
+
+    def plain(message: Any, category: Any, *place: Any, **more: Any) -> str:
+        return f"warning: {message}\n" if category is BellmaxWarning else usual(message, category, *place, **more)
+
+    warnings.formatwarning = plain

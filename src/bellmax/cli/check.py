@@ -1,0 +1,101 @@
+"""`bellmax check`: what Bellmax makes of an environment, in plain words."""
+
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from bellmax import experience, spaces
+from bellmax.agents import catalog
+from bellmax.cli.flags import Parser, value
+from bellmax.envs.base import Envs
+from bellmax.envs.compiled import CompiledEnvs
+from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxWarning, EnvError, with_traceback
+from bellmax.experience import TimeStep
+from bellmax.runtime.episodes import EpisodeTracker
+from bellmax.settings import Count, checked, from_table
+
+SECONDS, BYTES = 5.0, 2**28
+"""Random play ends early after this much time or data."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    about = "Plays random legal actions, and reports spaces, masks, faults, determinism, speed and the agents that fit."
+    parser = Parser("check", about, usage="%(prog)s ENV [flags]")
+    parser.add_argument("env.make", metavar="ENV", help="a Gymnasium id, or module:name")
+    parser.add_argument("--steps", type=value, default=1000, metavar="N", help="the most steps to play (default: 1000)")
+    parser.add_settings(Env, "env", skip=("env.make", "env.timeout", "env.restarts"), prefix="env.")
+    flags = parser.read(arguments)
+    try:
+        for heading, text in _report(from_table(Env, flags["env"]), checked(flags["steps"], Count, "--steps")):
+            print(f"{heading:13}{text}")
+    except EnvError as error:
+        print(f"{'Faults':13}{with_traceback(error)}")
+        return 1
+    return 0
+
+
+def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
+    with make_envs(env) as envs:
+        spec = envs.spec
+        for heading, space in (("Observation", spec.observation), ("Action", spec.action)):
+            for index, leaf in enumerate(space.leaves):
+                yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
+        steps = _play(envs, envs.reset(seed=0), most)
+        if spec.masked:
+            place = f'observation["{spec.mask_key}"]' if spec.mask_key else "info or action_masks()"
+            legal = spec.unpack(steps.mask).sum(-1).mean()
+            yield "Masks", f"from {place}; on average {legal:.3g} of {spec.layout.choices:,} choices are legal"
+        else:
+            yield "Masks", "none"
+        yield "Faults", f"none in {len(steps.first) - 1:,} steps"
+        for leaf, values in spaces.pairs(spec.observation, steps.observation):
+            if not leaf.contains(values):
+                yield "", f"{leaf.name} leaves its declared bounds: it ran from {values.min():g} to {values.max():g}"
+        yield "Episodes", _episodes(steps)
+        yield "Determinism", _determinism(envs, steps)
+        yield "Speed", _speed(envs)
+        yield "Agents", ", ".join(catalog.fitting(spec))
+
+
+def _play(envs: Envs, step: TimeStep, count: int) -> TimeStep:
+    rng, steps, deadline = np.random.default_rng(0), [step], time.monotonic() + SECONDS
+    count = min(count, BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(step)) + 1)
+    while len(steps) <= count and time.monotonic() < deadline:
+        steps.append(envs.step(envs.spec.layout.random(rng, envs.num_envs, envs.spec.unpack(steps[-1].mask))))
+    return experience.stack(steps)
+
+
+def _episodes(steps: TimeStep) -> str:
+    ended = EpisodeTracker(steps.first.shape[1]).add(steps)
+    if not len(ended["return"]):
+        return "none ended; if none ever does, add gymnasium.wrappers.TimeLimit"
+    return (
+        f"{len(ended['return'])} ended, {np.count_nonzero(steps.truncated)} of them by a time limit; "
+        f"random play returns {ended['return'].mean():,.4g} in {ended['length'].mean():,.0f} steps"
+    )
+
+
+def _determinism(envs: Envs, steps: TimeStep) -> str:
+    again = _play(envs, envs.reset(seed=0), len(steps.first) - 1)
+    pairs = zip(jax.tree.leaves(steps[: len(again.first)]), jax.tree.leaves(again), strict=True)
+    if not all(np.array_equal(first, second, equal_nan=True) for first, second in pairs):
+        return "the same seed and actions gave other results; draw all randomness from self.np_random"
+    with make_envs(envs.source) as fresh, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", BellmaxWarning)
+        fresh.restore(envs.snapshot())
+    if any(warning.category is BellmaxWarning for warning in caught):
+        return "the same seed gives the same steps, but a resumed run will have to start new episodes"
+    return "the same seed gives the same steps, and a run can resume exactly"
+
+
+def _speed(envs: Envs) -> str:
+    if isinstance(envs, CompiledEnvs):
+        return "compiled, so it runs in one loop with the learner"
+    workers = useful_workers(envs, 8)
+    advice = f"8 environments would get {workers} workers" if workers else "workers would not speed up 8 environments"
+    return f"{envs.num_envs / seconds_per_step(envs):,.0f} steps a second; {advice} here"

@@ -1,0 +1,21 @@
+"""`bellmax export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bellmax.cli.flags import Parser
+from bellmax.policies import export
+from bellmax.policies.policy import load_policy
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("export", "Writes the greedy policy as a program that runs without Bellmax.")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
+    parser.add_argument("output", metavar="OUTPUT", type=Path, help="a name ending in .stablehlo or .onnx")
+    flags = parser.read(arguments)
+    policy = load_policy(flags["run"])
+    policy.export(flags["output"])
+    print(f"Wrote {flags['output']}")
+    for side, arrays in export.signature(policy._behaviour).items():
+        for name, array in arrays.items():
+            print(f"  {side:7}{name}: {array.dtype}[{', '.join(['batch', *map(str, array.shape[1:])])}]")

@@ -1,0 +1,137 @@
+"""Flags from settings. They give the same table as a TOML file does, so both meet the same checks."""
+
+import argparse
+import ast
+import dataclasses
+import functools
+import inspect
+import re
+import tomllib
+import typing
+from collections.abc import Container, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NoReturn
+
+from bellmax import settings
+from bellmax.errors import BellmaxError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, **options: Any) -> None:
+        form = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            f"bellmax {command}", description=description, allow_abbrev=False, formatter_class=form, **options
+        )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Python 3.11 takes -1e-3 for a flag.
+
+    def error(self, message: str) -> NoReturn:
+        raise BellmaxError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The given values as a nested table."""
+        spelt = [re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]
+        values, unknown = self.parse_known_args(spelt)
+        for word in sorted(unknown, key=lambda word: not word.startswith("--")):
+            flag = word.partition("=")[0]
+            near = suggest(flag, self._option_string_actions) if flag.startswith("--") else ""
+            raise BellmaxError(
+                f"Unknown argument {flag!r}. {near if near.startswith('Did') else f'See `{self.prog} --help`.'}"
+            )
+        table: dict[str, Any] = {}
+        for name, value in vars(values).items():
+            if value is not None:
+                table = merged(
+                    table, functools.reduce(lambda inner, key: {key: inner}, reversed(name.split(".")), value)
+                )
+        return table
+
+    def add_settings(
+        self, cls: Any, title: str, skip: Container[str] = (), prefix: str = "", shown: bool = True
+    ) -> None:
+        group, nested = self.add_argument_group(title) if shown else self, []
+        for name, hint in settings.hints(cls).items():
+            options = [option for option in settings.alternatives(hint) if not _is_code(option)]
+            if prefix + name in skip or options == [type(None)] or not options:
+                continue
+            tables = [option for option in options if settings.is_settings(option)]
+            plain = [option for option in options if option not in (*tables, type(None))]
+            nested += [(table, f"{prefix}{name}", shown and not plain) for table in tables]
+            if plain:
+                words = _help(cls, name, tables) if shown else argparse.SUPPRESS
+                flag = "--" + (prefix + name).replace("_", "-")
+                group.add_argument(flag, dest=prefix + name, help=words, **_form(plain[0]))
+        for table, name, visible in nested:
+            self.add_settings(table, name, skip, f"{name}.", visible)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def value(text: str) -> Any:
+    """A TOML value, or else the text itself."""
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return settings.NONE if text == "None" else text
+
+
+class _Items(argparse.Action):
+    """`64 64`, `64,64` or `[64, 64]`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        items = [item for item in re.split(r"[\s,]+", " ".join(words).strip("[]()")) if item]
+        setattr(namespace, self.dest, "none" if items == ["none"] else [value(item) for item in items])
+
+
+class _Pairs(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        if wrong := [word for word in words if "=" not in word]:
+            parser.error(f"{flag} takes KEY=VALUE, not {wrong[0]!r}")
+        pairs = {key: value(text) for key, _, text in (word.partition("=") for word in words)}
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | pairs)
+
+
+def _form(hint: Any) -> dict[str, Any]:
+    origin = typing.get_origin(hint) or hint
+    if origin is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if origin is tuple:
+        return {"action": _Items, "nargs": "*", "metavar": "X"}
+    if origin is dict:
+        return {"action": _Pairs, "nargs": "+", "metavar": "KEY=VALUE"}
+    if origin is typing.Literal:
+        return {"metavar": "|".join(typing.get_args(hint))}
+    return {"type": value, "metavar": "N"} if origin in (typing.Annotated, int, float) else {"metavar": "TEXT"}
+
+
+def _is_code(hint: Any) -> bool:
+    return "Callable" in str(hint) or "optax" in str(hint)
+
+
+def _help(cls: Any, name: str, tables: list[Any]) -> str:
+    words = next((docs[name] for base in cls.__mro__ if name in (docs := _field_docs(base))), "")
+    if tables:
+        words += f" For a schedule: --{name.replace('_', '-')}.start, .end, and .share, .steps or .shape."
+    default = settings.default(cls, name)
+    if settings.is_settings(type(default)):
+        span = f"{default.steps:,} steps" if default.steps else "the run"
+        default = f"from {default.start:g} to {default.end:g} over {span}"
+    return (words if default in (dataclasses.MISSING, (), {}) else f"{words} (default: {default})").replace("%", "%%")
+
+
+@functools.cache
+def _field_docs(cls: Any) -> dict[str, str]:
+    """The string that stands under each field."""
+    if not settings.is_settings(cls):
+        return {}
+    body = typing.cast(ast.ClassDef, ast.parse(inspect.getsource(cls)).body[0]).body
+    return {
+        ast.unparse(field.target): ast.literal_eval(text.value)
+        for field, text in pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }

@@ -1,0 +1,24 @@
+"""`bellmax resume`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bellmax.cli.flags import Parser, merged
+from bellmax.cli.train import run
+from bellmax.errors import BellmaxError
+from bellmax.experiment import FREE_TO_CHANGE, Experiment, read_table
+from bellmax.runtime.folder import CONFIGURATION
+from bellmax.settings import hints
+
+
+def main(arguments: Sequence[str]) -> None:
+    about = "Continues a run from its last checkpoint. Settings stay as they were; more --steps extend a finished run."
+    parser = Parser("resume", about, usage="%(prog)s RUN [flags]")
+    parser.add_argument("run_dir", metavar="RUN", help="the run's folder")
+    fixed = [name for name in hints(Experiment) if name not in FREE_TO_CHANGE]
+    parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "evaluate.env"))
+    flags = parser.read(arguments)
+    path = Path(flags["run_dir"], CONFIGURATION)
+    if not path.exists():
+        raise BellmaxError(f"{path.parent} is not a run folder: it has no {CONFIGURATION}.")
+    run(Experiment.from_table(merged(read_table(path), flags)), resume=True)

@@ -1,0 +1,146 @@
+"""Everything that defines a run, and its form as a TOML file."""
+
+import codecs
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from bellmax import files
+from bellmax.agents import catalog
+from bellmax.agents.base import Agent
+from bellmax.envs.make import Workers
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, FileError, NewerFileError
+from bellmax.replay.config import Replay
+from bellmax.runtime.triggers import Evaluate, Export
+from bellmax.settings import Count, Natural, Settings, check_names, differences, from_table, hints, to_table
+
+VERSION = 1
+MAX_BYTES = 2**20
+FREE_TO_CHANGE = (
+    "version",
+    "steps",
+    "workers",
+    "run_dir",
+    "checkpoint_every",
+    "log_every",
+    "evaluate",
+    "export",
+    "start_from",
+    "env.timeout",
+    "env.restarts",
+)
+"""What a resumed run may set anew."""
+
+
+class Experiment(Settings):
+    """In a file and on the command line, the agent's settings stand beside these, and `agent` is its name."""
+
+    agent: Agent
+    env: Env
+    steps: Count = 100_000
+    """Real transitions over all environments."""
+    num_envs: Count | None = None
+    """None is 8 for an on-policy agent, and 1 for an off-policy one."""
+    workers: Workers = "auto"
+    """Processes that step the environments; 0 is this one. It never changes the result."""
+    seed: Natural = 0
+    replay: Replay | None = None
+    run_dir: Path | None = None
+    """None is a new folder under runs/."""
+    start_from: Path | None = None
+    """A policy file or run folder whose weights the run starts with."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. None is about once a minute."""
+    log_every: Count | None = None
+    """Steps between rows of metrics. None is a hundredth of the run, and at most 10,000."""
+    evaluate: Evaluate | None = None
+    export: Export | None = None
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any]) -> "Experiment":
+        table = {key: value for key, value in table.items() if key != "version"}
+        for name, example in (("agent", "ppo"), ("env", "CartPole-v1")):
+            if name not in table:
+                check_names(
+                    table, {key: None for known in (cls, *catalog.AGENTS.values()) for key in hints(known)}, "A run"
+                )
+                raise BellmaxError(f'No {name} is named. Give one on the command line, or as {name} = "{example}".')
+        kind = catalog.named(table.pop("agent"))
+        check_names(table, hints(cls) | hints(kind), f"A run of {kind.__name__}")
+        agent = kind(**{key: table.pop(key) for key in hints(kind) if key in table})
+        env = table.pop("env")
+        experiment: Experiment = from_table(cls, {"agent": agent, "env": env_table(env), **table})
+        return experiment
+
+    def to_table(self) -> dict[str, Any]:
+        table = to_table(dataclasses.replace(self, run_dir=None))
+        del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
+        agent, table["env"]["make"] = table.pop("agent"), self.env.name
+        return {"version": VERSION, "agent": type(self.agent).__name__.lower(), **table, **agent}
+
+
+def env_table(env: Any) -> Any:
+    return env if isinstance(env, Mapping) else {"make": env}
+
+
+def write_table(path: Path, table: Mapping[str, Any]) -> None:
+    with files.replacing(path) as partial:
+        partial.write_text(tomli_w.dumps(table), encoding="utf-8")
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise FileError(f"{path} is larger than {MAX_BYTES:,} bytes, so it is not a configuration.")
+        table = tomllib.loads(_decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put a Windows path in 'single quotes'." if b"\\" in data else ""
+        raise FileError(f"{path} is not valid TOML: {error}.{hint}") from None
+    if "\ufffd" in str(table):  # Such bytes do no harm in comments.
+        raise FileError(f"{path} has a value that is neither UTF-8 nor UTF-16. Save it as UTF-8.")
+    if table.get("version", VERSION) != VERSION:
+        raise NewerFileError(
+            f"{path} has version {table['version']!r}, and this release reads {VERSION}. Upgrade Bellmax."
+        )
+    return _with_underscores(table)
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
+    return data.decode(encoding, errors="replace").lstrip("\ufeff")
+
+
+def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
+    """Keys may be spelt like their flags, except the user's own."""
+    result = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) in result:
+            raise BellmaxError(f"{name} is set twice, with dashes and with underscores.")
+        result[name] = (
+            _with_underscores(value) if isinstance(value, dict) and key not in ("args", "encoders") else value
+        )
+    return result
+
+
+def require_unchanged(path: Path, table: dict[str, Any]) -> None:
+    changes = differences(read_table(path), table)
+    free = tuple(f"{name}{end}" for name in FREE_TO_CHANGE for end in " .")
+    if found := [change for change in changes if not change.startswith(free)]:
+        raise BellmaxError(
+            f"The run in {path.parent} cannot go on with another configuration: {'; '.join(found):.600}. "
+            "Change it back, or start a new run from its policy with start_from."
+        )

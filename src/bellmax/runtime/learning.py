@@ -1,0 +1,179 @@
+"""Learning as pure functions: everything around an agent's update that is the same for all agents."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bellmax import backend, returns
+from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, OnPolicyAgent
+from bellmax.agents.batches import Batch, Trajectories, transitions_of
+from bellmax.backend import KeyData
+from bellmax.experience import Rollout
+from bellmax.networks.senses import Senses
+from bellmax.normalizers import Moments
+from bellmax.policies.behaviour import Behaviour, Exploration
+from bellmax.replay.ring import Ring, RingState
+from bellmax.schedules import Clock, split_count
+from bellmax.specs import EnvSpec
+
+
+class LearnerState(NamedTuple):
+    agent: Any
+    senses: Senses
+    return_moments: Moments
+    exploration: Exploration
+    clock: Clock
+    owed: Int[Array, "2"]
+    """Whole updates not done yet, and the numerator of a fraction of one."""
+    key: KeyData
+
+
+class Store(NamedTuple):
+    """Replay, and how the rollout in hand joins on to what is there."""
+
+    ring: RingState
+    tail: Any
+    continues: Any
+
+
+class Report(eqx.Module):
+    """A round's metrics in one array, so that they reach the host in one transfer."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    values: Float[Array, " metrics"]
+    finite: Bool[Array, ""]
+    """Whether the metrics and the new state are all finite."""
+
+    def metrics(self) -> dict[str, float]:
+        metrics = dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
+        return metrics if metrics["updates"] else {"updates": 0.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Learning:
+    agent: Agent
+    spec: EnvSpec
+    ring: Ring | None = None
+
+    def init(self, key_data: KeyData, clock: Clock) -> LearnerState:
+        agent, (kept, key) = self.agent, backend.next_key(key_data)
+        senses = Senses.fresh(self.spec.observation, agent.network.frames, agent.normalize_observations)
+        owed = jnp.zeros(2, jnp.int32)
+        state = LearnerState(
+            agent.init(self.spec, key), senses, Moments.empty(()), self._exploration(clock), clock, owed, kept
+        )
+        # A weakly typed leaf would change type in the first update, and so cost a second compilation.
+        return LearnerState(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state))
+
+    def behaviour(self, state: LearnerState, exploring: bool) -> Behaviour:
+        model = self.agent.model(state.agent)
+        if not exploring:
+            return Behaviour(state.senses, model)
+        trunks = self.agent.critic_trunks(state.agent)
+        return Behaviour(state.senses, model, state.exploration, tuple(trunk for trunk in trunks if trunk.cell))
+
+    def _exploration(self, clock: Clock) -> Exploration:
+        exploration = self.agent.exploration(clock)
+        if not isinstance(self.agent, OffPolicyAgent):
+            return exploration
+        warm = clock.reached(split_count(self.agent.warmup_steps))
+        return exploration._replace(
+            epsilon=jnp.where(warm, 0 if exploration.epsilon is None else exploration.epsilon, 1.0)
+        )
+
+    def learn(
+        self, state: LearnerState, store: Store | None, rollout: Rollout
+    ) -> tuple[LearnerState, Store | None, Report]:
+        kept, key = backend.next_key(state.key)
+        state = state._replace(key=kept, return_moments=self._measure_returns(state.return_moments, rollout))
+        clock = state.clock.advanced(rollout.valid.sum())
+        senses = state.senses.updated(backend.rows(rollout.steps.observation, slice(-1)), rollout.valid)
+        if store is None:
+            # With the senses that acted, so that every ratio starts at 1.
+            state, metrics = self._learn_once(state, rollout, key)
+        else:
+            state = state._replace(senses=senses, owed=self._owed(state, clock), clock=clock)
+            state, store, metrics = self._learn_from_replay(state, store, rollout, key)
+        clock = clock._replace(updates=state.clock.updates)
+        state = state._replace(senses=senses, clock=clock, exploration=self._exploration(clock))
+        values = jnp.stack([jnp.float32(value) for value in metrics.values()])
+        checked = jax.tree.leaves(eqx.filter((values, state.agent, senses, state.return_moments), eqx.is_inexact_array))
+        return state, store, Report(tuple(metrics), values, jnp.stack([jnp.isfinite(x).all() for x in checked]).all())
+
+    def _measure_returns(self, moments: Moments, rollout: Rollout) -> Moments:
+        if not self.agent.normalize_rewards:
+            return moments
+        reward, _, valid = transitions_of(rollout, self.agent.gamma, 1.0)
+        return moments.updated(returns.discounted_sums(reward, self.agent.gamma * valid, reverse=False), valid)
+
+    def _transitions(self, state: LearnerState, rollout: Rollout) -> returns.Transitions:
+        size = state.return_moments.magnitude if self.agent.normalize_rewards else 1.0
+        return transitions_of(rollout, self.agent.gamma, self.agent.reward_scale / size)
+
+    def trajectories(self, state: LearnerState, rollout: Rollout) -> Trajectories:
+        return Trajectories.of(rollout, self.spec, state.senses, self._transitions(state, rollout))
+
+    def batch(self, state: LearnerState, window: Rollout, weights: Array) -> Batch:
+        assert isinstance(self.agent, OffPolicyAgent)
+        return Batch.of(
+            window, weights, self.spec, state.senses, self.agent.batch_shape, self._transitions(state, window)
+        )
+
+    def _learn_once(self, state: LearnerState, rollout: Rollout, key: PRNGKeyArray) -> tuple[LearnerState, Metrics]:
+        assert isinstance(self.agent, OnPolicyAgent)
+        agent_state, metrics = self.agent.update(state.agent, self.trajectories(state, rollout), state.clock, key)
+        return state._replace(agent=agent_state), {"updates": jnp.ones(()), **metrics}
+
+    def _owed(self, state: LearnerState, after: Clock) -> Int[Array, "2"]:
+        """Paces in integers, so that no share of an update is ever rounded away."""
+        assert isinstance(self.agent, OffPolicyAgent)
+        warmup, rate = split_count(self.agent.warmup_steps), self.agent.updates_per_step
+        since = jnp.where(state.clock.reached(warmup), state.clock.words[0], warmup[0])
+        steps = jnp.where(after.reached(warmup), after.words[0] - since, 0).astype(jnp.int32)
+        updates, per = Fraction(rate).limit_denominator(int((2**30 / max(rate, 1e-9)) ** 0.5)).as_integer_ratio()
+        part = state.owed[1] + steps % per * updates
+        return jnp.stack([state.owed[0] + steps // per * updates + part // per, part % per])
+
+    def _learn_from_replay(
+        self, state: LearnerState, store: Store, rollout: Rollout, key: PRNGKeyArray
+    ) -> tuple[LearnerState, Store, Metrics]:
+        assert self.ring is not None
+        ring, tail = self.ring.add(store.ring, rollout, store.tail, store.continues)
+        count = jnp.where(self.ring.can_draw(ring), state.owed[0], 0)
+
+        def update(index: Array, carry: Any) -> Any:
+            state, ring, sums = carry
+            state, ring, metrics = self._update(state, ring, jax.random.fold_in(key, index))
+            return state, ring, jax.tree.map(jnp.add, sums, metrics)
+
+        sums = backend.zeros_like(jax.eval_shape(self._update, state, ring, key)[2])
+        state, ring, sums = jax.lax.fori_loop(0, count, update, (state, ring, sums))
+        metrics = {"updates": count, **{name: total / jnp.maximum(count, 1) for name, total in sums.items()}}
+        return (
+            state._replace(owed=state.owed.at[0].subtract(count)),
+            Store(ring, tail, jnp.ones_like(store.continues)),
+            metrics,
+        )
+
+    @cached_property
+    def _update(self) -> Any:
+        """Under `jit`, so that asking for its shapes and then running it trace it only once."""
+        agent, replay = self.agent, self.ring
+        assert isinstance(agent, OffPolicyAgent) and replay is not None
+
+        def update(state: LearnerState, ring: RingState, key: PRNGKeyArray) -> tuple[LearnerState, RingState, Metrics]:
+            keys, clock = jax.random.split(key), state.clock
+            drawn = replay.draw(ring, agent.batch_shape.sequences, clock.read(replay.replay.correction), keys[0])
+            batch = self.batch(state, drawn.rollout, drawn.weights)
+            agent_state, metrics, errors = agent.update(state.agent, batch, clock, keys[1])
+            ring = replay.reprioritize(ring, drawn.keys, replay.priorities(errors, batch.valid))
+            return state._replace(agent=agent_state, clock=clock._replace(updates=clock.updates + 1)), ring, metrics
+
+        return jax.jit(update, inline=True)

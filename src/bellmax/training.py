@@ -1,0 +1,116 @@
+"""`train`: a short loop over the actor, the learner, triggers and checkpoints."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from bellmax.agents.base import Agent
+from bellmax.envs.base import Envs
+from bellmax.envs.make import opened
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError
+from bellmax.experiment import Experiment, require_unchanged, write_table
+from bellmax.files import PathLike
+from bellmax.policies.policy import Policy, load_policy
+from bellmax.replay.config import Replay
+from bellmax.runtime.actor import Actor
+from bellmax.runtime.display import Display
+from bellmax.runtime.drivers import driver_for
+from bellmax.runtime.folder import RunFolder
+from bellmax.runtime.learner import Learner, replay_for
+from bellmax.runtime.loop import Loop
+from bellmax.runtime.metrics import Meter
+from bellmax.runtime.run import Run
+from bellmax.runtime.signals import Signals
+from bellmax.runtime.triggers import Evaluate, Export, Trigger
+from bellmax.settings import CODE, checked
+
+
+def train(
+    agent: Agent,
+    env: Any,
+    *,
+    steps: int,
+    num_envs: int | None = None,
+    workers: int | Literal["auto"] = 0,
+    seed: int = 0,
+    replay: Replay | None = None,
+    run_dir: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    start_from: Policy | PathLike | None = None,
+    triggers: Iterable[Trigger] = (),
+    log_every: int | None = None,
+    progress: bool = True,
+) -> Run:
+    """Trains an agent. The same arguments give the same bits.
+
+    Args:
+        agent: Such as `PPO()` or `DQN()`.
+        env: Anything that `make_envs` takes, or its result.
+        steps: Real transitions over all environments. The run ends with the round that reaches them.
+        num_envs: By default 8 for an on-policy agent, and 1 for an off-policy one.
+        workers: As for `make_envs`. It never changes the result.
+        seed: Fixes the weights, the environments and all that is drawn.
+        replay: For an off-policy agent. The default is `Replay()`.
+        run_dir: Where the configuration, metrics, checkpoints and policy go. Without it nothing is written.
+        checkpoint_every: Steps between checkpoints. The default is about once a minute.
+        resume: Continues the run in `run_dir`, or starts one. `steps` stays the total.
+        start_from: A policy, policy file or run folder whose weights a new run starts with.
+        triggers: Any of `Evaluate`, `Export` and `Every`.
+        log_every: Steps between rows of metrics. The default is a hundredth of the run, and at most 10,000.
+        progress: Shows progress and a summary on standard error.
+    """
+    started = time.perf_counter()
+    triggers = checked(list(triggers) if isinstance(triggers, Iterable) else triggers, tuple[Trigger, ...], "triggers")
+    if run_dir is None and (resume or checkpoint_every):
+        raise BellmaxError(f"{'resume' if resume else 'checkpoint_every'} needs a run_dir.")
+    plan = Experiment(
+        agent=checked(agent, Agent, "agent").resolved(),
+        env=env.source if isinstance(env, Envs) else Env.of(env),
+        steps=steps,
+        num_envs=num_envs,
+        workers=workers,
+        seed=seed,
+        replay=replay_for(agent, replay),
+        run_dir=run_dir,  # type: ignore[arg-type]
+        start_from=None if isinstance(start_from, Policy) else start_from,  # type: ignore[arg-type]
+        checkpoint_every=checkpoint_every,
+        log_every=log_every,
+        evaluate=next((trigger for trigger in triggers if isinstance(trigger, Evaluate)), None),
+        export=next((trigger for trigger in triggers if isinstance(trigger, Export)), None),
+    )
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(RunFolder(plan.run_dir, resume)) if plan.run_dir else None
+        envs = stack.enter_context(opened(env, plan.num_envs, plan.workers, agent.default_num_envs))
+        plan = dataclasses.replace(plan, num_envs=envs.num_envs)
+        if folder and folder.configuration.exists():
+            require_unchanged(folder.configuration, plan.to_table())
+        if start_from is not None and not isinstance(start_from, Policy):
+            start_from = None if folder and folder.has_checkpoint else load_policy(start_from, network=agent.network)
+
+        learner = Learner(agent, envs.spec, replay=plan.replay, seed=plan.seed, steps=plan.steps, start_from=start_from)
+        driver = driver_for(Actor(envs, seed=plan.seed), learner)
+        run = Run(learner, envs, Meter(envs.num_envs), folder)
+        actions = [(trigger.every, stack.enter_context(trigger._open(run))) for trigger in triggers]
+        loop = Loop(run, driver, actions, plan.steps, plan.log_every, plan.checkpoint_every)
+        if folder:
+            folder.restore(loop.parts)
+            if run.steps < plan.steps:
+                write_table(folder.configuration, plan.to_table())
+
+        with Signals() as signals, Display(_title(plan, envs, run.steps), plan.steps, progress) as display:
+            loop.go(display, signals, started)
+    signals.pass_on()
+    return run
+
+
+def _title(plan: Experiment, envs: Envs, steps: int) -> str:
+    name = "" if plan.env.name == CODE else f" on {plan.env.name}"
+    parts = [f"{envs.num_envs} environment{'s' * (envs.num_envs > 1)}"]
+    parts += [f"{envs.workers} worker{'s' * (envs.workers > 1)}"] if envs.workers else []
+    parts += [f"resuming at step {steps:,}"] if steps else []
+    parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
+    return f"{type(plan.agent).__name__}{name}: {', '.join(parts)}"
