@@ -111,8 +111,11 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     return node
 
 
-def stack(trees: Sequence[Tree]) -> Tree:
-    return map_arrays(lambda *arrays: np.array(arrays), *trees)
+def stack(steps: Sequence[TimeStep]) -> TimeStep:
+    def stacked(parts: list[Any]) -> Any:
+        return np.array(parts) if type(parts[0]) is np.ndarray else map_arrays(lambda *rows: np.array(rows), *parts)
+
+    return TimeStep(*(stacked([getattr(step, name) for step in steps]) for name in TimeStep.__slots__))
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:

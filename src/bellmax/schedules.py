@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
@@ -34,7 +35,7 @@ class Clock(NamedTuple):
     @classmethod
     def at(cls, steps: int, total: int | None = None) -> "Clock":
         parts = (split_count(steps), np.float32(np.inf if total is None else total), np.uint32(0))
-        return cls(*map(jnp.asarray, parts))
+        return cls(*jax.device_put(parts))
 
     @property
     def steps(self) -> int:

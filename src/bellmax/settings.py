@@ -29,7 +29,7 @@ Share = Annotated[float, Range("a number from 0 to 1", lambda value: 0 <= value 
 CODE = "<python>"
 """Stands in a file for a value that is code, since files hold data only."""
 NONE = "<none>"
-"""Stands for None in a free table, where "none" could be meant as text. TOML has no null."""
+"""Stands for None among free values, where "none" could be meant as text. TOML has no null."""
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -157,7 +157,8 @@ def to_table(value: Any) -> Any:
     """Settings as plain data that TOML and JSON can both hold."""
     if isinstance(value, Settings):
         fields = {name: getattr(value, name) for name in hints(type(value))}
-        return {name: "none" if part is None else to_table(part) for name, part in fields.items()}
+        free = [name for name, hint in hints(type(value)).items() if hint is Any]
+        return {name: "none" if part is None and name not in free else to_table(part) for name, part in fields.items()}
     if isinstance(value, Mapping):
         return {str(key): to_table(part) for key, part in value.items()}
     if type(value) in (tuple, list):

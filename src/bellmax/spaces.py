@@ -79,7 +79,7 @@ class ArraySpec:
         """A stored value in the environment's own dtype."""
         array = np.asarray(stored, self.dtype)
         # A narrow float64 range may hold no float32 at all.
-        return np.asarray(np.clip(array, *self.bounds)) if self.dtype == np.float64 else array
+        return np.asarray(np.clip(array, *self.bounds)) if self.dtype.char == "d" else array
 
     def member(self, array: np.ndarray) -> Any:
         """A copy of one value as Gymnasium gives it: a hashable scalar for `Discrete`, else an array."""

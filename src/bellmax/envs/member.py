@@ -1,5 +1,6 @@
 """One Gymnasium environment at its row of the board: stepped, checked, and journalled for exact resume."""
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -47,16 +48,15 @@ class Member:
         index, spec = self.index, self.spec
         self.row, self.action_row = row_bytes(board.steps, index), row_bytes(board.actions, index)
         self.mask, self.info = board.steps["mask"][index], board.steps["info"][index]
-        self.outputs = [
-            # The batch checks floats for NaN at once; other arrays need no check when their dtype is right.
-            (leaf, column[index, ...], leaf.dtype if leaf.storage.kind == "f" or _is_safe(leaf) else None)
-            for leaf, column in zip(spec.observation.leaves, board.observation, strict=True)
-        ]
+        columns = zip(spec.observation.leaves, board.observation, strict=True)
+        self.writers = [_writer(leaf, column[index, ...]) for leaf, column in columns]
+        self.is_bare = isinstance(spec.observation, ArraySpec)
         inputs = [(leaf, column[index, ...]) for leaf, column in zip(spec.action.leaves, board.action, strict=True)]
         self.action: Callable[[], Any] = lambda: spec.action.unflatten([leaf.member(cell) for leaf, cell in inputs])
         if isinstance(spec.action, ArraySpec):
             leaf, cell = inputs[0]
-            self.action = lambda: leaf.member(cell)
+            is_label = leaf.categorical and not leaf.shape  # as in `member`, but with no Python call on each step
+            self.action = functools.partial(cell.__getitem__, ()) if is_label else cell.copy
 
     def restart(self, seed: int | None, episodes: float) -> None:
         self.needs_reset, self.episodes_left = True, episodes
@@ -99,19 +99,25 @@ class Member:
 
     def _write(self, observation: Any, info: Any) -> None:
         spec = self.spec
-        for (leaf, cell, trusted), value in zip(self.outputs, spec.observation.flatten(observation)):  # noqa: B905
-            exact = type(value) is np.ndarray and value.shape == leaf.shape and value.dtype is trusted
-            cell[...] = value if exact else leaf.accept(value)
+        if self.is_bare:
+            self.writers[0](observation)
+        else:
+            for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
+                write(value)
         if spec.masked:
             self.mask[:] = np.packbits(spec.legal(self._raw_mask(observation, info), self.needs_reset))
         elif info and self.mask_key in info:
             raise BellmaxError(f'info["{self.mask_key}"] came from step but not from reset. Give it in both.')
-        for index, key in enumerate(spec.info):
+        if spec.info:
+            self._write_info(info)
+        self.digest = zlib.crc32(self.row, self.digest)
+
+    def _write_info(self, info: Any) -> None:
+        for index, key in enumerate(self.spec.info):
             value = info.get(key, math.nan)
             if np.shape(value) != () or np.asarray(value).dtype.kind not in "biuf":
                 raise BellmaxError(f'info["{key}"] must be one number to be kept, but is {value!r:.80}.')
             self.info[index] = value
-        self.digest = zlib.crc32(self.row, self.digest)
 
     def _raw_mask(self, observation: Any, info: Any) -> Any:
         if self.spec.mask_key:
@@ -162,8 +168,19 @@ class Member:
         return None if self.digest == snapshot["digest"] else "the same seed and actions gave other results"
 
 
-def _is_safe(leaf: ArraySpec) -> bool:
-    return leaf.dtype == leaf.storage and not leaf.categorical
+def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:
+    """Copies a value into its cell. The batch checks floats for NaN all at once, so here their form suffices."""
+    harmless = leaf.storage.kind == "f" or (leaf.dtype == leaf.storage and not leaf.categorical)
+    shape, dtype = leaf.shape, leaf.dtype if harmless else None
+    labels = range(int(leaf.low[0]), int(leaf.high[0]) + 1) if leaf.categorical and not shape else ()
+
+    def write(value: Any) -> None:
+        if type(value) is np.ndarray:
+            cell[...] = value if value.shape == shape and value.dtype is dtype else leaf.accept(value)
+        else:
+            cell[...] = value if isinstance(value, int | np.integer) and int(value) in labels else leaf.accept(value)
+
+    return write
 
 
 def _unpack(result: Any, method: str, expected: str) -> Any:

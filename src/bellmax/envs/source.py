@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -46,8 +47,11 @@ class Env(Settings):
         if isinstance(self.make, str):
             return self.make
         module, name = getattr(self.make, "__module__", "__main__"), getattr(self.make, "__qualname__", "")
-        importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is self.make
-        return f"{module}:{name}" if importable else CODE
+        # The outermost package that offers it is the likeliest to keep doing so.
+        homes = itertools.accumulate(module.split("."), "{}.{}".format) if module != "__main__" else ()
+        return next(
+            (f"{home}:{name}" for home in homes if getattr(sys.modules.get(home), name, None) is self.make), CODE
+        )
 
     def factory(self) -> Callable[..., Any]:
         """Resolves a name here, so that workers can make environments that only this process registered."""

@@ -37,16 +37,17 @@ class Senses(eqx.Module):
     def __call__(self, observation: Any, first: Bool[Array, "T B"], history: Any) -> tuple[Any, Any]:
         """Network inputs for `[T, B]` observations, and the history after the last."""
         if self.frames > 1:
-            history, observation = backend.scan(self._push, history, (observation, first))
+            history, observation = backend.scan(_push, history, (observation, first))
         values = []
         for moments, value in zip(self.moments, self.space.flatten(observation), strict=True):
             value = value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value
             values.append(moments.normalize(value) if moments else value)
         return self.space.unflatten(values), history
 
-    def _push(self, history: Any, row: tuple[Any, Bool[Array, " B"]]) -> tuple[Any, Any]:
-        """An episode's first frame stands in for those before it."""
-        newest = jax.tree.map(lambda frame: frame[:, None], row[0])
-        history = backend.where(row[1], newest, history)
-        stack = jax.tree.map(lambda *frames: jnp.concatenate(frames, 1), history, newest)
-        return backend.rows(stack, (slice(None), slice(1, None))), stack
+
+def _push(history: Any, row: tuple[Any, Bool[Array, " B"]]) -> tuple[Any, Any]:
+    """An episode's first frame stands in for those before it."""
+    newest = jax.tree.map(lambda frame: frame[:, None], row[0])
+    history = backend.where(row[1], newest, history)
+    stack = jax.tree.map(lambda *frames: jnp.concatenate(frames, 1), history, newest)
+    return backend.rows(stack, (slice(None), slice(1, None))), stack

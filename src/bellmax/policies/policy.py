@@ -11,21 +11,29 @@ from bellmax import backend, spaces
 from bellmax.errors import BellmaxError
 from bellmax.files import PathLike
 from bellmax.networks.config import Network
+from bellmax.packing import Packed
 from bellmax.policies import export, storage
 from bellmax.policies.behaviour import Behaviour, PolicyState
 from bellmax.settings import Natural, checked
 from bellmax.specs import EnvSpec
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(function: Callable[..., Any], structure: Any, *static: Any) -> Callable[..., Any]:
-    """Flattening modules costs more than a small forward pass, so compiled calls take bare leaves."""
+Rebuild = Callable[[Packed], Behaviour]
 
-    def call(leaves: list[Any], *arguments: Any) -> Any:
-        return function(jax.tree.unflatten(structure, leaves), *static, *arguments)
+
+@functools.lru_cache(maxsize=64)
+def _compiled(function: Callable[..., Any], rebuild: Rebuild, *static: Any) -> Callable[..., Any]:
+    def call(arrays: Packed, *arguments: Any) -> Any:
+        return function(rebuild(arrays), *static, *arguments)
 
     call.__name__ = function.__name__
     return jax.jit(call)
+
+
+@functools.lru_cache(maxsize=64)
+def _rebuilder(structure: Any) -> Rebuild:
+    """One function for all policies of one structure, so that they share their compiled programs."""
+    return lambda arrays: structure.unflatten(arrays)
 
 
 def _act(behaviour: Behaviour, observation: Any, legal: Any, first: Any, state: PolicyState, key: Any) -> Any:
@@ -36,8 +44,18 @@ def _act(behaviour: Behaviour, observation: Any, legal: Any, first: Any, state: 
 class Policy:
     """A snapshot of weights and normalizers. It comes from `train`, a `Learner` or `load_policy`."""
 
-    def __init__(self, behaviour: Behaviour) -> None:
-        self._behaviour = behaviour
+    def __init__(self, arrays: Packed, rebuild: Rebuild) -> None:
+        # Bare arrays, since flattening modules on each call would cost more than a small forward pass.
+        self._arrays, self._rebuild = arrays, rebuild
+
+    @classmethod
+    def _of(cls, behaviour: Behaviour) -> "Policy":
+        leaves, structure = jax.tree.flatten(behaviour)
+        return cls(jax.device_put(leaves), _rebuilder(structure))
+
+    @functools.cached_property
+    def _behaviour(self) -> Behaviour:
+        return self._rebuild(self._arrays)
 
     @property
     def spec(self) -> EnvSpec:
@@ -93,27 +111,18 @@ class Policy:
             raise BellmaxError(f"state must be None, or what the last call returned for {len(first)} observations.")
         exploring = self._behaviour.exploration is not None
         key = backend.seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        action, state = self._act(observation, legal, first, state, key)
+        action, state = self._bind(_act)(observation, legal, first, state, key)
         return self.spec.layout.declare(jax.tree.map(np.array, action)), state
-
-    @functools.cached_property
-    def _flat(self) -> tuple[list[Any], Any]:
-        return jax.tree.flatten(self._behaviour)
-
-    @functools.cached_property
-    def _act(self) -> Callable[..., Any]:
-        return self._bind(_act)
 
     def _bind(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         """`function(behaviour, *static, ...)`, compiled once for all policies of this structure."""
-        leaves, structure = self._flat
-        return functools.partial(_compiled(function, structure, *static), leaves)
+        return functools.partial(_compiled(function, self._rebuild, *static), self._arrays)
 
     def _blank_state(self, count: int) -> PolicyState:
         return self._behaviour.blank_state(count)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_behaviour": self._behaviour}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy._of, (self._behaviour,)
 
 
 def load_policy(path: PathLike, *, network: Network | None = None) -> Policy:
@@ -123,4 +132,4 @@ def load_policy(path: PathLike, *, network: Network | None = None) -> Policy:
         path: A file that `Policy.save` wrote, or a run folder.
         network: The `Network` that it was trained with, if that had your own modules.
     """
-    return Policy(storage.load(path, checked(network, Network | None, "network")))
+    return Policy._of(storage.load(path, checked(network, Network | None, "network")))

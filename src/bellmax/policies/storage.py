@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from bellmax import backend
 from bellmax.errors import BellmaxError, FileError
@@ -54,12 +54,12 @@ def load(path: PathLike, network: Network | None) -> Behaviour:
 
         # Only shapes are made, so a description far larger than the file's weights allocates nothing.
         greedy = backend.fill(jax.eval_shape(build), content["weights"])
-        exploration = content["exploration"] and Exploration(**jax.tree.map(jnp.float32, content["exploration"]))
+        exploration = content["exploration"] and Exploration(**jax.tree.map(np.float32, content["exploration"]))
     except BellmaxError as error:
         raise FileError(f"Cannot load {path}. {error}") from error.__cause__
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, IndexError, RecursionError) as error:
         raise FileError(f"{path} does not describe a policy ({error!r:.200}).") from None
-    return jax.device_put(Behaviour(greedy.senses, greedy.model, exploration))
+    return Behaviour(greedy.senses, greedy.model, exploration)
 
 
 def _with_code(table: dict[str, Any], given: Network | None) -> Network:

@@ -1,5 +1,6 @@
 """Runs a policy in environments and hands out rollouts."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,8 +15,10 @@ from bellmax.errors import BellmaxError
 from bellmax.experience import Rollout, Span, map_arrays
 from bellmax.policies.behaviour import PolicyState
 from bellmax.policies.policy import Policy
-from bellmax.runtime.collection import Mind, Place, act, collect
+from bellmax.runtime.collection import Mind, Place, Record, act_packed, collect
 from bellmax.settings import Count, Natural, checked
+from bellmax.packing import Packing
+from bellmax.spaces import ArraySpec
 from bellmax.specs import EnvSpec
 
 MAX_EPISODE_STEPS = 100_000
@@ -93,29 +96,37 @@ class Actor:
         return Span(self._stream, np.full(len(self._stream), self._position), length)
 
     def _step_through(self, policy: Policy, length: int) -> Rollout:
-        choose, declare = policy._bind(act), self._envs.spec.layout.declare
-        history, records = map_arrays(np.asarray, self._mind.policy.history), []
-        arrivals = [(self._step, self._mind.policy.carry)]
+        packing, envs, leaves = self._packing, self._envs, self._envs.spec.action.leaves
+        choose, (history, carry, noise) = policy._bind(act_packed, packing), self._mind.policy
+        opening = map_arrays(np.asarray, history)
+        steps, records = [self._step], [packing.pack_on_host((self._blank_decision, carry, noise, self._mind.key))]
         try:
             for _ in range(length):
-                decision, self._mind = choose(self._step.observation, self._step.mask, self._step.first, self._mind)
-                action = declare(decision.action)
+                step = steps[-1]
+                record, history = choose(records[-1], history, step.observation, step.mask, step.first)
+                action = envs.spec.action.unflatten(map(ArraySpec.declare, leaves, packing.leaves(record, len(leaves))))
                 start = time.perf_counter()
-                self._step = self._envs.step(action)
+                steps.append(envs.step(action))
                 self._env_seconds += time.perf_counter() - start
-                records.append((action, decision.sample, decision.log_prob))
-                arrivals.append((self._step, self._mind.policy.carry))
+                records.append(record)
         except BaseException:
-            self._position += 1  # The rows so far are lost, which replay must see as a gap.
+            # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
+            self._position += 1
+            with contextlib.suppress(BellmaxError):
+                envs.restart()
             raise
-        steps, carry = experience.stack(arrivals)
-        return Rollout(steps, *experience.stack(records), carry, history)
+        rows: Record = packing.unpack([np.array(list(map(np.asarray, arrays))) for arrays in zip(*records, strict=True)])
+        carry, noise, key = map_arrays(lambda array: array[-1].copy(), (rows.carry, rows.noise, rows.key))
+        self._step, self._mind = steps[-1], Mind(PolicyState(history, carry, noise), key)
+        action = envs.spec.action.unflatten(leaf.declare(array[1:]) for leaf, array in zip(leaves, rows.action, strict=True))
+        sample, log_prob = map_arrays(lambda array: array[1:], (rows.sample, rows.log_prob))
+        return Rollout(experience.stack(steps), action, sample, log_prob, rows.carry, opening)
 
     def _meet(self, policy: Policy) -> None:
         """Fits the acting state to a policy, keeping the parts that it shares with the one before."""
         if not isinstance(policy, Policy):
             raise BellmaxError(f"Expected a Policy, such as learner.collect_policy, not {policy!r:.80}.")
-        if self._structure is not None and policy._flat[1] == self._structure:
+        if policy._rebuild is self._structure:
             return
         policy.spec.require_same(self._envs.spec, "the policy", "The environment")
 
@@ -128,7 +139,11 @@ class Actor:
         old, blank = self._mind.policy, policy._blank_state(self._envs.num_envs)
         carry = {name: kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
         state = PolicyState(kept(old.history, blank.history), carry, kept(old.noise, blank.noise))
-        self._mind, self._structure = Mind(state, self._mind.key), policy._flat[1]
+        self._mind, self._structure = Mind(state, self._mind.key), policy._rebuild
+        if not isinstance(self._envs, CompiledEnvs):
+            seen = (self._step.observation, self._step.mask, self._step.first)
+            record, _ = jax.eval_shape(Record.after, policy._behaviour, *seen, self._mind)
+            self._packing, self._blank_decision = Packing(record), backend.zeros_like(record[:3])
 
     @property
     def _place(self) -> Place:

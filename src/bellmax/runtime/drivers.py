@@ -1,7 +1,8 @@
 """The loops that alternate collecting and learning."""
 
 import time
-from collections import Counter
+import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ import numpy as np
 from bellmax import backend
 from bellmax.agents.base import OffPolicyAgent, OnPolicyAgent
 from bellmax.envs.compiled import CompiledEnvs
-from bellmax.experience import TimeStep
+from bellmax.experience import Span, TimeStep
+from bellmax.packing import Packed
 from bellmax.runtime.actor import Actor
 from bellmax.runtime.collection import Place, collect
 from bellmax.runtime.learner import Learner
-from bellmax.runtime.learning import LearnerState, Report, Store
+from bellmax.runtime.learning import Report, Store
 from bellmax.schedules import split_count
 
 OFF_POLICY_ROUND = 32
@@ -46,25 +48,23 @@ class Driver:
     def __init__(self, actor: Actor, learner: Learner) -> None:
         self.actor, self.learner = actor, learner
         self.collection = collection_for(learner, actor._envs.num_envs)
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._collect = functools.partial(actor._collect if "length" in self.collection else actor.run, **self.collection)
 
     def advance(self, until: int) -> Iterator[Round]:
         """Does one round or more, and none after the first that reaches `until` steps."""
         start, waited = time.perf_counter(), self.actor._env_seconds
-        rollout = self.actor.run(self.learner.collect_policy, **self.collection)
+        rollout = self._collect(self.learner.collect_policy)
         collected, waited = time.perf_counter(), self.actor._env_seconds - waited
-        metrics = self.learner.learn(rollout)
-        spent = {
-            "environment": waited,
-            "acting": collected - start - waited,
-            "learning": time.perf_counter() - collected,
-        }
-        self.seconds.update(spent)
-        yield Round(_outline(rollout.steps)[1:], metrics)
+        metrics = self.learner._learn(self.learner._prepare(rollout, trusted=True), Span.of(rollout))
+        self.seconds["environment"] += waited
+        self.seconds["acting"] += collected - start - waited
+        self.seconds["learning"] += time.perf_counter() - collected
+        yield Round(_arrivals(rollout.steps), metrics)
 
 
 class Progress(NamedTuple):
-    state: LearnerState
+    state: Packed
     place: Place
     fault: Any
     report: Report
@@ -82,23 +82,25 @@ class CompiledDriver(Driver):
         self._loop = jax.jit(self._repeat, donate_argnums=0)
 
     def _collect_and_learn(
-        self, state: LearnerState, place: Place, store: Store | None
+        self, packed: Packed, place: Place, store: Store | None
     ) -> tuple[Progress, Any, TimeStep]:
-        learning, envs = self.learner._learning, self.actor._envs
+        learning, packing, envs = self.learner._learning, self.learner._packing, self.actor._envs
+        state = packing.unpack(packed)
         assert isinstance(envs, CompiledEnvs)
         place, rollout, fault = collect(learning.behaviour(state, exploring=True), envs, self.length, place)
         state, store, report = learning.learn(state, store, rollout)
-        return Progress(state, place, fault, report), store, _outline(rollout.steps)[1:]
+        return Progress(packing.pack(state), place, fault, report), store, _arrivals(rollout.steps)
 
-    def _repeat(self, store: Store | None, state: LearnerState, place: Place, until: Any, rounds: Any) -> Any:
+    def _repeat(self, store: Store | None, state: Packed, place: Place, until: Any, rounds: Any) -> Any:
         progress, _, arrivals = jax.eval_shape(self._round, state, place, store)
         record = jax.tree.map(lambda leaf: jnp.zeros((self.most, *leaf.shape), leaf.dtype), (arrivals, progress.report))
         opening = Progress(state, place, jnp.full(3, -1, jnp.int32), backend.zeros_like(progress.report))
 
         def going(carry: Any) -> Any:
             done, progress, *_ = carry
-            healthy = (progress.fault[0] < 0) & progress.report.finite
-            return (done == 0) | ((done < rounds) & healthy & ~progress.state.clock.reached(until))
+            healthy = (progress.fault[0] < 0) & (progress.report.values[-1] == 1)
+            clock = self.learner._packing.unpack(progress.state).clock
+            return (done == 0) | ((done < rounds) & healthy & ~clock.reached(until))
 
         def one_more(carry: Any) -> Any:
             done, progress, store, record = carry
@@ -114,22 +116,24 @@ class CompiledDriver(Driver):
         if actor._structure is None:
             actor._meet(learner.collect_policy)
         store = learner._store(actor._span(0))
-        arguments = (store, learner._state, actor._place, split_count(until), np.int32(self.rounds))
+        arguments = (store, learner._packed, actor._place, split_count(until), np.int32(self.rounds))
         done, progress, store, record = self._loop(*arguments)
         done, (arrivals, reports) = int(done), jax.device_get(record)
         actor._envs.steps += (done - 1) * self.length
         actor._envs.account(progress.fault, self.length)
-        learner._commit(progress.state, store, progress.report, actor._span(done * self.length))
+        steps = int((~arrivals.first[:done]).sum())
+        learner._commit(progress.state, store, progress.report, actor._span(done * self.length), steps)
         actor._position += done * self.length
         actor._place, seconds = progress.place, time.perf_counter() - start
         self.rounds = min(max(int(done * CALL_SECONDS / seconds), 1), self.most)
-        self.seconds.update({"the compiled loop": seconds})
+        self.seconds["the compiled loop"] += seconds
         for index in range(done):
-            yield Round(arrivals[index], Report(reports.names, reports.values[index], reports.finite[index]).metrics())
+            yield Round(arrivals[index], Report(reports.names, reports.values[index]).read()[0])
 
 
-def _outline(steps: TimeStep) -> TimeStep:
-    return TimeStep(None, steps.reward, steps.first, steps.terminated, steps.truncated, info=steps.info)
+def _arrivals(steps: TimeStep) -> TimeStep:
+    info = steps.info and {key: values[1:] for key, values in steps.info.items()}
+    return TimeStep(None, steps.reward[1:], steps.first[1:], steps.terminated[1:], steps.truncated[1:], info=info)
 
 
 def driver_for(actor: Actor, learner: Learner) -> Driver:

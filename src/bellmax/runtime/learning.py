@@ -1,6 +1,6 @@
 """Learning as pure functions: everything around an agent's update that is the same for all agents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from bellmax.backend import KeyData
 from bellmax.experience import Rollout
 from bellmax.networks.senses import Senses
 from bellmax.normalizers import Moments
+from bellmax.packing import SMALL
 from bellmax.policies.behaviour import Behaviour, Exploration
 from bellmax.replay.ring import Ring, RingState
 from bellmax.schedules import Clock, split_count
@@ -43,17 +44,30 @@ class Store(NamedTuple):
     continues: Any
 
 
-class Report(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass
+class Report:
     """A round's metrics in one array, so that they reach the host in one transfer."""
 
-    names: tuple[str, ...] = eqx.field(static=True)
-    values: Float[Array, " metrics"]
-    finite: Bool[Array, ""]
-    """Whether the metrics and the new state are all finite."""
+    names: tuple[str, ...] = field(metadata={"static": True})
+    values: Float[Array, " metrics+1"]
+    """The metrics, and then 1 if they and the new state are all finite."""
 
-    def metrics(self) -> dict[str, float]:
-        metrics = dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
-        return metrics if metrics["updates"] else {"updates": 0.0}
+    def read(self) -> tuple[dict[str, float], bool]:
+        *values, finite = np.asarray(self.values).tolist()
+        metrics = dict(zip(self.names, values, strict=True))
+        return metrics if metrics["updates"] else {"updates": 0.0}, bool(finite)
+
+
+def all_finite(arrays: list[Array]) -> Bool[Array, ""]:
+    small = jnp.concatenate([array.ravel() for array in arrays if array.size <= SMALL])  # one kernel for them all
+    return jnp.stack([jnp.isfinite(array).all() for array in (small, *(a for a in arrays if a.size > SMALL))]).all()
+
+
+def window_of(agent: OffPolicyAgent) -> tuple[int, int]:
+    """The transitions in one item of replay, and how many of them only fill the frames and burn in."""
+    context = agent.network.frames - 1 + agent.batch_shape.burn_in
+    return context + agent.batch_shape.length + agent.n_step - 1, context
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +83,7 @@ class Learning:
         state = LearnerState(
             agent.init(self.spec, key), senses, Moments.empty(()), self._exploration(clock), clock, owed, kept
         )
-        # A weakly typed leaf would change type in the first update, and so cost a second compilation.
-        return LearnerState(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state))
+        return state
 
     def behaviour(self, state: LearnerState, exploring: bool) -> Behaviour:
         model = self.agent.model(state.agent)
@@ -105,7 +118,8 @@ class Learning:
         state = state._replace(senses=senses, clock=clock, exploration=self._exploration(clock))
         values = jnp.stack([jnp.float32(value) for value in metrics.values()])
         checked = jax.tree.leaves(eqx.filter((values, state.agent, senses, state.return_moments), eqx.is_inexact_array))
-        return state, store, Report(tuple(metrics), values, jnp.stack([jnp.isfinite(x).all() for x in checked]).all())
+        finite = all_finite(checked)
+        return state, store, Report(tuple(metrics), jnp.append(values, finite))
 
     def _measure_returns(self, moments: Moments, rollout: Rollout) -> Moments:
         if not self.agent.normalize_rewards:

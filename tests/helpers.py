@@ -1,0 +1,41 @@
+import jax
+import numpy as np
+
+import bellmax as bx
+from bellmax import experience
+
+SMALL = bx.Network(hidden=(16,))
+
+
+def small(memory=None, **options):
+    return bx.Network(hidden=(16,), memory=memory, memory_size=8, **options)
+
+
+def random_steps(envs, count, seed=0):
+    rng, steps = np.random.default_rng(seed), [envs.reset(seed=seed)]
+    for _ in range(count):
+        steps.append(envs.step(envs.spec.layout.random(rng, envs.num_envs, envs.spec.unpack(steps[-1].mask))))
+    return experience.stack(steps)
+
+
+def learner_and_actor(agent, env, num_envs=2, **options):
+    envs = bx.make_envs(env, num_envs=num_envs)
+    return bx.Learner(agent, envs.spec, **options), bx.Actor(envs)
+
+
+def assert_same(first, second):
+    first, second = (jax.tree.leaves(getattr(tree, "_behaviour", tree)) for tree in (first, second))
+    assert len(first) == len(second) > 0
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def scrambled(policy, scale=0.5):
+    """A policy with random weights and statistics, so that its actions depend on everything."""
+    rng = np.random.default_rng(0)
+
+    def scramble(path, leaf):
+        noise = scale * rng.standard_normal(leaf.shape, np.float32)
+        return np.asarray(leaf + (np.abs(noise) if "variance" in str(path) else noise))
+
+    return bx.Policy._of(jax.tree.map_with_path(scramble, policy._behaviour))

@@ -1,0 +1,170 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from environments import Counter, Scripted
+
+import bellmax as bx
+from bellmax.agents.catalog import AGENTS
+from bellmax.cli import main
+from bellmax.experiment import Experiment, read_table, write_table
+from bellmax.settings import hints
+
+QUICK = "--steps 1e2 --num-envs 2 --rollout-steps 16 --epochs 2 --network.hidden 16"
+TOML = """# Expérience
+agent = "dqn"
+env = "CartPole-v1"
+steps = 1e6
+learning-rate = { start = 1e-3, end = 1e-5 }
+
+[network]
+hidden = [32, 32]
+"""
+
+
+@pytest.fixture
+def command(capsys):
+    def run(line):
+        try:
+            code = main(line.split())
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def plan_of(command, monkeypatch):
+    def plan(line):
+        plans = []
+        monkeypatch.setattr("bellmax.cli.train.run", lambda plan, resume: plans.append(plan))
+        assert command(line) == (0, "", "")
+        return plans[0]
+
+    return plan
+
+
+def test_train_eval_resume_and_export(command):
+    code, out, err = command(f"train ppo environments:Counter {QUICK} --env.args length=3 --evaluate.every 50")
+    (folder,) = Path("runs").iterdir()
+    assert code == 0 and f"bellmax eval {folder}" in out and "Time: start-up" in err
+    result = json.loads(command(f"eval {folder} --episodes 5 --json")[1].splitlines()[-1])
+    assert (result["mean_return"], result["episodes"]) == (3, 5)
+    assert "mean return 6" in command(f"eval {folder}/best.policy --env.args length=6")[1]
+    assert "Trained to 2" in command(f"resume {folder} --steps 200")[2]
+    assert "observation: float32[batch, 1]" in command(f"export {folder} p.stablehlo")[1]
+    assert command(f"train --config {folder}/config.toml")[0] == 0
+    assert len(list(Path("runs").iterdir())) == 2
+    assert "does not fit the policy" in command(f"eval {folder} --env CartPole-v1")[2]
+
+
+def test_flags_override_the_file(plan_of):
+    Path("a.toml").write_text(TOML)
+    plan = plan_of(
+        "train --config a.toml --network.memory lstm --replay.prioritized --no-double --learning-rate.end 0 --max_grad_norm none"
+    )
+    network, rate = bx.Network(hidden=(32, 32), memory="lstm"), bx.Schedule(start=1e-3)
+    assert plan.agent == bx.DQN(network=network, double=False, learning_rate=rate, max_grad_norm=None)
+    assert (plan.steps, plan.workers, plan.replay) == (10**6, "auto", bx.Replay(prioritized=True))
+    plan = plan_of(
+        "train ppo X --network.hidden 8,4 --initial-log-std -1e-1 --env.args a=None b=none c=[1,2] --run-dir 7"
+    )
+    assert (plan.agent.network.hidden, plan.agent.initial_log_std, plan.run_dir) == ((8, 4), -0.1, Path("7"))
+    assert plan.env.args == {"a": None, "b": "none", "c": [1, 2]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_saved_on_windows_reads_the_same(encoding):
+    Path("plain.toml").write_bytes(TOML.encode())
+    Path("windows.toml").write_bytes(TOML.replace("\n", "\r\n").encode(encoding))
+    assert read_table(Path("windows.toml")) == read_table(Path("plain.toml"))
+
+
+@pytest.mark.parametrize("kind", AGENTS.values())
+def test_ten_round_trips_leave_a_configuration_unchanged(kind):
+    agent = kind(
+        network=bx.Network(memory="gru", hidden=()), learning_rate=bx.Schedule(start=0.1, steps=7), max_grad_norm=None
+    )
+    env = bx.Env("environments:Counter", args={"a": None, "b": "none", "c-d": {"e": [0.1, None]}}, timeout=None)
+    first = plan = Experiment(agent=agent.resolved(), env=env, seed=2**40, replay=bx.Replay(), evaluate=bx.Evaluate(5))
+    for _ in range(10):
+        write_table(Path("c.toml"), plan.to_table())
+        plan = Experiment.from_table(read_table(Path("c.toml")))
+    assert plan == first
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_every_setting_has_a_flag(name, command):
+    code, out, _ = command(f"train {name} --help")
+    assert code == 0 and all(f"--{setting.replace('_', '-')}" in out for setting in hints(AGENTS[name]))
+
+
+@pytest.mark.parametrize(
+    ("line", "file", "message"),
+    [
+        ("trian", "", "Did you mean 'train'"),
+        ("train", "", "Name the agent"),
+        ("train pop CartPole-v1", "", "Did you mean 'ppo'"),
+        ("train ppo", "", "No env is named"),
+        ("train ppo CartPol-v1", "", "CartPole"),
+        ("train ppo CartPole-v1 --gama 0.9", "", "Did you mean '--gamma'"),
+        ("train ppo CartPole-v1 --steps many", "", "steps must be a whole number"),
+        ("train ppo CartPole-v1 --steps", "", "expected one argument"),
+        ("train ppo CartPole-v1 --replay.prioritized", "", "on-policy"),
+        ("train ppo CartPole-v1 --evaluate.episodes 3", "", "needs a value for 'every'"),
+        ("train ppo CartPole-v1 --env.args wings=2", "", "wings"),
+        ("train dqn Pendulum-v1", "", "SAC"),
+        ("train --config missing.toml", "", "No such file"),
+        ("train --config c.toml", "steps = ", "not valid TOML"),
+        ("train --config c.toml", "version = 2", "Upgrade"),
+        ("train --config c.toml", 'agnet = "ppo"', "Did you mean 'agent'"),
+        ("train --config c.toml", f"{TOML}memroy = 'gru'", "Did you mean 'memory'"),
+        ("train --config c.toml", f"gama = 1\n{TOML}", "Did you mean 'gamma'"),
+        ("train --config c.toml", 'agent = "ppo"\nenv = "<python>"', "was Python code"),
+        ("eval nowhere", "", "nowhere"),
+        ("resume nowhere", "", "not a run folder"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_leaves_no_run(line, file, message, command):
+    Path("c.toml").write_text(file)
+    code, _, err = command(line)
+    assert code == 2 and message in err and err.startswith("error: ")
+    assert "Traceback" not in err or "wings" in line
+    assert not list(Path().glob("runs/*"))
+
+
+class Unseeded(Counter):
+    def step(self, action):
+        import random
+
+        return [2000 + random.random()], *super().step(action)[1:]
+
+
+def broken():
+    return Scripted(lambda observation, *rest: ([1, 2], *rest))
+
+
+@pytest.mark.parametrize(
+    ("env", "code", "phrases"),
+    [
+        (
+            "Taxi-v4",
+            0,
+            ["choice from 0 to 499", "of 6 choices are legal", "resume exactly", "PPO, REINFORCE, DQN, C51, SAC"],
+        ),
+        ("bellmax.envs:Pendulum", 0, ["float32[1] from -2 to 2", "compiled", "TD3"]),
+        ("test_cli:Unseeded", 0, ["leaves its declared bounds", "gave other results"]),
+        ("test_cli:broken", 1, ["Environment 0, step 2: observation must have shape (1,)"]),
+    ],
+)
+def test_check(env, code, phrases, command):
+    result = command(f"check {env} --steps 50")
+    assert result[0] == code and all(phrase in result[1] for phrase in phrases), result
+
+
+def test_help_and_importing_load_no_jax():
+    script = "import sys, bellmax.cli; bellmax.cli.main(['--help']); bellmax.make_envs('CartPole-v1'); print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("False\n")

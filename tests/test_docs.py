@@ -1,0 +1,43 @@
+"""The examples, and every Python block of the manual, run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import bellmax as bx
+import bellmax.agents
+import bellmax.envs
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example(script, capsys):
+    runpy.run_path(str(script), run_name="__main__")  # Each asserts what it has learned.
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", filter(python_of, PAGES), ids=lambda path: path.stem)
+def test_page(page):
+    Path("page.py").write_text(python_of(page))
+    assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("package", [bx, bellmax.agents, bellmax.envs])
+def test_every_public_name_exists_and_is_in_the_manual(package):
+    manual = "".join(page.read_text() for page in PAGES)
+    for name in package.__all__:
+        assert getattr(package, name).__doc__ and re.search(rf"[`.]{name}\b", manual), name

@@ -1,0 +1,111 @@
+"""Policy files and the stored formats of every version."""
+
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import stored
+from environments import Counter
+from helpers import SMALL, learner_and_actor
+
+import bellmax as bx
+from bellmax.cli import main
+from bellmax.files import Format
+from bellmax.policies.storage import POLICY
+from bellmax.runtime.metrics import read_rows
+
+STORED = sorted((Path(__file__).parent / "data/formats").glob("*/*"))
+
+
+@pytest.fixture(scope="module")
+def content(tmp_path_factory):
+    path = tmp_path_factory.mktemp("policy") / "policy"
+    learner_and_actor(bx.PPO(network=SMALL), Counter)[0].policy.save(path)
+    return POLICY.read(path)
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_stored_runs_still_act_and_resume(folder):
+    shutil.copytree(folder, "run")
+    expected, rows = json.loads((folder / "answers.json").read_text()), read_rows(folder)
+    np.testing.assert_allclose(stored.answers(bx.load_policy("run")), expected, atol=1e-5)
+    assert main(["resume", "run", "--steps", "60"]) == 0
+    assert read_rows(Path("run"))[: len(rows)] == rows and read_rows(Path("run"))[-1]["steps"] >= 60
+
+
+def test_each_kind_of_run_is_stored():
+    assert {folder.name for folder in STORED} == set(stored.RUNS)
+
+
+def test_arrays_of_any_layout_come_back():
+    kind, grid = Format("test", 1), np.arange(6).reshape(2, 3)
+    written = {"transposed": grid.T, "nest": [{"scalar": np.array(True)}, None, 2**100], "empty": np.zeros((0, 2))}
+    kind.write("file", written)
+    np.testing.assert_equal(kind.read("file"), written)
+
+
+def write_bytes(data):
+    return lambda path, content: path.write_bytes(data)
+
+
+def cut(path, content):
+    POLICY.write(path, content)
+    path.write_bytes(path.read_bytes()[:-10])
+
+
+def flipped(path, content):
+    POLICY.write(path, content)
+    path.write_bytes(path.read_bytes().replace(b"tanh", b"relu"))
+
+
+def huge(path, content):
+    path.touch()
+    os.truncate(path, 2**33)
+
+
+def changed(key, **changes):
+    return lambda path, content: POLICY.write(path, {**content, key: {**content[key], **changes}})
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path, content: None, "No such file"),
+        (write_bytes(b""), "not a Bellmax policy"),
+        (write_bytes(pickle.dumps(print)), "not a Bellmax policy"),
+        (lambda path, content: safetensors.numpy.save_file({"x": np.zeros(1)}, path), "not a Bellmax policy"),
+        (lambda path, content: Format("checkpoint", 1).write(path, {}), "bellmax checkpoint"),
+        (lambda path, content: Format("policy", 99).write(path, content), "version 99.*Upgrade"),
+        (lambda path, content: POLICY.write(path, {}), "does not describe a policy"),
+        (cut, "cut short"),
+        (flipped, "checksum"),
+        (huge, "at most 4,294,967,296"),
+        (changed("network", hidden=[10**6, 10**6]), "must be float32"),
+        (changed("network", hidden=[1] * 10**5), "at most 64 hidden layers"),
+        (changed("network", torso="os:system"), "torso must be a function"),
+        (changed("model", kind="os.system"), "does not describe a policy"),
+        (
+            changed(
+                "spec", observation={"shape": [10**12], "dtype": "f4", "low": [0], "high": [1], "categorical": False}
+            ),
+            "limit",
+        ),
+    ],
+)
+def test_a_wrong_file_is_refused_by_name(make, message, content):
+    make(Path("odd.policy"), content)
+    with pytest.raises(bx.BellmaxError, match=message) as caught:
+        bx.load_policy("odd.policy")
+    assert "odd.policy" in str(caught.value)
+
+
+def test_an_exploring_policy_is_saved_as_one():
+    policy = learner_and_actor(bx.DQN(network=SMALL), Counter, replay=bx.Replay(capacity=10))[0].collect_policy
+    policy.save("p")
+    actions = [p.act_batch(np.zeros((50, 1)), seed=1)[0] for p in (policy, bx.load_policy("p"))]
+    assert (actions[0] == actions[1]).all() and set(actions[0]) == {0, 1}

@@ -1,0 +1,78 @@
+"""Every combination of agent, action, memory, mask, replay and environment."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import support
+from gymnasium.spaces import Box, MultiDiscrete
+
+import bellmax as bx
+from bellmax import backend
+from bellmax.agents.catalog import AGENTS
+from bellmax.envs import RandomEnv
+from bellmax.replay.ring import Ring
+from bellmax.runtime.collection import Mind, Place, collect
+from bellmax.runtime.learning import Learning, Store, window_of
+from bellmax.schedules import Clock
+
+
+@functools.cache
+def envs_of(action, masked, kind):
+    with support.Cell("", action, "", masked, None, kind).make_envs() as envs:
+        return envs
+
+
+@pytest.mark.parametrize("cell", [cell for cell in support.CELLS if cell.kind == "compiled"], ids=str)
+def test_every_cell_traces(cell):
+    """Programs depend on an environment through its spec alone, so one trace stands for all four kinds."""
+    envs, agent, key = (
+        envs_of(cell.action, cell.masked, "compiled"),
+        cell.make_agent().resolved(),
+        backend.seed_key(0, ""),
+    )
+    for kind in support.KINDS:
+        envs.spec.require_same(envs_of(cell.action, cell.masked, kind).spec, "compiled", kind)
+    length, context = window_of(agent) if cell.replay else (0, 0)
+    learning = Learning(agent, envs.spec, cell.replay and Ring(cell.make_replay(), 64, length + 1, context))
+
+    def one_round():
+        state = learning.init(key, Clock.at(0))
+        behaviour = learning.behaviour(state, exploring=True)
+        place = Place(envs.state, envs.spec.blank_step((2,)), Mind(behaviour.blank_state(2), key))
+        _, rollout, _ = collect(behaviour, envs, 8, place)
+        store = cell.replay and Store(learning.ring.empty(rollout), np.zeros((length, 2), np.uint32), np.zeros(2, bool))
+        return state, learning.learn(state, store, rollout)[0]
+
+    before, after = jax.eval_shape(one_round)
+    assert jax.tree.leaves(before) == jax.tree.leaves(after)
+
+
+@pytest.mark.parametrize("cell", support.pairwise_cover(), ids=str)
+def test_a_pairwise_cover_trains(cell):
+    with cell.make_envs() as envs:
+        run = bx.train(cell.make_agent(), envs, steps=150, replay=cell.make_replay(), progress=False)
+        assert run.metrics["updates"] > 0 and np.isfinite(list(run.metrics.values())).all()
+    run.policy.save("cell.policy")
+    assert bx.load_policy("cell.policy").spec == envs.spec
+
+
+@pytest.mark.parametrize(
+    ("agent", "action"), [pair for pair in itertools.product(AGENTS, support.ACTIONS) if not support.fits(*pair)]
+)
+def test_a_pairing_without_meaning_names_the_agents_that_fit(agent, action):
+    with pytest.raises(bx.BellmaxError, match=r"does not fit.*Agents that fit: PPO, REINFORCE.*SAC"):
+        bx.Learner(AGENTS[agent](), support.spec_of(action))
+
+
+@pytest.mark.parametrize("agent", [bx.C51(), bx.DQN(joint=True)])
+def test_a_joint_head_that_is_too_large_is_refused(agent):
+    with pytest.raises(bx.BellmaxError, match=r"joint head.*4,096.*Agents that fit: PPO, REINFORCE, DQN, SAC"):
+        bx.train(agent, lambda: RandomEnv(Box(0, 1), MultiDiscrete([65536, 65536])), steps=1)
+
+
+def test_the_manual_shows_this_table():
+    assert support.table() in (Path(__file__).parents[1] / "docs/agents.md").read_text()
