@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import pytest
 # Many tests, and the processes that they start, compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Compiling is most of the suite's time, and these halve it. CI checks the installed wheel without them.
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1" + OLD_EMITTERS)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)

@@ -70,7 +70,9 @@ def test_a_joint_head_finds_coupled_choices(agent):
 @pytest.mark.parametrize(
     "agent",
     [
-        bx.DQN(network=SMALL, gamma=0.5, loss="squared", target_rate=0.05, target_period=1, n_step=1, learning_rate=0.01),
+        bx.DQN(
+            network=SMALL, gamma=0.5, loss="squared", target_rate=0.05, target_period=1, n_step=1, learning_rate=0.01
+        ),
         bx.C51(network=SMALL, gamma=0.5, min_return=0, max_return=4, atoms=21, learning_rate=bx.Schedule(start=0.01)),
     ],
 )
@@ -148,6 +150,30 @@ def test_gradient_clipping_bounds_a_step_of_any_optimizer():
     learner.learn(actor.run(learner.collect_policy, length=64))
     step = jax.tree.map(np.subtract, learner._state.agent.networks.model, before)
     assert optax.tree.norm(step) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("length", [1, 50])
+def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
+    agent = bx.DQN(network=SMALL, gamma=0.9, normalize_rewards=True, warmup_steps=10**6)
+    learner, actor = learner_and_actor(agent, lambda: Counter(24), replay=REPLAY)
+    for _ in range(50 // length):
+        learner.learn(actor.run(learner.collect_policy, length=length))
+    running = np.cumsum(0.9 ** np.arange(24))
+    assert learner._state.return_moments.magnitude == pytest.approx(np.sqrt(np.mean(running**2)), rel=1e-4)
+
+
+def test_learning_after_every_step_equals_the_loop_by_hand():
+    agent = bx.DQN(network=small("gru", frames=2), warmup_steps=30, rollout_steps=1, batch_size=8, sequence_length=4)
+    run = bx.train(agent, "CartPole-v1", steps=200, num_envs=2, replay=REPLAY, log_every=70, progress=False)
+    learner, actor = learner_and_actor(agent, "CartPole-v1", replay=REPLAY, steps=200)
+    updates = 0
+    while learner.steps < 200:
+        updates += learner.learn(actor.run(learner.collect_policy, length=1))["updates"]
+    assert (run.steps, run.metrics["updates"]) == (learner.steps, updates)
+    for ours, theirs in zip(
+        *(jax.tree.leaves((one._state, one._buffer._state)) for one in (run._learner, learner)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_targets_follow_hard_or_soft():

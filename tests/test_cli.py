@@ -64,7 +64,8 @@ def test_train_eval_resume_and_export(command):
 def test_flags_override_the_file(plan_of):
     Path("a.toml").write_text(TOML)
     plan = plan_of(
-        "train --config a.toml --network.memory lstm --replay.prioritized --no-double --learning-rate.end 0 --max_grad_norm none"
+        "train --config a.toml --network.memory lstm --replay.prioritized "
+        "--no-double --learning-rate.end 0 --max_grad_norm none"
     )
     network, rate = bx.Network(hidden=(32, 32), memory="lstm"), bx.Schedule(start=1e-3)
     assert plan.agent == bx.DQN(network=network, double=False, learning_rate=rate, max_grad_norm=None)
@@ -166,5 +167,8 @@ def test_check(env, code, phrases, command):
 
 
 def test_help_and_importing_load_no_jax():
-    script = "import sys, bellmax.cli; bellmax.cli.main(['--help']); bellmax.make_envs('CartPole-v1'); print('jax' in sys.modules)"
+    script = """import sys, bellmax.cli
+bellmax.cli.main(["--help"])
+bellmax.make_envs("CartPole-v1")
+print("jax" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("False\n")

@@ -24,7 +24,7 @@ def test_example(script, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", filter(python_of, PAGES), ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda path: path.stem)
 def test_page(page):
     Path("page.py").write_text(python_of(page))
     assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx
@@ -32,7 +32,7 @@ def test_page(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+    for target in re.findall(r"\]\((?!http)([\w./-]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
 
 

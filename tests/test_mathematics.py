@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import bellmax as bx
-from bellmax import returns
+from bellmax import backend, returns
 from bellmax.distributions import Categorical, Normal, masked_scores
 from bellmax.normalizers import Moments
 from bellmax.returns import Transitions
@@ -153,6 +153,19 @@ def test_squashed_entropy_matches_integration():
     assert Normal(jnp.array([0.7]), jnp.log(jnp.array([0.8])), np.True_, 3.0).entropy() == pytest.approx(
         expected, abs=1e-3
     )
+
+
+def test_derived_keys_give_unrelated_numbers():
+    def draws(data, _):
+        data, key = backend.next_key(data)
+        keys = [part for branch in backend.split(key, 4) for part in (branch, *backend.split(branch, 3))]
+        return data, jnp.stack([jax.random.normal(key) for key in keys])
+
+    near_the_wrap = np.uint32([0, 2**32 - 100])
+    numbers = np.asarray(jax.lax.scan(draws, near_the_wrap, length=20_000)[1])
+    together = np.corrcoef(np.hstack([numbers[1:], numbers[:-1]]).T)
+    assert np.abs(together - np.eye(32)).max() < 0.03
+    assert scipy.stats.kstest(numbers.ravel(), "norm").pvalue > 0.001
 
 
 def test_schedules():

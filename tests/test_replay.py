@@ -57,6 +57,7 @@ class NaiveReplay:
             self.priorities[row], self.largest = priority, max(self.largest, priority)
 
 
+PROGRAMS = {}
 OPERATION = st.tuples(
     st.sampled_from(["add", "add", "gap", "sample", "update"]), st.integers(0, 1), st.sampled_from([1, 4, 21])
 )
@@ -69,6 +70,8 @@ def test_replay_matches_a_naive_list(capacity, length, context, operations, near
     buffer = bx.ReplayBuffer(
         bx.Replay(capacity=capacity, prioritized=True, exponent=1), SPEC, length=length, context=context
     )
+    for name in ("_add", "_draw", "_reprioritize"):  # Every example would compile its own.
+        setattr(buffer, name, PROGRAMS.setdefault((name, capacity), getattr(buffer, name)))
     buffer._state = buffer._state._replace(written=np.uint32(2**32 - 30 if near_wrap else 0))
     naive, actors, positions, held = NaiveReplay(capacity, length, context, 6), [[1], [2, 3]], [None, None], []
     for operation, actor, size in operations:

@@ -55,6 +55,21 @@ def test_how_the_compiled_loop_is_cut_changes_nothing():
     )
 
 
+@pytest.mark.parametrize(("agent", "env"), [(PPO, "Pendulum-v1"), (bx.DQN(network=SMALL, warmup_steps=99), CartPole)])
+def test_a_run_compiles_each_program_once(agent, env):
+    compiled, halfway = [], []
+
+    def note(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    triggers = [bx.Evaluate(200, episodes=1), bx.Every(200, lambda run: halfway.append(len(compiled)))]
+    train(agent, env, steps=2000, replay=REPLAY if env is CartPole else None, triggers=triggers, run_dir="run")
+    jax.monitoring.unregister_event_duration_listener(note)
+    assert halfway[0] == len(compiled) <= 9, compiled
+
+
 def test_a_run_folder():
     seen = []
     triggers = [bx.Evaluate(200, episodes=3), bx.Every(100, lambda run: seen.append(run.steps) or {"mine": 7})]
@@ -213,6 +228,7 @@ def test_a_diverging_loss_stops_the_run_before_it_is_saved(env):
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_first(number, ending):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell makes background jobs ignore it.
     with pytest.raises(ending):
         train(run_dir="run", triggers=[bx.Every(200, lambda run: os.kill(os.getpid(), number))])
     assert 200 <= int(max(Path("run/checkpoints").iterdir()).stem) < 240

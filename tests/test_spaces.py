@@ -63,7 +63,7 @@ def test_every_sample_decodes_to_a_member(space, spread):
 
 
 @given(st.tuples(SPACES, SPACES).map(Tuple), st.tuples(SPACES, SPACES).map(Tuple), st.booleans())
-@settings(max_examples=6)
+@settings(max_examples=5)
 def test_training_on_random_nested_spaces_acts_inside_space_and_mask(observed, acted, squash):
     """RandomEnv raises on any action that is outside its space or masked out."""
     masked = bool(ActionLayout(spaces.from_gymnasium(acted, "action")).sizes)

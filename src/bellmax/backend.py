@@ -35,8 +35,22 @@ def as_key(data: KeyData) -> PRNGKeyArray:
 
 def next_key(data: KeyData) -> tuple[KeyData, PRNGKeyArray]:
     """The data to keep, and a key to use. Call it inside compiled code only."""
-    kept, used = jax.random.split(as_key(data))
-    return jax.random.key_data(kept), used
+    return jnp.add(data, jnp.stack([data[1] == np.uint32(2**32 - 1), True])), as_key(data)
+
+
+def branch(key: PRNGKeyArray, index: Any) -> PRNGKeyArray:
+    """A key of its own for each index.
+
+    A counter-based generator gives unrelated numbers for any two different keys (Salmon et al. 2011), so
+    a new key needs only to differ. `jax.random.split` runs the whole generator, which is dozens of kernels.
+    """
+    data, index = jax.random.key_data(key), jnp.asarray(index, jnp.uint32)[..., None]
+    mixed = (data ^ (data >> 15)) * np.uint32(0x2C1B3C6D) + (index + 1) * np.uint32(0x9E3779B9)
+    return jax.random.wrap_key_data(jnp.where(np.array([True, False]), mixed, data), impl=jax.random.key_impl(key))
+
+
+def split(key: PRNGKeyArray, count: int = 2) -> list[PRNGKeyArray]:
+    return [branch(key, index) for index in range(count)]
 
 
 def _name(path: Any) -> str:

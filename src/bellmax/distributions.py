@@ -6,21 +6,23 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from bellmax import backend
 from bellmax.experience import Sample
 
 ILLEGAL = -1e20
 """The score of a masked choice. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
 
 
-def by_choice(flat: Float[Array, "... N"], sizes: tuple[int, ...], fill: float | bool) -> Array:
+def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0) -> Array:
     """Splits one value for each option of each choice into `[..., D, K]`, filling where sizes are uneven."""
     widest = max(sizes, default=1)
     if len(sizes) * widest == flat.shape[-1]:
         return flat.reshape(*flat.shape[:-1], len(sizes), widest)
     real = np.arange(widest) < np.array(sizes)[:, None]
-    return jnp.where(real, flat[..., real.cumsum().reshape(real.shape) - 1], fill)
+    spread = flat[..., real.cumsum().reshape(real.shape) - 1]
+    return spread & real if flat.dtype == bool else jnp.where(real, spread, fill)  # ONNX cannot select booleans
 
 
 def masked_scores(scores: Float[Array, "... N"], legal: Bool[Array, "... N"] | None, sizes: tuple[int, ...]) -> Array:
@@ -111,7 +113,7 @@ class ActionDistribution(NamedTuple):
     continuous: Normal
 
     def sample(self, key: PRNGKeyArray) -> Sample:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         return Sample(self.discrete.sample(keys[0]), self.continuous.sample(keys[1]))
 
     def mode(self) -> Sample:

@@ -57,5 +57,9 @@ def project(
     locations: Float[Array, "... K"], weights: Float[Array, "... K"], atoms: Float[Array, " K"]
 ) -> Float[Array, "... K"]:
     """Splits each weight between the two nearest of evenly spaced atoms (Bellemare et al. 2017, equation 7)."""
-    distance = jnp.abs(jnp.clip(locations, atoms[0], atoms[-1])[..., None] - atoms) / (atoms[1] - atoms[0])
-    return (jnp.maximum(1 - distance, 0) * weights[..., None]).sum(-2)
+    place = ((jnp.clip(locations, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])).reshape(-1, len(atoms))
+    below = jnp.minimum(place.astype(jnp.int32), len(atoms) - 2)
+    upward, flat = jnp.minimum(place - below, 1), weights.reshape(place.shape)
+    rows = jnp.arange(len(place))[:, None]
+    projected = jnp.zeros(place.shape).at[rows, below].add(flat * (1 - upward)).at[rows, below + 1].add(flat * upward)
+    return projected.reshape(weights.shape)

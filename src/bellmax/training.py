@@ -17,8 +17,8 @@ from bellmax.policies.policy import Policy, load_policy
 from bellmax.replay.config import Replay
 from bellmax.runtime.actor import Actor
 from bellmax.runtime.display import Display
-from bellmax.runtime.drivers import driver_for
 from bellmax.runtime.folder import RunFolder
+from bellmax.runtime.fused import driver_for
 from bellmax.runtime.learner import Learner, replay_for
 from bellmax.runtime.loop import Loop
 from bellmax.runtime.metrics import Meter

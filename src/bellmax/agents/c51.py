@@ -1,6 +1,7 @@
 """Categorical DQN (Bellemare et al. 2017)."""
 
-from typing import Annotated
+import dataclasses
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,20 +24,27 @@ class C51(QLearner):
     """
 
     atoms: Annotated[int, Range("a whole number of 2 or more", lambda value: value >= 2)] = 51
-    min_return: float = -10.0
-    """The lowest atom. Discounted returns beyond the atoms are clipped to them."""
-    max_return: float = 10.0
+    min_return: float | None = None
+    """The lowest atom. Returns beyond the atoms are clipped. None normalizes rewards, and spans -10 to 10."""
+    max_return: float | None = None
     """The highest atom."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.min_return >= self.max_return:
-            raise BellmaxError(f"C51's min_return, {self.min_return}, must be below its max_return, {self.max_return}.")
+        low, high = self.min_return, self.max_return
+        if (low, high) != (None, None) and (low is None or high is None or low >= high):
+            raise BellmaxError(f"C51 needs a min_return below its max_return, or neither, but has {low} and {high}.")
+
+    def resolved(self) -> Self:
+        if self.min_return is not None:
+            return super().resolved()
+        return dataclasses.replace(super().resolved(), min_return=-10, max_return=10, normalize_rewards=True)
 
     def objection(self, spec: EnvSpec) -> str | None:
         return super().objection(spec) or too_large_for_joint_head(spec)
 
     def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
+        assert self.min_return is not None and self.max_return is not None
         support = (self.min_return, self.max_return, self.atoms)
         return QModel(self.network, spec, key, dueling=self.dueling, support=support)
 

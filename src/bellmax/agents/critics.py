@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from bellmax import backend
 from bellmax.agents.batches import Batch
 from bellmax.distributions import Categorical, by_choice, pick
 from bellmax.networks.config import Network
@@ -21,7 +21,7 @@ class StateCritic(eqx.Module):
     head: Head
 
     def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         self.trunk = Trunk("critic", network, spec.observation, keys[0])
         self.head = Head(network, self.trunk.size, 1, keys[1])
 
@@ -40,7 +40,7 @@ class ActionCritic(eqx.Module):
     heads: list[Head]
 
     def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2) -> None:
-        keys, layout = jax.random.split(key, count + 1), spec.layout
+        keys, layout = backend.split(key, count + 1), spec.layout
         self.sizes, self.trunk = layout.sizes, Trunk("critic", network, spec.observation, keys[0])
         self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
 
@@ -55,7 +55,7 @@ class ActionCritic(eqx.Module):
         outputs = jnp.stack([head(inputs) for head in self.heads])
         if choices is None or not self.sizes:
             return outputs[..., 0]
-        table = by_choice(outputs[..., 1:], self.sizes, 0.0)
+        table = by_choice(outputs[..., 1:], self.sizes)
         return outputs[..., 0] + (
             choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
         )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax import backend, returns
@@ -43,7 +44,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
     max_grad_norm: Positive | None = 0.5
     rollout_steps: Count = 128
     """Steps in each environment between rounds of learning."""
-    epochs: Count = 10
+    epochs: Count = 5
     """Passes over each rollout."""
     gae_lambda: Share = 0.95
     """From 0, one-step advantages, to 1, whole returns."""
@@ -71,7 +72,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
         return {"length": self.rollout_steps}
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, log_std=self.initial_log_std)
         return State(
             self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]))), jnp.float32(self.kl_weight)
@@ -145,7 +146,10 @@ class PPO(OnPolicyAgent, BatchedAgent):
         """Each epoch holds each sequence once, in batches of even size that are filled up with -1."""
         batches = -(-count // self.batch_shape.sequences)
         size = -(-count // batches)
-        order = jnp.argsort(jax.random.bits(key, (self.epochs, count)), stable=False)
+        # Sorting plain numbers is several times quicker than argsort, so each index rides in the low bits of its key.
+        low_bits = np.uint32(2 ** count.bit_length() - 1)
+        keys = jax.random.bits(key, (self.epochs, count), jnp.uint32) & ~low_bits | jnp.arange(count, dtype=jnp.uint32)
+        order = (jnp.sort(keys, stable=False) & low_bits).astype(jnp.int32)
         order = jnp.pad(order, ((0, 0), (0, batches * size - count)), constant_values=-1)
         return order.reshape(self.epochs, size, batches).swapaxes(1, 2).reshape(-1, size)
 

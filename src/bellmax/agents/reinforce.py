@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax import returns
+from bellmax import backend, returns
 from bellmax.agents.base import Metrics, OnPolicyAgent, Trainable
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
@@ -45,7 +45,7 @@ class REINFORCE(OnPolicyAgent):
         return {"episodes": self.episodes}
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[Networks]:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, log_std=self.initial_log_std)
         return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
 

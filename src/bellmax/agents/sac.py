@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bellmax import backend
 from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic
@@ -47,7 +47,7 @@ class SAC(OffPolicyAgent):
     default_batch_sizes = (256, 512)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=True, state_dependent_std=True)
         critic, log_temperatures = (
             ActionCritic(self.network, spec, keys[1]),
@@ -62,7 +62,7 @@ class SAC(OffPolicyAgent):
         return (state.critic.model.trunk,)
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
-        keys, temperatures = jax.random.split(key), jnp.exp(state.log_temperatures.model)
+        keys, temperatures = backend.split(key), jnp.exp(state.log_temperatures.model)
         layout = state.actor.model.spec.layout
 
         def soft_value(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from bellmax import backend
 from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic
@@ -52,7 +53,7 @@ class TD3(OffPolicyAgent):
         return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys, persistence = jax.random.split(key), 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
+        keys, persistence = backend.split(key), 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
         actor = DeterministicModel(self.network, spec, keys[0], persistence=persistence)
         critic = ActionCritic(self.network, spec, keys[1], count=self.critics)
         return State(self.trainable(actor), self.trainable(critic), actor, critic)

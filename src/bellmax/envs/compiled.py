@@ -35,7 +35,9 @@ class CompiledEnvs(Envs):
         self.steps = 0
         key = backend.seed_key(0, "environments")
         try:
-            members = jax.eval_shape(lambda: jax.vmap(self._reset)(jax.random.split(backend.as_key(key), num_envs))[0])
+            members = jax.eval_shape(
+                lambda: jax.vmap(self._reset)(backend.branch(backend.as_key(key), np.arange(num_envs)))[0]
+            )
             self.state = BatchState(backend.zeros_like(members), np.ones(num_envs, bool), self._limits(None), key)
             jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (num_envs,)))
         except BellmaxError:
@@ -76,11 +78,11 @@ class CompiledEnvs(Envs):
         return step
 
     def _stuck(self, legal: Array) -> Array:
-        return ~by_choice(legal, self.spec.layout.sizes, False).any(-1).all(-1)
+        return ~by_choice(legal, self.spec.layout.sizes).any(-1).all(-1)
 
     def transition(self, state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:
         kept, key = backend.next_key(state.key)
-        reset_keys, step_keys = jax.random.split(key, (2, self.num_envs))
+        reset_keys, step_keys = backend.branch(key, np.arange(2 * self.num_envs).reshape(2, -1))
         stepped = jax.vmap(self._step)(state.members, action, step_keys)
         members, step = backend.where(jnp.asarray(state.needs_reset), jax.vmap(self._reset)(reset_keys), stepped)
         idle = state.needs_reset & (state.episodes_left == 0)

@@ -35,7 +35,7 @@ class Trunk(eqx.Module):
     cell: Cell | None
 
     def __init__(self, name: str, network: Network, space: Space, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         self.name, self.encoder = name, Encoder(network, space, keys[0])
         self.cell = make_cell(network, self.encoder.size, keys[1])
         self.size = self.encoder.size + (output_size(self.cell, self.encoder.size) if self.cell else 0)

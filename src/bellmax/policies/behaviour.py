@@ -74,7 +74,7 @@ class Behaviour(eqx.Module):
             draw = Draw(self.model.greedy(features["policy"][0], legal))
             chosen = self.model.squash(draw.sample)
         else:
-            (epsilon, scale), keys = self.exploration, jax.random.split(key)
+            (epsilon, scale), keys = self.exploration, backend.split(key)
             noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
             draw = self.model.explore(features["policy"][0], legal, scale, noise, keys[0])
             chosen = self.model.squash(draw.sample)
@@ -85,7 +85,7 @@ class Behaviour(eqx.Module):
         return Decision(action, draw.sample, draw.log_prob), PolicyState(history, carry, draw.noise)
 
     def _sometimes_uniform(self, sample: Sample, legal: Legal, epsilon: Array, key: PRNGKeyArray) -> Sample:
-        layout, count, keys = self.model.spec.layout, len(sample.discrete), jax.random.split(key, 3)
+        layout, count, keys = self.model.spec.layout, len(sample.discrete), backend.split(key, 3)
         uniform = Sample(
             Categorical(masked_scores(jnp.zeros((count, layout.choices)), legal, layout.sizes)).sample(keys[0]),
             jax.random.uniform(keys[1], sample.continuous.shape, minval=-1, maxval=1),

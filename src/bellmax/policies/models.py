@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bellmax import backend
 from bellmax.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
 from bellmax.experience import Sample
 from bellmax.networks.config import Network
@@ -42,7 +43,7 @@ class Model(eqx.Module):
     head: Head
 
     def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key)
+        keys = backend.split(key)
         self.network, self.spec, self.trunk = network, spec, Trunk("policy", network, spec.observation, keys[0])
         self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
 

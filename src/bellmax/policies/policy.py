@@ -17,7 +17,6 @@ from bellmax.policies.behaviour import Behaviour, PolicyState
 from bellmax.settings import Natural, checked
 from bellmax.specs import EnvSpec
 
-
 Rebuild = Callable[[Packed], Behaviour]
 
 
@@ -111,12 +110,12 @@ class Policy:
             raise BellmaxError(f"state must be None, or what the last call returned for {len(first)} observations.")
         exploring = self._behaviour.exploration is not None
         key = backend.seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        action, state = self._bind(_act)(observation, legal, first, state, key)
+        action, state = self._program(_act)(self._arrays, observation, legal, first, state, key)
         return self.spec.layout.declare(jax.tree.map(np.array, action)), state
 
-    def _bind(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """`function(behaviour, *static, ...)`, compiled once for all policies of this structure."""
-        return functools.partial(_compiled(function, self._rebuild, *static), self._arrays)
+    def _program(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+        """`function(behaviour, *static, ...)` as a call on `(arrays, ...)`, for all policies of this structure."""
+        return _compiled(function, self._rebuild, *static)
 
     def _blank_state(self, count: int) -> PolicyState:
         return self._behaviour.blank_state(count)

@@ -42,8 +42,8 @@ class QValues:
     def scores(self) -> Float[Array, "... D K"]:
         if not self.model.support:
             return jnp.where(self.legal, self.table[..., 0, :, :], ILLEGAL)
-        chances = jax.nn.softmax(self.base[..., None, None] + self.table, axis=-3)
-        return jnp.where(self.legal, (chances * self.model.atoms[:, None, None]).sum(-3), ILLEGAL)
+        chances = jax.nn.softmax(jnp.moveaxis(self.base[..., None, None] + self.table, -3, -1))
+        return jnp.where(self.legal, (chances * self.model.atoms).sum(-1), ILLEGAL)
 
     def best(self) -> Int[Array, "... D"]:
         """The legal action of the highest value."""
@@ -105,7 +105,7 @@ class QModel(Model):
             legal = jnp.ones(choices, bool)
         elif self.joint:
             legal = legal[..., self.spec.layout.offsets + self._combinations].all(-1)
-        table, legal = by_choice(outputs[..., :choices], self.sizes, 0.0), by_choice(legal, self.sizes, False)
+        table, legal = by_choice(outputs[..., :choices], self.sizes), by_choice(legal, self.sizes)
         if self.dueling:  # Wang et al. (2016), centred on the legal actions alone
             shares = legal / jnp.maximum(legal.sum(-1, keepdims=True), 1)
             table = table - (table * shares[..., None, :, :]).sum(-1, keepdims=True)

@@ -20,7 +20,7 @@ from bellmax.specs import EnvSpec
 
 MAX_WRITERS = 4096
 """Beyond this many actors, the one silent for longest is forgotten; its next rollout counts as after a gap."""
-BOOKKEEPING_BYTES = 8.3
+BOOKKEEPING_BYTES = 8.2
 """For each row: its link, and its share of the sum tree."""
 
 

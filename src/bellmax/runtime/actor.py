@@ -1,7 +1,6 @@
 """Runs a policy in environments and hands out rollouts."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,13 +11,12 @@ from bellmax import backend, experience
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled import CompiledEnvs
 from bellmax.errors import BellmaxError
-from bellmax.experience import Rollout, Span, map_arrays
+from bellmax.experience import Rollout, Span
 from bellmax.policies.behaviour import PolicyState
 from bellmax.policies.policy import Policy
-from bellmax.runtime.collection import Mind, Place, Record, act_packed, collect
+from bellmax.runtime.collection import Mind, Place, collect
+from bellmax.runtime.stepping import Stepper
 from bellmax.settings import Count, Natural, checked
-from bellmax.packing import Packing
-from bellmax.spaces import ArraySpec
 from bellmax.specs import EnvSpec
 
 MAX_EPISODE_STEPS = 100_000
@@ -80,14 +78,17 @@ class Actor:
             self._envs.restart()
 
     def _collect(self, policy: Policy, length: int) -> Rollout:
-        self._meet(policy)
         if isinstance(self._envs, CompiledEnvs):
-            place, rollout, fault = policy._bind(collect, self._envs, length)(self._place)
+            self._meet(policy)
+            place, rollout, fault = policy._program(collect, self._envs, length)(policy._arrays, self._place)
             self._envs.account(fault, length)
             self._place, rollout = place, jax.tree.map(np.array, rollout)
             rollout.action = self._envs.spec.layout.declare(rollout.action)
         else:
-            rollout = self._step_through(policy, length)
+            with self._stepping(policy) as stepper:
+                for _ in range(length):
+                    stepper.step(policy._arrays)
+            rollout = stepper.rollout()
         rollout.stream, rollout.position, _ = self._span(length)
         self._position += length
         return rollout
@@ -95,32 +96,20 @@ class Actor:
     def _span(self, length: int) -> Span:
         return Span(self._stream, np.full(len(self._stream), self._position), length)
 
-    def _step_through(self, policy: Policy, length: int) -> Rollout:
-        packing, envs, leaves = self._packing, self._envs, self._envs.spec.action.leaves
-        choose, (history, carry, noise) = policy._bind(act_packed, packing), self._mind.policy
-        opening = map_arrays(np.asarray, history)
-        steps, records = [self._step], [packing.pack_on_host((self._blank_decision, carry, noise, self._mind.key))]
+    @contextlib.contextmanager
+    def _stepping(self, policy: Policy) -> Iterator[Stepper]:
+        self._meet(policy)
+        self._stepper.begin(self._step, self._mind)
         try:
-            for _ in range(length):
-                step = steps[-1]
-                record, history = choose(records[-1], history, step.observation, step.mask, step.first)
-                action = envs.spec.action.unflatten(map(ArraySpec.declare, leaves, packing.leaves(record, len(leaves))))
-                start = time.perf_counter()
-                steps.append(envs.step(action))
-                self._env_seconds += time.perf_counter() - start
-                records.append(record)
+            yield self._stepper
         except BaseException:
             # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
             self._position += 1
             with contextlib.suppress(BellmaxError):
-                envs.restart()
+                self._envs.restart()
             raise
-        rows: Record = packing.unpack([np.array(list(map(np.asarray, arrays))) for arrays in zip(*records, strict=True)])
-        carry, noise, key = map_arrays(lambda array: array[-1].copy(), (rows.carry, rows.noise, rows.key))
-        self._step, self._mind = steps[-1], Mind(PolicyState(history, carry, noise), key)
-        action = envs.spec.action.unflatten(leaf.declare(array[1:]) for leaf, array in zip(leaves, rows.action, strict=True))
-        sample, log_prob = map_arrays(lambda array: array[1:], (rows.sample, rows.log_prob))
-        return Rollout(experience.stack(steps), action, sample, log_prob, rows.carry, opening)
+        self._step, self._mind = self._stepper.end()
+        self._env_seconds += self._stepper.env_seconds
 
     def _meet(self, policy: Policy) -> None:
         """Fits the acting state to a policy, keeping the parts that it shares with the one before."""
@@ -141,9 +130,7 @@ class Actor:
         state = PolicyState(kept(old.history, blank.history), carry, kept(old.noise, blank.noise))
         self._mind, self._structure = Mind(state, self._mind.key), policy._rebuild
         if not isinstance(self._envs, CompiledEnvs):
-            seen = (self._step.observation, self._step.mask, self._step.first)
-            record, _ = jax.eval_shape(Record.after, policy._behaviour, *seen, self._mind)
-            self._packing, self._blank_decision = Packing(record), backend.zeros_like(record[:3])
+            self._stepper = Stepper(self._envs, policy, self._step, self._mind)
 
     @property
     def _place(self) -> Place:

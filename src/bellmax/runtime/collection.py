@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from bellmax import backend
 from bellmax.backend import KeyData
 from bellmax.envs.compiled import BatchState, CompiledEnvs
-from bellmax.experience import Rollout, Sample, TimeStep
-from bellmax.packing import Packed, Packing
+from bellmax.experience import Rollout, TimeStep
 from bellmax.policies.behaviour import Behaviour, Decision, PolicyState
 
 
@@ -32,30 +31,6 @@ def act(behaviour: Behaviour, observation: Any, mask: Any, first: Any, mind: Min
     kept, key = backend.next_key(mind.key)
     decision, state = behaviour(observation, behaviour.model.spec.unpack(mask, jnp), first, mind.policy, key)
     return decision, Mind(state, kept)
-
-
-class Record(NamedTuple):
-    """What one step of acting leaves, but for the frame history, which is large and needs no keeping."""
-
-    action: list[Any]
-    sample: Sample
-    log_prob: Any
-    carry: dict[str, Any]
-    noise: Any
-    key: KeyData
-
-    @classmethod
-    def after(cls, behaviour: Behaviour, observation: Any, mask: Any, first: Any, mind: Mind) -> tuple["Record", Any]:
-        (action, sample, log_prob), ((history, carry, noise), key) = act(behaviour, observation, mask, first, mind)
-        return cls(behaviour.model.spec.action.flatten(action), sample, log_prob, carry, noise, key), history
-
-    def mind(self, history: Any) -> Mind:
-        return Mind(PolicyState(history, self.carry, self.noise), self.key)
-
-
-def act_packed(behaviour: Behaviour, packing: Packing, before: Packed, history: Any, *seen: Any) -> tuple[Packed, Any]:
-    record, history = Record.after(behaviour, *seen, packing.unpack(before).mind(history))
-    return packing.pack(record), history
 
 
 def collect(behaviour: Behaviour, envs: CompiledEnvs, length: int, start: Place) -> tuple[Place, Rollout, Any]:

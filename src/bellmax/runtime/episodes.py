@@ -17,10 +17,6 @@ class EpisodeTracker:
 
         An episode that was broken off never ends, and so is never counted.
         """
-        if not np.count_nonzero(arrivals.first | arrivals.last):  # the usual case for a short rollout
-            self.totals[:, 0] += arrivals.reward.sum(0, np.float64)
-            self.totals[:, 1] += len(arrivals.first)
-            return {"return": np.zeros(0), "length": np.zeros(0)}
         first, columns = arrivals.first, np.arange(len(self.totals))
         gains = np.stack([np.where(first, 0, arrivals.reward), ~first], -1, dtype=np.float64)
         sums = np.concatenate([np.zeros_like(gains[:1]), self.totals + gains.cumsum(0)])

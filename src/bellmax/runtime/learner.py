@@ -11,9 +11,9 @@ from bellmax import backend, experience, spaces
 from bellmax.agents import catalog
 from bellmax.agents.base import Agent, OffPolicyAgent, OnPolicyAgent, Trainable
 from bellmax.backend import KeyData
-from bellmax.packing import Packed, Packing
 from bellmax.errors import BellmaxError
 from bellmax.experience import Rollout, Span
+from bellmax.packing import Packed, Packing
 from bellmax.policies.behaviour import Behaviour
 from bellmax.policies.models import Model
 from bellmax.policies.policy import Policy
@@ -67,7 +67,9 @@ class Learner:
         init = jax.jit(learning.init, inline=True)
         self._packing = packing = Packing(jax.eval_shape(init, key, clock))
         # It runs once, so compiling it well would cost more than it saves.
-        quickly = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options={"xla_backend_optimization_level": 0})
+        quickly = jax.jit(
+            lambda *start: packing.pack(init(*start)), compiler_options={"xla_backend_optimization_level": 1}
+        )
         self._packed, self._steps = quickly(key, clock), 0
         self._exploring = lambda packed: learning.behaviour(packing.unpack(packed), exploring=True)
 
@@ -102,7 +104,11 @@ class Learner:
     def _prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """The fields that this agent learns from. A rollout of `collect_policy` needs no checking."""
         agent, spec = self._learning.agent, self._learning.spec
-        prepared = Rollout(rollout.steps, rollout.action, carry=rollout.carry) if trusted else spec.conform(rollout, self._carry)
+        prepared = (
+            Rollout(rollout.steps, rollout.action, carry=rollout.carry)
+            if trusted
+            else spec.conform(rollout, self._carry)
+        )
         if not isinstance(agent, OnPolicyAgent):
             return prepared
         if rollout.log_prob is None:

@@ -1,5 +1,6 @@
 """Learning as pure functions: everything around an agent's update that is the same for all agents."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -24,11 +25,15 @@ from bellmax.replay.ring import Ring, RingState
 from bellmax.schedules import Clock, split_count
 from bellmax.specs import EnvSpec
 
+ACCRUED = 64
+
 
 class LearnerState(NamedTuple):
     agent: Any
     senses: Senses
     return_moments: Moments
+    accrued: Float[Array, " ACCRUED"]
+    """The discounted return under way in each column. It only feeds a statistic, so columns may share one."""
     exploration: Exploration
     clock: Clock
     owed: Int[Array, "2"]
@@ -50,13 +55,20 @@ class Report:
     """A round's metrics in one array, so that they reach the host in one transfer."""
 
     names: tuple[str, ...] = field(metadata={"static": True})
-    values: Float[Array, " metrics+1"]
+    values: Float[Array | np.ndarray, " metrics+1"]
     """The metrics, and then 1 if they and the new state are all finite."""
 
     def read(self) -> tuple[dict[str, float], bool]:
         *values, finite = np.asarray(self.values).tolist()
         metrics = dict(zip(self.names, values, strict=True))
         return metrics if metrics["updates"] else {"updates": 0.0}, bool(finite)
+
+    def merged(self, rows: Sequence[np.ndarray]) -> "Report":
+        """One report from the values of several like this one."""
+        table, column = np.array(rows, np.float64), self.names.index("updates")
+        values = table[:, column] @ table / max(table[:, column].sum(), 1)
+        values[column], values[-1] = table[:, column].sum(), table[:, -1].min()
+        return Report(self.names, values)
 
 
 def all_finite(arrays: list[Array]) -> Bool[Array, ""]:
@@ -81,7 +93,14 @@ class Learning:
         senses = Senses.fresh(self.spec.observation, agent.network.frames, agent.normalize_observations)
         owed = jnp.zeros(2, jnp.int32)
         state = LearnerState(
-            agent.init(self.spec, key), senses, Moments.empty(()), self._exploration(clock), clock, owed, kept
+            agent.init(self.spec, key),
+            senses,
+            Moments.empty(()),
+            jnp.zeros(ACCRUED * agent.normalize_rewards),
+            self._exploration(clock),
+            clock,
+            owed,
+            kept,
         )
         return state
 
@@ -105,7 +124,7 @@ class Learning:
         self, state: LearnerState, store: Store | None, rollout: Rollout
     ) -> tuple[LearnerState, Store | None, Report]:
         kept, key = backend.next_key(state.key)
-        state = state._replace(key=kept, return_moments=self._measure_returns(state.return_moments, rollout))
+        state = self._measure_returns(state._replace(key=kept), rollout)
         clock = state.clock.advanced(rollout.valid.sum())
         senses = state.senses.updated(backend.rows(rollout.steps.observation, slice(-1)), rollout.valid)
         if store is None:
@@ -121,11 +140,16 @@ class Learning:
         finite = all_finite(checked)
         return state, store, Report(tuple(metrics), jnp.append(values, finite))
 
-    def _measure_returns(self, moments: Moments, rollout: Rollout) -> Moments:
+    def _measure_returns(self, state: LearnerState, rollout: Rollout) -> LearnerState:
         if not self.agent.normalize_rewards:
-            return moments
+            return state
         reward, _, valid = transitions_of(rollout, self.agent.gamma, 1.0)
-        return moments.updated(returns.discounted_sums(reward, self.agent.gamma * valid, reverse=False), valid)
+        decay = self.agent.gamma * valid
+        reward = reward.at[0].add(decay[0] * jnp.resize(state.accrued, len(reward[0])))
+        sums = returns.discounted_sums(reward, decay, reverse=False)
+        return state._replace(
+            return_moments=state.return_moments.updated(sums, valid), accrued=jnp.resize(sums[-1], ACCRUED)
+        )
 
     def _transitions(self, state: LearnerState, rollout: Rollout) -> returns.Transitions:
         size = state.return_moments.magnitude if self.agent.normalize_rewards else 1.0
@@ -164,7 +188,7 @@ class Learning:
 
         def update(index: Array, carry: Any) -> Any:
             state, ring, sums = carry
-            state, ring, metrics = self._update(state, ring, jax.random.fold_in(key, index))
+            state, ring, metrics = self._update(state, ring, backend.branch(key, index))
             return state, ring, jax.tree.map(jnp.add, sums, metrics)
 
         sums = backend.zeros_like(jax.eval_shape(self._update, state, ring, key)[2])
@@ -183,7 +207,7 @@ class Learning:
         assert isinstance(agent, OffPolicyAgent) and replay is not None
 
         def update(state: LearnerState, ring: RingState, key: PRNGKeyArray) -> tuple[LearnerState, RingState, Metrics]:
-            keys, clock = jax.random.split(key), state.clock
+            keys, clock = backend.split(key), state.clock
             drawn = replay.draw(ring, agent.batch_shape.sequences, clock.read(replay.replay.correction), keys[0])
             batch = self.batch(state, drawn.rollout, drawn.weights)
             agent_state, metrics, errors = agent.update(state.agent, batch, clock, keys[1])

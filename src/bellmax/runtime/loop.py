@@ -57,9 +57,8 @@ class Loop:
             display.say(f"Stopped at step {steps:,}.{way_on}")
         else:
             seconds = {"start-up": compiling, **self.driver.seconds}
-            display.summarize(
-                steps, meter.latest, seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
-            )
+            run._seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
+            display.summarize(steps, meter.latest, run._seconds)
 
     def _between_rounds(self, before: int, steps: int, signals: Signals) -> bool:
         """Does what is due, and returns whether the run ends here."""

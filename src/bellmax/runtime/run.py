@@ -15,6 +15,8 @@ class Run:
     def __init__(self, learner: Learner, envs: Envs, meter: Meter, folder: RunFolder | None) -> None:
         self._learner, self._envs, self._meter, self._folder = learner, envs, meter, folder
         self._stopping = False
+        self._seconds: dict[str, float] = {}
+        """What the time went to, once the run has ended."""
 
     @property
     def policy(self) -> Policy:

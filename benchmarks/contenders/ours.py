@@ -1,0 +1,134 @@
+"""Bellmax, through `train` and `make_envs` with checks, metrics and a run folder, as a user has it."""
+
+import itertools
+import tempfile
+
+import numpy as np
+from common import (
+    DQN_EPSILON_STEPS,
+    DQN_TARGET_PERIOD,
+    REPLAY_ADD,
+    REPLAY_CAPACITY,
+    REPLAY_FLOATS,
+    REPLAY_SAMPLE,
+    SOLVED,
+    TRAINING,
+    Stopwatch,
+    Training,
+    rate,
+    serve,
+    since_start,
+)
+
+import bellmax as bx
+
+
+def agent_for(work: Training) -> "bx.PPO | bx.DQN | bx.SAC":
+    network = bx.Network(hidden=work.hidden, memory="lstm" if work.lstm else None)
+    shared = {"learning_rate": work.learning_rate, "batch_size": work.batch_size, "rollout_steps": work.rollout_steps}
+    if work.agent == "ppo":
+        return bx.PPO(network=network, epochs=work.epochs, **shared)
+    shared |= {"network": network, "warmup_steps": work.warmup_steps, "updates_per_step": 1, "n_step": 1}
+    if work.agent == "sac":
+        return bx.SAC(**shared)
+    epsilon = bx.Schedule(start=1, end=0.05, steps=DQN_EPSILON_STEPS)
+    return bx.DQN(double=False, dueling=False, epsilon=epsilon, target_period=DQN_TARGET_PERIOD, **shared)
+
+
+def training(workload: str, seed: int) -> dict[str, float]:
+    work, watch = TRAINING[workload], Stopwatch()
+    env = "bellmax.envs:CartPole" if workload == "ppo-compiled" else work.env
+
+    # Often enough that the first mark follows the first update.
+    every = work.warmup_steps + 1 if work.warmup_steps else work.num_envs * work.rollout_steps // 2
+    marks = bx.Every(every, lambda run: watch.mark(run.steps))
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"num_envs": work.num_envs, "workers": "auto", "seed": seed, "run_dir": folder}
+        run = bx.train(agent_for(work), env, steps=work.steps, triggers=[marks], **options)
+    spent = {name: run._seconds[name] for name in run._seconds if name != "start-up"}
+    shares = {f"share/{name}": seconds / sum(spent.values()) for name, seconds in spent.items()}
+    return watch.result() | shares | {name: run.metrics[name] for name in ("return",) if name in run.metrics}
+
+
+def solve(env: str, seed: int) -> dict[str, float]:
+    """With the same settings as Stable-Baselines3 gets."""
+    if env == "CartPole-v1":
+        tuned = {"rollout_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "epochs": 20}
+        agent, every = bx.PPO(learning_rate=1e-3, normalize_observations=False, normalize_rewards=False, **tuned), 2048
+    else:
+        agent, every = bx.SAC(learning_rate=1e-3, warmup_steps=100), 512
+    stop = bx.Every(
+        every, lambda run: bx.evaluate(run.policy, env, seed=1_000_003).returns.mean() < SOLVED[env] or run.stop()
+    )
+    run = bx.train(agent, env, steps=100_000, seed=seed, workers="auto", triggers=[stop])
+    return {"seconds": since_start(), "steps": run.steps}
+
+
+def environments(name: str, num_envs: int = 16, workers: int | str = "auto") -> dict[str, float]:
+    with bx.make_envs(name, num_envs=num_envs, workers=workers) as envs:
+        envs.reset(seed=0)
+        rng = np.random.default_rng(0)
+        actions = itertools.cycle([envs.spec.layout.random(rng, num_envs) for _ in range(256)])
+        return rate(lambda: envs.step(next(actions)), num_envs)
+
+
+def replay_rounds(scanned: bool, capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
+    """A round reads two rows for each item, since an item here is a transition and no observation is kept twice."""
+    import gymnasium
+    import jax
+
+    from bellmax import backend
+    from bellmax.specs import EnvSpec
+
+    observed = gymnasium.spaces.Box(0, 1, (REPLAY_FLOATS - 2,))
+    spec = EnvSpec.of(observed, gymnasium.spaces.Box(0, 1, ()), "action_mask", False, ())
+    buffer = bx.ReplayBuffer(bx.Replay(capacity=capacity, prioritized=True), spec)
+
+    def rows(length: int, position: int) -> bx.Rollout:
+        rollout = spec.blank_rollout(length, REPLAY_ADD)
+        rollout.steps.observation[:], rollout.steps.first[:] = (
+            np.random.default_rng(0).random(rollout.steps.observation.shape),
+            False,
+        )
+        rollout.stream, rollout.position = np.arange(REPLAY_ADD), np.full(REPLAY_ADD, position)
+        return rollout
+
+    buffer.add(rows(capacity // REPLAY_ADD, 0))
+    rollout, ring = rows(1, capacity // REPLAY_ADD), buffer._ring
+
+    def by_calls() -> None:
+        buffer.add(rollout)
+        rollout.position = rollout.position + 1
+        windows, keys, _ = buffer.sample(REPLAY_SAMPLE)
+        buffer.update_priorities(keys, np.asarray(windows.steps.observation)[0].mean(-1))
+
+    def one_round(index: int, carry: tuple) -> tuple:
+        state, tail, data = carry
+        data, key = backend.next_key(data)
+        state, tail = ring.add(state, rollout, tail, np.ones(REPLAY_ADD, bool))
+        windows, keys, weights = ring.draw(state, REPLAY_SAMPLE, 0.4, key)
+        return ring.reprioritize(state, keys, windows.steps.observation.mean((0, 2)) + 0 * weights), tail, data
+
+    many_rounds = jax.jit(lambda carry: jax.lax.fori_loop(0, 500, one_round, carry), donate_argnums=0)
+    carry = (buffer._state, next(iter(buffer._tails.values()))[1], backend.seed_key(0, "benchmark"))
+
+    def in_one_call() -> None:
+        nonlocal carry
+        carry = jax.block_until_ready(many_rounds(carry))
+
+    return rate(in_one_call, 500) if scanned else rate(by_calls)
+
+
+def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
+    env = {"cartpole": "CartPole-v1", "cheetah": "HalfCheetah-v5", "pendulum": "Pendulum-v1"}.get(
+        workload.split("-")[-1]
+    )
+    if workload.startswith("solve-"):
+        return solve(env, int(seed))
+    if workload.startswith("envs-"):
+        return environments(env)
+    return replay_rounds(variant == "scanned") if workload == "replay" else training(workload, int(seed))
+
+
+if __name__ == "__main__":
+    serve(measure)

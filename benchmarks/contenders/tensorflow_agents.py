@@ -1,0 +1,116 @@
+"""TF-Agents and Reverb. A Reverb server binds every interface, so this runs only where loopback is all there is."""
+
+import os
+import socket
+
+import numpy as np
+from common import (
+    DQN_TARGET_PERIOD,
+    REPLAY_ADD,
+    REPLAY_CAPACITY,
+    REPLAY_FLOATS,
+    REPLAY_SAMPLE,
+    TRAINING,
+    Stopwatch,
+    Training,
+    rate,
+    serve,
+)
+
+
+def training(work: Training) -> dict[str, float]:
+    import tensorflow as tf
+    from tf_agents.agents import DqnAgent, PPOClipAgent
+    from tf_agents.drivers import py_driver
+    from tf_agents.environments import BatchedPyEnvironment, suite_gym
+    from tf_agents.networks import actor_distribution_network, q_network, value_network
+    from tf_agents.policies import PyTFEagerPolicy
+    from tf_agents.replay_buffers import TFUniformReplayBuffer
+    from tf_agents.specs import tensor_spec
+    from tf_agents.utils import common, nest_utils
+
+    envs = BatchedPyEnvironment([suite_gym.load(work.env) for _ in range(work.num_envs)], multithreading=False)
+    steps, actions = tensor_spec.from_spec(envs.time_step_spec()), tensor_spec.from_spec(envs.action_spec())
+    optimizer, layers = tf.keras.optimizers.legacy.Adam(work.learning_rate), {"fc_layer_params": work.hidden}
+    if work.agent == "ppo":
+        layers |= {"activation_fn": tf.tanh}
+        actor = actor_distribution_network.ActorDistributionNetwork(steps.observation, actions, **layers)
+        critic = value_network.ValueNetwork(steps.observation, **layers)
+        options = {
+            "num_epochs": work.epochs,
+            "use_gae": True,
+            "importance_ratio_clipping": 0.2,
+            "gradient_clipping": 0.5,
+        }
+        agent = PPOClipAgent(steps, actions, optimizer, actor, critic, **options)
+    else:
+        network = q_network.QNetwork(steps.observation, actions, **layers)
+        agent = DqnAgent(steps, actions, network, optimizer, target_update_period=DQN_TARGET_PERIOD, gamma=0.99)
+    agent.initialize()
+    buffer = TFUniformReplayBuffer(agent.collect_data_spec, work.num_envs, max_length=work.steps)
+
+    @common.function
+    def learn(rows: object, warm: bool) -> None:
+        if work.agent == "ppo":  # Each batch is the whole rollout of some environments.
+            per_batch = work.batch_size // work.rollout_steps
+            for start in range(0, work.num_envs, per_batch):
+                agent.train(tf.nest.map_structure(lambda x, start=start: x[start : start + per_batch], rows))
+        else:
+            buffer.add_batch(tf.nest.map_structure(lambda x: x[:, 0], rows))
+            if warm:
+                agent.train(buffer.get_next(work.batch_size, num_steps=2)[0])
+
+    rows, watch, step = [], Stopwatch(), envs.reset()
+    policy = PyTFEagerPolicy(agent.collect_policy, use_tf_function=True, batch_time_steps=False)
+    driver = py_driver.PyDriver(envs, policy, [rows.append], max_steps=1)
+    for done in range(work.num_envs * work.rollout_steps, work.steps // 2, work.num_envs * work.rollout_steps):
+        while len(rows) < work.rollout_steps:
+            step, _ = driver.run(step)
+        batch = tf.nest.map_structure(
+            lambda x: x.swapaxes(0, 1), nest_utils.stack_nested_arrays(rows[: work.rollout_steps])
+        )
+        del rows[: work.rollout_steps]
+        learn(batch, done > work.warmup_steps)
+        if done > work.warmup_steps:
+            watch.mark(done)
+    return watch.result()
+
+
+def reverb_rounds() -> dict[str, float]:
+    if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
+        raise SystemExit("Reverb runs only in a network namespace that has nothing but loopback.")
+    import reverb
+
+    selectors, limiter = reverb.selectors, reverb.rate_limiters.MinSize(1)
+    server = reverb.Server(
+        [reverb.Table("items", selectors.Prioritized(0.6), selectors.Fifo(), REPLAY_CAPACITY, limiter)]
+    )
+    client, item = reverb.Client(f"127.0.0.1:{server.port}"), np.ones(REPLAY_FLOATS, np.float32)
+
+    def once() -> None:
+        for _ in range(REPLAY_ADD):
+            writer.append({"item": item})
+            writer.create_item("items", 1.0, {"item": writer.history["item"][-1]})
+        writer.flush()
+        drawn = client.sample("items", REPLAY_SAMPLE, emit_timesteps=False)
+        client.mutate_priorities("items", {int(sample.info.key): float(sample.data[0].mean()) for sample in drawn})
+
+    with client.trajectory_writer(1) as writer:
+        result = rate(once)
+    server.stop()
+    return result
+
+
+def _is_up(interface: str) -> bool:
+    import fcntl
+
+    with socket.socket() as probe:
+        return bool(fcntl.ioctl(probe, 0x8913, interface.encode().ljust(40, b"\0"))[16] & 1)  # SIOCGIFFLAGS
+
+
+def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    return reverb_rounds() if workload == "replay" else training(TRAINING[workload])
+
+
+serve(measure)

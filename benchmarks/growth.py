@@ -1,0 +1,130 @@
+"""Measures memory, and what ten times the usual size costs, and writes both into docs/performance.md."""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from tables import write_row
+
+import bellmax as bx
+from bellmax.envs import RandomEnv
+
+sys.path.append(str(Path(__file__).parent / "contenders"))
+import ours
+from common import rate
+
+PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
+MB = 1e6
+
+
+def peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MB
+
+
+def steps_a_second(agent: object, env: object, num_envs: int, length: int, replay: object = None) -> float:
+    with bx.make_envs(env, num_envs=num_envs) as envs:
+        learner, actor = bx.Learner(agent, envs.spec, replay=replay), bx.Actor(envs)
+        return rate(lambda: learner.learn(actor.run(learner.collect_policy, length=length)), length * num_envs)["rate"]
+
+
+def tenfold(name: str, usual: int, measure: Callable[[int], float]) -> None:
+    small, large = measure(usual), measure(10 * usual)
+    write_row(PAGE, "growth", name, [f"{usual:,}", f"{small:,.0f}", f"{large:,.0f}", f"{small / large:.2f}"])
+
+
+def growth() -> None:
+    tenfold("Environments (ppo-cartpole)", 8, lambda count: steps_a_second(bx.PPO(epochs=4), "CartPole-v1", count, 128))
+    tenfold(
+        "Workers (envs-cheetah, 20 environments)",
+        2,
+        lambda count: ours.environments("HalfCheetah-v5", 20, count)["rate"],
+    )
+    tenfold("Replay capacity (replay)", 1_000_000, lambda capacity: ours.replay_rounds(True, capacity)["rate"])
+
+    def recurrent(length: int) -> float:
+        network = bx.Network(hidden=(64,), memory="lstm")
+        agent = bx.PPO(network=network, epochs=4, batch_size=320, sequence_length=length)
+        return steps_a_second(agent, "CartPole-v1", 8, 160)
+
+    def wide(size: int) -> float:
+        agent = bx.DQN(network=bx.Network(hidden=(64, 64)), warmup_steps=0, updates_per_step=1)
+        env = bx.Env(RandomEnv, args={"observation_space": Box(0, 1, (size,)), "action_space": Discrete(2)})
+        return steps_a_second(agent, env, 1, 32, bx.Replay(capacity=100_000))
+
+    tenfold("Sequence length (ppo-lstm, batch 320)", 16, recurrent)
+    tenfold("Observation size (DQN on a random environment)", 100, wide)
+    small, large = (ours.replay_rounds(True, capacity)["rate"] for capacity in (10_000, 1_000_000))
+    write_row(PAGE, "memory", "A replay round at capacity 1M, over one at 10k", [f"{small / large:.2f}", "3"])
+
+
+def replay_bytes() -> None:
+    with bx.make_envs("CartPole-v1") as envs:
+        buffer = bx.ReplayBuffer(bx.Replay(prioritized=True), envs.spec)
+    raw = 16 + 4 + 4 + 3  # observation, action, reward and flags
+    write_row(
+        PAGE,
+        "memory",
+        "Replay over its raw bytes, for CartPole's 27",
+        [f"{buffer.nbytes / buffer.capacity / raw:.2f}", "1.2"],
+    )
+
+
+def long_run() -> None:
+    import jax
+
+    compiled, seen = [], []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append("compile" in event))
+    watch = bx.Every(20_000, lambda run: seen.append((psutil.Process().memory_info().rss / MB, sum(compiled))))
+    agent, replay = bx.DQN(updates_per_step=0.05), bx.Replay(capacity=10_000, prioritized=True)
+    bx.train(agent, "CartPole-v1", steps=200_000, num_envs=8, replay=replay, triggers=[watch], progress=False)
+    added = f"{seen[-1][0] - seen[0][0]:.1f} MB, {seen[-1][1] - seen[0][1]} compilations"
+    write_row(PAGE, "memory", "Added from 20k to 200k steps, with replay full", [added, "none"])
+
+
+def masked_choices() -> None:
+    spaces = {"observation_space": Box(0, 1, (4,)), "action_space": MultiDiscrete([65536, 65536]), "masked": True}
+    agent = bx.PPO(rollout_steps=64, epochs=2, batch_size=128)
+    bx.train(agent, bx.Env(RandomEnv, args=spaces), steps=700, num_envs=4, progress=False)
+    write_row(
+        PAGE,
+        "memory",
+        "PPO with two masked choices among 65,536; width 64, batch 128",
+        [f"{peak():,.0f} MB", "2,000 MB"],
+    )
+
+
+def worker() -> None:
+    with bx.make_envs("CartPole-v1", num_envs=8, workers=1):
+        size = psutil.Process().children()[0].memory_info().rss / MB
+    write_row(PAGE, "memory", "A worker with 8 CartPoles", [f"{size:.0f} MB", "80 MB"])
+
+
+def saving() -> None:
+    with (
+        bx.make_envs(lambda: RandomEnv(Box(0, 1, (250,)), Discrete(2))) as envs,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        buffer = bx.ReplayBuffer(bx.Replay(), envs.spec)
+        before, start = peak(), time.perf_counter()
+        bx.save_checkpoint(Path(folder, "replay"), replay=buffer)
+        added = f"{peak() - before:.0f} MB, in {time.perf_counter() - start:.1f} s"
+    write_row(PAGE, "memory", f"Added by saving a replay of {buffer.nbytes / MB:,.0f} MB", [added, "no second copy"])
+
+
+PARTS = {part.__name__: part for part in (growth, replay_bytes, long_run, masked_choices, worker, saving)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS)
+    if part := parser.parse_args().part:
+        PARTS[part]()
+    else:
+        for name in PARTS:  # Each in a process of its own, for its peak memory.
+            subprocess.run([sys.executable, __file__, name], check=True)
