@@ -21,7 +21,7 @@ SCENARIOS = {
     "recurrent-dqn": "dqn CartPole-v1 --num-envs 7 --workers 0 --network.memory lstm --network.hidden 32 "
     "--batch-size 64 --warmup-steps 300 --replay.prioritized --replay.capacity 2000 --steps 5000",
 }
-KILLS_PER_RUN = 2
+KILLS_PER_RUN = 5
 
 
 def start(scenario: str, folder: Path) -> subprocess.Popen[bytes]:
@@ -78,7 +78,7 @@ def main() -> None:
         finish(start(arguments.scenario, Path(root, "whole")))
         while kills < arguments.kills:
             folder = Path(root, f"after-{kills}")
-            for steps in sorted(rng.sample(range(4000), min(KILLS_PER_RUN, arguments.kills - kills))):
+            for steps in sorted(rng.sample(range(3600), min(KILLS_PER_RUN, arguments.kills - kills))):
                 # Past the rows that the last kill left, so that this one hits the resumed run at work.
                 steps = max(steps, logged_steps(folder) + 1)
                 during_saves += kill_after(start(arguments.scenario, folder), folder, steps, rng)

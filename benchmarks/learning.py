@@ -37,6 +37,7 @@ RECURRENT_DQN = bx.DQN(
     batch_size=128,
     sequence_length=8,
     updates_per_step=0.1,
+    normalize_observations=True,
 )
 ROWS = {
     "ppo-cartpole": Row(bx.PPO(), "CartPole-v1", 100_000, 5, 475),

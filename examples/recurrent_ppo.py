@@ -22,7 +22,7 @@ class Valve(gym.Env):
         return [0.0], -abs(action[0] - self.wanted), self.time == 5, False, {}
 
 
-agent = bx.PPO(network=bx.Network(memory="lstm"), squash=True)
+agent = bx.PPO(network=bx.Network(memory="lstm"), squash=True, gamma=0.5, initial_log_std=-1.5)
 policy = bx.train(agent, Valve, steps=40_000).policy
 
 env, errors = Valve(), []

@@ -112,7 +112,9 @@ def test_the_kl_penalty_adapts(target, weights):
 
 
 def test_the_ppo_loss_matches_its_formula():
-    agent = bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, kl_weight=0.7, learning_rate=0.02).resolved()
+    agent = bx.PPO(
+        network=SMALL, value_clip=0.05, entropy_weight=0.1, kl_weight=0.7, learning_rate=0.02, clip=0.05
+    ).resolved()
     learner, actor = learner_and_actor(agent, "CartPole-v1")
     rollout, old = actor.run(learner.collect_policy, length=64), learner._state
     learner.learn(rollout)
@@ -129,7 +131,7 @@ def test_the_ppo_loss_matches_its_formula():
     ratio = (q / p)[np.arange(len(p)), batch.sample.discrete[valid][:, 0]]
     before, advantage, value = (np.asarray(array)[valid] for array in (*estimates, new.critic(batch.inputs)))
     scaled, target = (advantage - advantage.mean()) / advantage.std(), before + advantage
-    gain = np.minimum(ratio * scaled, ratio.clip(0.8, 1.2) * scaled)
+    gain = np.minimum(ratio * scaled, ratio.clip(0.95, 1.05) * scaled)
     error = np.maximum((value - target) ** 2, (value.clip(before - 0.05, before + 0.05) - target) ** 2)
     expected = -gain + 0.5 * error + 0.1 * (q * np.log(q)).sum(-1) + 0.7 * (p * np.log(p / q)).sum(-1)
     assert loss == pytest.approx(expected.mean(), rel=1e-4) and 0 < metrics["clip_share"] < 1

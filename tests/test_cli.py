@@ -77,6 +77,18 @@ def test_flags_override_the_file(plan_of):
     assert plan.env.args == {"a": None, "b": "none", "c": [1, 2]}
 
 
+@pytest.mark.parametrize(
+    ("flags", "schedule"),
+    [
+        ("--epsilon.start 0.5", bx.Schedule(start=0.5, end=0.05, steps=10_000)),
+        ("--epsilon.share 0.5", bx.Schedule(start=1, end=0.05, share=0.5)),
+        ("--epsilon.start 0.5 --epsilon.end 0.1", bx.Schedule(start=0.5, end=0.1)),
+    ],
+)
+def test_flags_adjust_or_replace_a_default_schedule(flags, schedule, plan_of):
+    assert plan_of(f"train dqn X {flags}").agent.epsilon == schedule
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_a_file_saved_on_windows_reads_the_same(encoding):
     Path("plain.toml").write_bytes(TOML.encode())
@@ -89,8 +101,14 @@ def test_ten_round_trips_leave_a_configuration_unchanged(kind):
     agent = kind(
         network=bx.Network(memory="gru", hidden=()), learning_rate=bx.Schedule(start=0.1, steps=7), max_grad_norm=None
     )
-    env = bx.Env("environments:Counter", args={"a": None, "b": "none", "c-d": {"e": [0.1, None]}}, timeout=None)
-    first = plan = Experiment(agent=agent.resolved(), env=env, seed=2**40, replay=bx.Replay(), evaluate=bx.Evaluate(5))
+    env = bx.Env(
+        "environments:Counter",
+        args={"a": None, "b": "none", "c-d": {"e": [0.1, None]}, "f": {(1, 2): (3,)}},
+        timeout=None,
+    )
+    first = plan = Experiment(
+        agent=agent.resolved(), env=env, seed=2**40, replay=bx.Replay(), evaluate=bx.Evaluate(5, env=env)
+    )
     for _ in range(10):
         write_table(Path("c.toml"), plan.to_table())
         plan = Experiment.from_table(read_table(Path("c.toml")))

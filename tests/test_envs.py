@@ -115,10 +115,38 @@ def test_a_lost_worker_is_restarted_and_its_episode_teaches_nothing(hangs, fate,
     assert np.flatnonzero(steps.first).tolist() == [0, 5, 8] and np.flatnonzero(steps.last).tolist() == [4, 12]
 
 
+def test_a_simulators_own_process_ends_with_its_worker():
+    class Simulator(Counter):
+        def __init__(self):
+            super().__init__()
+            self.process = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
+
+        def reset(self, **options):
+            return super().reset(**options)[0], {"pid": self.process.pid}
+
+    with bx.make_envs(bx.Env(Simulator, info=("pid",)), workers=1) as envs:
+        simulator = psutil.Process(int(envs.reset().info["pid"][0]))
+    assert all(left.status() == psutil.STATUS_ZOMBIE for left in psutil.wait_procs([simulator], timeout=3)[1])
+
+
+def test_a_compiled_environment_may_keep_a_key_in_its_state():
+    class Keyed(CompiledCounter):
+        def reset(self, key):
+            return key, [0.0]
+
+        def step(self, state, action, key):
+            return jax.random.fold_in(state, 0), jax.random.uniform(state, (1,)), 0.0, False, False
+
+    envs, fresh = bx.make_envs(Keyed), bx.make_envs(Keyed)
+    random_steps(envs, 3)
+    fresh.restore(envs.snapshot())
+    assert_same(envs.step([0]), fresh.step([0]))
+
+
 def test_restarts_have_a_limit():
     envs = bx.make_envs(bx.Env(lambda: Mishap(Counter(), 2), restarts=1), workers=1)
     with envs, pytest.warns(bx.BellmaxWarning), pytest.raises(bx.BellmaxError, match="after 1 restarts"):
-        random_steps(envs, 20)
+        bx.evaluate(bx.Learner(bx.PPO(network=SMALL), envs.spec).policy, envs)
 
 
 def test_a_script_without_a_main_guard_starts_workers_that_never_load_jax():

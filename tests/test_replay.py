@@ -188,6 +188,11 @@ def test_misuse_is_named():
         buffer.sample(1)
     with pytest.raises(bx.BellmaxError, match="finite"):
         buffer.update_priorities([0], [np.nan])
+    with pytest.raises(bx.BellmaxError, match="must be 10 at the very least"):
+        buffer.add(tagged(range(5), 0, 2))
+    bx.save_checkpoint("saved", replay=buffer)
+    with pytest.raises(bx.BellmaxError, match="length was 1 and is now 3"):
+        bx.restore_checkpoint("saved", replay=bx.ReplayBuffer(buffer._ring.replay, SPEC, length=3))
     rollout.steps.observation = rollout.steps.observation[..., :1]
     with pytest.raises(bx.BellmaxError, match=r"observation must have shape \(3, 1, 2\)"):
         buffer.add(rollout)

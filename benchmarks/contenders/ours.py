@@ -107,7 +107,7 @@ def replay_rounds(scanned: bool, capacity: int = REPLAY_CAPACITY) -> dict[str, f
         data, key = backend.next_key(data)
         state, tail = ring.add(state, rollout, tail, np.ones(REPLAY_ADD, bool))
         windows, keys, weights = ring.draw(state, REPLAY_SAMPLE, 0.4, key)
-        return ring.reprioritize(state, keys, windows.steps.observation.mean((0, 2)) + 0 * weights), tail, data
+        return ring.reprioritize(state, keys, windows.steps.observation.mean(-1).mean(0) * weights), tail, data
 
     many_rounds = jax.jit(lambda carry: jax.lax.fori_loop(0, 500, one_round, carry), donate_argnums=0)
     carry = (buffer._state, next(iter(buffer._tails.values()))[1], backend.seed_key(0, "benchmark"))

@@ -21,13 +21,12 @@ from common import (
 def training(work: Training) -> dict[str, float]:
     import tensorflow as tf
     from tf_agents.agents import DqnAgent, PPOClipAgent
-    from tf_agents.drivers import py_driver
     from tf_agents.environments import BatchedPyEnvironment, suite_gym
     from tf_agents.networks import actor_distribution_network, q_network, value_network
-    from tf_agents.policies import PyTFEagerPolicy
     from tf_agents.replay_buffers import TFUniformReplayBuffer
     from tf_agents.specs import tensor_spec
-    from tf_agents.utils import common, nest_utils
+    from tf_agents.trajectories import trajectory
+    from tf_agents.utils import common
 
     envs = BatchedPyEnvironment([suite_gym.load(work.env) for _ in range(work.num_envs)], multithreading=False)
     steps, actions = tensor_spec.from_spec(envs.time_step_spec()), tensor_spec.from_spec(envs.action_spec())
@@ -50,28 +49,31 @@ def training(work: Training) -> dict[str, float]:
     buffer = TFUniformReplayBuffer(agent.collect_data_spec, work.num_envs, max_length=work.steps)
 
     @common.function
-    def learn(rows: object, warm: bool) -> None:
-        if work.agent == "ppo":  # Each batch is the whole rollout of some environments.
-            per_batch = work.batch_size // work.rollout_steps
-            for start in range(0, work.num_envs, per_batch):
-                agent.train(tf.nest.map_structure(lambda x, start=start: x[start : start + per_batch], rows))
-        else:
-            buffer.add_batch(tf.nest.map_structure(lambda x: x[:, 0], rows))
-            if warm:
-                agent.train(buffer.get_next(work.batch_size, num_steps=2)[0])
+    def remember(rows: object) -> None:
+        buffer.add_batch(tf.nest.map_structure(lambda x: x[:, 0], rows))
 
-    rows, watch, step = [], Stopwatch(), envs.reset()
-    policy = PyTFEagerPolicy(agent.collect_policy, use_tf_function=True, batch_time_steps=False)
-    driver = py_driver.PyDriver(envs, policy, [rows.append], max_steps=1)
-    for done in range(work.num_envs * work.rollout_steps, work.steps // 2, work.num_envs * work.rollout_steps):
-        while len(rows) < work.rollout_steps:
-            step, _ = driver.run(step)
-        batch = tf.nest.map_structure(
-            lambda x: x.swapaxes(0, 1), nest_utils.stack_nested_arrays(rows[: work.rollout_steps])
-        )
-        del rows[: work.rollout_steps]
-        learn(batch, done > work.warmup_steps)
-        if done > work.warmup_steps:
+    @common.function
+    def learn(rows: object) -> None:
+        if work.agent == "dqn":
+            remember(rows)
+            agent.train(buffer.get_next(work.batch_size, num_steps=2)[0])
+            return
+        per_batch = work.batch_size // work.rollout_steps  # A batch is the whole rollout of some environments.
+        for start in range(0, work.num_envs, per_batch):
+            agent.train(tf.nest.map_structure(lambda x, start=start: x[start : start + per_batch], rows))
+
+    watch, step, act = Stopwatch(), envs.reset(), common.function(agent.collect_policy.action)
+    for done in range(0, work.steps // 2, work.num_envs * work.rollout_steps):
+        rows = []
+        for _ in range(work.rollout_steps):
+            decision = tf.nest.map_structure(lambda x: x.numpy(), act(step))
+            before, step = step, envs.step(decision.action)
+            rows.append(trajectory.from_transition(before, decision, step))
+        batch = tf.nest.map_structure(lambda *x: np.stack(x, 1), *rows)
+        if done < work.warmup_steps:
+            remember(batch)
+        else:
+            learn(batch)
             watch.mark(done)
     return watch.result()
 

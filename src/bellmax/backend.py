@@ -59,17 +59,30 @@ def _name(path: Any) -> str:
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """The leaves by their path. On a CPU these are views, not copies."""
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_name(path): np.asarray(_plain(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def fill(template: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
     """The inverse of `named_arrays`, given a tree of the right structure, shapes and dtypes."""
-    expected = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(template)}
+    expected = {_name(path): _plain(leaf) for path, leaf in jax.tree.leaves_with_path(template)}
     for name in {**expected, **arrays}:
         wanted, found = (_describe(source.get(name)) for source in (expected, arrays))
         if wanted != found:
             raise BellmaxError(f"The stored array {name!r} is {found}, but here it must be {wanted}.")
-    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])
+
+    def filled(path: Any, leaf: Any) -> Any:
+        array: Any = arrays[_name(path)]
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+
+    return jax.tree.map_with_path(filled, template)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def _describe(array: Any) -> str:
@@ -77,7 +90,7 @@ def _describe(array: Any) -> str:
 
 
 def zeros_like(shapes: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return jax.tree.map(lambda leaf: (jnp if _is_key(leaf) else np).zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def where(condition: Array, chosen: Any, other: Tree) -> Tree:

@@ -81,6 +81,8 @@ class Experiment(Settings):
         table = to_table(dataclasses.replace(self, run_dir=None))
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
         agent, table["env"]["make"] = table.pop("agent"), self.env.name
+        if shared := sorted(agent.keys() & {*hints(Experiment), "version"}):
+            raise BellmaxError(f"The agent's setting {shared[0]!r} has the name of one of the run's. Rename it.")
         return {"version": VERSION, "agent": type(self.agent).__name__.lower(), **table, **agent}
 
 

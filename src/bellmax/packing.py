@@ -54,7 +54,7 @@ class Packing:
     def pack(self, tree: Any) -> Packed:
         """Inside compiled code."""
         small, large = [jnp.zeros(0, jnp.int32)], []
-        for slot, leaf in zip(self.slots, self.structure.flatten_up_to(tree), strict=True):
+        for slot, leaf in zip(self.slots, jax.tree.leaves(tree), strict=True):
             if isinstance(slot.place, slice):
                 small.append(jnp.asarray(leaf, slot.wide).reshape(math.prod(slot.shape)).view(jnp.int32))
             else:
@@ -84,4 +84,4 @@ class Packing:
         return leaves
 
     def unpack(self, packed: Packed) -> Any:
-        return self.structure.unflatten(self.leaves(packed))
+        return jax.tree.unflatten(self.structure, self.leaves(packed))

@@ -1,6 +1,7 @@
 """Values that change over a run, and the clock that they read."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,12 @@ class Schedule(Settings):
     steps: Count | None = None
     """The steps that the move takes, in place of `share`."""
     shape: Literal["linear", "cosine"] = "linear"
+
+    def _changed(self, table: Mapping[str, Any]) -> Self:
+        """Both ends make a whole schedule, as in Python. Less than that adjusts the default."""
+        if "start" in table and "end" in table:
+            return type(self)(**table)
+        return super()._changed({"steps": None, **table} if "share" in table else table)
 
 
 class Clock(NamedTuple):

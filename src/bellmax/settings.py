@@ -28,8 +28,8 @@ Share = Annotated[float, Range("a number from 0 to 1", lambda value: 0 <= value 
 
 CODE = "<python>"
 """Stands in a file for a value that is code, since files hold data only."""
-NONE = "<none>"
-"""Stands for None among free values, where "none" could be meant as text. TOML has no null."""
+NONE, TUPLE, ITEMS = "<none>", "<tuple>", "<items>"
+"""Stand for what TOML lacks: None, tuples, and keys that are not text."""
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -47,6 +47,10 @@ class Settings:
         for name, hint in hints(type(self)).items():
             value = checked(getattr(self, name), hint, f"{type(self).__name__}'s {name}", default(type(self), name))
             object.__setattr__(self, name, value)
+
+    def _changed(self, table: Mapping[str, Any]) -> Self:
+        """These default settings after a file or flags have given some of them."""
+        return type(self)(**{**vars(self), **table})
 
 
 def hints(cls: Any) -> dict[str, Any]:
@@ -123,13 +127,31 @@ def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
 
 
 def _free(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _free(part) for key, part in value.items()}
-    if type(value) is list:
-        return [_free(part) for part in value]
+    """The inverse of `_tagged`. What has no tag stays the very same object."""
     if isinstance(value, str) and value == CODE:
         raise TypeError
-    return None if isinstance(value, str) and value == NONE else value
+    if not isinstance(value, str | list | dict) or not any(tag in str(value) for tag in (CODE, NONE, TUPLE, ITEMS)):
+        return value
+    if isinstance(value, list):
+        return [_free(part) for part in value]
+    if isinstance(value, dict):
+        parts = {key: _free(part) for key, part in value.items()}
+        return tuple(parts[TUPLE]) if TUPLE in parts else dict(parts.get(ITEMS, parts))
+    return None if value == NONE else value
+
+
+def _tagged(value: Any) -> Any:
+    """A value of no declared type, in a form that comes back from TOML as it was."""
+    if type(value) in (list, tuple):
+        parts = [_tagged(part) for part in value]
+        return {TUPLE: parts} if type(value) is tuple else parts
+    if type(value) is dict:
+        if all(type(key) is str for key in value):
+            return {key: _tagged(part) for key, part in value.items()}
+        return {ITEMS: [[_tagged(key), _tagged(part)] for key, part in value.items()]}
+    if isinstance(value, Settings):
+        return to_table(value)
+    return value if type(value) in (bool, int, float, str) else NONE if value is None else CODE
 
 
 def _words(hint: Any) -> str:
@@ -146,7 +168,7 @@ def _words(hint: Any) -> str:
 def from_table(cls: Any, table: Mapping[str, Any], base: Any = None) -> Any:
     check_names(table, hints(cls), cls.__name__)
     if isinstance(base, cls):
-        return dataclasses.replace(base, **table)
+        return base._changed(table)
     for name in hints(cls):
         if name not in table and default(cls, name) is dataclasses.MISSING:
             raise BellmaxError(f"{cls.__name__} needs a value for {name!r}.")
@@ -156,20 +178,14 @@ def from_table(cls: Any, table: Mapping[str, Any], base: Any = None) -> Any:
 def to_table(value: Any) -> Any:
     """Settings as plain data that TOML and JSON can both hold."""
     if isinstance(value, Settings):
-        fields = {name: getattr(value, name) for name in hints(type(value))}
-        free = [name for name, hint in hints(type(value)).items() if hint is Any]
-        return {name: "none" if part is None and name not in free else to_table(part) for name, part in fields.items()}
-    if isinstance(value, Mapping):
-        return {str(key): to_table(part) for key, part in value.items()}
-    if type(value) in (tuple, list):
+        free = (Any, dict[str, Any])
+        return {
+            name: (_tagged if hint in free else to_table)(getattr(value, name))
+            for name, hint in hints(type(value)).items()
+        }
+    if type(value) is tuple:
         return [to_table(part) for part in value]
-    if isinstance(value, Path):
-        return str(value)
-    if isinstance(value, bool | str):
-        return value
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    return NONE if value is None else CODE
+    return "none" if value is None else str(value) if isinstance(value, Path) else _tagged(value)
 
 
 def differences(before: Any, after: Any, path: str = "") -> list[str]:

@@ -200,7 +200,7 @@ def to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, NestSpec):
         parts = [to_json(part) for part in space.parts]
         return {"keys": list(space.keys), "parts": parts} if space.is_dict else {"parts": parts}
-    bounds = {"low": list(space.low), "high": list(space.high)}
+    bounds = {end: [None if math.isinf(value) else value for value in getattr(space, end)] for end in ("low", "high")}
     return {"shape": list(space.shape), "dtype": space.dtype.name, **bounds, "categorical": space.categorical}
 
 
@@ -213,4 +213,6 @@ def from_json(data: Mapping[str, Any], name: str) -> Space:
     if dtype.kind not in "biuf":
         raise BellmaxError(f"{name} has the dtype {dtype}, which is not a number.")
     shape = tuple(map(int, data["shape"]))
-    return ArraySpec(name, shape, dtype, tuple(data["low"]), tuple(data["high"]), data["categorical"])
+    low = tuple(-math.inf if value is None else value for value in data["low"])
+    high = tuple(math.inf if value is None else value for value in data["high"])
+    return ArraySpec(name, shape, dtype, low, high, data["categorical"])

@@ -86,8 +86,9 @@ def train(
         folder = stack.enter_context(RunFolder(plan.run_dir, resume)) if plan.run_dir else None
         envs = stack.enter_context(opened(env, plan.num_envs, plan.workers, agent.default_num_envs))
         plan = dataclasses.replace(plan, num_envs=envs.num_envs)
+        table = plan.to_table() | ({"start_from": CODE} if isinstance(start_from, Policy) else {}) if folder else {}
         if folder and folder.configuration.exists():
-            require_unchanged(folder.configuration, plan.to_table())
+            require_unchanged(folder.configuration, table)
         if start_from is not None and not isinstance(start_from, Policy):
             start_from = None if folder and folder.has_checkpoint else load_policy(start_from, network=agent.network)
 
@@ -99,7 +100,7 @@ def train(
         if folder:
             folder.restore(loop.parts)
             if run.steps < plan.steps:
-                write_table(folder.configuration, plan.to_table())
+                write_table(folder.configuration, table)
 
         with Signals() as signals, Display(_title(plan, envs, run.steps), plan.steps, progress) as display:
             loop.go(display, signals, started)

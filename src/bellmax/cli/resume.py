@@ -7,8 +7,8 @@ from bellmax.cli.flags import Parser, merged
 from bellmax.cli.train import run
 from bellmax.errors import BellmaxError
 from bellmax.experiment import FREE_TO_CHANGE, Experiment, read_table
-from bellmax.runtime.folder import CONFIGURATION
-from bellmax.settings import hints
+from bellmax.runtime.folder import CONFIGURATION, RunFolder
+from bellmax.settings import CODE, hints
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -18,7 +18,10 @@ def main(arguments: Sequence[str]) -> None:
     fixed = [name for name in hints(Experiment) if name not in FREE_TO_CHANGE]
     parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "evaluate.env"))
     flags = parser.read(arguments)
-    path = Path(flags["run_dir"], CONFIGURATION)
-    if not path.exists():
-        raise BellmaxError(f"{path.parent} is not a run folder: it has no {CONFIGURATION}.")
-    run(Experiment.from_table(merged(read_table(path), flags)), resume=True)
+    folder = RunFolder(Path(flags["run_dir"]).expanduser(), resume=True)
+    if not folder.configuration.exists():
+        raise BellmaxError(f"{folder.path} is not a run folder: it has no {CONFIGURATION}.")
+    table = read_table(folder.configuration)
+    if folder.has_checkpoint and table.get("start_from") == CODE:  # It is needed no more.
+        del table["start_from"]
+    run(Experiment.from_table(merged(table, flags)), resume=True)

@@ -18,6 +18,8 @@ class Envs(abc.ABC):
     num_envs: int
     source: Env
     workers: int = 0
+    _actor: object = None
+    """A token of the actor that reset them last."""
 
     @abc.abstractmethod
     def step(self, action: Any) -> TimeStep:

@@ -35,8 +35,8 @@ class CompiledEnvs(Envs):
         self.steps = 0
         key = backend.seed_key(0, "environments")
         try:
-            members = jax.eval_shape(
-                lambda: jax.vmap(self._reset)(backend.branch(backend.as_key(key), np.arange(num_envs)))[0]
+            members, _ = jax.eval_shape(
+                lambda: jax.vmap(self._reset)(backend.branch(backend.as_key(key), np.arange(num_envs)))
             )
             self.state = BatchState(backend.zeros_like(members), np.ones(num_envs, bool), self._limits(None), key)
             jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (num_envs,)))

@@ -1,7 +1,9 @@
 """Groups of environments in worker processes, which are restarted when they die or hang."""
 
 import contextlib
+import functools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -20,8 +22,11 @@ from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
 from bellmax.specs import EnvSpec
 
-# Linux ends a worker with the thread that started it, so they all start from one that lasts.
-_launcher = ThreadPoolExecutor(1, "bellmax-launcher")
+
+@functools.cache
+def _launcher(process: int) -> ThreadPoolExecutor:
+    """Linux ends a worker with the thread that started it, so they all start from one that lasts."""
+    return ThreadPoolExecutor(1, f"bellmax-launcher-{process}")
 
 
 class Worker:
@@ -35,9 +40,8 @@ class Worker:
         command = [sys.executable, "-P", "-m", "bellmax.envs.worker", str(os.getpid()), str(theirs.fileno())]
         inherited = () if sys.platform == "win32" else (theirs.fileno(), int(memory))
         with theirs:
-            self.process = _launcher.submit(
-                subprocess.Popen, command, stdin=subprocess.PIPE, pass_fds=inherited, env=variables
-            ).result()
+            options: Any = {"stdin": subprocess.PIPE, "pass_fds": inherited, "env": variables, "process_group": 0}
+            self.process = _launcher(os.getpid()).submit(lambda: subprocess.Popen(command, **options)).result()
             assert self.process.stdin
             with self.process.stdin:
                 if sys.platform == "win32":
@@ -53,6 +57,9 @@ class Worker:
     def end(self, patience: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience)
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # with whatever its simulators started
         self.process.kill()
         self.process.wait()
         self.channel.close()

@@ -67,4 +67,5 @@ class PythonEnvs(Envs):
             )
 
     def close(self) -> None:
-        self.group.close()
+        if self.source.is_factory:  # An object that the caller made stays the caller's.
+            self.group.close()

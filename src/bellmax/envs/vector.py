@@ -99,6 +99,8 @@ class VectorEnvs(Envs):
                 if self.spec.masked:
                     mask = masks[index] if masks and not was_reset else None
                     mask = self.spec.mask_in(row) if self.spec.mask_key else row_info.get(self.source.mask_key, mask)
+                    if mask is None and not last[index]:
+                        raise BellmaxError("The action mask is missing. Give it on every step that ends no episode.")
                     step.mask[index] = np.packbits(self.spec.legal(mask, last[index]))
             except BellmaxError as error:
                 raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None

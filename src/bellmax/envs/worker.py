@@ -64,7 +64,7 @@ def serve(channel: Channel) -> None:
 def main() -> None:
     # The parent saves before it stops, and needs its environments for that.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to a simulator's own processes.
     end_with(int(sys.argv[1]))
     if sys.platform == "win32":
         connection = socket.fromshare(sys.stdin.buffer.read())

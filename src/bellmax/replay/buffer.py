@@ -15,12 +15,12 @@ from bellmax.experience import Rollout, Span
 from bellmax.replay.config import DEFAULT_BYTES, DEFAULT_CAPACITY, Replay
 from bellmax.replay.ring import Drawn, Ring, RingState, Rows
 from bellmax.schedules import Schedule
-from bellmax.settings import Count, Natural, Share, checked
+from bellmax.settings import Count, Natural, Share, checked, differences, to_table
 from bellmax.specs import EnvSpec
 
 MAX_WRITERS = 4096
 """Beyond this many actors, the one silent for longest is forgotten; its next rollout counts as after a gap."""
-BOOKKEEPING_BYTES = 8.2
+BOOKKEEPING_BYTES = 8.3
 """For each row: its link, and its share of the sum tree."""
 
 
@@ -101,6 +101,11 @@ class ReplayBuffer:
 
     def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
         """The tail that these streams left, and which of them go on from it without a gap."""
+        if (needed := self._ring.window * len(span.stream)) > self.capacity:
+            raise BellmaxError(
+                f"A replay of {self.capacity:,} rows cannot hold a window of {self._ring.window} rows for each of "
+                f"{len(span.stream)} environments. Its capacity must be {needed:,} at the very least."
+            )
         if (known := self._tails.get(tuple(span.stream.tolist()))) is None:
             return np.zeros((self._ring.window - 1, len(span.stream)), np.uint32), np.zeros(len(span.stream), bool)
         return known[1], known[0] == span.position
@@ -112,12 +117,24 @@ class ReplayBuffer:
         if len(self._tails) > MAX_WRITERS:
             del self._tails[next(iter(self._tails))]
 
+    def _description(self) -> dict[str, Any]:
+        ring = self._ring
+        return {**to_table(ring.replay), "length": ring.window - 1, "context": ring.context}
+
     def _snapshot(self) -> dict[str, Any]:
-        tails = [[writer, position, np.asarray(tail)] for writer, (position, tail) in self._tails.items()]
-        return {"ring": backend.named_arrays(self._state), "tails": tails, "key": np.asarray(self._key)}
+        return {
+            "description": self._description(),
+            "spec": self._spec.to_json(),
+            "ring": backend.named_arrays(self._state),
+            "tails": [[writer, position, np.asarray(tail)] for writer, (position, tail) in self._tails.items()],
+            "key": np.asarray(self._key),
+        }
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
-        self._state = backend.fill(self._state, snapshot["ring"])
+        EnvSpec.from_json(snapshot["spec"]).require_same(self._spec, "the saved one", "The environment")
+        if found := differences(snapshot["description"], self._description()):
+            raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
+        self._state = backend.fill(self._state, snapshot["ring"])  # Frees the old ring before the copy below.
         self._state = jax.device_put(self._state)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
         self._key = snapshot["key"]

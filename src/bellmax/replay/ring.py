@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from bellmax import backend
 from bellmax.experience import Rollout, TimeStep
 from bellmax.replay import tree
 from bellmax.replay.config import Replay
@@ -127,14 +126,14 @@ class Ring:
 
     def read(self, state: RingState, starts: Int[Array, " N"]) -> Rollout:
         def follow(slot: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            link = state.links[slot]
+            link = tree.take(state.links, slot)
             return (link >> FLAG_BITS).astype(jnp.int32), (slot, link)
 
         _, (slots, links) = jax.lax.scan(follow, starts, length=self.window, unroll=self.window <= 4)
-        observation, reward, mask, info, carry = backend.rows(state.rows.arrival, slots)
+        observation, reward, mask, info, carry = jax.tree.map(lambda ring: tree.take(ring, slots), state.rows.arrival)
         first, terminated, truncated = (links & flag != 0 for flag in (FIRST, TERMINATED, TRUNCATED))
         steps = TimeStep(observation, reward, first, terminated, truncated, mask, info)
-        return Rollout(steps, backend.rows(state.rows.action, slots[1:]), carry=carry)
+        return Rollout(steps, jax.tree.map(lambda ring: tree.take(ring, slots[1:]), state.rows.action), carry=carry)
 
     def reprioritize(self, state: RingState, keys: Serials, priorities: Float[Array, " N"]) -> RingState:
         """Updates of windows that have been overwritten since they were drawn are dropped."""

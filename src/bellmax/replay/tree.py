@@ -5,10 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-WIDTH = 32
+WIDTH = 16
 
 SumTree = list[Float[Array, "nodes WIDTH"]]
 """The leaves first. Row i of a level holds the children of entry i of the next."""
+
+
+def take(array: Array, index: Int[Array, "..."]) -> Array:
+    """Whole rows by an index that is known to be in range, which spares a check for each element."""
+    rows = array.at[index.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return rows.reshape(index.shape + array.shape[1:])
 
 
 def empty(leaves: int) -> SumTree:
@@ -32,7 +38,7 @@ def write(tree: SumTree, index: Int[Array, " N"], values: Float[Array, " N"], wa
         if len(children) <= 4 * len(index):  # Summing them all is cheaper than scattering.
             levels.append(jnp.pad(children.sum(-1), (0, level.size - len(children))).reshape(level.shape))
         else:
-            levels.append(level.at[index // WIDTH, index % WIDTH].set(children[index].sum(-1)))
+            levels.append(level.at[index // WIDTH, index % WIDTH].set(take(children, index).sum(-1)))
     return levels
 
 
@@ -42,7 +48,7 @@ def draw(tree: SumTree, count: int, key: PRNGKeyArray) -> Int[Array, " count"]:
     earlier = (positions[:, None] < np.arange(WIDTH + 1)).astype(np.float32)
     # A number of its own for each level keeps the full precision all the way down.
     for level, uniform in zip(reversed(tree), jax.random.uniform(key, (len(tree), count, 1)), strict=True):
-        children = level[index] if len(level) > 1 else level
+        children = take(level, index) if len(level) > 1 else level
         edges = jnp.matmul(children, earlier, precision="highest")
         reached = (children > 0) & (edges[:, :-1] <= uniform * edges[:, -1:])
         index = index * WIDTH + jnp.where(reached, positions, 0).max(-1)

@@ -39,6 +39,7 @@ class Actor:
         seed = checked(seed, Natural, "seed")
         self._envs, self._observers = envs, list(observers)
         self._step = envs.reset(seed)
+        self._token = envs._actor = object()
         self._mind = Mind(PolicyState(None, {}, None), backend.seed_key(seed, "actor"))
         self._structure: Any = None
         self._stream, self._position = experience.new_streams(envs.num_envs), 0
@@ -75,6 +76,10 @@ class Actor:
                     playing = not (steps.first[-1] | steps.last[-1]).all()
                     yield piece
         finally:
+            self._start_anew()
+
+    def _start_anew(self) -> None:
+        with contextlib.suppress(BellmaxError):  # Failed environments must not hide the error that says why.
             self._envs.restart()
 
     def _collect(self, policy: Policy, length: int) -> Rollout:
@@ -105,8 +110,7 @@ class Actor:
         except BaseException:
             # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
             self._position += 1
-            with contextlib.suppress(BellmaxError):
-                self._envs.restart()
+            self._start_anew()
             raise
         self._step, self._mind = self._stepper.end()
         self._env_seconds += self._stepper.env_seconds
@@ -115,15 +119,19 @@ class Actor:
         """Fits the acting state to a policy, keeping the parts that it shares with the one before."""
         if not isinstance(policy, Policy):
             raise BellmaxError(f"Expected a Policy, such as learner.collect_policy, not {policy!r:.80}.")
+        if self._envs._actor is not self._token:
+            raise BellmaxError(
+                "Another actor, or evaluate, has reset this actor's environments. Give each its own: "
+                "pass evaluate the environment's id or factory."
+            )
         if policy._rebuild is self._structure:
             return
         policy.spec.require_same(self._envs.spec, "the policy", "The environment")
 
         def kept(old: Any, blank: Any) -> Any:
             old, (leaves, structure) = jax.tree.leaves(old), jax.tree.flatten(blank)
-            return (
-                jax.tree.unflatten(structure, old) if list(map(np.shape, old)) == list(map(np.shape, leaves)) else blank
-            )
+            fits = list(map(np.shape, old)) == list(map(np.shape, leaves))
+            return jax.tree.unflatten(structure, old) if fits else blank
 
         old, blank = self._mind.policy, policy._blank_state(self._envs.num_envs)
         carry = {name: kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
@@ -164,5 +172,6 @@ class Actor:
             raise BellmaxError(f"num_envs was {len(snapshot['stream'])} and is now {self._envs.num_envs}.")
         self._step = backend.fill(self._step, snapshot["step"])
         self._envs.restore(snapshot["envs"])
+        self._envs._actor = self._token
         self._mind, self._structure = Mind(PolicyState(*snapshot["policy"]), snapshot["key"]), None
         self._stream, self._position = snapshot["stream"], snapshot["position"]

@@ -73,8 +73,7 @@ class CompiledDriver(Driver):
     def advance(self, until: int) -> Iterator[Round]:
         actor, learner, start = self.actor, self.learner, time.perf_counter()
         assert isinstance(actor._envs, CompiledEnvs)
-        if actor._structure is None:
-            actor._meet(learner.collect_policy)
+        actor._meet(learner.collect_policy)
         store = learner._store(actor._span(0))
         arguments = (store, learner._packed, actor._place, split_count(until), np.int32(self.rounds))
         done, progress, store, record = self._loop(*arguments)

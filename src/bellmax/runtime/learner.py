@@ -67,10 +67,9 @@ class Learner:
         init = jax.jit(learning.init, inline=True)
         self._packing = packing = Packing(jax.eval_shape(init, key, clock))
         # It runs once, so compiling it well would cost more than it saves.
-        quickly = jax.jit(
-            lambda *start: packing.pack(init(*start)), compiler_options={"xla_backend_optimization_level": 1}
-        )
-        self._packed, self._steps = quickly(key, clock), 0
+        options = {"xla_backend_optimization_level": 1}
+        self._packed = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options=options)(key, clock)
+        self._steps = 0
         self._exploring = lambda packed: learning.behaviour(packing.unpack(packed), exploring=True)
 
     @property
@@ -99,16 +98,14 @@ class Learner:
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         """Takes in a rollout and does the updates that are due. Returns their number and mean metrics."""
-        return self._learn(self._prepare(rollout), Span.of(rollout))
+        return self._learn(self._prepare(checked(rollout, Rollout, "rollout")), Span.of(rollout))
 
     def _prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """The fields that this agent learns from. A rollout of `collect_policy` needs no checking."""
         agent, spec = self._learning.agent, self._learning.spec
-        prepared = (
-            Rollout(rollout.steps, rollout.action, carry=rollout.carry)
-            if trusted
-            else spec.conform(rollout, self._carry)
-        )
+        prepared = Rollout(rollout.steps, rollout.action, carry=rollout.carry)
+        if not trusted:
+            prepared = spec.conform(rollout, self._carry)
         if not isinstance(agent, OnPolicyAgent):
             return prepared
         if rollout.log_prob is None:
@@ -148,7 +145,8 @@ class Learner:
         if not finite:
             state = self._packing.unpack(packed)
             arrays = backend.named_arrays({"agent": state.agent, "normalizer": (state.senses, state.return_moments)})
-            names = [name for name, value in {**metrics, **arrays}.items() if not np.isfinite(value).all()]
+            values: dict[str, Any] = {**metrics, **arrays}
+            names = [name for name, value in values.items() if not np.isfinite(value).all()]
             raise BellmaxError(
                 f"Learning gave NaN or infinity at step {self.steps + steps:,}, in {', '.join(names[:3])}. "
                 f"The weights remain those of step {self.steps:,}. "
@@ -171,15 +169,14 @@ class Learner:
             if isinstance(node, Model):
                 return loaded.model
             parts, structure = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
-            return (
-                node if jax.tree_util.treedef_is_leaf(structure) else jax.tree.unflatten(structure, map(adopt, parts))
-            )
+            if jax.tree_util.treedef_is_leaf(structure):
+                return node
+            return jax.tree.unflatten(structure, map(adopt, parts))
 
         self._state = self._state._replace(agent=adopt(self._state.agent), senses=loaded.senses)
 
     def _description(self) -> dict[str, Any]:
-        agent, ring = self._learning.agent, self._learning.ring
-        return {"agent": type(agent).__name__, **to_table(agent), "replay": to_table(ring and ring.replay)}
+        return {"agent": type(self._learning.agent).__name__, **to_table(self._learning.agent)}
 
     def _snapshot(self) -> dict[str, Any]:
         return {

@@ -145,10 +145,10 @@ class Learning:
             return state
         reward, _, valid = transitions_of(rollout, self.agent.gamma, 1.0)
         decay = self.agent.gamma * valid
-        reward = reward.at[0].add(decay[0] * jnp.resize(state.accrued, len(reward[0])))
+        reward = reward.at[0].add(decay[0] * jnp.resize(state.accrued, reward.shape[1:]))
         sums = returns.discounted_sums(reward, decay, reverse=False)
         return state._replace(
-            return_moments=state.return_moments.updated(sums, valid), accrued=jnp.resize(sums[-1], ACCRUED)
+            return_moments=state.return_moments.updated(sums, valid), accrued=jnp.resize(sums[-1], (ACCRUED,))
         )
 
     def _transitions(self, state: LearnerState, rollout: Rollout) -> returns.Transitions:

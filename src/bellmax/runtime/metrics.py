@@ -54,6 +54,7 @@ class Meter:
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
         place = {"steps": steps, "time": time.time()}
         row = {**place, **self._counts, **means, "steps_per_second": rate, **extra} | place
+        row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no NaN.
         self._sums, self.latest = {}, self.latest | row
         self.start(steps)
         return row
@@ -110,11 +111,8 @@ def _encode(rows: list[Row]) -> tuple[bytes, bytes]:
 
     lines, records = [], []
     for row in rows:
-        finite = {name: value for name, value in row.items() if math.isfinite(value)}
-        lines.append(json.dumps(finite) + "\n")
-        values = [
-            {"tag": name, "simple_value": value} for name, value in finite.items() if name not in ("steps", "time")
-        ]
+        lines.append(json.dumps(row) + "\n")
+        values = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("steps", "time")]
         event = Event(wall_time=row["time"], step=int(row["steps"]), summary={"value": values}).SerializeToString()
         for part in (len(event).to_bytes(8, "little"), event):
             records += [part, masked_crc32c(part).to_bytes(4, "little")]

@@ -38,7 +38,7 @@ class Run:
         return self._folder.path if self._folder else None
 
     def stop(self) -> None:
-        """Ends the run early, as if it had reached its steps."""
+        """Saves and returns after this round. Resuming the run later goes on toward its steps."""
         self._stopping = True
 
     def __repr__(self) -> str:

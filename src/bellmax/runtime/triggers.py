@@ -3,15 +3,17 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
+from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.policies import export
 from bellmax.runtime.evaluation import DEFAULT_NUM_ENVS, evaluate
 from bellmax.runtime.run import Run
-from bellmax.settings import Count, Natural, Settings
+from bellmax.settings import Count, Natural, Settings, from_table
 
 Action = Callable[[Run], Any]
 
@@ -44,13 +46,20 @@ class Evaluate(Trigger):
     env: Any = None
     """Where to evaluate, if not in fresh copies of the training environment."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.env, Mapping):
+            object.__setattr__(self, "env", from_table(Env, self.env))
+
     @contextlib.contextmanager
     def _open(self, run: Run) -> Iterator[Action]:
-        if self.env is None and not run._envs.source.is_factory:
-            raise BellmaxError(
-                "The training environment is a ready object, which cannot be copied. Pass Evaluate(env=)."
-            )
         env, count = run._envs.source if self.env is None else self.env, min(self.episodes, DEFAULT_NUM_ENVS)
+        source = env.source if isinstance(env, Envs) else Env.of(env)
+        if env is run._envs or (source.make is run._envs.source.make and not source.is_factory):
+            raise BellmaxError(
+                "Evaluating in the object that is being trained in would break its episodes. "
+                "Pass Evaluate(env=) a second one, or train from an id or a factory."
+            )
         with opened(env, None, run._envs.workers and min(run._envs.workers, count), default_count=count) as envs:
             run.policy.spec.require_same(envs.spec, "the training one", "The environment to evaluate in")
 
