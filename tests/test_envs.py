@@ -20,7 +20,8 @@ from bellmax.envs.classic import State
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Taxi-v4", lambda: Masked("method")])
-def test_the_number_of_workers_never_changes_the_steps(env):
+def test_the_number_of_workers_never_changes_the_steps(env, monkeypatch):
+    monkeypatch.setattr("bellmax.envs.make.WORTH_A_PROCESS", 1e-9)  # so that "auto" shares the work
     results = []
     for workers in (0, 3, "auto"):
         with bx.make_envs(env, num_envs=5, workers=workers) as envs:

@@ -96,6 +96,10 @@ def _determinism(envs: Envs, steps: TimeStep) -> str:
 def _speed(envs: Envs) -> str:
     if isinstance(envs, CompiledEnvs):
         return "compiled, so it runs in one loop with the learner"
-    workers = useful_workers(envs, 8)
-    advice = f"8 environments would get {workers} workers" if workers else "workers would not speed up 8 environments"
+    workers, _ = useful_workers(envs, 8)
+    advice = (
+        f"8 environments would get {workers} worker{'s' * (workers > 1)}"
+        if workers
+        else "workers would not speed up 8 environments"
+    )
     return f"{envs.num_envs / seconds_per_step(envs):,.0f} steps a second; {advice} here"

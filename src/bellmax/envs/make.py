@@ -19,8 +19,10 @@ from bellmax.settings import Count, Natural, checked
 
 Workers = Natural | Literal["auto"]
 
-WORTH_A_WORKER = 100e-6
-"""The seconds of stepping that a worker must take over to pay for its messages."""
+WORTH_A_PROCESS = 30e-6
+"""The seconds of stepping that a process must take over to pay for its messages."""
+WORTH_A_SWITCH = 2e-3
+"""With a smaller share than this, switching between a worker and this process on one core costs too much."""
 
 
 def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["auto"] = 0) -> Envs:
@@ -68,8 +70,8 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
         made = [first]
         return PythonEnvs(source, lambda: made.pop() if made else build(), count, 0)
     with PythonEnvs(source, lambda: first, 1, 0) as probe:
-        chosen = useful_workers(probe, count) if workers == "auto" else min(workers, count)
-    return PythonEnvs(source, build, count, chosen)
+        chosen = useful_workers(probe, count) if workers == "auto" else (min(workers, count), False)
+    return PythonEnvs(source, build, count, *chosen)
 
 
 def _with_count(envs: Envs, num_envs: int | None) -> Envs:
@@ -78,12 +80,15 @@ def _with_count(envs: Envs, num_envs: int | None) -> Envs:
     return envs
 
 
-def useful_workers(probe: Envs, num_envs: int) -> int:
+def useful_workers(probe: Envs, num_envs: int) -> tuple[int, bool]:
+    """How many workers to start, and whether this process steps a share beside them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if min(cores, num_envs) == 1:
-        return 0
-    workers = min(cores, num_envs, int(seconds_per_step(probe) * num_envs / WORTH_A_WORKER))
-    return workers if workers > 1 else 0
+        return 0, False
+    seconds = seconds_per_step(probe) * num_envs
+    processes = max(min(cores, num_envs, int(seconds / WORTH_A_PROCESS)), 1)
+    helping = seconds / processes < WORTH_A_SWITCH
+    return processes - helping, helping
 
 
 def seconds_per_step(envs: Envs, budget: float = 0.05) -> float:

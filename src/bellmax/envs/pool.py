@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +18,7 @@ import cloudpickle
 
 from bellmax.envs.board import Board
 from bellmax.envs.channel import Channel, map_memory, new_memory
+from bellmax.envs.group import Group
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
 from bellmax.specs import EnvSpec
@@ -73,9 +74,9 @@ class Worker:
 
 
 class Pool:
-    """Behaves as one `Group` of all the environments."""
+    """Behaves as one `Group` of all the environments. With `helping`, this process steps a share of them too."""
 
-    def __init__(self, source: Env, num_envs: int, workers: int) -> None:
+    def __init__(self, source: Env, num_envs: int, workers: int, helping: bool) -> None:
         self.source, self.num_envs = source, num_envs
         self.seed = self.restarts = 0
         self.players: int | None = None
@@ -90,14 +91,21 @@ class Pool:
             ) from None
         self.memory = new_memory()
         self.workers: list[Worker] = []
-        self.close = weakref.finalize(self, _close, self.workers, self.memory)
+        self._end_workers = weakref.finalize(self, _close, self.workers, self.memory)
+        self.own = Group(source.builder(), range(0), source.mask_key, source.info)
         try:
-            edges = [num_envs * index // workers for index in range(workers + 1)]
-            self.workers += [Worker(range(*pair), self.memory) for pair in pairwise(edges)]
+            edges = [num_envs * index // (workers + helping) for index in range(workers + helping + 1)]
+            self.workers += [Worker(range(*pair), self.memory) for pair in pairwise(edges[helping:])]
+            self.own = Group(source.builder(), range(edges[helping]), source.mask_key, source.info)
             self._open(self.workers)
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        if self._end_workers.alive:
+            self._end_workers()
+            self.own.close()
 
     def _open(self, workers: Sequence[Worker]) -> None:
         for worker in workers:
@@ -115,14 +123,14 @@ class Pool:
         if isinstance(reply, BellmaxError):
             raise reply
 
-    def _ask(self, request: Any, patient: bool = False) -> list[Any]:
-        if not self.close.alive:
+    def _ask(self, request: Any, own_part: Callable[[], Any], patient: bool = False) -> list[Any]:
+        if not self._end_workers.alive:
             raise BellmaxError("These environments are closed.")
         timeout = None if patient else self.source.timeout
         for worker in self.workers:
             worker.send(request)
         try:
-            replies = [self._reply(index, request, timeout) for index in range(len(self.workers))]
+            replies = [own_part(), *[self._reply(index, request, timeout) for index in range(len(self.workers))]]
         except BaseException:
             self.close()  # Replies are still on their way, and would be taken for those of the next request.
             raise
@@ -130,6 +138,9 @@ class Pool:
             if isinstance(reply, BellmaxError):
                 raise reply
         return [item for reply in replies for item in reply or ()]
+
+    def _call(self, method: str, *arguments: Any, patient: bool = False) -> list[Any]:
+        return self._ask((method, *arguments), lambda: getattr(self.own, method)(*arguments), patient)
 
     def _reply(self, index: int, request: Any, timeout: float | None) -> Any:
         while True:
@@ -151,27 +162,27 @@ class Pool:
             self._expect(worker)
 
     def specs(self) -> list[EnvSpec]:
-        return self._ask(("specs",))
+        return self._call("specs")
 
     def share_board(self, spec: EnvSpec) -> Board:
         board = Board(spec, self.num_envs, map_memory(self.memory, Board.size(spec, self.num_envs)))
         self.attachment = ("attach", self.memory, spec, self.num_envs)
-        self._ask(self.attachment)
+        self._ask(self.attachment, lambda: self.own.attach(board))
         return board
 
     def step(self) -> None:
-        self._ask(None)
+        self._ask(None, self.own.step)
 
     def restart(self, seed: int | None, players: int | None) -> None:
         self.seed = self.seed if seed is None else seed
         self.players = None if players is None else 0  # A replaced worker sits the round out.
-        self._ask(("restart", seed, players))
+        self._call("restart", seed, players)
 
     def snapshot(self) -> list[Any]:
-        return self._ask(("snapshot",))
+        return self._call("snapshot")
 
     def restore(self, snapshots: Sequence[Any]) -> list[str | None]:
-        return self._ask(("restore", snapshots), patient=True)
+        return self._call("restore", snapshots, patient=True)
 
 
 def _close(workers: Sequence[Worker], memory: int | str) -> None:

@@ -15,11 +15,15 @@ from bellmax.experience import TimeStep
 
 
 class PythonEnvs(Envs):
-    def __init__(self, source: Env, build: Callable[[], Any], num_envs: int, workers: int) -> None:
+    def __init__(
+        self, source: Env, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
+    ) -> None:
         self.source, self.num_envs, self.workers = source, num_envs, workers
-        self.group = (
-            Pool(source, num_envs, workers) if workers else Group(build, range(num_envs), source.mask_key, source.info)
-        )
+        self.group: Pool | Group
+        if workers:
+            self.group = Pool(source, num_envs, workers, helping)
+        else:
+            self.group = Group(build, range(num_envs), source.mask_key, source.info)
         try:
             self.spec, *others = self.group.specs()
             for index, other in enumerate(others, 1):
