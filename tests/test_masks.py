@@ -96,6 +96,27 @@ def test_exploring_is_uniform_over_the_legal_actions(options):
     np.testing.assert_allclose(np.bincount(actions) / len(actions), [0, 0.5, 0, 0.5], atol=0.04)
 
 
+def test_dqn_learns_two_masked_choices_among_65536():
+    class Sites(gym.Env):
+        observation_space, action_space = Box(0, 1, (1,)), MultiDiscrete([65536, 65536])
+        open = np.array([[9, 40_000, 65_535], [0, 77, 30_000]])
+
+        def action_masks(self):
+            return [np.isin(np.arange(65536), sites) for sites in self.open]
+
+        def reset(self, *, seed=None, options=None):
+            return [1], {}
+
+        def step(self, action):
+            assert (self.open == action[:, None]).any(1).all()
+            return [1], np.sum(action == [65_535, 77]), True, False, {}
+
+    agent = bx.DQN(network=bx.Network(hidden=()), batch_size=8, n_step=1, warmup_steps=32, learning_rate=0.03)
+    run = bx.train(agent, Sites, steps=200, num_envs=4, replay=bx.Replay(capacity=400, prioritized=True), progress=False)
+    assert bx.evaluate(run.policy, Sites, episodes=1).returns[0] == 2
+    assert run._learner._buffer.nbytes < 400 * 17_000  # one bit for each choice
+
+
 class Constant(eqx.Module):
     outputs: jax.Array
 

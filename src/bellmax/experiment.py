@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,6 +50,7 @@ class Experiment(Settings):
     workers: Workers = "auto"
     """Processes that step the environments; 0 is this one. It never changes the result."""
     seed: Natural = 0
+    """Fixes the weights, the environments and all that is drawn."""
     replay: Replay | None = None
     run_dir: Path | None = None
     """None is a new folder under runs/."""
@@ -101,12 +103,15 @@ def read_table(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise FileError(f"{path} is larger than {MAX_BYTES:,} bytes, so it is not a configuration.")
-        table = tomllib.loads(_decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+        text = _decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        table = tomllib.loads(text)
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = " Put a Windows path in 'single quotes'." if b"\\" in data else ""
-        raise FileError(f"{path} is not valid TOML: {error}.{hint}") from None
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1]
+        hint = " Put a Windows path in 'single quotes'." if "\\" in line else ""
+        raise FileError(f"{path} is not valid TOML: {error}, in {line!a:.120}.{hint}") from None
     if "\ufffd" in str(table):  # Such bytes do no harm in comments.
         raise FileError(f"{path} has a value that is neither UTF-8 nor UTF-16. Save it as UTF-8.")
     if table.get("version", VERSION) != VERSION:

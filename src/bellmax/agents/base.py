@@ -42,7 +42,7 @@ class Agent(Settings, abc.ABC):
     network: Network = Network()
     learning_rate: NonNegative | Schedule = 3e-4
     optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] | optax.GradientTransformation | Callable[..., Any] = "adam"
-    """A name, a function from the learning rate to an Optax optimizer, or a ready one with its own rate."""
+    """In Python also a function from the learning rate to an Optax optimizer, or a ready one with its own rate."""
     max_grad_norm: Positive | None = None
     """Clips the gradient to this norm."""
     gamma: Share = 0.99

@@ -53,13 +53,17 @@ class PPO(OnPolicyAgent, BatchedAgent):
     value_clip: Positive | None = None
     """How far a value is worth moving in one round."""
     value_weight: NonNegative = 0.5
+    """The weight of the squared value error in the loss."""
     entropy_weight: NonNegative | Schedule = 0.0
+    """The weight of the entropy bonus."""
     kl_weight: NonNegative = 0.0
     """The first weight of the KL penalty, which then adapts toward `kl_target`; 0 turns it off."""
     kl_target: Positive = 0.01
+    """The KL divergence of one round that the penalty aims for."""
     max_kl: Positive | None = None
     """Ends a round once a batch's KL divergence passes this."""
     normalize_advantages: bool = True
+    """To mean 0 and deviation 1 in each batch."""
     squash: bool = False
     """Brings bounded amounts into range with a tanh, rather than by clipping."""
     initial_log_std: float = 0.0

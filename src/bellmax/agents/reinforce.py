@@ -35,6 +35,7 @@ class REINFORCE(OnPolicyAgent):
     baseline: bool = True
     """Learns a value to subtract from returns, and to bootstrap from at a time limit."""
     entropy_weight: NonNegative | Schedule = 0.0
+    """The weight of the entropy bonus."""
     squash: bool = False
     """Brings bounded amounts into range with a tanh, rather than by clipping."""
     initial_log_std: float = 0.0

@@ -38,6 +38,7 @@ class SAC(OffPolicyAgent):
     temperature: Positive = 0.2
     """The first weight of the entropy."""
     learn_temperature: bool = True
+    """Moves the temperature so as to hold the target entropy."""
     entropy_per_amount: float = -1.0
     """The target entropy of each continuous element, scaled to the range from -1 to 1."""
     entropy_share: Share = 0.3

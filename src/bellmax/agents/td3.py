@@ -40,11 +40,13 @@ class TD3(OffPolicyAgent):
     noise_damping: Share = 0.15
     """The share of Ornstein-Uhlenbeck noise that fades each step."""
     critics: Count = 2
+    """Targets take the lowest of their values."""
     policy_period: Count = 2
     """Updates of the critics for each one of the actor."""
     target_noise: NonNegative = 0.2
     """Smooths the target over nearby actions."""
     target_noise_clip: NonNegative = 0.5
+    """The largest size of that noise."""
 
     default_network = Network(hidden=(256, 256), activation="relu")
     default_batch_sizes = (256, 512)
@@ -87,7 +89,10 @@ class TD3(OffPolicyAgent):
 
 
 class DDPG(TD3):
-    """Deep deterministic policy gradients: continuous actions. It is TD3 with one critic, no delay and no smoothing."""
+    """Deep deterministic policy gradients: continuous actions.
+
+    It is TD3 with one critic, no delay and no smoothing.
+    """
 
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "ornstein-uhlenbeck"
     critics: Count = 1

@@ -46,22 +46,24 @@ class Parser(argparse.ArgumentParser):
         return table
 
     def add_settings(
-        self, cls: Any, title: str, skip: Container[str] = (), prefix: str = "", shown: bool = True
+        self, cls: Any, title: str | None, skip: Container[str] = (), prefix: str = "", example: Any = None
     ) -> None:
-        group, nested = self.add_argument_group(title) if shown else self, []
+        """A flag for each field. Without a title they are left out of the help; `example` gives its defaults."""
+        group, nested = self.add_argument_group(title) if title else self, []
         for name, hint in settings.hints(cls).items():
             options = [option for option in settings.alternatives(hint) if not _is_code(option)]
-            if prefix + name in skip or options == [type(None)] or not options:
+            if prefix + name in skip:
                 continue
             tables = [option for option in options if settings.is_settings(option)]
             plain = [option for option in options if option not in (*tables, type(None))]
-            nested += [(table, f"{prefix}{name}", shown and not plain) for table in tables]
+            default = getattr(example, name, settings.default(cls, name))
+            nested += [(table, None if plain else title and name, f"{prefix}{name}.", default) for table in tables]
             if plain:
-                words = _help(cls, name, tables) if shown else argparse.SUPPRESS
                 flag = "--" + (prefix + name).replace("_", "-")
+                words = _help(cls, name, flag if tables else None, default) if title else argparse.SUPPRESS
                 group.add_argument(flag, dest=prefix + name, help=words, **_form(plain[0]))
-        for table, name, visible in nested:
-            self.add_settings(table, name, skip, f"{name}.", visible)
+        for table, inner_title, inner_prefix, default in nested:
+            self.add_settings(table, inner_title, skip, inner_prefix, default)
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,11 +115,10 @@ def _is_code(hint: Any) -> bool:
     return "Callable" in str(hint) or "optax" in str(hint)
 
 
-def _help(cls: Any, name: str, tables: list[Any]) -> str:
+def _help(cls: Any, name: str, schedule_flag: str | None, default: Any) -> str:
     words = next((docs[name] for base in cls.__mro__ if name in (docs := _field_docs(base))), "")
-    if tables:
-        words += f" For a schedule: --{name.replace('_', '-')}.start, .end, and .share, .steps or .shape."
-    default = settings.default(cls, name)
+    if schedule_flag:
+        words += f" For a schedule: {schedule_flag}.start, .end, and .share, .steps or .shape."
     if settings.is_settings(type(default)):
         span = f"{default.steps:,} steps" if default.steps else "the run"
         default = f"from {default.start:g} to {default.end:g} over {span}"

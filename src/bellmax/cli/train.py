@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> None:
     kind = name and catalog.named(name)
     parser.add_settings(Experiment, "run", skip=("agent", "env.make", "evaluate.env"))
     if kind:
-        parser.add_settings(kind, kind.__name__)
+        parser.add_settings(kind, kind.__name__, example=kind().resolved())
     flags = parser.read(arguments)
     flags.pop("config", None)
     resume = flags.pop("resume")

@@ -20,7 +20,7 @@ class Env(Settings):
     make: Any = dataclasses.field(kw_only=False)
     """A Gymnasium id, "module:name", a function or class that makes one environment, or a ready one."""
     args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Keyword arguments for `make`."""
+    """Keyword arguments for the environment."""
     mask_key: str = "action_mask"
     """The key of the action mask in the observation or in info."""
     info: tuple[str, ...] = ()

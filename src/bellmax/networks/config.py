@@ -28,8 +28,9 @@ class Network(Settings):
     layer_norm: bool = False
     """Normalizes each layer of the torso before its activation."""
     memory: Literal["lstm", "gru"] | Factory | None = None
-    """A recurrent cell. Your own has `initial_carry()`, and maps `(input, carry)` to `(output, carry)`."""
+    """A recurrent cell. In Python also a factory of your own, which has `initial_carry()`."""
     memory_size: Count = 64
+    """The units of the LSTM or GRU."""
     frames: Count = 1
     """How many of the last observations are stacked, on a new first axis."""
     encoders: dict[str, Factory] = dataclasses.field(default_factory=dict, hash=False)

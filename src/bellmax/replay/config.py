@@ -20,6 +20,7 @@ class Replay(Settings):
     prioritized: bool = False
     """Draws in proportion to the last error, to the power `exponent`."""
     exponent: NonNegative = 0.6
+    """From 0, which draws uniformly, upward."""
     correction: Share | Schedule = Schedule(start=0.4, end=1.0)
     """The exponent of the importance weights; 1 removes all the bias of drawing by priority."""
     max_share: Share = 0.9

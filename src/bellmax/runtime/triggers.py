@@ -40,9 +40,11 @@ class Evaluate(Trigger):
     """Scores the greedy policy, logs `eval_return` and `eval_length`, and keeps the best as `best.policy`."""
 
     episodes: Count = 10
+    """Episodes in each evaluation."""
     seed: Natural = 1_000_003
     """The same each time, so that scores differ by the policy alone."""
     max_episode_steps: Count | None = None
+    """Cuts longer episodes."""
     env: Any = None
     """Where to evaluate, if not in fresh copies of the training environment."""
 
