@@ -32,6 +32,7 @@ class Row(NamedTuple):
 
 
 NARROW = bx.Network(hidden=(64, 64))
+RECURRENT_PPO = bx.PPO(network=bx.Network(memory="lstm"), epochs=10)
 RECURRENT_DQN = bx.DQN(
     network=bx.Network(hidden=(64, 64), memory="lstm", memory_size=32),
     batch_size=128,
@@ -44,7 +45,7 @@ ROWS = {
     "dqn-cartpole": Row(bx.DQN(), "CartPole-v1", 100_000, 5, 450),
     "c51-cartpole": Row(bx.C51(), "CartPole-v1", 200_000, 5, 450, num_envs=4),
     "reinforce-cartpole": Row(bx.REINFORCE(), "CartPole-v1", 500_000, 5, 450),
-    "ppo-no-velocities": Row(bx.PPO(network=bx.Network(memory="lstm")), cartpole_without_velocities, 200_000, 3, 450),
+    "ppo-no-velocities": Row(RECURRENT_PPO, cartpole_without_velocities, 200_000, 3, 450),
     "dqn-no-velocities": Row(RECURRENT_DQN, cartpole_without_velocities, 200_000, 3, 300, num_envs=4),
     "sac-pendulum": Row(bx.SAC(network=NARROW), "Pendulum-v1", 20_000, 3, -200),
     "td3-pendulum": Row(bx.TD3(network=NARROW), "Pendulum-v1", 20_000, 3, -200),

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
+from bellmax.agents.ppo import Estimates
 from bellmax.envs import CartPole
 from bellmax.networks.trunk import Inputs
 from bellmax.schedules import Clock
@@ -112,14 +113,12 @@ def test_the_kl_penalty_adapts(target, weights):
 
 
 def test_the_ppo_loss_matches_its_formula():
-    agent = bx.PPO(
-        network=SMALL, value_clip=0.05, entropy_weight=0.1, kl_weight=0.7, learning_rate=0.02, clip=0.05
-    ).resolved()
+    agent = bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, kl_weight=0.7).resolved()
     learner, actor = learner_and_actor(agent, "CartPole-v1")
     rollout, old = actor.run(learner.collect_policy, length=64), learner._state
-    learner.learn(rollout)
-    new, rng = learner._state.agent.networks.model, np.random.default_rng(0)
-    estimates = bx.agents.ppo.Estimates(*rng.normal(size=(2, 64, 2)).astype(np.float32))
+    rng = np.random.default_rng(0)
+    new = jax.tree.map(lambda leaf: leaf + 0.3 * rng.standard_normal(leaf.shape, np.float32), old.agent.networks.model)
+    estimates = Estimates(*rng.normal(size=(2, 64, 2)).astype(np.float32))
     batch, estimates = learner._learning.trajectories(old, learner._prepare(rollout)).cut(1, estimates)
     valid = np.asarray(batch.transitions.valid)
     loss, metrics = agent.loss(new, old.agent, batch, estimates, valid, old.clock)
@@ -131,7 +130,7 @@ def test_the_ppo_loss_matches_its_formula():
     ratio = (q / p)[np.arange(len(p)), batch.sample.discrete[valid][:, 0]]
     before, advantage, value = (np.asarray(array)[valid] for array in (*estimates, new.critic(batch.inputs)))
     scaled, target = (advantage - advantage.mean()) / advantage.std(), before + advantage
-    gain = np.minimum(ratio * scaled, ratio.clip(0.95, 1.05) * scaled)
+    gain = np.minimum(ratio * scaled, ratio.clip(0.8, 1.2) * scaled)
     error = np.maximum((value - target) ** 2, (value.clip(before - 0.05, before + 0.05) - target) ** 2)
     expected = -gain + 0.5 * error + 0.1 * (q * np.log(q)).sum(-1) + 0.7 * (p * np.log(p / q)).sum(-1)
     assert loss == pytest.approx(expected.mean(), rel=1e-4) and 0 < metrics["clip_share"] < 1

@@ -22,7 +22,7 @@ MIXED = Dict(tool=MultiDiscrete([3, 2], start=[-1, 5]), force=Box(10, 20, ()), f
 CASES = {
     "ppo": (bx.PPO(network=small("lstm", frames=2), squash=True), NESTED, MIXED),
     "sac": (bx.SAC(network=small("gru", layer_norm=True)), NESTED, MIXED),
-    "reinforce": (bx.REINFORCE(network=SMALL), Box(0, 255, (8, 8, 3), np.uint8), Box(-2, 2, (2,))),
+    "reinforce": (bx.REINFORCE(network=SMALL), Box(0, 255, (36, 36, 1), np.uint8), Box(-2, 2, (2,))),
     "dqn": (bx.DQN(network=SMALL), Discrete(1000), MultiDiscrete([3, 4])),
     "c51": (bx.C51(network=SMALL, atoms=5), Box(-1, 1, (3,)), MultiDiscrete([3, 2])),
     "td3": (bx.TD3(network=small("gru")), Box(-1, 1, (3,), np.float64), Box(0, 1, (2,))),

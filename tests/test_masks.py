@@ -112,7 +112,9 @@ def test_dqn_learns_two_masked_choices_among_65536():
             return [1], np.sum(action == [65_535, 77]), True, False, {}
 
     agent = bx.DQN(network=bx.Network(hidden=()), batch_size=8, n_step=1, warmup_steps=32, learning_rate=0.03)
-    run = bx.train(agent, Sites, steps=200, num_envs=4, replay=bx.Replay(capacity=400, prioritized=True), progress=False)
+    run = bx.train(
+        agent, Sites, steps=200, num_envs=4, replay=bx.Replay(capacity=400, prioritized=True), progress=False
+    )
     assert bx.evaluate(run.policy, Sites, episodes=1).returns[0] == 2
     assert run._learner._buffer.nbytes < 400 * 17_000  # one bit for each choice
 

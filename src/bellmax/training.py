@@ -86,7 +86,9 @@ def train(
         folder = stack.enter_context(RunFolder(plan.run_dir, resume)) if plan.run_dir else None
         envs = stack.enter_context(opened(env, plan.num_envs, plan.workers, agent.default_num_envs))
         plan = dataclasses.replace(plan, num_envs=envs.num_envs)
-        table = plan.to_table() | ({"start_from": CODE} if isinstance(start_from, Policy) else {}) if folder else {}
+        table = plan.to_table() if folder else {}
+        if isinstance(start_from, Policy):
+            table["start_from"] = CODE
         if folder and folder.configuration.exists():
             require_unchanged(folder.configuration, table)
         if start_from is not None and not isinstance(start_from, Policy):

@@ -50,10 +50,8 @@ class SAC(OffPolicyAgent):
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = backend.split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=True, state_dependent_std=True)
-        critic, log_temperatures = (
-            ActionCritic(self.network, spec, keys[1]),
-            jnp.full(2, math.log(self.temperature), jnp.float32),
-        )
+        critic = ActionCritic(self.network, spec, keys[1])
+        log_temperatures = jnp.full(2, math.log(self.temperature), jnp.float32)
         return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
 
     def model(self, state: State) -> StochasticModel:

@@ -33,16 +33,16 @@ class Parser(argparse.ArgumentParser):
         values, unknown = self.parse_known_args(spelt)
         for word in sorted(unknown, key=lambda word: not word.startswith("--")):
             flag = word.partition("=")[0]
-            near = suggest(flag, self._option_string_actions) if flag.startswith("--") else ""
-            raise BellmaxError(
-                f"Unknown argument {flag!r}. {near if near.startswith('Did') else f'See `{self.prog} --help`.'}"
-            )
+            near = suggest(flag, self._option_string_actions)
+            if flag.startswith("--") and near.startswith("Did"):
+                raise BellmaxError(f"Unknown argument {flag!r}. {near}")
+            self.error(f"Unknown argument {flag!r}")
         table: dict[str, Any] = {}
-        for name, value in vars(values).items():
-            if value is not None:
-                table = merged(
-                    table, functools.reduce(lambda inner, key: {key: inner}, reversed(name.split(".")), value)
-                )
+        for name, given in vars(values).items():
+            if given is not None:
+                for key in reversed(name.split(".")):
+                    given = {key: given}
+                table = merged(table, given)
         return table
 
     def add_settings(

@@ -35,9 +35,8 @@ class CompiledEnvs(Envs):
         self.steps = 0
         key = backend.seed_key(0, "environments")
         try:
-            members, _ = jax.eval_shape(
-                lambda: jax.vmap(self._reset)(backend.branch(backend.as_key(key), np.arange(num_envs)))
-            )
+            keys = jax.eval_shape(lambda: backend.branch(backend.as_key(key), np.arange(num_envs)))
+            members, _ = jax.eval_shape(jax.vmap(self._reset), keys)
             self.state = BatchState(backend.zeros_like(members), np.ones(num_envs, bool), self._limits(None), key)
             jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (num_envs,)))
         except BellmaxError:

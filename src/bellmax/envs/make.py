@@ -19,7 +19,7 @@ from bellmax.settings import Count, Natural, checked
 
 Workers = Natural | Literal["auto"]
 
-WORTH_A_PROCESS = 30e-6
+WORTH_A_PROCESS = 70e-6
 """The seconds of stepping that a process must take over to pay for its messages."""
 WORTH_A_SWITCH = 2e-3
 """With a smaller share than this, switching between a worker and this process on one core costs too much."""

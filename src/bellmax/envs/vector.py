@@ -66,9 +66,8 @@ class VectorEnvs(Envs):
             options = {} if members is None else {"options": {"reset_mask": members.copy()}}
             observation, info = self.vector.reset(seed=self.seed, **options)
         self.seed = None
-        everyone = np.ones(self.num_envs, bool)
-        wanted = everyone if members is None else members
-        return self._read(observation, info, np.zeros(self.num_envs), everyone, ~everyone, ~everyone, wanted)
+        step = self.spec.blank_step((self.num_envs,))
+        return self._fill(step, observation, step.reward, info, wanted=step.first if members is None else members)
 
     def _step(self, action: Any, before: TimeStep) -> TimeStep:
         self.steps += 1
@@ -77,15 +76,13 @@ class VectorEnvs(Envs):
             legal = self.spec.unpack(self._reset(ended).mask)
             action = _merge(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
         observation, reward, terminated, truncated, info = self.vector.step(map_arrays(np.array, action))
-        step = self._read(
-            observation, info, reward, ended, terminated & ~ended, truncated & ~ended, ~ended | (not by_hand)
-        )
+        step = self.spec.blank_step((self.num_envs,))
+        step.first, step.terminated, step.truncated = ended, ~ended & terminated, ~ended & truncated
+        step = self._fill(step, observation, reward, info, wanted=~ended | (not by_hand))
         return _merge(ended, self._reset(ended), step) if by_hand else step
 
-    def _read(self, observation: Any, info: Any, reward: Any, *flags: np.ndarray) -> TimeStep:
-        """Checks and copies the rows that are wanted, which is the last of the flags."""
-        step = self.spec.blank_step((self.num_envs,))
-        step.first, step.terminated, step.truncated, wanted = (np.array(flag, bool) for flag in flags)
+    def _fill(self, step: TimeStep, observation: Any, reward: Any, info: Any, wanted: np.ndarray) -> TimeStep:
+        """Checks the wanted members' results, and copies them into a step that has its flags."""
         masks = self.vector.unwrapped.call("action_masks") if self.has_mask_method else None
         columns, last = self.spec.observation.flatten(step.observation), step.last
         for index in np.flatnonzero(wanted).tolist():

@@ -79,6 +79,15 @@ def _image_size(spec: ArraySpec) -> tuple[int, ...] | None:
     return None
 
 
+def _convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "side side C outputs"], stride: int) -> Array:
+    """As a product with patches. Inside a loop on the CPU, XLA's own convolution learns five times slower."""
+    side = len(kernel)
+    for axis in (2, 1):
+        span = (x.shape[axis] - side) // stride * stride + 1
+        x = jnp.concatenate([jax.lax.slice_in_dim(x, at, at + span, stride, axis) for at in range(side)], -1)
+    return x @ kernel.reshape(-1, kernel.shape[-1])
+
+
 class Image(eqx.Module):
     """The network of Mnih et al. (2015), or of MinAtar (Young and Tian 2019) for a small grid."""
 
@@ -107,10 +116,7 @@ class Image(eqx.Module):
         x = x.transpose((0, 3, 4, 1, 2) if len(shape) == 3 and _channel_axis(shape) == 0 else (0, 2, 3, 1, 4))
         x = x.reshape(*x.shape[:3], x.shape[3] * x.shape[4])
         for kernel, bias, stride in zip(self.kernels, self.biases, self.strides, strict=True):
-            x = jax.lax.conv_general_dilated(
-                x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-            )
-            x = jax.nn.relu(x + bias)
+            x = jax.nn.relu(_convolve(x, kernel, stride) + bias)
         return jax.nn.relu(self.projection(x.reshape(count, math.prod(x.shape[1:]))))
 
 

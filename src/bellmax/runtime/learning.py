@@ -71,7 +71,8 @@ class Report:
         return Report(self.names, values)
 
 
-def all_finite(arrays: list[Array]) -> Bool[Array, ""]:
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    arrays = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
     small = jnp.concatenate([array.ravel() for array in arrays if array.size <= SMALL])  # one kernel for them all
     return jnp.stack([jnp.isfinite(array).all() for array in (small, *(a for a in arrays if a.size > SMALL))]).all()
 
@@ -90,19 +91,16 @@ class Learning:
 
     def init(self, key_data: KeyData, clock: Clock) -> LearnerState:
         agent, (kept, key) = self.agent, backend.next_key(key_data)
-        senses = Senses.fresh(self.spec.observation, agent.network.frames, agent.normalize_observations)
-        owed = jnp.zeros(2, jnp.int32)
-        state = LearnerState(
-            agent.init(self.spec, key),
-            senses,
-            Moments.empty(()),
-            jnp.zeros(ACCRUED * agent.normalize_rewards),
-            self._exploration(clock),
-            clock,
-            owed,
-            kept,
+        return LearnerState(
+            agent=agent.init(self.spec, key),
+            senses=Senses.fresh(self.spec.observation, agent.network.frames, agent.normalize_observations),
+            return_moments=Moments.empty(()),
+            accrued=jnp.zeros(ACCRUED if agent.normalize_rewards else 0),
+            exploration=self._exploration(clock),
+            clock=clock,
+            owed=jnp.zeros(2, jnp.int32),
+            key=kept,
         )
-        return state
 
     def behaviour(self, state: LearnerState, exploring: bool) -> Behaviour:
         model = self.agent.model(state.agent)
@@ -116,9 +114,8 @@ class Learning:
         if not isinstance(self.agent, OffPolicyAgent):
             return exploration
         warm = clock.reached(split_count(self.agent.warmup_steps))
-        return exploration._replace(
-            epsilon=jnp.where(warm, 0 if exploration.epsilon is None else exploration.epsilon, 1.0)
-        )
+        epsilon = 0.0 if exploration.epsilon is None else exploration.epsilon
+        return exploration._replace(epsilon=jnp.where(warm, epsilon, 1.0))
 
     def learn(
         self, state: LearnerState, store: Store | None, rollout: Rollout
@@ -136,8 +133,7 @@ class Learning:
         clock = clock._replace(updates=state.clock.updates)
         state = state._replace(senses=senses, clock=clock, exploration=self._exploration(clock))
         values = jnp.stack([jnp.float32(value) for value in metrics.values()])
-        checked = jax.tree.leaves(eqx.filter((values, state.agent, senses, state.return_moments), eqx.is_inexact_array))
-        finite = all_finite(checked)
+        finite = all_finite((values, state.agent, senses, state.return_moments))
         return state, store, Report(tuple(metrics), jnp.append(values, finite))
 
     def _measure_returns(self, state: LearnerState, rollout: Rollout) -> LearnerState:
@@ -147,9 +143,8 @@ class Learning:
         decay = self.agent.gamma * valid
         reward = reward.at[0].add(decay[0] * jnp.resize(state.accrued, reward.shape[1:]))
         sums = returns.discounted_sums(reward, decay, reverse=False)
-        return state._replace(
-            return_moments=state.return_moments.updated(sums, valid), accrued=jnp.resize(sums[-1], (ACCRUED,))
-        )
+        accrued = jnp.resize(sums[-1], (ACCRUED,))
+        return state._replace(return_moments=state.return_moments.updated(sums, valid), accrued=accrued)
 
     def _transitions(self, state: LearnerState, rollout: Rollout) -> returns.Transitions:
         size = state.return_moments.magnitude if self.agent.normalize_rewards else 1.0
@@ -160,9 +155,8 @@ class Learning:
 
     def batch(self, state: LearnerState, window: Rollout, weights: Array) -> Batch:
         assert isinstance(self.agent, OffPolicyAgent)
-        return Batch.of(
-            window, weights, self.spec, state.senses, self.agent.batch_shape, self._transitions(state, window)
-        )
+        transitions = self._transitions(state, window)
+        return Batch.of(window, weights, self.spec, state.senses, self.agent.batch_shape, transitions)
 
     def _learn_once(self, state: LearnerState, rollout: Rollout, key: PRNGKeyArray) -> tuple[LearnerState, Metrics]:
         assert isinstance(self.agent, OnPolicyAgent)
@@ -175,7 +169,8 @@ class Learning:
         warmup, rate = split_count(self.agent.warmup_steps), self.agent.updates_per_step
         since = jnp.where(state.clock.reached(warmup), state.clock.words[0], warmup[0])
         steps = jnp.where(after.reached(warmup), after.words[0] - since, 0).astype(jnp.int32)
-        updates, per = Fraction(rate).limit_denominator(int((2**30 / max(rate, 1e-9)) ** 0.5)).as_integer_ratio()
+        finest = int((2**30 / max(rate, 1e-9)) ** 0.5)  # keeps the products below within 32 bits
+        updates, per = Fraction(rate).limit_denominator(finest).as_integer_ratio()
         part = state.owed[1] + steps % per * updates
         return jnp.stack([state.owed[0] + steps // per * updates + part // per, part % per])
 
@@ -194,11 +189,8 @@ class Learning:
         sums = backend.zeros_like(jax.eval_shape(self._update, state, ring, key)[2])
         state, ring, sums = jax.lax.fori_loop(0, count, update, (state, ring, sums))
         metrics = {"updates": count, **{name: total / jnp.maximum(count, 1) for name, total in sums.items()}}
-        return (
-            state._replace(owed=state.owed.at[0].subtract(count)),
-            Store(ring, tail, jnp.ones_like(store.continues)),
-            metrics,
-        )
+        store = Store(ring, tail, jnp.ones_like(store.continues))
+        return state._replace(owed=state.owed.at[0].subtract(count)), store, metrics
 
     @cached_property
     def _update(self) -> Any:

@@ -33,7 +33,7 @@ class Loop:
         self.save_at = time.monotonic() + CHECKPOINT_SECONDS
 
     def go(self, display: Display, signals: Signals, started: float) -> None:
-        run, meter, steps, compiling = self.run, self.run._meter, self.run.steps, None
+        run, meter, steps, start_up = self.run, self.run._meter, self.run.steps, None
         self.log = run._folder and Log(run._folder.path, steps)
         intervals = [self.log_every, self.checkpoint_every or self.total, *(every for every, _ in self.actions)]
         meter.start(steps)
@@ -43,12 +43,12 @@ class Loop:
             for outcome in self.driver.advance(min(self.total, *((steps // n + 1) * n for n in intervals))):
                 meter.add(outcome)
             steps = run.steps
-            if compiling is None:
-                compiling = time.perf_counter() - started
+            if start_up is None:
+                start_up = time.perf_counter() - started
                 self.driver.seconds.clear()
             ending = self._between_rounds(before, steps, signals)
             display.update(steps, meter.latest)
-        if compiling is None:
+        if start_up is None:
             if run._folder:  # A crash may have come between the last checkpoint and its policy.
                 run._folder.save_policy(run.policy)
             display.say(f"The run already has {steps:,} steps. Ask for more to extend it.")
@@ -56,7 +56,7 @@ class Loop:
             way_on = f" Saved; continue with resume=True or `bellmax resume {run.run_dir}`." if run._folder else ""
             display.say(f"Stopped at step {steps:,}.{way_on}")
         else:
-            seconds = {"start-up": compiling, **self.driver.seconds}
+            seconds = {"start-up": start_up, **self.driver.seconds}
             run._seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
             display.summarize(steps, meter.latest, run._seconds)
 
