@@ -40,6 +40,12 @@ def runner(path):
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True)), session
 
 
+def assert_alike(leaf, found, expected):
+    """Within 1e-5 of the action's range, or of 1 where it has none."""
+    span = max(leaf.high) - min(leaf.low)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * (span if np.isfinite(span) else 1))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_every_form_of_a_policy_acts_alike(name):
     agent, observed, acted = CASES[name]
@@ -61,8 +67,8 @@ def test_every_form_of_a_policy_acts_alike(name):
             step[0].observation, None if step.first[0] else alone, mask=legal[0] if masked else None
         )
         expected = dict(zip(spaces.paths(spec.action, "action"), spec.action.flatten(actions), strict=True))
-        for one, batch in zip(spec.action.flatten(single), expected.values(), strict=True):
-            np.testing.assert_allclose(one, batch[0], atol=1e-5, rtol=1e-5)
+        for (leaf, one), batch in zip(spaces.pairs(spec.action, single), expected.values(), strict=True):
+            assert_alike(leaf, one, batch[0])
         inputs = dict(
             zip(spaces.paths(spec.observation, "observation"), spec.observation.flatten(step.observation), strict=True)
         )
@@ -71,8 +77,8 @@ def test_every_form_of_a_policy_acts_alike(name):
                 inputs | memory | ({"first": step.first} if memory else {}) | ({"action_mask": legal} if masked else {})
             )
             memory.update({key: np.asarray(outputs[f"next_{key}"]) for key in memory})
-            for key, value in expected.items():
-                np.testing.assert_allclose(outputs[key], value, atol=1e-5, rtol=1e-5)
+            for leaf, (key, value) in zip(spec.action.leaves, expected.items(), strict=True):
+                assert_alike(leaf, outputs[key], value)
         seen.add(str(actions))
     assert len(seen) > 6
 

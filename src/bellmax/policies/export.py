@@ -1,5 +1,6 @@
 """The greedy policy as a self-contained program with flat, named inputs and outputs."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,7 @@ def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
         return tuple(results[name] for name in outputs)
 
     shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in example.values()]
+    logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # It remarks on every shape constant.
     try:
         model = import_extra("jax2onnx", "onnx").to_onnx(
             positional, shapes, model_name=program.__name__, input_names=list(example), output_names=outputs
