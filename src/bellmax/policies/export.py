@@ -67,7 +67,8 @@ def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
     outputs = list(jax.eval_shape(program, example))
 
     def positional(*arrays: Any) -> tuple[Any, ...]:
-        results = program(dict(zip(example, arrays, strict=True)))
+        with jax.disable_jit():  # jax2onnx 0.17 fails on an inner jit under JAX 0.12.
+            results = program(dict(zip(example, arrays, strict=True)))
         return tuple(results[name] for name in outputs)
 
     shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in example.values()]
