@@ -56,14 +56,15 @@ def kill_after(process: subprocess.Popen[bytes], folder: Path, steps: int, rng: 
     return any(path.name != ".lock" for path in folder.rglob(".*"))
 
 
-def ending(folder: Path) -> object:
+def ending(folder: Path) -> dict[str, object]:
     """All that a run leaves, but for clock times and the random numbers that name streams."""
     files = [max(folder.glob("checkpoints/*.checkpoint")), folder / "last.policy", folder / "best.policy"]
     arrays = [{name: array.tobytes() for name, array in safetensors.numpy.load_file(path).items()} for path in files]
     del arrays[0]["actor/stream"]
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     names = sorted(path.name for path in folder.rglob("*") if path.name != ".lock")
-    return arrays, [row | {"time": 0, "steps_per_second": 0} for row in rows], names
+    rows = [row | {"time": 0, "steps_per_second": 0} for row in rows]
+    return dict(zip(("checkpoint", "policy", "best policy", "log", "files"), (*arrays, rows, names), strict=True))
 
 
 def main() -> None:
@@ -84,8 +85,9 @@ def main() -> None:
                 during_saves += kill_after(start(arguments.scenario, folder), folder, steps, rng)
                 kills += 1
             finish(start(arguments.scenario, folder))
-            if ending(folder) != ending(Path(root, "whole")):
-                sys.exit(f"After kill {kills}, the run ended differently from the whole one.")
+            whole = ending(Path(root, "whole"))
+            if differing := [name for name, part in ending(folder).items() if part != whole[name]]:
+                sys.exit(f"After kill {kills}, the run differs from the whole one in its {', '.join(differing)}.")
     print(json.dumps({"scenario": arguments.scenario, "kills": kills, "during_saves": during_saves}))
 
 

@@ -47,6 +47,8 @@ def test_arrays_of_any_layout_come_back():
     written = {"transposed": grid.T, "nest": [{"scalar": np.array(True)}, None, 2**100], "empty": np.zeros((0, 2))}
     kind.write("file", written)
     np.testing.assert_equal(kind.read("file"), written)
+    Path("plain").touch()
+    assert Path("file").stat().st_mode == Path("plain").stat().st_mode and len(list(Path().iterdir())) == 2
 
 
 def write_bytes(data):

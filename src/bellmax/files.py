@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,10 +26,13 @@ PARTIAL = ".partial"
 def replacing(path: PathLike) -> Iterator[Path]:
     """Gives a path to write to, which then takes the place of `path` whole or not at all."""
     path = Path(path).expanduser()
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    # A folder, since safetensors makes a temporary file of its own beside the one that it writes.
+    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    partial = scratch / path.name
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.mkdir(parents=True, exist_ok=True)
         yield partial
+        partial.chmod(scratch.stat().st_mode & 0o666)  # as the umask says, where safetensors allows the owner only
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -36,8 +40,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"Cannot write {path}: {error}. Any earlier file of that name is unchanged.") from None
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clears what a killed process left half written."""
+    for scratch in list(folder.rglob(f".*{PARTIAL}")):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _sync_folder(folder: Path) -> None:

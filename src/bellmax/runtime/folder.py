@@ -7,7 +7,7 @@ from typing import Self
 import filelock
 
 from bellmax.errors import BellmaxError, FileError, NewerFileError, warn
-from bellmax.files import PARTIAL
+from bellmax.files import remove_partial_files
 from bellmax.policies import storage
 from bellmax.policies.policy import Policy
 from bellmax.runtime import checkpoints
@@ -44,8 +44,7 @@ class RunFolder:
                 else "Choose"
             )
             raise BellmaxError(f"{self.path} already holds a run ({taken[0]}). {way_on} another folder.")
-        for partial in self.path.rglob(f".*{PARTIAL}"):
-            partial.unlink()
+        remove_partial_files(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:
