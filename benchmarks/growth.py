@@ -46,7 +46,7 @@ def growth() -> None:
         2,
         lambda count: ours.environments("HalfCheetah-v5", 20, count)["rate"],
     )
-    tenfold("Replay capacity (replay)", 1_000_000, lambda capacity: ours.replay_rounds(True, capacity)["rate"])
+    tenfold("Replay capacity (replay)", 1_000_000, lambda capacity: ours.replay_scanned(capacity)["rate"])
 
     def recurrent(length: int) -> float:
         network = bx.Network(hidden=(64,), memory="lstm")
@@ -60,7 +60,7 @@ def growth() -> None:
 
     tenfold("Sequence length (ppo-lstm, batch 320)", 16, recurrent)
     tenfold("Observation size (DQN on a random environment)", 100, wide)
-    small, large = (ours.replay_rounds(True, capacity)["rate"] for capacity in (10_000, 1_000_000))
+    small, large = (ours.replay_scanned(capacity)["rate"] for capacity in (10_000, 1_000_000))
     write_row(PAGE, "memory", "A replay round at capacity 1M, over one at 10k", [f"{small / large:.2f}", "3"])
 
 

@@ -1,6 +1,6 @@
-"""Trains each row of the results table in docs/agents.md over its seeds, and writes the row.
+"""Trains each row of docs/results.md over its seeds, and writes the row. An interrupted row goes on where it was.
 
-The seeds start at 10. Defaults and the settings below were chosen on other seeds.
+The seeds start at 10. Defaults, presets and the settings below were chosen on seeds from 100 up.
 """
 
 import argparse
@@ -12,8 +12,11 @@ import numpy as np
 from tables import write_row
 
 import bellmax as bx
+from bellmax.cli import seeds
+from bellmax.runtime.metrics import read_rows
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/agents.md"
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, RUNS = ROOT / "docs/results.md", ROOT / "runs/results"
 FIRST_SEED = 10
 
 
@@ -23,15 +26,15 @@ def cartpole_without_velocities() -> gymnasium.Env:
 
 
 class Row(NamedTuple):
-    agent: Any
-    env: Any
-    steps: int
+    arguments: dict[str, Any]
     seeds: int
-    required: float
-    num_envs: int | None = None
+    published: str = "-"
 
 
-NARROW = bx.Network(hidden=(64, 64))
+def on(env: Any, agent: Any, steps: int, **more: Any) -> dict[str, Any]:
+    return {"agent": agent, "env": env, "steps": steps, **more}
+
+
 RECURRENT_PPO = bx.PPO(network=bx.Network(memory="lstm"), epochs=10)
 RECURRENT_DQN = bx.DQN(
     network=bx.Network(hidden=(64, 64), memory="lstm", memory_size=32),
@@ -40,37 +43,45 @@ RECURRENT_DQN = bx.DQN(
     updates_per_step=0.1,
     normalize_observations=True,
 )
+MUJOCO = {
+    "HalfCheetah": "TF-Agents 4,239; CleanRL 1,443; RL Zoo 5,819",
+    "Hopper": "TF-Agents 2,530; CleanRL 2,383",
+    "Walker2d": "TF-Agents 2,971; CleanRL 2,288; RL Zoo 3,479",
+}
 ROWS = {
-    "ppo-cartpole": Row(bx.PPO(), "CartPole-v1", 100_000, 5, 475),
-    "dqn-cartpole": Row(bx.DQN(), "CartPole-v1", 100_000, 5, 450),
-    "c51-cartpole": Row(bx.C51(), "CartPole-v1", 200_000, 5, 450, num_envs=4),
-    "reinforce-cartpole": Row(bx.REINFORCE(), "CartPole-v1", 500_000, 5, 450),
-    "ppo-no-velocities": Row(RECURRENT_PPO, cartpole_without_velocities, 200_000, 3, 450),
-    "dqn-no-velocities": Row(RECURRENT_DQN, cartpole_without_velocities, 200_000, 3, 300, num_envs=4),
-    "sac-pendulum": Row(bx.SAC(network=NARROW), "Pendulum-v1", 20_000, 3, -200),
-    "td3-pendulum": Row(bx.TD3(network=NARROW), "Pendulum-v1", 20_000, 3, -200),
-    "ddpg-pendulum": Row(bx.DDPG(network=NARROW), "Pendulum-v1", 20_000, 3, -200),
+    "ppo-cartpole": Row(on("CartPole-v1", bx.PPO(), 100_000), 5, "RL Zoo 500"),
+    "dqn-cartpole": Row(on("CartPole-v1", bx.DQN(), 100_000), 5, "RL Zoo 500"),
+    "c51-cartpole": Row(on("CartPole-v1", bx.C51(), 200_000, num_envs=4), 5),
+    "reinforce-cartpole": Row(on("CartPole-v1", bx.REINFORCE(), 500_000), 5),
+    "ppo-no-velocities": Row(on(cartpole_without_velocities, RECURRENT_PPO, 200_000), 3, "RL Zoo 500"),
+    "dqn-no-velocities": Row(on(cartpole_without_velocities, RECURRENT_DQN, 200_000, num_envs=4), 3),
+    "sac-pendulum": Row(bx.preset("sac-Pendulum-v1"), 3, "RL Zoo -157"),
+    "td3-pendulum": Row(bx.preset("td3-Pendulum-v1"), 3, "RL Zoo -152"),
+    "ddpg-pendulum": Row(bx.preset("ddpg-Pendulum-v1"), 3),
+    **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
 }
 
 
-def score(row: Row, seed: int) -> float:
-    run = bx.train(row.agent, row.env, steps=row.steps, num_envs=row.num_envs, seed=seed, progress=False)
-    return float(bx.evaluate(run.policy, row.env, episodes=20, num_envs=20, seed=1000 + seed).returns.mean())
+def score_and_minutes(row: Row, seed: int, folder: Path) -> tuple[float, float]:
+    run = bx.train(**row.arguments, seed=seed, run_dir=folder, resume=True, progress=False)
+    score = bx.evaluate(run.policy, row.arguments["env"], episodes=20, num_envs=20, seed=1000 + seed).returns.mean()
+    steps, rates = np.array([(each["steps"], each["steps_per_second"]) for each in read_rows(folder)]).T
+    return float(score), float((np.diff(steps, prepend=0) / rates).sum() / 60)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
     for name in parser.parse_args().rows or ROWS:
-        row = ROWS[name]
-        scores = [score(row, FIRST_SEED + index) for index in range(row.seeds)]
-        cells = [
-            f"{row.steps:,}",
-            f"**{np.mean(scores):.0f}**",
-            f"{row.required}",
-            ", ".join(f"{s:.0f}" for s in scores),
-        ]
-        write_row(PAGE, "results", name, cells)
+        row, chosen = ROWS[name], range(FIRST_SEED, FIRST_SEED + ROWS[name].seeds)
+        scores, minutes = np.array(
+            [score_and_minutes(row, seed, seeds.folder_of(RUNS / name, seed)) for seed in chosen]
+        ).T
+        form = ".1f" if np.abs(scores).max() < 100 else ".0f"
+        mean, (low, high) = format(scores.mean(), form), seeds.interval(scores)
+        cells = [f"**{mean}**", f"{low:{form}} to {high:{form}}" if row.seeds > 1 else "-"]
+        cells += [", ".join(format(score, form) for score in scores), f"{minutes.mean():.1f}", row.published]
+        write_row(PAGE, "results", name, [f"{row.arguments['steps']:,}", *cells])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from loopback import FENCE, is_fenced
 from tables import write_row
 
 HERE = Path(__file__).resolve().parent
@@ -28,10 +29,10 @@ PACKAGES = {
         "cpprb",
         "gymnasium[mujoco]",
         "six",
+        "ml-dtypes!=0.7.0",
     ],
     "tf-agents": ["tf-agents[reverb]", "numpy<2"],
 }
-ONLY_LOOPBACK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 class Contender(NamedTuple):
@@ -95,7 +96,7 @@ def run_once(workload: str, contender: Contender, variant: str, seed: int, cache
     variables = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     if contender.script == "ours" and workload.startswith("solve-"):  # The cold run fills the cache for the warm one.
         variables |= {"JAX_COMPILATION_CACHE_DIR": f"{cache}/{seed}", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    fence = ONLY_LOOPBACK if contender.environment == "tf-agents" else []
+    fence = FENCE if contender.environment == "tf-agents" and not is_fenced() else []
     done = subprocess.run(
         [*fence, *command], env=variables | {"BENCH_STARTED": str(time.time())}, capture_output=True, text=True
     )
@@ -152,7 +153,11 @@ def write_setup(environments: set[str | None]) -> None:
         [f"{os.cpu_count()} cores of {(model or [platform.machine()])[0]}, {platform.system()}, no GPU"],
     )
     for environment in sorted(environments, key=str):
-        wanted = [re.split(r"[\[<]", name)[0] for name in PACKAGES.get(environment, ["gymnasium"]) if name != "six"]
+        wanted = [
+            re.split(r"[\[<]", name)[0]
+            for name in PACKAGES.get(environment, ["gymnasium"])
+            if name[:3] not in ("six", "ml-")
+        ]
         wanted += ["tensorflow", "dm-reverb"] if environment == "tf-agents" else ["jax"]
         script = "import sys, importlib.metadata as m; print(', '.join(f'{n} {m.version(n)}' for n in sys.argv[1:]))"
         versions = subprocess.check_output([python_of(environment), "-c", script, *wanted], text=True).strip()

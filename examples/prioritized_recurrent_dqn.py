@@ -45,8 +45,10 @@ class WindowEncoder(eqx.Module):
 
 network = bx.Network(hidden=(64,), memory="lstm", memory_size=32, encoders=dict.fromkeys(SENSORS, WindowEncoder))
 agent = bx.DQN(network=network, sequence_length=8, batch_size=128)
-run = bx.train(agent, Plant, steps=8_000, num_envs=7, workers=2, replay=bx.Replay(capacity=10_000, prioritized=True))
+replay = bx.Replay(capacity=10_000, prioritized=True)
 
-score = bx.evaluate(run.policy, Plant, episodes=100).returns.mean()
-print(f"right in {score:.0%} of episodes; without memory it would be half")
-assert score > 0.95
+if __name__ == "__main__":
+    run = bx.train(agent, Plant, steps=8_000, num_envs=7, workers=2, replay=replay)
+    score = bx.evaluate(run.policy, Plant, episodes=100).returns.mean()
+    print(f"right in {score:.0%} of episodes; without memory it would be half")
+    assert score > 0.95

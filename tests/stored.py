@@ -25,6 +25,7 @@ RUNS = {
     "c51": (bx.C51(**OFF, atoms=3), "bellmax.envs:CartPole"),
     "sac": (bx.SAC(**OFF), "Pendulum-v1"),
     "ddpg": (bx.DDPG(**OFF), "Pendulum-v1"),
+    "linucb": (bx.LinUCB(), "environments:Masked"),
 }
 
 

@@ -10,8 +10,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import bellmax as bx
 from bellmax.agents import OffPolicyAgent
+from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.catalog import AGENTS
 from bellmax.envs import RandomEnv
+from bellmax.settings import hints
 from bellmax.specs import EnvSpec
 
 ACTIONS = {
@@ -39,11 +41,11 @@ class Cell(NamedTuple):
 
     def make_agent(self):
         kind = AGENTS[self.agent]
-        options = (
-            {"episodes": 2} if kind is bx.REINFORCE else {"batch_size": 8, "sequence_length": 4, "rollout_steps": 8}
-        )
-        options |= {"warmup_steps": 20, "updates_per_step": 0.25} if self.replay else {}
-        return kind(network=bx.Network(hidden=(8,), memory_size=4, **MEMORIES[self.memory]), **options)
+        options = {"episodes": 2, "batch_size": 8, "sequence_length": 4, "rollout_steps": 8, "warmup_steps": 20}
+        options |= {"updates_per_step": 0.25}
+        hidden = () if issubclass(kind, LinearBandit) else (8,)
+        options = {name: value for name, value in options.items() if name in hints(kind)}
+        return kind(network=bx.Network(hidden=hidden, memory_size=4, **MEMORIES[self.memory]), **options)
 
     def make_replay(self):
         return self.replay and bx.Replay(capacity=64, prioritized=self.replay == "prioritized")
@@ -97,6 +99,8 @@ CELLS = [
     for agent, action, memory, masked, kind in itertools.product(AGENTS, ACTIONS, MEMORIES, (False, True), KINDS)
     for replay in replays(agent)
     if fits(agent, action) and (CHOICES[action] or not masked)
+    if memory == "none" or not issubclass(AGENTS[agent], LinearBandit)
+    if kind == "compiled" or not AGENTS[agent].offline
 ]
 
 
@@ -111,11 +115,12 @@ def pairwise_cover():
 
 
 def table():
-    rows = [["Agent", "Actions", "Masks", "Memory", "Replay", "Environments"], ["---"] * 6]
+    rows = [["Agent", "Actions", "Masks", "Memory", "Replay", "Learns from"], ["---"] * 6]
     for name, agent in AGENTS.items():
         columns = zip(*(cell for cell in CELLS if cell.agent == name), strict=True)
         _, actions, memories, masked, replay, kinds = (dict.fromkeys(column) for column in columns)
         listed = [", ".join(filter(None, values)) or "-" for values in (actions, memories, replay, kinds)]
+        listed[-1] = "a dataset" if agent.offline else listed[-1]
         rows.append([f"`{agent.__name__}`", listed[0], "yes" if True in masked else "-", *listed[1:]])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -160,7 +160,7 @@ def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
     for _ in range(50 // length):
         learner.learn(actor.run(learner.collect_policy, length=length))
     running = np.cumsum(0.9 ** np.arange(24))
-    assert learner._state.return_moments.magnitude == pytest.approx(np.sqrt(np.mean(running**2)), rel=1e-4)
+    assert learner._state.intake.return_moments.magnitude == pytest.approx(np.sqrt(np.mean(running**2)), rel=1e-4)
 
 
 def test_learning_after_every_step_equals_the_loop_by_hand():

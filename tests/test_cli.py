@@ -3,12 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import imageio.v2 as imageio
+import numpy as np
 import pytest
 from environments import Counter, Scripted
 
 import bellmax as bx
+from bellmax import presets
 from bellmax.agents.catalog import AGENTS
-from bellmax.cli import main
+from bellmax.cli import main, plot, seeds
 from bellmax.experiment import Experiment, read_table, write_table
 from bellmax.settings import hints
 
@@ -45,6 +48,70 @@ def plan_of(command, monkeypatch):
         return plans[0]
 
     return plan
+
+
+def test_a_matching_preset_is_named_and_flags_override_it(command, plan_of, monkeypatch):
+    assert plan_of("train sac Pendulum-v1 --preset none").agent == bx.SAC()
+    assert plan_of("train ppo Hopper-v5 --preset ppo-2017 --epochs 3").agent.batch_size == 64
+    plans = []
+    monkeypatch.setattr("bellmax.cli.train.run", lambda plan, resume: plans.append(plan))
+    assert "Using the preset sac-Pendulum-v1" in command("train sac Pendulum-v1 --steps 7 --network.memory gru")[2]
+    assert (plans[0].steps, plans[0].agent.network) == (7, bx.Network(hidden=(64, 64), memory="gru"))
+    assert "Using the preset dqn-ALE" in command("train dqn ALE/Pong-v5")[2]
+    assert "Did you mean 'ppo-2017'" in command("train ppo Hopper-v5 --preset ppo-2071")[2]
+
+
+@pytest.mark.parametrize("name", presets.names())
+def test_every_preset_loads_and_is_named_after_its_task(name):
+    table = presets.table(name)
+    assert "env" not in table or presets.matching(table["agent"], table["env"]["make"]) == name
+    assert bx.preset(name, env="Other-v0", gamma=0.5)["agent"].gamma == 0.5
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/tutorials/*")), ids=lambda p: p.stem)
+def test_a_tutorial_starts(path, command):
+    if "minitaur" in path.stem:
+        pytest.importorskip("pybullet")
+    assert command(f"train --config {path} --steps 1 --workers 0")[0] == 0
+
+
+def test_actors_and_wrappers_as_flags(plan_of):
+    plan = plan_of("train dqn Taxi-v4 --actors.epsilons ape-x --actors 2 --env.wrappers TimeLimit(5) ClipReward(0,1)")
+    assert plan.actors == bx.Actors(2, epsilons=(0.4, 0.4**8))
+    assert plan.env.wrappers == ("TimeLimit(5)", "ClipReward(0,1)")
+    write_table(Path("again.toml"), plan.to_table())
+    assert plan_of("train --config again.toml").to_table() == plan.to_table()
+
+
+def test_seeds_plot_and_record(command):
+    code, out, _ = command(f"train ppo CartPole-v1 {QUICK} --seeds 3 10 --run-dir both --workers 0")
+    result = json.loads(command("eval both --json")[1])
+    scores = [result["seeds"][name]["mean_return"] for name in ("seed-3", "seed-10")]
+    assert code == 0 and f"Mean over 2 seeds: {np.mean(scores):,.5g}" in out
+    assert result["interval"] == pytest.approx(sorted(scores))
+    assert "already has" in command(f"train ppo CartPole-v1 {QUICK} --seeds 3 10 --run-dir both --resume")[2]
+
+    assert command("plot both both/seed-3 --metrics return kl --out c.svg")[0] == 0
+    assert "both (2 seeds)" in Path("c.svg").read_text()
+    assert "Did you mean 'return'" in command("plot both --metrics retrun")[2]
+
+    assert command("record both/seed-3 --max-episode-steps 6 --out play.gif")[0] == 0
+    frames = imageio.mimread("play.gif")
+    assert len(frames) == 3 and frames[0].shape[:2] == (400, 600)
+    assert "cannot draw itself" in command("record both --env bellmax.envs:CartPole")[2]
+
+
+def test_curves_share_their_steps_and_the_interval_is_a_bootstrap():
+    for name, steps in (("a", range(10, 1001, 10)), ("b", range(7, 800, 7))):
+        Path(name).mkdir()
+        Path(name, "metrics.jsonl").write_text("".join(json.dumps({"steps": n, "x": 2 * n}) + "\n" for n in steps))
+    steps, values = plot.curves([Path("a"), Path("b")], "x")
+    assert (steps[0], steps[-1]) == (10, 798)
+    np.testing.assert_allclose(values[:, 1:-1], 2 * np.stack([steps, steps])[:, 1:-1])
+    scores = np.random.default_rng(0).normal(size=400)
+    assert seeds.interval(scores) == pytest.approx(
+        scores.mean() + np.array([-1.96, 1.96]) * scores.std() / 20, abs=5e-3
+    )
 
 
 def test_train_eval_resume_and_export(command):

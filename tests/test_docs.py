@@ -14,17 +14,22 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def here(paths):
+    """Without those that start Ray, which on_ray.py runs."""
+    return [path for path in paths if path.name not in ("scaling.md", "three_programs.py")]
+
+
 def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_example(script, capsys):
+@pytest.mark.parametrize("script", here(sorted((ROOT / "examples").glob("*.py"))), ids=lambda path: path.stem)
+def test_example(script, capsys, optimized):
     runpy.run_path(str(script), run_name="__main__")  # Each asserts what it has learned.
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", here(filter(python_of, PAGES)), ids=lambda path: path.stem)
 def test_page(page):
     Path("page.py").write_text(python_of(page))
     assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx

@@ -54,7 +54,7 @@ def test_values_from_replay_are_those_seen_when_acting(network):
         rollout = actor.run(learner.collect_policy, length=10)
         learner.learn(rollout)
         steps = rollout.steps
-        inputs, _ = learner._state.senses(steps.observation, steps.first, rollout.history)
+        inputs, _ = learner._state.intake.senses(steps.observation, steps.first, rollout.history)
         values = model(Inputs(inputs, steps.first, jax.tree.map(lambda x: x[0], rollout.carry)), None).scores
         seen |= dict(zip(steps.observation[..., 0].ravel().tolist(), np.asarray(values).reshape(-1, 3), strict=True))
     window, _, weights = learner._buffer.sample(50)

@@ -148,9 +148,8 @@ def test_uniform_draws_are_uniform():
 
 
 def test_a_sequence_mixes_its_largest_and_mean_error():
-    ring = bx.ReplayBuffer(bx.Replay(capacity=9), SPEC)._ring
     errors, valid = np.float32([[1], [-3], [100]]), np.array([[True], [True], [False]])
-    assert ring.priorities(errors, valid)[0] == pytest.approx(0.9 * 3 + 0.1 * 2)
+    assert bx.Replay()._priorities(errors, valid)[0] == pytest.approx(0.9 * 3 + 0.1 * 2)
 
 
 def test_two_actors_with_one_seed_are_never_joined():

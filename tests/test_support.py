@@ -1,5 +1,6 @@
 """Every combination of agent, action, memory, mask, replay and environment."""
 
+import dataclasses
 import functools
 import itertools
 from pathlib import Path
@@ -37,7 +38,8 @@ def test_every_cell_traces(cell):
     for kind in support.KINDS:
         envs.spec.require_same(envs_of(cell.action, cell.masked, kind).spec, "compiled", kind)
     length, context = window_of(agent) if cell.replay else (0, 0)
-    learning = Learning(agent, envs.spec, cell.replay and Ring(cell.make_replay(), 64, length + 1, context))
+    replay = cell.make_replay()
+    learning = Learning(agent, envs.spec, replay, replay and Ring(replay, 64, length + 1, context))
 
     def one_round():
         state = learning.init(key, Clock.at(0))
@@ -54,7 +56,12 @@ def test_every_cell_traces(cell):
 @pytest.mark.parametrize("cell", support.pairwise_cover(), ids=str)
 def test_a_pairwise_cover_trains(cell):
     with cell.make_envs() as envs:
-        run = bx.train(cell.make_agent(), envs, steps=150, replay=cell.make_replay(), progress=False)
+        agent, options = cell.make_agent(), {"replay": cell.make_replay()}
+        if agent.offline:
+            with bx.DatasetWriter("data", envs.spec) as writer:
+                writer(bx.Actor(envs).run(bx.Learner(agent, envs.spec, **options).collect_policy, length=12))
+            options = {"dataset": "data", "replay": dataclasses.replace(options["replay"], capacity=None)}
+        run = bx.train(agent, envs, steps=150, progress=False, **options)
         assert run.metrics["updates"] > 0 and np.isfinite(list(run.metrics.values())).all()
     run.policy.save("cell.policy")
     assert bx.load_policy("cell.policy").spec == envs.spec

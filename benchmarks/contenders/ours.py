@@ -1,7 +1,10 @@
 """Bellmax, through `train` and `make_envs` with checks, metrics and a run folder, as a user has it."""
 
+import contextlib
 import itertools
 import tempfile
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from common import (
@@ -72,35 +75,53 @@ def environments(name: str, num_envs: int = 16, workers: int | str = "auto") -> 
         return rate(lambda: envs.step(next(actions)), num_envs)
 
 
-def replay_rounds(scanned: bool, capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
-    """A round reads two rows for each item, since an item here is a transition and no observation is kept twice."""
+def replay_rows(length: int, position: int) -> tuple[Any, "bx.Rollout"]:
     import gymnasium
-    import jax
 
-    from bellmax import backend
     from bellmax.specs import EnvSpec
 
     observed = gymnasium.spaces.Box(0, 1, (REPLAY_FLOATS - 2,))
     spec = EnvSpec.of(observed, gymnasium.spaces.Box(0, 1, ()), "action_mask", False, ())
-    buffer = bx.ReplayBuffer(bx.Replay(capacity=capacity, prioritized=True), spec)
+    rollout = spec.blank_rollout(length, REPLAY_ADD)
+    rollout.steps.observation[:] = np.random.default_rng(0).random(rollout.steps.observation.shape)
+    rollout.steps.first[:] = False
+    rollout.stream, rollout.position = np.arange(REPLAY_ADD), np.full(REPLAY_ADD, position)
+    return spec, rollout
 
-    def rows(length: int, position: int) -> bx.Rollout:
-        rollout = spec.blank_rollout(length, REPLAY_ADD)
-        rollout.steps.observation[:], rollout.steps.first[:] = (
-            np.random.default_rng(0).random(rollout.steps.observation.shape),
-            False,
-        )
-        rollout.stream, rollout.position = np.arange(REPLAY_ADD), np.full(REPLAY_ADD, position)
-        return rollout
 
-    buffer.add(rows(capacity // REPLAY_ADD, 0))
-    rollout, ring = rows(1, capacity // REPLAY_ADD), buffer._ring
+def replay_by_calls(make: Callable[..., Any]) -> dict[str, float]:
+    """A round reads two rows for each item, since an item here is a transition and no observation is kept twice."""
+    spec, filling = replay_rows(REPLAY_CAPACITY // REPLAY_ADD, 0)
+    replay, (_, rollout) = (
+        make(bx.Replay(capacity=REPLAY_CAPACITY, prioritized=True), spec),
+        replay_rows(1, len(filling.valid)),
+    )
+    replay.add(filling)
 
-    def by_calls() -> None:
-        buffer.add(rollout)
+    def once() -> None:
+        replay.add(rollout)
         rollout.position = rollout.position + 1
-        windows, keys, _ = buffer.sample(REPLAY_SAMPLE)
-        buffer.update_priorities(keys, np.asarray(windows.steps.observation)[0].mean(-1))
+        windows, keys, _ = replay.sample(REPLAY_SAMPLE)
+        replay.update_priorities(keys, np.asarray(windows.steps.observation)[0].mean(-1))
+
+    once()  # A server compiles the last call of the first round during the second.
+    return rate(once)
+
+
+def replay_on_server() -> dict[str, float]:
+    with contextlib.ExitStack() as stack:
+        return replay_by_calls(lambda replay, spec: stack.enter_context(bx.ReplayServer("items", spec, replay=replay)))
+
+
+def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
+    import jax
+
+    from bellmax import backend
+
+    spec, filling = replay_rows(capacity // REPLAY_ADD, 0)
+    buffer = bx.ReplayBuffer(bx.Replay(capacity=capacity, prioritized=True), spec)
+    buffer.add(filling)
+    (_, rollout), ring = replay_rows(1, capacity // REPLAY_ADD), buffer._ring
 
     def one_round(index: int, carry: tuple) -> tuple:
         state, tail, data = carry
@@ -116,7 +137,7 @@ def replay_rounds(scanned: bool, capacity: int = REPLAY_CAPACITY) -> dict[str, f
         nonlocal carry
         carry = jax.block_until_ready(many_rounds(carry))
 
-    return rate(in_one_call, 500) if scanned else rate(by_calls)
+    return rate(in_one_call, 500)
 
 
 def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
@@ -127,7 +148,14 @@ def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
         return solve(env, int(seed))
     if workload.startswith("envs-"):
         return environments(env)
-    return replay_rounds(variant == "scanned") if workload == "replay" else training(workload, int(seed))
+    if workload == "replay":
+        ways = {
+            "scanned": replay_scanned,
+            "calls": lambda: replay_by_calls(bx.ReplayBuffer),
+            "server": replay_on_server,
+        }
+        return ways[variant]()
+    return training(workload, int(seed))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """TF-Agents and Reverb. A Reverb server binds every interface, so this runs only where loopback is all there is."""
 
+import json
 import os
-import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 from common import (
@@ -78,16 +81,23 @@ def training(work: Training) -> dict[str, float]:
     return watch.result()
 
 
-def reverb_rounds() -> dict[str, float]:
-    if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
+def reverb_server() -> object:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from loopback import is_fenced
+
+    if not is_fenced():
         raise SystemExit("Reverb runs only in a network namespace that has nothing but loopback.")
     import reverb
 
     selectors, limiter = reverb.selectors, reverb.rate_limiters.MinSize(1)
-    server = reverb.Server(
-        [reverb.Table("items", selectors.Prioritized(0.6), selectors.Fifo(), REPLAY_CAPACITY, limiter)]
-    )
-    client, item = reverb.Client(f"127.0.0.1:{server.port}"), np.ones(REPLAY_FLOATS, np.float32)
+    table = reverb.Table("items", selectors.Prioritized(0.6), selectors.Fifo(), REPLAY_CAPACITY, limiter)
+    return reverb.Server([table])
+
+
+def reverb_rounds(port: int) -> dict[str, float]:
+    import reverb
+
+    client, item = reverb.Client(f"127.0.0.1:{port}"), np.ones(REPLAY_FLOATS, np.float32)
 
     def once() -> None:
         for _ in range(REPLAY_ADD):
@@ -98,21 +108,23 @@ def reverb_rounds() -> dict[str, float]:
         client.mutate_priorities("items", {int(sample.info.key): float(sample.data[0].mean()) for sample in drawn})
 
     with client.trajectory_writer(1) as writer:
-        result = rate(once)
-    server.stop()
-    return result
-
-
-def _is_up(interface: str) -> bool:
-    import fcntl
-
-    with socket.socket() as probe:
-        return bool(fcntl.ioctl(probe, 0x8913, interface.encode().ljust(40, b"\0"))[16] & 1)  # SIOCGIFFLAGS
+        return rate(once)
 
 
 def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    return reverb_rounds() if workload == "replay" else training(TRAINING[workload])
+    if workload == "reverb-client":
+        return reverb_rounds(int(variant))
+    if workload != "replay":
+        return training(TRAINING[workload])
+    server = reverb_server()
+    try:
+        if variant != "server":
+            return reverb_rounds(server.port)
+        output = subprocess.check_output([sys.executable, __file__, "reverb-client", str(server.port), seed])
+        return json.loads(output.splitlines()[-1])
+    finally:
+        server.stop()
 
 
 serve(measure)

@@ -6,19 +6,27 @@ from typing import TYPE_CHECKING
 from bellmax.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from bellmax.agents.bandits import LinearThompson, LinUCB
+    from bellmax.agents.bc import BC
     from bellmax.agents.c51 import C51
+    from bellmax.agents.cql import CQL
     from bellmax.agents.dqn import DQN
     from bellmax.agents.ppo import PPO
     from bellmax.agents.reinforce import REINFORCE
     from bellmax.agents.sac import SAC
     from bellmax.agents.td3 import DDPG, TD3
+    from bellmax.distributed.client import ReplayClient
+    from bellmax.distributed.config import Actors
+    from bellmax.distributed.server import ReplayServer
     from bellmax.envs.make import make_envs
     from bellmax.envs.protocol import CompiledEnv
     from bellmax.envs.source import Env
     from bellmax.errors import BellmaxError, BellmaxWarning
     from bellmax.experience import Rollout, TimeStep
     from bellmax.networks.config import Network
+    from bellmax.offline.writer import DatasetWriter
     from bellmax.policies.policy import Policy, load_policy
+    from bellmax.presets import preset
     from bellmax.replay.buffer import ReplayBuffer
     from bellmax.replay.config import Replay
     from bellmax.runtime.actor import Actor
@@ -31,28 +39,37 @@ if TYPE_CHECKING:
     from bellmax.training import train
 
 __all__ = [
-    "C51", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
-    "Actor", "BellmaxError", "BellmaxWarning", "CompiledEnv", "Env", "Evaluate", "Every", "Export", "Learner",
-    "Network", "Policy", "Replay", "ReplayBuffer", "Rollout", "Run", "Schedule", "TimeStep",
-    "evaluate", "load_policy", "make_envs", "restore_checkpoint", "save_checkpoint", "train",
+    "BC", "C51", "CQL", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
+    "Actor", "Actors", "BellmaxError", "BellmaxWarning", "CompiledEnv", "DatasetWriter", "Env", "Evaluate", "Every",
+    "Export", "Learner", "LinUCB", "LinearThompson", "Network", "Policy", "Replay", "ReplayBuffer", "ReplayClient",
+    "ReplayServer", "Rollout", "Run", "Schedule", "TimeStep",
+    "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train",
 ]  # fmt: skip
 
 __getattr__ = lazy_names(
     __name__,
     {
+        "agents.bandits": "LinearThompson LinUCB",
+        "agents.bc": "BC",
         "agents.c51": "C51",
+        "agents.cql": "CQL",
         "agents.dqn": "DQN",
         "agents.ppo": "PPO",
         "agents.reinforce": "REINFORCE",
         "agents.sac": "SAC",
         "agents.td3": "DDPG TD3",
+        "distributed.client": "ReplayClient",
+        "distributed.config": "Actors",
+        "distributed.server": "ReplayServer",
         "envs.make": "make_envs",
         "envs.protocol": "CompiledEnv",
         "envs.source": "Env",
         "errors": "BellmaxError BellmaxWarning",
         "experience": "Rollout TimeStep",
         "networks.config": "Network",
+        "offline.writer": "DatasetWriter",
         "policies.policy": "Policy load_policy",
+        "presets": "preset",
         "replay.buffer": "ReplayBuffer",
         "replay.config": "Replay",
         "runtime.actor": "Actor",

@@ -24,6 +24,10 @@ class NewerFileError(FileError):
     """A file is whole, but only a later release can read it."""
 
 
+class WaitError(BellmaxError, TimeoutError):
+    """A replay server did not become ready in time."""
+
+
 class BellmaxWarning(UserWarning):
     """Something went wrong and the work goes on."""
 

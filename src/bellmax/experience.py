@@ -118,6 +118,10 @@ def stack(steps: Sequence[TimeStep]) -> TimeStep:
     return TimeStep(*(stacked([getattr(step, name) for step in steps]) for name in TimeStep.__slots__))
 
 
+def concatenated(trees: Sequence[Tree], axis: int = 0) -> Tree:
+    return map_arrays(lambda *parts: np.concatenate(parts, axis), *trees)
+
+
 def join(rollouts: Sequence[Rollout]) -> Rollout:
     """One actor's consecutive rollouts as one."""
 
@@ -129,6 +133,34 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
 
     overlaps = {"steps": 1, "carry": 1, "action": 0, "sample": 0, "log_prob": 0}
     return dataclasses.replace(rollouts[0], **{name: joined(name, overlap) for name, overlap in overlaps.items()})
+
+
+def to_data(rollout: Rollout) -> dict[str, Any]:
+    """A rollout as a file can hold it."""
+    steps = {name: getattr(rollout.steps, name) for name in TimeStep.__slots__}
+    return {name: getattr(rollout, name) for name in Rollout.__slots__} | {"steps": steps}
+
+
+def from_data(data: dict[str, Any]) -> Rollout:
+    def with_tuples(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: with_tuples(part) for key, part in node.items()}
+        return tuple(map(with_tuples, node)) if isinstance(node, list) else node
+
+    data = with_tuples(data)
+    return Rollout(**data | {"steps": TimeStep(**data["steps"]), "sample": data["sample"] and Sample(*data["sample"])})
+
+
+def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    """Several actors' rollouts as one batch. Shorter ones are padded."""
+    longest = max(len(rollout.valid) for rollout in rollouts)
+    rollouts = [rollout if len(rollout.valid) == longest else padded(rollout, longest) for rollout in rollouts]
+
+    def joined(name: str) -> Any:
+        axis = 0 if name in ("history", "stream", "position") else 1
+        return concatenated([getattr(each, name) for each in rollouts], axis)
+
+    return Rollout(*map(joined, Rollout.__slots__))
 
 
 def padded(rollout: Rollout, length: int) -> Rollout:

@@ -13,12 +13,15 @@ import tomli_w
 from bellmax import files
 from bellmax.agents import catalog
 from bellmax.agents.base import Agent
+from bellmax.distributed.config import Actors
+from bellmax.envs import names
 from bellmax.envs.make import Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, FileError, NewerFileError
 from bellmax.replay.config import Replay
 from bellmax.runtime.triggers import Evaluate, Export
 from bellmax.settings import Count, Natural, Settings, check_names, differences, from_table, hints, to_table
+from bellmax.sharding import DeviceCount
 
 VERSION = 1
 MAX_BYTES = 2**20
@@ -34,6 +37,14 @@ FREE_TO_CHANGE = (
     "start_from",
     "env.timeout",
     "env.restarts",
+    "devices",
+    "replay.host",
+    "actors.count",
+    "actors.address",
+    "actors.cpus",
+    "actors.lead",
+    "actors.epsilons",
+    "actors.restarts",
 )
 """What a resumed run may set anew."""
 
@@ -42,7 +53,9 @@ class Experiment(Settings):
     """In a file and on the command line, the agent's settings stand beside these, and `agent` is its name."""
 
     agent: Agent
-    env: Env
+    env: Env | None = None
+    dataset: str | None = None
+    """A Minari dataset's folder or id, to learn from in place of acting. A step is then one update."""
     steps: Count = 100_000
     """Real transitions over all environments."""
     num_envs: Count | None = None
@@ -51,7 +64,10 @@ class Experiment(Settings):
     """Processes that step the environments; 0 is this one. It never changes the result."""
     seed: Natural = 0
     """Fixes the weights, the environments and all that is drawn."""
+    devices: DeviceCount = 1
+    """How many local devices share each batch, or "all"."""
     replay: Replay | None = None
+    actors: Actors | None = None
     run_dir: Path | None = None
     """None is a new folder under runs/."""
     start_from: Path | None = None
@@ -67,7 +83,7 @@ class Experiment(Settings):
     def from_table(cls, table: Mapping[str, Any]) -> "Experiment":
         table = {key: value for key, value in table.items() if key != "version"}
         for name, example in (("agent", "ppo"), ("env", "CartPole-v1")):
-            if name not in table:
+            if name not in table and not (name == "env" and "dataset" in table):
                 check_names(
                     table, {key: None for known in (cls, *catalog.AGENTS.values()) for key in hints(known)}, "A run"
                 )
@@ -75,21 +91,41 @@ class Experiment(Settings):
         kind = catalog.named(table.pop("agent"))
         check_names(table, hints(cls) | hints(kind), f"A run of {kind.__name__}")
         agent = kind(**{key: table.pop(key) for key in hints(kind) if key in table})
-        env = table.pop("env")
-        experiment: Experiment = from_table(cls, {"agent": agent, "env": env_table(env), **table})
+        experiment: Experiment = from_table(cls, {"agent": agent, **spelt_out(table)})
         return experiment
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `train`."""
+        options = {name: getattr(self, name) for name in hints(Experiment)}
+        triggers = [trigger for name in ("evaluate", "export") if (trigger := options.pop(name))]
+        return options | {"triggers": triggers}
 
     def to_table(self) -> dict[str, Any]:
         table = to_table(dataclasses.replace(self, run_dir=None))
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
-        agent, table["env"]["make"] = table.pop("agent"), self.env.name
+        agent = table.pop("agent")
+        if self.env:
+            table["env"] |= {"make": self.env.name, "wrappers": list(map(names.name_of, self.env.wrappers))}
         if shared := sorted(agent.keys() & {*hints(Experiment), "version"}):
             raise BellmaxError(f"The agent's setting {shared[0]!r} has the name of one of the run's. Rename it.")
         return {"version": VERSION, "agent": type(self.agent).__name__.lower(), **table, **agent}
 
 
-def env_table(env: Any) -> Any:
-    return env if isinstance(env, Mapping) else {"make": env}
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
+    """`env = "CartPole-v1"` and `actors = 4` as the tables that they stand for."""
+    short = {name: key for name, key in (("env", "make"), ("actors", "count")) if table.get(name, "none") != "none"}
+    return {
+        name: {short[name]: value} if name in short and not isinstance(value, Mapping) else value
+        for name, value in table.items()
+    }
 
 
 def write_table(path: Path, table: Mapping[str, Any]) -> None:

@@ -36,7 +36,9 @@ NONE, TUPLE, ITEMS = "<none>", "<tuple>", "<items>"
 class Settings:
     """Subclasses are frozen, keyword-only dataclasses that convert and check every field."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, without: tuple[str, ...] = ()) -> None:
+        """`without` names inherited settings that have no meaning here. They become constants."""
+        cls.__annotations__.update(dict.fromkeys(without, typing.ClassVar))
         dataclasses.dataclass(cls, frozen=True, kw_only=True)
 
     def __new__(cls, *_: Any, **given: Any) -> Self:

@@ -177,6 +177,20 @@ def from_gymnasium(space: Any, name: str) -> Space:
     return leaf
 
 
+def to_gymnasium(space: Space) -> spaces.Space:
+    if isinstance(space, NestSpec):
+        parts = map(to_gymnasium, space.parts)
+        return (
+            spaces.Dict(list(zip(map(str, space.keys), parts, strict=True))) if space.is_dict else spaces.Tuple(parts)
+        )
+    low, high = space.bounds
+    if not space.categorical:
+        return spaces.Box(low, high, space.shape, space.dtype.type)
+    if not space.shape:
+        return spaces.Discrete(int(high) - int(low) + 1, start=int(low))
+    return spaces.MultiDiscrete(high - low + 1, space.dtype.type, start=low)
+
+
 def _compact(bound: np.ndarray) -> tuple[float, ...]:
     flat = bound.ravel()
     return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist()) or (0,)

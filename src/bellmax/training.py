@@ -2,26 +2,32 @@
 
 import contextlib
 import dataclasses
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from bellmax.agents.base import Agent
+from bellmax.distributed.config import Actors
+from bellmax.distributed.drivers import remote_driver
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
 from bellmax.envs.source import Env
+from bellmax.envs.vector import VectorEnvs
 from bellmax.errors import BellmaxError
 from bellmax.experiment import Experiment, require_unchanged, write_table
 from bellmax.files import PathLike
+from bellmax.offline.dataset import Dataset
+from bellmax.offline.driver import OfflineDriver, replay_holding
 from bellmax.policies.policy import Policy, load_policy
 from bellmax.replay.config import Replay
 from bellmax.runtime.actor import Actor
 from bellmax.runtime.display import Display
+from bellmax.runtime.drivers import Driver
 from bellmax.runtime.folder import RunFolder
 from bellmax.runtime.fused import driver_for
 from bellmax.runtime.learner import Learner, replay_for
 from bellmax.runtime.loop import Loop
-from bellmax.runtime.metrics import Meter
 from bellmax.runtime.run import Run
 from bellmax.runtime.signals import Signals
 from bellmax.runtime.triggers import Evaluate, Export, Trigger
@@ -30,13 +36,16 @@ from bellmax.settings import CODE, checked
 
 def train(
     agent: Agent,
-    env: Any,
+    env: Any = None,
     *,
     steps: int,
     num_envs: int | None = None,
     workers: int | Literal["auto"] = 0,
     seed: int = 0,
     replay: Replay | None = None,
+    actors: int | Actors | None = None,
+    devices: int | Literal["all"] = 1,
+    dataset: Any = None,
     run_dir: PathLike | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
@@ -49,12 +58,15 @@ def train(
 
     Args:
         agent: Such as `PPO()` or `DQN()`.
-        env: Anything that `make_envs` takes, or its result.
+        env: Anything that `make_envs` takes, or its result. With a dataset it only serves to evaluate.
         steps: Real transitions over all environments. The run ends with the round that reaches them.
-        num_envs: By default 8 for an on-policy agent, and 1 for an off-policy one.
+        num_envs: For each actor. By default 8 for an on-policy agent, and 1 for an off-policy one.
         workers: As for `make_envs`. It never changes the result.
         seed: Fixes the weights, the environments and all that is drawn.
         replay: For an off-policy agent. The default is `Replay()`.
+        actors: How many actors collect on Ray, or an `Actors`. Without them this process collects.
+        devices: How many local devices share each batch, or "all".
+        dataset: A Minari dataset, its folder or its id, to learn from in place of acting. A step is then one update.
         run_dir: Where the configuration, metrics, checkpoints and policy go. Without it nothing is written.
         checkpoint_every: Steps between checkpoints. The default is about once a minute.
         resume: Continues the run in `run_dir`, or starts one. `steps` stays the total.
@@ -69,7 +81,10 @@ def train(
         raise BellmaxError(f"{'resume' if resume else 'checkpoint_every'} needs a run_dir.")
     plan = Experiment(
         agent=checked(agent, Agent, "agent").resolved(),
-        env=env.source if isinstance(env, Envs) else Env.of(env),
+        env=env.source if isinstance(env, Envs) else None if env is None else Env.of(env),
+        dataset=os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None if dataset is None else CODE,
+        devices=devices,
+        actors=actors if isinstance(actors, Actors) else Actors(actors) if actors else None,
         steps=steps,
         num_envs=num_envs,
         workers=workers,
@@ -82,10 +97,10 @@ def train(
         evaluate=next((trigger for trigger in triggers if isinstance(trigger, Evaluate)), None),
         export=next((trigger for trigger in triggers if isinstance(trigger, Export)), None),
     )
+    _require_one_source(plan, env)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(plan.run_dir, resume)) if plan.run_dir else None
-        envs = stack.enter_context(opened(env, plan.num_envs, plan.workers, agent.default_num_envs))
-        plan = dataclasses.replace(plan, num_envs=envs.num_envs)
+        envs, plan = stack.enter_context(_environments(plan, env))
         table = plan.to_table() if folder else {}
         if isinstance(start_from, Policy):
             table["start_from"] = CODE
@@ -94,9 +109,8 @@ def train(
         if start_from is not None and not isinstance(start_from, Policy):
             start_from = None if folder and folder.has_checkpoint else load_policy(start_from, network=agent.network)
 
-        learner = Learner(agent, envs.spec, replay=plan.replay, seed=plan.seed, steps=plan.steps, start_from=start_from)
-        driver = driver_for(Actor(envs, seed=plan.seed), learner)
-        run = Run(learner, envs, Meter(envs.num_envs), folder)
+        driver = stack.enter_context(_driver(plan, envs, dataset, start_from))
+        run = Run(driver.learner, envs, folder)
         actions = [(trigger.every, stack.enter_context(trigger._open(run))) for trigger in triggers]
         loop = Loop(run, driver, actions, plan.steps, plan.log_every, plan.checkpoint_every)
         if folder:
@@ -110,10 +124,59 @@ def train(
     return run
 
 
-def _title(plan: Experiment, envs: Envs, steps: int) -> str:
-    name = "" if plan.env.name == CODE else f" on {plan.env.name}"
-    parts = [f"{envs.num_envs} environment{'s' * (envs.num_envs > 1)}"]
-    parts += [f"{envs.workers} worker{'s' * (envs.workers > 1)}"] if envs.workers else []
+def _require_one_source(plan: Experiment, env: Any) -> None:
+    if plan.dataset is None and plan.agent.offline:
+        raise BellmaxError(f"{type(plan.agent).__name__} learns from logged data. Give it a dataset.")
+    if plan.dataset is None and plan.env is None:
+        raise BellmaxError("train needs an environment, or a dataset.")
+    if plan.actors and plan.dataset:
+        raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
+    if plan.actors and plan.env and (isinstance(env, Envs) or not plan.env.is_factory):
+        raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
+
+
+@contextlib.contextmanager
+def _environments(plan: Experiment, env: Any) -> Iterator[tuple[Envs | None, Experiment]]:
+    """The batch to act in, and the plan with its size. Where this process does not act, one serves for the spec."""
+    if env is None:
+        yield None, plan
+    elif plan.dataset or plan.actors:
+        with opened(env, None, 0, default_count=1) as envs:
+            usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
+            yield envs, dataclasses.replace(plan, num_envs=plan.num_envs or usual)
+    else:
+        with opened(env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
+            yield envs, dataclasses.replace(plan, num_envs=envs.num_envs)
+
+
+@contextlib.contextmanager
+def _driver(plan: Experiment, envs: Envs | None, dataset: Any, start_from: Policy | None) -> Iterator[Driver]:
+    options: dict[str, Any] = {"seed": plan.seed, "steps": plan.steps, "devices": plan.devices}
+    options["start_from"] = start_from
+    if dataset is not None:
+        data = Dataset(dataset, envs.spec if envs else None, plan.env.mask_key if plan.env else "action_mask")
+        replay = replay_holding(data, plan.agent, plan.replay)
+        yield OfflineDriver(data, Learner(plan.agent, data.spec, replay=replay, **options))
+        return
+    assert envs is not None and plan.num_envs is not None
+    learner = Learner(plan.agent, envs.spec, replay=plan.replay, **options)
+    if plan.actors:
+        workers = 0 if plan.workers == "auto" else plan.workers  # The actors are the parallelism.
+        with remote_driver(plan.actors, envs.source, plan.num_envs, workers, plan.seed, learner) as driver:
+            yield driver
+    else:
+        yield driver_for(Actor(envs, seed=plan.seed), learner)
+
+
+def _title(plan: Experiment, envs: Envs | None, steps: int) -> str:
+    name = plan.dataset or (plan.env.name if plan.env else CODE)
+    actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
+    parts = ["logged data" if plan.dataset else actors + _counted(plan.num_envs, "environment")]
+    parts += [_counted(envs.workers, "worker")] if envs and envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
-    return f"{type(plan.agent).__name__}{name}: {', '.join(parts)}"
+    return f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"
+
+
+def _counted(count: int | None, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -17,12 +17,14 @@ from bellmax.networks.trunk import Trunk
 from bellmax.policies.behaviour import Exploration
 from bellmax.policies.models import Model
 from bellmax.schedules import Clock, Schedule
-from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share
+from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share, to_table
 from bellmax.specs import EnvSpec
 
 Metrics = dict[str, Float[Array, ""]]
 Weights = TypeVar("Weights")
 
+ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
+"""Those of an off-policy agent that have no meaning for a dataset."""
 OPTIMIZERS = {
     "adam": lambda rate: optax.adam(rate, eps=1e-5),
     "adamw": lambda rate: optax.adamw(rate, eps=1e-5),
@@ -51,11 +53,15 @@ class Agent(Settings, abc.ABC):
     """Scales float observations by their running mean and deviation, which become part of the policy."""
     normalize_rewards: bool = False
     """Divides rewards by the running size of the discounted return."""
+    reward_clip: Positive | None = None
+    """Clips rewards to this size for learning."""
     reward_scale: Positive = 1.0
     """Multiplies rewards for learning. Reported returns are the environment's own."""
 
     default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
     default_num_envs: ClassVar[int] = 1
+    offline: ClassVar[bool] = False
+    """Whether it has a meaning only for experience that another policy collected."""
 
     @abc.abstractmethod
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Any:
@@ -83,6 +89,9 @@ class Agent(Settings, abc.ABC):
             name: value for name, value in defaults.items() if getattr(self.network, name) is None
         }
         return dataclasses.replace(self, network=dataclasses.replace(self.network, **missing))
+
+    def _description(self) -> dict[str, Any]:
+        return {"agent": type(self).__name__, **to_table(self)}
 
     def trainable(self, model: Weights) -> Trainable[Weights]:
         return Trainable(model, self._optimizer(0.0).init(eqx.filter(model, eqx.is_inexact_array)))
@@ -136,6 +145,8 @@ class OnPolicyAgent(Agent):
 
     default_network = Network(hidden=(64, 64), activation="tanh")
     default_num_envs = 8
+    needs_own_rollouts: ClassVar[bool] = True
+    """Whether it needs what its policy drew and how likely that was, rather than just the action."""
 
     @property
     @abc.abstractmethod

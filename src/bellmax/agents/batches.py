@@ -22,10 +22,10 @@ class BatchShape(NamedTuple):
     burn_in: int
 
 
-def transitions_of(rollout: Rollout, gamma: float, reward_scale: Any) -> Transitions:
+def transitions_of(rollout: Rollout, gamma: float, scale: Any, limit: float | None = None) -> Transitions:
     arrival = rollout.steps[1:]
-    reward = jnp.where(rollout.valid, arrival.reward * reward_scale, 0)
-    return Transitions(reward, gamma * ~arrival.terminated, rollout.valid)
+    reward = arrival.reward if limit is None else jnp.clip(arrival.reward, -limit, limit)
+    return Transitions(jnp.where(rollout.valid, reward * scale, 0), gamma * ~arrival.terminated, rollout.valid)
 
 
 def _blank_invalid(valid: Array, tree: Any) -> Any:
@@ -101,7 +101,8 @@ class Trajectories(eqx.Module):
     def of(cls, rollout: Rollout, spec: EnvSpec, senses: Senses, transitions: Transitions) -> "Trajectories":
         steps = rollout.steps
         observation, _ = senses(_seen(rollout), steps.first, rollout.history)
-        sample, log_prob = _blank_invalid(rollout.valid, (rollout.sample, rollout.log_prob))
+        drawn = rollout.sample or spec.layout.encode(rollout.action, rollout.valid.shape, jnp)
+        sample, log_prob = _blank_invalid(rollout.valid, (drawn, rollout.log_prob))
         mask = backend.rows(steps.mask, slice(-1))
         return cls(spec, observation, steps.first, rollout.carry, mask, sample, log_prob, transitions, steps.last[1:])
 

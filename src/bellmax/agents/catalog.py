@@ -1,7 +1,10 @@
 """The agents by name, and which of them fit an environment."""
 
+from bellmax.agents.bandits import LinearBandit, LinearThompson, LinUCB
 from bellmax.agents.base import Agent
+from bellmax.agents.bc import BC
 from bellmax.agents.c51 import C51
+from bellmax.agents.cql import CQL
 from bellmax.agents.dqn import DQN
 from bellmax.agents.ppo import PPO
 from bellmax.agents.reinforce import REINFORCE
@@ -10,7 +13,10 @@ from bellmax.agents.td3 import DDPG, TD3
 from bellmax.errors import BellmaxError, suggest
 from bellmax.specs import EnvSpec
 
-AGENTS: dict[str, type[Agent]] = {agent.__name__.lower(): agent for agent in (PPO, REINFORCE, DQN, C51, SAC, TD3, DDPG)}
+AGENTS: dict[str, type[Agent]] = {
+    agent.__name__.lower(): agent
+    for agent in (PPO, REINFORCE, DQN, C51, SAC, TD3, DDPG, BC, CQL, LinUCB, LinearThompson)
+}
 
 
 def named(name: object) -> type[Agent]:
@@ -19,13 +25,18 @@ def named(name: object) -> type[Agent]:
     return AGENTS[str(name).lower()]
 
 
-def fitting(spec: EnvSpec) -> list[str]:
-    return [agent.__name__ for agent in AGENTS.values() if agent().objection(spec) is None]
+def fitting(spec: EnvSpec) -> str:
+    """The agents that fit, in words."""
+    agents = [agent for agent in AGENTS.values() if agent().objection(spec) is None]
+    groups: dict[str, list[str]] = {"": [], "with a dataset ": [], "as a bandit ": []}
+    for agent in agents:
+        use = "with a dataset " if agent.offline else "as a bandit " if issubclass(agent, LinearBandit) else ""
+        groups[use].append(agent.__name__)
+    return "; ".join(use + ", ".join(names) for use, names in groups.items() if names)
 
 
 def require_fit(agent: Agent, spec: EnvSpec) -> None:
     if objection := agent.objection(spec):
         raise BellmaxError(
-            f"{type(agent).__name__} does not fit this environment. {objection}. "
-            f"Agents that fit: {', '.join(fitting(spec))}."
+            f"{type(agent).__name__} does not fit this environment. {objection}. Agents that fit: {fitting(spec)}."
         )

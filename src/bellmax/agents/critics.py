@@ -3,16 +3,17 @@
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax import backend
 from bellmax.agents.batches import Batch
-from bellmax.distributions import Categorical, by_choice, pick
+from bellmax.distributions import Categorical, by_choice, masked_scores, pick
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.trunk import Inputs, Trunk
-from bellmax.policies.models import Features
+from bellmax.policies.models import Features, Legal
 from bellmax.specs import EnvSpec
 
 
@@ -51,8 +52,7 @@ class ActionCritic(eqx.Module):
         choices: Int[Array, "... D"] | Categorical | None = None,
     ) -> Float[Array, "count ..."]:
         """Each head's value of the action; given a distribution of choices, its expected value."""
-        inputs = jnp.concatenate([features, amounts], -1)
-        outputs = jnp.stack([head(inputs) for head in self.heads])
+        outputs = self._outputs(features, amounts)
         if choices is None or not self.sizes:
             return outputs[..., 0]
         table = by_choice(outputs[..., 1:], self.sizes)
@@ -60,18 +60,27 @@ class ActionCritic(eqx.Module):
             choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
         )
 
+    def soft_maximum(self, features: Features, amounts: Float[Array, "... C"], legal: Legal) -> Array:
+        """Each head's logarithm of the sum of exp Q over all legal choices."""
+        outputs = self._outputs(features, amounts)
+        return outputs[..., 0] + jax.nn.logsumexp(masked_scores(outputs[..., 1:], legal, self.sizes), -1).sum(-1)
+
+    def _outputs(self, features: Features, amounts: Float[Array, "... C"]) -> Float[Array, "count ... 1+choices"]:
+        inputs = jnp.concatenate([features, amounts], -1)
+        return jnp.stack([head(inputs) for head in self.heads])
+
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "Judgement"]:
         """Each head's squared error against reward + discount * `later`."""
         features = self.trunk(batch.inputs)
-        errors = self(features, batch.action.continuous, batch.action.discrete) - (
-            batch.reward + batch.discount * later
-        )
+        values = self(features, batch.action.continuous, batch.action.discrete)
+        errors = values - (batch.reward + batch.discount * later)
         loss = batch.mean((errors**2).mean(0))
-        return loss, Judgement(loss, jnp.abs(errors).mean(0), features)
+        return loss, Judgement(loss, jnp.abs(errors).mean(0), values, features)
 
 
 class Judgement(NamedTuple):
     loss: Float[Array, ""]
     errors: Float[Array, "L N"]
+    values: Float[Array, "count L N"]
     features: Features
     """Of the batch's states, so that scoring the actor's actions needs no second unroll."""

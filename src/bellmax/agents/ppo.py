@@ -16,6 +16,7 @@ from bellmax.policies.models import StochasticModel
 from bellmax.returns import masked_mean
 from bellmax.schedules import Clock, Schedule
 from bellmax.settings import Count, NonNegative, Positive, Share
+from bellmax.sharding import spread
 from bellmax.specs import EnvSpec
 
 
@@ -97,7 +98,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
         order = self._shuffle(sequences[1].value.shape[1], key)
 
         def learn(networks: Trainable[Networks], index: Int[Array, " N"]) -> tuple[Trainable[Networks], Metrics]:
-            batch, estimates = backend.rows(sequences, (slice(None), index))
+            batch, estimates = spread(backend.rows(sequences, (slice(None), index)), axis=1)
             valid = batch.transitions.valid & (index >= 0)
             return self.descend(networks, lambda new: self.loss(new, state, batch, estimates, valid, clock), clock)
 

@@ -1,7 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018), with discrete choices summed exactly (Christodoulou 2019)."""
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bellmax import backend
 from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic
+from bellmax.agents.critics import ActionCritic, Judgement
 from bellmax.distributions import ILLEGAL, ActionDistribution
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
@@ -46,6 +46,7 @@ class SAC(OffPolicyAgent):
 
     default_network = Network(hidden=(256, 256), activation="relu")
     default_batch_sizes = (256, 512)
+    entropy_in_targets: ClassVar[bool] = True
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = backend.split(key)
@@ -60,22 +61,30 @@ class SAC(OffPolicyAgent):
     def critic_trunks(self, state: State) -> tuple[Trunk, ...]:
         return (state.critic.model.trunk,)
 
+    def critic_loss(
+        self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
+    ) -> tuple[Array, Judgement]:
+        return critic.loss(batch, later)
+
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
-        keys, temperatures = backend.split(key), jnp.exp(state.log_temperatures.model)
+        keys, temperatures = backend.split(key, 3), jnp.exp(state.log_temperatures.model)
         layout = state.actor.model.spec.layout
 
         def soft_value(
-            critic: ActionCritic, features: Features, policy: ActionDistribution, key: Array
+            critic: ActionCritic, features: Features, policy: ActionDistribution, key: Array, soft: bool = True
         ) -> tuple[Array, Array]:
             latent = policy.continuous.sample(key)
             surprise = -policy.continuous.log_prob(latent) - np.log(layout.scaling[1]).sum()
             entropies = jnp.stack([policy.discrete.entropy(), surprise], -1)
             value = critic(features, policy.continuous.squash(latent), policy.discrete).min(0)
-            return value + (entropies * temperatures).sum(-1), entropies
+            return value + (entropies * temperatures).sum(-1) if soft else value, entropies
 
         next_policy = state.actor.model(batch.next_inputs, batch.next_legal)
-        later, _ = soft_value(state.target, state.target.trunk(batch.next_inputs), next_policy, keys[0])
-        critic, judged = self.descend(state.critic, lambda critic: critic.loss(batch, later), clock)
+        next_features = state.target.trunk(batch.next_inputs)
+        later, _ = soft_value(state.target, next_features, next_policy, keys[0], self.entropy_in_targets)
+        critic, judged = self.descend(
+            state.critic, lambda critic: self.critic_loss(critic, state.actor.model, batch, later, keys[2]), clock
+        )
 
         def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
             policy = actor(batch.inputs, batch.legal)

@@ -14,6 +14,8 @@ COMMANDS = {
     "train": "train an agent, into a new run folder",
     "resume": "continue or extend a run",
     "eval": "score a run's policy",
+    "plot": "draw learning curves, and compare runs",
+    "record": "film a policy playing",
     "export": "write a policy as StableHLO or ONNX",
     "check": "try an environment, and report what Bellmax finds",
 }

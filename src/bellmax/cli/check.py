@@ -59,7 +59,7 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
         yield "Episodes", _episodes(steps)
         yield "Determinism", _determinism(envs, steps)
         yield "Speed", _speed(envs)
-        yield "Agents", ", ".join(catalog.fitting(spec))
+        yield "Agents", catalog.fitting(spec)
 
 
 def _play(envs: Envs, step: TimeStep, count: int) -> TimeStep:

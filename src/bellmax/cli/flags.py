@@ -8,12 +8,13 @@ import inspect
 import re
 import tomllib
 import typing
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
 
 from bellmax import settings
 from bellmax.errors import BellmaxError, suggest
+from bellmax.experiment import merged
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,14 +67,6 @@ class Parser(argparse.ArgumentParser):
             self.add_settings(table, inner_title, skip, inner_prefix, default)
 
 
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in changes.items():
-        both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both_tables else value
-    return result
-
-
 def value(text: str) -> Any:
     """A TOML value, or else the text itself."""
     try:
@@ -102,6 +95,8 @@ def _form(hint: Any) -> dict[str, Any]:
     origin = typing.get_origin(hint) or hint
     if origin is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if origin is tuple and "Callable" in str(hint):  # Calls, whose arguments have commas of their own.
+        return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
     if origin is tuple:
         return {"action": _Items, "nargs": "*", "metavar": "X"}
     if origin is dict:
@@ -112,7 +107,7 @@ def _form(hint: Any) -> dict[str, Any]:
 
 
 def _is_code(hint: Any) -> bool:
-    return "Callable" in str(hint) or "optax" in str(hint)
+    return typing.get_origin(hint) is Callable or "optax" in str(hint)
 
 
 def _help(cls: Any, name: str, schedule_flag: str | None, default: Any) -> str:

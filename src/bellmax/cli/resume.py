@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bellmax.cli.flags import Parser, merged
-from bellmax.cli.train import run
+from bellmax.cli.flags import Parser
+from bellmax.cli.train import add_actor_count, run
 from bellmax.errors import BellmaxError
-from bellmax.experiment import FREE_TO_CHANGE, Experiment, read_table
+from bellmax.experiment import FREE_TO_CHANGE, Experiment, merged, read_table
 from bellmax.runtime.folder import CONFIGURATION, RunFolder
 from bellmax.settings import CODE, hints
 
@@ -15,8 +15,9 @@ def main(arguments: Sequence[str]) -> None:
     about = "Continues a run from its last checkpoint. Settings stay as they were; more --steps extend a finished run."
     parser = Parser("resume", about, usage="%(prog)s RUN [flags]")
     parser.add_argument("run_dir", metavar="RUN", help="the run's folder")
-    fixed = [name for name in hints(Experiment) if name not in FREE_TO_CHANGE]
-    parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "evaluate.env"))
+    fixed = [name for name in hints(Experiment) if name not in (*FREE_TO_CHANGE, "actors")]
+    add_actor_count(parser)
+    parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "actors.count", "evaluate.env"))
     flags = parser.read(arguments)
     folder = RunFolder(Path(flags["run_dir"]).expanduser(), resume=True)
     if not folder.configuration.exists():

@@ -1,15 +1,20 @@
 """`bellmax train`."""
 
+import dataclasses
 import itertools
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from bellmax import presets
 from bellmax.agents import catalog
-from bellmax.cli.flags import Parser, merged
+from bellmax.cli import eval as eval_command
+from bellmax.cli import seeds
+from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError
-from bellmax.experiment import Experiment, env_table, read_table
-from bellmax.settings import hints
+from bellmax.experiment import Experiment, merged, read_table, spelt_out
 from bellmax.training import train
 
 DESCRIPTION = """Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy.
@@ -24,14 +29,37 @@ def main(arguments: Sequence[str]) -> None:
     # The flags depend on the agent, which is the first word or stands in the file.
     early = Parser("train", "", add_help=False)
     early.add_argument("--config", type=Path)
-    path = early.parse_known_args(arguments)[0].config
-    table = read_table(path) if path else {}
+    early.add_argument("--preset")
+    given = early.parse_known_args(arguments)[0]
+    table = presets.table(given.preset) if given.preset not in (None, "none") else {}
+    table = merged(table, spelt_out(read_table(given.config))) if given.config else table
     words = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
     name = words[0] if words else table.get("agent")
-    if name is None and not path and not {"-h", "--help"} & set(arguments):
+    if name is None and not given.config and not {"-h", "--help"} & set(arguments):
         raise BellmaxError("Name the agent and the environment first, as in `bellmax train ppo CartPole-v1`.")
 
-    agents = "\n".join(f"  {key:11}{(agent.__doc__ or '').splitlines()[0]}" for key, agent in catalog.AGENTS.items())
+    flags = _parser(name and catalog.named(name)).read(arguments)
+    resume, chosen_seeds = flags.pop("resume"), flags.pop("seeds", None)
+    if chosen_seeds and ("seed" in flags or len(set(chosen_seeds)) < len(chosen_seeds)):
+        raise BellmaxError("--seeds takes different numbers, and the place of --seed.")
+    if not flags.pop("config", None) and not flags.pop("preset", None) and "dataset" not in flags:
+        table = _matching_preset(str(name), flags.get("env", {}).get("make", ""))
+    flags.pop("preset", None)
+    plan = Experiment.from_table(merged(table, flags))
+    if resume and plan.run_dir is None:
+        raise BellmaxError("--resume needs --run-dir.")
+    folder = plan.run_dir or _new_folder(plan)
+    if not chosen_seeds:
+        return run(dataclasses.replace(plan, run_dir=folder), resume)
+    for each in [dataclasses.replace(plan, seed=seed) for seed in chosen_seeds]:
+        train(**dataclasses.replace(each, run_dir=seeds.folder_of(folder, each.seed)).arguments(), resume=resume)
+    if plan.env:
+        eval_command.main([str(folder)])
+    print(f"See the curves with: bellmax plot {folder}")
+
+
+def _parser(agent: Any) -> Parser:
+    agents = "\n".join(f"  {key:16}{(each.__doc__ or '').splitlines()[0]}" for key, each in catalog.AGENTS.items())
     parser = Parser(
         "train",
         DESCRIPTION.format(agents=agents),
@@ -40,29 +68,36 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("agent", nargs="?", metavar="AGENT", help="one of the above")
     parser.add_argument("env.make", nargs="?", metavar="ENV", help="a Gymnasium id, or module:name")
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
+    words = f"tuned settings, in place of those that match AGENT and ENV: none, {', '.join(presets.names())}"
+    parser.add_argument("--preset", metavar="NAME", help=words)
     parser.add_argument("--resume", action="store_true", help="continue the run in --run-dir if there is one")
-    kind = name and catalog.named(name)
-    parser.add_settings(Experiment, "run", skip=("agent", "env.make", "evaluate.env"))
-    if kind:
-        parser.add_settings(kind, kind.__name__, example=kind().resolved())
-    flags = parser.read(arguments)
-    flags.pop("config", None)
-    resume = flags.pop("resume")
-    if "env" in table:
-        table["env"] = env_table(table["env"])
-    run(Experiment.from_table(merged(table, flags)), resume)
+    words = "trains each into a folder under --run-dir, and reports their mean score"
+    parser.add_argument("--seeds", nargs="+", type=value, metavar="N", help=words)
+    add_actor_count(parser)
+    parser.add_settings(Experiment, "run", skip=("agent", "env.make", "actors.count", "evaluate.env"))
+    if agent:
+        parser.add_settings(agent, agent.__name__, example=agent().resolved())
+    return parser
+
+
+def add_actor_count(parser: Parser) -> None:
+    words = "actors that collect on Ray, each from --num-envs environments"
+    parser.add_argument("--actors", dest="actors.count", type=value, metavar="N", help=words)
+
+
+def _matching_preset(agent: str, env: str) -> dict[str, Any]:
+    if (name := presets.matching(agent, env)) is None:
+        return {}
+    print(f"Using the preset {name}. Flags override it, and --preset none leaves it out.", file=sys.stderr)
+    return presets.table(name)
 
 
 def run(plan: Experiment, resume: bool) -> None:
-    if resume and plan.run_dir is None:
-        raise BellmaxError("--resume needs --run-dir.")
-    options = {name: getattr(plan, name) for name in hints(Experiment)}
-    options["run_dir"] = plan.run_dir or _new_folder(plan)
-    triggers = [trigger for name in ("evaluate", "export") if (trigger := options.pop(name))]
-    finished = train(**options, triggers=triggers, resume=resume)
-    print(f"See how well it does with: bellmax eval {finished.run_dir}")
+    train(**plan.arguments(), resume=resume)
+    print(f"See how well it does with: bellmax eval {plan.run_dir}{'' if plan.env else ' --env ENV'}")
 
 
 def _new_folder(plan: Experiment) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", f"{type(plan.agent).__name__.lower()}-{plan.env.name}")
+    task = plan.env.name if plan.env else Path(plan.dataset or "").name
+    stem = re.sub(r"[^\w.-]+", "-", f"{type(plan.agent).__name__.lower()}-{task}")
     return next(path for number in itertools.count(1) if not (path := Path("runs", f"{stem}-{number}")).exists())

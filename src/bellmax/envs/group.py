@@ -6,6 +6,7 @@ from typing import Any
 
 from bellmax.envs.base import member_seed
 from bellmax.envs.board import Board
+from bellmax.envs.foreign import Adapter
 from bellmax.envs.member import Member
 from bellmax.errors import BellmaxError
 from bellmax.specs import EnvSpec
@@ -17,7 +18,7 @@ class Group:
         try:
             for index in indices:
                 self.members.append(Member(build(), index, mask_key, info))
-            if len({id(getattr(member.env, "unwrapped", member.env)) for member in self.members}) < len(indices):
+            if len({id(_innermost(member.env)) for member in self.members}) < len(indices):
                 raise BellmaxError(
                     "The same environment object was given for several environments. "
                     "Pass its class, or a function that makes a new one on each call."
@@ -51,3 +52,8 @@ class Group:
     def close(self) -> None:
         for member in self.members:
             getattr(member.env, "close", lambda: None)()
+
+
+def _innermost(env: Any) -> Any:
+    env = getattr(env, "unwrapped", env)
+    return env.original if isinstance(env, Adapter) else env

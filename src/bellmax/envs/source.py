@@ -1,17 +1,16 @@
 """How to make an environment: from an id, an import path or a factory, with its options."""
 
 import dataclasses
-import importlib
-import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
+from bellmax.envs import names, suites
+from bellmax.envs.foreign import as_gymnasium
 from bellmax.envs.protocol import CompiledEnv
 from bellmax.errors import BellmaxError, EnvError, suggest
-from bellmax.settings import CODE, Natural, Positive, Settings
+from bellmax.settings import Natural, Positive, Settings
 
 
 class Env(Settings):
@@ -21,6 +20,8 @@ class Env(Settings):
     """A Gymnasium id, "module:name", a function or class that makes one environment, or a ready one."""
     args: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Keyword arguments for the environment."""
+    wrappers: tuple[str | Callable[..., Any], ...] = ()
+    """Applied in order: "TimeLimit(100)" from Gymnasium, "module:Name(key=value)", or in Python a function."""
     mask_key: str = "action_mask"
     """The key of the action mask in the observation or in info."""
     info: tuple[str, ...] = ()
@@ -43,40 +44,39 @@ class Env(Settings):
 
     @property
     def name(self) -> str:
-        """Text that makes the same environment in another program, where there is such a text."""
-        if isinstance(self.make, str):
-            return self.make
-        module, name = getattr(self.make, "__module__", "__main__"), getattr(self.make, "__qualname__", "")
-        # The outermost package that offers it is the likeliest to keep doing so.
-        homes = itertools.accumulate(module.split("."), "{}.{}".format) if module != "__main__" else ()
-        return next(
-            (f"{home}:{name}" for home in homes if getattr(sys.modules.get(home), name, None) is self.make), CODE
-        )
+        return names.name_of(self.make)
 
     def factory(self) -> Callable[..., Any]:
         """Resolves a name here, so that workers can make environments that only this process registered."""
         if not isinstance(self.make, str):
             return self.make if self.is_factory and not isinstance(self.make, CompiledEnv) else lambda: self.make
+        if suite := suites.factory_for(self.make):
+            return suite
         module_name, _, name = self.make.rpartition(":")
         if module_name:
-            module = _import(module_name)
+            module = names.import_module(module_name)
             if hasattr(module, name):
                 return Env(getattr(module, name)).factory()
         try:
             registered = gymnasium.spec(name)
         except gymnasium.error.Error as error:
-            hint = suggest(name, [n for n in dir(module) if n[0] != "_"]) if module_name else error
+            hint = suggest(name, names.offered_by(module)) if module_name else error
             raise BellmaxError(f"There is no environment {self.make!r}. {hint}") from None
         # Bellmax checks every step itself.
         return lambda **args: gymnasium.make(registered, **{"disable_env_checker": True, **args})
 
+    def portable(self) -> "Env":
+        """The same environment with every name resolved, for a process that knows none of them."""
+        wrappers = tuple(names.wrapper_named(each) if isinstance(each, str) else each for each in self.wrappers)
+        return dataclasses.replace(self, make=self.factory(), wrappers=wrappers)
+
     def builder(self) -> Callable[[], Any]:
         """A function that makes one environment, and that can be sent to a worker."""
-        factory, args = self.factory(), self.args
+        resolved = self.portable()
 
         def build() -> Any:
             try:
-                return factory(**args)
+                return _wrapped(resolved.make(**resolved.args), resolved.wrappers)
             except BellmaxError:
                 raise
             except gymnasium.error.DependencyNotInstalled as error:
@@ -87,10 +87,12 @@ class Env(Settings):
         return build
 
 
-def _import(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise BellmaxError(f"There is no module {name!r} in this folder or among the installed ones.") from None
-        raise EnvError(f"Importing {name!r} raised {error!r}.") from error
+def _wrapped(env: Any, wrappers: tuple[Any, ...]) -> Any:
+    if isinstance(env, CompiledEnv):
+        if wrappers:
+            raise BellmaxError("Gymnasium's wrappers cannot wrap a compiled environment. Subclass it instead.")
+        return env
+    env = as_gymnasium(env)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env

@@ -40,12 +40,6 @@ class Model(eqx.Module):
     network: Network = eqx.field(static=True)
     spec: EnvSpec = eqx.field(static=True)
     trunk: Trunk
-    head: Head
-
-    def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
-        keys = backend.split(key)
-        self.network, self.spec, self.trunk = network, spec, Trunk("policy", network, spec.observation, keys[0])
-        self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
 
     @abc.abstractmethod
     def greedy(self, features: Features, legal: Legal) -> Sample: ...
@@ -61,7 +55,18 @@ class Model(eqx.Module):
         return False
 
 
-class StochasticModel(Model):
+class NeuralModel(Model):
+    """A model whose rule is a torso and a last layer."""
+
+    head: Head
+
+    def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
+        keys = backend.split(key)
+        self.network, self.spec, self.trunk = network, spec, Trunk("policy", network, spec.observation, keys[0])
+        self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
+
+
+class StochasticModel(NeuralModel):
     """A masked categorical for each choice, and a normal for each amount."""
 
     kind = "stochastic"
@@ -108,7 +113,7 @@ class StochasticModel(Model):
         return Sample(sample.discrete, squash(sample.continuous, self.spec.layout.bounded & self.squashed))
 
 
-class DeterministicModel(Model):
+class DeterministicModel(NeuralModel):
     """One amount for each element. It explores with noise that keeps `persistence` of itself each step:
     0 is Gaussian noise, and more is an Ornstein-Uhlenbeck process.
     """

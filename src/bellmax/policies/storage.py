@@ -12,6 +12,7 @@ from bellmax.files import Format, PathLike
 from bellmax.networks.config import Network
 from bellmax.networks.senses import Senses
 from bellmax.policies.behaviour import Behaviour, Exploration
+from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import DeterministicModel, StochasticModel
 from bellmax.policies.values import QModel
 from bellmax.settings import CODE, from_table
@@ -21,7 +22,7 @@ POLICY = Format("policy", version=1, max_bytes=2**32)
 LAST_POLICY = "last.policy"
 MAX_OBSERVATION_ARRAYS = 1024
 
-MODELS: dict[str, Any] = {model.kind: model for model in (StochasticModel, DeterministicModel, QModel)}
+MODELS: dict[str, Any] = {model.kind: model for model in (StochasticModel, DeterministicModel, QModel, LinearModel)}
 
 
 def save(behaviour: Behaviour, path: PathLike, score: float | None = None) -> None:

@@ -15,7 +15,7 @@ from bellmax.errors import BellmaxError
 from bellmax.experience import Sample
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Inputs
-from bellmax.policies.models import Draw, Features, Legal, Model
+from bellmax.policies.models import Draw, Features, Legal, NeuralModel
 from bellmax.specs import EnvSpec
 
 MAX_JOINT_ACTIONS = 4096
@@ -50,7 +50,7 @@ class QValues:
         return self.model.from_table(self.scores.argmax(-1))
 
 
-class QModel(Model):
+class QModel(NeuralModel):
     """Action values for discrete actions. `support` is the low end, high end and count of a return's atoms."""
 
     kind = "values"

@@ -1,6 +1,7 @@
 """The ring with its state, and the bookkeeping that tells which rollout continues which."""
 
 import contextlib
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -46,18 +47,17 @@ class ReplayBuffer:
         capacity = replay.capacity or min(DEFAULT_CAPACITY, int(DEFAULT_BYTES / row_bytes))
         if not context < length < capacity:
             raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} after {context} more.")
-        if capacity * row_bytes > (available := _available_bytes()):
-            raise BellmaxError(
-                f"A replay of {capacity:,} rows of {row_bytes:,.0f} bytes needs {capacity * row_bytes / 2**30:,.1f} "
-                f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit."
-            )
+        device = jax.local_devices(backend="cpu")[0] if replay.host else None
+        _require_room(capacity, row_bytes, device or jax.local_devices()[0])
         self._ring = Ring(replay, capacity, length + 1, context)
-        self._state: RingState = jax.jit(self._ring.empty)(example)
+        self._device = device
+        self._state: RingState = jax.jit(self._ring.empty, keep_unused=True)(jax.device_put(example, device))
         self._tails: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}
         self._key = backend.seed_key(checked(seed, Natural, "seed"), "replay")
         self._add = jax.jit(self._ring.add, donate_argnums=0)
         self._reprioritize = jax.jit(self._ring.reprioritize, donate_argnums=0)
         self._draw = jax.jit(self._draw_and_split, static_argnums=1)
+        self._can_draw = jax.jit(self._ring.can_draw)
 
     @property
     def capacity(self) -> int:
@@ -69,8 +69,10 @@ class ReplayBuffer:
 
     def add(self, rollout: Rollout) -> None:
         """Stores a rollout of any length, from any number of environments."""
-        stored, span = self._spec.conform(rollout, self._carry), Span.of(rollout)
-        self._state, tail = self._add(self._state, stored, *self._tail_before(span))
+        self._write(self._spec.conform(rollout, self._carry), Span.of(rollout))
+
+    def _write(self, conformed: Rollout, span: Span) -> None:
+        self._state, tail = self._add(self._state, conformed, *self._tail_before(span))
         self._remember(span, tail)
 
     def sample(self, count: int, *, correction: float | None = None) -> Drawn:
@@ -86,14 +88,10 @@ class ReplayBuffer:
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn windows. Those overwritten in the meantime are left out."""
-        if not self._ring.replay.prioritized:
-            raise BellmaxError("This replay has no priorities. Make it with Replay(prioritized=True).")
-        keys, priorities = np.asarray(keys, np.uint32), np.asarray(priorities, np.float32)
-        if priorities.shape != keys.shape or not (0 <= priorities.min() <= priorities.max() < math.inf):
-            raise BellmaxError(
-                f"Priorities must be {len(keys)} finite numbers of 0 or more, but are {priorities!r:.80}."
-            )
-        self._state = self._reprioritize(self._state, keys, priorities)
+        self._state = self._reprioritize(self._state, *checked_priorities(self._ring.replay, keys, priorities))
+
+    def _windows(self) -> int:
+        return int(np.count_nonzero(self._state.weights[0]))
 
     def _draw_and_split(self, state: RingState, count: int, correction: Any, key: Any) -> tuple[Drawn, Any, Any]:
         kept, used = backend.next_key(key)
@@ -119,7 +117,11 @@ class ReplayBuffer:
 
     def _description(self) -> dict[str, Any]:
         ring = self._ring
-        return {**to_table(ring.replay), "length": ring.window - 1, "context": ring.context}
+        return {
+            **to_table(dataclasses.replace(ring.replay, host=False)),
+            "length": ring.window - 1,
+            "context": ring.context,
+        }
 
     def _snapshot(self) -> dict[str, Any]:
         return {
@@ -135,14 +137,32 @@ class ReplayBuffer:
         if found := differences(snapshot["description"], self._description()):
             raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
         self._state = backend.fill(self._state, snapshot["ring"])  # Frees the old ring before the copy below.
-        self._state = jax.device_put(self._state)
+        self._state = jax.device_put(self._state, self._device)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
         self._key = snapshot["key"]
 
 
-def _available_bytes() -> float:
-    if (device := jax.devices()[0].memory_stats()) and "bytes_limit" in device:
-        return float(device["bytes_limit"] - device["bytes_in_use"])
+def checked_priorities(replay: Replay, keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+    if not replay.prioritized:
+        raise BellmaxError("This replay has no priorities. Make it with Replay(prioritized=True).")
+    keys, priorities = np.asarray(keys, np.uint32), np.asarray(priorities, np.float32)
+    if priorities.shape != keys.shape or not (0 <= priorities.min() <= priorities.max() < math.inf):
+        raise BellmaxError(f"Priorities must be {len(keys)} finite numbers of 0 or more, but are {priorities!r:.80}.")
+    return keys, priorities
+
+
+def _require_room(capacity: int, row_bytes: float, device: Any) -> None:
+    if capacity * row_bytes > (available := _available_bytes(device)):
+        way_out = "" if device.platform == "cpu" else " Replay(host=True) keeps it in the host's memory instead."
+        raise BellmaxError(
+            f"A replay of {capacity:,} rows of {row_bytes:,.0f} bytes needs {capacity * row_bytes / 2**30:,.1f} "
+            f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit.{way_out}"
+        )
+
+
+def _available_bytes(device: Any) -> float:
+    if (memory := device.memory_stats()) and "bytes_limit" in memory:
+        return float(memory["bytes_limit"] - memory["bytes_in_use"])
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # a container's limit
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -2,6 +2,9 @@
 
 from typing import Annotated
 
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
 from bellmax.schedules import Schedule
 from bellmax.settings import NonNegative, Range, Settings, Share
 
@@ -25,3 +28,10 @@ class Replay(Settings):
     """The exponent of the importance weights; 1 removes all the bias of drawing by priority."""
     max_share: Share = 0.9
     """A sequence's priority is this share of its largest error, and the rest of its mean one."""
+    host: bool = False
+    """Keeps replay in the host's memory rather than the accelerator's, and sends it one batch at a time."""
+
+    def _priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
+        """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""
+        sizes, share = jnp.where(valid, jnp.abs(errors), 0), self.max_share
+        return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)

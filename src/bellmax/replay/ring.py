@@ -145,8 +145,3 @@ class Ring:
             weights=tree.write(state.weights, slots, self._weight(priorities), wanted),
             max_priority=jnp.maximum(state.max_priority, jnp.where(wanted, priorities, 0).max()),
         )
-
-    def priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
-        """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""
-        sizes, share = jnp.where(valid, jnp.abs(errors), 0), self.replay.max_share
-        return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)

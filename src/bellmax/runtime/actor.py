@@ -15,6 +15,7 @@ from bellmax.experience import Rollout, Span
 from bellmax.policies.behaviour import PolicyState
 from bellmax.policies.policy import Policy
 from bellmax.runtime.collection import Mind, Place, collect
+from bellmax.runtime.episodes import EpisodeTracker
 from bellmax.runtime.stepping import Stepper
 from bellmax.settings import Count, Natural, checked
 from bellmax.specs import EnvSpec
@@ -43,7 +44,7 @@ class Actor:
         self._mind = Mind(PolicyState(None, {}, None), backend.seed_key(seed, "actor"))
         self._structure: Any = None
         self._stream, self._position = experience.new_streams(envs.num_envs), 0
-        self._env_seconds = 0.0
+        self._env_seconds, self._tracker = 0.0, EpisodeTracker(envs.num_envs)
 
     def run(self, policy: Policy, *, length: int | None = None, episodes: int | None = None) -> Rollout:
         """Collects `length` steps in each environment, or that many whole `episodes` over all of them.
@@ -164,6 +165,7 @@ class Actor:
             "key": np.asarray(self._mind.key),
             "stream": self._stream,
             "position": self._position,
+            "totals": self._tracker.totals,
         }
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
@@ -175,3 +177,4 @@ class Actor:
         self._envs._actor = self._token
         self._mind, self._structure = Mind(PolicyState(*snapshot["policy"]), snapshot["key"]), None
         self._stream, self._position = snapshot["stream"], snapshot["position"]
+        self._tracker.totals = snapshot["totals"]

@@ -10,6 +10,7 @@ from bellmax.backend import KeyData
 from bellmax.envs.compiled import BatchState, CompiledEnvs
 from bellmax.experience import Rollout, TimeStep
 from bellmax.policies.behaviour import Behaviour, Decision, PolicyState
+from bellmax.sharding import spread
 
 
 class Mind(NamedTuple):
@@ -37,6 +38,8 @@ def collect(behaviour: Behaviour, envs: CompiledEnvs, length: int, start: Place)
     """Returns the new place, the rollout, and the environments' first fault in it."""
 
     def step(place: Place, _: None) -> tuple[Place, Any]:
+        place = place._replace(envs=place.envs._replace(members=spread(place.envs.members, axis=0)))
+        place = place._replace(step=spread(place.step, axis=0))
         decision, mind = act(behaviour, place.step.observation, place.step.mask, place.step.first, place.mind)
         state, arrival = envs.transition(place.envs, decision.action)
         return Place(state, arrival, mind), (decision, (arrival, mind.policy.carry))

@@ -9,10 +9,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 LINE_SECONDS = 10.0
 SHOWN = {"return": "return {:,g}", "length": "length {:,.0f}", "eval_return": "eval {:,g}"}
+SHOWN |= {"regret": "regret {:,g}"}
 SHOWN_WHEN_WIDE = {"value_loss": "value loss {:.2g}", "kl": "KL {:.2g}"}
 ADVICE = {
     "environment": 'more num_envs, with workers="auto"; or a compiled environment',
     "acting": "more num_envs, since one call of the policy serves them all",
+    "waiting for actors": "more actors, or more rollout_steps",
     "learning": "a larger batch_size with fewer updates, or a smaller network",
 }
 

@@ -1,13 +1,17 @@
 """Alternating between collecting and learning."""
 
+import abc
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from bellmax.agents.base import OffPolicyAgent, OnPolicyAgent
 from bellmax.experience import Span, TimeStep
 from bellmax.runtime.actor import Actor
+from bellmax.runtime.checkpoints import Restorable
 from bellmax.runtime.learner import Learner
 
 OFF_POLICY_ROUND = 32
@@ -15,8 +19,8 @@ OFF_POLICY_ROUND = 32
 
 
 class Round(NamedTuple):
-    arrivals: TimeStep
-    """`[T, B]`, of which only the rewards, flags and info are needed."""
+    samples: dict[str, np.ndarray]
+    """Values to average, such as the return of each episode that ended."""
     metrics: dict[str, float]
 
 
@@ -28,22 +32,33 @@ def collection_for(learner: Learner, num_envs: int) -> dict[str, int]:
     return {"length": agent.rollout_steps or max(OFF_POLICY_ROUND // num_envs, 1)}
 
 
-class Driver:
-    """Calls the actor and the learner in turn."""
+class Driver(abc.ABC):
+    """What feeds a learner during `train`."""
 
-    def __init__(self, actor: Actor, learner: Learner) -> None:
-        self.actor, self.learner = actor, learner
-        self.collection = collection_for(learner, actor._envs.num_envs)
+    def __init__(self, learner: Learner, **sources: Restorable) -> None:
+        self.learner = learner
+        self.parts: dict[str, Restorable] = {"learner": learner, **sources}
         self.seconds: dict[str, float] = defaultdict(float)
 
+    @abc.abstractmethod
     def advance(self, until: int) -> Iterator[Round]:
         """Does one round or more, and none after the first that reaches `until` steps."""
+
+
+class TurnDriver(Driver):
+    """Calls an actor and the learner in turn."""
+
+    def __init__(self, actor: Actor, learner: Learner) -> None:
+        super().__init__(learner, actor=actor)
+        self.actor, self.collection = actor, collection_for(learner, actor._envs.num_envs)
+
+    def advance(self, until: int) -> Iterator[Round]:
         actor, learner, start, waited = self.actor, self.learner, time.perf_counter(), self.actor._env_seconds
         rollout = actor.run(learner.collect_policy, **self.collection)
         collected = time.perf_counter()
         metrics = learner._learn(learner._prepare(rollout, trusted=True), Span.of(rollout))
         self._account(time.perf_counter() - start, actor._env_seconds - waited, time.perf_counter() - collected)
-        yield Round(arrivals_of(rollout.steps), metrics)
+        yield Round(actor._tracker.add(arrivals_of(rollout.steps)), metrics)
 
     def _account(self, total: float, environment: float, learning: float) -> None:
         self.seconds["environment"] += environment

@@ -6,6 +6,9 @@ import numpy as np
 
 from bellmax.experience import TimeStep
 
+BEST_REWARD = "best_reward"
+"""The key in info of what the best action would have paid."""
+
 
 class EpisodeTracker:
     def __init__(self, num_envs: int) -> None:
@@ -13,7 +16,7 @@ class EpisodeTracker:
         """The return and length of each episode under way."""
 
     def add(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
-        """Takes the next `[T, B]` time steps, and returns the episodes that ended in them.
+        """Takes the next `[T, B]` time steps, and returns the episodes that ended in them, and each step's regret.
 
         An episode that was broken off never ends, and so is never counted.
         """
@@ -24,4 +27,6 @@ class EpisodeTracker:
         running = sums[1:] - sums[starts, columns]
         self.totals, ended = running[-1], arrivals.last & ~first
         info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
+        if BEST_REWARD in (arrivals.info or {}):
+            info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]
         return {"return": running[ended, 0], "length": running[ended, 1], **info}

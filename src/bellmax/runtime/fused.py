@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax import backend, experience
-from bellmax.agents.base import OffPolicyAgent
 from bellmax.envs.compiled import CompiledEnvs
 from bellmax.experience import TimeStep
 from bellmax.packing import Packed, Packing
 from bellmax.runtime.actor import Actor
 from bellmax.runtime.collection import Place, collect
-from bellmax.runtime.drivers import OFF_POLICY_ROUND, Driver, Round, arrivals_of, collection_for
+from bellmax.runtime.drivers import OFF_POLICY_ROUND, Driver, Round, TurnDriver, arrivals_of, collection_for
 from bellmax.runtime.learner import Learner
 from bellmax.runtime.learning import Report, Store
 from bellmax.schedules import split_count
@@ -32,7 +31,7 @@ class Progress(NamedTuple):
     report: Report
 
 
-class CompiledDriver(Driver):
+class CompiledDriver(TurnDriver):
     """Does many rounds inside one compiled call. How many makes no difference to the result."""
 
     def __init__(self, actor: Actor, learner: Learner) -> None:
@@ -41,7 +40,7 @@ class CompiledDriver(Driver):
         self.most = min(max(MAX_ROWS // (self.length * actor._envs.num_envs), 1), MAX_ROUNDS)
         self.rounds = 1
         self._round = jax.jit(self._collect_and_learn, inline=True)
-        self._loop = jax.jit(self._repeat, donate_argnums=0)
+        self._loop = learner._devices.jit(self._repeat, donate_argnums=0)
 
     def _collect_and_learn(self, packed: Packed, place: Place, store: Store | None) -> tuple[Progress, Any, TimeStep]:
         learning, packing, envs = self.learner._learning, self.learner._packing, self.actor._envs
@@ -87,10 +86,10 @@ class CompiledDriver(Driver):
         self.rounds = min(max(int(done * CALL_SECONDS / seconds), 1), self.most)
         self.seconds["the compiled loop"] += seconds
         for index in range(done):
-            yield Round(arrivals[index], Report(reports.names, reports.values[index]).read()[0])
+            yield Round(actor._tracker.add(arrivals[index]), Report(reports.names, reports.values[index]).read()[0])
 
 
-class LockstepDriver(Driver):
+class LockstepDriver(TurnDriver):
     """For learning after every single step. Putting such a rollout together on the host would cost as much as
     the update, so the learner's call does it, and the host accounts for many steps at once.
     """
@@ -126,14 +125,14 @@ class LockstepDriver(Driver):
         metrics = learner._commit(packed, store, report.merged(reports), span._replace(length=len(reports)), steps)
         actor._position += len(reports)
         self._account(time.perf_counter() - start, stepper.env_seconds, learning)
-        yield Round(arrivals_of(experience.stack(stepper.steps)), metrics)
+        yield Round(actor._tracker.add(arrivals_of(experience.stack(stepper.steps))), metrics)
 
 
 def driver_for(actor: Actor, learner: Learner) -> Driver:
     length = collection_for(learner, actor._envs.num_envs).get("length")
-    if length is None:  # Whole episodes have no fixed length, which a compiled loop needs.
-        return Driver(actor, learner)
+    if length is None or learner._apart:  # A compiled loop needs a fixed length, and replay inside it.
+        return TurnDriver(actor, learner)
     if isinstance(actor._envs, CompiledEnvs):
         return CompiledDriver(actor, learner)
-    lockstep = length == 1 and isinstance(learner._learning.agent, OffPolicyAgent)
-    return (LockstepDriver if lockstep else Driver)(actor, learner)
+    lockstep = length == 1 and learner._buffer and learner._devices.count == 1
+    return (LockstepDriver if lockstep else TurnDriver)(actor, learner)

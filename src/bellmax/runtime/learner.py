@@ -2,26 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from bellmax import backend, experience, spaces
 from bellmax.agents import catalog
-from bellmax.agents.base import Agent, OffPolicyAgent, OnPolicyAgent, Trainable
+from bellmax.agents.base import Agent, OffPolicyAgent, OnPolicyAgent
 from bellmax.backend import KeyData
 from bellmax.errors import BellmaxError
 from bellmax.experience import Rollout, Span
 from bellmax.packing import Packed, Packing
-from bellmax.policies.behaviour import Behaviour
-from bellmax.policies.models import Model
 from bellmax.policies.policy import Policy
 from bellmax.replay.buffer import ReplayBuffer
 from bellmax.replay.config import Replay
-from bellmax.runtime.learning import LearnerState, Learning, Report, Store, window_of
+from bellmax.runtime.adoption import adopted
+from bellmax.runtime.apart import ReplayApart, ServedReplay
+from bellmax.runtime.learning import LearnerState, Learning, Report, Store
 from bellmax.schedules import Clock
-from bellmax.settings import Count, Natural, checked, differences, to_table
+from bellmax.settings import Count, Natural, checked, differences
+from bellmax.sharding import Devices
 from bellmax.specs import EnvSpec
 
 
@@ -31,10 +32,11 @@ class Learner:
     Args:
         agent: Such as `PPO()` or `DQN()`.
         spec: The environment's, from `envs.spec`.
-        replay: For an off-policy agent. The default is `Replay()`.
+        replay: For an off-policy agent. The default is `Replay()`. It may also be a `ReplayClient`.
         seed: Fixes the first weights and all that is drawn.
         steps: The length of the run, over which schedules stretch.
         start_from: A policy whose weights and normalizers take the place of fresh ones.
+        devices: How many local devices share each batch, or "all".
     """
 
     def __init__(
@@ -42,44 +44,55 @@ class Learner:
         agent: Agent,
         spec: EnvSpec,
         *,
-        replay: Replay | None = None,
+        replay: Replay | ServedReplay | None = None,
         seed: int = 0,
         steps: int | None = None,
         start_from: Policy | None = None,
+        devices: int | Literal["all"] = 1,
     ) -> None:
         agent, spec = checked(agent, Agent, "agent").resolved(), checked(spec, EnvSpec, "spec")
-        replay, seed = replay_for(agent, checked(replay, Replay | None, "replay")), checked(seed, Natural, "seed")
+        served, seed = replay if isinstance(replay, ServedReplay) else None, checked(seed, Natural, "seed")
         catalog.require_fit(agent, spec)
-        self._learning, self._buffer = Learning(agent, spec), None
+        replay = served._replay_for(Learning(agent, spec)) if served else checked(replay, Replay | None, "replay")
+        self._learning, self._devices = Learning(agent, spec, replay_for(agent, replay)), Devices(devices)
         self._total = checked(steps, Count | None, "steps")
         self._initialize(backend.seed_key(seed, "learner"))
-        self._carry = experience.map_arrays(lambda rows: rows[0], self.collect_policy._blank_state(1).carry)
-        if replay and isinstance(agent, OffPolicyAgent):
-            length, context = window_of(agent)
-            self._buffer = ReplayBuffer(replay, spec, length=length, context=context, carry=self._carry)
-            self._learning = Learning(agent, spec, self._buffer._ring)
+        self._connect(served, seed)
         self._programs: dict[Any, tuple[Packing, Callable[..., Any]]] = {}
         if start_from is not None:
-            self._adopt(checked(start_from, Policy, "start_from")._behaviour)
+            self._state = adopted(self._learning, self._state, checked(start_from, Policy, "start_from")._behaviour)
 
     def _initialize(self, key: KeyData) -> None:
         learning, clock = self._learning, Clock.at(0, self._total)
         init = jax.jit(learning.init, inline=True)
         self._packing = packing = Packing(jax.eval_shape(init, key, clock))
         # It runs once, so compiling it well would cost more than it saves.
-        options = {"xla_backend_optimization_level": 1}
-        self._packed = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options=options)(key, clock)
+        options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+        packed = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options=options)(key, clock)
+        self._packed = self._devices.everywhere(packed)
         self._steps = 0
         self._exploring = lambda packed: learning.behaviour(packing.unpack(packed), exploring=True)
 
+    def _connect(self, served: ServedReplay | None, seed: int) -> None:
+        """Replay is inside the compiled programs, unless it is on the host or on a server."""
+        replay = self._learning.replay
+        self._buffer: ReplayBuffer | None = self._learning.buffer(replay, seed) if replay and not served else None
+        source = served or (self._buffer if replay and replay.host else None)
+        self._apart = source and ReplayApart(source, self._learning, self._packing, self._devices)
+        if self._buffer and not self._apart:
+            self._buffer._state = self._devices.everywhere(self._buffer._state)
+            self._learning = dataclasses.replace(self._learning, ring=self._buffer._ring)
+        self._learn_stored = self._devices.jit(self._learn_stored_packed, donate_argnums=0)
+        self._tick = self._devices.jit(self._tick_packed)
+
     @property
     def _state(self) -> LearnerState:
-        state: LearnerState = self._packing.unpack(self._packed)
+        state: LearnerState = self._packing.unpack(self._devices.first(self._packed))
         return state
 
     @_state.setter
     def _state(self, state: LearnerState) -> None:
-        self._packed, self._steps = jax.device_put(self._packing.pack_on_host(state)), state.clock.steps
+        self._packed, self._steps = self._devices.everywhere(self._packing.pack_on_host(state)), state.clock.steps
 
     @property
     def policy(self) -> Policy:
@@ -89,7 +102,7 @@ class Learner:
     @property
     def collect_policy(self) -> Policy:
         """The exploring policy as it is now."""
-        return Policy(self._packed, self._exploring)
+        return Policy(self._devices.first(self._packed), self._exploring)
 
     @property
     def steps(self) -> int:
@@ -98,19 +111,51 @@ class Learner:
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         """Takes in a rollout and does the updates that are due. Returns their number and mean metrics."""
+        if self._apart and not self._buffer:
+            raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
         return self._learn(self._prepare(checked(rollout, Rollout, "rollout")), Span.of(rollout))
+
+    def update(self, count: int = 1) -> dict[str, float]:
+        """Does `count` more updates from replay, without new experience. Returns their number and mean metrics."""
+        return self._update(checked(count, Count, "count"), steps=0)
+
+    def _update(self, count: int, steps: int) -> dict[str, float]:
+        """The clock moves on by `steps` afterwards."""
+        if self._apart:
+            packed, report = self._apart.update(self._packed, count)
+        elif self._buffer:
+            packed, self._buffer._state, report = self._learn_stored(self._buffer._state, self._packed, np.int32(count))
+        else:
+            raise BellmaxError(f"{type(self._learning.agent).__name__} has no replay. Call learner.learn(rollout).")
+        packed = self._tick(packed, np.int32(steps)) if steps else packed
+        metrics = self._accept(packed, report, self._packing.unpack(packed).clock.steps - self._steps)
+        if not metrics["updates"]:
+            raise BellmaxError("Replay holds nothing to learn from yet. Call learner.learn(rollout) first.")
+        return metrics
+
+    def _tick_packed(self, packed: Packed, steps: Any) -> Packed:
+        state = self._packing.unpack(packed)
+        return self._packing.pack(state._replace(clock=state.clock.advanced(steps)))
+
+    def _learn_stored_packed(self, ring: Any, packed: Packed, count: Any) -> tuple[Packed, Any, Report]:
+        state, ring, report = self._learning.learn_stored(self._packing.unpack(packed), ring, count)
+        return self._packing.pack(state), ring, report
 
     def _prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """The fields that this agent learns from. A rollout of `collect_policy` needs no checking."""
         agent, spec = self._learning.agent, self._learning.spec
         prepared = Rollout(rollout.steps, rollout.action, carry=rollout.carry)
         if not trusted:
-            prepared = spec.conform(rollout, self._carry)
+            prepared = spec.conform(rollout, self._learning.carry)
         if not isinstance(agent, OnPolicyAgent):
             return prepared
-        if rollout.log_prob is None:
-            raise BellmaxError(f"{type(agent).__name__} learns only from rollouts of its own learner.collect_policy.")
-        prepared.sample, prepared.log_prob, prepared.history = rollout.sample, rollout.log_prob, rollout.history
+        prepared.history = rollout.history
+        if agent.needs_own_rollouts:
+            if rollout.log_prob is None:
+                raise BellmaxError(f"{type(agent).__name__} learns only from rollouts of its own collect_policy.")
+            prepared.sample, prepared.log_prob = rollout.sample, rollout.log_prob
+        elif agent.network.frames > 1 and rollout.history is None:
+            prepared.history = spaces.zeros(spec.observation, (rollout.valid.shape[1], agent.network.frames - 1))
         if "episodes" in agent.collection:  # Lengths vary, and each new one would cost a compilation.
             return experience.padded(prepared, 1 << (len(prepared.valid) - 1).bit_length())
         return prepared
@@ -121,7 +166,12 @@ class Learner:
             self._programs[first.shape] = self._compile(prepared)
         packing, learn = self._programs[first.shape]
         packed, store, report = learn(self._store(span), self._packed, packing.pack_on_host(prepared))
-        return self._commit(packed, store, report, span, first[1:].size - int(np.count_nonzero(first[1:])))
+        metrics = self._commit(packed, store, report, span, first[1:].size - int(np.count_nonzero(first[1:])))
+        if self._apart and self._buffer:
+            self._buffer._write(prepared, span)
+            if (owed := int(self._state.owed[0])) and self._buffer._can_draw(self._buffer._state):
+                return self.update(owed)
+        return metrics
 
     def _compile(self, example: Rollout) -> tuple[Packing, Callable[..., Any]]:
         learning, states = self._learning, self._packing
@@ -132,19 +182,24 @@ class Learner:
             return states.pack(after), store, report
 
         # Only replay is donated. The rest stays, so policies remain valid and a NaN can be turned away.
-        return rollouts, jax.jit(learn, donate_argnums=0)
+        return rollouts, self._devices.jit(learn, donate_argnums=0)
 
     def _store(self, span: Span) -> Store | None:
-        return Store(self._buffer._state, *self._buffer._tail_before(span)) if self._buffer else None
+        if self._apart or not self._buffer:
+            return None
+        return Store(self._buffer._state, *self._buffer._tail_before(span))
 
     def _commit(self, packed: Packed, store: Store | None, report: Report, span: Span, steps: int) -> dict[str, float]:
         if self._buffer and store:
             self._buffer._state = store.ring
             self._buffer._remember(span, store.tail)
+        return self._accept(packed, report, steps)
+
+    def _accept(self, packed: Packed, report: Report, steps: int) -> dict[str, float]:
         metrics, finite = report.read()
         if not finite:
             state = self._packing.unpack(packed)
-            arrays = backend.named_arrays({"agent": state.agent, "normalizer": (state.senses, state.return_moments)})
+            arrays = backend.named_arrays({"agent": state.agent, "normalizer": state.intake})
             values: dict[str, Any] = {**metrics, **arrays}
             names = [name for name, value in values.items() if not np.isfinite(value).all()]
             raise BellmaxError(
@@ -155,32 +210,9 @@ class Learner:
         self._packed, self._steps = packed, self._steps + steps
         return metrics
 
-    def _adopt(self, source: Behaviour) -> None:
-        own = self.policy._behaviour
-        source.model.spec.require_same(own.model.spec, "the policy to start from", "The environment")
-        if found := differences(source.description(), own.description()):
-            raise BellmaxError(f"The policy to start from does not fit this agent: {'; '.join(found)}.")
-        loaded = backend.fill(own, backend.named_arrays(Behaviour(source.senses, source.model)))
-
-        def adopt(node: Any) -> Any:
-            """Replaces the model wherever it stands, as a target network too."""
-            if isinstance(node, Trainable):
-                return self._learning.agent.trainable(adopt(node.model))
-            if isinstance(node, Model):
-                return loaded.model
-            parts, structure = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
-            if jax.tree_util.treedef_is_leaf(structure):
-                return node
-            return jax.tree.unflatten(structure, map(adopt, parts))
-
-        self._state = self._state._replace(agent=adopt(self._state.agent), senses=loaded.senses)
-
-    def _description(self) -> dict[str, Any]:
-        return {"agent": type(self._learning.agent).__name__, **to_table(self._learning.agent)}
-
     def _snapshot(self) -> dict[str, Any]:
         return {
-            "description": self._description(),
+            "description": self._learning.agent._description(),
             "spec": self._learning.spec.to_json(),
             "state": backend.named_arrays(self._state),
             "replay": self._buffer and self._buffer._snapshot(),
@@ -188,11 +220,13 @@ class Learner:
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         EnvSpec.from_json(snapshot["spec"]).require_same(self._learning.spec, "the saved one", "The environment")
-        if found := differences(snapshot["description"], self._description()):
+        if found := differences(snapshot["description"], self._learning.agent._description()):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
         state = backend.fill(self._state, snapshot["state"])
         if self._buffer:
             self._buffer._restore(snapshot["replay"])
+            if not self._apart:
+                self._buffer._state = self._devices.everywhere(self._buffer._state)
         self._state = state._replace(clock=state.clock._replace(total=self._state.clock.total))
 
 

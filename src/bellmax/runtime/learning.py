@@ -21,19 +21,28 @@ from bellmax.networks.senses import Senses
 from bellmax.normalizers import Moments
 from bellmax.packing import SMALL
 from bellmax.policies.behaviour import Behaviour, Exploration
+from bellmax.replay.buffer import ReplayBuffer
+from bellmax.replay.config import Replay
 from bellmax.replay.ring import Ring, RingState
 from bellmax.schedules import Clock, split_count
+from bellmax.sharding import spread
 from bellmax.specs import EnvSpec
 
 ACCRUED = 64
 
 
-class LearnerState(NamedTuple):
-    agent: Any
+class Intake(NamedTuple):
+    """What is measured of experience as it arrives."""
+
     senses: Senses
     return_moments: Moments
     accrued: Float[Array, " ACCRUED"]
     """The discounted return under way in each column. It only feeds a statistic, so columns may share one."""
+
+
+class LearnerState(NamedTuple):
+    agent: Any
+    intake: Intake
     exploration: Exploration
     clock: Clock
     owed: Int[Array, "2"]
@@ -87,27 +96,44 @@ def window_of(agent: OffPolicyAgent) -> tuple[int, int]:
 class Learning:
     agent: Agent
     spec: EnvSpec
+    replay: Replay | None = None
     ring: Ring | None = None
+    """Where replay is inside the compiled programs."""
 
     def init(self, key_data: KeyData, clock: Clock) -> LearnerState:
-        agent, (kept, key) = self.agent, backend.next_key(key_data)
-        return LearnerState(
-            agent=agent.init(self.spec, key),
-            senses=Senses.fresh(self.spec.observation, agent.network.frames, agent.normalize_observations),
-            return_moments=Moments.empty(()),
-            accrued=jnp.zeros(ACCRUED if agent.normalize_rewards else 0),
-            exploration=self._exploration(clock),
-            clock=clock,
-            owed=jnp.zeros(2, jnp.int32),
-            key=kept,
-        )
+        kept, key = backend.next_key(key_data)
+        agent, owed = self.agent.init(self.spec, key), jnp.zeros(2, jnp.int32)
+        return LearnerState(agent, self.fresh_intake(), self._exploration(clock), clock, owed, kept)
+
+    def fresh_intake(self) -> Intake:
+        senses = Senses.fresh(self.spec.observation, self.agent.network.frames, self.agent.normalize_observations)
+        return Intake(senses, Moments.empty(()), jnp.zeros(ACCRUED if self.agent.normalize_rewards else 0))
+
+    @cached_property
+    def carry(self) -> dict[str, Any]:
+        """The shapes of one row of what the memories hold."""
+
+        if self.agent.network.memory is None:  # This spares tracing the networks.
+            return {"policy": ()}
+
+        def blank(key: KeyData, clock: Clock) -> dict[str, Any]:
+            return backend.rows(self.behaviour(self.init(key, clock), exploring=True).blank_state(1).carry, 0)
+
+        shapes: dict[str, Any] = jax.eval_shape(blank, backend.seed_key(0, "shapes"), Clock.at(0))
+        return shapes
+
+    def buffer(self, replay: Replay, seed: int = 0) -> ReplayBuffer:
+        """A replay whose windows are those that the agent learns from."""
+        assert isinstance(self.agent, OffPolicyAgent)
+        length, context = window_of(self.agent)
+        return ReplayBuffer(replay, self.spec, length=length, context=context, carry=self.carry, seed=seed)
 
     def behaviour(self, state: LearnerState, exploring: bool) -> Behaviour:
         model = self.agent.model(state.agent)
         if not exploring:
-            return Behaviour(state.senses, model)
+            return Behaviour(state.intake.senses, model)
         trunks = self.agent.critic_trunks(state.agent)
-        return Behaviour(state.senses, model, state.exploration, tuple(trunk for trunk in trunks if trunk.cell))
+        return Behaviour(state.intake.senses, model, state.exploration, tuple(trunk for trunk in trunks if trunk.cell))
 
     def _exploration(self, clock: Clock) -> Exploration:
         exploration = self.agent.exploration(clock)
@@ -121,47 +147,66 @@ class Learning:
         self, state: LearnerState, store: Store | None, rollout: Rollout
     ) -> tuple[LearnerState, Store | None, Report]:
         kept, key = backend.next_key(state.key)
-        state = self._measure_returns(state._replace(key=kept), rollout)
-        clock = state.clock.advanced(rollout.valid.sum())
-        senses = state.senses.updated(backend.rows(rollout.steps.observation, slice(-1)), rollout.valid)
-        if store is None:
+        intake, clock = self.absorb(state.intake, rollout), state.clock.advanced(rollout.valid.sum())
+        metrics = {"updates": jnp.zeros(())}
+        if isinstance(self.agent, OnPolicyAgent):
             # With the senses that acted, so that every ratio starts at 1.
-            state, metrics = self._learn_once(state, rollout, key)
+            acted = state._replace(intake=intake._replace(senses=state.intake.senses))
+            agent_state, metrics = self.agent.update(state.agent, self.trajectories(acted, rollout), state.clock, key)
+            state, metrics = state._replace(agent=agent_state), {"updates": jnp.ones(()), **metrics}
         else:
-            state = state._replace(senses=senses, owed=self._owed(state, clock), clock=clock)
-            state, store, metrics = self._learn_from_replay(state, store, rollout, key)
-        clock = clock._replace(updates=state.clock.updates)
-        state = state._replace(senses=senses, clock=clock, exploration=self._exploration(clock))
-        values = jnp.stack([jnp.float32(value) for value in metrics.values()])
-        finite = all_finite((values, state.agent, senses, state.return_moments))
-        return state, store, Report(tuple(metrics), jnp.append(values, finite))
+            state = state._replace(owed=self._owed(state, clock))
+        state = state._replace(intake=intake, clock=clock, key=kept)
+        if store is not None and self.ring is not None:
+            ring, tail = self.ring.add(store.ring, rollout, store.tail, store.continues)
+            state, ring, metrics = self._updates(state, ring, state.owed[0], key)
+            store = Store(ring, tail, jnp.ones_like(store.continues))
+        state, report = self._conclude(state, metrics)
+        return state, store, report
 
-    def _measure_returns(self, state: LearnerState, rollout: Rollout) -> LearnerState:
+    def learn_stored(self, state: LearnerState, ring: RingState, count: Array) -> tuple[LearnerState, Any, Report]:
+        """Updates without new experience."""
+        kept, key = backend.next_key(state.key)
+        state, ring, metrics = self._updates(state._replace(key=kept), ring, count, key)
+        state, report = self._conclude(state, metrics)
+        return state, ring, report
+
+    def learn_drawn(self, state: LearnerState, windows: Rollout, weights: Array) -> tuple[LearnerState, Array, Report]:
+        """One update on windows from a replay elsewhere. Returns their priorities too."""
+        kept, key = backend.next_key(state.key)
+        state, priorities, metrics = self._update_on(state._replace(key=kept), windows, weights, key)
+        state, report = self._conclude(_paid(state, 1), {"updates": jnp.ones(()), **metrics})
+        return state, priorities, report
+
+    def _conclude(self, state: LearnerState, metrics: Metrics) -> tuple[LearnerState, Report]:
+        values = jnp.stack([jnp.float32(value) for value in metrics.values()])
+        finite = all_finite((values, state.agent, state.intake.senses, state.intake.return_moments))
+        state = state._replace(exploration=self._exploration(state.clock))
+        return state, Report(tuple(metrics), jnp.append(values, finite))
+
+    def absorb(self, intake: Intake, rollout: Rollout) -> Intake:
+        senses = intake.senses.updated(backend.rows(rollout.steps.observation, slice(-1)), rollout.valid)
         if not self.agent.normalize_rewards:
-            return state
-        reward, _, valid = transitions_of(rollout, self.agent.gamma, 1.0)
+            return intake._replace(senses=senses)
+        reward, _, valid = transitions_of(rollout, self.agent.gamma, 1.0, self.agent.reward_clip)
         decay = self.agent.gamma * valid
-        reward = reward.at[0].add(decay[0] * jnp.resize(state.accrued, reward.shape[1:]))
+        reward = reward.at[0].add(decay[0] * jnp.resize(intake.accrued, reward.shape[1:]))
         sums = returns.discounted_sums(reward, decay, reverse=False)
-        accrued = jnp.resize(sums[-1], (ACCRUED,))
-        return state._replace(return_moments=state.return_moments.updated(sums, valid), accrued=accrued)
+        return Intake(senses, intake.return_moments.updated(sums, valid), jnp.resize(sums[-1], (ACCRUED,)))
 
     def _transitions(self, state: LearnerState, rollout: Rollout) -> returns.Transitions:
-        size = state.return_moments.magnitude if self.agent.normalize_rewards else 1.0
-        return transitions_of(rollout, self.agent.gamma, self.agent.reward_scale / size)
+        size = state.intake.return_moments.magnitude if self.agent.normalize_rewards else 1.0
+        return transitions_of(rollout, self.agent.gamma, self.agent.reward_scale / size, self.agent.reward_clip)
 
     def trajectories(self, state: LearnerState, rollout: Rollout) -> Trajectories:
-        return Trajectories.of(rollout, self.spec, state.senses, self._transitions(state, rollout))
+        transitions = self._transitions(state, rollout)
+        return spread(Trajectories.of(rollout, self.spec, state.intake.senses, transitions), axis=1)
 
     def batch(self, state: LearnerState, window: Rollout, weights: Array) -> Batch:
         assert isinstance(self.agent, OffPolicyAgent)
+        window = spread(window, axis=1)
         transitions = self._transitions(state, window)
-        return Batch.of(window, weights, self.spec, state.senses, self.agent.batch_shape, transitions)
-
-    def _learn_once(self, state: LearnerState, rollout: Rollout, key: PRNGKeyArray) -> tuple[LearnerState, Metrics]:
-        assert isinstance(self.agent, OnPolicyAgent)
-        agent_state, metrics = self.agent.update(state.agent, self.trajectories(state, rollout), state.clock, key)
-        return state._replace(agent=agent_state), {"updates": jnp.ones(()), **metrics}
+        return Batch.of(window, weights, self.spec, state.intake.senses, self.agent.batch_shape, transitions)
 
     def _owed(self, state: LearnerState, after: Clock) -> Int[Array, "2"]:
         """Paces in integers, so that no share of an update is ever rounded away."""
@@ -174,12 +219,11 @@ class Learning:
         part = state.owed[1] + steps % per * updates
         return jnp.stack([state.owed[0] + steps // per * updates + part // per, part % per])
 
-    def _learn_from_replay(
-        self, state: LearnerState, store: Store, rollout: Rollout, key: PRNGKeyArray
-    ) -> tuple[LearnerState, Store, Metrics]:
+    def _updates(
+        self, state: LearnerState, ring: RingState, wanted: Array, key: PRNGKeyArray
+    ) -> tuple[LearnerState, RingState, Metrics]:
         assert self.ring is not None
-        ring, tail = self.ring.add(store.ring, rollout, store.tail, store.continues)
-        count = jnp.where(self.ring.can_draw(ring), state.owed[0], 0)
+        count = jnp.where(self.ring.can_draw(ring), wanted, 0)
 
         def update(index: Array, carry: Any) -> Any:
             state, ring, sums = carry
@@ -189,8 +233,7 @@ class Learning:
         sums = backend.zeros_like(jax.eval_shape(self._update, state, ring, key)[2])
         state, ring, sums = jax.lax.fori_loop(0, count, update, (state, ring, sums))
         metrics = {"updates": count, **{name: total / jnp.maximum(count, 1) for name, total in sums.items()}}
-        store = Store(ring, tail, jnp.ones_like(store.continues))
-        return state._replace(owed=state.owed.at[0].subtract(count)), store, metrics
+        return _paid(state, count), ring, metrics
 
     @cached_property
     def _update(self) -> Any:
@@ -201,9 +244,20 @@ class Learning:
         def update(state: LearnerState, ring: RingState, key: PRNGKeyArray) -> tuple[LearnerState, RingState, Metrics]:
             keys, clock = backend.split(key), state.clock
             drawn = replay.draw(ring, agent.batch_shape.sequences, clock.read(replay.replay.correction), keys[0])
-            batch = self.batch(state, drawn.rollout, drawn.weights)
-            agent_state, metrics, errors = agent.update(state.agent, batch, clock, keys[1])
-            ring = replay.reprioritize(ring, drawn.keys, replay.priorities(errors, batch.valid))
-            return state._replace(agent=agent_state, clock=clock._replace(updates=clock.updates + 1)), ring, metrics
+            state, priorities, metrics = self._update_on(state, drawn.rollout, drawn.weights, keys[1])
+            return state, replay.reprioritize(ring, drawn.keys, priorities), metrics
 
         return jax.jit(update, inline=True)
+
+    def _update_on(
+        self, state: LearnerState, windows: Rollout, weights: Array, key: PRNGKeyArray
+    ) -> tuple[LearnerState, Array, Metrics]:
+        assert isinstance(self.agent, OffPolicyAgent) and self.replay is not None
+        batch, clock = self.batch(state, windows, weights), state.clock
+        agent_state, metrics, errors = self.agent.update(state.agent, batch, clock, key)
+        state = state._replace(agent=agent_state, clock=clock._replace(updates=clock.updates + 1))
+        return state, self.replay._priorities(errors, batch.valid), metrics
+
+
+def _paid(state: LearnerState, updates: Array | int) -> LearnerState:
+    return state._replace(owed=state.owed.at[0].set(jnp.maximum(state.owed[0] - updates, 0)))

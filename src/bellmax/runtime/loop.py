@@ -29,7 +29,7 @@ class Loop:
     ) -> None:
         self.run, self.driver, self.actions, self.total = run, driver, actions, total
         self.log_every, self.checkpoint_every = log_every or min(max(total // 100, 1), 10_000), checkpoint_every
-        self.parts: dict[str, Restorable] = {"learner": driver.learner, "actor": driver.actor, "meter": run._meter}
+        self.parts: dict[str, Restorable] = {**driver.parts, "meter": run._meter}
         self.save_at = time.monotonic() + CHECKPOINT_SECONDS
 
     def go(self, display: Display, signals: Signals, started: float) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 from bellmax import files
 from bellmax.errors import FileError
 from bellmax.runtime.drivers import Round
-from bellmax.runtime.episodes import EpisodeTracker
 from bellmax.runtime.folder import METRICS
 
 Row = dict[str, float]
@@ -21,10 +20,9 @@ Row = dict[str, float]
 class Meter:
     """Means over the episodes and updates since the last row."""
 
-    def __init__(self, num_envs: int) -> None:
-        self._tracker = EpisodeTracker(num_envs)
+    def __init__(self) -> None:
         self._sums: dict[str, list[float]] = {}
-        self._counts = {"episodes": 0, "updates": 0}
+        self._counts: Row = {"episodes": 0, "updates": 0}
         self.latest: Row = {}
         """The newest value of every metric."""
         self.start(0)
@@ -33,14 +31,16 @@ class Meter:
         self._since = (steps, time.perf_counter())
 
     def add(self, outcome: Round) -> None:
-        episodes, metrics = self._tracker.add(outcome.arrivals), dict(outcome.metrics)
+        samples, metrics = outcome.samples, dict(outcome.metrics)
         updates = metrics.pop("updates")
         self._counts["updates"] += int(updates)
-        if len(episodes["return"]):
-            self._counts["episodes"] += len(episodes["return"])
-            for name, values in episodes.items():
+        self._counts["episodes"] += len(samples.get("return", ()))
+        for name, values in samples.items():
+            if len(values):
                 given = values[~np.isnan(values)]
                 self._include(name, float(given.sum()), len(given))
+        if "regret" in samples:
+            self._counts["total_regret"] = self._counts.get("total_regret", 0) + float(np.nansum(samples["regret"]))
         for name, value in metrics.items():
             self._include(name, value * updates, updates)
 
@@ -60,11 +60,10 @@ class Meter:
         return row
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"totals": self._tracker.totals, "sums": self._sums, "counts": self._counts, "latest": self.latest}
+        return {"sums": self._sums, "counts": self._counts, "latest": self.latest}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
-        self._tracker.totals, self._sums = snapshot["totals"], snapshot["sums"]
-        self._counts, self.latest = snapshot["counts"], snapshot["latest"]
+        self._sums, self._counts, self.latest = snapshot["sums"], snapshot["counts"], snapshot["latest"]
 
 
 def read_rows(folder: Path) -> list[Row]:

@@ -12,8 +12,8 @@ from bellmax.runtime.metrics import Meter
 class Run:
     """What `train` returns, and what a trigger is called with along the way."""
 
-    def __init__(self, learner: Learner, envs: Envs, meter: Meter, folder: RunFolder | None) -> None:
-        self._learner, self._envs, self._meter, self._folder = learner, envs, meter, folder
+    def __init__(self, learner: Learner, envs: Envs | None, folder: RunFolder | None) -> None:
+        self._learner, self._envs, self._meter, self._folder = learner, envs, Meter(), folder
         self._stopping = False
         self._seconds: dict[str, float] = {}
         """What the time went to, once the run has ended."""

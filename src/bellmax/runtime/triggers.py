@@ -55,14 +55,17 @@ class Evaluate(Trigger):
 
     @contextlib.contextmanager
     def _open(self, run: Run) -> Iterator[Action]:
-        env, count = run._envs.source if self.env is None else self.env, min(self.episodes, DEFAULT_NUM_ENVS)
+        trained, count = run._envs, min(self.episodes, DEFAULT_NUM_ENVS)
+        env = trained and trained.source if self.env is None else self.env
+        if env is None:
+            raise BellmaxError("Evaluate needs an environment. Name one beside the dataset, or pass Evaluate(env=).")
         source = env.source if isinstance(env, Envs) else Env.of(env)
-        if env is run._envs or (source.make is run._envs.source.make and not source.is_factory):
+        if trained and (env is trained or (source.make is trained.source.make and not source.is_factory)):
             raise BellmaxError(
                 "Evaluating in the object that is being trained in would break its episodes. "
                 "Pass Evaluate(env=) a second one, or train from an id or a factory."
             )
-        with opened(env, None, run._envs.workers and min(run._envs.workers, count), default_count=count) as envs:
+        with opened(env, None, min(trained.workers, count) if trained else 0, default_count=count) as envs:
             run.policy.spec.require_same(envs.spec, "the training one", "The environment to evaluate in")
 
             def score(run: Run) -> dict[str, float]:

@@ -1,0 +1,81 @@
+"""Contextual bandits with linear rewards: LinUCB (Li et al. 2010) and Thompson sampling (Agrawal and Goyal 2013)."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from bellmax.agents.base import Metrics, OnPolicyAgent
+from bellmax.agents.batches import Trajectories
+from bellmax.errors import BellmaxError
+from bellmax.networks.config import Network
+from bellmax.policies.behaviour import Exploration
+from bellmax.policies.linear import LinearModel
+from bellmax.returns import masked_mean
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import Count, NonNegative, Positive
+from bellmax.specs import EnvSpec
+
+MAX_ARMS = 4096
+# Nothing descends a gradient or looks ahead, and a moving scale would spoil the sums of earlier rows.
+MEANINGLESS = ("learning_rate", "optimizer", "max_grad_norm", "gamma", "normalize_observations", "normalize_rewards")
+
+
+class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
+    exploration_scale: NonNegative | Schedule = 1.0
+    """How many deviations of an arm's estimate exploring adds to it."""
+    ridge: Positive = 1.0
+    """The precision of the prior on each weight."""
+    rollout_steps: Count = 2
+    """Steps in each environment between rounds of learning."""
+
+    normalize_observations = normalize_rewards = needs_own_rollouts = False
+    default_network = Network(hidden=(), activation="relu")
+    default_num_envs = 1
+    sampled: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if unused := [name for name in ("hidden", "memory", "torso", "head") if getattr(self.network, name)]:
+            raise BellmaxError(f"{type(self).__name__} is linear in fixed features, so it has no network.{unused[0]}.")
+
+    @property
+    def collection(self) -> dict[str, int]:
+        return {"length": self.rollout_steps}
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.layout.choices <= MAX_ARMS
+        return None if is_one_choice else f"It needs an action that is one choice among at most {MAX_ARMS:,}"
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> LinearModel:
+        return LinearModel(self.network, spec, key, sampled=self.sampled, ridge=self.ridge)
+
+    def model(self, state: LinearModel) -> LinearModel:
+        return state
+
+    def exploration(self, clock: Clock) -> Exploration:
+        return Exploration(scale=clock.read(self.exploration_scale))
+
+    def update(
+        self, state: LinearModel, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[LinearModel, Metrics]:
+        reward, _, valid = (part.ravel() for part in trajectories.transitions)
+        features = state.trunk(trajectories.inputs)[:-1].reshape(len(valid), -1)
+        taken = jax.nn.one_hot(trajectories.sample.discrete.ravel(), len(state.weights)) * valid[:, None]
+        errors = reward - jnp.sum(taken * state.means(features), -1)
+        return state.fitted(features, taken, reward), {"value_loss": masked_mean(errors**2, valid)}
+
+
+class LinUCB(LinearBandit):
+    """A contextual bandit that takes the arm of the highest upper confidence bound: one choice."""
+
+    sampled = False
+
+
+class LinearThompson(LinearBandit):
+    """A contextual bandit that takes the best arm under a draw from its posterior: one choice."""
+
+    exploration_scale: NonNegative | Schedule = 0.25
+
+    sampled = True

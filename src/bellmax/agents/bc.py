@@ -1,0 +1,45 @@
+"""Behavioural cloning (Pomerleau 1988)."""
+
+from jaxtyping import Array, PRNGKeyArray
+
+from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.batches import Batch
+from bellmax.networks.config import Network
+from bellmax.policies.models import StochasticModel
+from bellmax.schedules import Clock, Schedule
+from bellmax.settings import NonNegative
+from bellmax.specs import EnvSpec
+
+VALUE_SETTINGS = ("gamma", "normalize_rewards", "reward_clip", "reward_scale", "n_step", "target_rate", "target_period")
+
+
+class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
+    """Behavioural cloning of logged data: any action space.
+
+    Maximizes the log-probability of the logged action.
+    """
+
+    learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
+    normalize_observations: bool = True
+
+    offline = True
+    default_network = Network(hidden=(256, 256), activation="relu")
+    default_batch_sizes = (256, 512)
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[StochasticModel]:
+        return self.trainable(StochasticModel(self.network, spec, key))
+
+    def model(self, state: Trainable[StochasticModel]) -> StochasticModel:
+        return state.model
+
+    def update(
+        self, state: Trainable[StochasticModel], batch: Batch, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[Trainable[StochasticModel], Metrics, Array]:
+        def loss(model: StochasticModel) -> tuple[Array, tuple[Array, Array]]:
+            policy = model(batch.inputs, batch.legal)
+            surprise = batch.mean(-policy.log_prob(batch.action))
+            # A density's logarithm has either sign, so priorities follow how far the action is from the likeliest.
+            return surprise, (surprise, policy.log_prob(policy.mode()) - policy.log_prob(batch.action))
+
+        state, (surprise, errors) = self.descend(state, loss, clock)
+        return state, {"policy_loss": surprise}, errors

@@ -1,0 +1,56 @@
+"""Conservative Q-learning (Kumar et al. 2020), on top of SAC."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bellmax import backend
+from bellmax.agents.base import ONLINE_SETTINGS
+from bellmax.agents.batches import Batch
+from bellmax.agents.critics import ActionCritic, Judgement
+from bellmax.agents.sac import SAC
+from bellmax.policies.models import StochasticModel
+from bellmax.settings import Count, NonNegative
+
+
+class CQL(SAC, without=ONLINE_SETTINGS):
+    """Conservative Q-learning from logged data: any action space.
+
+    Adds penalty * (log sum over a of exp Q(s, a) - Q(s, logged a)) to SAC's critic loss, so that actions
+    which the data never tried are not overrated. Its targets hold no entropy.
+    """
+
+    normalize_observations: bool = True
+    penalty: NonNegative = 1.0
+    """The weight of the conservative term, in units of reward. More stays closer to the data."""
+    action_samples: Count = 4
+    """Amounts to draw uniformly, and as many from the policy, to estimate that sum. Choices are summed exactly."""
+
+    offline = True
+    entropy_in_targets = False
+
+    def critic_loss(
+        self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
+    ) -> tuple[Array, Judgement]:
+        loss, judged = critic.loss(batch, later)
+        amounts, log_density = self._proposals(actor, batch, key)
+        features = jnp.broadcast_to(judged.features, (len(amounts), *judged.features.shape))
+        overall = jax.nn.logsumexp(critic.soft_maximum(features, amounts, batch.legal) - log_density, axis=1)
+        return loss + self.penalty * batch.mean((overall - judged.values).mean(0)), judged
+
+    def _proposals(
+        self, actor: StochasticModel, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, "S L N C"], Float[Array, "S L N"]]:
+        """Amounts for importance sampling, and the logarithm of their density times their number."""
+        layout, count, keys = actor.spec.layout, self.action_samples, backend.split(key)
+        if not layout.amounts:
+            return batch.action.continuous[None], jnp.zeros((1, *batch.valid.shape))
+        normal = actor(batch.inputs, batch.legal).continuous
+        latent = jax.vmap(normal.sample)(backend.branch(keys[0], np.arange(count)))
+        own = normal.log_prob(latent) + np.log(layout.scaling[1]).sum()
+        uniform = jax.random.uniform(keys[1], latent.shape, minval=-1, maxval=1)
+        log_density = jnp.concatenate([own, jnp.full(own.shape, -layout.amounts * math.log(2))])
+        return jnp.concatenate([normal.squash(latent), uniform]), log_density + math.log(2 * count)

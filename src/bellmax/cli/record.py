@@ -1,0 +1,87 @@
+"""`bellmax record`."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from bellmax import files
+from bellmax.cli import played, seeds
+from bellmax.cli.flags import Parser, value
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, EnvError, import_extra
+from bellmax.policies.policy import load_policy
+from bellmax.runtime.evaluation import evaluate
+
+GIF_RATE = 25
+"""Viewers slow down a faster GIF, so frames are left out instead."""
+SMALLEST_SIDE = 240
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("record", "Films the greedy policy playing.", usage="%(prog)s RUN [flags]")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
+    parser.add_argument(
+        "--out", type=Path, default=Path("play.gif"), metavar="FILE", help=".gif or .mp4 (default: play.gif)"
+    )
+    parser.add_argument("--episodes", type=value, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument("--seed", type=value, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
+    played.add_environment(parser)
+    flags = parser.read(arguments)
+    run, out = seeds.runs_in(flags.pop("run"))[0], flags.pop("out")
+    if out.suffix not in (".gif", ".mp4"):
+        parser.error("--out must end in .gif or .mp4")
+    imageio = import_extra("imageio.v2", "plot")
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    policy, source = load_policy(run), played.environment(run, flags.pop("env", {}))
+    with _rendering(source) as env, files.replacing(out) as partial:
+        rate = env.metadata.get("render_fps") or GIF_RATE
+        stride = int(np.ceil(rate / GIF_RATE)) if out.suffix == ".gif" else 1
+        timing = (
+            {"duration": 1000 * stride / rate, "loop": 0}
+            if out.suffix == ".gif"
+            else {"fps": rate, "macro_block_size": 2}
+        )
+        with imageio.get_writer(partial, **timing) as writer:
+            filmed = Env(Filmed(env, writer.append_data, stride), mask_key=source.mask_key)
+            returns = evaluate(policy, filmed, **flags).returns
+    print(f"Wrote {out}: mean return {returns.mean():,.5g}")
+
+
+def _rendering(source: Env) -> gymnasium.Env:
+    try:
+        env = dataclasses.replace(source, args={"render_mode": "rgb_array", **source.args}).builder()()
+    except (EnvError, TypeError):  # Not every environment takes the argument.
+        env = source.builder()()
+    if not isinstance(env, gymnasium.Env):
+        raise BellmaxError(f"{source.name} cannot draw itself. Name a Gymnasium one with the same spaces: --env ID.")
+    return env
+
+
+class Filmed(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, keep: Callable[[np.ndarray], None], stride: int) -> None:
+        super().__init__(env)
+        self.keep, self.stride, self.count = keep, stride, 0
+
+    def step(self, action: Any) -> Any:
+        if self.count % self.stride == 0:
+            self.keep(self._frame())
+        self.count += 1
+        return super().step(action)
+
+    def _frame(self) -> np.ndarray:
+        try:
+            frame = np.asarray(self.render())
+        except NotImplementedError:
+            frame = np.asarray(None)
+        if frame.ndim != 3:
+            raise BellmaxError('To be filmed, render() must return an RGB array when render_mode is "rgb_array".')
+        frame, zoom = frame * 255 if frame.dtype.kind == "f" else frame, max(SMALLEST_SIDE // min(frame.shape[:2]), 1)
+        return np.asarray(frame.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1))

@@ -1,0 +1,146 @@
+"""A program's connection to a replay server."""
+
+import contextlib
+import math
+import time
+from typing import Any, Self
+
+from bellmax.distributed import hosting
+from bellmax.distributed.cluster import connection, ray
+from bellmax.distributed.table import Terms
+from bellmax.distributed.weights import Weights
+from bellmax.errors import BellmaxError, WaitError
+from bellmax.experience import Rollout
+from bellmax.policies.policy import Policy
+from bellmax.replay.buffer import checked_priorities
+from bellmax.replay.config import Replay
+from bellmax.replay.ring import Drawn
+from bellmax.runtime.apart import News, ServedReplay
+from bellmax.runtime.learning import Learning
+from bellmax.settings import NonNegative, checked, differences
+from bellmax.specs import EnvSpec
+
+NAMESPACE = "bellmax"
+RETRY_SECONDS = 0.2
+
+
+class ReplayClient(ServedReplay):
+    """A table that a `ReplayServer` holds. Close it, or use it in a `with`.
+
+    Args:
+        name: The table's name.
+        address: The Ray cluster's HOST:PORT, unless this program has joined it already.
+        timeout: Seconds that any call may wait, for the table to exist or come back, or for its limiter.
+            None waits without end.
+    """
+
+    def __init__(self, name: str, *, address: str | None = None, timeout: float | None = 60.0) -> None:
+        self._name, self._timeout = checked(name, str, "name"), checked(timeout, NonNegative | None, "timeout")
+        self._handle: Any = None
+        self._version, self._policy, self._closed = 0, None, False
+        with contextlib.ExitStack() as stack:
+            self._open(stack, checked(address, str | None, "address"))
+            self._terms: Terms = self._call("describe")
+            self._ending = stack.pop_all()
+
+    def _open(self, stack: contextlib.ExitStack, address: str | None) -> None:
+        stack.enter_context(connection.to(address, may_start=False))
+
+    @property
+    def spec(self) -> EnvSpec:
+        """What its rollouts must fit."""
+        return self._terms.spec
+
+    @property
+    def address(self) -> str:
+        """What other programs pass to reach it."""
+        return connection.address
+
+    def add(self, rollout: Rollout) -> None:
+        """Stores a rollout of any length, from any number of environments. It can be an actor's observer."""
+        self._call("add", checked(rollout, Rollout, "rollout"), self._timeout)
+
+    def sample(self, count: int, *, correction: float | None = None) -> Drawn:
+        """Draws `count` windows as `rollout, keys, weights`, as a `ReplayBuffer` does."""
+        return self._draw(count, correction)[0]
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """Sets the priorities of drawn windows. It does not wait, but takes effect before this client's next call."""
+        arguments = checked_priorities(self._terms.replay or Replay(), keys, priorities)
+        self._found(None).call.remote("update_priorities", *arguments)
+
+    def take(self) -> Rollout:
+        """Removes and returns the oldest rollout of a queue."""
+        rollout: Rollout = self._call("take", self._timeout)
+        return rollout
+
+    def publish(self, policy: Policy) -> None:
+        """Leaves a policy on the server, for collectors to fetch."""
+        checked(policy, Policy, "policy").spec.require_same(self.spec, "the policy", "The table's spec")
+        self._call("publish", Weights.of(policy))
+
+    def policy(self) -> Policy:
+        """The policy that was published last. Its weights travel only when they are new."""
+        self._version, weights = self._call("policy", self._version, self._timeout)
+        self._policy = weights.policy() if weights else self._policy
+        assert self._policy is not None
+        return self._policy
+
+    def statistics(self) -> dict[str, float]:
+        """`size`, `capacity`, the totals `inserted` and `sampled`, `add_wait_seconds` and `sample_wait_seconds`."""
+        return dict(self._call("statistics"))
+
+    def save(self) -> None:
+        """Writes the table's checkpoint now."""
+        self._call("save")
+
+    def close(self) -> None:
+        self._closed = True
+        self._ending.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _draw(self, count: int, correction: float | None) -> tuple[Drawn, News]:
+        drawn, news = self._call("sample", count, correction, self._timeout)
+        return drawn, news
+
+    def _replay_for(self, learning: Learning) -> Replay:
+        agent, replay = self._terms.agent, self._terms.replay
+        if agent is None or replay is None:
+            raise BellmaxError(f"A Learner needs a table that is made for it. Start {self._name!r} with agent=.")
+        self.spec.require_same(learning.spec, "the table's", "The learner's spec")
+        if found := differences(agent._description(), learning.agent._description()):
+            raise BellmaxError(f"The table {self._name!r} was made for another agent: {'; '.join(found)}.")
+        return replay
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Asks again while the server is being restarted."""
+        deadline = None
+        while True:
+            try:
+                return hosting.result(self._found(deadline).call.remote(method, *arguments))
+            except hosting.losses():
+                self._handle, deadline = None, deadline or self._deadline()
+                self._pause(deadline)
+
+    def _found(self, deadline: float | None) -> Any:
+        if self._closed:
+            raise BellmaxError(f"This connection to {self._name!r} is closed.")
+        while self._handle is None:
+            try:
+                self._handle = ray().get_actor(self._name, NAMESPACE)
+            except ValueError:
+                self._pause(deadline := deadline or self._deadline())
+        return self._handle
+
+    def _deadline(self) -> float:
+        return time.monotonic() + (math.inf if self._timeout is None else self._timeout)
+
+    def _pause(self, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise WaitError(f"After {self._timeout:g} s, no ReplayServer named {self._name!r} runs at {self.address}.")
+        time.sleep(RETRY_SECONDS)

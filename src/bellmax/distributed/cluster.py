@@ -1,0 +1,153 @@
+"""Joining a Ray cluster, or starting one that stays on this machine."""
+
+import contextlib
+import functools
+import os
+import secrets
+import signal
+import site
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bellmax.errors import BellmaxError, import_extra
+
+LOOPBACK = "127.0.0.1"
+ON_THIS_MACHINE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+"""Ray asks cloud metadata services about accelerators whose number it is not told."""
+QUIET: dict[str, Any] = {"logging_level": "error"}
+
+
+def ray() -> Any:
+    return import_extra("ray", "ray")
+
+
+class Connection:
+    """This process's one connection to Ray. The last user to leave ends it, unless the program made it itself."""
+
+    def __init__(self) -> None:
+        self.users, self.is_local = 0, False
+        self._ending = contextlib.ExitStack()
+
+    @property
+    def address(self) -> str:
+        return str(ray().get_runtime_context().gcs_address)
+
+    @contextlib.contextmanager
+    def to(self, address: str | None, may_start: bool = True) -> Iterator[None]:
+        if not ray().is_initialized():
+            if address is None and not may_start:
+                raise BellmaxError("Pass the Ray cluster's address=, as its ReplayServer's `address` gives it.")
+            self._open(address)
+        elif address not in (None, "auto") and str(address).replace("localhost", LOOPBACK) != self.address:
+            raise BellmaxError(f"This program has joined Ray at {self.address}, and cannot also join {address}.")
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+            if not self.users:
+                self.is_local = False
+                self._ending.close()
+
+    def _open(self, address: str | None) -> None:
+        with contextlib.ExitStack() as stack, _own_sigterm():
+            if address is None:
+                with loopback_settings(stack.enter_context(tempfile.TemporaryDirectory())):
+                    ray().init(address="local", _node_ip_address=LOOPBACK, **ON_THIS_MACHINE, **QUIET)
+            else:
+                _join(address)
+            stack.callback(ray().shutdown, wait_for_processes=True)
+            self._ending, self.is_local = stack.pop_all(), address is None
+
+
+connection = Connection()
+
+
+def _join(address: str) -> None:
+    if "://" in address or address == "local":
+        raise BellmaxError(f"address must be a running cluster's HOST:PORT, not {address!r}. Run this on its node.")
+    near = address.startswith((f"{LOOPBACK}:", "localhost:"))
+    code = user_modules()
+    try:
+        with _no_address_lookup() if near else contextlib.nullcontext():
+            ray().init(address=address, runtime_env={"py_modules": code} if code else None, **QUIET)
+    except (ConnectionError, ValueError, ray().exceptions.RayError) as error:
+        raise BellmaxError(f"Cannot join the Ray cluster at {address}: {error}") from None
+
+
+def user_modules() -> list[str]:
+    """The files and packages that this program has imported and that no installer put in place."""
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    found = []
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        if name != "bellmax" and name.isidentifier() and not name.startswith("__") and str(file).endswith(".py"):
+            path = Path(str(file)).absolute()
+            if path.exists() and not any(map(path.is_relative_to, installed)):
+                found.append(str(path.parent if path.name == "__init__.py" else path))
+    return found
+
+
+@contextlib.contextmanager
+def loopback_settings(private_home: str) -> Iterator[None]:
+    """Ray processes that start inside this listen on loopback only, demand the user's token, and contact nothing."""
+    # With this file in the home folder, Ray does not ask metadata services which cloud it is on.
+    Path(private_home, "ray_bootstrap_config.yaml").write_text("{}")
+    token = {} if "RAY_AUTH_TOKEN" in os.environ else {"RAY_AUTH_TOKEN_PATH": _token_file()}
+    silent = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+    homes = {"HOME": private_home, "USERPROFILE": private_home, "PYTHONUSERBASE": site.getuserbase()}
+    with _variables(**homes, **token, **silent, RAY_AUTH_MODE="token"), _no_address_lookup():
+        if not _authenticates():
+            raise BellmaxError("Ray's authentication is off, and Bellmax starts no Ray without. Unset RAY_AUTH_MODE.")
+        yield
+
+
+def _authenticates() -> bool:
+    raylet = ray()._raylet
+    return bool(raylet.get_authentication_mode() == raylet.AuthenticationMode.TOKEN)
+
+
+def _token_file() -> str:
+    """Where Ray itself keeps the token, so that the user's other programs can join."""
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token")
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError), open(path, "x", opener=functools.partial(os.open, mode=0o600)) as file:
+        file.write(secrets.token_hex(32))
+    return str(path)
+
+
+@contextlib.contextmanager
+def _no_address_lookup() -> Iterator[None]:
+    """Otherwise Ray replaces loopback with the address from which it reaches a public DNS server."""
+    constants = ray()._private.ray_constants  # It has read the variable already.
+    usual, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+            yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = usual
+
+
+@contextlib.contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+@contextlib.contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """`ray.init` replaces the program's handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

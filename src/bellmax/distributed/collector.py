@@ -1,0 +1,46 @@
+"""The ordinary `Actor`, as it runs in a Ray process."""
+
+import copy
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.distributed.weights import Weights
+from bellmax.envs.base import Envs
+from bellmax.errors import BellmaxWarning
+from bellmax.experience import Rollout
+from bellmax.runtime.actor import Actor
+from bellmax.runtime.drivers import arrivals_of
+
+
+class Delivery(NamedTuple):
+    rollout: Rollout
+    episodes: dict[str, np.ndarray]
+    steps_per_second: float
+
+
+class Collector:
+    def __init__(self, make_envs: Callable[[], Envs], seed: int, collection: dict[str, int]) -> None:
+        self.actor, self.collection = Actor(make_envs(), seed=seed), collection
+
+    def collect(self, weights: Weights, epsilon: float | None) -> Delivery:
+        start = time.perf_counter()
+        rollout = self.actor.run(weights.policy(epsilon), **self.collection)
+        episodes = self.actor._tracker.add(arrivals_of(rollout.steps))
+        return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start))
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.actor._snapshot()
+
+    def restore(self, snapshot: dict[str, Any]) -> list[str]:
+        """Returns the warnings, which belong in the user's own process."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", BellmaxWarning)
+            self.actor._restore(copy.deepcopy(snapshot))  # Arrays arrive read-only.
+        return [str(warning.message) for warning in caught if warning.category is BellmaxWarning]
+
+    def close(self) -> None:
+        self.actor._envs.close()

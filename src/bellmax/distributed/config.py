@@ -1,0 +1,34 @@
+"""What the user says about remote actors."""
+
+import dataclasses
+from typing import Literal
+
+from bellmax.errors import BellmaxError
+from bellmax.settings import Count, Natural, NonNegative, Settings, Share, checked
+
+
+class Actors(Settings):
+    """Actors in processes of their own, on Ray. A bare number stands for `Actors(number)`."""
+
+    count: Count = dataclasses.field(kw_only=False)
+    """How many actors collect on Ray, each from `num_envs` environments."""
+    address: str | None = None
+    """A Ray cluster's HOST:PORT. None takes the Ray that this program has joined, or starts one on this machine."""
+    cpus: NonNegative | None = None
+    """The CPUs that each actor reserves in a cluster. None is one, or one for each of its workers."""
+    lead: Count = 2
+    """The rollouts by which an off-policy actor may run ahead of the learner."""
+    epsilons: tuple[Share, ...] | Literal["ape-x"] | None = None
+    """Each off-policy actor's own chance of a uniform action, or "ape-x" for a spread from 0.4 down to 0.0007."""
+    restarts: Natural = 10
+    """How often each actor is replaced before the run stops."""
+
+    def __post_init__(self) -> None:
+        if str(self.epsilons) in ("ape-x", "['ape-x']"):  # A flag gives a list.
+            # Horgan et al. (2018), section 4.1.
+            count = checked(self.count, Count, "Actors's count")
+            spread = tuple(0.4 ** (1 + 7 * index / max(count - 1, 1)) for index in range(count))
+            object.__setattr__(self, "epsilons", spread)
+        super().__post_init__()
+        if self.epsilons is not None and len(self.epsilons) != self.count:
+            raise BellmaxError(f"Actors needs {self.count} epsilons, one for each, but has {len(self.epsilons)}.")

@@ -1,0 +1,103 @@
+"""Feeding a learner from remote actors."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from bellmax import experience
+from bellmax.agents.base import OffPolicyAgent
+from bellmax.distributed.cluster import connection, ray
+from bellmax.distributed.collector import Delivery
+from bellmax.distributed.config import Actors
+from bellmax.distributed.fleet import Fleet, Post
+from bellmax.distributed.weights import Weights
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError
+from bellmax.experience import Rollout, Span
+from bellmax.runtime.drivers import Driver, Round, collection_for
+from bellmax.runtime.learner import Learner
+
+
+class RemoteDriver(Driver):
+    def __init__(self, fleet: Fleet, learner: Learner) -> None:
+        super().__init__(learner, actors=fleet)
+        self.fleet, self.updates, self.published = fleet, 0, None
+
+    def _next(self, posts: list[Post], depth: int) -> tuple[Post, Delivery, int]:
+        """Keeps `depth` orders open with each of these actors, and returns the first that is filled."""
+        start, received = time.perf_counter(), None
+        while received is None:
+            self._top_up(posts, depth)
+            received = self.fleet.receive(posts)
+        self.seconds["waiting for actors"] += time.perf_counter() - start
+        return received
+
+    def _top_up(self, posts: list[Post], depth: int) -> None:
+        for post in posts:
+            while len(post.orders) < depth:
+                if self.published is None:
+                    self.published = ray().put(Weights.of(self.learner.collect_policy))
+                self.fleet.order(post, self.published, self._epsilon(post), self.updates)
+
+    def _epsilon(self, post: Post) -> float | None:
+        epsilons, agent = self.fleet.settings.epsilons, self.learner._learning.agent
+        warm = isinstance(agent, OffPolicyAgent) and self.learner.steps >= agent.warmup_steps
+        return float(epsilons[post.index]) if epsilons and warm else None
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
+        start = time.perf_counter()
+        metrics = self.learner._learn(self.learner._prepare(rollout, trusted=True), Span.of(rollout))
+        self.updates, self.published = self.updates + int(metrics["updates"]), None
+        self.seconds["learning"] += time.perf_counter() - start
+        return metrics
+
+    def _samples(self, post: Post, delivery: Delivery, version: int) -> dict[str, np.ndarray]:
+        own = {"policy_lag": self.updates - version, f"actor/{post.index}/steps_per_second": delivery.steps_per_second}
+        return delivery.episodes | {name: np.array([value]) for name, value in own.items()}
+
+
+class InStepDriver(RemoteDriver):
+    """Every actor collects with the newest weights, and the learner takes all their rollouts as one."""
+
+    def advance(self, until: int) -> Iterator[Round]:
+        waiting, received = list(self.fleet.posts), []
+        while waiting:
+            received.append(self._next(waiting, depth=1))
+            waiting.remove(received[-1][0])
+        received.sort(key=lambda item: item[0].index)  # The order of arrival must not change the result.
+        for item in received:
+            yield Round(self._samples(*item), {"updates": 0})
+        yield Round({}, self._learn(experience.side_by_side([delivery.rollout for _, delivery, _ in received])))
+
+
+class RunningAheadDriver(RemoteDriver):
+    """The learner takes one rollout at a time. An actor gets a new order only then, which bounds its lead."""
+
+    def __init__(self, fleet: Fleet, learner: Learner) -> None:
+        super().__init__(fleet, learner)
+        self.queue = list(fleet.posts)
+
+    def advance(self, until: int) -> Iterator[Round]:
+        post, delivery, version = self._next(self.queue, self.fleet.settings.lead)
+        self.queue.remove(post)
+        self.queue.append(post)  # Where the learner is the slow side, the actors take turns.
+        self._top_up([post], self.fleet.settings.lead)
+        yield Round(self._samples(post, delivery, version), self._learn(delivery.rollout))
+
+
+@contextlib.contextmanager
+def remote_driver(
+    actors: Actors, env: Env, num_envs: int, workers: int, seed: int, learner: Learner
+) -> Iterator[Driver]:
+    off_policy, collection = isinstance(learner._learning.agent, OffPolicyAgent), collection_for(learner, num_envs)
+    if actors.epsilons and not off_policy:
+        raise BellmaxError("An on-policy agent must act on its own policy. Leave out the actors' epsilons.")
+    if "episodes" in collection:
+        collection = {"episodes": -(-collection["episodes"] // actors.count)}
+    with (
+        connection.to(actors.address),
+        contextlib.closing(Fleet(actors, env, num_envs, workers, seed, collection)) as fleet,
+    ):
+        yield (RunningAheadDriver if off_policy else InStepDriver)(fleet, learner)

@@ -1,0 +1,125 @@
+"""A run's remote actors: started, asked, replaced when they are lost, and saved."""
+
+import collections
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bellmax.distributed import hosting
+from bellmax.distributed.cluster import connection, ray
+from bellmax.distributed.collector import Collector, Delivery
+from bellmax.distributed.config import Actors
+from bellmax.envs.base import member_seed
+from bellmax.envs.make import make_envs
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, warn
+
+PATIENCE = 60.0
+"""Seconds of waiting after which an actor that has not found a place in the cluster is mentioned."""
+CLOSING_SECONDS = 5.0
+
+
+class Order(NamedTuple):
+    reference: Any
+    version: int
+
+
+@dataclass
+class Post:
+    """The place of one actor, whoever holds it."""
+
+    index: int
+    handle: Any = None
+    generation: int = 0
+    """How many have held it before. Each gets another seed."""
+    restarts: int = 0
+    running: bool = False
+    orders: collections.deque[Order] = field(default_factory=collections.deque)
+
+
+class Fleet:
+    def __init__(
+        self, settings: Actors, env: Env, num_envs: int, workers: int, seed: int, collection: dict[str, int]
+    ) -> None:
+        self.settings, self.seed, self.collection = settings, seed, collection
+        self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)
+        self.cpus = 0 if connection.is_local else max(workers, 1) if settings.cpus is None else settings.cpus
+        self.posts = [Post(index) for index in range(settings.count)]
+        for post in self.posts:
+            self._fill(post)
+
+    def _fill(self, post: Post) -> None:
+        seed = member_seed(self.seed, post.index, post.generation)
+        build = functools.partial(Collector, self.make_envs, seed, self.collection)
+        post.handle = hosting.start(hosting.Host, build, num_cpus=self.cpus, scheduling_strategy="SPREAD")
+        post.running = False
+        post.orders.clear()
+
+    def _replace(self, post: Post) -> None:
+        if post.restarts == self.settings.restarts:
+            raise BellmaxError(
+                f"Actor {post.index} was lost again, after {post.restarts} restarts. "
+                "Mend the environment or the cluster, or raise Actors(restarts=)."
+            )
+        ray().kill(post.handle)
+        post.generation, post.restarts = post.generation + 1, post.restarts + 1
+        limit = self.settings.restarts
+        warn(f"Actor {post.index} or its node died. Restart {post.restarts} of {limit}: its episodes begin anew.")
+        self._fill(post)
+
+    def order(self, post: Post, weights: Any, epsilon: float | None, version: int) -> None:
+        post.orders.append(Order(post.handle.call.remote("collect", weights, epsilon), version))
+
+    def receive(self, posts: list[Post]) -> tuple[Post, Delivery, int] | None:
+        """The next rollout of the earliest of these actors that has one, and the version that acted.
+
+        None means that an actor was replaced, and has no orders yet.
+        """
+        waiting = {post.orders[0].reference: post for post in posts}
+        while not (ready := ray().wait(list(waiting), timeout=PATIENCE, fetch_local=False)[0]):
+            if absent := [post.index for post in posts if not post.running]:
+                warn(f"Still waiting for actors {absent}. Each needs {self.cpus:g} free CPUs on one node.")
+        post = waiting[ready[0]]
+        order = post.orders.popleft()
+        try:
+            delivery = hosting.result(order.reference)
+        except hosting.losses():
+            self._replace(post)
+            return None
+        except BellmaxError as error:
+            raise type(error)(f"Actor {post.index}: {error}") from None
+        post.running = True
+        return post, delivery, order.version
+
+    def _ask(self, requests: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """The answers of those actors that are alive. The next order finds out about the others."""
+        asked, answers = {index: self.posts[index].handle.call.remote(*words) for index, words in requests.items()}, {}
+        for index, reference in asked.items():
+            with contextlib.suppress(*hosting.losses()):
+                answers[index] = hosting.result(reference)
+        return answers
+
+    def _snapshot(self) -> dict[str, Any]:
+        saved = self._ask({post.index: ("snapshot",) for post in self.posts if post.running})
+        return {"posts": [{"generation": post.generation, "actor": saved.get(post.index)} for post in self.posts]}
+
+    def _restore(self, snapshot: dict[str, Any]) -> None:
+        requests = {}
+        for post, saved in zip(self.posts, snapshot["posts"], strict=False):  # The count may have changed.
+            post.generation = saved["generation"]
+            if saved["actor"] is None:
+                ray().kill(post.handle)
+                post.generation += 1
+                self._fill(post)
+            else:
+                requests[post.index] = ("restore", saved["actor"])
+        for index, messages in self._ask(requests).items():
+            for message in messages:
+                warn(f"Actor {index}: {message}")
+
+    def close(self) -> None:
+        if closing := [post.handle.call.remote("close") for post in self.posts if post.running]:
+            ray().wait(closing, num_returns=len(closing), timeout=CLOSING_SECONDS)
+        for post in self.posts:
+            ray().kill(post.handle)

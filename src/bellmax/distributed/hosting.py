@@ -1,0 +1,87 @@
+"""An ordinary object in a Ray process of its own."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from bellmax.distributed.cluster import connection, ray
+from bellmax.errors import BellmaxError, with_traceback
+
+
+class Surroundings:
+    """What a process on a local Ray takes over from the program that started it."""
+
+    def __init__(self) -> None:
+        self.folder, self.path = Path.cwd(), list(sys.path)
+        self.variables = {name: os.environ[name] for name in ("HOME", "USERPROFILE") if name in os.environ}
+
+    def adopt(self) -> None:
+        os.chdir(self.folder)
+        os.environ.update(self.variables)
+        sys.path[:0] = self.path
+
+
+class Host:
+    """Errors come back as values, so that an exception from Ray always means that the process is gone."""
+
+    def __init__(self, surroundings: Surroundings | None, pickled_build: bytes) -> None:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # The accelerators are the learner's.
+        if surroundings:
+            surroundings.adopt()
+        self.guest = _attempt(lambda: cloudpickle.loads(pickled_build)())
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if isinstance(self.guest, BellmaxError):
+            return self.guest
+        return _attempt(lambda: getattr(self.guest, method)(*arguments))
+
+
+class WaitingHost(Host):
+    """For an object whose methods are coroutines that wait for each other."""
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        if isinstance(self.guest, BellmaxError):
+            return self.guest
+        try:
+            return await getattr(self.guest, method)(*arguments)
+        except BellmaxError as error:
+            return error
+
+
+def _attempt(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except BellmaxError as error:
+        return type(error)(with_traceback(error))
+    except ImportError as error:
+        return BellmaxError(f"A Ray node cannot import what this run needs: {error}. Install it on every node.")
+
+
+def start(host: type[Host], build: Callable[[], Any], **options: Any) -> Any:
+    """Returns the handle of a new Ray actor that holds `build()`."""
+    try:
+        pickled = cloudpickle.dumps(build)
+    except Exception as error:
+        raise BellmaxError(
+            f"The environment's factory or the network cannot be sent to Ray: {error}. "
+            "Create what cannot be pickled inside the factory."
+        ) from None
+    surroundings = Surroundings() if connection.is_local else None
+    return ray().remote(host).options(enable_task_events=False, **options).remote(surroundings, pickled)
+
+
+def result(reference: Any, timeout: float | None = None) -> Any:
+    value = ray().get(reference, timeout=timeout)
+    if isinstance(value, BellmaxError):
+        raise value
+    return value
+
+
+def losses() -> tuple[type[Exception], ...]:
+    """What Ray raises when a process, or its node, is gone."""
+    errors = ray().exceptions
+    return errors.RayActorError, errors.ObjectLostError

@@ -1,0 +1,42 @@
+"""A policy on its way to another process."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import cloudpickle
+import jax
+import numpy as np
+
+from bellmax.policies.policy import Policy
+
+
+@functools.lru_cache(maxsize=8)
+def _pickled(structure: Any) -> bytes:
+    """As a tree of zeros: Equinox's structures hold a marker that does not survive pickling."""
+    return bytes(cloudpickle.dumps(structure.unflatten([0] * structure.num_leaves)))
+
+
+@functools.lru_cache(maxsize=8)
+def _unpickled(pickled: bytes) -> Any:
+    """Once, or the user's lambdas would be new functions each time, and each version would compile again."""
+    return jax.tree.structure(cloudpickle.loads(pickled))
+
+
+class Weights(NamedTuple):
+    structure: bytes
+    leaves: list[np.ndarray]
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Weights":
+        leaves, structure = jax.tree.flatten(policy._behaviour)
+        return cls(_pickled(structure), jax.device_get(leaves))
+
+    def policy(self, epsilon: float | None = None) -> Policy:
+        # Copies, since JAX would go on using the object store's memory after Ray has taken it back.
+        behaviour: Any = _unpickled(self.structure).unflatten([np.array(leaf) for leaf in self.leaves])
+        if epsilon is not None:
+            behaviour = dataclasses.replace(
+                behaviour, exploration=behaviour.exploration._replace(epsilon=np.float32(epsilon))
+            )
+        return Policy._of(behaviour)

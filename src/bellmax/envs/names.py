@@ -1,0 +1,59 @@
+"""From the text in a file or flag to the thing that it names, and back."""
+
+import ast
+import functools
+import importlib
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from bellmax.errors import BellmaxError, EnvError, suggest
+from bellmax.settings import CODE
+
+
+def name_of(thing: Any) -> str:
+    """Text that finds the same function or class in another program, where there is such a text."""
+    if isinstance(thing, str):
+        return thing
+    module, name = getattr(thing, "__module__", "__main__"), getattr(thing, "__qualname__", "")
+    # The outermost package that offers it is the likeliest to keep doing so.
+    homes = itertools.accumulate(module.split("."), "{}.{}".format) if module != "__main__" else ()
+    return next((f"{home}:{name}" for home in homes if getattr(sys.modules.get(home), name, None) is thing), CODE)
+
+
+def import_module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise BellmaxError(f"There is no module {name!r} in this folder or among the installed ones.") from None
+        raise EnvError(f"Importing {name!r} raised {error!r}.") from error
+
+
+def offered_by(module: Any) -> list[str]:
+    return [name for name in dir(module) if not name.startswith("_")]
+
+
+def wrapper_named(text: str) -> Callable[[Any], Any]:
+    """`TimeLimit(max_episode_steps=100)` is Gymnasium's, and `module:Name` any other. Arguments are literals."""
+    if text == CODE:
+        raise BellmaxError("A wrapper was Python code, which no file holds. Run the Python program that gave it.")
+    path, bracket, rest = text.partition("(")
+    module_name, _, name = path.strip().rpartition(":")
+    module = import_module(module_name or "gymnasium.wrappers")
+    if not hasattr(module, name):
+        raise BellmaxError(f"{module.__name__} has no wrapper {name!r}. {suggest(name, offered_by(module))}")
+    try:
+        call: Any = ast.parse(f"call({rest if bracket else ')'}", mode="eval").body
+        arguments = [ast.literal_eval(argument) for argument in call.args]
+        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return functools.partial(_wrap, getattr(module, name), arguments, **keywords)
+    except (SyntaxError, ValueError, AttributeError, TypeError):
+        raise BellmaxError(
+            f"The wrapper {text!r} must be a name with plain values for arguments, as in TimeLimit(100)."
+        ) from None
+
+
+def _wrap(wrapper: Callable[..., Any], arguments: list[Any], env: Any, /, **keywords: Any) -> Any:
+    return wrapper(env, *arguments, **keywords)

@@ -1,0 +1,119 @@
+"""Recording rollouts as a Minari dataset."""
+
+import importlib.metadata
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+
+from bellmax import backend, spaces
+from bellmax.errors import FileError, import_extra
+from bellmax.experience import Rollout, Span, TimeStep, concatenated
+from bellmax.files import PathLike
+from bellmax.settings import checked
+from bellmax.specs import EnvSpec
+
+VERSION = 1
+"""Of what Bellmax adds to Minari's metadata: the spec, since Minari does not keep the order of keys."""
+EPISODES_AT_ONCE, BYTES_AT_ONCE = 256, 2**26
+"""Minari measures the whole folder after each write, so episodes go in groups."""
+
+
+class Underway(NamedTuple):
+    """An episode so far."""
+
+    steps: list[TimeStep]
+    actions: list[Any]
+
+
+class DatasetWriter:
+    """An actor's observer that writes whole episodes. Close it, or use it in a `with`.
+
+    An episode that is broken off, or under way at the end, is written as truncated.
+
+    Args:
+        path: The dataset's new folder. Under Minari's own folder, `minari.load_dataset` finds it by name.
+        spec: The environment's, from `envs.spec`.
+    """
+
+    def __init__(self, path: PathLike, spec: EnvSpec) -> None:
+        self._minari, self._spec = import_extra("minari", "offline"), checked(spec, EnvSpec, "spec")
+        folder = checked(path, Path, "path")
+        if (folder / "data").exists():
+            raise FileError(f"{folder} already holds a dataset. Choose another folder.")
+        observation: Any = spaces.to_gymnasium(spec.observation)
+        if spec.mask_key:
+            observation[spec.mask_key] = gymnasium.spaces.MultiBinary(spec.layout.choices)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._storage = self._minari.dataset.minari_storage.MinariStorage.new(
+                folder.absolute() / "data", observation, spaces.to_gymnasium(spec.action), jpeg_encoding=False
+            )
+        except OSError as error:
+            raise FileError(f"Cannot write {folder}: {error.strerror}.") from None
+        names = {"dataset_id": folder.name, "minari_version": importlib.metadata.version("minari")}
+        self._storage.update_metadata(names | {"bellmax": {"version": VERSION, "spec": spec.to_json()}})
+        self._underway: dict[int, Underway] = {}
+        self._positions: dict[int, int] = {}
+        self._ended: list[Any] = []
+        self._bytes = 0
+
+    def __call__(self, rollout: Rollout) -> None:
+        conformed, span = self._spec.conform(rollout), Span.of(rollout)
+        for column, (stream, position) in enumerate(zip(span.stream.tolist(), span.position.tolist(), strict=True)):
+            if self._positions.get(stream) != position:
+                self._end(stream)
+            self._positions[stream] = position + span.length
+            self._follow(stream, conformed.steps[:, column], backend.rows(conformed.action, (slice(None), column)))
+        if len(self._ended) >= EPISODES_AT_ONCE or self._bytes >= BYTES_AT_ONCE:
+            self._write()
+
+    def _follow(self, stream: int, steps: TimeStep, actions: Any) -> None:
+        real = np.concatenate([[False], ~steps.first[1:], [False]])
+        starts, ends = np.flatnonzero(np.diff(real)).reshape(-1, 2).T
+        if not real[1]:
+            self._end(stream)
+        for start, end in zip(starts, ends, strict=True):
+            episode = self._underway.setdefault(stream, Underway([steps[start : start + 1]], []))
+            episode.steps.append(steps[start + 1 : end + 1])
+            episode.actions.append(backend.rows(actions, slice(start, end)))
+            if steps.last[end] or end < len(steps.first) - 1:
+                self._end(stream)
+
+    def _end(self, stream: int) -> None:
+        if (episode := self._underway.pop(stream, None)) is None:
+            return
+        spec, steps, actions = self._spec, concatenated(episode.steps), concatenated(episode.actions)
+        steps.truncated[-1] |= not steps.terminated[-1]
+        columns = [column.astype(leaf.dtype) for leaf, column in spaces.pairs(spec.observation, steps.observation)]
+        observations, infos = spec.observation.unflatten(columns), dict(steps.info or {})
+        if spec.masked:
+            home = observations if spec.mask_key else infos
+            home[spec.mask_key or "action_mask"] = spec.unpack(steps.mask).astype(np.int8)
+        self._bytes += sum(part.nbytes for part in columns)
+        self._ended.append(
+            self._minari.data_collector.EpisodeBuffer(
+                observations=observations,
+                actions=spec.layout.declare(actions),
+                rewards=steps.reward[1:],
+                terminations=steps.terminated[1:],
+                truncations=steps.truncated[1:],
+                infos=infos,
+            )
+        )
+
+    def _write(self) -> None:
+        ended, self._ended, self._bytes = self._ended, [], 0
+        self._storage.update_episodes(ended)
+
+    def close(self) -> None:
+        for stream in list(self._underway):
+            self._end(stream)
+        self._write()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
