@@ -15,7 +15,9 @@ from pathlib import Path
 
 import safetensors.numpy
 
-COMMON = "--seed 3 --checkpoint-every 200 --log-every 150 --evaluate.every 2000 --evaluate.episodes 2 --resume"
+COMMON = (
+    "--preset none --seed 3 --checkpoint-every 200 --log-every 150 --evaluate.every 2000 --evaluate.episodes 2 --resume"
+)
 SCENARIOS = {
     "ppo-hopper": "ppo Hopper-v5 --num-envs 4 --workers 2 --rollout-steps 32 --epochs 2 --steps 5000",
     "recurrent-dqn": "dqn CartPole-v1 --num-envs 7 --workers 0 --network.memory lstm --network.hidden 32 "

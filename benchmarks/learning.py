@@ -58,6 +58,8 @@ ROWS = {
     "sac-pendulum": Row(bx.preset("sac-Pendulum-v1"), 3, "RL Zoo -157"),
     "td3-pendulum": Row(bx.preset("td3-Pendulum-v1"), 3, "RL Zoo -152"),
     "ddpg-pendulum": Row(bx.preset("ddpg-Pendulum-v1"), 3),
+    "ppo-lunarlander": Row(bx.preset("ppo-LunarLander-v3"), 3, "RL Zoo 242"),
+    **{f"ppo-{task.lower()}": Row(bx.preset(f"ppo-{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
     **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
 }
 

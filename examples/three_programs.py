@@ -1,10 +1,11 @@
 """A replay server, a collector and a learner as separate programs. Run each in a terminal of its own:
 
-    python three_programs.py server              # prints the address
+    python three_programs.py server [ADDRESS]    # starts a local Ray unless given one, and prints the address
     python three_programs.py collector ADDRESS   # as many as you like
     python three_programs.py learner ADDRESS [STEPS]
 
-The server and the collectors run until you stop them. Any of the three can be killed and started again.
+The server and the collectors run until you stop them. Any of the three can be killed and started again, and
+goes on where it was. A local Ray ends with the server, and the others then need its new address.
 """
 
 import contextlib

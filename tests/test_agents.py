@@ -78,7 +78,7 @@ def test_a_joint_head_finds_coupled_choices(agent):
     ],
 )
 @pytest.mark.parametrize(("terminates", "value"), [(True, 1), (False, 2)])
-def test_values_converge_to_the_true_ones(agent, terminates, value):
+def test_values_converge_to_the_true_ones(agent, terminates, value, optimized):
     class Still(Counter):
         def step(self, action):
             return np.float32([0]), *super().step(action)[1:]

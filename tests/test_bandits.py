@@ -5,6 +5,7 @@ from gymnasium.spaces import Box, Discrete
 from helpers import learner_and_actor
 
 import bellmax as bx
+from bellmax.envs import RandomEnv
 
 TRUTH = np.random.default_rng(0).normal(size=(4, 3))
 
@@ -77,6 +78,11 @@ def test_regret_is_the_best_reward_less_the_one_received_and_it_falls():
     assert run.metrics["total_regret"] == pytest.approx(sum(regrets), rel=1e-4)
     assert run.metrics["regret"] == pytest.approx(np.mean(regrets[400:]), abs=1e-5)
     assert run.metrics["regret"] < np.mean(regrets[:200]) / 5
+
+
+def test_a_long_run_on_labels_stays_finite():
+    env = lambda: RandomEnv(Discrete(3), Discrete(2))  # noqa: E731
+    assert bx.train(bx.LinUCB(ridge=1e-5, rollout_steps=64), env, steps=5000, num_envs=8, progress=False).steps >= 5000
 
 
 def test_settings_without_meaning_are_refused():

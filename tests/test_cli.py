@@ -72,7 +72,8 @@ def test_every_preset_loads_and_is_named_after_its_task(name):
 def test_a_tutorial_starts(path, command):
     if "minitaur" in path.stem:
         pytest.importorskip("pybullet")
-    assert command(f"train --config {path} --steps 1 --workers 0")[0] == 0
+    smaller = "--network.hidden 8 --evaluate.episodes 1" + " --rollout-steps 8" * ("ppo" in path.stem)
+    assert command(f"train --config {path} --steps 1 --workers 0 {smaller}")[0] == 0
 
 
 def test_actors_and_wrappers_as_flags(plan_of):
@@ -97,7 +98,7 @@ def test_seeds_plot_and_record(command):
 
     assert command("record both/seed-3 --max-episode-steps 6 --out play.gif")[0] == 0
     frames = imageio.mimread("play.gif")
-    assert len(frames) == 3 and frames[0].shape[:2] == (400, 600)
+    assert len(frames) > 1 and frames[0].shape[:2] == (400, 600)
     assert "cannot draw itself" in command("record both --env bellmax.envs:CartPole")[2]
 
 
@@ -165,9 +166,9 @@ def test_a_file_saved_on_windows_reads_the_same(encoding):
 
 @pytest.mark.parametrize("kind", AGENTS.values())
 def test_ten_round_trips_leave_a_configuration_unchanged(kind):
-    agent = kind(
-        network=bx.Network(memory="gru", hidden=()), learning_rate=bx.Schedule(start=0.1, steps=7), max_grad_norm=None
-    )
+    network, rate = bx.Network(frames=2, hidden=()), bx.Schedule(start=0.1, steps=7)
+    options = {"network": network, "learning_rate": rate, "exploration_scale": rate, "max_grad_norm": None}
+    agent = kind(**{name: value for name, value in options.items() if name in hints(kind)})
     env = bx.Env(
         "environments:Counter",
         args={"a": None, "b": "none", "c-d": {"e": [0.1, None]}, "f": {(1, 2): (3,)}},

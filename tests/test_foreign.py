@@ -197,3 +197,5 @@ def test_gymnax_keeps_the_final_observation_and_tells_a_time_limit_from_an_end()
     fallen = np.abs(steps.observation[..., 2]) > 0.2094
     assert (steps.terminated == fallen).all() and fallen.any()
     assert (steps.truncated[15] == ~fallen.any(0)).all() and steps.truncated.any() and not steps.truncated[:15].any()
+    with bx.make_envs(bx.Env("gymnax/Breakout-MinAtar", args={"max_steps_in_episode": 2})) as envs:
+        assert random_steps(envs, 2).truncated[2]  # This game keeps the time limit in its state.

@@ -129,6 +129,8 @@ def test_the_soft_maximum_sums_over_every_legal_combination():
 
 
 def test_faults_in_a_dataset_or_its_use_are_named():
+    with pytest.raises(bx.BellmaxError, match=r'cannot store observation\["arm/joints"\]'):
+        record(lambda: RandomEnv(Dict({"arm/joints": Discrete(2)}), Discrete(2)))
     record(Masked)
     for options, message in [
         ({"agent": bx.PPO()}, "PPO learns only from its own actions"),

@@ -76,6 +76,16 @@ def test_writers_and_samplers_hold_the_ratio_and_never_both_wait(count, slack):
     assert -slack - count <= min(leads) and max(leads) <= slack + 10
 
 
+def test_a_table_that_falls_idle_still_saves():
+    async def scenario():
+        table, collect = table_and_actor(checkpoint="table", checkpoint_seconds=0.01)
+        await table.add(collect(), 0)
+        await asyncio.sleep(0.02)
+        assert Table(table.terms).inserted == 8
+
+    asyncio.run(scenario())
+
+
 def test_a_queue_gives_each_rollout_once_in_order_also_after_a_restart():
     async def scenario():
         options = {"replay": None, "queue": 2, "checkpoint": "queue"}

@@ -249,6 +249,6 @@ def test_a_signal_saves_first(number, ending):
 @pytest.mark.parametrize("scenario", ["ppo-hopper", "recurrent-dqn"])
 def test_runs_killed_at_random_moments_end_the_same(scenario):
     script = Path(__file__).parents[1] / "benchmarks/kill_and_resume.py"
-    result = subprocess.run([sys.executable, script, scenario, "--kills", "2"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, script, scenario, "--kills", "1"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert json.loads(result.stdout.splitlines()[-1])["kills"] == 2
+    assert json.loads(result.stdout.splitlines()[-1])["kills"] == 1

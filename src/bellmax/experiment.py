@@ -116,6 +116,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     for key, value in changes.items():
         both_tables = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         result[key] = merged(result[key], value) if both_tables else value
+        if both_tables and "share" in value and "steps" not in value and key != "args":
+            result[key].pop("steps", None)  # A schedule has one length, and `steps` would win.
     return result
 
 

@@ -2,12 +2,11 @@
 
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from bellmax.agents.base import Metrics, OnPolicyAgent
 from bellmax.agents.batches import Trajectories
+from bellmax.distributions import pick
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Network
 from bellmax.policies.behaviour import Exploration
@@ -62,9 +61,9 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
     ) -> tuple[LinearModel, Metrics]:
         reward, _, valid = (part.ravel() for part in trajectories.transitions)
         features = state.trunk(trajectories.inputs)[:-1].reshape(len(valid), -1)
-        taken = jax.nn.one_hot(trajectories.sample.discrete.ravel(), len(state.weights)) * valid[:, None]
-        errors = reward - jnp.sum(taken * state.means(features), -1)
-        return state.fitted(features, taken, reward), {"value_loss": masked_mean(errors**2, valid)}
+        arm = trajectories.sample.discrete.ravel()
+        errors = reward - pick(state.means(features), arm)
+        return state.fitted(features, arm, reward, valid), {"value_loss": masked_mean(errors**2, valid)}
 
 
 class LinUCB(LinearBandit):

@@ -5,8 +5,11 @@ from pathlib import Path
 
 from bellmax.cli.flags import Parser
 from bellmax.cli.train import add_actor_count, run
+from bellmax.distributed.config import Actors
+from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.experiment import FREE_TO_CHANGE, Experiment, merged, read_table
+from bellmax.replay.config import Replay
 from bellmax.runtime.folder import CONFIGURATION, RunFolder
 from bellmax.settings import CODE, hints
 
@@ -15,7 +18,10 @@ def main(arguments: Sequence[str]) -> None:
     about = "Continues a run from its last checkpoint. Settings stay as they were; more --steps extend a finished run."
     parser = Parser("resume", about, usage="%(prog)s RUN [flags]")
     parser.add_argument("run_dir", metavar="RUN", help="the run's folder")
-    fixed = [name for name in hints(Experiment) if name not in (*FREE_TO_CHANGE, "actors")]
+    nested = {"env": Env, "replay": Replay, "actors": Actors}
+    names = [name for name in hints(Experiment) if name not in nested]
+    names += [f"{name}.{inner}" for name, settings in nested.items() for inner in hints(settings)]
+    fixed = [name for name in names if name not in FREE_TO_CHANGE]
     add_actor_count(parser)
     parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "actors.count", "evaluate.env"))
     flags = parser.read(arguments)

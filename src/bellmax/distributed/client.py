@@ -37,6 +37,7 @@ class ReplayClient(ServedReplay):
     def __init__(self, name: str, *, address: str | None = None, timeout: float | None = 60.0) -> None:
         self._name, self._timeout = checked(name, str, "name"), checked(timeout, NonNegative | None, "timeout")
         self._handle: Any = None
+        self._published: Weights | None = None
         self._version, self._policy, self._closed = 0, None, False
         with contextlib.ExitStack() as stack:
             self._open(stack, checked(address, str | None, "address"))
@@ -65,7 +66,7 @@ class ReplayClient(ServedReplay):
         return self._draw(count, correction)[0]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Sets the priorities of drawn windows. It does not wait, but takes effect before this client's next call."""
+        """Sets the priorities of drawn windows. It does not wait for the server."""
         arguments = checked_priorities(self._terms.replay or Replay(), keys, priorities)
         self._found(None).call.remote("update_priorities", *arguments)
 
@@ -77,7 +78,8 @@ class ReplayClient(ServedReplay):
     def publish(self, policy: Policy) -> None:
         """Leaves a policy on the server, for collectors to fetch."""
         checked(policy, Policy, "policy").spec.require_same(self.spec, "the policy", "The table's spec")
-        self._call("publish", Weights.of(policy))
+        self._published = Weights.of(policy)
+        self._call("publish", self._published)
 
     def policy(self) -> Policy:
         """The policy that was published last. Its weights travel only when they are new."""
@@ -122,6 +124,8 @@ class ReplayClient(ServedReplay):
         deadline = None
         while True:
             try:
+                if deadline and self._published:  # Or new collectors and the learner would wait for each other.
+                    hosting.result(self._found(deadline).call.remote("publish", self._published))
                 return hosting.result(self._found(deadline).call.remote(method, *arguments))
             except hosting.losses():
                 self._handle, deadline = None, deadline or self._deadline()

@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from bellmax.errors import BellmaxError, import_extra
@@ -85,11 +86,14 @@ def user_modules() -> list[str]:
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     found = []
     for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if name != "bellmax" and name.isidentifier() and not name.startswith("__") and str(file).endswith(".py"):
-            path = Path(str(file)).absolute()
-            if path.exists() and not any(map(path.is_relative_to, installed)):
-                found.append(str(path.parent if path.name == "__init__.py" else path))
+        if name == "bellmax" or name.startswith("__") or not name.isidentifier() or type(module) is not ModuleType:
+            continue
+        for place in vars(module).get("__path__") or [vars(module).get("__file__") or "built in"]:
+            path = Path(place).absolute()
+            if (path.is_dir() or (path.suffix == ".py" and path.exists())) and not any(
+                map(path.is_relative_to, installed)
+            ):
+                found.append(str(path))
     return found
 
 
@@ -100,8 +104,10 @@ def loopback_settings(private_home: str) -> Iterator[None]:
     Path(private_home, "ray_bootstrap_config.yaml").write_text("{}")
     token = {} if "RAY_AUTH_TOKEN" in os.environ else {"RAY_AUTH_TOKEN_PATH": _token_file()}
     silent = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+    # Otherwise two of Ray's agents outlive a killed program by a minute.
+    prompt = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
     homes = {"HOME": private_home, "USERPROFILE": private_home, "PYTHONUSERBASE": site.getuserbase()}
-    with _variables(**homes, **token, **silent, RAY_AUTH_MODE="token"), _no_address_lookup():
+    with _variables(**homes, **token, **silent, **prompt, RAY_AUTH_MODE="token"), _no_address_lookup():
         if not _authenticates():
             raise BellmaxError("Ray's authentication is off, and Bellmax starts no Ray without. Unset RAY_AUTH_MODE.")
         yield

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import functools
+import math
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
 
 PATIENCE = 60.0
-"""Seconds of waiting after which an actor that has not found a place in the cluster is mentioned."""
+"""Seconds after which an actor that owes an answer is mentioned."""
 CLOSING_SECONDS = 5.0
 
 
@@ -35,6 +37,8 @@ class Post:
     """How many have held it before. Each gets another seed."""
     restarts: int = 0
     running: bool = False
+    heard: float = 0.0
+    """When it last answered, or was last given work while it had none. Infinite once its silence is reported."""
     orders: collections.deque[Order] = field(default_factory=collections.deque)
 
 
@@ -53,7 +57,7 @@ class Fleet:
         seed = member_seed(self.seed, post.index, post.generation)
         build = functools.partial(Collector, self.make_envs, seed, self.collection)
         post.handle = hosting.start(hosting.Host, build, num_cpus=self.cpus, scheduling_strategy="SPREAD")
-        post.running = False
+        post.running, post.heard = False, time.monotonic()
         post.orders.clear()
 
     def _replace(self, post: Post) -> None:
@@ -69,6 +73,7 @@ class Fleet:
         self._fill(post)
 
     def order(self, post: Post, weights: Any, epsilon: float | None, version: int) -> None:
+        post.heard = post.heard if post.orders else time.monotonic()
         post.orders.append(Order(post.handle.call.remote("collect", weights, epsilon), version))
 
     def receive(self, posts: list[Post]) -> tuple[Post, Delivery, int] | None:
@@ -77,10 +82,7 @@ class Fleet:
         None means that an actor was replaced, and has no orders yet.
         """
         waiting = {post.orders[0].reference: post for post in posts}
-        while not (ready := ray().wait(list(waiting), timeout=PATIENCE, fetch_local=False)[0]):
-            if absent := [post.index for post in posts if not post.running]:
-                warn(f"Still waiting for actors {absent}. Each needs {self.cpus:g} free CPUs on one node.")
-        post = waiting[ready[0]]
+        post = self._first_to_answer(waiting)
         order = post.orders.popleft()
         try:
             delivery = hosting.result(order.reference)
@@ -89,13 +91,29 @@ class Fleet:
             return None
         except BellmaxError as error:
             raise type(error)(f"Actor {post.index}: {error}") from None
-        post.running = True
+        post.running, post.heard = True, time.monotonic()
         return post, delivery, order.version
+
+    def _first_to_answer(self, waiting: dict[Any, Post]) -> Post:
+        while True:
+            ready, _ = ray().wait(list(waiting), timeout=PATIENCE / 4, fetch_local=False)
+            for reference, post in waiting.items():
+                if time.monotonic() - post.heard > PATIENCE and not ray().wait([reference], timeout=0)[0]:
+                    place = f"It may be waiting for a node with {self.cpus:g} free CPUs."
+                    hint = (
+                        "If environments can hang, give them workers, which have a timeout." if post.running else place
+                    )
+                    warn(f"Actor {post.index} has not answered for {PATIENCE:g} s. {hint}")
+                    post.heard = math.inf
+            if ready:
+                return waiting[ready[0]]
 
     def _ask(self, requests: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """The answers of those actors that are alive. The next order finds out about the others."""
         asked, answers = {index: self.posts[index].handle.call.remote(*words) for index, words in requests.items()}, {}
         for index, reference in asked.items():
+            self.posts[index].heard = time.monotonic()
+            self._first_to_answer({reference: self.posts[index]})
             with contextlib.suppress(*hosting.losses()):
                 answers[index] = hosting.result(reference)
         return answers

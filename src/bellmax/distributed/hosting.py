@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,8 @@ def _attempt(work: Callable[[], Any]) -> Any:
         return type(error)(with_traceback(error))
     except ImportError as error:
         return BellmaxError(f"A Ray node cannot import what this run needs: {error}. Install it on every node.")
+    except Exception as error:
+        return BellmaxError(f"A Ray process raised {error!r}.\n\n{traceback.format_exc()}")
 
 
 def start(host: type[Host], build: Callable[[], Any], **options: Any) -> Any:
@@ -84,4 +87,4 @@ def result(reference: Any, timeout: float | None = None) -> Any:
 def losses() -> tuple[type[Exception], ...]:
     """What Ray raises when a process, or its node, is gone."""
     errors = ray().exceptions
-    return errors.RayActorError, errors.ObjectLostError
+    return errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError, errors.NodeDiedError

@@ -54,7 +54,7 @@ class Table:
         self.inserted = self.sampled = self.version = 0
         self.weights: Weights | None = None
         self.waited = {"add": 0.0, "sample": 0.0}
-        self.changed, self.saved_at = asyncio.Event(), time.monotonic()
+        self.changed, self.save_is_due = asyncio.Event(), False
         if terms.checkpoint and terms.checkpoint.exists():
             checkpoints.restore_checkpoint(terms.checkpoint, table=self)
 
@@ -161,12 +161,18 @@ class Table:
     def _moved_on(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
-        if self.terms.checkpoint and time.monotonic() - self.saved_at > self.terms.checkpoint_seconds:
-            try:
-                checkpoints.save_checkpoint(self.terms.checkpoint, table=self)
-            except BellmaxError as error:  # The caller's own request has succeeded.
-                warn(str(error))
-            self.saved_at = time.monotonic()
+        if self.terms.checkpoint and not self.save_is_due:
+            self.save_is_due = True
+            asyncio.get_running_loop().call_later(
+                self.terms.checkpoint_seconds, self._save_unasked, self.terms.checkpoint
+            )
+
+    def _save_unasked(self, path: Path) -> None:
+        self.save_is_due = False
+        try:
+            checkpoints.save_checkpoint(path, table=self)
+        except BellmaxError as error:
+            warn(str(error))
 
     def _snapshot(self) -> dict[str, Any]:
         return {

@@ -64,6 +64,8 @@ class Adapter(gymnasium.Env):
                 method(seed)
 
     def render(self) -> Any:
+        if not hasattr(self.original, "render"):
+            raise NotImplementedError
         takes_mode = {"mode", "kwargs"} & set(inspect.signature(self.original.render).parameters)
         return self.original.render(**({"mode": "rgb_array"} if takes_mode else {}))
 

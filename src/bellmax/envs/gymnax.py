@@ -29,7 +29,8 @@ class Gymnax(CompiledEnv):
 
     def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any, Any, Any]:
         observation, after, reward, done, _ = self.env.step_env(key, state, action, self.params)
-        terminated = done & self.env.is_terminal(after, self.params.replace(max_steps_in_episode=2**31 - 1))
+        endless = self.params.replace(max_steps_in_episode=2**31 - 1)
+        terminated = done & self.env.step_env(key, state, action, endless)[3]  # XLA shares the common work.
         after = jax.tree.map(
             lambda old, new: jnp.asarray(new, jnp.result_type(old)).reshape(jnp.shape(old)), state, after
         )

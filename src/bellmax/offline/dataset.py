@@ -67,18 +67,23 @@ class Dataset:
         """Its rows, each with the action that led to it."""
         spec, length = self.spec, len(episode.rewards)
         steps, action = self._idle(length + 1)
+        if not length:
+            return steps, action
         try:
             steps.observation = spaces.accept(spec.observation, episode.observations, (length + 1,))
             given = spaces.accept(spec.action, episode.actions, (length,))
             action = experience.concatenated([backend.rows(given, slice(1)), given])  # Nothing led to the first row.
             steps.reward[1:], steps.first[1:] = REWARD.accept(episode.rewards, (length,)), False
+            if not np.shape(episode.terminations) == np.shape(episode.truncations) == (length,):
+                raise BellmaxError(f"It must have {length} terminations and truncations, like its rewards.")
             steps.terminated[1:], steps.truncated[1:] = episode.terminations, episode.truncations
             if steps.last[:-1].any():
                 raise BellmaxError("It goes on after a step that ends it.")
+            legal = None
             if spec.masked:
                 legal = spec.legal(self._mask(episode), np.arange(length + 1) == length, (length + 1,))
-                _require_legal(spec, legal[:-1], given)
                 steps.mask = np.packbits(legal, axis=-1)
+            _require_legal(spec, spec.layout.encode(given, (length,), np).discrete, legal)
         except BellmaxError as error:
             raise FileError(f"{self.name}, episode {episode.id}: {error}") from None
         return steps, action
@@ -90,10 +95,13 @@ class Dataset:
         raise BellmaxError(f"Neither its observations nor its infos have the action mask {self.mask_key!r}.")
 
 
-def _require_legal(spec: EnvSpec, legal: np.ndarray, action: Any) -> None:
-    chosen = spec.layout.offsets + spec.layout.encode(action, legal.shape[:1], np).discrete
-    allowed = np.take_along_axis(legal, chosen, -1).all(-1)
-    if not allowed.all():
+def _require_legal(spec: EnvSpec, choices: np.ndarray, legal: np.ndarray | None) -> None:
+    if not (inside := ((choices >= 0) & (choices < spec.layout.sizes)).all(-1)).all():
+        raise BellmaxError(f"The action of step {inside.argmin()} is outside the action space.")
+    if (
+        legal is not None
+        and not (allowed := np.take_along_axis(legal[:-1], spec.layout.offsets + choices, -1).all(-1)).all()
+    ):
         raise BellmaxError(f"The action of step {allowed.argmin()} is masked out.")
 
 

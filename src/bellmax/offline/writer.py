@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from bellmax import backend, spaces
-from bellmax.errors import FileError, import_extra
+from bellmax.errors import BellmaxError, FileError, import_extra
 from bellmax.experience import Rollout, Span, TimeStep, concatenated
 from bellmax.files import PathLike
 from bellmax.settings import checked
@@ -42,6 +42,8 @@ class DatasetWriter:
         folder = checked(path, Path, "path")
         if (folder / "data").exists():
             raise FileError(f"{folder} already holds a dataset. Choose another folder.")
+        _require_plain_keys(spec.observation)
+        _require_plain_keys(spec.action)
         observation: Any = spaces.to_gymnasium(spec.observation)
         if spec.mask_key:
             observation[spec.mask_key] = gymnasium.spaces.MultiBinary(spec.layout.choices)
@@ -117,3 +119,11 @@ class DatasetWriter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _require_plain_keys(space: spaces.Space) -> None:
+    if isinstance(space, spaces.NestSpec):
+        for key, part in zip(space.keys, space.parts, strict=True):
+            if space.is_dict and (not isinstance(key, str) or "/" in key):
+                raise BellmaxError(f"Minari cannot store {part.name}: keys must be text without a slash. Rename it.")
+            _require_plain_keys(part)

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bellmax.distributions import masked_scores
 from bellmax.experience import Sample
@@ -24,9 +24,8 @@ class LinearModel(Model):
     option_names = ("sampled",)
     sampled: bool = eqx.field(static=True)
     weights: Float[Array, "arms F"]
-    precision: Float[Array, "arms F F"]
     whitener: Float[Array, "arms F F"]
-    """The inverse of the precision's Cholesky factor."""
+    """A square root W of the covariance W'W, which unlike the covariance itself no rounding can make indefinite."""
 
     def __init__(
         self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, sampled: bool = False, ridge: float = 1.0
@@ -34,8 +33,7 @@ class LinearModel(Model):
         self.network, self.spec, self.sampled = network, spec, sampled
         self.trunk = Trunk("policy", network, spec.observation, key)
         arms, size = spec.layout.choices, self.trunk.size + 1
-        identity = jnp.tile(jnp.eye(size), (arms, 1, 1))
-        self.weights, self.precision, self.whitener = jnp.zeros((arms, size)), ridge * identity, identity / ridge**0.5
+        self.weights, self.whitener = jnp.zeros((arms, size)), jnp.tile(jnp.eye(size) / ridge**0.5, (arms, 1, 1))
 
     def means(self, features: Features) -> Float[Array, "... arms"]:
         return _with_constant(features) @ self.weights.T
@@ -43,15 +41,21 @@ class LinearModel(Model):
     def deviations(self, features: Features) -> Float[Array, "... arms"]:
         return jnp.linalg.norm(jnp.einsum("kij,...j->...ki", self.whitener, _with_constant(features)), axis=-1)
 
-    def fitted(self, features: Float[Array, "N F"], taken: Float[Array, "N arms"], reward: Array) -> "LinearModel":
-        """Recursive least squares, which gives exactly the ridge solution over all rows so far."""
-        rows, errors = _with_constant(features), taken * (reward[:, None] - self.means(features))
-        precision = self.precision + jnp.einsum("nk,ni,nj->kij", taken, rows, rows)
-        identity = jnp.broadcast_to(jnp.eye(rows.shape[-1]), precision.shape)
-        whitener = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(precision), identity, lower=True)
-        step = jnp.einsum("kji,kj->ki", whitener, jnp.einsum("kij,kj->ki", whitener, errors.T @ rows))
-        fields = (self.weights + step, precision, whitener)
-        fitted: LinearModel = eqx.tree_at(lambda model: (model.weights, model.precision, model.whitener), self, fields)
+    def fitted(
+        self, features: Float[Array, "N F"], arm: Int[Array, " N"], reward: Float[Array, " N"], valid: Bool[Array, " N"]
+    ) -> "LinearModel":
+        """Recursive least squares in Potter's square-root form: the ridge solution over all rows so far."""
+
+        def include(fit: tuple[Array, Array], row: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], None]:
+            (weights, whitener), (x, arm, reward) = fit, row
+            white = whitener[arm] @ x
+            share, direction = 1 / (1 + white @ white), white @ whitener[arm]
+            weights = weights.at[arm].add(share * direction * (reward - weights[arm] @ x))
+            return (weights, whitener.at[arm].add(-share / (1 + jnp.sqrt(share)) * jnp.outer(white, direction))), None
+
+        rows = (_with_constant(features) * valid[:, None], arm, reward)
+        fit, _ = jax.lax.scan(include, (self.weights, self.whitener), rows)
+        fitted: LinearModel = eqx.tree_at(lambda model: (model.weights, model.whitener), self, fit)
         return fitted
 
     def greedy(self, features: Features, legal: Legal) -> Sample:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from bellmax.agents.base import OffPolicyAgent
+from bellmax.errors import WaitError
 from bellmax.experience import Rollout
 from bellmax.packing import Packed, Packing
 from bellmax.replay.buffer import ReplayBuffer
@@ -52,11 +53,16 @@ class ReplayApart:
         return self.packing.pack(state), priorities, report
 
     def update(self, packed: Packed, count: int) -> tuple[Packed, Report]:
-        agent, replay, reports = self.learning.agent, self.learning.replay, []
+        agent, replay, reports = self.learning.agent, self.learning.replay, list[np.ndarray]()
         assert isinstance(agent, OffPolicyAgent) and replay is not None
         correction = float(self.packing.unpack(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
         for _ in range(count):
-            (windows, keys, weights), news = self._draw(agent.batch_shape.sequences, correction)
+            try:
+                (windows, keys, weights), news = self._draw(agent.batch_shape.sequences, correction)
+            except WaitError:
+                if not reports:
+                    raise
+                break  # The updates so far are kept, and the next call raises if the wait goes on.
             heard = news and (split_count(news.steps), news.intake)
             packed, priorities, report = self._update(packed, windows, weights, heard)
             reports.append(np.asarray(report.values))

@@ -59,6 +59,8 @@ class Learner:
         self._initialize(backend.seed_key(seed, "learner"))
         self._connect(served, seed)
         self._programs: dict[Any, tuple[Packing, Callable[..., Any]]] = {}
+        if start_from is not None and served and agent.normalize_observations:
+            raise BellmaxError("A replay server measures the observations itself, so start_from would lose its scale.")
         if start_from is not None:
             self._state = adopted(self._learning, self._state, checked(start_from, Policy, "start_from")._behaviour)
 
