@@ -167,14 +167,16 @@ def write_setup(environments: set[str | None]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; default: all")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, help="default: 3, and 7 for solve-cartpole")
     arguments = parser.parse_args()
     workloads = arguments.workloads or list(WORKLOADS)
     if unknown := set(workloads) - set(WORKLOADS):
         parser.error(f"no workload {unknown.pop()!r}")
     write_setup({contender.environment for workload in workloads for contender in WORKLOADS[workload]})
     for workload in workloads:
-        for table, cells in rows_of(workload, measure(workload, arguments.runs)).items():
+        # The steps that solving CartPole takes vary sixfold with the seed.
+        runs = arguments.runs or (7 if workload == "solve-cartpole" else 3)
+        for table, cells in rows_of(workload, measure(workload, runs)).items():
             write_row(PAGE, table, workload, cells)
 
 

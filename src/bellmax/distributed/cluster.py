@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -56,7 +57,8 @@ class Connection:
                 self._ending.close()
 
     def _open(self, address: str | None) -> None:
-        with contextlib.ExitStack() as stack, _own_sigterm():
+        with contextlib.ExitStack() as stack, _own_sigterm(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; Ray's forks run another program at once.
             if address is None:
                 with loopback_settings(stack.enter_context(tempfile.TemporaryDirectory())):
                     ray().init(address="local", _node_ip_address=LOOPBACK, **ON_THIS_MACHINE, **QUIET)

@@ -29,7 +29,7 @@ class Replay(Settings):
     max_share: Share = 0.9
     """A sequence's priority is this share of its largest error, and the rest of its mean one."""
     host: bool = False
-    """Keeps replay in the host's memory rather than the accelerator's, and sends it one batch at a time."""
+    """Keeps replay in the host's memory rather than the accelerator's, and sends only what is drawn."""
 
     def _priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
         """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""

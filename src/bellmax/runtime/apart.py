@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bellmax import backend
 from bellmax.agents.base import OffPolicyAgent
 from bellmax.errors import WaitError
 from bellmax.experience import Rollout
@@ -16,6 +17,9 @@ from bellmax.replay.ring import Drawn
 from bellmax.runtime.learning import Learning, Report
 from bellmax.schedules import split_count
 from bellmax.sharding import Devices
+
+BATCHES_AT_ONCE = 16
+"""A call to a server costs as much as many small updates. Priorities are at most this many updates late."""
 
 
 class News(NamedTuple):
@@ -53,24 +57,27 @@ class ReplayApart:
         return self.packing.pack(state), priorities, report
 
     def update(self, packed: Packed, count: int) -> tuple[Packed, Report]:
-        agent, replay, reports = self.learning.agent, self.learning.replay, list[np.ndarray]()
+        agent, replay, reports = self.learning.agent, self.learning.replay, list[Report]()
         assert isinstance(agent, OffPolicyAgent) and replay is not None
         correction = float(self.packing.unpack(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
-        for _ in range(count):
+        size = agent.batch_shape.sequences
+        while len(reports) < count and (not reports or reports[-1].finite):
+            batches = min(count - len(reports), BATCHES_AT_ONCE)
             try:
-                (windows, keys, weights), news = self._draw(agent.batch_shape.sequences, correction)
+                (windows, keys, weights), news = self._draw(batches * size, correction)
             except WaitError:
                 if not reports:
                     raise
                 break  # The updates so far are kept, and the next call raises if the wait goes on.
-            heard = news and (split_count(news.steps), news.intake)
-            packed, priorities, report = self._update(packed, windows, weights, heard)
-            reports.append(np.asarray(report.values))
-            if not reports[-1][-1]:
-                break
-            if replay.prioritized:
-                self.source.update_priorities(keys, np.asarray(priorities))
-        return packed, report.merged(reports)
+            heard, priorities = news and (split_count(news.steps), news.intake), []
+            for part in (slice(index * size, (index + 1) * size) for index in range(batches)):
+                batch = backend.rows(windows, (slice(None), part)), weights[part] / weights[part].max()
+                packed, own, report = self._update(packed, *batch, heard)
+                reports.append(report)
+                priorities.append(own)
+            if replay.prioritized and reports[-1].finite:
+                self.source.update_priorities(keys, np.concatenate(priorities))
+        return packed, reports[0].merged([np.asarray(report.values) for report in reports])
 
     def _draw(self, count: int, correction: float) -> tuple[Drawn, News | None]:
         if isinstance(self.source, ServedReplay):

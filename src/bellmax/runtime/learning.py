@@ -72,6 +72,10 @@ class Report:
         metrics = dict(zip(self.names, values, strict=True))
         return metrics if metrics["updates"] else {"updates": 0.0}, bool(finite)
 
+    @property
+    def finite(self) -> bool:
+        return bool(np.asarray(self.values)[-1])
+
     def merged(self, rows: Sequence[np.ndarray]) -> "Report":
         """One report from the values of several like this one."""
         table, column = np.array(rows, np.float64), self.names.index("updates")
