@@ -24,6 +24,7 @@ docs: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/run.py $(WORKLOADS)
 	$(if $(WORKLOADS),,$(BIN)/python benchmarks/growth.py)
+	$(BIN)/python benchmarks/pictures.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Bellmax needs Python 3.11 or later. Try: make PYTHON=python3.11")'

@@ -12,7 +12,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs/suites.md"
 TASKS = {
     "ALE/Breakout-v5": bx.preset("dqn-ALE", env="ALE/Breakout-v5", steps=3_000, warmup_steps=2_000),
     "Hopper-v5": {"agent": bx.PPO(), "steps": 50_000},
-    "dm_control/cartpole-balance-v0": {"agent": bx.PPO(), "steps": 50_000},
+    "dm_control/cartpole-balance-v0": {"agent": bx.SAC(network=bx.Network(hidden=(64, 64))), "steps": 15_000},
     "MinAtar/Breakout-v1": {"agent": bx.PPO(), "steps": 50_000},
     "popgym-RepeatPreviousEasy-v0": {"agent": bx.PPO(network=bx.Network(memory="gru"), gamma=0.5), "steps": 100_000},
     "MiniGrid-Empty-5x5-v0": {"agent": bx.PPO(), "steps": 30_000},

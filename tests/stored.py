@@ -1,10 +1,11 @@
-"""Makes the small run that stands for today's file formats. Run it once for each new version of a format:
+"""Makes the small files that stand for today's file formats. Run it once for each new version of a format:
 
     python tests/stored.py tests/data/formats/NAME
 
 The folders of earlier versions are never changed.
 """
 
+import asyncio
 import json
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import bellmax as bx
+from bellmax.distributed.table import Table, Terms
 
 NETWORK = bx.Network(hidden=(3,), memory="lstm", memory_size=2, frames=2)
 SHORT = {"network": NETWORK, "batch_size": 4, "sequence_length": 2, "rollout_steps": 8}
@@ -40,7 +42,33 @@ def answers(policy):
     return actions
 
 
+def tables(folder, spec):
+    """A replay server's two kinds of table, which start from their files where those exist."""
+    terms = {"name": "stored", "spec": spec, "length": 1, "min_size": 0, "samples_per_insert": None, "slack": 0}
+    kinds = {
+        "table": {
+            "agent": bx.DQN(normalize_observations=True).resolved(),
+            "replay": bx.Replay(capacity=20),
+            "queue": None,
+        },
+        "queue": {"agent": None, "replay": None, "queue": 2},
+    }
+    return [
+        Table(Terms(**terms, **kind, checkpoint=folder / f"{name}.checkpoint", checkpoint_seconds=60))
+        for name, kind in kinds.items()
+    ]
+
+
+def store_experience(folder):
+    with bx.make_envs("environments:Masked") as envs, bx.DatasetWriter(folder / "dataset", envs.spec) as writer:
+        rollout = bx.Actor(envs, observers=[writer]).run(bx.Learner(bx.LinUCB(), envs.spec).collect_policy, length=5)
+    for table in tables(folder, envs.spec):
+        asyncio.run(table.add(rollout, 0))
+        asyncio.run(table.save())
+
+
 if __name__ == "__main__":
+    store_experience(Path(sys.argv[1], "experience"))
     for name, (agent, env) in RUNS.items():
         folder = Path(sys.argv[1], name)
         replay = bx.Replay(capacity=20, prioritized=True) if hasattr(agent, "n_step") else None

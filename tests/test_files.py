@@ -16,10 +16,12 @@ from helpers import SMALL, learner_and_actor
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.files import Format
+from bellmax.offline.dataset import Dataset
 from bellmax.policies.storage import POLICY
 from bellmax.runtime.metrics import read_rows
 
-STORED = sorted((Path(__file__).parent / "data/formats").glob("*/*"))
+FORMATS = Path(__file__).parent / "data/formats"
+STORED = sorted(path.parent for path in FORMATS.glob("*/*/config.toml"))
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +38,20 @@ def test_stored_runs_still_act_and_resume(folder):
     np.testing.assert_allclose(stored.answers(bx.load_policy("run")), expected, atol=1e-5)
     assert main(["resume", "run", "--steps", "60"]) == 0
     assert read_rows(Path("run"))[: len(rows)] == rows and read_rows(Path("run"))[-1]["steps"] >= 60
+
+
+@pytest.mark.parametrize("folder", sorted(FORMATS.glob("*/experience")), ids=lambda path: path.parent.name)
+def test_stored_datasets_and_tables_still_hold_their_episode(folder):
+    dataset = Dataset(folder / "dataset", None, "action_mask")
+    table, queue = stored.tables(folder, dataset.spec)
+    rollouts = [*dataset.rollouts(window=1)]
+    seen = np.concatenate([each.steps.observation["x"][:-1][each.valid] for each in rollouts])
+    np.testing.assert_array_equal(seen, queue.queue[0].steps.observation["x"][:-1, 0])
+    np.testing.assert_allclose(table.intake.senses.moments[0].mean, seen.mean(0), rtol=1e-5)
+    assert (
+        len(seen) == table.inserted == 5
+        and np.isin(table.buffer.sample(4).rollout.steps.observation["x"][0], seen).all()
+    )
 
 
 def test_each_kind_of_run_is_stored():
