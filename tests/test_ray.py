@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import numpy as np
 import pytest
 from environments import Counter, Masked
@@ -151,9 +152,10 @@ def test_rollouts_side_by_side_keep_their_columns():
     assert not both.valid[3, :2].any()
 
 
-def test_each_actor_can_explore_at_its_own_rate():
+def test_your_own_network_travels_and_each_actor_can_explore_at_its_own_rate():
     assert bx.Actors(8, epsilons="ape-x").epsilons == pytest.approx([0.4**power for power in range(1, 9)])
-    learner, actor = learner_and_actor(bx.DQN(network=SMALL), Counter)
+    network = bx.Network(torso=lambda spec, key: eqx.nn.MLP(spec.size, 4, 4, 1, key=key))
+    learner, actor = learner_and_actor(bx.DQN(network=network), Counter)
     weights = Weights.of(learner.collect_policy)
     assert weights.policy()._rebuild is weights.policy(0.0)._rebuild  # or each version would compile
     greedy = actor.run(weights.policy(0.0), length=40)

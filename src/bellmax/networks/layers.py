@@ -54,21 +54,25 @@ class Custom(eqx.Module):
     """A user's module. Its arrays are leaves, and all else in it, such as functions, is static."""
 
     arrays: Any
-    rest: tuple[Any, Any] = eqx.field(static=True)
+    rest: tuple[Any, ...] = eqx.field(static=True)
+    """What stands in each gap among the arrays. Equinox's structure is not kept, since it cannot be pickled."""
 
     def __init__(self, module: Any) -> None:
         self.arrays, rest = eqx.partition(
             eqx.nn.inference_mode(module), lambda x: isinstance(x, jax.Array | np.ndarray)
         )
-        leaves, structure = jax.tree.flatten(rest)
-        self.rest = (tuple(leaves), structure)
+        self.rest = tuple(jax.tree.leaves(rest, is_leaf=_is_gap))
 
     @property
     def module(self) -> Any:
-        return eqx.combine(self.arrays, jax.tree.unflatten(self.rest[1], self.rest[0]))
+        return eqx.combine(self.arrays, jax.tree.unflatten(jax.tree.structure(self.arrays, _is_gap), self.rest))
 
     def __call__(self, batch: Array) -> Float[Array, "N features"]:
         return jax.vmap(self.module)(batch)
+
+
+def _is_gap(node: Any) -> bool:
+    return node is None
 
 
 def vector_spec(size: int) -> ArraySpec:
