@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str]) -> None:
     imageio = import_extra("imageio.v2", "plot")
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("MUJOCO_GL", "egl")
+    warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
     policy, source = load_policy(run), played.environment(run, flags.pop("env", {}))
     with _rendering(source) as env, files.replacing(out) as partial:
         rate = env.metadata.get("render_fps") or GIF_RATE

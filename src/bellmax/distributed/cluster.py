@@ -16,6 +16,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import psutil
+
+from bellmax.distributed import sweeper
 from bellmax.errors import BellmaxError, import_extra
 
 LOOPBACK = "127.0.0.1"
@@ -62,6 +65,7 @@ class Connection:
             if address is None:
                 with loopback_settings(stack.enter_context(tempfile.TemporaryDirectory())):
                     ray().init(address="local", _node_ip_address=LOOPBACK, **ON_THIS_MACHINE, **QUIET)
+                stack.enter_context(sweeper.watching(_local_processes()))
             else:
                 _join(address)
             stack.callback(ray().shutdown, wait_for_processes=True)
@@ -69,6 +73,17 @@ class Connection:
 
 
 connection = Connection()
+
+
+def _local_processes() -> list[psutil.Process]:
+    started = [
+        info.process.pid for infos in ray()._private.worker._global_node.all_processes.values() for info in infos
+    ]
+    found = []
+    for pid in started:
+        with contextlib.suppress(psutil.Error):
+            found += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return found
 
 
 def _join(address: str) -> None:
@@ -106,10 +121,8 @@ def loopback_settings(private_home: str) -> Iterator[None]:
     Path(private_home, "ray_bootstrap_config.yaml").write_text("{}")
     token = {} if "RAY_AUTH_TOKEN" in os.environ else {"RAY_AUTH_TOKEN_PATH": _token_file()}
     silent = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
-    # Otherwise two of Ray's agents outlive a killed program by a minute.
-    prompt = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
     homes = {"HOME": private_home, "USERPROFILE": private_home, "PYTHONUSERBASE": site.getuserbase()}
-    with _variables(**homes, **token, **silent, **prompt, RAY_AUTH_MODE="token"), _no_address_lookup():
+    with _variables(**homes, **token, **silent, RAY_AUTH_MODE="token"), _no_address_lookup():
         if not _authenticates():
             raise BellmaxError("Ray's authentication is off, and Bellmax starts no Ray without. Unset RAY_AUTH_MODE.")
         yield
