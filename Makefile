@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-thorough lint docs bench
 
 demo: $(VENV)/.installed
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
 	$(BIN)/bellmax train ppo CartPole-v1 --run-dir $$run && $(BIN)/bellmax eval $$run
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 -q -m "not thorough"
+
+test-thorough: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 -q -m thorough
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -38,6 +38,7 @@ def wait_until(condition, seconds=20):
         time.sleep(0.1)
 
 
+@pytest.mark.thorough
 def test_three_programs_on_a_local_ray_which_is_private_and_leaves_nothing():
     def start(*words):
         command = [sys.executable, ROOT / "examples/three_programs.py", *words]
@@ -106,6 +107,7 @@ class TestOnTwoNodes:
         with pytest.raises(bx.BellmaxError, match="no ReplayServer named 'counts'"):
             bx.ReplayClient("counts", timeout=0.1)
 
+    @pytest.mark.thorough
     def test_the_manual(self):
         Path("page.py").write_text(python_of(ROOT / "docs/scaling.md"))
         assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx

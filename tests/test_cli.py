@@ -68,6 +68,7 @@ def test_every_preset_loads_and_is_named_after_its_task(name):
     assert bx.preset(name, env="Other-v0", gamma=0.5)["agent"].gamma == 0.5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/tutorials/*")), ids=lambda p: p.stem)
 def test_a_tutorial_starts(path, command):
     if "minitaur" in path.stem:

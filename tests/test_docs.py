@@ -23,12 +23,14 @@ def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("script", here(sorted((ROOT / "examples").glob("*.py"))), ids=lambda path: path.stem)
 def test_example(script, capsys, optimized):
     runpy.run_path(str(script), run_name="__main__")  # Each asserts what it has learned.
     assert capsys.readouterr().out
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", here(filter(python_of, PAGES)), ids=lambda path: path.stem)
 def test_page(page):
     Path("page.py").write_text(python_of(page))

@@ -20,12 +20,13 @@ from bellmax.distributed.weights import Weights
 from bellmax.runtime.apart import ServedReplay
 
 
-def test_everything_that_starts_ray(tmp_path):
+@pytest.mark.parametrize("part", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)])
+def test_everything_that_starts_ray(part, tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--map-root-user", "--net", "true"]).returncode:
         pytest.skip("There are no network namespaces here.")
     from loopback import FENCE
 
-    command = [*FENCE, sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("on_ray.py")]
+    command = [*FENCE, sys.executable, "-m", "pytest", "-q", "-x", "-m", part, Path(__file__).with_name("on_ray.py")]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "RAY"))}
     done = subprocess.run(command, env=variables | {"HOME": str(tmp_path)}, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

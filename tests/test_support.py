@@ -27,6 +27,7 @@ def envs_of(action, masked, kind):
         return envs
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("cell", [cell for cell in support.CELLS if cell.kind == "compiled"], ids=str)
 def test_every_cell_traces(cell):
     """Programs depend on an environment through its spec alone, so one trace stands for all four kinds."""
@@ -53,6 +54,7 @@ def test_every_cell_traces(cell):
     assert jax.tree.leaves(before) == jax.tree.leaves(after)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("cell", support.pairwise_cover(), ids=str)
 def test_a_pairwise_cover_trains(cell):
     with cell.make_envs() as envs:

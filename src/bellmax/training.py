@@ -1,32 +1,24 @@
 """`train`: a short loop over the actor, the learner, triggers and checkpoints."""
 
 import contextlib
-import dataclasses
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Literal
 
+from bellmax import sources
 from bellmax.agents.base import Agent
 from bellmax.distributed.config import Actors
-from bellmax.distributed.drivers import remote_driver
 from bellmax.envs.base import Envs
-from bellmax.envs.make import opened
 from bellmax.envs.source import Env
-from bellmax.envs.vector import VectorEnvs
 from bellmax.errors import BellmaxError
 from bellmax.experiment import Experiment, require_unchanged, write_table
 from bellmax.files import PathLike
-from bellmax.offline.dataset import Dataset
-from bellmax.offline.driver import OfflineDriver, replay_holding
 from bellmax.policies.policy import Policy, load_policy
 from bellmax.replay.config import Replay
-from bellmax.runtime.actor import Actor
 from bellmax.runtime.display import Display
-from bellmax.runtime.drivers import Driver
 from bellmax.runtime.folder import RunFolder
-from bellmax.runtime.fused import driver_for
-from bellmax.runtime.learner import Learner, replay_for
+from bellmax.runtime.learner import replay_for
 from bellmax.runtime.loop import Loop
 from bellmax.runtime.run import Run
 from bellmax.runtime.signals import Signals
@@ -97,10 +89,10 @@ def train(
         evaluate=next((trigger for trigger in triggers if isinstance(trigger, Evaluate)), None),
         export=next((trigger for trigger in triggers if isinstance(trigger, Export)), None),
     )
-    _require_one_source(plan, env)
+    sources.require_one(plan, env)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(plan.run_dir, resume)) if plan.run_dir else None
-        envs, plan = stack.enter_context(_environments(plan, env))
+        envs, plan = stack.enter_context(sources.environments(plan, env))
         table = plan.to_table() if folder else {}
         if isinstance(start_from, Policy):
             table["start_from"] = CODE
@@ -109,7 +101,7 @@ def train(
         if start_from is not None and not isinstance(start_from, Policy):
             start_from = None if folder and folder.has_checkpoint else load_policy(start_from, network=agent.network)
 
-        driver = stack.enter_context(_driver(plan, envs, dataset, start_from))
+        driver = stack.enter_context(sources.driver(plan, envs, dataset, start_from))
         run = Run(driver.learner, envs, folder)
         actions = [(trigger.every, stack.enter_context(trigger._open(run))) for trigger in triggers]
         loop = Loop(run, driver, actions, plan.steps, plan.log_every, plan.checkpoint_every)
@@ -122,50 +114,6 @@ def train(
             loop.go(display, signals, started)
     signals.pass_on()
     return run
-
-
-def _require_one_source(plan: Experiment, env: Any) -> None:
-    if plan.dataset is None and plan.agent.offline:
-        raise BellmaxError(f"{type(plan.agent).__name__} learns from logged data. Give it a dataset.")
-    if plan.dataset is None and plan.env is None:
-        raise BellmaxError("train needs an environment, or a dataset.")
-    if plan.actors and plan.dataset:
-        raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
-    if plan.actors and plan.env and (isinstance(env, Envs) or not plan.env.is_factory):
-        raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
-
-
-@contextlib.contextmanager
-def _environments(plan: Experiment, env: Any) -> Iterator[tuple[Envs | None, Experiment]]:
-    """The batch to act in, and the plan with its size. Where this process does not act, one serves for the spec."""
-    if env is None:
-        yield None, plan
-    elif plan.dataset or plan.actors:
-        with opened(env, None, 0, default_count=1) as envs:
-            usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
-            yield envs, dataclasses.replace(plan, num_envs=plan.num_envs or usual)
-    else:
-        with opened(env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
-            yield envs, dataclasses.replace(plan, num_envs=envs.num_envs)
-
-
-@contextlib.contextmanager
-def _driver(plan: Experiment, envs: Envs | None, dataset: Any, start_from: Policy | None) -> Iterator[Driver]:
-    options: dict[str, Any] = {"seed": plan.seed, "steps": plan.steps, "devices": plan.devices}
-    options["start_from"] = start_from
-    if dataset is not None:
-        data = Dataset(dataset, envs.spec if envs else None, plan.env.mask_key if plan.env else "action_mask")
-        replay = replay_holding(data, plan.agent, plan.replay)
-        yield OfflineDriver(data, Learner(plan.agent, data.spec, replay=replay, **options))
-        return
-    assert envs is not None and plan.num_envs is not None
-    learner = Learner(plan.agent, envs.spec, replay=plan.replay, **options)
-    if plan.actors:
-        workers = 0 if plan.workers == "auto" else plan.workers  # The actors are the parallelism.
-        with remote_driver(plan.actors, envs.source, plan.num_envs, workers, plan.seed, learner) as driver:
-            yield driver
-    else:
-        yield driver_for(Actor(envs, seed=plan.seed), learner)
 
 
 def _title(plan: Experiment, envs: Envs | None, steps: int) -> str:
