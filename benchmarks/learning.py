@@ -82,7 +82,7 @@ def main() -> None:
         form = ".1f" if np.abs(scores).max() < 100 else ".0f"
         mean, (low, high) = format(scores.mean(), form), seeds.interval(scores)
         cells = [f"**{mean}**", f"{low:{form}} to {high:{form}}" if row.seeds > 1 else "-"]
-        cells += [", ".join(format(score, form) for score in scores), f"{minutes.mean():.1f}", row.published]
+        cells += [", ".join(format(score, form) for score in scores), f"{np.median(minutes):.1f}", row.published]
         write_row(PAGE, "results", name, [f"{row.arguments['steps']:,}", *cells])
 
 
