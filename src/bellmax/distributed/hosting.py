@@ -77,8 +77,8 @@ def start(host: type[Host], build: Callable[[], Any], **options: Any) -> Any:
     return ray().remote(host).options(enable_task_events=False, **options).remote(surroundings, pickled)
 
 
-def result(reference: Any, timeout: float | None = None) -> Any:
-    value = ray().get(reference, timeout=timeout)
+def result(reference: Any) -> Any:
+    value = ray().get(reference)
     if isinstance(value, BellmaxError):
         raise value
     return value
