@@ -1,8 +1,9 @@
 """What a run shows on standard error: a live bar in a terminal or notebook, plain lines in a log file."""
 
+import importlib
 import time
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -32,15 +33,20 @@ class Display:
         # Redrawing from `update` alone keeps a thread from competing with the run.
         self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True, transient=True)
         self._task, self._shown_at = self._bar.add_task("compiling", total=total), time.monotonic()
+        self._cell_output: Any = None
 
     def __enter__(self) -> Self:
         self.say(self._title)
-        if self._live:
+        if self._live and self._console.is_jupyter:  # Rich's own live display would need ipywidgets.
+            self._cell_output = importlib.import_module("IPython.display").display(self._bar, display_id=True)
+        elif self._live:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
+        if self._cell_output:
+            self._cell_output.update({"text/plain": ""}, raw=True)
+        elif self._live:
             self._bar.stop()
 
     def say(self, text: str) -> None:
@@ -52,6 +58,8 @@ class Display:
         self._shown_at = time.monotonic()
         if self._live:
             self._bar.update(self._task, completed=steps, description=self._line(steps, metrics), refresh=True)
+            if self._cell_output:
+                self._cell_output.update(self._bar)
         else:
             self.say(f"{min(steps / self._total, 1):4.0%}  {self._line(steps, metrics)}")
 
