@@ -66,7 +66,7 @@ def growth() -> None:
 
 def replay_bytes() -> None:
     with bx.make_envs("CartPole-v1") as envs:
-        buffer = bx.ReplayBuffer(bx.Replay(prioritized=True), envs.spec)
+        buffer = bx.ReplayBuffer(envs.spec, replay=bx.Replay(prioritized=True))
     raw = 16 + 4 + 4 + 3  # observation, action, reward and flags
     write_row(
         PAGE,
@@ -111,7 +111,7 @@ def saving() -> None:
         bx.make_envs(lambda: RandomEnv(Box(0, 1, (250,)), Discrete(2))) as envs,
         tempfile.TemporaryDirectory() as folder,
     ):
-        buffer = bx.ReplayBuffer(bx.Replay(), envs.spec)
+        buffer = bx.ReplayBuffer(envs.spec, replay=bx.Replay())
         before, start = peak(), time.perf_counter()
         bx.save_checkpoint(Path(folder, "replay"), replay=buffer)
         added = f"{peak() - before:.0f} MB, in {time.perf_counter() - start:.1f} s"

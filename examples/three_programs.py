@@ -34,7 +34,7 @@ def collector(address):
     with bx.ReplayClient("cartpole", address=address, timeout=None) as table, bx.make_envs(ENV, num_envs=8) as envs:
         actor = bx.Actor(envs, seed=secrets.randbits(32), observers=[table.add])
         while True:
-            actor.run(table.policy(), length=16)
+            actor.run(table.fetch_policy(), length=16)
 
 
 def learner(address, steps=40_000):

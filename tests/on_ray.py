@@ -11,8 +11,9 @@ import loopback
 import numpy as np
 import psutil
 import pytest
-from environments import Counter, Cue, Mishap, Scripted
-from helpers import SMALL, assert_same, small
+import stored
+from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
+from helpers import SMALL, assert_same, learner_and_actor, small
 from test_docs import ROOT, python_of
 
 import bellmax as bx
@@ -144,3 +145,28 @@ class TestOnTwoNodes:
         steps = run._learner._buffer.sample(20_000, correction=0).rollout.steps
         clock = np.round(np.asarray(steps.observation[..., 1]) * 3)
         assert (np.where(steps.first[1:], 0, clock[:-1] + 1) == clock[1:]).all()
+
+
+@pytest.mark.thorough
+def test_stored_runs_with_actors_still_act_and_resume():
+    folders = list(stored.FORMATS.glob("*/on-ray/*"))
+    assert folders
+    for folder in folders:
+        stored.check_run(folder, folder.parents[1])
+
+
+@pytest.mark.thorough
+def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
+    with connection.to(None):
+        episodic = bx.REINFORCE(network=SMALL, episodes=4)
+        run = train(episodic, Counter, steps=200, workers=1)
+        assert run.metrics["episodes"] == 4 * run.metrics["updates"] and run.steps == 4 * run.metrics["episodes"]
+        assert_same(run.policy, train(episodic, Counter, steps=200).policy)
+        assert train(env=CompiledCounter, steps=200).metrics["length"] == 4
+
+        learner, actor = learner_and_actor(PPO, Counter)
+        with bx.ReplayServer("line", learner.policy.spec, queue=2) as queue:
+            sent = [actor.run(learner.collect_policy, length=length) for length in (3, 5)]
+            for rollout in sent:
+                queue.add(rollout)
+            assert_same([queue.take(), queue.take()], sent)

@@ -1,20 +1,26 @@
 """Makes the small files that stand for today's file formats. Run it once for each new version of a format:
 
-    python tests/stored.py tests/data/formats/NAME
+    PYTHONPATH=benchmarks python benchmarks/loopback.py python tests/stored.py tests/data/formats/NAME
 
 The folders of earlier versions are never changed.
 """
 
 import asyncio
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
+import loopback
 import numpy as np
 
 import bellmax as bx
+from bellmax.cli import main
 from bellmax.distributed.table import Table, Terms
+from bellmax.runtime.metrics import read_rows
 
+FORMATS = Path(__file__).parent / "data/formats"
 NETWORK = bx.Network(hidden=(3,), memory="lstm", memory_size=2, frames=2)
 SHORT = {"network": NETWORK, "batch_size": 4, "sequence_length": 2, "rollout_steps": 8}
 OFF = {**SHORT, "warmup_steps": 8, "burn_in": 1}
@@ -25,6 +31,7 @@ RUNS = {
         "CartPole-v1",
     ),
     "c51": (bx.C51(**OFF, atoms=3), "bellmax.envs:CartPole"),
+    "dqn": (bx.DQN(**OFF), "CartPole-v1"),
     "sac": (bx.SAC(**OFF), "Pendulum-v1"),
     "ddpg": (bx.DDPG(**OFF), "Pendulum-v1"),
     "linucb": (bx.LinUCB(), "environments:Masked"),
@@ -40,6 +47,16 @@ def answers(policy):
         action, state = policy.act(observation, state, mask=[1, 1, 0, 1] if policy.spec.masked else None)
         actions.append(action.tolist())
     return actions
+
+
+def check_run(folder, version):
+    """A stored run acts as it did, and goes on without losing a row."""
+    shutil.copytree(version, ".", dirs_exist_ok=True)
+    run, rows = folder.relative_to(version), read_rows(folder)
+    expected = json.loads((folder / "answers.json").read_text())
+    np.testing.assert_allclose(answers(bx.load_policy(run)), expected, atol=1e-5)
+    assert main(["resume", str(run), "--steps", "60"]) == 0
+    assert read_rows(run)[: len(rows)] == rows and read_rows(run)[-1]["steps"] >= 60
 
 
 def tables(folder, spec):
@@ -67,11 +84,19 @@ def store_experience(folder):
         asyncio.run(table.save())
 
 
+def store_run(name, agent, env=None, **options):
+    run = bx.train(agent, env, steps=24, num_envs=1, run_dir=name, log_every=12, **options)
+    Path(name, "answers.json").write_text(json.dumps(answers(run.policy)))
+    Path(name, ".lock").unlink(missing_ok=True)
+
+
 if __name__ == "__main__":
-    store_experience(Path(sys.argv[1], "experience"))
+    assert loopback.is_fenced(), "One of the runs starts Ray."
+    Path(sys.argv[1]).mkdir()
+    os.chdir(sys.argv[1])
+    store_experience(Path("experience"))
+    replay = bx.Replay(capacity=20, prioritized=True)
     for name, (agent, env) in RUNS.items():
-        folder = Path(sys.argv[1], name)
-        replay = bx.Replay(capacity=20, prioritized=True) if hasattr(agent, "n_step") else None
-        run = bx.train(agent, env, steps=24, num_envs=1, replay=replay, run_dir=folder, log_every=12)
-        (folder / "answers.json").write_text(json.dumps(answers(run.policy)))
-        (folder / ".lock").unlink(missing_ok=True)
+        store_run(name, agent, env, replay=replay if hasattr(agent, "n_step") else None)
+    store_run("cql", bx.CQL(network=bx.Network(hidden=(3,)), batch_size=4), dataset="experience/dataset")
+    store_run("on-ray/dqn", *RUNS["dqn"], replay=replay, actors=bx.Actors(1, epsilons="ape-x"))

@@ -109,11 +109,13 @@ def test_ppo_stops_early_on_kl():
 
 @pytest.mark.parametrize(("target", "weights"), [(1e-9, [2, 4]), (10, [0.5, 0.25])])
 def test_the_kl_penalty_adapts(target, weights):
-    assert [metrics["kl_weight"] for metrics in ppo_round(2, kl_weight=1, kl_target=target, clip=None)] == weights
+    assert [
+        metrics["kl_weight"] for metrics in ppo_round(2, initial_kl_weight=1, kl_target=target, clip=None)
+    ] == weights
 
 
 def test_the_ppo_loss_matches_its_formula():
-    agent = bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, kl_weight=0.7).resolved()
+    agent = bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, initial_kl_weight=0.7).resolved()
     learner, actor = learner_and_actor(agent, "CartPole-v1")
     rollout, old = actor.run(learner.collect_policy, length=64), learner._state
     rng = np.random.default_rng(0)
@@ -223,6 +225,9 @@ def test_counters_pass_32_bits_and_schedules_hold():
         (lambda: bx.Network(memory="rnn"), "'lstm' or 'gru'"),
         (lambda: bx.Network(hidden=(64, 0)), "each of Network's hidden"),
         (lambda: bx.C51(min_return=3, max_return=1), "below"),
+        (lambda: bx.Schedule(start=1, share=0.5, steps=10), "has both"),
+        (lambda: bx.ReplayBuffer(bx.Replay()), "spec must be"),
+        (lambda: bx.train(bx.PPO(), "CartPole-v1", steps=1, triggers=[bx.Evaluate(1), bx.Evaluate(2)]), "Two of"),
         (lambda: bx.train(bx.PPO, "CartPole-v1", steps=1), "agent must be"),
         (lambda: bx.train(bx.PPO(), "CartPole-v1", steps=1, replay=bx.Replay()), "on-policy"),
         (lambda: bx.train(bx.PPO(), "CartPole-v1", steps=1, resume=True), "run_dir"),
@@ -232,3 +237,17 @@ def test_counters_pass_32_bits_and_schedules_hold():
 def test_a_wrong_setting_is_named(make, message):
     with pytest.raises(bx.BellmaxError, match=message):
         make()
+
+
+def test_c51_normalizes_rewards_only_where_nothing_says_otherwise():
+    given = ({}, {"normalize_rewards": False}, {"min_return": 0, "max_return": 1})
+    assert [bx.C51(**options).resolved().normalize_rewards for options in given] == [True, False, False]
+
+
+def test_two_critics_cannot_share_a_memory():
+    class Twice(bx.SAC):
+        def critic_trunks(self, state):
+            return state.critic.model.trunk, state.target.trunk
+
+    with pytest.raises(bx.BellmaxError, match="share one memory"):
+        learner_and_actor(Twice(network=bx.Network(hidden=(4,), memory="gru")), "Pendulum-v1", replay=REPLAY)

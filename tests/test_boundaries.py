@@ -161,7 +161,7 @@ def test_reinforce_takes_the_long_way_when_it_pays():
 def test_what_invalid_rows_hold_changes_nothing(kind):
     extra = {"warmup_steps": 0, "batch_size": 32, "updates_per_step": 0.1} if kind is bx.SAC else {}
     agent = kind(network=small("gru"), normalize_observations=True, normalize_rewards=True, **extra)
-    envs = bx.make_envs(lambda: RandomEnv(Box(-1, 1, (2,)), Box(-1, 1, (2,)), max_steps=6), num_envs=2)
+    envs = bx.make_envs(lambda: RandomEnv(Box(-1, 1, (2,)), Box(-1, 1, (2,)), max_episode_steps=6), num_envs=2)
     options, results = {"replay": bx.Replay(capacity=200)} if extra else {}, []
     rollout = bx.Actor(envs).run(bx.Learner(agent, envs.spec, **options).collect_policy, length=32)
     for filler in (0, 1e6):

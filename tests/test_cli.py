@@ -7,12 +7,15 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 from environments import Counter, Scripted
+from helpers import learner_and_actor
 
 import bellmax as bx
 from bellmax import presets
 from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main, plot, seeds
-from bellmax.experiment import Experiment, read_table, write_table
+from bellmax.configuration import read_table, write_table
+from bellmax.experiment import Experiment
+from bellmax.runtime.metrics import read_rows
 from bellmax.settings import hints
 
 QUICK = "--steps 1e2 --num-envs 2 --rollout-steps 16 --epochs 2 --network.hidden 16"
@@ -79,7 +82,7 @@ def test_a_tutorial_starts(path, command):
 
 def test_actors_and_wrappers_as_flags(plan_of):
     plan = plan_of("train dqn Taxi-v4 --actors.epsilons ape-x --actors 2 --env.wrappers TimeLimit(5) ClipReward(0,1)")
-    assert plan.actors == bx.Actors(2, epsilons=(0.4, 0.4**8))
+    assert plan.actors == bx.Actors(2, epsilons="ape-x")
     assert plan.env.wrappers == ("TimeLimit(5)", "ClipReward(0,1)")
     write_table(Path("again.toml"), plan.to_table())
     assert plan_of("train --config again.toml").to_table() == plan.to_table()
@@ -95,12 +98,35 @@ def test_seeds_plot_and_record(command):
 
     assert command("plot both both/seed-3 --metrics return kl --out c.svg")[0] == 0
     assert "both (2 seeds)" in Path("c.svg").read_text()
+    command("train linucb CartPole-v1 --steps 50 --run-dir bandit --workers 0")
+    assert "bandit logs no 'kl'" in command("plot bandit both --metrics return kl --points 3")[1]
     assert "Did you mean 'return'" in command("plot both --metrics retrun")[2]
 
     assert command("record both/seed-3 --max-episode-steps 6 --out play.gif")[0] == 0
     frames = imageio.mimread("play.gif")
     assert len(frames) > 1 and frames[0].shape[:2] == (400, 600)
+    assert "such as both/seed-10" in command("export both")[2]
+    assert (
+        "Mean over 2 seeds" in command("resume both --steps 200")[1]
+        and read_rows(Path("both/seed-10"))[-1]["steps"] >= 200
+    )
+    write_table(Path("bandit/config.toml"), read_table(Path("bandit/config.toml")) | {"steps": 100})
+    assert "unfinished, at 5" in command("eval bandit")[1]
     assert "cannot draw itself" in command("record both --env bellmax.envs:CartPole")[2]
+
+
+class Drawn(Counter):
+    metadata = {"render_fps": 4}
+
+    def render(self):
+        return np.full((241, 241, 3), 50 * self.count, np.uint8)
+
+
+def test_a_film_shows_every_step_and_holds_the_ending(command):
+    learner_and_actor(bx.LinUCB(), Drawn)[0].policy.save("p.policy")
+    assert command("record p.policy --env test_cli:Drawn --out play.mp4")[0] == 0
+    frames = np.array(imageio.mimread("play.mp4"))
+    assert frames.shape[1:3] == (242, 242) and np.round(frames.mean((1, 2, 3)) / 50).tolist() == [0, 1, 2, 3, 4, 4]
 
 
 def test_curves_share_their_steps_and_the_interval_is_a_bootstrap():
@@ -124,7 +150,7 @@ def test_train_eval_resume_and_export(command):
     assert (result["mean_return"], result["episodes"]) == (3, 5)
     assert "mean return 6" in command(f"eval {folder}/best.policy --env.args length=6")[1]
     assert "Trained to 2" in command(f"resume {folder} --steps 200")[2]
-    assert "observation: float32[batch, 1]" in command(f"export {folder} p.stablehlo")[1]
+    assert "observation: float32[batch, 1]" in command(f"export {folder} --out p.stablehlo")[1]
     assert command(f"train --config {folder}/config.toml")[0] == 0
     assert len(list(Path("runs").iterdir())) == 2
     assert "does not fit the policy" in command(f"eval {folder} --env CartPole-v1")[2]
@@ -151,6 +177,7 @@ def test_flags_override_the_file(plan_of):
     [
         ("--epsilon.start 0.5", bx.Schedule(start=0.5, end=0.05, steps=10_000)),
         ("--epsilon.share 0.5", bx.Schedule(start=1, end=0.05, share=0.5)),
+        ("--preset dqn-ALE --epsilon.share 0.5", bx.Schedule(start=1, end=0.01, share=0.5)),
         ("--epsilon.start 0.5 --epsilon.end 0.1", bx.Schedule(start=0.5, end=0.1)),
     ],
 )
@@ -199,6 +226,9 @@ def test_every_setting_has_a_flag(name, command):
         ("train ppo", "", "No env is named"),
         ("train ppo CartPol-v1", "", "CartPole"),
         ("train ppo CartPole-v1 --gama 0.9", "", "Did you mean '--gamma'"),
+        ("train ppo CartPole-v1 --total-timesteps 9", "", "Did you mean '--steps'"),
+        ("train ppo environments.py:Counter", "", "Leave out .py"),
+        ("train ppo environments:Counter --env.args lenght=2", "", "lenght"),
         ("train ppo CartPole-v1 --steps many", "", "steps must be a whole number"),
         ("train ppo CartPole-v1 --steps", "", "expected one argument"),
         ("train ppo CartPole-v1 --replay.prioritized", "", "on-policy"),

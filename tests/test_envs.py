@@ -89,6 +89,17 @@ def test_a_wrong_environment_argument_is_explained(make, message):
         make()
 
 
+def test_a_restored_vector_environment_starts_episodes_of_its_own_seed():
+    def start_after_restoring(seed):
+        envs = bx.make_envs(gym.make_vec("CartPole-v1", 2, "sync"))
+        envs.reset(seed)
+        with pytest.warns(bx.BellmaxWarning, match="starts new episodes"):
+            envs.restore({"steps": 7})
+        return envs.step(np.zeros(2, int)).observation.tolist()
+
+    assert start_after_restoring(1) == start_after_restoring(1) != start_after_restoring(2)
+
+
 def test_a_vector_environment_that_cannot_pause_is_refused_with_the_fix():
     vector = gym.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point")
     vector.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}

@@ -50,7 +50,7 @@ def assert_alike(leaf, found, expected):
 def test_every_form_of_a_policy_acts_alike(name):
     agent, observed, acted = CASES[name]
     masked, replay = not isinstance(acted, Box), bx.Replay(capacity=50) if hasattr(agent, "n_step") else None
-    envs = bx.make_envs(lambda: RandomEnv(observed, acted, masked=masked, max_steps=4), num_envs=3)
+    envs = bx.make_envs(lambda: RandomEnv(observed, acted, masked=masked, max_episode_steps=4), num_envs=3)
     policy, spec = scrambled(bx.Learner(agent, envs.spec, replay=replay).policy, 0.2), envs.spec
     policy.save("p.policy")
     loaded, exports = bx.load_policy("p.policy"), {}

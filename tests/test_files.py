@@ -1,9 +1,7 @@
 """Policy files and the stored formats of every version."""
 
-import json
 import os
 import pickle
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +12,11 @@ from environments import Counter
 from helpers import SMALL, learner_and_actor
 
 import bellmax as bx
-from bellmax.cli import main
 from bellmax.files import Format
 from bellmax.offline.dataset import Dataset
 from bellmax.policies.storage import POLICY
-from bellmax.runtime.metrics import read_rows
 
-FORMATS = Path(__file__).parent / "data/formats"
+FORMATS = stored.FORMATS
 STORED = sorted(path.parent for path in FORMATS.glob("*/*/config.toml"))
 
 
@@ -33,11 +29,7 @@ def content(tmp_path_factory):
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_stored_runs_still_act_and_resume(folder):
-    shutil.copytree(folder, "run")
-    expected, rows = json.loads((folder / "answers.json").read_text()), read_rows(folder)
-    np.testing.assert_allclose(stored.answers(bx.load_policy("run")), expected, atol=1e-5)
-    assert main(["resume", "run", "--steps", "60"]) == 0
-    assert read_rows(Path("run"))[: len(rows)] == rows and read_rows(Path("run"))[-1]["steps"] >= 60
+    stored.check_run(folder, folder.parent)
 
 
 @pytest.mark.parametrize("folder", sorted(FORMATS.glob("*/experience")), ids=lambda path: path.parent.name)
@@ -55,7 +47,7 @@ def test_stored_datasets_and_tables_still_hold_their_episode(folder):
 
 
 def test_each_kind_of_run_is_stored():
-    assert {folder.name for folder in STORED} == set(stored.RUNS)
+    assert {folder.name for folder in STORED} == {*stored.RUNS, "cql"}
 
 
 def test_arrays_of_any_layout_come_back():

@@ -27,6 +27,20 @@ def test_masks_are_found(convention, mode):
     assert [leaf.shape for leaf in envs.spec.observation.leaves] == [(2,)]
 
 
+@pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.parametrize(("silent", "message"), [("reset", "not from reset"), ("step", "is missing")])
+def test_a_mask_in_info_must_come_from_both_reset_and_step(vector, silent, message):
+    def make():
+        env, method = Masked("info"), getattr(Masked, silent)
+        setattr(env, silent, lambda *action, **options: (*method(env, *action, **options)[:-1], {}))
+        return env
+
+    envs = bx.make_envs(SyncVectorEnv([make]) if vector else make)
+    envs.reset(0)
+    with pytest.raises(bx.BellmaxError, match=message):
+        envs.step(np.array([1]))
+
+
 def test_a_mask_in_the_observation_survives_normalization():
     env = bx.Env(Masked, args={"key": "legal"}, mask_key="legal")
     policy = bx.train(bx.PPO(network=SMALL, rollout_steps=32), env, steps=3000, progress=False).policy

@@ -19,7 +19,7 @@ from bellmax.networks.trunk import Inputs, Trunk
 
 
 def noise():
-    return RandomEnv(Box(-3, 3, (3,)), Discrete(3), max_steps=30)
+    return RandomEnv(Box(-3, 3, (3,)), Discrete(3), max_episode_steps=30)
 
 
 @pytest.mark.parametrize("memory", ["lstm", "gru"])

@@ -42,7 +42,7 @@ def transitions(rollouts):
 def nested():
     observed = Dict([("z", Tuple([Discrete(3, start=2), MultiBinary(2)])), ("pixels", Box(0, 255, (32, 32), np.uint8))])
     action = Dict([("tool", MultiDiscrete([2, 3], start=[1, -1])), ("force", Box(0, 2, ())), ("a", Discrete(4))])
-    return RandomEnv(observed, action, masked=True, max_steps=9)
+    return RandomEnv(observed, action, masked=True, max_episode_steps=9)
 
 
 @pytest.mark.parametrize("env", [nested, bx.Env(Masked, args={"key": "legal"}, mask_key="legal")])

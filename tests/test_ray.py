@@ -1,6 +1,7 @@
 """What can be tested of scaling out without Ray, and the rest behind a fence."""
 
 import asyncio
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -154,7 +155,8 @@ def test_rollouts_side_by_side_keep_their_columns():
 
 
 def test_your_own_network_travels_and_each_actor_can_explore_at_its_own_rate():
-    assert bx.Actors(8, epsilons="ape-x").epsilons == pytest.approx([0.4**power for power in range(1, 9)])
+    spread = dataclasses.replace(bx.Actors(2, epsilons="ape-x"), count=8)  # as on resuming with more actors
+    assert list(map(spread.epsilon_of, range(8))) == pytest.approx([0.4**power for power in range(1, 9)])
     network = bx.Network(torso=lambda spec, key: eqx.nn.MLP(spec.size, 4, 4, 1, key=key))
     learner, actor = learner_and_actor(bx.DQN(network=network), Counter)
     weights = Weights.of(learner.collect_policy)

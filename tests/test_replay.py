@@ -3,13 +3,14 @@ import numpy as np
 import pytest
 from environments import Counter
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import SMALL, learner_and_actor, small
+from helpers import SMALL, assert_same, learner_and_actor, small
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bellmax as bx
 from bellmax.envs import RandomEnv
 from bellmax.replay import tree
+from bellmax.replay.buffer import AgentReplay
 from bellmax.specs import EnvSpec
 
 SPEC = EnvSpec.of(Box(0, 2**20, (2,), np.int32), Box(0, 2**20, (), np.int32), "action_mask", False, ())
@@ -67,9 +68,8 @@ OPERATION = st.tuples(
 @given(operations=st.lists(OPERATION, min_size=10, max_size=40), near_wrap=st.booleans())
 @settings(max_examples=25)
 def test_replay_matches_a_naive_list(capacity, length, context, operations, near_wrap):
-    buffer = bx.ReplayBuffer(
-        bx.Replay(capacity=capacity, prioritized=True, exponent=1), SPEC, length=length, context=context
-    )
+    replay = bx.Replay(capacity=capacity, prioritized=True, exponent=1)
+    buffer = AgentReplay(SPEC, replay=replay, length=length, context=context, carry=None)
     for name in ("_add", "_draw", "_reprioritize"):  # Every example would compile its own.
         setattr(buffer, name, PROGRAMS.setdefault((name, capacity), getattr(buffer, name)))
     buffer._state = buffer._state._replace(written=np.uint32(2**32 - 30 if near_wrap else 0))
@@ -100,7 +100,7 @@ def test_replay_matches_a_naive_list(capacity, length, context, operations, near
 
 
 def test_a_late_update_is_dropped():
-    buffer = bx.ReplayBuffer(bx.Replay(capacity=4, prioritized=True), SPEC)
+    buffer = bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=4, prioritized=True))
     buffer.add(tagged([0], 0, 1))
     keys = buffer.sample(1).keys
     buffer.add(tagged([0], 1, 4))
@@ -110,7 +110,7 @@ def test_a_late_update_is_dropped():
 
 def test_wild_priorities_never_reach_an_unwritten_slot():
     buffer, rng = (
-        bx.ReplayBuffer(bx.Replay(capacity=5000, prioritized=True, exponent=1), SPEC),
+        bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=5000, prioritized=True, exponent=1)),
         np.random.default_rng(0),
     )
     buffer.add(tagged([7], 0, 2500))
@@ -122,7 +122,7 @@ def test_wild_priorities_never_reach_an_unwritten_slot():
 
 
 def test_a_new_item_gets_the_largest_priority():
-    buffer = bx.ReplayBuffer(bx.Replay(capacity=10, prioritized=True, exponent=0.6), SPEC)
+    buffer = bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=10, prioritized=True, exponent=0.6))
     buffer.add(tagged([0], 0, 1))
     buffer.update_priorities(buffer.sample(1).keys, [4])
     buffer.add(tagged([0], 1, 1))
@@ -131,7 +131,7 @@ def test_a_new_item_gets_the_largest_priority():
 
 @pytest.mark.parametrize("capacity", [5, 1000])
 def test_draws_follow_the_priorities(capacity):
-    buffer = bx.ReplayBuffer(bx.Replay(capacity=capacity, prioritized=True, exponent=1), SPEC)
+    buffer = bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=capacity, prioritized=True, exponent=1))
     buffer.add(tagged([0], 0, 4))
     keys = keys_by_row(buffer)
     buffer.update_priorities([keys[number] for number in range(4)], [1, 2, 3, 4])
@@ -140,7 +140,7 @@ def test_draws_follow_the_priorities(capacity):
 
 
 def test_uniform_draws_are_uniform():
-    buffer = bx.ReplayBuffer(bx.Replay(capacity=301), SPEC)
+    buffer = bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=301))
     buffer.add(tagged([0], 0, 400))
     drawn = buffer.sample(150_000)
     counts = np.bincount(drawn.rollout.steps.observation[0, :, 1])
@@ -173,16 +173,26 @@ def test_pixels_and_stacked_frames_take_one_byte_each():
 def test_a_capacity_beyond_memory_is_refused_with_its_size():
     spec = EnvSpec.of(Box(0, 255, (1000, 1000), np.uint8), Discrete(2), "action_mask", False, ())
     with pytest.raises(bx.BellmaxError, match=r"needs 93,13\d.\d GiB.*rows fit"):
-        bx.ReplayBuffer(bx.Replay(capacity=10**8), spec)
+        bx.ReplayBuffer(spec, replay=bx.Replay(capacity=10**8))
 
 
 def test_the_default_capacity_shrinks_to_its_budget(monkeypatch):
     monkeypatch.setattr("bellmax.replay.buffer.DEFAULT_BYTES", 2**20)
-    assert 0.99 * 2**20 < bx.ReplayBuffer(bx.Replay(), SPEC).nbytes <= 2**20
+    assert 0.99 * 2**20 < bx.ReplayBuffer(SPEC, replay=bx.Replay()).nbytes <= 2**20
+
+
+def test_a_checkpoint_holds_the_written_rows_and_no_others():
+    saved, restored = (bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=9)) for _ in range(2))
+    for position in range(20):
+        saved.add(tagged([1], position, 1))
+        bx.save_checkpoint("saved", replay=saved)
+        bx.restore_checkpoint("saved", replay=restored)
+        assert_same(saved._state, restored._state)
+        assert len(saved._snapshot()["ring"]["rows.action"]) <= position + 3
 
 
 def test_misuse_is_named():
-    buffer, rollout = bx.ReplayBuffer(bx.Replay(capacity=9, prioritized=True), SPEC), tagged([0], 0, 2)
+    buffer, rollout = bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=9, prioritized=True)), tagged([0], 0, 2)
     with pytest.raises(bx.BellmaxError, match="no window"):
         buffer.sample(1)
     with pytest.raises(bx.BellmaxError, match="finite"):
@@ -191,7 +201,7 @@ def test_misuse_is_named():
         buffer.add(tagged(range(5), 0, 2))
     bx.save_checkpoint("saved", replay=buffer)
     with pytest.raises(bx.BellmaxError, match="length was 1 and is now 3"):
-        bx.restore_checkpoint("saved", replay=bx.ReplayBuffer(buffer._ring.replay, SPEC, length=3))
+        bx.restore_checkpoint("saved", replay=bx.ReplayBuffer(SPEC, replay=buffer._ring.replay, length=3))
     rollout.steps.observation = rollout.steps.observation[..., :1]
     with pytest.raises(bx.BellmaxError, match=r"observation must have shape \(3, 1, 2\)"):
         buffer.add(rollout)

@@ -17,6 +17,7 @@ from helpers import SMALL, assert_same, learner_and_actor, small
 from tensorboardX.proto.event_pb2 import Event
 
 import bellmax as bx
+from bellmax.cli import main
 from bellmax.envs import CartPole
 from bellmax.runtime.metrics import read_rows
 
@@ -33,8 +34,8 @@ def timeless(folder):
     return [{k: v for k, v in row.items() if k not in ("time", "steps_per_second")} for row in read_rows(Path(folder))]
 
 
-class Crash(Exception):
-    pass
+class Crash(BaseException):
+    """Like a kill, it leaves no chance to save."""
 
 
 def crash(run):
@@ -80,7 +81,7 @@ def test_a_run_folder():
     assert [int(path.stem) for path in sorted(Path("run/checkpoints").iterdir())] == seen[-3:]
     rows = read_rows(Path("run"))
     assert {"return", "length", "policy_loss", "value_loss", "kl", "steps_per_second", "mine"} <= set(rows[-1])
-    best = bx.evaluate(bx.load_policy("run/best.policy"), "CartPole-v1", episodes=3, seed=1_000_003).returns.mean()
+    best = bx.evaluate(bx.load_policy("run/best.policy"), "CartPole-v1", episodes=3).returns.mean()
     assert best == max(row["eval_return"] for row in rows if "eval_return" in row)
 
     (events,) = Path("run/tensorboard").iterdir()
@@ -109,7 +110,11 @@ def test_policies_are_snapshots_and_evaluation_changes_nothing():
 
 
 RESUMABLE = {
-    "ppo": (bx.PPO(network=small("lstm", frames=2), rollout_steps=16, epochs=2, kl_weight=1), "Pendulum-v1", None),
+    "ppo": (
+        bx.PPO(network=small("lstm", frames=2), rollout_steps=16, epochs=2, initial_kl_weight=1),
+        "Pendulum-v1",
+        None,
+    ),
     "reinforce": (bx.REINFORCE(network=SMALL, episodes=2), "CartPole-v1", None),
     "dqn, compiled": (
         bx.DQN(network=small("gru"), warmup_steps=100, batch_size=8, sequence_length=4, target_period=7),
@@ -135,6 +140,44 @@ def test_a_crashed_run_resumes_to_the_same_bits_and_rows(name):
     assert seen[0] > 340
     assert_same(resumed._learner._state, whole._learner._state)
     assert timeless("cut") == timeless("whole")
+
+
+def test_a_failing_trigger_costs_no_training():
+    train(run_dir="whole")
+    with pytest.raises(ZeroDivisionError):
+        train(run_dir="cut", triggers=[bx.Every(300, lambda run: 1 / 0)])
+    assert 300 <= int(max(Path("cut/checkpoints").iterdir()).stem) < 340
+    with pytest.warns(bx.BellmaxWarning, match="goes without them"):
+        assert main(["resume", "cut"]) == 0
+    assert Path("cut/last.policy").read_bytes() == Path("whole/last.policy").read_bytes()
+    assert timeless("cut") == timeless("whole")
+
+
+def test_a_run_that_saved_nothing_may_resume_with_other_settings():
+    with pytest.raises(Crash):
+        train(CONSTANT, run_dir="run", triggers=[bx.Every(1, crash)])
+    assert_same(train(run_dir="run", resume=True).policy, train().policy)
+    with pytest.raises(bx.BellmaxError, match="capacity must be 32"):
+        train(bx.DQN(network=SMALL), replay=bx.Replay(capacity=10), num_envs=8, run_dir="small")
+    assert not Path("small").exists()
+
+
+def test_an_agent_of_your_own_resumes_only_from_its_program(capsys):
+    class PPO(bx.PPO):
+        seed: int = 5
+
+    agent = PPO(**vars(CONSTANT))
+    train(agent, run_dir="run", steps=300)
+    assert main(["resume", "run"]) == 2 and "The agent was Python code" in capsys.readouterr().err
+    assert_same(train(agent, run_dir="run", resume=True).policy, train(CONSTANT).policy)
+
+
+@pytest.mark.parametrize("memories", [(None, "gru"), ("gru", None)])
+def test_a_rollout_can_come_from_a_network_with_or_without_memory(memories):
+    acting, learning = (bx.DQN(network=small(memory), warmup_steps=0, sequence_length=4) for memory in memories)
+    expert, actor = learner_and_actor(acting, "CartPole-v1", replay=REPLAY)
+    learner, rollout = bx.Learner(learning, actor._envs.spec, replay=REPLAY), actor.run(expert.policy, length=20)
+    assert learner.learn(rollout)["updates"] == rollout.valid.sum() // 4
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before():

@@ -119,7 +119,7 @@ def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
     from bellmax import backend
 
     spec, filling = replay_rows(capacity // REPLAY_ADD, 0)
-    buffer = bx.ReplayBuffer(bx.Replay(capacity=capacity, prioritized=True), spec)
+    buffer = bx.ReplayBuffer(spec, replay=bx.Replay(capacity=capacity, prioritized=True))
     buffer.add(filling)
     (_, rollout), ring = replay_rows(1, capacity // REPLAY_ADD), buffer._ring
 

@@ -81,6 +81,7 @@ __getattr__ = lazy_names(
         "schedules": "Schedule",
         "training": "train",
     },
+    subpackages=("agents", "envs", "tf_agents"),
 )
 
 

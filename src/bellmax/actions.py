@@ -41,7 +41,9 @@ def _inward(leaf: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class ActionLayout:
-    """Converts between actions and samples, and reads masks. `xp` is `numpy` or `jax.numpy`."""
+    """Any action as discrete choices and continuous amounts."""
+
+    # Where a method takes `xp`, that is `numpy` or `jax.numpy`.
 
     space: Space
 

@@ -55,7 +55,7 @@ class Rollout:
     action: Any
     """`[T, B, ...]`: what the environment received."""
     sample: Sample | None = None
-    """`[T, B]`: what the policy drew, before squashing, clipping and scaling."""
+    """`[T, B]`: what an on-policy agent drew, before squashing, clipping and scaling."""
     log_prob: Any = None
     """`[T, B]`: the log-probability of `sample`."""
     carry: Any = None
@@ -109,6 +109,11 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     else:
         node = function(node, *others)
     return node
+
+
+def blank_carry(row: Any, rows: int, columns: int) -> Any:
+    """Zeros for `Rollout.carry`, given the shapes of one row."""
+    return map_arrays(lambda leaf: np.zeros((rows, columns, *leaf.shape), leaf.dtype), row)
 
 
 def stack(steps: Sequence[TimeStep]) -> TimeStep:

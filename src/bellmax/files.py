@@ -75,6 +75,7 @@ class Format:
         header = {"format": f"bellmax {self.kind}", "version": str(self.version), "content": document}
         with replacing(path) as partial:
             safetensors.numpy.save_file(arrays, partial, header | {"sha256": _checksum(document, arrays)})
+            _sort_header(partial)
 
     def read(self, path: PathLike) -> dict[str, Any]:
         path = Path(path).expanduser()
@@ -110,6 +111,16 @@ class Format:
             raise FileError(
                 f"{path} is not a Bellmax {self.kind}: it has no header of up to {MAX_HEADER_BYTES:,} bytes."
             )
+
+
+def _sort_header(path: Path) -> None:
+    """safetensors writes its keys in a random order, and the same content should give the same bytes."""
+    with path.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.dumps(json.loads(file.read(length)), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        if len(header.encode()) <= length:
+            file.seek(8)
+            file.write(header.encode().ljust(length))
 
 
 def _checksum(document: str, arrays: dict[str, np.ndarray]) -> str:

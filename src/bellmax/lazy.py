@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 
-def lazy_names(package: str, modules: dict[str, str]) -> Callable[[str], Any]:
+def lazy_names(package: str, modules: dict[str, str], subpackages: tuple[str, ...] = ()) -> Callable[[str], Any]:
     """A module's `__getattr__`, given the names that live in each submodule, with spaces between."""
     homes = {name: module for module, names in modules.items() for name in names.split()}
 
     def load(name: str) -> Any:
+        if name in subpackages:
+            return importlib.import_module(f"{package}.{name}")
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)

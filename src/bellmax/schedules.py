@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from bellmax.errors import BellmaxError
 from bellmax.settings import Count, NonNegative, Positive, Settings
 
 
@@ -22,11 +23,21 @@ class Schedule(Settings):
     """The steps that the move takes, in place of `share`."""
     shape: Literal["linear", "cosine"] = "linear"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.share != 1:
+            raise BellmaxError("A Schedule takes its length as share or as steps, but has both.")
+
     def _changed(self, table: Mapping[str, Any]) -> Self:
         """Both ends make a whole schedule, as in Python. Less than that adjusts the default."""
         if "start" in table and "end" in table:
             return type(self)(**table)
-        return super()._changed({"steps": None, **table} if "share" in table else table)
+        return super()._changed(with_one_length(table))
+
+
+def with_one_length(changes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Changes to a schedule that give its length in one way clear the other."""
+    return {"share": 1.0, "steps": None, **changes} if changes.keys() & {"share", "steps"} else changes
 
 
 class Clock(NamedTuple):

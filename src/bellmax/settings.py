@@ -87,14 +87,18 @@ def checked(value: Any, hint: Any, name: str, base: Any = None) -> Any:
     options = alternatives(hint)
     if type(None) in options and (value is None or (isinstance(value, str) and value.lower() in ("none", NONE))):
         return None
-    for option in options:
+    for option in sorted(options, key=lambda option: typing.get_origin(option) is not Literal):  # Set words first.
         try:
             return _convert(value, option, name, base)
         except (TypeError, ValueError, OverflowError):
             continue
+    require_data(value, name)
+    raise BellmaxError(f"{name} must be {' or '.join(map(_words, options))}, but is {value!r}.")
+
+
+def require_data(value: Any, name: str) -> None:
     if isinstance(value, str | list | dict) and CODE in str(value):
         raise BellmaxError(f"{name} was Python code, which no file holds. Run the Python program that gave it.")
-    raise BellmaxError(f"{name} must be {' or '.join(map(_words, options))}, but is {value!r}.")
 
 
 def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:

@@ -60,6 +60,8 @@ def driver(plan: Experiment, envs: Envs | None, dataset: Any, start_from: Policy
         return
     assert envs is not None and plan.num_envs is not None
     learner = Learner(plan.agent, envs.spec, replay=plan.replay, **options)
+    if learner._buffer:
+        learner._buffer._require_room_for(plan.num_envs)
     if plan.actors:
         workers = 0 if plan.workers == "auto" else plan.workers  # The actors are the parallelism.
         with remote_driver(plan.actors, envs.source, plan.num_envs, workers, plan.seed, learner) as remote:

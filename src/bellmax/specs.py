@@ -11,7 +11,7 @@ import numpy as np
 from bellmax import spaces
 from bellmax.actions import ActionLayout
 from bellmax.errors import BellmaxError
-from bellmax.experience import Rollout, TimeStep, map_arrays
+from bellmax.experience import Rollout, TimeStep, blank_carry, map_arrays
 from bellmax.settings import differences
 from bellmax.spaces import ArraySpec, Space
 
@@ -83,7 +83,7 @@ class EnvSpec:
         )
 
     def blank_rollout(self, length: int, columns: int, carry: Any = None) -> Rollout:
-        carry = map_arrays(lambda leaf: np.zeros((length + 1, columns, *leaf.shape), leaf.dtype), carry)
+        carry = blank_carry(carry, length + 1, columns)
         return Rollout(
             self.blank_step((length + 1, columns)), spaces.zeros(self.action, (length, columns)), carry=carry
         )
@@ -97,7 +97,7 @@ class EnvSpec:
             raise BellmaxError(f"Expected a Rollout of [T+1, B] time steps with T of 1 or more, not {rollout!r:.80}.")
         steps, (rows, columns) = rollout.steps, rollout.steps.first.shape
         given = {} if rollout.carry is None else rollout.carry
-        carry = map_arrays(lambda leaf: np.zeros((rows, columns, *leaf.shape), leaf.dtype), carry)
+        carry = blank_carry(carry, rows, columns)
 
         def like(name: str, value: Any, blank: Any) -> Any:
             shapes = [map_arrays(np.shape, tree) for tree in (value, blank)]
@@ -113,7 +113,9 @@ class EnvSpec:
             raise BellmaxError(f"The rollout does not fit the spec: {error}") from None
         blank = map_arrays(lambda leaf: np.broadcast_to(leaf, (rows, columns, *leaf.shape)), self.blank_step(()))
         rest = (like(name, getattr(steps, name), getattr(blank, name)) for name in TimeStep.__slots__[2:])
-        carry = carry and {name: like("carry", given.get(name, zeros), zeros) for name, zeros in carry.items()}
+        for name, zeros in (carry or {}).items():
+            if _is_memory(zeros) and _is_memory(given.get(name, ())):
+                carry[name] = like("carry", given[name], zeros)
         return Rollout(TimeStep(observation, reward, *rest), action, carry=carry)
 
     def require_same(self, other: "EnvSpec", mine: str, theirs: str) -> None:
@@ -134,3 +136,7 @@ class EnvSpec:
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
         observation, action = (spaces.from_json(data[name], name) for name in ("observation", "action"))
         return cls(observation, action, data["masked"], data["mask_key"], tuple(data["info"]))
+
+
+def _is_memory(carry: Any) -> bool:
+    return not isinstance(carry, tuple) or len(carry) > 0

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 from bellmax import sources
 from bellmax.agents.base import Agent
+from bellmax.configuration import write_table
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.experiment import Experiment, require_unchanged, write_table
+from bellmax.experiment import Experiment, require_unchanged
 from bellmax.files import PathLike
 from bellmax.policies.policy import Policy, load_policy
 from bellmax.replay.config import Replay
@@ -46,7 +47,7 @@ def train(
     log_every: int | None = None,
     progress: bool = True,
 ) -> Run:
-    """Trains an agent. The same arguments give the same bits.
+    """Trains an agent. The same arguments give the same bits, except for an off-policy agent with `actors`.
 
     Args:
         agent: Such as `PPO()` or `DQN()`.
@@ -71,6 +72,8 @@ def train(
     triggers = checked(list(triggers) if isinstance(triggers, Iterable) else triggers, tuple[Trigger, ...], "triggers")
     if run_dir is None and (resume or checkpoint_every):
         raise BellmaxError(f"{'resume' if resume else 'checkpoint_every'} needs a run_dir.")
+    if sum(isinstance(trigger, Evaluate) for trigger in triggers) > 1:
+        raise BellmaxError("Two of Evaluate would log under one name. For a second score, call evaluate from Every.")
     plan = Experiment(
         agent=checked(agent, Agent, "agent").resolved(),
         env=env.source if isinstance(env, Envs) else None if env is None else Env.of(env),
@@ -96,7 +99,9 @@ def train(
         table = plan.to_table() if folder else {}
         if isinstance(start_from, Policy):
             table["start_from"] = CODE
-        if folder and folder.configuration.exists():
+        if any(trigger not in (plan.evaluate, plan.export) for trigger in triggers):
+            table["triggers"] = CODE
+        if folder and folder.has_progress:
             require_unchanged(folder.configuration, table)
         if start_from is not None and not isinstance(start_from, Policy):
             start_from = None if folder and folder.has_checkpoint else load_policy(start_from, network=agent.network)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from jaxtyping import PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OnPolicyAgent
+from bellmax.agents.base import Collection, Metrics, OnPolicyAgent
 from bellmax.agents.batches import Trajectories
 from bellmax.distributions import pick
 from bellmax.errors import BellmaxError
@@ -39,9 +39,8 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
         if unused := [name for name in ("hidden", "memory", "torso", "head") if getattr(self.network, name)]:
             raise BellmaxError(f"{type(self).__name__} is linear in fixed features, so it has no network.{unused[0]}.")
 
-    @property
-    def collection(self) -> dict[str, int]:
-        return {"length": self.rollout_steps}
+    def collection(self, num_envs: int) -> Collection:
+        return Collection(length=self.rollout_steps)
 
     def objection(self, spec: EnvSpec) -> str | None:
         is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.layout.choices <= MAX_ARMS

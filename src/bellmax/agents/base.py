@@ -25,6 +25,8 @@ Weights = TypeVar("Weights")
 
 ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
 """Those of an off-policy agent that have no meaning for a dataset."""
+OFF_POLICY_ROUND = 32
+"""Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
 OPTIMIZERS = {
     "adam": lambda rate: optax.adam(rate, eps=1e-5),
     "adamw": lambda rate: optax.adamw(rate, eps=1e-5),
@@ -38,6 +40,13 @@ class Trainable(NamedTuple, Generic[Weights]):
 
     model: Weights
     optimizer_state: optax.OptState
+
+
+class Collection(NamedTuple):
+    """The experience of one round: a `length` in each environment, or a number of whole `episodes`."""
+
+    length: int | None = None
+    episodes: int | None = None
 
 
 class Agent(Settings, abc.ABC):
@@ -70,6 +79,9 @@ class Agent(Settings, abc.ABC):
     @abc.abstractmethod
     def model(self, state: Any) -> Model:
         """The part of the state that acts."""
+
+    @abc.abstractmethod
+    def collection(self, num_envs: int) -> Collection: ...
 
     def critic_trunks(self, state: Any) -> tuple[Trunk, ...]:
         """Trunks outside the acting model whose carry is to be stored with the experience."""
@@ -148,11 +160,6 @@ class OnPolicyAgent(Agent):
     needs_own_rollouts: ClassVar[bool] = True
     """Whether it needs what its policy drew and how likely that was, rather than just the action."""
 
-    @property
-    @abc.abstractmethod
-    def collection(self) -> dict[str, int]:
-        """The arguments of `Actor.run` for one rollout: a `length`, or a number of `episodes`."""
-
     @abc.abstractmethod
     def update(
         self, state: Any, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
@@ -182,6 +189,9 @@ class OffPolicyAgent(BatchedAgent):
         self, state: Any, batch: Batch, clock: Clock, key: PRNGKeyArray
     ) -> tuple[Any, Metrics, Float[Array, "L N"]]:
         """Returns the new state, metrics, and each transition's error, from which priorities follow."""
+
+    def collection(self, num_envs: int) -> Collection:
+        return Collection(length=self.rollout_steps or max(OFF_POLICY_ROUND // num_envs, 1))
 
     @property
     def batch_shape(self) -> BatchShape:

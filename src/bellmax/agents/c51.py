@@ -23,9 +23,11 @@ class C51(QLearner):
     Minimizes the cross-entropy to the distribution of reward + discount * Z'(s', a'), projected on the atoms.
     """
 
+    normalize_rewards: bool | None = None  # type: ignore[assignment]
+    """Divides rewards by the running size of the discounted return. None does so unless `min_return` is given."""
     atoms: Annotated[int, Range("a whole number of 2 or more", lambda value: value >= 2)] = 51
     min_return: float | None = None
-    """The lowest atom. Returns beyond the atoms are clipped. None normalizes rewards, and spans -10 to 10."""
+    """The lowest atom. Returns beyond the atoms are clipped. None spans -10 to 10."""
     max_return: float | None = None
     """The highest atom."""
 
@@ -36,9 +38,10 @@ class C51(QLearner):
             raise BellmaxError(f"C51 needs a min_return below its max_return, or neither, but has {low} and {high}.")
 
     def resolved(self) -> Self:
-        if self.min_return is not None:
-            return super().resolved()
-        return dataclasses.replace(super().resolved(), min_return=-10, max_return=10, normalize_rewards=True)
+        has_range = self.min_return is not None
+        normalize = not has_range if self.normalize_rewards is None else self.normalize_rewards
+        agent = dataclasses.replace(super().resolved(), normalize_rewards=normalize)
+        return agent if has_range else dataclasses.replace(agent, min_return=-10, max_return=10)
 
     def objection(self, spec: EnvSpec) -> str | None:
         return super().objection(spec) or too_large_for_joint_head(spec)

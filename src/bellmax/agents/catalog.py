@@ -11,6 +11,7 @@ from bellmax.agents.reinforce import REINFORCE
 from bellmax.agents.sac import SAC
 from bellmax.agents.td3 import DDPG, TD3
 from bellmax.errors import BellmaxError, suggest
+from bellmax.settings import require_data
 from bellmax.specs import EnvSpec
 
 AGENTS: dict[str, type[Agent]] = {
@@ -20,6 +21,7 @@ AGENTS: dict[str, type[Agent]] = {
 
 
 def named(name: object) -> type[Agent]:
+    require_data(name, "The agent")
     if str(name).lower() not in AGENTS:
         raise BellmaxError(f"There is no agent {name!r}. {suggest(str(name).lower(), AGENTS)}")
     return AGENTS[str(name).lower()]

@@ -40,9 +40,11 @@ class ActionCritic(eqx.Module):
     trunk: Trunk
     heads: list[Head]
 
-    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2) -> None:
+    def __init__(
+        self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2, name: str = "critic"
+    ) -> None:
         keys, layout = backend.split(key, count + 1), spec.layout
-        self.sizes, self.trunk = layout.sizes, Trunk("critic", network, spec.observation, keys[0])
+        self.sizes, self.trunk = layout.sizes, Trunk(name, network, spec.observation, keys[0])
         self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
 
     def __call__(

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax import backend, returns
-from bellmax.agents.base import BatchedAgent, Metrics, OnPolicyAgent, Trainable
+from bellmax.agents.base import BatchedAgent, Collection, Metrics, OnPolicyAgent, Trainable
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
 from bellmax.networks.trunk import Trunk
@@ -57,7 +57,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
     """The weight of the squared value error in the loss."""
     entropy_weight: NonNegative | Schedule = 0.0
     """The weight of the entropy bonus."""
-    kl_weight: NonNegative = 0.0
+    initial_kl_weight: NonNegative = 0.0
     """The first weight of the KL penalty, which then adapts toward `kl_target`; 0 turns it off."""
     kl_target: Positive = 0.01
     """The KL divergence of one round that the penalty aims for."""
@@ -72,15 +72,15 @@ class PPO(OnPolicyAgent, BatchedAgent):
 
     default_batch_sizes = (256, 256)
 
-    @property
-    def collection(self) -> dict[str, int]:
-        return {"length": self.rollout_steps}
+    def collection(self, num_envs: int) -> Collection:
+        return Collection(length=self.rollout_steps)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = backend.split(key)
-        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, log_std=self.initial_log_std)
+        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
         return State(
-            self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]))), jnp.float32(self.kl_weight)
+            self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]))),
+            jnp.float32(self.initial_kl_weight),
         )
 
     def model(self, state: State) -> StochasticModel:
@@ -105,7 +105,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
         networks, history, done = self._until_too_far(learn, state.networks, order)
         metrics = {name: masked_mean(values, done) for name, values in history.items()}
         kl_weight = state.kl_weight
-        if self.kl_weight:
+        if self.initial_kl_weight:
             last_epoch = done & (jnp.arange(len(done)) >= done.sum() - len(done) // self.epochs)
             kl = masked_mean(history["kl"], last_epoch)
             factor = jnp.where(kl > 1.5 * self.kl_target, 2, jnp.where(kl < self.kl_target / 1.5, 0.5, 1))
@@ -131,7 +131,11 @@ class PPO(OnPolicyAgent, BatchedAgent):
             value_error = jnp.maximum(value_error, (near - target) ** 2)
 
         # The penalty needs the exact divergence. Otherwise an unbiased estimate saves a forward pass.
-        kl = self.model(old)(batch.inputs, batch.legal).kl(distribution) if self.kl_weight else ratio - 1 - log_ratio
+        kl = (
+            self.model(old)(batch.inputs, batch.legal).kl(distribution)
+            if self.initial_kl_weight
+            else ratio - 1 - log_ratio
+        )
         terms = {
             "policy_loss": -jnp.minimum(ratio * advantage, clipped * advantage),
             "value_loss": value_error,
@@ -143,7 +147,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
         loss = metrics["policy_loss"] + self.value_weight * metrics["value_loss"]
         if self.entropy_weight:
             loss -= clock.read(self.entropy_weight) * metrics["entropy"]
-        if self.kl_weight:
+        if self.initial_kl_weight:
             loss += old.kl_weight * metrics["kl"]
         return loss, metrics
 

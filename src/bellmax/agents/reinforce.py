@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from bellmax import backend, returns
-from bellmax.agents.base import Metrics, OnPolicyAgent, Trainable
+from bellmax.agents.base import Collection, Metrics, OnPolicyAgent, Trainable
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
 from bellmax.networks.trunk import Trunk
@@ -41,13 +41,12 @@ class REINFORCE(OnPolicyAgent):
     initial_log_std: float = 0.0
     """Of amounts, in units of half their range."""
 
-    @property
-    def collection(self) -> dict[str, int]:
-        return {"episodes": self.episodes}
+    def collection(self, num_envs: int) -> Collection:
+        return Collection(episodes=self.episodes)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[Networks]:
         keys = backend.split(key)
-        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, log_std=self.initial_log_std)
+        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
         return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
 
     def model(self, state: Trainable[Networks]) -> StochasticModel:

@@ -35,7 +35,7 @@ class SAC(OffPolicyAgent):
     """
 
     learning_rate: NonNegative | Schedule = 1e-3
-    temperature: Positive = 0.2
+    initial_temperature: Positive = 0.2
     """The first weight of the entropy."""
     learn_temperature: bool = True
     """Moves the temperature so as to hold the target entropy."""
@@ -52,7 +52,7 @@ class SAC(OffPolicyAgent):
         keys = backend.split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=True, state_dependent_std=True)
         critic = ActionCritic(self.network, spec, keys[1])
-        log_temperatures = jnp.full(2, math.log(self.temperature), jnp.float32)
+        log_temperatures = jnp.full(2, math.log(self.initial_temperature), jnp.float32)
         return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
 
     def model(self, state: State) -> StochasticModel:
@@ -102,7 +102,7 @@ class SAC(OffPolicyAgent):
 
         metrics = {"value_loss": judged.loss, "policy_loss": policy_loss}
         metrics["entropy"] = batch.mean(entropies.sum(-1))
-        for name, part, present in (("choice_temperature", 0, layout.sizes), ("temperature", 1, layout.amounts)):
+        for name, part, present in (("choice_temperature", 0, layout.sizes), ("amount_temperature", 1, layout.amounts)):
             if present:
                 metrics[name] = temperatures[part]
         state = State(actor, critic, self.follow(state.target, critic.model, clock), log_temperatures)

@@ -30,7 +30,7 @@ class TD3(OffPolicyAgent):
     """Twin delayed deterministic policy gradients: continuous actions.
 
     Moves each Q toward reward + discount * min Q'(s', a' + noise), and the action up the first Q.
-    Noise is in units of half the action's range.
+    Noise is in units of half the action's range. Targets move after every update; the paper's `target_period` is 2.
     """
 
     learning_rate: NonNegative | Schedule = 1e-3

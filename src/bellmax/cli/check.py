@@ -50,6 +50,11 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
             place = f'observation["{spec.mask_key}"]' if spec.mask_key else "info or action_masks()"
             legal = spec.unpack(steps.mask).sum(-1).mean()
             yield "Masks", f"from {place}; on average {legal:.3g} of {spec.layout.choices:,} choices are legal"
+        elif spec.layout.sizes:
+            yield (
+                "Masks",
+                f'none from action_masks(), or as "{env.mask_key}" in observation or info (see --env.mask-key)',
+            )
         else:
             yield "Masks", "none"
         yield "Faults", f"none in {len(steps.first) - 1:,} steps"
@@ -76,7 +81,7 @@ def _episodes(steps: TimeStep) -> str:
         return "none ended; if none ever does, add gymnasium.wrappers.TimeLimit"
     return (
         f"{len(ended['return'])} ended, {np.count_nonzero(steps.truncated)} of them by a time limit; "
-        f"random play returns {ended['return'].mean():,.4g} in {ended['length'].mean():,.0f} steps"
+        f"random play returns {ended['return'].mean():,.4g}, at a mean length of {ended['length'].mean():,.0f}"
     )
 
 

@@ -9,17 +9,20 @@ import numpy as np
 
 from bellmax.cli import played, seeds
 from bellmax.cli.flags import Parser, value
+from bellmax.configuration import read_table
 from bellmax.policies.policy import load_policy
-from bellmax.runtime.evaluation import evaluate
+from bellmax.runtime.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate
+from bellmax.runtime.folder import CONFIGURATION
+from bellmax.runtime.metrics import read_rows
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("eval", "Plays whole episodes with the greedy policy.", usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, a folder of seeds, or a policy file")
-    parser.add_argument("--episodes", type=value, default=20, metavar="N", help="(default: 20)")
+    parser.add_argument("--episodes", type=value, default=DEFAULT_EPISODES, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--num-envs", type=value, metavar="N", help="episodes played at once (default: 4)")
     parser.add_argument("--workers", type=value, default="auto", metavar="N", help="(default: auto)")
-    parser.add_argument("--seed", type=value, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, metavar="N", help="cuts longer episodes")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     played.add_environment(parser)
@@ -45,8 +48,16 @@ def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tu
     returns, length = result.returns, result.lengths.mean()
     summary = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}
     spread = f"deviation {returns.std():,.4g}, from {returns.min():,.5g} to {returns.max():,.5g}"
-    words = f"{env.name}, {len(returns)} episodes of {length:,.0f} steps: mean return {returns.mean():,.5g} ({spread})"
+    words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {returns.mean():,.5g}"
+    words += f" ({spread}){_unfinished(path)}"
     return summary | {"episodes": len(returns), "returns": returns.tolist()}, words
+
+
+def _unfinished(run: Path) -> str:
+    if not (run / CONFIGURATION).exists() or not (rows := read_rows(run)):
+        return ""
+    done, total = rows[-1]["steps"], read_table(run / CONFIGURATION).get("steps", 0)
+    return f". The run is unfinished, at {100 * done // total}% of its steps" if done < total else ""
 
 
 def _over_seeds(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -9,13 +9,16 @@ from bellmax.policies.policy import load_policy
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("export", "Writes the greedy policy as a program that runs without Bellmax.")
+    parser = Parser(
+        "export", "Writes the greedy policy as a program that runs without Bellmax.", usage="%(prog)s RUN [flags]"
+    )
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
-    parser.add_argument("output", metavar="OUTPUT", type=Path, help="a name ending in .stablehlo or .onnx")
+    words = ".stablehlo or .onnx (default: policy.stablehlo)"
+    parser.add_argument("--out", type=Path, default=Path("policy.stablehlo"), metavar="FILE", help=words)
     flags = parser.read(arguments)
     policy = load_policy(flags["run"])
-    policy.export(flags["output"])
-    print(f"Wrote {flags['output']}")
+    policy.export(flags["out"])
+    print(f"Wrote {flags['out']}")
     for side, arrays in export.signature(policy._behaviour).items():
         for name, array in arrays.items():
             print(f"  {side:7}{name}: {array.dtype}[{', '.join(['batch', *map(str, array.shape[1:])])}]")

@@ -13,12 +13,27 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 from bellmax import settings
+from bellmax.configuration import merged
 from bellmax.errors import BellmaxError, suggest
-from bellmax.experiment import merged
+
+ELSEWHERE = {
+    "--lr": "--learning-rate",
+    "--total-timesteps": "--steps",
+    "--n-timesteps": "--steps",
+    "--n-steps": "--rollout-steps",
+    "--num-steps": "--rollout-steps",
+    "--ent-coef": "--entropy-weight",
+    "--vf-coef": "--value-weight",
+    "--buffer-size": "--replay.capacity",
+    "--learning-starts": "--warmup-steps",
+    "--tau": "--target-rate",
+}
+"""Other libraries' names, for which the nearest spelling would be the wrong advice."""
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, **options: Any) -> None:
+    def __init__(self, command: str, description: str, shows_defaults: bool = True, **options: Any) -> None:
+        self.shows_defaults = shows_defaults
         form = argparse.RawDescriptionHelpFormatter
         super().__init__(
             f"bellmax {command}", description=description, allow_abbrev=False, formatter_class=form, **options
@@ -34,7 +49,8 @@ class Parser(argparse.ArgumentParser):
         values, unknown = self.parse_known_args(spelt)
         for word in sorted(unknown, key=lambda word: not word.startswith("--")):
             flag = word.partition("=")[0]
-            near = suggest(flag, self._option_string_actions)
+            known = self._option_string_actions.keys() - {"--help"}
+            near = suggest(ELSEWHERE[flag] if ELSEWHERE.get(flag) in known else flag, sorted(known))
             if flag.startswith("--") and near.startswith("Did"):
                 raise BellmaxError(f"Unknown argument {flag!r}. {near}")
             self.error(f"Unknown argument {flag!r}")
@@ -61,7 +77,8 @@ class Parser(argparse.ArgumentParser):
             nested += [(table, None if plain else title and name, f"{prefix}{name}.", default) for table in tables]
             if plain:
                 flag = "--" + (prefix + name).replace("_", "-")
-                words = _help(cls, name, flag if tables else None, default) if title else argparse.SUPPRESS
+                shown = default if self.shows_defaults else dataclasses.MISSING
+                words = _help(cls, name, flag if tables else None, shown) if title else argparse.SUPPRESS
                 group.add_argument(flag, dest=prefix + name, help=words, **_form(plain[0]))
         for table, inner_title, inner_prefix, default in nested:
             self.add_settings(table, inner_title, skip, inner_prefix, default)
@@ -80,7 +97,8 @@ class _Items(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
         items = [item for item in re.split(r"[\s,]+", " ".join(words).strip("[]()")) if item]
-        setattr(namespace, self.dest, "none" if items == ["none"] else [value(item) for item in items])
+        values = [value(item) for item in items]  # A lone word may be one that stands for the whole, such as none.
+        setattr(namespace, self.dest, values[0] if len(values) == 1 and isinstance(values[0], str) else values)
 
 
 class _Pairs(argparse.Action):

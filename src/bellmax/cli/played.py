@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.cli.flags import Parser
+from bellmax.configuration import merged, read_table, spelt_out
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.experiment import merged, read_table, spelt_out
 from bellmax.runtime.folder import CONFIGURATION
 from bellmax.settings import CODE, from_table
 

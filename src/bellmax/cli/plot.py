@@ -8,12 +8,14 @@ import numpy as np
 
 from bellmax import files
 from bellmax.cli import seeds
-from bellmax.cli.flags import Parser
+from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, import_extra, suggest
 from bellmax.runtime.folder import METRICS
 from bellmax.runtime.metrics import read_rows
+from bellmax.settings import Count, checked
 
 POINTS = 100
+EPISODES_A_POINT = 10
 FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -25,6 +27,9 @@ def main(arguments: Sequence[str]) -> None:
         "--metrics", nargs="+", default=["return"], metavar="NAME", help="a panel each (default: return)"
     )
     parser.add_argument("--labels", nargs="+", metavar="TEXT", help="one for each RUN (default: its path)")
+    parser.add_argument(
+        "--points", type=value, metavar="N", help=f"fewer make a smoother curve (default: up to {POINTS})"
+    )
     parser.add_argument("--title", default="", metavar="TEXT")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), metavar="FILE", help="(default: curves.png)")
     flags = parser.read(arguments)
@@ -33,26 +38,50 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"--labels needs {len(paths)} texts, one for each RUN")
     if out.suffix not in FORMATS:
         parser.error(f"--out must end in {' or '.join(FORMATS)}")
-    figure = import_extra("matplotlib.figure", "plot").Figure((1.5 + 5 * len(metrics), 4), layout="constrained")
+    points = checked(flags.get("points"), Count | None, "--points")
+    logged = {path: logged_metrics(seeds.runs_in(path)) for path in paths}
+    columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
+    rows = -(-len(metrics) // columns)
+    figure = import_extra("matplotlib.figure", "plot").Figure((1.5 + 5 * columns, 4 * rows), layout="constrained")
     figure.suptitle(flags["title"])
-    for panel, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
-        for path, label in zip(paths, labels, strict=True):
-            _draw(panel, *curves(seeds.runs_in(path), metric), label)
+    for place, metric in enumerate(metrics, 1):
+        if not any(metric in names for names in logged.values()):
+            advice = "Train with --evaluate.every." if metric == "eval_return" else suggest(metric, logged[paths[0]])
+            raise BellmaxError(f"No run logs {metric!r}. {advice}")
+        panel = figure.add_subplot(rows, columns, place)
+        for index, (path, label) in enumerate(zip(paths, labels, strict=True)):
+            if metric in logged[path]:
+                _draw(panel, *curves(seeds.runs_in(path), metric, points), label, f"C{index}")
+            else:
+                print(f"{path} logs no {metric!r}, and is left out of that panel.")
         panel.set(xlabel="steps", ylabel=metric)
         panel.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
-    figure.axes[0].legend(frameon=False)
+    max(figure.axes, key=lambda panel: len(panel.lines)).legend(frameon=False)
     with files.replacing(out) as partial:
         figure.savefig(partial, dpi=130)
     print(f"Wrote {out}")
 
 
-def curves(runs: Sequence[Path], metric: str) -> tuple[np.ndarray, np.ndarray]:
+def logged_metrics(runs: Sequence[Path]) -> list[str]:
+    """The names that all of these runs have logged."""
+    names = []
+    for run in runs:
+        if not (rows := read_rows(run)):
+            raise BellmaxError(f"{run} has no rows in {METRICS}, so it is no run folder or has only just begun.")
+        names.append({name for row in rows for name in row})
+    return sorted(set.intersection(*names))
+
+
+def curves(runs: Sequence[Path], metric: str, points: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Common steps, as far as every run has come, and `[runs, steps]` means of the rows around them."""
-    logs = [_log(run, metric) for run in runs]
-    end = min(steps[-1] for steps, _ in logs)
-    grid = np.linspace(min(max(steps[0] for steps, _ in logs), end), end, min(POINTS, *(len(log[0]) for log in logs)))
+    tables = [[row for row in read_rows(run) if metric in row] for run in runs]
+    logs = [np.array([(row["steps"], row[metric]) for row in rows], float).T for rows in tables]
+    if points is None and metric.partition("/")[0] in ("return", "length", "info"):  # Single episodes are mostly noise.
+        points = int(np.clip(sum(rows[-1]["episodes"] for rows in tables) // EPISODES_A_POINT, 10, POINTS))
+    end, count = min(steps[-1] for steps, _ in logs), min(points or POINTS, *map(len, tables))
+    grid = np.linspace(min(max(steps[0] for steps, _ in logs), end), end, count)
 
     def around(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
         bins = np.digitize(steps, (grid[1:] + grid[:-1]) / 2) + len(grid) * (steps > end)
@@ -63,16 +92,7 @@ def curves(runs: Sequence[Path], metric: str) -> tuple[np.ndarray, np.ndarray]:
     return grid, np.array([around(*log) for log in logs])
 
 
-def _log(run: Path, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    if not (rows := read_rows(run)):
-        raise BellmaxError(f"{run} has no rows in {METRICS}, so it is no run folder or has only just begun.")
-    if not (points := [(row["steps"], row[metric]) for row in rows if metric in row]):
-        raise BellmaxError(f"{run} logs no {metric!r}. {suggest(metric, {name: 0 for row in rows for name in row})}")
-    steps, values = np.array(points, float).T
-    return steps, values
-
-
-def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, label: str) -> None:
+def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
     label += f" ({len(values)} seeds)" * (len(values) > 1)
-    (line,) = panel.plot(steps, values.mean(0), label=label, marker="o" if len(steps) == 1 else None)
-    panel.fill_between(steps, *seeds.interval(values), color=line.get_color(), alpha=0.2, linewidth=0)
+    panel.plot(steps, values.mean(0), label=label, color=colour, marker="o" if len(steps) == 1 else None)
+    panel.fill_between(steps, *seeds.interval(values), color=colour, alpha=0.2, linewidth=0)

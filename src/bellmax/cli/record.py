@@ -1,6 +1,7 @@
 """`bellmax record`."""
 
 import dataclasses
+import math
 import os
 import sys
 import warnings
@@ -17,11 +18,12 @@ from bellmax.cli.flags import Parser, value
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
 from bellmax.policies.policy import load_policy
-from bellmax.runtime.evaluation import evaluate
+from bellmax.runtime.evaluation import DEFAULT_SEED, evaluate
 
 GIF_RATE = 25
 """Viewers slow down a faster GIF, so frames are left out instead."""
 SMALLEST_SIDE = 240
+ENDING_SECONDS = 0.5
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -31,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         "--out", type=Path, default=Path("play.gif"), metavar="FILE", help=".gif or .mp4 (default: play.gif)"
     )
     parser.add_argument("--episodes", type=value, default=1, metavar="N", help="(default: 1)")
-    parser.add_argument("--seed", type=value, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
     played.add_environment(parser)
     flags = parser.read(arguments)
@@ -41,20 +43,22 @@ def main(arguments: Sequence[str]) -> None:
     imageio = import_extra("imageio.v2", "plot")
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
     policy, source = load_policy(run), played.environment(run, flags.pop("env", {}))
     with _rendering(source) as env, files.replacing(out) as partial:
         rate = env.metadata.get("render_fps") or GIF_RATE
-        stride = int(np.ceil(rate / GIF_RATE)) if out.suffix == ".gif" else 1
+        stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1
         timing = (
             {"duration": 1000 * stride / rate, "loop": 0}
             if out.suffix == ".gif"
             else {"fps": rate, "macro_block_size": 2}
         )
         with imageio.get_writer(partial, **timing) as writer:
-            filmed = Env(Filmed(env, writer.append_data, stride), mask_key=source.mask_key)
+            hold = math.ceil(ENDING_SECONDS * rate / stride)
+            filmed = Env(Filmed(env, writer.append_data, stride, hold), mask_key=source.mask_key)
             returns = evaluate(policy, filmed, **flags).returns
-    print(f"Wrote {out}: mean return {returns.mean():,.5g}")
+    print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 
 
 def _rendering(source: Env) -> gymnasium.Env:
@@ -68,15 +72,21 @@ def _rendering(source: Env) -> gymnasium.Env:
 
 
 class Filmed(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, keep: Callable[[np.ndarray], None], stride: int) -> None:
+    """Keeps one frame in `stride`, and the last of an episode `hold` times."""
+
+    def __init__(self, env: gymnasium.Env, keep: Callable[[np.ndarray], None], stride: int, hold: int) -> None:
         super().__init__(env)
-        self.keep, self.stride, self.count = keep, stride, 0
+        self.keep, self.stride, self.hold, self.count = keep, stride, hold, 0
 
     def step(self, action: Any) -> Any:
         if self.count % self.stride == 0:
             self.keep(self._frame())
         self.count += 1
-        return super().step(action)
+        result = super().step(action)
+        if result[2] or result[3]:
+            for frame in [self._frame()] * self.hold:
+                self.keep(frame)
+        return result
 
     def _frame(self) -> np.ndarray:
         try:
@@ -86,4 +96,5 @@ class Filmed(gymnasium.Wrapper):
         if frame.ndim != 3:
             raise BellmaxError('To be filmed, render() must return an RGB array when render_mode is "rgb_array".')
         frame, zoom = frame * 255 if frame.dtype.kind == "f" else frame, max(SMALLEST_SIDE // min(frame.shape[:2]), 1)
-        return np.asarray(frame.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1))
+        frame = frame.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
+        return np.pad(frame, [(0, side % 2) for side in frame.shape[:2]] + [(0, 0)], "edge")  # Video needs even sides.

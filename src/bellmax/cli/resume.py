@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from bellmax.cli import seeds
 from bellmax.cli.flags import Parser
-from bellmax.cli.train import add_actor_count, run
+from bellmax.cli.train import add_actor_count, run, run_seeds
+from bellmax.configuration import merged, read_table
 from bellmax.distributed.config import Actors
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.experiment import FREE_TO_CHANGE, Experiment, merged, read_table
+from bellmax.experiment import FREE_TO_CHANGE, Experiment
 from bellmax.replay.config import Replay
 from bellmax.runtime.folder import CONFIGURATION, RunFolder
 from bellmax.settings import CODE, hints
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Continues a run from its last checkpoint. Settings stay as they were; more --steps extend a finished run."
-    parser = Parser("resume", about, usage="%(prog)s RUN [flags]")
-    parser.add_argument("run_dir", metavar="RUN", help="the run's folder")
+    about = "Continues a run from its last checkpoint. Settings stay as they were; --steps is the new total."
+    parser = Parser("resume", about, usage="%(prog)s RUN [flags]", shows_defaults=False)
+    parser.add_argument("run_dir", metavar="RUN", help="a run folder, or a folder of seeds")
     nested = {"env": Env, "replay": Replay, "actors": Actors}
     names = [name for name in hints(Experiment) if name not in nested]
     names += [f"{name}.{inner}" for name, settings in nested.items() for inner in hints(settings)]
@@ -25,10 +28,18 @@ def main(arguments: Sequence[str]) -> None:
     add_actor_count(parser)
     parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "actors.count", "evaluate.env"))
     flags = parser.read(arguments)
-    folder = RunFolder(Path(flags["run_dir"]).expanduser(), resume=True)
+    path = Path(flags["run_dir"]).expanduser()
+    plans = [_plan(RunFolder(each, resume=True), flags) for each in seeds.runs_in(path)]
+    if plans[0].run_dir == path:
+        run(plans[0], resume=True)
+    else:
+        run_seeds(plans, resume=True)
+
+
+def _plan(folder: RunFolder, flags: dict[str, Any]) -> Experiment:
     if not folder.configuration.exists():
         raise BellmaxError(f"{folder.path} is not a run folder: it has no {CONFIGURATION}.")
     table = read_table(folder.configuration)
     if folder.has_checkpoint and table.get("start_from") == CODE:  # It is needed no more.
         del table["start_from"]
-    run(Experiment.from_table(merged(table, flags)), resume=True)
+    return Experiment.from_table(merged(table, flags | {"run_dir": folder.path}))

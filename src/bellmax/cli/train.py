@@ -13,8 +13,9 @@ from bellmax.agents import catalog
 from bellmax.cli import eval as eval_command
 from bellmax.cli import seeds
 from bellmax.cli.flags import Parser, value
+from bellmax.configuration import merged, read_table, spelt_out
 from bellmax.errors import BellmaxError
-from bellmax.experiment import Experiment, merged, read_table, spelt_out
+from bellmax.experiment import Experiment
 from bellmax.training import train
 
 DESCRIPTION = """Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy.
@@ -22,7 +23,7 @@ DESCRIPTION = """Trains an agent, into a run folder that holds its configuration
 agents:
 {agents}
 
-`bellmax train AGENT --help` adds that agent's settings. Every flag is also a key of the TOML file."""
+`bellmax train AGENT --help` adds that agent's settings. Each setting is also a key of the TOML file."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -51,11 +52,12 @@ def main(arguments: Sequence[str]) -> None:
     folder = plan.run_dir or _new_folder(plan)
     if not chosen_seeds:
         return run(dataclasses.replace(plan, run_dir=folder), resume)
-    for each in [dataclasses.replace(plan, seed=seed) for seed in chosen_seeds]:
-        train(**dataclasses.replace(each, run_dir=seeds.folder_of(folder, each.seed)).arguments(), resume=resume)
-    if plan.env:
-        eval_command.main([str(folder)])
-    print(f"See the curves with: bellmax plot {folder}")
+    plans = [dataclasses.replace(plan, seed=seed) for seed in chosen_seeds]
+    try:
+        run_seeds([dataclasses.replace(each, run_dir=seeds.folder_of(folder, each.seed)) for each in plans], resume)
+    except (KeyboardInterrupt, SystemExit):
+        print(f"To go on with all seeds, repeat the command with --resume --run-dir {folder}", file=sys.stderr)
+        raise
 
 
 def _parser(agent: Any) -> Parser:
@@ -74,9 +76,9 @@ def _parser(agent: Any) -> Parser:
     words = "trains each into a folder under --run-dir, and reports their mean score"
     parser.add_argument("--seeds", nargs="+", type=value, metavar="N", help=words)
     add_actor_count(parser)
-    parser.add_settings(Experiment, "run", skip=("agent", "env.make", "actors.count", "evaluate.env"))
     if agent:
         parser.add_settings(agent, agent.__name__, example=agent().resolved())
+    parser.add_settings(Experiment, "run", skip=("agent", "env.make", "actors.count", "evaluate.env"))
     return parser
 
 
@@ -95,6 +97,15 @@ def _matching_preset(agent: str, env: str) -> dict[str, Any]:
 def run(plan: Experiment, resume: bool) -> None:
     train(**plan.arguments(), resume=resume)
     print(f"See how well it does with: bellmax eval {plan.run_dir}{'' if plan.env else ' --env ENV'}")
+
+
+def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
+    for plan in plans:
+        train(**plan.arguments(), resume=resume)
+    folder = Path(plan.run_dir or "").parent
+    if plan.env:
+        eval_command.main([str(folder)])
+    print(f"See the curves with: bellmax plot {folder}")
 
 
 def _new_folder(plan: Experiment) -> Path:

@@ -81,7 +81,7 @@ class ReplayClient(ServedReplay):
         self._published = Weights.of(policy)
         self._call("publish", self._published)
 
-    def policy(self) -> Policy:
+    def fetch_policy(self) -> Policy:
         """The policy that was published last. Its weights travel only when they are new."""
         self._version, weights = self._call("policy", self._version, self._timeout)
         self._policy = weights.policy() if weights else self._policy
@@ -89,7 +89,9 @@ class ReplayClient(ServedReplay):
         return self._policy
 
     def statistics(self) -> dict[str, float]:
-        """`size`, `capacity`, the totals `inserted` and `sampled`, `add_wait_seconds` and `sample_wait_seconds`."""
+        """`size` in windows, `capacity` in rows, the transitions `inserted` and the windows `sampled` so far,
+        `add_wait_seconds` and `sample_wait_seconds`. A queue's `size` and `capacity` are in rollouts.
+        """
         return dict(self._call("statistics"))
 
     def save(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bellmax.agents.base import Collection
 from bellmax.distributed.weights import Weights
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxWarning
@@ -23,12 +24,12 @@ class Delivery(NamedTuple):
 
 
 class Collector:
-    def __init__(self, make_envs: Callable[[], Envs], seed: int, collection: dict[str, int]) -> None:
+    def __init__(self, make_envs: Callable[[], Envs], seed: int, collection: Collection) -> None:
         self.actor, self.collection = Actor(make_envs(), seed=seed), collection
 
     def collect(self, weights: Weights, epsilon: float | None) -> Delivery:
         start = time.perf_counter()
-        rollout = self.actor.run(weights.policy(epsilon), **self.collection)
+        rollout = self.actor.run(weights.policy(epsilon), **self.collection._asdict())
         episodes = self.actor._tracker.add(arrivals_of(rollout.steps))
         return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start))
 

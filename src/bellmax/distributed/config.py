@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from bellmax.errors import BellmaxError
-from bellmax.settings import Count, Natural, NonNegative, Settings, Share, checked
+from bellmax.settings import Count, Natural, NonNegative, Settings, Share
 
 
 class Actors(Settings):
@@ -24,11 +24,11 @@ class Actors(Settings):
     """How often each actor is replaced before the run stops."""
 
     def __post_init__(self) -> None:
-        if str(self.epsilons) in ("ape-x", "['ape-x']"):  # A flag gives a list.
-            # Horgan et al. (2018), section 4.1.
-            count = checked(self.count, Count, "Actors's count")
-            spread = tuple(0.4 ** (1 + 7 * index / max(count - 1, 1)) for index in range(count))
-            object.__setattr__(self, "epsilons", spread)
         super().__post_init__()
-        if self.epsilons is not None and len(self.epsilons) != self.count:
+        if isinstance(self.epsilons, tuple) and len(self.epsilons) != self.count:
             raise BellmaxError(f"Actors needs {self.count} epsilons, one for each, but has {len(self.epsilons)}.")
+
+    def epsilon_of(self, index: int) -> float | None:
+        if self.epsilons == "ape-x":  # Horgan et al. (2018), section 4.1
+            return float(0.4 ** (1 + 7 * index / max(self.count - 1, 1)))
+        return self.epsilons[index] if self.epsilons else None

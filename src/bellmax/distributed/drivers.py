@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bellmax import experience
-from bellmax.agents.base import OffPolicyAgent
+from bellmax.agents.base import Collection, OffPolicyAgent
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery
 from bellmax.distributed.config import Actors
@@ -16,7 +16,7 @@ from bellmax.distributed.weights import Weights
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.experience import Rollout, Span
-from bellmax.runtime.drivers import Driver, Round, collection_for
+from bellmax.runtime.drivers import Driver, Round
 from bellmax.runtime.learner import Learner
 
 
@@ -42,9 +42,9 @@ class RemoteDriver(Driver):
                 self.fleet.order(post, self.published, self._epsilon(post), self.updates)
 
     def _epsilon(self, post: Post) -> float | None:
-        epsilons, agent = self.fleet.settings.epsilons, self.learner._learning.agent
+        agent = self.learner._learning.agent
         warm = isinstance(agent, OffPolicyAgent) and self.learner.steps >= agent.warmup_steps
-        return float(epsilons[post.index]) if epsilons and warm else None
+        return self.fleet.settings.epsilon_of(post.index) if warm else None
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
         start = time.perf_counter()
@@ -91,11 +91,12 @@ class RunningAheadDriver(RemoteDriver):
 def remote_driver(
     actors: Actors, env: Env, num_envs: int, workers: int, seed: int, learner: Learner
 ) -> Iterator[Driver]:
-    off_policy, collection = isinstance(learner._learning.agent, OffPolicyAgent), collection_for(learner, num_envs)
+    agent = learner._learning.agent
+    off_policy, collection = isinstance(agent, OffPolicyAgent), agent.collection(num_envs)
     if actors.epsilons and not off_policy:
         raise BellmaxError("An on-policy agent must act on its own policy. Leave out the actors' epsilons.")
-    if "episodes" in collection:
-        collection = {"episodes": -(-collection["episodes"] // actors.count)}
+    if collection.episodes:
+        collection = Collection(episodes=-(-collection.episodes // actors.count))
     with (
         connection.to(actors.address),
         contextlib.closing(Fleet(actors, env, num_envs, workers, seed, collection)) as fleet,

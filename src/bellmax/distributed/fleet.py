@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from bellmax.agents.base import Collection
 from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Collector, Delivery
@@ -44,7 +45,7 @@ class Post:
 
 class Fleet:
     def __init__(
-        self, settings: Actors, env: Env, num_envs: int, workers: int, seed: int, collection: dict[str, int]
+        self, settings: Actors, env: Env, num_envs: int, workers: int, seed: int, collection: Collection
     ) -> None:
         self.settings, self.seed, self.collection = settings, seed, collection
         self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)

@@ -49,19 +49,23 @@ class WaitingHost(Host):
             return self.guest
         try:
             return await getattr(self.guest, method)(*arguments)
-        except BellmaxError as error:
-            return error
+        except Exception as error:
+            return _as_value(error)
 
 
 def _attempt(work: Callable[[], Any]) -> Any:
     try:
         return work()
-    except BellmaxError as error:
-        return type(error)(with_traceback(error))
-    except ImportError as error:
-        return BellmaxError(f"A Ray node cannot import what this run needs: {error}. Install it on every node.")
     except Exception as error:
-        return BellmaxError(f"A Ray process raised {error!r}.\n\n{traceback.format_exc()}")
+        return _as_value(error)
+
+
+def _as_value(error: Exception) -> BellmaxError:
+    if isinstance(error, BellmaxError):
+        return type(error)(with_traceback(error))
+    if isinstance(error, ImportError):
+        return BellmaxError(f"A Ray node cannot import what this run needs: {error}. Install it on every node.")
+    return BellmaxError(f"A Ray process raised {error!r}.\n\n{traceback.format_exc()}")
 
 
 def start(host: type[Host], build: Callable[[], Any], **options: Any) -> Any:

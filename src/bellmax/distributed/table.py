@@ -49,7 +49,7 @@ class Table:
         if terms.replay and self.learning:
             self.buffer, self.absorb = self.learning.buffer(terms.replay), jax.jit(self.learning.absorb)
         elif terms.replay:
-            self.buffer = ReplayBuffer(terms.replay, terms.spec, length=terms.length)
+            self.buffer = ReplayBuffer(terms.spec, replay=terms.replay, length=terms.length)
         self.queue = collections.deque[Rollout]()
         self.inserted = self.sampled = self.version = 0
         self.weights: Weights | None = None

@@ -33,9 +33,9 @@ class Channel:
         payload = b"" if message is None else cloudpickle.dumps(message)
         self.connection.sendall(_LENGTH.pack(len(payload)) + payload)
 
-    def receive(self, timeout: float | None = None, spin: float = SPIN_SECONDS) -> Any:
+    def receive(self, timeout: float | None = None) -> Any:
         """Raises `TimeoutError` when nothing comes, and another `OSError` when the other side is gone."""
-        deadline = time.perf_counter() + spin
+        deadline = time.perf_counter() + SPIN_SECONDS
         while not self.selector.select(0):
             if time.perf_counter() > deadline:
                 if not self.selector.select(timeout):

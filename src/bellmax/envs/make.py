@@ -19,6 +19,7 @@ from bellmax.settings import Count, Natural, checked
 
 Workers = Natural | Literal["auto"]
 
+PROBE_SECONDS = 0.05
 WORTH_A_PROCESS = 70e-6
 """The seconds of stepping that a process must take over to pay for its messages."""
 WORTH_A_SWITCH = 2e-3
@@ -91,10 +92,10 @@ def useful_workers(probe: Envs, num_envs: int) -> tuple[int, bool]:
     return processes - helping, helping
 
 
-def seconds_per_step(envs: Envs, budget: float = 0.05) -> float:
+def seconds_per_step(envs: Envs) -> float:
     """The median time of a step under random legal actions."""
     rng, step, times = np.random.default_rng(0), envs.reset(seed=0), list[float]()
-    while len(times) < 3 or (sum(times) < budget and len(times) < 100):
+    while len(times) < 3 or (sum(times) < PROBE_SECONDS and len(times) < 100):
         action = envs.spec.layout.random(rng, envs.num_envs, envs.spec.unpack(step.mask))
         start = time.perf_counter()
         step = envs.step(action)

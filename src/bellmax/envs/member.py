@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.envs.board import HEAD, Board, row_bytes
+from bellmax.envs.extras import kept_number, packed_mask
 from bellmax.errors import BellmaxError, EnvError
 from bellmax.spaces import ArraySpec
 from bellmax.specs import REWARD, EnvSpec
@@ -36,12 +37,12 @@ class Member:
             if not hasattr(env, name):
                 raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
         try:
-            self.mask_method = _find(env, "action_masks")
+            method = _find(env, "action_masks")
             _, first_info = _unpack(env.reset(seed=0), "reset", "observation, info")
         except Exception as error:
             raise self._failure(error)  # noqa: B904 (it sets the cause)
-        self.mask_in_info = isinstance(first_info, Mapping) and mask_key in first_info
-        masked = self.mask_in_info or self.mask_method is not None
+        in_info = isinstance(first_info, Mapping) and mask_key in first_info
+        self.mask_method, masked = None if in_info else method, in_info or method is not None
         self.spec = EnvSpec.of(env.observation_space, env.action_space, mask_key, masked, info)
 
     def attach(self, board: Board) -> None:
@@ -104,31 +105,12 @@ class Member:
         else:
             for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
                 write(value)
-        if spec.masked:
-            self.mask[:] = np.packbits(spec.legal(self._raw_mask(observation, info), self.needs_reset))
-        elif info and self.mask_key in info:
-            raise BellmaxError(f'info["{self.mask_key}"] came from step but not from reset. Give it in both.')
+        mask = packed_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset)
+        if mask is not None:
+            self.mask[:] = mask
         if spec.info:
-            self._write_info(info)
+            self.info[:] = [kept_number(info, key) for key in spec.info]
         self.digest = zlib.crc32(self.row, self.digest)
-
-    def _write_info(self, info: Any) -> None:
-        for index, key in enumerate(self.spec.info):
-            value = info.get(key, math.nan)
-            if np.shape(value) != () or np.asarray(value).dtype.kind not in "biuf":
-                raise BellmaxError(f'info["{key}"] must be one number to be kept, but is {value!r:.80}.')
-            self.info[index] = value
-
-    def _raw_mask(self, observation: Any, info: Any) -> Any:
-        if self.spec.mask_key:
-            return self.spec.mask_in(observation)
-        if not self.mask_in_info:
-            return self.mask_method()
-        if self.mask_key not in info and not self.needs_reset:
-            raise BellmaxError(
-                f'info["{self.mask_key}"] is missing. Give it on every step that does not end an episode.'
-            )
-        return info.get(self.mask_key)
 
     def _failure(self, error: Exception) -> EnvError:
         place = f"Environment {self.index}, step {self.steps}"

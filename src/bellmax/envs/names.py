@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bellmax.errors import BellmaxError, EnvError, suggest
-from bellmax.settings import CODE
+from bellmax.settings import CODE, require_data
 
 
 def name_of(thing: Any) -> str:
@@ -27,7 +27,8 @@ def import_module(name: str) -> Any:
         return importlib.import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise BellmaxError(f"There is no module {name!r} in this folder or among the installed ones.") from None
+            advice = "Leave out .py" if name.endswith(".py") else "Run this from its folder, or add that to PYTHONPATH"
+            raise BellmaxError(f"There is no module {name!r} here or among the installed ones. {advice}.") from None
         raise EnvError(f"Importing {name!r} raised {error!r}.") from error
 
 
@@ -37,8 +38,7 @@ def offered_by(module: Any) -> list[str]:
 
 def wrapper_named(text: str) -> Callable[[Any], Any]:
     """`TimeLimit(max_episode_steps=100)` is Gymnasium's, and `module:Name` any other. Arguments are literals."""
-    if text == CODE:
-        raise BellmaxError("A wrapper was Python code, which no file holds. Run the Python program that gave it.")
+    require_data(text, "A wrapper")
     path, bracket, rest = text.partition("(")
     module_name, _, name = path.strip().rpartition(":")
     module = import_module(module_name or "gymnasium.wrappers")

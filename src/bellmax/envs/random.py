@@ -11,7 +11,7 @@ from bellmax.actions import ActionLayout
 
 
 class RandomEnv(gymnasium.Env):
-    """Random observations and rewards, in episodes of 1 to `max_steps` steps.
+    """Random observations and rewards, in episodes of 1 to `max_episode_steps` steps.
 
     With `masked`, info holds a random action mask. An action outside the space or the mask raises.
     """
@@ -22,16 +22,16 @@ class RandomEnv(gymnasium.Env):
         action_space: gymnasium.Space,
         *,
         masked: bool = False,
-        max_steps: int = 20,
+        max_episode_steps: int = 20,
     ) -> None:
         self.observation_space, self.action_space = copy.deepcopy(observation_space), action_space
         self._layout = ActionLayout(spaces.from_gymnasium(action_space, "action"))
-        self._masked, self._max_steps = masked, max_steps
+        self._masked, self._max_episode_steps = masked, max_episode_steps
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.observation_space.seed(int(self.np_random.integers(2**31)))
-        self._steps_left = self.np_random.integers(1, self._max_steps + 1)
+        self._steps_left = self.np_random.integers(1, self._max_episode_steps + 1)
         return self.observation_space.sample(), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

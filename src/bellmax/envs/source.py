@@ -37,7 +37,7 @@ class Env(Settings):
 
     @property
     def is_factory(self) -> bool:
-        """Whether `build` gives an environment that nobody else is stepping."""
+        """Whether `builder` gives an environment that nobody else is stepping."""
         return isinstance(self.make, str | type | CompiledEnv) or (
             callable(self.make) and not hasattr(self.make, "step")
         )
@@ -57,13 +57,9 @@ class Env(Settings):
             module = names.import_module(module_name)
             if hasattr(module, name):
                 return Env(getattr(module, name)).factory()
-        try:
-            registered = gymnasium.spec(name)
-        except gymnasium.error.Error as error:
-            hint = suggest(name, names.offered_by(module)) if module_name else error
-            raise BellmaxError(f"There is no environment {self.make!r}. {hint}") from None
-        # Bellmax checks every step itself.
-        return lambda **args: gymnasium.make(registered, **{"disable_env_checker": True, **args})
+            if name not in gymnasium.registry:
+                raise BellmaxError(f"There is no environment {self.make!r}. {suggest(name, names.offered_by(module))}")
+        return suites.registered(name)
 
     def portable(self) -> "Env":
         """The same environment with every name resolved, for a process that knows none of them."""
@@ -82,7 +78,8 @@ class Env(Settings):
             except gymnasium.error.DependencyNotInstalled as error:
                 raise BellmaxError(f"The environment needs a package: {error}") from None
             except Exception as error:
-                raise EnvError(f"Making the environment raised {error!r}.") from error
+                ran_its_code = error.__traceback__ and error.__traceback__.tb_next
+                raise EnvError(f"Making the environment raised {error!r}.") from error if ran_its_code else None
 
         return build
 

@@ -11,12 +11,13 @@ from gymnasium import wrappers
 from bellmax.errors import BellmaxError, import_extra
 
 
-def _make(name: str, **args: Any) -> gymnasium.Env:
+def registered(name: str) -> Callable[..., gymnasium.Env]:
+    """Makes what Gymnasium knows by this id, also in a process where it is not registered."""
     try:
-        gymnasium.spec(name)
+        spec = gymnasium.spec(name)
     except gymnasium.error.Error as error:
         raise BellmaxError(f"There is no environment {name!r}. {error}") from None
-    return gymnasium.make(name, **{"disable_env_checker": True, **args})
+    return lambda **args: gymnasium.make(spec, **{"disable_env_checker": True, **args})  # Bellmax checks every step.
 
 
 def atari(name: str, **args: Any) -> gymnasium.Env:
@@ -24,31 +25,31 @@ def atari(name: str, **args: Any) -> gymnasium.Env:
     ale = import_extra("ale_py", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     import_extra("cv2", "atari")
-    return wrappers.AtariPreprocessing(_make(name, **{"frameskip": 1, **args}), noop_max=30, frame_skip=4)
+    return wrappers.AtariPreprocessing(registered(name)(**{"frameskip": 1, **args}), noop_max=30, frame_skip=4)
 
 
 def dm_control(name: str, **args: Any) -> gymnasium.Env:
     import_extra("dm_control", "dm-control")
     import_extra("shimmy", "dm-control")
-    return _make(name, **args)
+    return registered(name)(**args)
 
 
 def minatar(name: str, **args: Any) -> gymnasium.Env:
     module = import_extra("minatar.gym", "minatar")
     if "MinAtar/Breakout-v1" not in gymnasium.registry:
         module.register_envs()
-    return _make(name, **args)
+    return registered(name)(**args)
 
 
 def popgym(name: str, **args: Any) -> gymnasium.Env:
     import_extra("popgym", "popgym")
-    return _make(name, **args)
+    return registered(name)(**args)
 
 
 def minigrid(name: str, **args: Any) -> gymnasium.Env:
     """Without the text of the mission. The view holds codes up to 10, yet declares pixels up to 255."""
     import_extra("minigrid", "minigrid")
-    env = wrappers.FilterObservation(_make(name, **args), ["image", "direction"])
+    env = wrappers.FilterObservation(registered(name)(**args), ["image", "direction"])
     parts: Any = env.observation_space
     parts["image"] = gymnasium.spaces.Box(0, 10, parts["image"].shape, np.uint8)
     return env

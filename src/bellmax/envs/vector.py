@@ -1,5 +1,6 @@
 """A ready Gymnasium vector environment, or EnvPool."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from bellmax import spaces
 from bellmax.envs.base import Envs, member_seed
+from bellmax.envs.extras import kept_number, packed_mask
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
 from bellmax.experience import TimeStep, map_arrays
@@ -29,18 +31,20 @@ class VectorEnvs(Envs):
                 f"This vector environment has the autoreset mode {self.mode.name} and cannot reset one member alone. "
                 "Make it with autoreset_mode=AutoresetMode.NEXT_STEP, or pass a function that makes one environment."
             )
-        self.steps, self.rng = 0, np.random.default_rng(0)
+        self.steps, self.last_seed, self.rng = 0, 0, np.random.default_rng(0)
         self.seed: int | None = None
         self.restart()
-        self.mask_in_info = source.mask_key in vector.reset()[1]
-        self.has_mask_method = self.is_gymnasiums and all(vector.unwrapped.call("has_wrapper_attr", "action_masks"))
-        masked = self.mask_in_info or self.has_mask_method
+        in_info = source.mask_key in vector.reset()[1]
+        asked = self.is_gymnasiums and not in_info
+        self.has_mask_method = asked and all(vector.unwrapped.call("has_wrapper_attr", "action_masks"))
+        masked = in_info or self.has_mask_method
         self.spec = EnvSpec.of(
             vector.single_observation_space, vector.single_action_space, source.mask_key, masked, source.info
         )
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
-        self.seed = self.seed if seed is None else member_seed(seed, 0)
+        if seed is not None:
+            self.seed, self.last_seed = member_seed(seed, 0), seed
         self.current: TimeStep | None = None
         self.players = players
         self.idle = np.arange(self.num_envs) >= (self.num_envs if players is None else players)
@@ -93,16 +97,14 @@ class VectorEnvs(Envs):
                 step.reward[index] = REWARD.accept(reward[index])
                 for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
                     column[index] = leaf.accept(value)
-                if self.spec.masked:
-                    mask = masks[index] if masks and not was_reset else None
-                    mask = self.spec.mask_in(row) if self.spec.mask_key else row_info.get(self.source.mask_key, mask)
-                    if mask is None and not last[index]:
-                        raise BellmaxError("The action mask is missing. Give it on every step that ends no episode.")
-                    step.mask[index] = np.packbits(self.spec.legal(mask, last[index]))
+                method = functools.partial(masks.__getitem__, index) if masks and not was_reset else None
+                mask = packed_mask(self.spec, self.source.mask_key, row, row_info, method, last[index])
+                if mask is not None:
+                    step.mask[index] = mask
+                for key in self.spec.info:
+                    step.info[key][index] = kept_number(row_info, key)
             except BellmaxError as error:
                 raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None
-            for key in self.spec.info:
-                step.info[key][index] = row_info.get(key, np.nan)
         return step
 
     def snapshot(self) -> Any:
@@ -114,7 +116,7 @@ class VectorEnvs(Envs):
             "so this run will differ from an uninterrupted one."
         )
         self.steps = snapshot["steps"]
-        self.restart(seed=self.steps)
+        self.restart(seed=member_seed(self.last_seed, 0, generation=self.steps))
 
     def close(self) -> None:
         if self.source.is_factory:

@@ -29,7 +29,7 @@ class Inputs(eqx.Module):
 
 class Trunk(eqx.Module):
     name: str = eqx.field(static=True)
-    """Which carry is this trunk's own: "policy" or "critic"."""
+    """Which carry is this trunk's own, such as "policy" or "critic"."""
     size: int = eqx.field(static=True)
     encoder: Encoder
     cell: Cell | None

@@ -8,7 +8,7 @@ import jax
 
 from bellmax.agents.base import Agent, OffPolicyAgent
 from bellmax.errors import BellmaxError
-from bellmax.experience import Rollout, Span
+from bellmax.experience import Rollout, Span, blank_carry
 from bellmax.offline.dataset import Dataset
 from bellmax.replay.config import Replay
 from bellmax.runtime.drivers import Driver, Round
@@ -34,7 +34,7 @@ class OfflineDriver(Driver):
         assert buffer is not None
         intake, absorb = state.intake, jax.jit(learning.absorb)
         for rollout in dataset.rollouts(buffer._ring.window - 1):
-            carry = learning.spec.blank_rollout(len(rollout.valid), 1, learning.carry).carry
+            carry = blank_carry(learning.carry, *rollout.steps.first.shape)
             stored = Rollout(rollout.steps, rollout.action, carry=carry)
             buffer._write(stored, Span.of(rollout))
             intake = absorb(intake, stored)

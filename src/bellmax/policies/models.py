@@ -83,13 +83,13 @@ class StochasticModel(NeuralModel):
         *,
         squashed: bool = False,
         state_dependent_std: bool = False,
-        log_std: float = 0.0,
+        initial_log_std: float = 0.0,
     ) -> None:
         layout = spec.layout
         # A small last layer starts the policy near uniform, whatever the observations.
         self._build(network, spec, layout.choices + layout.amounts * (1 + state_dependent_std), 0.01, key)
         self.squashed, self.state_dependent_std = squashed, state_dependent_std
-        self.log_std = jnp.full(layout.amounts, log_std, jnp.float32)
+        self.log_std = jnp.full(layout.amounts, initial_log_std, jnp.float32)
 
     def __call__(self, inputs: Inputs, legal: Legal) -> ActionDistribution:
         return self.distribution(self.trunk(inputs), legal)

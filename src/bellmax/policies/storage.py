@@ -41,6 +41,8 @@ def save(behaviour: Behaviour, path: PathLike, score: float | None = None) -> No
 
 def load(path: PathLike, network: Network | None) -> Behaviour:
     path = Path(path).expanduser()
+    if not (path / LAST_POLICY).exists() and (inner := sorted(path.glob(f"*/{LAST_POLICY}"))):
+        raise FileError(f"{path} holds several runs. Name one, such as {inner[0].parent}.")
     path = path / LAST_POLICY if path.is_dir() else path
     content = POLICY.read(path)
     try:

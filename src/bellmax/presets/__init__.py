@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from bellmax.configuration import merged, read_table, spelt_out
 from bellmax.errors import BellmaxError, suggest
-from bellmax.experiment import Experiment, merged, read_table, spelt_out
+from bellmax.experiment import Experiment
 
 FOLDER = Path(__file__).parent
 
@@ -25,7 +26,7 @@ def table(name: str) -> dict[str, Any]:
     return spelt_out(read_table(FOLDER / f"{name}.toml"))
 
 
-def preset(name: str, **changes: Any) -> dict[str, Any]:
+def preset(name: str, /, **changes: Any) -> dict[str, Any]:
     """The arguments of `train` that a preset holds: `train(**preset("ppo-Hopper-v5"), seed=1)`.
 
     Args:

@@ -29,27 +29,26 @@ class ReplayBuffer:
     """Replay on its own, for a training loop of yours. A `Learner` makes its own.
 
     Args:
-        replay: The capacity and the way of drawing.
         spec: The environment's, from `envs.spec`.
+        replay: The capacity and the way of drawing. The default is `Replay()`.
         length: The transitions in one drawn window.
-        context: How many of those lead up to the first one that is learned from, which is always real.
-        carry: Arrays like one row of `Rollout.carry`, without its time and batch axes, to store that too.
         seed: Fixes what is drawn.
     """
 
-    def __init__(
-        self, replay: Replay, spec: EnvSpec, *, length: int = 1, context: int = 0, carry: Any = None, seed: int = 0
-    ) -> None:
-        length, context = checked(length, Count, "length"), checked(context, Natural, "context")
-        self._spec, self._carry = spec, carry
-        example = spec.blank_rollout(1, 1, carry)
+    _context: int = 0
+    _carry: Any = None
+
+    def __init__(self, spec: EnvSpec, *, replay: Replay | None = None, length: int = 1, seed: int = 0) -> None:
+        self._spec, replay = checked(spec, EnvSpec, "spec"), checked(replay, Replay | None, "replay") or Replay()
+        length = checked(length, Count, "length")
+        example = spec.blank_rollout(1, 1, self._carry)
         row_bytes = BOOKKEEPING_BYTES + sum(leaf[0].nbytes for leaf in jax.tree.leaves(Rows.of(example)))
         capacity = replay.capacity or min(DEFAULT_CAPACITY, int(DEFAULT_BYTES / row_bytes))
-        if not context < length < capacity:
-            raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} after {context} more.")
+        if length >= capacity:
+            raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} transitions.")
         device = jax.local_devices(backend="cpu")[0] if replay.host else None
         _require_room(capacity, row_bytes, device or jax.local_devices()[0])
-        self._ring = Ring(replay, capacity, length + 1, context)
+        self._ring = Ring(replay, capacity, length + 1, self._context)
         self._device = device
         self._state: RingState = jax.jit(self._ring.empty, keep_unused=True)(jax.device_put(example, device))
         self._tails: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}
@@ -76,7 +75,7 @@ class ReplayBuffer:
         self._remember(span, tail)
 
     def sample(self, count: int, *, correction: float | None = None) -> Drawn:
-        """Draws `count` windows as `rollout, keys, weights`. `correction` overrides the replay's own."""
+        """Draws `count` windows as `rollout, keys, weights`. `correction` overrides the start of the replay's own."""
         if correction is None:
             own = self._ring.replay.correction
             correction = own.start if isinstance(own, Schedule) else own
@@ -97,13 +96,16 @@ class ReplayBuffer:
         kept, used = backend.next_key(key)
         return self._ring.draw(state, count, correction, used), self._ring.can_draw(state), kept
 
-    def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
-        """The tail that these streams left, and which of them go on from it without a gap."""
-        if (needed := self._ring.window * len(span.stream)) > self.capacity:
+    def _require_room_for(self, streams: int) -> None:
+        if (needed := self._ring.window * streams) > self.capacity:
             raise BellmaxError(
                 f"A replay of {self.capacity:,} rows cannot hold a window of {self._ring.window} rows for each of "
-                f"{len(span.stream)} environments. Its capacity must be {needed:,} at the very least."
+                f"{streams} environments. Its capacity must be {needed:,} at the very least."
             )
+
+    def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
+        """The tail that these streams left, and which of them go on from it without a gap."""
+        self._require_room_for(len(span.stream))
         if (known := self._tails.get(tuple(span.stream.tolist()))) is None:
             return np.zeros((self._ring.window - 1, len(span.stream)), np.uint32), np.zeros(len(span.stream), bool)
         return known[1], known[0] == span.position
@@ -124,10 +126,13 @@ class ReplayBuffer:
         }
 
     def _snapshot(self) -> dict[str, Any]:
+        # Rows that were never written are left out. Of the others, only the one that leads to slot 0 has no link.
+        filled = np.flatnonzero(np.asarray(self._state.links)).max(initial=0) + 2
+        rows = jax.tree.map(lambda ring: np.asarray(ring)[:filled], self._state.rows)
         return {
             "description": self._description(),
             "spec": self._spec.to_json(),
-            "ring": backend.named_arrays(self._state),
+            "ring": backend.named_arrays(self._state._replace(rows=rows)),
             "tails": [[writer, position, np.asarray(tail)] for writer, (position, tail) in self._tails.items()],
             "key": np.asarray(self._key),
         }
@@ -136,10 +141,28 @@ class ReplayBuffer:
         EnvSpec.from_json(snapshot["spec"]).require_same(self._spec, "the saved one", "The environment")
         if found := differences(snapshot["description"], self._description()):
             raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
-        self._state = backend.fill(self._state, snapshot["ring"])  # Frees the old ring before the copy below.
+        saved = snapshot["ring"]
+        rows = {name: _padded(array, self.capacity) for name, array in saved.items() if name.startswith("rows.")}
+        self._state = backend.fill(self._state, saved | rows)  # Frees the old ring before the copy below.
         self._state = jax.device_put(self._state, self._device)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
         self._key = snapshot["key"]
+
+
+class AgentReplay(ReplayBuffer):
+    """Also stores each row's `carry`. The first `context` transitions of a window only lead up to a real one."""
+
+    def __init__(self, spec: EnvSpec, *, context: int, carry: Any, **options: Any) -> None:
+        self._context, self._carry = context, carry
+        super().__init__(spec, **options)
+
+
+def _padded(rows: np.ndarray, capacity: int) -> np.ndarray:
+    if len(rows) >= capacity:
+        return rows
+    ring = np.zeros((capacity, *rows.shape[1:]), rows.dtype)  # Its pages take no memory until they are written.
+    ring[: len(rows)] = rows
+    return ring
 
 
 def checked_priorities(replay: Replay, keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:

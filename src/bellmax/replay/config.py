@@ -9,6 +9,7 @@ from bellmax.schedules import Schedule
 from bellmax.settings import NonNegative, Range, Settings, Share
 
 MAX_CAPACITY = 2**29
+# A stored run without a capacity resumes only with the same one, so these two are part of its format.
 DEFAULT_CAPACITY = 1_000_000
 DEFAULT_BYTES = 2**31
 

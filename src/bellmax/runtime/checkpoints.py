@@ -14,7 +14,7 @@ class Restorable(Protocol):
     def _restore(self, snapshot: dict[str, Any]) -> None: ...
 
 
-def save_checkpoint(path: PathLike, **parts: Restorable) -> None:
+def save_checkpoint(path: PathLike, /, **parts: Restorable) -> None:
     """Writes learners, actors and replay buffers to one file, whole or not at all.
 
     Name them as you like: `save_checkpoint(path, learner=learner, actor=actor)`.
@@ -23,7 +23,7 @@ def save_checkpoint(path: PathLike, **parts: Restorable) -> None:
     CHECKPOINT.write(path, {name: part._snapshot() for name, part in parts.items()})
 
 
-def restore_checkpoint(path: PathLike, **parts: Restorable) -> None:
+def restore_checkpoint(path: PathLike, /, **parts: Restorable) -> None:
     """Puts the saved state into parts that were made like the saved ones. They may be only some of them."""
     _check(parts)
     restore(CHECKPOINT.read(path), path, parts)

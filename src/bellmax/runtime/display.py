@@ -2,7 +2,7 @@
 
 import importlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from rich.console import Console
@@ -69,10 +69,11 @@ class Display:
         parts = [form.format(float(f"{metrics[name]:.4g}")) for name, form in forms.items() if name in metrics]
         return "  ".join([f"{steps:,} steps", *parts])
 
-    def summarize(self, steps: int, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:
+    def summarize(self, steps: int, returns: Sequence[float], seconds: Mapping[str, float]) -> None:
         """`seconds` holds the whole time of the run, by what it went to."""
         total = sum(seconds.values())
-        score = f" Recent training episodes return {metrics['return']:,.5g}." if "return" in metrics else ""
+        recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
+        score = f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
         self.say(f"Trained to {steps:,} steps in {total:,.1f} s.{score}")
         self.say("Time: " + ", ".join(f"{name} {spent / total:.0%}" for name, spent in seconds.items()) + ".")
         largest = max(seconds, key=seconds.__getitem__)

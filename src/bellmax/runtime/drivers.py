@@ -8,28 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bellmax.agents.base import OffPolicyAgent, OnPolicyAgent
 from bellmax.experience import Span, TimeStep
 from bellmax.runtime.actor import Actor
 from bellmax.runtime.checkpoints import Restorable
 from bellmax.runtime.learner import Learner
-
-OFF_POLICY_ROUND = 32
-"""Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
 
 
 class Round(NamedTuple):
     samples: dict[str, np.ndarray]
     """Values to average, such as the return of each episode that ended."""
     metrics: dict[str, float]
-
-
-def collection_for(learner: Learner, num_envs: int) -> dict[str, int]:
-    agent = learner._learning.agent
-    if isinstance(agent, OnPolicyAgent):
-        return agent.collection
-    assert isinstance(agent, OffPolicyAgent)
-    return {"length": agent.rollout_steps or max(OFF_POLICY_ROUND // num_envs, 1)}
 
 
 class Driver(abc.ABC):
@@ -50,11 +38,11 @@ class TurnDriver(Driver):
 
     def __init__(self, actor: Actor, learner: Learner) -> None:
         super().__init__(learner, actor=actor)
-        self.actor, self.collection = actor, collection_for(learner, actor._envs.num_envs)
+        self.actor, self.collection = actor, learner._learning.agent.collection(actor._envs.num_envs)
 
     def advance(self, until: int) -> Iterator[Round]:
         actor, learner, start, waited = self.actor, self.learner, time.perf_counter(), self.actor._env_seconds
-        rollout = actor.run(learner.collect_policy, **self.collection)
+        rollout = actor.run(learner.collect_policy, **self.collection._asdict())
         collected = time.perf_counter()
         metrics = learner._learn(learner._prepare(rollout, trusted=True), Span.of(rollout))
         self._account(time.perf_counter() - start, actor._env_seconds - waited, time.perf_counter() - collected)

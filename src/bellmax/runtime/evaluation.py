@@ -12,7 +12,9 @@ from bellmax.runtime.actor import MAX_EPISODE_STEPS, Actor
 from bellmax.runtime.episodes import EpisodeTracker
 from bellmax.settings import Count, checked
 
-DEFAULT_NUM_ENVS = 4
+DEFAULT_EPISODES, DEFAULT_NUM_ENVS = 10, 4
+DEFAULT_SEED = 1_000_000
+"""Far from the seeds that people train with, whose first episodes it would repeat."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,10 @@ def evaluate(
     policy: Policy,
     env: Any,
     *,
-    episodes: int = 10,
+    episodes: int = DEFAULT_EPISODES,
     num_envs: int | None = None,
     workers: int | Literal["auto"] = 0,
-    seed: int = 0,
+    seed: int = DEFAULT_SEED,
     max_episode_steps: int | None = None,
 ) -> Evaluation:
     """Plays exactly `episodes` whole episodes. Every one that starts counts, however long it takes.

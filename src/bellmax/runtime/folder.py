@@ -62,6 +62,11 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return bool(self._saved())
 
+    @property
+    def has_progress(self) -> bool:
+        """Without any, a resumed run starts over, and so may have other settings."""
+        return self.has_checkpoint or any(self.path.rglob("*.policy"))
+
     def save(self, steps: int, parts: dict[str, Restorable], policy: Policy) -> None:
         checkpoints.save_checkpoint(self.checkpoints / f"{steps:015d}.checkpoint", **parts)
         for old in self._saved()[:-KEPT_CHECKPOINTS]:

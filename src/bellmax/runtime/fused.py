@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax import backend, experience
+from bellmax.agents.base import OFF_POLICY_ROUND
 from bellmax.envs.compiled import CompiledEnvs
 from bellmax.experience import TimeStep
 from bellmax.packing import Packed, Packing
 from bellmax.runtime.actor import Actor
 from bellmax.runtime.collection import Place, collect
-from bellmax.runtime.drivers import OFF_POLICY_ROUND, Driver, Round, TurnDriver, arrivals_of, collection_for
+from bellmax.runtime.drivers import Driver, Round, TurnDriver, arrivals_of
 from bellmax.runtime.learner import Learner
 from bellmax.runtime.learning import Report, Store
 from bellmax.schedules import split_count
@@ -36,7 +37,8 @@ class CompiledDriver(TurnDriver):
 
     def __init__(self, actor: Actor, learner: Learner) -> None:
         super().__init__(actor, learner)
-        self.length = self.collection["length"]
+        assert self.collection.length is not None
+        self.length = self.collection.length
         self.most = min(max(MAX_ROWS // (self.length * actor._envs.num_envs), 1), MAX_ROUNDS)
         self.rounds = 1
         self._round = jax.jit(self._collect_and_learn, inline=True)
@@ -129,10 +131,10 @@ class LockstepDriver(TurnDriver):
 
 
 def driver_for(actor: Actor, learner: Learner) -> Driver:
-    length = collection_for(learner, actor._envs.num_envs).get("length")
+    length = learner._learning.agent.collection(actor._envs.num_envs).length
     if length is None or learner._apart:  # A compiled loop needs a fixed length, and replay inside it.
         return TurnDriver(actor, learner)
     if isinstance(actor._envs, CompiledEnvs):
         return CompiledDriver(actor, learner)
-    lockstep = length == 1 and learner._buffer and learner._devices.count == 1
+    lockstep = length == 1 and learner._inside and learner._devices.count == 1
     return (LockstepDriver if lockstep else TurnDriver)(actor, learner)

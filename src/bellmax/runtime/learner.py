@@ -21,9 +21,11 @@ from bellmax.runtime.adoption import adopted
 from bellmax.runtime.apart import ReplayApart, ServedReplay
 from bellmax.runtime.learning import LearnerState, Learning, Report, Store
 from bellmax.schedules import Clock
-from bellmax.settings import Count, Natural, checked, differences
+from bellmax.settings import Count, Natural, checked, differences, hints
 from bellmax.sharding import Devices
 from bellmax.specs import EnvSpec
+
+REMEDIES_FOR_NAN = ("learning_rate", "max_grad_norm", "normalize_observations", "normalize_rewards", "reward_scale")
 
 
 class Learner:
@@ -76,14 +78,16 @@ class Learner:
         self._exploring = lambda packed: learning.behaviour(packing.unpack(packed), exploring=True)
 
     def _connect(self, served: ServedReplay | None, seed: int) -> None:
-        """Replay is inside the compiled programs, unless it is on the host or on a server."""
+        """Replay is `_inside` the compiled programs, or `_apart` from them: on the host, or on a server."""
         replay = self._learning.replay
         self._buffer: ReplayBuffer | None = self._learning.buffer(replay, seed) if replay and not served else None
-        source = served or (self._buffer if replay and replay.host else None)
+        self._hosted = self._buffer if replay and replay.host else None
+        self._inside = None if self._hosted else self._buffer
+        self._served, source = served, served or self._hosted
         self._apart = source and ReplayApart(source, self._learning, self._packing, self._devices)
-        if self._buffer and not self._apart:
-            self._buffer._state = self._devices.everywhere(self._buffer._state)
-            self._learning = dataclasses.replace(self._learning, ring=self._buffer._ring)
+        if self._inside:
+            self._inside._state = self._devices.everywhere(self._inside._state)
+            self._learning = dataclasses.replace(self._learning, ring=self._inside._ring)
         self._learn_stored = self._devices.jit(self._learn_stored_packed, donate_argnums=0)
         self._tick = self._devices.jit(self._tick_packed)
 
@@ -113,7 +117,7 @@ class Learner:
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         """Takes in a rollout and does the updates that are due. Returns their number and mean metrics."""
-        if self._apart and not self._buffer:
+        if self._served:
             raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
         return self._learn(self._prepare(checked(rollout, Rollout, "rollout")), Span.of(rollout))
 
@@ -125,8 +129,8 @@ class Learner:
         """The clock moves on by `steps` afterwards."""
         if self._apart:
             packed, report = self._apart.update(self._packed, count)
-        elif self._buffer:
-            packed, self._buffer._state, report = self._learn_stored(self._buffer._state, self._packed, np.int32(count))
+        elif self._inside:
+            packed, self._inside._state, report = self._learn_stored(self._inside._state, self._packed, np.int32(count))
         else:
             raise BellmaxError(f"{type(self._learning.agent).__name__} has no replay. Call learner.learn(rollout).")
         packed = self._tick(packed, np.int32(steps)) if steps else packed
@@ -158,7 +162,9 @@ class Learner:
             prepared.sample, prepared.log_prob = rollout.sample, rollout.log_prob
         elif agent.network.frames > 1 and rollout.history is None:
             prepared.history = spaces.zeros(spec.observation, (rollout.valid.shape[1], agent.network.frames - 1))
-        if "episodes" in agent.collection:  # Lengths vary, and each new one would cost a compilation.
+        if agent.collection(
+            rollout.valid.shape[1]
+        ).episodes:  # Lengths vary, and each new one would cost a compilation.
             return experience.padded(prepared, 1 << (len(prepared.valid) - 1).bit_length())
         return prepared
 
@@ -169,9 +175,9 @@ class Learner:
         packing, learn = self._programs[first.shape]
         packed, store, report = learn(self._store(span), self._packed, packing.pack_on_host(prepared))
         metrics = self._commit(packed, store, report, span, first[1:].size - int(np.count_nonzero(first[1:])))
-        if self._apart and self._buffer:
-            self._buffer._write(prepared, span)
-            if (owed := int(self._state.owed[0])) and self._buffer._can_draw(self._buffer._state):
+        if self._hosted:
+            self._hosted._write(prepared, span)
+            if (owed := int(self._state.owed[0])) and self._hosted._can_draw(self._hosted._state):
                 return self.update(owed)
         return metrics
 
@@ -187,14 +193,12 @@ class Learner:
         return rollouts, self._devices.jit(learn, donate_argnums=0)
 
     def _store(self, span: Span) -> Store | None:
-        if self._apart or not self._buffer:
-            return None
-        return Store(self._buffer._state, *self._buffer._tail_before(span))
+        return Store(self._inside._state, *self._inside._tail_before(span)) if self._inside else None
 
     def _commit(self, packed: Packed, store: Store | None, report: Report, span: Span, steps: int) -> dict[str, float]:
-        if self._buffer and store:
-            self._buffer._state = store.ring
-            self._buffer._remember(span, store.tail)
+        if self._inside and store:
+            self._inside._state = store.ring
+            self._inside._remember(span, store.tail)
         return self._accept(packed, report, steps)
 
     def _accept(self, packed: Packed, report: Report, steps: int) -> dict[str, float]:
@@ -204,10 +208,10 @@ class Learner:
             arrays = backend.named_arrays({"agent": state.agent, "normalizer": state.intake})
             values: dict[str, Any] = {**metrics, **arrays}
             names = [name for name, value in values.items() if not np.isfinite(value).all()]
+            remedies = [name for name in REMEDIES_FOR_NAN if name in hints(type(self._learning.agent))]
             raise BellmaxError(
                 f"Learning gave NaN or infinity at step {self.steps + steps:,}, in {', '.join(names[:3])}. "
-                f"The weights remain those of step {self.steps:,}. "
-                "Try a lower learning_rate, a max_grad_norm, or normalize_observations and normalize_rewards."
+                f"The weights remain those of step {self.steps:,}. Look at the settings {', '.join(remedies)}."
             )
         self._packed, self._steps = packed, self._steps + steps
         return metrics
@@ -227,8 +231,8 @@ class Learner:
         state = backend.fill(self._state, snapshot["state"])
         if self._buffer:
             self._buffer._restore(snapshot["replay"])
-            if not self._apart:
-                self._buffer._state = self._devices.everywhere(self._buffer._state)
+        if self._inside:
+            self._inside._state = self._devices.everywhere(self._inside._state)
         self._state = state._replace(clock=state.clock._replace(total=self._state.clock.total))
 
 

@@ -16,12 +16,13 @@ from bellmax import backend, returns
 from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, OnPolicyAgent
 from bellmax.agents.batches import Batch, Trajectories, transitions_of
 from bellmax.backend import KeyData
+from bellmax.errors import BellmaxError
 from bellmax.experience import Rollout
 from bellmax.networks.senses import Senses
 from bellmax.normalizers import Moments
 from bellmax.packing import SMALL
 from bellmax.policies.behaviour import Behaviour, Exploration
-from bellmax.replay.buffer import ReplayBuffer
+from bellmax.replay.buffer import AgentReplay, ReplayBuffer
 from bellmax.replay.config import Replay
 from bellmax.replay.ring import Ring, RingState
 from bellmax.schedules import Clock, split_count
@@ -130,13 +131,15 @@ class Learning:
         """A replay whose windows are those that the agent learns from."""
         assert isinstance(self.agent, OffPolicyAgent)
         length, context = window_of(self.agent)
-        return ReplayBuffer(replay, self.spec, length=length, context=context, carry=self.carry, seed=seed)
+        return AgentReplay(self.spec, replay=replay, length=length, context=context, carry=self.carry, seed=seed)
 
     def behaviour(self, state: LearnerState, exploring: bool) -> Behaviour:
         model = self.agent.model(state.agent)
         if not exploring:
             return Behaviour(state.intake.senses, model)
         trunks = self.agent.critic_trunks(state.agent)
+        if len({trunk.name for trunk in (model.trunk, *trunks)}) <= len(trunks):
+            raise BellmaxError("Two critics would share one memory. Give each its own ActionCritic(name=).")
         return Behaviour(state.intake.senses, model, state.exploration, tuple(trunk for trunk in trunks if trunk.cell))
 
     def _exploration(self, clock: Clock) -> Exploration:
@@ -242,14 +245,14 @@ class Learning:
     @cached_property
     def _update(self) -> Any:
         """Under `jit`, so that asking for its shapes and then running it trace it only once."""
-        agent, replay = self.agent, self.ring
-        assert isinstance(agent, OffPolicyAgent) and replay is not None
+        agent, layout = self.agent, self.ring
+        assert isinstance(agent, OffPolicyAgent) and layout is not None
 
         def update(state: LearnerState, ring: RingState, key: PRNGKeyArray) -> tuple[LearnerState, RingState, Metrics]:
             keys, clock = backend.split(key), state.clock
-            drawn = replay.draw(ring, agent.batch_shape.sequences, clock.read(replay.replay.correction), keys[0])
+            drawn = layout.draw(ring, agent.batch_shape.sequences, clock.read(layout.replay.correction), keys[0])
             state, priorities, metrics = self._update_on(state, drawn.rollout, drawn.weights, keys[1])
-            return state, replay.reprioritize(ring, drawn.keys, priorities), metrics
+            return state, layout.reprioritize(ring, drawn.keys, priorities), metrics
 
         return jax.jit(update, inline=True)
 

@@ -1,7 +1,7 @@
 """A run's main loop: rounds, and between them triggers, log rows and checkpoints, in that order."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from bellmax.errors import BellmaxError
 from bellmax.runtime.checkpoints import Restorable
@@ -58,7 +58,7 @@ class Loop:
         else:
             seconds = {"start-up": start_up, **self.driver.seconds}
             run._seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
-            display.summarize(steps, meter.latest, run._seconds)
+            display.summarize(steps, meter.recent_returns, run._seconds)
 
     def _between_rounds(self, before: int, steps: int, signals: Signals) -> bool:
         """Does what is due, and returns whether the run ends here."""
@@ -67,15 +67,22 @@ class Loop:
             return steps // every > before // every
 
         extra: Row = {}
-        for every, action in self.actions:
-            if due(every):
-                extra |= _numbers(action(self.run))
+        try:
+            for every, action in self.actions:
+                if due(every):
+                    extra |= _numbers(action(self.run))
+        except Exception:  # The state is whole, so a fault in a trigger need not cost any training.
+            self._record(steps, extra, due, interrupted=True)
+            raise
+        return self._record(steps, extra, due, interrupted=signals.received is not None)
+
+    def _record(self, steps: int, extra: Row, due: Callable[[int], bool], interrupted: bool) -> bool:
         finished = steps >= self.total or self.run._stopping
         if extra or finished or due(self.log_every):
             row = self.run._meter.take_row(steps, extra)
             if self.log:
                 self.log.write(row)
-        ending = finished or signals.received is not None
+        ending = finished or interrupted
         if ending or (due(self.checkpoint_every) if self.checkpoint_every else time.monotonic() > self.save_at):
             self._save(steps)
         return ending

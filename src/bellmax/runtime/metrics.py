@@ -1,5 +1,6 @@
 """Rounds summed up into rows, and rows written as JSON Lines and for TensorBoard."""
 
+import collections
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from bellmax.runtime.drivers import Round
 from bellmax.runtime.folder import METRICS
 
 Row = dict[str, float]
+RECENT_EPISODES = 20
 
 
 class Meter:
@@ -25,6 +27,7 @@ class Meter:
         self._counts: Row = {"episodes": 0, "updates": 0}
         self.latest: Row = {}
         """The newest value of every metric."""
+        self.recent_returns = collections.deque[float](maxlen=RECENT_EPISODES)
         self.start(0)
 
     def start(self, steps: int) -> None:
@@ -35,6 +38,7 @@ class Meter:
         updates = metrics.pop("updates")
         self._counts["updates"] += int(updates)
         self._counts["episodes"] += len(samples.get("return", ()))
+        self.recent_returns.extend(samples.get("return", ())[-RECENT_EPISODES:])
         for name, values in samples.items():
             if len(values):
                 given = values[~np.isnan(values)]

@@ -11,7 +11,7 @@ from bellmax.envs.make import opened
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.policies import export
-from bellmax.runtime.evaluation import DEFAULT_NUM_ENVS, evaluate
+from bellmax.runtime.evaluation import DEFAULT_EPISODES, DEFAULT_NUM_ENVS, DEFAULT_SEED, evaluate
 from bellmax.runtime.run import Run
 from bellmax.settings import Count, Natural, Settings, from_table
 
@@ -39,9 +39,9 @@ class Every(Trigger):
 class Evaluate(Trigger):
     """Scores the greedy policy, logs `eval_return` and `eval_length`, and keeps the best as `best.policy`."""
 
-    episodes: Count = 10
+    episodes: Count = DEFAULT_EPISODES
     """Episodes in each evaluation."""
-    seed: Natural = 1_000_003
+    seed: Natural = DEFAULT_SEED
     """The same each time, so that scores differ by the policy alone."""
     max_episode_steps: Count | None = None
     """Cuts longer episodes."""
