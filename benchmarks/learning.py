@@ -60,7 +60,10 @@ ROWS = {
     "ddpg-pendulum": Row(bx.preset("ddpg-Pendulum-v1"), 3),
     "ppo-lunarlander": Row(bx.preset("ppo-LunarLander-v3"), 3, "RL Zoo 242"),
     **{f"ppo-{task.lower()}": Row(bx.preset(f"ppo-{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
-    **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
+    **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 3, MUJOCO[task]) for task in MUJOCO},
+    "sac-halfcheetah": Row(bx.preset("sac-HalfCheetah-v5"), 1, "TF-Agents 12,096; CleanRL 9,635"),
+    "dqn-breakout": Row(bx.preset("dqn-MinAtar", env="MinAtar/Breakout-v1"), 1, "MinAtar about 10, at 5M steps"),
+    "sac-minitaur": Row(bx.preset("sac-MinitaurBulletEnv-v0"), 1),
 }
 
 
