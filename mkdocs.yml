@@ -5,6 +5,10 @@ theme:
   highlightjs: false
 markdown_extensions: [tables, toc: { permalink: true }]
 validation: { anchors: warn, omitted_files: warn }
+hooks: [docs/interface.py]
+exclude_docs: |
+  *.py
+  __pycache__
 plugins:
   - search
   - mkdocstrings:
@@ -16,11 +20,11 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+            show_labels: false
             inherited_members: true
             heading_level: 3
-            members_order: source
-            # An agent's functions matter only to those who write one.
-            filters: ["!^_", "!^(init|model|critic_trunks|critic_loss|objection|resolved|trainable|descend|follow|build|compare|collection|batch_shape)$"]
+            show_if_no_docstring: true
+            extensions: [griffe_inherited_docstrings]
 nav:
   - index.md
   - Training:
