@@ -226,6 +226,8 @@ def test_counters_pass_32_bits_and_schedules_hold():
         (lambda: bx.Network(hidden=(64, 0)), "each of Network's hidden"),
         (lambda: bx.C51(min_return=3, max_return=1), "below"),
         (lambda: bx.Schedule(start=1, share=0.5, steps=10), "has both"),
+        (lambda: bx.DQN(epsilon=bx.Schedule(start=100, end=5)), "end of DQN's epsilon must be a number from 0 to 1"),
+        (lambda: bx.Replay(correction={"end": 2}), "end of Replay's correction must be a number from 0 to 1"),
         (lambda: bx.ReplayBuffer(bx.Replay()), "spec must be"),
         (lambda: bx.train(bx.PPO(), "CartPole-v1", steps=1, triggers=[bx.Evaluate(1), bx.Evaluate(2)]), "Two of"),
         (lambda: bx.train(bx.PPO, "CartPole-v1", steps=1), "agent must be"),

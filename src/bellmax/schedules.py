@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from bellmax.errors import BellmaxError
-from bellmax.settings import Count, NonNegative, Positive, Settings
+from bellmax.settings import Count, NonNegative, Positive, Settings, checked
 
 
 class Schedule(Settings):
@@ -27,6 +27,10 @@ class Schedule(Settings):
         super().__post_init__()
         if self.steps is not None and self.share != 1:
             raise BellmaxError("A Schedule takes its length as share or as steps, but has both.")
+
+    def _check_in_place_of(self, hint: Any, name: str) -> None:
+        if hint is not Schedule and (highest := max(self.start, self.end)):  # Anything may decay to 0.
+            checked(highest, hint, f"Each end of {name}")
 
     def _changed(self, table: Mapping[str, Any]) -> Self:
         """Both ends make a whole schedule, as in Python. Less than that adjusts the default."""

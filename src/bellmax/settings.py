@@ -47,8 +47,14 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():
-            value = checked(getattr(self, name), hint, f"{type(self).__name__}'s {name}", default(type(self), name))
+            label = f"{type(self).__name__}'s {name}"
+            value = checked(getattr(self, name), hint, label, default(type(self), name))
+            if isinstance(value, Settings):
+                value._check_in_place_of(alternatives(hint)[0], label)
             object.__setattr__(self, name, value)
+
+    def _check_in_place_of(self, hint: Any, name: str) -> None:
+        """For settings that can stand where a plain value of the type `hint` would."""
 
     def _changed(self, table: Mapping[str, Any]) -> Self:
         """These default settings after a file or flags have given some of them."""

@@ -162,9 +162,8 @@ class Learner:
             prepared.sample, prepared.log_prob = rollout.sample, rollout.log_prob
         elif agent.network.frames > 1 and rollout.history is None:
             prepared.history = spaces.zeros(spec.observation, (rollout.valid.shape[1], agent.network.frames - 1))
-        if agent.collection(
-            rollout.valid.shape[1]
-        ).episodes:  # Lengths vary, and each new one would cost a compilation.
+        if agent.collection(rollout.valid.shape[1]).episodes:
+            # Lengths vary, and each new one would cost a compilation.
             return experience.padded(prepared, 1 << (len(prepared.valid) - 1).bit_length())
         return prepared
 
