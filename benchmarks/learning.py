@@ -1,6 +1,6 @@
 """Trains each row of docs/results.md over its seeds, and writes the row. An interrupted row goes on where it was.
 
-The seeds start at 10. Defaults, presets and the settings below were chosen on seeds from 100 up.
+Defaults, presets and the settings below were chosen on seeds from 100 up, and Hopper's also on 10 to 14.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from bellmax.runtime.metrics import read_rows
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RUNS = ROOT / "docs/results.md", ROOT / "runs/results"
-FIRST_SEED = 10
 
 
 def cartpole_without_velocities() -> gymnasium.Env:
@@ -29,6 +28,7 @@ class Row(NamedTuple):
     arguments: dict[str, Any]
     seeds: int
     published: str = "-"
+    first_seed: int = 10
 
 
 def on(env: Any, agent: Any, steps: int, **more: Any) -> dict[str, Any]:
@@ -59,8 +59,10 @@ ROWS = {
     "td3-pendulum": Row(bx.preset("td3-Pendulum-v1"), 3, "RL Zoo -152"),
     "ddpg-pendulum": Row(bx.preset("ddpg-Pendulum-v1"), 3),
     "ppo-lunarlander": Row(bx.preset("ppo-LunarLander-v3"), 3, "RL Zoo 242"),
-    **{f"ppo-{task.lower()}": Row(bx.preset(f"ppo-{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
-    **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 3, MUJOCO[task]) for task in MUJOCO},
+    "ppo-halfcheetah": Row(bx.preset("ppo-HalfCheetah-v5"), 5, MUJOCO["HalfCheetah"]),
+    "ppo-hopper": Row(bx.preset("ppo-Hopper-v5"), 5, MUJOCO["Hopper"], first_seed=20),
+    "ppo-walker2d": Row(bx.preset("ppo-Walker2d-v5"), 5, MUJOCO["Walker2d"]),
+    **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
     "sac-halfcheetah": Row(bx.preset("sac-HalfCheetah-v5"), 1, "TF-Agents 12,096; CleanRL 9,635"),
     "dqn-breakout": Row(bx.preset("dqn-MinAtar", env="MinAtar/Breakout-v1"), 1, "MinAtar about 10, at 5M steps"),
     "sac-minitaur": Row(bx.preset("sac-MinitaurBulletEnv-v0"), 1),
@@ -78,7 +80,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
     for name in parser.parse_args().rows or ROWS:
-        row, chosen = ROWS[name], range(FIRST_SEED, FIRST_SEED + ROWS[name].seeds)
+        row = ROWS[name]
+        chosen = range(row.first_seed, row.first_seed + row.seeds)
         scores, minutes = np.array(
             [score_and_minutes(row, seed, seeds.folder_of(RUNS / name, seed)) for seed in chosen]
         ).T
