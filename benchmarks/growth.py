@@ -107,11 +107,12 @@ def worker() -> None:
 
 
 def saving() -> None:
-    with (
-        bx.make_envs(lambda: RandomEnv(Box(0, 1, (250,)), Discrete(2))) as envs,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        buffer = bx.ReplayBuffer(envs.spec, replay=bx.Replay())
+    spec, rollout = ours.replay_rows(1_000, 0)
+    buffer = bx.ReplayBuffer(spec, replay=bx.Replay(capacity=6_000_000))
+    for _ in range(buffer.capacity // rollout.valid.size + 1):  # Only written rows are saved.
+        buffer.add(rollout)
+        rollout.position = rollout.position + len(rollout.valid)
+    with tempfile.TemporaryDirectory() as folder:
         before, start = peak(), time.perf_counter()
         bx.save_checkpoint(Path(folder, "replay"), replay=buffer)
         added = f"{peak() - before:.0f} MB, in {time.perf_counter() - start:.1f} s"

@@ -92,10 +92,8 @@ def replay_rows(length: int, position: int) -> tuple[Any, "bx.Rollout"]:
 def replay_by_calls(make: Callable[..., Any]) -> dict[str, float]:
     """A round reads two rows for each item, since an item here is a transition and no observation is kept twice."""
     spec, filling = replay_rows(REPLAY_CAPACITY // REPLAY_ADD, 0)
-    replay, (_, rollout) = (
-        make(bx.Replay(capacity=REPLAY_CAPACITY, prioritized=True), spec),
-        replay_rows(1, len(filling.valid)),
-    )
+    replay = make(spec, replay=bx.Replay(capacity=REPLAY_CAPACITY, prioritized=True))
+    _, rollout = replay_rows(1, len(filling.valid))
     replay.add(filling)
 
     def once() -> None:
@@ -110,7 +108,7 @@ def replay_by_calls(make: Callable[..., Any]) -> dict[str, float]:
 
 def replay_on_server() -> dict[str, float]:
     with contextlib.ExitStack() as stack:
-        return replay_by_calls(lambda replay, spec: stack.enter_context(bx.ReplayServer("items", spec, replay=replay)))
+        return replay_by_calls(lambda spec, replay: stack.enter_context(bx.ReplayServer("items", spec, replay=replay)))
 
 
 def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
