@@ -1,6 +1,7 @@
 """Trains each row of docs/results.md over its seeds, and writes the row. An interrupted row goes on where it was.
 
-Defaults, presets and the settings below were chosen on seeds from 100 up, and Hopper's also on 10 to 14.
+Defaults, presets and the settings below were chosen on seeds from 100 up, and for rows that start at 20 also
+on 10 to 14.
 """
 
 import argparse
@@ -50,7 +51,8 @@ MUJOCO = {
 }
 ROWS = {
     "ppo-cartpole": Row(on("CartPole-v1", bx.PPO(), 100_000), 5, "RL Zoo 500"),
-    "dqn-cartpole": Row(on("CartPole-v1", bx.DQN(), 100_000), 5, "RL Zoo 500"),
+    "dqn-cartpole": Row(bx.preset("dqn-CartPole-v1"), 5, "RL Zoo 500", first_seed=20),
+    "dqn-cartpole-defaults": Row(on("CartPole-v1", bx.DQN(), 100_000), 5),
     "c51-cartpole": Row(on("CartPole-v1", bx.C51(), 200_000, num_envs=4), 5),
     "reinforce-cartpole": Row(on("CartPole-v1", bx.REINFORCE(), 500_000), 5),
     "ppo-no-velocities": Row(on(cartpole_without_velocities, RECURRENT_PPO, 200_000), 3, "RL Zoo 500"),
