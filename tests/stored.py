@@ -6,12 +6,15 @@ The folders of earlier versions are never changed.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
+import interrupted
 import loopback
 import numpy as np
 
@@ -49,6 +52,32 @@ def answers(policy):
     return actions
 
 
+def probe(policy):
+    """Like `answers`, for any spaces: every element of the actions for seeded members of the observation space."""
+    rng, state, actions = np.random.default_rng(0), None, []
+    spec = policy.spec
+
+    def member(leaf):
+        if leaf.dtype.kind == "f":
+            return rng.normal(size=leaf.shape) * 30 ** rng.random()  # Some reach the normalizer's limit.
+        return rng.integers(*leaf.bounds, endpoint=True, dtype=leaf.dtype)
+
+    for _ in range(8):
+        observation = spec.observation.unflatten([member(leaf) for leaf in spec.observation.leaves])
+        mask = np.arange(spec.layout.choices) != 1 if spec.masked else None
+        action, state = policy.act(observation, state, mask=mask, seed=0)
+        actions.append([float(value) for part in spec.action.flatten(action) for value in np.ravel(part)])
+    return actions
+
+
+def policy_in(run):
+    return bx.load_policy(run, network=interrupted.OWN if run.name == "own-modules" else None)
+
+
+def losses(run):
+    return [value for row in read_rows(run) for name, value in sorted(row.items()) if name.endswith("_loss")]
+
+
 def check_run(folder, version):
     """A stored run acts as it did, and goes on without losing a row."""
     shutil.copytree(version, ".", dirs_exist_ok=True)
@@ -57,6 +86,22 @@ def check_run(folder, version):
     np.testing.assert_allclose(answers(bx.load_policy(run)), expected, atol=1e-5)
     assert main(["resume", str(run), "--steps", "60"]) == 0
     assert read_rows(run)[: len(rows)] == rows and read_rows(run)[-1]["steps"] >= 60
+
+
+def check_interrupted(folder, go_on):
+    """The tolerance allows for another processor."""
+    version = folder.parents[1]
+    run = Path(shutil.copytree(folder, "run/" + folder.name))
+    shutil.copytree(version / "experience", "experience")
+    expected = json.loads((run / "answers.json").read_text())
+    np.testing.assert_allclose(probe(policy_in(run)), expected["now"], rtol=1e-5, atol=1e-5)
+    go_on(run)
+    np.testing.assert_allclose(losses(run), expected["losses"], rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(probe(policy_in(run)), expected["at the end"], rtol=1e-3, atol=1e-4)
+
+
+def label(path):
+    return str(path.relative_to(FORMATS))
 
 
 def tables(folder, spec):
@@ -90,6 +135,40 @@ def store_run(name, agent, env=None, **options):
     Path(name, ".lock").unlink(missing_ok=True)
 
 
+class Killed(BaseException):
+    pass
+
+
+def store_interrupted(name, call):
+    """The run as a kill after its first checkpoint leaves it, and how it ends when nothing interrupts."""
+    run, whole, replace = Path("interrupted", name), Path("whole", name), Path.replace
+
+    def replace_and_die(source, target):
+        replace(source, target)
+        if Path(target).name == "last.policy":
+            raise Killed
+
+    with mock.patch.object(Path, "replace", replace_and_die), contextlib.suppress(Killed):
+        call(run)
+    call(whole)
+    expected = {"now": probe(policy_in(run)), "at the end": probe(policy_in(whole)), "losses": losses(whole)}
+    (run / "answers.json").write_text(json.dumps(expected))
+    (run / ".lock").unlink(missing_ok=True)
+    shutil.rmtree("whole")
+
+
+def store_alone(folder):
+    parts = interrupted.parts()
+    interrupted.one_round(**parts)
+    bx.save_checkpoint(folder / "by-hand.checkpoint", **parts)
+    policies = {name: interrupted.heavy_policy(name) for name in interrupted.HEAVY}
+    policies["exploring"] = parts["learner"].collect_policy
+    for name, policy in policies.items():
+        policy.save(folder / f"{name}.policy")
+    expected = {name: probe(policy) for name, policy in policies.items()}
+    (folder / "answers.json").write_text(json.dumps(expected | {"by-hand": interrupted.one_round(**parts)}))
+
+
 if __name__ == "__main__":
     assert loopback.is_fenced(), "One of the runs starts Ray."
     Path(sys.argv[1]).mkdir()
@@ -100,3 +179,6 @@ if __name__ == "__main__":
         store_run(name, agent, env, replay=replay if hasattr(agent, "n_step") else None)
     store_run("cql", bx.CQL(network=bx.Network(hidden=(3,)), batch_size=4), dataset="experience/dataset")
     store_run("on-ray/dqn", *RUNS["dqn"], replay=replay, actors=bx.Actors(1, epsilons="ape-x"))
+    for name, call in interrupted.CALLS.items():
+        store_interrupted(name, call)
+    store_alone(Path("alone"))

@@ -1,9 +1,11 @@
 """Policy files and the stored formats of every version."""
 
+import json
 import os
 import pickle
 from pathlib import Path
 
+import interrupted
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -119,3 +121,26 @@ def test_an_exploring_policy_is_saved_as_one():
     policy.save("p")
     actions = [p.act_batch(np.zeros((50, 1)), seed=1)[0] for p in (policy, bx.load_policy("p"))]
     assert (actions[0] == actions[1]).all() and set(actions[0]) == {0, 1}
+
+
+def stored_in(pattern):
+    return pytest.mark.parametrize("path", sorted(FORMATS.glob(f"*/{pattern}")), ids=stored.label)
+
+
+@stored_in("interrupted/*")
+def test_an_interrupted_run_acts_as_it_did_and_ends_as_it_would_have(path):
+    stored.check_interrupted(path, interrupted.CALLS[path.name])
+
+
+@stored_in("alone/*.policy")
+def test_a_stored_policy_acts_as_it_did(path):
+    expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
+    np.testing.assert_allclose(stored.probe(bx.load_policy(path)), expected, atol=1e-5)
+
+
+@stored_in("alone/*.checkpoint")
+def test_a_stored_loop_by_hand_goes_on_as_it_would_have(path):
+    parts = interrupted.parts()
+    bx.restore_checkpoint(path, **parts)
+    expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
+    np.testing.assert_allclose(interrupted.one_round(**parts), expected, rtol=1e-4, atol=1e-5)

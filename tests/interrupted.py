@@ -1,0 +1,152 @@
+"""Calls whose runs are stored half finished, and policies and checkpoints that are stored alone.
+
+All use the public interface only, since each release must take up what every earlier one stored from them.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import optax
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from munchausen import MunchausenDQN
+
+import bellmax as bx
+from bellmax.cli import main
+from bellmax.envs import RandomEnv
+
+AMOUNTS = Box(-2, 3, (2,))
+LIGHT = Dict(
+    floats=Box(-np.inf, np.inf, (2,), np.float64),
+    wide=Box(-1, 1, (65,)),
+    counts=Box(np.array([0, -3]), np.array([9, 40]), dtype=np.int32),
+    huge=Box(-(10**6), 10**6, (1,), np.int64),
+    nested=Tuple([Discrete(3, start=1), MultiDiscrete([2, 4]), MultiBinary(2)]),
+)
+HEAVY = {
+    "embedding": Discrete(513),
+    "channels-last": Box(0, 1, (5, 6, 2), bool),
+    "channels-first": Box(0, 1, (2, 6, 5)),
+    "large-image": Box(0, 255, (36, 36), np.uint8),
+}
+
+
+def light():
+    return RandomEnv(LIGHT, AMOUNTS, max_episode_steps=6)
+
+
+def mixed():
+    action = Dict(tool=Discrete(3), force=Box(-1, 1, ()), far=Box(1e9, 3e9, ()))
+    return RandomEnv(Dict(x=Box(-1, 1, (2,)), level=Discrete(3)), action, masked=True, max_episode_steps=6)
+
+
+class Leaky(eqx.Module):
+    mix: eqx.nn.Linear
+
+    def __init__(self, spec, key):
+        self.mix = eqx.nn.Linear(spec.shape[0], 2, key=key)
+
+    def initial_carry(self):
+        return {"trace": jnp.ones(2)}
+
+    def __call__(self, features, carry):
+        trace = 0.5 * carry["trace"] + jnp.tanh(self.mix(features))
+        return trace, {"trace": trace}
+
+
+class Lookalike(eqx.Module):
+    """Its fields are named like Bellmax's own, and it has dropout and an array that is no weight."""
+
+    order: jnp.ndarray
+    head: dict
+    dropout: eqx.nn.Dropout
+
+    def __init__(self, spec, key):
+        self.order = jnp.arange(spec.shape[0])[::-1]
+        self.head = {"torso": {"layers": [eqx.nn.Linear(spec.shape[0], 3, key=key)]}}
+        self.dropout = eqx.nn.Dropout()
+
+    def __call__(self, x, key=None):
+        return self.dropout(self.head["torso"]["layers"][0](x[self.order]), key=key)
+
+
+def last_layer(spec, outputs, key):
+    return eqx.nn.Linear(spec.shape[0], outputs, key=key)
+
+
+OWN = bx.Network(encoders={"x": Lookalike}, memory=Leaky, torso=Lookalike, head=last_layer)
+TINY = bx.Network(hidden=(3,))
+OFF = {"batch_size": 4, "warmup_steps": 8, "rollout_steps": 8}
+ON = {"batch_size": 4, "rollout_steps": 8, "epochs": 2}
+
+
+def call(agent, env=None, **options):
+    options = {"steps": 48, "checkpoint_every": 20, "num_envs": 1, "log_every": 12} | options
+    if hasattr(agent, "warmup_steps") and "dataset" not in options:
+        options.setdefault("replay", bx.Replay(capacity=40))
+    return lambda folder: bx.train(agent, env, run_dir=folder, resume=True, progress=False, **options)
+
+
+def command(line):
+    def run(folder):
+        assert main([*line.split(), "--run-dir", str(folder), "--resume", "--workers", "0"]) == 0
+
+    return run
+
+
+def stock(folder):
+    bx.train(bx.PPO(), "Pendulum-v1", steps=2000, checkpoint_every=1000, run_dir=folder, resume=True)
+
+
+def preset(folder):
+    arguments = bx.preset("ppo-2017", env="Pendulum-v1", network={"hidden": [3]}, rollout_steps=4, steps=96)
+    bx.train(**arguments, checkpoint_every=30, run_dir=folder, resume=True)
+
+
+CALLS = {
+    "stock": stock,
+    "preset": preset,
+    "preset-command": command(
+        "train dqn CartPole-v1 --steps 96 --checkpoint-every 30 --network.hidden 3 --warmup-steps 8 "
+        "--replay.capacity 70 --evaluate.every 20 --evaluate.episodes 1"
+    ),
+    "encoders": call(bx.REINFORCE(network=TINY, episodes=2, baseline=False), "interrupted:light"),
+    "frames": call(bx.PPO(network=bx.Network(hidden=(3,), frames=3, layer_norm=True), **ON), "interrupted:mixed"),
+    "adamw": call(bx.SAC(network=TINY, optimizer="adamw", normalize_rewards=True, **OFF), "interrupted:mixed"),
+    "rmsprop": call(bx.TD3(network=TINY, optimizer="rmsprop", normalize_observations=True, **OFF), "Pendulum-v1"),
+    "sgd": call(bx.PPO(network=TINY, optimizer="sgd", squash=True, **ON), "Pendulum-v1"),
+    "compiled": call(bx.PPO(network=TINY, **ON), "bellmax.envs:Pendulum", num_envs=2),
+    "host": call(bx.C51(network=TINY, atoms=3, **OFF), "environments:Masked", replay=bx.Replay(capacity=40, host=True)),
+    "thompson": call(bx.LinearThompson(), bx.Env("environments:Counter", info=("count",))),
+    "bc": call(bx.BC(network=TINY, batch_size=4), dataset="experience/dataset", steps=100),
+    "own-optimizer": call(bx.SAC(network=TINY, optimizer=optax.adam, **OFF), "Pendulum-v1"),
+    "own-modules": call(bx.PPO(network=OWN, sequence_length=2, **ON), mixed),
+    "own-agent": call(
+        MunchausenDQN(network=bx.Network(hidden=(3,), memory="gru", memory_size=2), sequence_length=2, **OFF),
+        "CartPole-v1",
+    ),
+}
+"""Each starts its run in a folder, or goes on with it."""
+
+
+def heavy_policy(name):
+    agent = bx.PPO(network=bx.Network(hidden=(), frames=2), **ON)
+    return bx.train(agent, lambda: RandomEnv(HEAVY[name], AMOUNTS), steps=8, num_envs=1, progress=False).policy
+
+
+def parts():
+    """What a loop by hand saves."""
+    envs = bx.make_envs("Pendulum-v1", num_envs=2)
+    agent = bx.DDPG(network=bx.Network(hidden=(3,), frames=2), **OFF)
+    return {
+        "learner": bx.Learner(agent, envs.spec, replay=bx.Replay(capacity=40), steps=100),
+        "actor": bx.Actor(envs),
+        "buffer": bx.ReplayBuffer(envs.spec, replay=bx.Replay(capacity=40, prioritized=True), length=2),
+    }
+
+
+def one_round(learner, actor, buffer):
+    """Returns numbers that depend on all three."""
+    rollout = actor.run(learner.collect_policy, length=6)
+    metrics = learner.learn(rollout)
+    buffer.add(rollout)
+    return [metrics["value_loss"], *np.ravel(buffer.sample(3).rollout.action).tolist()]
