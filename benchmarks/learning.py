@@ -14,7 +14,7 @@ from tables import write_row
 
 import bellmax as bx
 from bellmax.cli import seeds
-from bellmax.runtime.metrics import read_rows
+from bellmax.runs.metrics import read_rows
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RUNS = ROOT / "docs/results.md", ROOT / "runs/results"

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bellmax import settings
+from bellmax.settings import schema
 
 REFERENCE = Path(__file__).with_name("reference.md")
 ENTRY = re.compile(r"^::: (\S+)(.*)$", re.MULTILINE)
@@ -30,8 +30,8 @@ def entries() -> list[Entry]:
 
 
 def _members(thing: Any) -> list[str]:
-    if settings.is_settings(thing):
-        return list(settings.hints(thing))
+    if schema.is_settings(thing):
+        return list(schema.hints(thing))
     own = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("bellmax")]
     names = [name for base in reversed(own) for name in (*base.__annotations__, *vars(base))]
     return [name for name in dict.fromkeys(names) if not name.startswith("_")]

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 import bellmax as bx
-from bellmax import experience
+from bellmax.data import experience
 
 SMALL = bx.Network(hidden=(16,))
 

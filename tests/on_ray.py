@@ -18,7 +18,7 @@ from test_docs import ROOT, python_of
 
 import bellmax as bx
 from bellmax.distributed.cluster import connection
-from bellmax.runtime.metrics import read_rows
+from bellmax.runs.metrics import read_rows
 
 assert loopback.is_fenced()
 PPO = bx.PPO(network=SMALL, rollout_steps=16, epochs=2, learning_rate=1e-3)

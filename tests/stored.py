@@ -21,7 +21,7 @@ import numpy as np
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.distributed.table import Table, Terms
-from bellmax.runtime.metrics import read_rows
+from bellmax.runs.metrics import read_rows
 
 FORMATS = Path(__file__).parent / "data/formats"
 NETWORK = bx.Network(hidden=(3,), memory="lstm", memory_size=2, frames=2)

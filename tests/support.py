@@ -12,9 +12,9 @@ import bellmax as bx
 from bellmax.agents import OffPolicyAgent
 from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.catalog import AGENTS
+from bellmax.data.specs import EnvSpec
 from bellmax.envs import RandomEnv
-from bellmax.settings import hints
-from bellmax.specs import EnvSpec
+from bellmax.settings.schema import hints
 
 ACTIONS = {
     "one choice": Discrete(3, start=-1),

@@ -12,8 +12,8 @@ from helpers import SMALL, assert_same, learner_and_actor, small
 import bellmax as bx
 from bellmax.agents.ppo import Estimates
 from bellmax.envs import CartPole
+from bellmax.maths.schedules import Clock
 from bellmax.networks.trunk import Inputs
-from bellmax.schedules import Clock
 
 REPLAY = bx.Replay(capacity=5000)
 
@@ -162,7 +162,7 @@ def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
     for _ in range(50 // length):
         learner.learn(actor.run(learner.collect_policy, length=length))
     running = np.cumsum(0.9 ** np.arange(24))
-    assert learner._state.intake.return_moments.magnitude == pytest.approx(np.sqrt(np.mean(running**2)), rel=1e-4)
+    assert learner._state.statistics.return_moments.magnitude == pytest.approx(np.sqrt(np.mean(running**2)), rel=1e-4)
 
 
 def test_learning_after_every_step_equals_the_loop_by_hand():

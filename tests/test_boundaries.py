@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import SMALL, assert_same, learner_and_actor, random_steps, small
 
 import bellmax as bx
-from bellmax import returns
 from bellmax.agents.batches import transitions_of
 from bellmax.envs import CartPole, RandomEnv
+from bellmax.maths import returns
 
 
 def two_episodes(terminated):
@@ -79,7 +79,7 @@ def test_a_counter_through_every_adapter(kind):
             assert set(zip(counts[:-1][valid], counts[1:][valid], strict=True)) == {(0, 1), (1, 2), (2, 3), (3, 4)}
             assert (rollout.steps.truncated == (counts == 4)).all() and not rollout.steps.terminated.any()
     assert learner.steps == 56
-    (moments,) = learner._state.intake.senses.moments
+    (moments,) = learner._state.statistics.preprocessor.moments
     assert (moments.rows, moments.mean[0]) == (56, pytest.approx(1.5))
     drawn = learner._buffer.sample(500).rollout.steps.observation[..., 0]
     assert set(zip(*drawn.tolist(), strict=True)) == {(0, 1), (1, 2), (2, 3), (3, 4)}

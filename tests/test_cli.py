@@ -10,13 +10,13 @@ from environments import Counter, Scripted
 from helpers import learner_and_actor
 
 import bellmax as bx
-from bellmax import presets
 from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main, plot, seeds
-from bellmax.configuration import read_table, write_table
-from bellmax.experiment import Experiment
-from bellmax.runtime.metrics import read_rows
-from bellmax.settings import hints
+from bellmax.runs import presets
+from bellmax.runs.experiment import Experiment
+from bellmax.runs.metrics import read_rows
+from bellmax.settings.schema import hints
+from bellmax.storage.configurations import read_table, write_table
 
 QUICK = "--steps 1e2 --num-envs 2 --rollout-steps 16 --epochs 2 --network.hidden 16"
 TOML = """# Expérience

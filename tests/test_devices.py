@@ -7,8 +7,8 @@ from environments import Cue
 from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
+from bellmax.drivers.compiled import driver_for
 from bellmax.envs import CartPole, Pendulum
-from bellmax.runtime.fused import driver_for
 
 REPLAY = bx.Replay(capacity=500, prioritized=True)
 PPO = bx.PPO(network=small("gru"), rollout_steps=8, sequence_length=4, batch_size=12, epochs=2)

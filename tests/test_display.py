@@ -11,10 +11,10 @@ from traitlets.config import Config
 
 HALFWAY = """
 from unittest import mock
-from bellmax.runtime.display import Display
+from bellmax.runs.display import Display
 
 with Display("Title", total=2000, shown=True) as display:
-    with mock.patch("bellmax.runtime.display.time", monotonic=lambda: float("inf")):
+    with mock.patch("bellmax.runs.display.time", monotonic=lambda: float("inf")):
         display.update(1000, {"return": 12.5})
     display.say("Done")
 """

@@ -16,7 +16,7 @@ from helpers import SMALL, assert_same, random_steps
 
 import bellmax as bx
 from bellmax.envs import CartPole, Pendulum
-from bellmax.envs.classic import State
+from bellmax.envs.compiled.classic import State
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Taxi-v4", lambda: Masked("method")])

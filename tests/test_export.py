@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from helpers import SMALL, learner_and_actor, random_steps, scrambled, small
 
 import bellmax as bx
-from bellmax import spaces
+from bellmax.data import spaces
 from bellmax.envs import RandomEnv
 
 NESTED = Dict(arm=Tuple([Box(-9, 9, (2,)), Discrete(4, start=1)]), wide=Box(0, 9, (70,), np.int32))

@@ -14,9 +14,9 @@ from environments import Counter
 from helpers import SMALL, learner_and_actor
 
 import bellmax as bx
-from bellmax.files import Format
 from bellmax.offline.dataset import Dataset
 from bellmax.policies.storage import POLICY
+from bellmax.storage.files import Format
 
 FORMATS = stored.FORMATS
 STORED = sorted(path.parent for path in FORMATS.glob("*/*/config.toml"))
@@ -41,7 +41,7 @@ def test_stored_datasets_and_tables_still_hold_their_episode(folder):
     rollouts = [*dataset.rollouts(window=1)]
     seen = np.concatenate([each.steps.observation["x"][:-1][each.valid] for each in rollouts])
     np.testing.assert_array_equal(seen, queue.queue[0].steps.observation["x"][:-1, 0])
-    np.testing.assert_allclose(table.intake.senses.moments[0].mean, seen.mean(0), rtol=1e-5)
+    np.testing.assert_allclose(table.measured.preprocessor.moments[0].mean, seen.mean(0), rtol=1e-5)
     assert (
         len(seen) == table.inserted == 5
         and np.isin(table.buffer.sample(4).rollout.steps.observation["x"][0], seen).all()

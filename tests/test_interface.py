@@ -13,8 +13,10 @@ from unittest import mock
 import interface
 import pytest
 
-from bellmax import cli, presets, settings
+from bellmax import cli
 from bellmax.cli.flags import Parser
+from bellmax.runs import presets
+from bellmax.settings import schema
 
 PINNED = Path(__file__).parent / "data/interface.txt"
 TF_AGENTS = [f"bellmax.tf_agents.{module}" for module in ("array_spec", "py_environment", "time_step")]
@@ -33,11 +35,11 @@ def call(function):
 
 def lines_of(path, thing, members):
     name = path if path in exported() else thing.__name__
-    if settings.is_settings(thing):
+    if schema.is_settings(thing):
         for member in members:
-            if member in settings.hints(thing):
-                default = settings.default(thing, member)
-                yield f"{name}.{member}" + ("" if "MISSING" in repr(default) else f" = {settings.to_table(default)!r}")
+            if member in schema.hints(thing):
+                default = schema.default(thing, member)
+                yield f"{name}.{member}" + ("" if "MISSING" in repr(default) else f" = {schema.to_table(default)!r}")
                 if not thing.__dataclass_fields__[member].kw_only:
                     yield f"{name} takes {member} by position"
     elif inspect.isfunction(thing):
@@ -48,7 +50,7 @@ def lines_of(path, thing, members):
     for member in members:
         if inspect.isfunction(getattr(thing, member, None)):
             yield f"{name}.{member}{call(getattr(thing, member))}"
-        elif not settings.is_settings(thing):
+        elif not schema.is_settings(thing):
             assert hasattr(thing, member) or any(member in getattr(b, "__annotations__", ()) for b in thing.__mro__)
             yield f"{name}.{member}"
 

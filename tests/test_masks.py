@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import SMALL, learner_and_actor, random_steps
 
 import bellmax as bx
-from bellmax import spaces
-from bellmax.actions import ActionLayout
+from bellmax.data import spaces
+from bellmax.data.actions import ActionLayout
 from bellmax.envs import RandomEnv
 
 

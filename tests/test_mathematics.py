@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import bellmax as bx
-from bellmax import backend, returns
-from bellmax.distributions import Categorical, Normal, masked_scores
-from bellmax.normalizers import Moments
-from bellmax.returns import Transitions
-from bellmax.schedules import Clock
+from bellmax.compute.keys import next_key, split
+from bellmax.maths import returns
+from bellmax.maths.distributions import Categorical, Normal, masked_scores
+from bellmax.maths.moments import Moments
+from bellmax.maths.returns import Transitions
+from bellmax.maths.schedules import Clock
 
 TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
 
@@ -157,8 +158,8 @@ def test_squashed_entropy_matches_integration():
 
 def test_derived_keys_give_unrelated_numbers():
     def draws(data, _):
-        data, key = backend.next_key(data)
-        keys = [part for branch in backend.split(key, 4) for part in (branch, *backend.split(branch, 3))]
+        data, key = next_key(data)
+        keys = [part for branch in split(key, 4) for part in (branch, *split(branch, 3))]
         return data, jnp.stack([jax.random.normal(key) for key in keys])
 
     near_the_wrap = np.uint32([0, 2**32 - 100])

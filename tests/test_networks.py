@@ -12,7 +12,7 @@ from helpers import learner_and_actor, scrambled, small
 from numpy.testing import assert_allclose
 
 import bellmax as bx
-from bellmax import spaces
+from bellmax.data import spaces
 from bellmax.envs import RandomEnv
 from bellmax.networks.encoders import Encoder, Image, Labels, Numbers, _convolve
 from bellmax.networks.trunk import Inputs, Trunk
@@ -54,7 +54,7 @@ def test_values_from_replay_are_those_seen_when_acting(network):
         rollout = actor.run(learner.collect_policy, length=10)
         learner.learn(rollout)
         steps = rollout.steps
-        inputs, _ = learner._state.intake.senses(steps.observation, steps.first, rollout.history)
+        inputs, _ = learner._state.statistics.preprocessor(steps.observation, steps.first, rollout.history)
         values = model(Inputs(inputs, steps.first, jax.tree.map(lambda x: x[0], rollout.carry)), None).scores
         seen |= dict(zip(steps.observation[..., 0].ravel().tolist(), np.asarray(values).reshape(-1, 3), strict=True))
     window, _, weights = learner._buffer.sample(50)
@@ -150,7 +150,7 @@ def test_ppo_remembers(network):
 def test_default_encoders(space, kind, width):
     spec, _ = spaces.from_gymnasium(space, "observation"), space.seed(0)
     encoder = jax.jit(lambda: Encoder(small(frames=2), spec, jax.random.key(0)))()
-    frames = spec.accept([[space.sample() for _ in range(2)] for _ in range(3)], (3, 2))
+    frames = spec.to_storage([[space.sample() for _ in range(2)] for _ in range(3)], (3, 2))
     features = np.asarray(jax.jit(lambda encoder: encoder(frames, (3,)))(encoder))
     assert isinstance(encoder.parts[0], kind) and features.shape == (3, width)
     assert len(np.unique(features, axis=0)) == 3 and 0.01 < np.abs(features).max() < 10

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
-from bellmax import experience
+from bellmax.data import experience
 from bellmax.envs import RandomEnv
 from bellmax.offline.dataset import Dataset
 

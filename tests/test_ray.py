@@ -15,10 +15,10 @@ from environments import Counter, Masked
 from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
-from bellmax import experience
+from bellmax.data import experience
 from bellmax.distributed.table import Table, Terms
 from bellmax.distributed.weights import Weights
-from bellmax.runtime.apart import ServedReplay
+from bellmax.learning.sources import ServedReplay
 
 
 @pytest.mark.parametrize("part", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)])
@@ -139,8 +139,10 @@ def test_a_learner_on_a_table_has_the_steps_and_statistics_of_one_that_saw_the_r
         local.learn(rollout := collect())
         asyncio.run(table.add(rollout, 0))
     assert served.update(2)["updates"] == 2 and served.steps == local.steps > 0
-    np.testing.assert_allclose(*(each._state.intake.return_moments for each in (served, local)), rtol=1e-6)
-    np.testing.assert_allclose(*(each._state.intake.senses.moments[0].mean for each in (served, local)), rtol=1e-5)
+    np.testing.assert_allclose(*(each._state.statistics.return_moments for each in (served, local)), rtol=1e-6)
+    np.testing.assert_allclose(
+        *(each._state.statistics.preprocessor.moments[0].mean for each in (served, local)), rtol=1e-5
+    )
 
 
 def test_rollouts_side_by_side_keep_their_columns():

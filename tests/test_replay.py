@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bellmax as bx
+from bellmax.data.specs import EnvSpec
 from bellmax.envs import RandomEnv
 from bellmax.replay import tree
 from bellmax.replay.buffer import AgentReplay
-from bellmax.specs import EnvSpec
 
 SPEC = EnvSpec.of(Box(0, 2**20, (2,), np.int32), Box(0, 2**20, (), np.int32), "action_mask", False, ())
 

@@ -19,7 +19,7 @@ from tensorboardX.proto.event_pb2 import Event
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.envs import CartPole
-from bellmax.runtime.metrics import read_rows
+from bellmax.runs.metrics import read_rows
 
 PPO = bx.PPO(network=SMALL, rollout_steps=16, epochs=2)
 CONSTANT = bx.PPO(network=SMALL, rollout_steps=16, epochs=2, learning_rate=1e-3)

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bellmax as bx
-from bellmax import spaces
-from bellmax.actions import ActionLayout
+from bellmax.data import spaces
+from bellmax.data.actions import ActionLayout
+from bellmax.data.experience import Sample
+from bellmax.data.specs import EnvSpec
 from bellmax.envs import RandomEnv
-from bellmax.experience import Sample
-from bellmax.specs import EnvSpec
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])
 
@@ -56,7 +56,7 @@ def test_every_sample_decodes_to_a_member(space, spread):
     layout = ActionLayout(spec)
     amounts = spread * rng.standard_normal(layout.amounts, np.float32)
     sample = Sample(rng.integers(np.array(layout.sizes, int)).astype(np.int32), amounts)
-    action = layout.declare(layout.decode(sample, np))
+    action = layout.to_env_dtype(layout.decode(sample, np))
     assert space.contains(spec.unflatten([leaf.member(value) for leaf, value in spaces.pairs(spec, action)]))
     assert (layout.encode(action, (), np).discrete == sample.discrete).all()
     assert spaces.from_json(spaces.to_json(spec), "action") == spec

@@ -12,13 +12,13 @@ import support
 from gymnasium.spaces import Box, MultiDiscrete
 
 import bellmax as bx
-from bellmax import backend
+from bellmax.acting.steps import ActingState, CollectorState, collect
 from bellmax.agents.catalog import AGENTS
+from bellmax.compute.keys import seed_key
 from bellmax.envs import RandomEnv
+from bellmax.learning.updates import Learning, Store, window_of
+from bellmax.maths.schedules import Clock
 from bellmax.replay.ring import Ring
-from bellmax.runtime.collection import Mind, Place, collect
-from bellmax.runtime.learning import Learning, Store, window_of
-from bellmax.schedules import Clock
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def test_every_cell_traces(cell):
     envs, agent, key = (
         envs_of(cell.action, cell.masked, "compiled"),
         cell.make_agent().resolved(),
-        backend.seed_key(0, ""),
+        seed_key(0, ""),
     )
     for kind in support.KINDS:
         envs.spec.require_same(envs_of(cell.action, cell.masked, kind).spec, "compiled", kind)
@@ -45,7 +45,7 @@ def test_every_cell_traces(cell):
     def one_round():
         state = learning.init(key, Clock.at(0))
         behaviour = learning.behaviour(state, exploring=True)
-        place = Place(envs.state, envs.spec.blank_step((2,)), Mind(behaviour.blank_state(2), key))
+        place = CollectorState(envs.state, envs.spec.blank_step((2,)), ActingState(behaviour.blank_state(2), key))
         _, rollout, _ = collect(behaviour, envs, 8, place)
         store = cell.replay and Store(learning.ring.empty(rollout), np.zeros((length, 2), np.uint32), np.zeros(2, bool))
         return state, learning.learn(state, store, rollout)[0]

@@ -78,7 +78,7 @@ def environments(name: str, num_envs: int = 16, workers: int | str = "auto") -> 
 def replay_rows(length: int, position: int) -> tuple[Any, "bx.Rollout"]:
     import gymnasium
 
-    from bellmax.specs import EnvSpec
+    from bellmax.data.specs import EnvSpec
 
     observed = gymnasium.spaces.Box(0, 1, (REPLAY_FLOATS - 2,))
     spec = EnvSpec.of(observed, gymnasium.spaces.Box(0, 1, ()), "action_mask", False, ())
@@ -114,7 +114,7 @@ def replay_on_server() -> dict[str, float]:
 def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
     import jax
 
-    from bellmax import backend
+    from bellmax.compute.keys import next_key, seed_key
 
     spec, filling = replay_rows(capacity // REPLAY_ADD, 0)
     buffer = bx.ReplayBuffer(spec, replay=bx.Replay(capacity=capacity, prioritized=True))
@@ -123,13 +123,13 @@ def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
 
     def one_round(index: int, carry: tuple) -> tuple:
         state, tail, data = carry
-        data, key = backend.next_key(data)
+        data, key = next_key(data)
         state, tail = ring.add(state, rollout, tail, np.ones(REPLAY_ADD, bool))
         windows, keys, weights = ring.draw(state, REPLAY_SAMPLE, 0.4, key)
         return ring.reprioritize(state, keys, windows.steps.observation.mean(-1).mean(0) * weights), tail, data
 
     many_rounds = jax.jit(lambda carry: jax.lax.fori_loop(0, 500, one_round, carry), donate_argnums=0)
-    carry = (buffer._state, next(iter(buffer._tails.values()))[1], backend.seed_key(0, "benchmark"))
+    carry = (buffer._state, next(iter(buffer._tails.values()))[1], seed_key(0, "benchmark"))
 
     def in_one_call() -> None:
         nonlocal carry

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from bellmax.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from bellmax.acting.actor import Actor
+    from bellmax.acting.evaluation import evaluate
     from bellmax.agents.bandits import LinearThompson, LinUCB
     from bellmax.agents.bc import BC
     from bellmax.agents.c51 import C51
@@ -15,28 +17,26 @@ if TYPE_CHECKING:
     from bellmax.agents.reinforce import REINFORCE
     from bellmax.agents.sac import SAC
     from bellmax.agents.td3 import DDPG, TD3
+    from bellmax.data.experience import Rollout, TimeStep
     from bellmax.distributed.client import ReplayClient
     from bellmax.distributed.config import Actors
     from bellmax.distributed.server import ReplayServer
+    from bellmax.envs.compiled.protocol import CompiledEnv
     from bellmax.envs.make import make_envs
-    from bellmax.envs.protocol import CompiledEnv
     from bellmax.envs.source import Env
     from bellmax.errors import BellmaxError, BellmaxWarning
-    from bellmax.experience import Rollout, TimeStep
+    from bellmax.learning.learner import Learner
+    from bellmax.maths.schedules import Schedule
     from bellmax.networks.config import Network
     from bellmax.offline.writer import DatasetWriter
     from bellmax.policies.policy import Policy, load_policy
-    from bellmax.presets import preset
     from bellmax.replay.buffer import ReplayBuffer
     from bellmax.replay.config import Replay
-    from bellmax.runtime.actor import Actor
-    from bellmax.runtime.checkpoints import restore_checkpoint, save_checkpoint
-    from bellmax.runtime.evaluation import evaluate
-    from bellmax.runtime.learner import Learner
-    from bellmax.runtime.run import Run
-    from bellmax.runtime.triggers import Evaluate, Every, Export
-    from bellmax.schedules import Schedule
-    from bellmax.training import train
+    from bellmax.runs.presets import preset
+    from bellmax.runs.run import Run
+    from bellmax.runs.train import train
+    from bellmax.runs.triggers import Evaluate, Every, Export
+    from bellmax.storage.checkpoints import restore_checkpoint, save_checkpoint
 
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
@@ -62,24 +62,24 @@ __getattr__ = lazy_names(
         "distributed.config": "Actors",
         "distributed.server": "ReplayServer",
         "envs.make": "make_envs",
-        "envs.protocol": "CompiledEnv",
+        "envs.compiled.protocol": "CompiledEnv",
         "envs.source": "Env",
         "errors": "BellmaxError BellmaxWarning",
-        "experience": "Rollout TimeStep",
+        "data.experience": "Rollout TimeStep",
         "networks.config": "Network",
         "offline.writer": "DatasetWriter",
         "policies.policy": "Policy load_policy",
-        "presets": "preset",
+        "runs.presets": "preset",
         "replay.buffer": "ReplayBuffer",
         "replay.config": "Replay",
-        "runtime.actor": "Actor",
-        "runtime.checkpoints": "restore_checkpoint save_checkpoint",
-        "runtime.evaluation": "evaluate",
-        "runtime.learner": "Learner",
-        "runtime.run": "Run",
-        "runtime.triggers": "Evaluate Every Export",
-        "schedules": "Schedule",
-        "training": "train",
+        "acting.actor": "Actor",
+        "storage.checkpoints": "restore_checkpoint save_checkpoint",
+        "acting.evaluation": "evaluate",
+        "learning.learner": "Learner",
+        "runs.run": "Run",
+        "runs.triggers": "Evaluate Every Export",
+        "maths.schedules": "Schedule",
+        "runs.train": "train",
     },
     subpackages=("agents", "envs", "tf_agents"),
 )
@@ -90,4 +90,4 @@ def __dir__() -> list[str]:
 
 
 if "jax" in sys.modules:  # Its settings must be made before its first computation, which may come next.
-    import bellmax.backend  # noqa: F401
+    import bellmax.compute  # noqa: F401

@@ -3,7 +3,7 @@
 from bellmax.agents.base import OffPolicyAgent
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic
-from bellmax.policies.behaviour import Exploration
+from bellmax.policies.function import Exploration
 from bellmax.policies.models import DeterministicModel, StochasticModel
 from bellmax.policies.values import QModel
 

@@ -6,15 +6,15 @@ from jaxtyping import PRNGKeyArray
 
 from bellmax.agents.base import Collection, Metrics, OnPolicyAgent
 from bellmax.agents.batches import Trajectories
-from bellmax.distributions import pick
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
+from bellmax.maths.distributions import pick
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
-from bellmax.policies.behaviour import Exploration
+from bellmax.policies.function import Exploration
 from bellmax.policies.linear import LinearModel
-from bellmax.returns import masked_mean
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import Count, NonNegative, Positive
-from bellmax.specs import EnvSpec
 
 MAX_ARMS = 4096
 # Nothing descends a gradient or looks ahead, and a moving scale would spoil the sums of earlier rows.

@@ -10,15 +10,16 @@ import jax
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import backend
 from bellmax.agents.batches import Batch, BatchShape, Trajectories
+from bellmax.compute import trees
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
-from bellmax.policies.behaviour import Exploration
+from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
-from bellmax.schedules import Clock, Schedule
-from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share, to_table
-from bellmax.specs import EnvSpec
+from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share
+from bellmax.settings.schema import to_table
 
 Metrics = dict[str, Float[Array, ""]]
 Weights = TypeVar("Weights")
@@ -206,4 +207,4 @@ class OffPolicyAgent(BatchedAgent):
         moved: Weights = jax.tree.map(move, target, trained)
         if self.target_period == 1:
             return moved
-        return backend.where((clock.updates + 1) % self.target_period == 0, moved, target)
+        return trees.where((clock.updates + 1) % self.target_period == 0, moved, target)

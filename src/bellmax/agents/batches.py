@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from bellmax import backend, returns
-from bellmax.experience import Rollout, Sample
-from bellmax.networks.senses import Senses
+from bellmax.compute import trees
+from bellmax.data.experience import Rollout, Sample
+from bellmax.data.specs import EnvSpec
+from bellmax.maths import returns
+from bellmax.maths.returns import Transitions
+from bellmax.networks.preprocessor import Preprocessor
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.models import Legal
-from bellmax.returns import Transitions
-from bellmax.specs import EnvSpec
 
 
 class BatchShape(NamedTuple):
@@ -30,7 +31,7 @@ def transitions_of(rollout: Rollout, gamma: float, scale: Any, limit: float | No
 
 def _blank_invalid(valid: Array, tree: Any) -> Any:
     """A mask after the fact is too late: an overflow in a masked row still gives a NaN gradient."""
-    return backend.where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
+    return trees.where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
 def _seen(rollout: Rollout) -> Any:
@@ -61,24 +62,30 @@ class Batch(eqx.Module):
 
     @classmethod
     def of(
-        cls, window: Rollout, weights: Array, spec: EnvSpec, senses: Senses, shape: BatchShape, steps: Transitions
+        cls,
+        window: Rollout,
+        weights: Array,
+        spec: EnvSpec,
+        preprocessor: Preprocessor,
+        shape: BatchShape,
+        steps: Transitions,
     ) -> "Batch":
         """A window is rows to fill the frame stack, rows to burn in, the sequence, and n steps more."""
-        start, context = senses.frames - 1, senses.frames - 1 + shape.burn_in
+        start, context = preprocessor.frames - 1, preprocessor.frames - 1 + shape.burn_in
         sequence, columns = slice(context, context + shape.length), jnp.arange(len(weights))
-        observation, _ = senses(_seen(window), window.steps.first, senses.blank_history(len(weights)))
-        seen, carry = (observation, window.steps.first), backend.rows(window.carry, start)
-        steps = backend.rows(steps, slice(context, None))
+        observation, _ = preprocessor(_seen(window), window.steps.first, preprocessor.blank_history(len(weights)))
+        seen, carry = (observation, window.steps.first), trees.rows(window.carry, start)
+        steps = trees.rows(steps, slice(context, None))
         (reward, discount, valid), arrival = returns.n_step(steps, len(steps.valid) - shape.length + 1)
-        action = spec.layout.encode(backend.rows(window.action, sequence), valid.shape, jnp)
+        action = spec.layout.encode(trees.rows(window.action, sequence), valid.shape, jnp)
         return cls(
-            Inputs(*backend.rows(seen, slice(start, sequence.stop)), carry, shape.burn_in),
-            spec.unpack(backend.rows(window.steps.mask, sequence), jnp),
+            Inputs(*trees.rows(seen, slice(start, sequence.stop)), carry, shape.burn_in),
+            spec.unpack(trees.rows(window.steps.mask, sequence), jnp),
             _blank_invalid(valid, action),
             reward,
             discount,
-            Inputs(*backend.rows(seen, slice(start, None)), carry, shape.burn_in, arrival),
-            spec.unpack(backend.rows(window.steps.mask, (context + arrival, columns)), jnp),
+            Inputs(*trees.rows(seen, slice(start, None)), carry, shape.burn_in, arrival),
+            spec.unpack(trees.rows(window.steps.mask, (context + arrival, columns)), jnp),
             valid,
             weights,
         )
@@ -98,17 +105,19 @@ class Trajectories(eqx.Module):
     last: Bool[Array, "T B"]
 
     @classmethod
-    def of(cls, rollout: Rollout, spec: EnvSpec, senses: Senses, transitions: Transitions) -> "Trajectories":
+    def of(
+        cls, rollout: Rollout, spec: EnvSpec, preprocessor: Preprocessor, transitions: Transitions
+    ) -> "Trajectories":
         steps = rollout.steps
-        observation, _ = senses(_seen(rollout), steps.first, rollout.history)
+        observation, _ = preprocessor(_seen(rollout), steps.first, rollout.history)
         drawn = rollout.sample or spec.layout.encode(rollout.action, rollout.valid.shape, jnp)
         sample, log_prob = _blank_invalid(rollout.valid, (drawn, rollout.log_prob))
-        mask = backend.rows(steps.mask, slice(-1))
+        mask = trees.rows(steps.mask, slice(-1))
         return cls(spec, observation, steps.first, rollout.carry, mask, sample, log_prob, transitions, steps.last[1:])
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.observation, self.first, backend.rows(self.carry, 0))
+        return Inputs(self.observation, self.first, trees.rows(self.carry, 0))
 
     @property
     def legal(self) -> Legal:

@@ -4,11 +4,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.policies.models import StochasticModel
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import NonNegative
-from bellmax.specs import EnvSpec
 
 VALUE_SETTINGS = ("gamma", "normalize_rewards", "reward_clip", "reward_scale", "n_step", "target_rate", "target_period")
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import returns
 from bellmax.agents.batches import Batch
 from bellmax.agents.dqn import QLearner
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
+from bellmax.maths import returns
 from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings import Range
-from bellmax.specs import EnvSpec
 
 
 class C51(QLearner):

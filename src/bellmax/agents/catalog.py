@@ -10,9 +10,9 @@ from bellmax.agents.ppo import PPO
 from bellmax.agents.reinforce import REINFORCE
 from bellmax.agents.sac import SAC
 from bellmax.agents.td3 import DDPG, TD3
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
-from bellmax.settings import require_data
-from bellmax.specs import EnvSpec
+from bellmax.settings.schema import require_data
 
 AGENTS: dict[str, type[Agent]] = {
     agent.__name__.lower(): agent

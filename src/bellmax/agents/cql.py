@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import backend
 from bellmax.agents.base import ONLINE_SETTINGS
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, Judgement
+from bellmax.agents.critics import ActionCritic, CriticOutputs
 from bellmax.agents.sac import SAC
+from bellmax.compute.keys import branch, split
 from bellmax.policies.models import StochasticModel
 from bellmax.settings import Count, NonNegative
 
@@ -34,22 +34,22 @@ class CQL(SAC, without=ONLINE_SETTINGS):
 
     def critic_loss(
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
-    ) -> tuple[Array, Judgement]:
-        loss, judged = critic.loss(batch, later)
+    ) -> tuple[Array, CriticOutputs]:
+        loss, outputs = critic.loss(batch, later)
         amounts, log_density = self._proposals(actor, batch, key)
-        features = jnp.broadcast_to(judged.features, (len(amounts), *judged.features.shape))
+        features = jnp.broadcast_to(outputs.features, (len(amounts), *outputs.features.shape))
         overall = jax.nn.logsumexp(critic.soft_maximum(features, amounts, batch.legal) - log_density, axis=1)
-        return loss + self.penalty * batch.mean((overall - judged.values).mean(0)), judged
+        return loss + self.penalty * batch.mean((overall - outputs.values).mean(0)), outputs
 
     def _proposals(
         self, actor: StochasticModel, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, "S L N C"], Float[Array, "S L N"]]:
         """Amounts for importance sampling, and the logarithm of their density times their number."""
-        layout, count, keys = actor.spec.layout, self.action_samples, backend.split(key)
+        layout, count, keys = actor.spec.layout, self.action_samples, split(key)
         if not layout.amounts:
             return batch.action.continuous[None], jnp.zeros((1, *batch.valid.shape))
         normal = actor(batch.inputs, batch.legal).continuous
-        latent = jax.vmap(normal.sample)(backend.branch(keys[0], np.arange(count)))
+        latent = jax.vmap(normal.sample)(branch(keys[0], np.arange(count)))
         own = normal.log_prob(latent) + np.log(layout.scaling[1]).sum()
         uniform = jax.random.uniform(keys[1], latent.shape, minval=-1, maxval=1)
         log_density = jnp.concatenate([own, jnp.full(own.shape, -layout.amounts * math.log(2))])

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax import backend
 from bellmax.agents.batches import Batch
-from bellmax.distributions import Categorical, by_choice, masked_scores, pick
+from bellmax.compute.keys import split
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.trunk import Inputs, Trunk
 from bellmax.policies.models import Features, Legal
-from bellmax.specs import EnvSpec
 
 
 class StateCritic(eqx.Module):
@@ -22,7 +22,7 @@ class StateCritic(eqx.Module):
     head: Head
 
     def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
-        keys = backend.split(key)
+        keys = split(key)
         self.trunk = Trunk("critic", network, spec.observation, keys[0])
         self.head = Head(network, self.trunk.size, 1, keys[1])
 
@@ -43,7 +43,7 @@ class ActionCritic(eqx.Module):
     def __init__(
         self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2, name: str = "critic"
     ) -> None:
-        keys, layout = backend.split(key, count + 1), spec.layout
+        keys, layout = split(key, count + 1), spec.layout
         self.sizes, self.trunk = layout.sizes, Trunk(name, network, spec.observation, keys[0])
         self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
 
@@ -71,16 +71,16 @@ class ActionCritic(eqx.Module):
         inputs = jnp.concatenate([features, amounts], -1)
         return jnp.stack([head(inputs) for head in self.heads])
 
-    def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "Judgement"]:
+    def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
         """Each head's squared error against reward + discount * `later`."""
         features = self.trunk(batch.inputs)
         values = self(features, batch.action.continuous, batch.action.discrete)
         errors = values - (batch.reward + batch.discount * later)
         loss = batch.mean((errors**2).mean(0))
-        return loss, Judgement(loss, jnp.abs(errors).mean(0), values, features)
+        return loss, CriticOutputs(loss, jnp.abs(errors).mean(0), values, features)
 
 
-class Judgement(NamedTuple):
+class CriticOutputs(NamedTuple):
     loss: Float[Array, ""]
     errors: Float[Array, "L N"]
     values: Float[Array, "count L N"]

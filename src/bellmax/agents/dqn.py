@@ -8,12 +8,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
-from bellmax.policies.behaviour import Exploration
+from bellmax.policies.function import Exploration
 from bellmax.policies.values import QModel, QValues, too_large_for_joint_head
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import Count, NonNegative, Positive, Share
-from bellmax.specs import EnvSpec
 
 
 class State(NamedTuple):

@@ -7,17 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax import backend, returns
 from bellmax.agents.base import BatchedAgent, Collection, Metrics, OnPolicyAgent, Trainable
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
+from bellmax.compute import trees
+from bellmax.compute.devices import spread
+from bellmax.compute.keys import split
+from bellmax.data.specs import EnvSpec
+from bellmax.maths import returns
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import StochasticModel
-from bellmax.returns import masked_mean
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import Count, NonNegative, Positive, Share
-from bellmax.sharding import spread
-from bellmax.specs import EnvSpec
 
 
 class Networks(NamedTuple):
@@ -76,7 +78,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
         return Collection(length=self.rollout_steps)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys = backend.split(key)
+        keys = split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
         return State(
             self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]))),
@@ -98,7 +100,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
         order = self._shuffle(sequences[1].value.shape[1], key)
 
         def learn(networks: Trainable[Networks], index: Int[Array, " N"]) -> tuple[Trainable[Networks], Metrics]:
-            batch, estimates = spread(backend.rows(sequences, (slice(None), index)), axis=1)
+            batch, estimates = spread(trees.rows(sequences, (slice(None), index)), axis=1)
             valid = batch.transitions.valid & (index >= 0)
             return self.descend(networks, lambda new: self.loss(new, state, batch, estimates, valid, clock), clock)
 
@@ -166,13 +168,13 @@ class PPO(OnPolicyAgent, BatchedAgent):
         """Learns from each batch in turn. Returns the networks, each batch's metrics, and which were done."""
         if self.max_kl is None:
             return *jax.lax.scan(learn, networks, order), jnp.ones(len(order), bool)
-        blank = backend.zeros_like(jax.eval_shape(learn, networks, order[0])[1])
+        blank = trees.zeros_like(jax.eval_shape(learn, networks, order[0])[1])
 
         def step(carry: tuple[Any, Array], index: Array) -> tuple[Any, Any]:
             networks, going = carry
             learned, metrics = jax.lax.cond(going, learn, lambda networks, _: (networks, blank), networks, index)
             near = going & (metrics["kl"] <= self.max_kl)
-            return (backend.where(near, learned, networks), near), (metrics, going)
+            return (trees.where(near, learned, networks), near), (metrics, going)
 
         (networks, _), (history, done) = jax.lax.scan(step, (networks, jnp.bool(True)), order)
         return networks, history, done

@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax import backend, returns
 from bellmax.agents.base import Collection, Metrics, OnPolicyAgent, Trainable
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
+from bellmax.compute.keys import split
+from bellmax.data.specs import EnvSpec
+from bellmax.maths import returns
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import StochasticModel
-from bellmax.returns import masked_mean
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import Count, NonNegative
-from bellmax.specs import EnvSpec
 
 
 class Networks(NamedTuple):
@@ -45,7 +46,7 @@ class REINFORCE(OnPolicyAgent):
         return Collection(episodes=self.episodes)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[Networks]:
-        keys = backend.split(key)
+        keys = split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
         return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
 

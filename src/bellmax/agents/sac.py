@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import backend
 from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, Judgement
-from bellmax.distributions import ILLEGAL, ActionDistribution
+from bellmax.agents.critics import ActionCritic, CriticOutputs
+from bellmax.compute.keys import split
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.distributions import ILLEGAL, ActionDistribution
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Features, StochasticModel
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import NonNegative, Positive, Share
-from bellmax.specs import EnvSpec
 
 
 class State(NamedTuple):
@@ -49,7 +49,7 @@ class SAC(OffPolicyAgent):
     entropy_in_targets: ClassVar[bool] = True
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys = backend.split(key)
+        keys = split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=True, state_dependent_std=True)
         critic = ActionCritic(self.network, spec, keys[1])
         log_temperatures = jnp.full(2, math.log(self.initial_temperature), jnp.float32)
@@ -63,11 +63,11 @@ class SAC(OffPolicyAgent):
 
     def critic_loss(
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
-    ) -> tuple[Array, Judgement]:
+    ) -> tuple[Array, CriticOutputs]:
         return critic.loss(batch, later)
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
-        keys, temperatures = backend.split(key, 3), jnp.exp(state.log_temperatures.model)
+        keys, temperatures = split(key, 3), jnp.exp(state.log_temperatures.model)
         layout = state.actor.model.spec.layout
 
         def soft_value(
@@ -82,13 +82,13 @@ class SAC(OffPolicyAgent):
         next_policy = state.actor.model(batch.next_inputs, batch.next_legal)
         next_features = state.target.trunk(batch.next_inputs)
         later, _ = soft_value(state.target, next_features, next_policy, keys[0], self.entropy_in_targets)
-        critic, judged = self.descend(
+        critic, outputs = self.descend(
             state.critic, lambda critic: self.critic_loss(critic, state.actor.model, batch, later, keys[2]), clock
         )
 
         def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
             policy = actor(batch.inputs, batch.legal)
-            value, entropies = soft_value(state.critic.model, judged.features, policy, keys[1])
+            value, entropies = soft_value(state.critic.model, outputs.features, policy, keys[1])
             most = jnp.log(jnp.maximum((policy.discrete.logits > ILLEGAL).sum(-1), 1)).sum(-1)
             return -batch.mean(value), (-batch.mean(value), entropies, most)
 
@@ -100,10 +100,10 @@ class SAC(OffPolicyAgent):
             excess = jnp.stack([batch.mean(entropies[..., part] - wanted[part]) for part in (0, 1)])
             log_temperatures, _ = self.descend(log_temperatures, lambda logs: ((logs * excess).sum(), None), clock)
 
-        metrics = {"value_loss": judged.loss, "policy_loss": policy_loss}
+        metrics = {"value_loss": outputs.loss, "policy_loss": policy_loss}
         metrics["entropy"] = batch.mean(entropies.sum(-1))
         for name, part, present in (("choice_temperature", 0, layout.sizes), ("amount_temperature", 1, layout.amounts)):
             if present:
                 metrics[name] = temperatures[part]
         state = State(actor, critic, self.follow(state.target, critic.model, clock), log_temperatures)
-        return state, metrics, judged.errors
+        return state, metrics, outputs.errors

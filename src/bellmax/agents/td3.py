@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax import backend
 from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic
+from bellmax.compute.keys import split
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
-from bellmax.policies.behaviour import Exploration
+from bellmax.policies.function import Exploration
 from bellmax.policies.models import DeterministicModel
-from bellmax.schedules import Clock, Schedule
 from bellmax.settings import Count, NonNegative, Share
-from bellmax.specs import EnvSpec
 
 
 class State(NamedTuple):
@@ -55,7 +55,7 @@ class TD3(OffPolicyAgent):
         return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys, persistence = backend.split(key), 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
+        keys, persistence = split(key), 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
         actor = DeterministicModel(self.network, spec, keys[0], persistence=persistence)
         critic = ActionCritic(self.network, spec, keys[1], count=self.critics)
         return State(self.trainable(actor), self.trainable(critic), actor, critic)
@@ -73,10 +73,10 @@ class TD3(OffPolicyAgent):
         action, limit = state.target_actor(batch.next_inputs), self.target_noise_clip
         action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
         later = state.target_critic(state.target_critic.trunk(batch.next_inputs), state.target_actor.clip(action))
-        critic, judged = self.descend(state.critic, lambda critic: critic.loss(batch, later.min(0)), clock)
+        critic, outputs = self.descend(state.critic, lambda critic: critic.loss(batch, later.min(0)), clock)
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
-            return -batch.mean(state.critic.model(judged.features, actor(batch.inputs))[0]), None
+            return -batch.mean(state.critic.model(outputs.features, actor(batch.inputs))[0]), None
 
         actor = jax.lax.cond(
             (clock.updates + 1) % self.policy_period == 0,
@@ -84,8 +84,8 @@ class TD3(OffPolicyAgent):
             lambda: state.actor,
         )
         targets = self.follow((state.target_actor, state.target_critic), (actor.model, critic.model), clock)
-        metrics = {"value_loss": judged.loss, "value": batch.mean(later.min(0))}
-        return State(actor, critic, *targets), metrics, judged.errors
+        metrics = {"value_loss": outputs.loss, "value": batch.mean(later.min(0))}
+        return State(actor, critic, *targets), metrics, outputs.errors
 
 
 class DDPG(TD3):

@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from bellmax import experience, spaces
+from bellmax.acting.episodes import EpisodeTracker
 from bellmax.agents import catalog
 from bellmax.cli.flags import Parser, value
+from bellmax.data import experience, spaces
+from bellmax.data.experience import TimeStep
 from bellmax.envs.base import Envs
-from bellmax.envs.compiled import CompiledEnvs
+from bellmax.envs.compiled.batch import CompiledEnvs
 from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxWarning, EnvError, with_traceback
-from bellmax.experience import TimeStep
-from bellmax.runtime.episodes import EpisodeTracker
-from bellmax.settings import Count, checked, from_table
+from bellmax.settings import Count, checked
+from bellmax.settings.schema import from_table
 
 SECONDS, BYTES = 5.0, 2**28
 """Random play ends early after this much time or data."""

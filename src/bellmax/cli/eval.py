@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.cli import played, seeds
+from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate
+from bellmax.cli import seeds, stored_env
 from bellmax.cli.flags import Parser, value
-from bellmax.configuration import read_table
 from bellmax.policies.policy import load_policy
-from bellmax.runtime.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate
-from bellmax.runtime.folder import CONFIGURATION
-from bellmax.runtime.metrics import read_rows
+from bellmax.runs.folder import CONFIGURATION
+from bellmax.runs.metrics import read_rows
+from bellmax.storage.configurations import read_table
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, metavar="N", help="cuts longer episodes")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
-    played.add_environment(parser)
+    stored_env.add_environment(parser)
     flags = parser.read(arguments)
     path, as_json, env_flags = flags.pop("run"), flags.pop("json"), flags.pop("env", {})
     summaries = {}
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    policy, env = load_policy(path), played.environment(path, env_flags)
+    policy, env = load_policy(path), stored_env.environment(path, env_flags)
     result = evaluate(policy, env, **options)
     returns, length = result.returns, result.lengths.mean()
     summary = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}

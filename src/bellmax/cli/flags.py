@@ -12,9 +12,9 @@ from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from bellmax import settings
-from bellmax.configuration import merged
 from bellmax.errors import BellmaxError, suggest
+from bellmax.settings import schema
+from bellmax.storage.configurations import merged
 
 ELSEWHERE = {
     "--lr": "--learning-rate",
@@ -67,13 +67,13 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         """A flag for each field. Without a title they are left out of the help; `example` gives its defaults."""
         group, nested = self.add_argument_group(title) if title else self, []
-        for name, hint in settings.hints(cls).items():
-            options = [option for option in settings.alternatives(hint) if not _is_code(option)]
+        for name, hint in schema.hints(cls).items():
+            options = [option for option in schema.alternatives(hint) if not _is_code(option)]
             if prefix + name in skip:
                 continue
-            tables = [option for option in options if settings.is_settings(option)]
+            tables = [option for option in options if schema.is_settings(option)]
             plain = [option for option in options if option not in (*tables, type(None))]
-            default = getattr(example, name, settings.default(cls, name))
+            default = getattr(example, name, schema.default(cls, name))
             nested += [(table, None if plain else title and name, f"{prefix}{name}.", default) for table in tables]
             if plain:
                 flag = "--" + (prefix + name).replace("_", "-")
@@ -89,7 +89,7 @@ def value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except tomllib.TOMLDecodeError:
-        return settings.NONE if text == "None" else text
+        return schema.NONE if text == "None" else text
 
 
 class _Items(argparse.Action):
@@ -132,7 +132,7 @@ def _help(cls: Any, name: str, schedule_flag: str | None, default: Any) -> str:
     words = next((docs[name] for base in cls.__mro__ if name in (docs := _field_docs(base))), "")
     if schedule_flag:
         words += f" For a schedule: {schedule_flag}.start, .end, and .share, .steps or .shape."
-    if settings.is_settings(type(default)):
+    if schema.is_settings(type(default)):
         span = f"{default.steps:,} steps" if default.steps else "the run"
         default = f"from {default.start:g} to {default.end:g} over {span}"
     return (words if default in (dataclasses.MISSING, (), {}) else f"{words} (default: {default})").replace("%", "%%")
@@ -141,7 +141,7 @@ def _help(cls: Any, name: str, schedule_flag: str | None, default: Any) -> str:
 @functools.cache
 def _field_docs(cls: Any) -> dict[str, str]:
     """The string that stands under each field."""
-    if not settings.is_settings(cls):
+    if not schema.is_settings(cls):
         return {}
     body = typing.cast(ast.ClassDef, ast.parse(inspect.getsource(cls)).body[0]).body
     return {

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from bellmax import files
 from bellmax.cli import seeds
 from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, import_extra, suggest
-from bellmax.runtime.folder import METRICS
-from bellmax.runtime.metrics import read_rows
+from bellmax.runs.folder import METRICS
+from bellmax.runs.metrics import read_rows
 from bellmax.settings import Count, checked
+from bellmax.storage import files
 
 POINTS = 100
 EPISODES_A_POINT = 10

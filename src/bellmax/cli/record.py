@@ -12,13 +12,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax import files
-from bellmax.cli import played, seeds
+from bellmax.acting.evaluation import DEFAULT_SEED, evaluate
+from bellmax.cli import seeds, stored_env
 from bellmax.cli.flags import Parser, value
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
 from bellmax.policies.policy import load_policy
-from bellmax.runtime.evaluation import DEFAULT_SEED, evaluate
+from bellmax.storage import files
 
 GIF_RATE = 25
 """Viewers slow down a faster GIF, so frames are left out instead."""
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--episodes", type=value, default=1, metavar="N", help="(default: 1)")
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
-    played.add_environment(parser)
+    stored_env.add_environment(parser)
     flags = parser.read(arguments)
     run, out = seeds.runs_in(flags.pop("run"))[0], flags.pop("out")
     if out.suffix not in (".gif", ".mp4"):
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
-    policy, source = load_policy(run), played.environment(run, flags.pop("env", {}))
+    policy, source = load_policy(run), stored_env.environment(run, flags.pop("env", {}))
     with _rendering(source) as env, files.replacing(out) as partial:
         rate = env.metadata.get("render_fps") or GIF_RATE
         stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1

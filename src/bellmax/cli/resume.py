@@ -7,14 +7,14 @@ from typing import Any
 from bellmax.cli import seeds
 from bellmax.cli.flags import Parser
 from bellmax.cli.train import add_actor_count, run, run_seeds
-from bellmax.configuration import merged, read_table
 from bellmax.distributed.config import Actors
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.experiment import FREE_TO_CHANGE, Experiment
 from bellmax.replay.config import Replay
-from bellmax.runtime.folder import CONFIGURATION, RunFolder
-from bellmax.settings import CODE, hints
+from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment
+from bellmax.runs.folder import CONFIGURATION, RunFolder
+from bellmax.settings.schema import CODE, hints
+from bellmax.storage.configurations import merged, read_table
 
 
 def main(arguments: Sequence[str]) -> None:

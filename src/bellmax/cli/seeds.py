@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bellmax.runtime.folder import CONFIGURATION
+from bellmax.runs.folder import CONFIGURATION
 
 RESAMPLES = 10_000
 

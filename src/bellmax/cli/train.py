@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax import presets
 from bellmax.agents import catalog
 from bellmax.cli import eval as eval_command
 from bellmax.cli import seeds
 from bellmax.cli.flags import Parser, value
-from bellmax.configuration import merged, read_table, spelt_out
 from bellmax.errors import BellmaxError
-from bellmax.experiment import Experiment
-from bellmax.training import train
+from bellmax.runs import presets
+from bellmax.runs.experiment import Experiment
+from bellmax.runs.train import train
+from bellmax.storage.configurations import merged, read_table, spelt_out
 
 DESCRIPTION = """Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy.
 

@@ -5,20 +5,21 @@ import math
 import time
 from typing import Any, Self
 
+from bellmax.data.experience import Rollout
+from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.table import Terms
 from bellmax.distributed.weights import Weights
 from bellmax.errors import BellmaxError, WaitError
-from bellmax.experience import Rollout
+from bellmax.learning.sources import News, ServedReplay
+from bellmax.learning.updates import Learning
 from bellmax.policies.policy import Policy
 from bellmax.replay.buffer import checked_priorities
 from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn
-from bellmax.runtime.apart import News, ServedReplay
-from bellmax.runtime.learning import Learning
-from bellmax.settings import NonNegative, checked, differences
-from bellmax.specs import EnvSpec
+from bellmax.settings import NonNegative, checked
+from bellmax.settings.schema import differences
 
 NAMESPACE = "bellmax"
 RETRY_SECONDS = 0.2

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bellmax.acting.actor import Actor
 from bellmax.agents.base import Collection
+from bellmax.data.experience import Rollout
 from bellmax.distributed.weights import Weights
+from bellmax.drivers.base import arrivals_of
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxWarning
-from bellmax.experience import Rollout
-from bellmax.runtime.actor import Actor
-from bellmax.runtime.drivers import arrivals_of
 
 
 class Delivery(NamedTuple):

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bellmax import experience
 from bellmax.agents.base import Collection, OffPolicyAgent
+from bellmax.data import experience
+from bellmax.data.experience import Rollout, Span
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery
 from bellmax.distributed.config import Actors
 from bellmax.distributed.fleet import Fleet, Post
 from bellmax.distributed.weights import Weights
+from bellmax.drivers.base import Driver, Round
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.experience import Rollout, Span
-from bellmax.runtime.drivers import Driver, Round
-from bellmax.runtime.learner import Learner
+from bellmax.learning.learner import Learner
 
 
 class RemoteDriver(Driver):

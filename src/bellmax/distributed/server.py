@@ -7,15 +7,15 @@ from typing import Any
 
 from bellmax.agents import catalog
 from bellmax.agents.base import OffPolicyAgent
+from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.client import NAMESPACE, ReplayClient
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.table import Table, Terms
 from bellmax.errors import BellmaxError
-from bellmax.files import PathLike
 from bellmax.replay.config import Replay
 from bellmax.settings import checked
-from bellmax.specs import EnvSpec
+from bellmax.storage.files import PathLike
 
 
 class ReplayServer(ReplayClient):

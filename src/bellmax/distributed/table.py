@@ -10,19 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax import backend, experience
 from bellmax.agents.base import OffPolicyAgent
+from bellmax.data import experience
+from bellmax.data.experience import Rollout, Span
+from bellmax.data.specs import EnvSpec
 from bellmax.distributed.weights import Weights
 from bellmax.errors import BellmaxError, WaitError, warn
-from bellmax.experience import Rollout, Span
+from bellmax.learning.sources import News
+from bellmax.learning.updates import Learning
 from bellmax.replay.buffer import ReplayBuffer
 from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn
-from bellmax.runtime import checkpoints
-from bellmax.runtime.apart import News
-from bellmax.runtime.learning import Learning
 from bellmax.settings import Count, Natural, Positive, Settings
-from bellmax.specs import EnvSpec
+from bellmax.storage import checkpoints
+from bellmax.storage.names import fill, named_arrays
 
 
 class Terms(Settings):
@@ -45,7 +46,7 @@ class Table:
     def __init__(self, terms: Terms) -> None:
         self.terms, self.learning = terms, terms.agent and Learning(terms.agent, terms.spec)
         self.buffer: ReplayBuffer | None = None
-        self.intake = self.learning and self.learning.fresh_intake()
+        self.measured = self.learning and self.learning.fresh_statistics()
         if terms.replay and self.learning:
             self.buffer, self.absorb = self.learning.buffer(terms.replay), jax.jit(self.learning.absorb)
         elif terms.replay:
@@ -67,7 +68,7 @@ class Table:
             stored = self.terms.spec.conform(rollout, self.buffer._carry)
             self.buffer._write(stored, Span.of(rollout))
             if self.learning:
-                self.intake = self.absorb(self.intake, stored)
+                self.measured = self.absorb(self.measured, stored)
         else:
             self.terms.spec.conform(rollout)
             self.queue.append(jax.tree.map(np.array, rollout))  # out of the object store
@@ -81,7 +82,7 @@ class Table:
         drawn = jax.device_get(self.buffer.sample(count, correction=correction))
         self.sampled += count
         self._moved_on()
-        return drawn, News(self.inserted, jax.device_get(jax.tree.leaves(self.intake)))
+        return drawn, News(self.inserted, jax.device_get(jax.tree.leaves(self.measured)))
 
     async def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         assert self.buffer
@@ -178,7 +179,7 @@ class Table:
         return {
             "spec": self.terms.spec.to_json(),
             "replay": self.buffer and self.buffer._snapshot(),
-            "intake": backend.named_arrays(self.intake),
+            "intake": named_arrays(self.measured),
             "queue": [experience.to_data(rollout) for rollout in self.queue],
             "counts": [self.inserted, self.sampled],
         }
@@ -189,6 +190,6 @@ class Table:
             raise BellmaxError("One of them is a queue, and the other is not.")
         if self.buffer:
             self.buffer._restore(snapshot["replay"])
-        self.intake = backend.fill(self.intake, snapshot["intake"])
+        self.measured = fill(self.measured, snapshot["intake"])
         self.queue.extend(map(experience.from_data, snapshot["queue"]))
         self.inserted, self.sampled = snapshot["counts"]

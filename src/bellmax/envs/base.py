@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from bellmax.data.experience import TimeStep
+from bellmax.data.specs import EnvSpec
 from bellmax.envs.source import Env
-from bellmax.experience import TimeStep
-from bellmax.specs import EnvSpec
 
 
 class Envs(abc.ABC):

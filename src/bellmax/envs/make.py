@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from bellmax.envs.base import Envs
-from bellmax.envs.protocol import CompiledEnv
-from bellmax.envs.python import PythonEnvs
+from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.python.batch import PythonEnvs
+from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
-from bellmax.envs.vector import VectorEnvs
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, Natural, checked
 
@@ -62,7 +62,7 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
         return PythonEnvs(source, build, 1, 0)
     first = build()
     if isinstance(first, CompiledEnv):
-        from bellmax.envs.compiled import CompiledEnvs  # only these need JAX
+        from bellmax.envs.compiled.batch import CompiledEnvs  # only these need JAX
 
         return CompiledEnvs(source, first, count)
     if isinstance(first, VectorEnv):

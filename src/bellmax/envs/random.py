@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax import spaces
-from bellmax.actions import ActionLayout
+from bellmax.data import spaces
+from bellmax.data.actions import ActionLayout
 
 
 class RandomEnv(gymnasium.Env):

@@ -6,9 +6,10 @@ from typing import Any
 
 import gymnasium
 
-from bellmax.envs import names, suites
-from bellmax.envs.foreign import as_gymnasium
-from bellmax.envs.protocol import CompiledEnv
+from bellmax.envs import names
+from bellmax.envs.adapters import suites
+from bellmax.envs.adapters.interfaces import as_gymnasium
+from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings import Natural, Positive, Settings
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import backend, spaces
+from bellmax.compute.keys import split
+from bellmax.data import spaces
+from bellmax.data.spaces import ArraySpec, Space
 from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Dense, custom, orthogonal, output_shape
-from bellmax.spaces import ArraySpec, Space
 
 MAX_ONE_HOT = 512
 """Labels with more values than this are embedded."""
@@ -100,7 +101,7 @@ class Image(eqx.Module):
     def __init__(self, spec: ArraySpec, size: tuple[int, ...], frames: int, key: PRNGKeyArray) -> None:
         large = min(size) >= 36
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1)]
-        channels, keys = frames * spec.size // math.prod(size), backend.split(key, len(plan) + 1)
+        channels, keys = frames * spec.size // math.prod(size), split(key, len(plan) + 1)
         self.spec, self.strides, self.kernels, self.biases = spec, tuple(step[2] for step in plan), [], []
         for (outputs, side, stride), own in zip(plan, keys, strict=False):
             kernel = orthogonal(own, side * side * channels, outputs, math.sqrt(2))
@@ -154,7 +155,7 @@ class Encoder(eqx.Module):
                     f"Network.encoders names {name!r}, which is no array of the observation. {suggest(name, names)}"
                 )
         self.space, self.parts, size = space, [], 0
-        for name, leaf, own in zip(names, space.leaves, backend.split(key, len(names)), strict=True):
+        for name, leaf, own in zip(names, space.leaves, split(key, len(names)), strict=True):
             received = _stacked(leaf, network.frames)
             if name in network.encoders:
                 self.parts.append(custom(f"The encoder of {leaf.name}", network.encoders[name], received, own))

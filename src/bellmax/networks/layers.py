@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import backend
+from bellmax.compute.keys import split
+from bellmax.data.spaces import ArraySpec
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Factory, Network
-from bellmax.spaces import ArraySpec
 
 
 def orthogonal(key: PRNGKeyArray, inputs: int, outputs: int, gain: float) -> Float[Array, "inputs outputs"]:
@@ -39,7 +39,7 @@ class Torso(eqx.Module):
 
     def __init__(self, network: Network, inputs: int, key: PRNGKeyArray) -> None:
         widths = (inputs, *(network.hidden or ()))
-        keys = backend.split(key, len(widths) - 1)
+        keys = split(key, len(widths) - 1)
         self.layers = tuple(Dense(*pair, own) for pair, own in zip(pairwise(widths), keys, strict=True))
         self.activation, self.layer_norm = network.activation or "relu", network.layer_norm
 
@@ -102,7 +102,7 @@ class Head(eqx.Module):
     output: Dense | Custom
 
     def __init__(self, network: Network, inputs: int, outputs: int, key: PRNGKeyArray, gain: float = 1.0) -> None:
-        keys, spec = backend.split(key), vector_spec(inputs)
+        keys, spec = split(key), vector_spec(inputs)
         self.torso = (
             custom("The torso", network.torso, spec, keys[0]) if network.torso else Torso(network, inputs, keys[0])
         )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax import backend
+from bellmax.compute.keys import split
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Factory, Network
 from bellmax.networks.layers import Custom, Dense, orthogonal, vector_spec
@@ -20,7 +20,7 @@ class LSTM(eqx.Module):
     recurrent: Float[Array, "size gates"]
 
     def __init__(self, inputs: int, size: int, key: PRNGKeyArray) -> None:
-        keys = backend.split(key)
+        keys = split(key)
         self.project, self.recurrent = Dense(inputs, 4 * size, keys[0]), orthogonal(keys[1], size, 4 * size, 1.0)
 
     def initial_carry(self) -> tuple[Array, Array]:
@@ -41,7 +41,7 @@ class GRU(eqx.Module):
     recurrent: Float[Array, "size gates"]
 
     def __init__(self, inputs: int, size: int, key: PRNGKeyArray) -> None:
-        keys = backend.split(key)
+        keys = split(key)
         self.project, self.recurrent = Dense(inputs, 3 * size, keys[0]), orthogonal(keys[1], size, 3 * size, 1.0)
 
     def initial_carry(self) -> Array:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bellmax import backend
+from bellmax.compute import trees
+from bellmax.compute.keys import split
+from bellmax.data.spaces import Space
 from bellmax.networks.config import Network
 from bellmax.networks.encoders import Encoder
 from bellmax.networks.memory import Cell, make_cell, output_size
-from bellmax.spaces import Space
 
 
 class Inputs(eqx.Module):
@@ -35,7 +36,7 @@ class Trunk(eqx.Module):
     cell: Cell | None
 
     def __init__(self, name: str, network: Network, space: Space, key: PRNGKeyArray) -> None:
-        keys = backend.split(key)
+        keys = split(key)
         self.name, self.encoder = name, Encoder(network, space, keys[0])
         self.cell = make_cell(network, self.encoder.size, keys[1])
         self.size = self.encoder.size + (output_size(self.cell, self.encoder.size) if self.cell else 0)
@@ -46,13 +47,13 @@ class Trunk(eqx.Module):
     def __call__(self, inputs: Inputs) -> Float[Array, "L B size"]:
         carry, sequence = inputs.carry[self.name] if self.cell else (), (inputs.observation, inputs.first)
         if inputs.burn_in:
-            _, carry = jax.lax.stop_gradient(self).unroll(*backend.rows(sequence, slice(inputs.burn_in)), carry)
-            sequence = backend.rows(sequence, slice(inputs.burn_in, None))
+            _, carry = jax.lax.stop_gradient(self).unroll(*trees.rows(sequence, slice(inputs.burn_in)), carry)
+            sequence = trees.rows(sequence, slice(inputs.burn_in, None))
         if inputs.wanted is None:
             return self.unroll(*sequence, carry)[0]
         wanted = (inputs.wanted, jnp.arange(inputs.first.shape[1]))
         if self.cell is None:  # Rows are independent, so the others need no encoding.
-            return self.unroll(*backend.rows(sequence, wanted), carry)[0]
+            return self.unroll(*trees.rows(sequence, wanted), carry)[0]
         return self.unroll(*sequence, carry)[0][wanted]
 
     def unroll(self, observation: Any, first: Bool[Array, "T B"], carry: Any) -> tuple[Float[Array, "T B size"], Any]:
@@ -62,9 +63,9 @@ class Trunk(eqx.Module):
             return encoded, carry
 
         def step(carry: Any, row: tuple[Array, Array]) -> tuple[Any, Array]:
-            output, carry = cell(row[0], backend.where(row[1], cell.initial_carry(), carry))
+            output, carry = cell(row[0], trees.where(row[1], cell.initial_carry(), carry))
             return carry, output
 
-        carry, remembered = backend.scan(step, carry, (cell.project(encoded), first))
+        carry, remembered = trees.scan(step, carry, (cell.project(encoded), first))
         # The present bypasses the memory, which then has only the past to learn.
         return jnp.concatenate([encoded, remembered], -1), carry

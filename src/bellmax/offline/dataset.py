@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax import backend, experience, spaces
+from bellmax.compute import trees
+from bellmax.data import experience, spaces
+from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.specs import REWARD, EnvSpec
 from bellmax.errors import BellmaxError, FileError, NewerFileError, import_extra
-from bellmax.experience import Rollout, TimeStep
 from bellmax.offline.writer import VERSION
-from bellmax.specs import REWARD, EnvSpec
 
 PIECE_ROWS, PIECE_BYTES = 2048, 2**25
 
@@ -55,9 +56,9 @@ class Dataset:
             rows += len(part[0].first)
             while rows > self.piece:
                 joined = experience.concatenated(held) if len(held) > 1 else held[0]
-                steps, action = backend.rows(joined, (slice(self.piece + 1), None))
-                yield Rollout(steps, backend.rows(action, slice(1, None)), stream=stream, position=np.array([position]))
-                held = [backend.rows(joined, slice(self.piece, None))]
+                steps, action = trees.rows(joined, (slice(self.piece + 1), None))
+                yield Rollout(steps, trees.rows(action, slice(1, None)), stream=stream, position=np.array([position]))
+                held = [trees.rows(joined, slice(self.piece, None))]
                 rows, position = rows - self.piece, position + self.piece
 
     def _idle(self, rows: int) -> tuple[TimeStep, Any]:
@@ -70,10 +71,10 @@ class Dataset:
         if not length:
             return steps, action
         try:
-            steps.observation = spaces.accept(spec.observation, episode.observations, (length + 1,))
-            given = spaces.accept(spec.action, episode.actions, (length,))
-            action = experience.concatenated([backend.rows(given, slice(1)), given])  # Nothing led to the first row.
-            steps.reward[1:], steps.first[1:] = REWARD.accept(episode.rewards, (length,)), False
+            steps.observation = spaces.to_storage(spec.observation, episode.observations, (length + 1,))
+            given = spaces.to_storage(spec.action, episode.actions, (length,))
+            action = experience.concatenated([trees.rows(given, slice(1)), given])  # Nothing led to the first row.
+            steps.reward[1:], steps.first[1:] = REWARD.to_storage(episode.rewards, (length,)), False
             if not np.shape(episode.terminations) == np.shape(episode.truncations) == (length,):
                 raise BellmaxError(f"It must have {length} terminations and truncations, like its rewards.")
             steps.terminated[1:], steps.truncated[1:] = episode.terminations, episode.truncations

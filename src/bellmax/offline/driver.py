@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import jax
 
 from bellmax.agents.base import Agent, OffPolicyAgent
+from bellmax.data.experience import Rollout, Span, blank_carry
+from bellmax.drivers.base import Driver, Round
 from bellmax.errors import BellmaxError
-from bellmax.experience import Rollout, Span, blank_carry
+from bellmax.learning.learner import Learner
+from bellmax.learning.updates import window_of
 from bellmax.offline.dataset import Dataset
 from bellmax.replay.config import Replay
-from bellmax.runtime.drivers import Driver, Round
-from bellmax.runtime.learner import Learner
-from bellmax.runtime.learning import window_of
 
 ROUND = 50
 
@@ -32,13 +32,13 @@ class OfflineDriver(Driver):
         super().__init__(learner)
         learning, buffer, state = learner._learning, learner._buffer, learner._state
         assert buffer is not None
-        intake, absorb = state.intake, jax.jit(learning.absorb)
+        statistics, absorb = state.statistics, jax.jit(learning.absorb)
         for rollout in dataset.rollouts(buffer._ring.window - 1):
             carry = blank_carry(learning.carry, *rollout.steps.first.shape)
             stored = Rollout(rollout.steps, rollout.action, carry=carry)
             buffer._write(stored, Span.of(rollout))
-            intake = absorb(intake, stored)
-        learner._state = state._replace(intake=intake)
+            statistics = absorb(statistics, stored)
+        learner._state = state._replace(statistics=statistics)
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self
 import gymnasium
 import numpy as np
 
-from bellmax import backend, spaces
+from bellmax.compute import trees
+from bellmax.data import spaces
+from bellmax.data.experience import Rollout, Span, TimeStep, concatenated
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, import_extra
-from bellmax.experience import Rollout, Span, TimeStep, concatenated
-from bellmax.files import PathLike
 from bellmax.settings import checked
-from bellmax.specs import EnvSpec
+from bellmax.storage.files import PathLike
 
 VERSION = 1
 """Of what Bellmax adds to Minari's metadata: the spec, since Minari does not keep the order of keys."""
@@ -67,7 +68,7 @@ class DatasetWriter:
             if self._positions.get(stream) != position:
                 self._end(stream)
             self._positions[stream] = position + span.length
-            self._follow(stream, conformed.steps[:, column], backend.rows(conformed.action, (slice(None), column)))
+            self._follow(stream, conformed.steps[:, column], trees.rows(conformed.action, (slice(None), column)))
         if len(self._ended) >= EPISODES_AT_ONCE or self._bytes >= BYTES_AT_ONCE:
             self._write()
 
@@ -79,7 +80,7 @@ class DatasetWriter:
         for start, end in zip(starts, ends, strict=True):
             episode = self._underway.setdefault(stream, Underway([steps[start : start + 1]], []))
             episode.steps.append(steps[start + 1 : end + 1])
-            episode.actions.append(backend.rows(actions, slice(start, end)))
+            episode.actions.append(trees.rows(actions, slice(start, end)))
             if steps.last[end] or end < len(steps.first) - 1:
                 self._end(stream)
 
@@ -97,7 +98,7 @@ class DatasetWriter:
         self._ended.append(
             self._minari.data_collector.EpisodeBuffer(
                 observations=observations,
-                actions=spec.layout.declare(actions),
+                actions=spec.layout.to_env_dtype(actions),
                 rewards=steps.reward[1:],
                 terminations=steps.terminated[1:],
                 truncations=steps.truncated[1:],

@@ -10,17 +10,18 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 
-from bellmax import files, spaces
+from bellmax.data import spaces
 from bellmax.errors import BellmaxError, import_extra
-from bellmax.policies.behaviour import Behaviour
+from bellmax.policies.function import PolicyFunction
+from bellmax.storage import files
 
 VERSION = 1
 Program = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def export(behaviour: Behaviour, path: files.PathLike) -> None:
+def export(behaviour: PolicyFunction, path: files.PathLike) -> None:
     serialize = serializer(Path(path).suffix)
-    data = serialize(*_program(Behaviour(behaviour.senses, behaviour.model)))
+    data = serialize(*_program(PolicyFunction(behaviour.preprocessor, behaviour.model)))
     with files.replacing(path) as partial:
         partial.write_bytes(data)
 
@@ -33,7 +34,7 @@ def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]
     return _onnx if suffix == ".onnx" else _stablehlo
 
 
-def _program(behaviour: Behaviour) -> tuple[Program, dict[str, np.ndarray]]:
+def _program(behaviour: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
     """The program, and an example of its inputs with a batch of one."""
     spec = behaviour.model.spec
     observed, acted = spaces.paths(spec.observation, "observation"), spaces.paths(spec.action, "action")
@@ -84,7 +85,7 @@ def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def signature(behaviour: Behaviour) -> dict[str, dict[str, Any]]:
+def signature(behaviour: PolicyFunction) -> dict[str, dict[str, Any]]:
     """The shapes and dtypes of an export's inputs and outputs, for a batch of one."""
-    program, example = _program(Behaviour(behaviour.senses, behaviour.model))
+    program, example = _program(PolicyFunction(behaviour.preprocessor, behaviour.model))
     return {"input": example, "output": jax.eval_shape(program, example)}

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bellmax.distributions import masked_scores
-from bellmax.experience import Sample
+from bellmax.data.experience import Sample
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.distributions import masked_scores
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Draw, Features, Legal, Model
-from bellmax.specs import EnvSpec
 
 
 class LinearModel(Model):

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bellmax import backend
-from bellmax.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
-from bellmax.experience import Sample
+from bellmax.compute.keys import split
+from bellmax.data.experience import Sample
+from bellmax.data.specs import EnvSpec
+from bellmax.maths.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.trunk import Inputs, Trunk
-from bellmax.specs import EnvSpec
 
 Features = Float[Array, "... features"]
 Legal = Bool[Array, "... choices"] | None
@@ -61,7 +61,7 @@ class NeuralModel(Model):
     head: Head
 
     def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
-        keys = backend.split(key)
+        keys = split(key)
         self.network, self.spec, self.trunk = network, spec, Trunk("policy", network, spec.observation, keys[0])
         self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
 

@@ -7,17 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax import backend, spaces
+from bellmax.compute import trees
+from bellmax.compute.keys import as_key, seed_key
+from bellmax.compute.packing import Packed
+from bellmax.data import spaces
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.files import PathLike
 from bellmax.networks.config import Network
-from bellmax.packing import Packed
 from bellmax.policies import export, storage
-from bellmax.policies.behaviour import Behaviour, PolicyState
+from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.settings import Natural, checked
-from bellmax.specs import EnvSpec
+from bellmax.storage.files import PathLike
 
-Rebuild = Callable[[Packed], Behaviour]
+Rebuild = Callable[[Packed], PolicyFunction]
 
 
 @functools.lru_cache(maxsize=64)
@@ -35,8 +37,8 @@ def _rebuilder(structure: Any) -> Rebuild:
     return lambda arrays: structure.unflatten(arrays)
 
 
-def _act(behaviour: Behaviour, observation: Any, legal: Any, first: Any, state: PolicyState, key: Any) -> Any:
-    decision, state = behaviour(observation, legal, first, state, None if key is None else backend.as_key(key))
+def _act(behaviour: PolicyFunction, observation: Any, legal: Any, first: Any, state: PolicyState, key: Any) -> Any:
+    decision, state = behaviour(observation, legal, first, state, None if key is None else as_key(key))
     return decision.action, state
 
 
@@ -48,12 +50,12 @@ class Policy:
         self._arrays, self._rebuild = arrays, rebuild
 
     @classmethod
-    def _of(cls, behaviour: Behaviour) -> "Policy":
+    def _of(cls, behaviour: PolicyFunction) -> "Policy":
         leaves, structure = jax.tree.flatten(behaviour)
         return cls(jax.device_put(leaves), _rebuilder(structure))
 
     @functools.cached_property
-    def _behaviour(self) -> Behaviour:
+    def _behaviour(self) -> PolicyFunction:
         return self._rebuild(self._arrays)
 
     @property
@@ -70,7 +72,7 @@ class Policy:
             mask: The action mask, unless the observation holds it.
             seed: Fixes an exploring policy's noise, which is otherwise fresh.
         """
-        observation, legal = backend.rows(self._read(observation, mask, ()), None)
+        observation, legal = trees.rows(self._read(observation, mask, ()), None)
         action, state = self._decide(observation, legal, np.array([state is None]), state, seed)
         space = self.spec.action
         return space.unflatten([leaf.member(value[0, ...]) for leaf, value in spaces.pairs(space, action)]), state
@@ -96,7 +98,7 @@ class Policy:
 
     def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
         spec = self.spec
-        accepted = spaces.accept(spec.observation, observation, batch)
+        accepted = spaces.to_storage(spec.observation, observation, batch)
         if mask is None and spec.mask_key:
             mask = spec.mask_in(observation)
         if mask is None and spec.masked:
@@ -109,9 +111,9 @@ class Policy:
         elif not isinstance(state, PolicyState) or any(len(leaf) != len(first) for leaf in jax.tree.leaves(state)):
             raise BellmaxError(f"state must be None, or what the last call returned for {len(first)} observations.")
         exploring = self._behaviour.exploration is not None
-        key = backend.seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
+        key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
         action, state = self._program(_act)(self._arrays, observation, legal, first, state, key)
-        return self.spec.layout.declare(jax.tree.map(np.array, action)), state
+        return self.spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
 
     def _program(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         """`function(behaviour, *static, ...)` as a call on `(arrays, ...)`, for all policies of this structure."""

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax import backend
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError
-from bellmax.files import Format, PathLike
 from bellmax.networks.config import Network
-from bellmax.networks.senses import Senses
-from bellmax.policies.behaviour import Behaviour, Exploration
+from bellmax.networks.preprocessor import Preprocessor
+from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import DeterministicModel, StochasticModel
 from bellmax.policies.values import QModel
-from bellmax.settings import CODE, from_table
-from bellmax.specs import EnvSpec
+from bellmax.settings.schema import CODE, from_table
+from bellmax.storage.files import Format, PathLike
+from bellmax.storage.names import fill, named_arrays
 
 POLICY = Format("policy", version=1, max_bytes=2**32)
 LAST_POLICY = "last.policy"
@@ -25,7 +25,7 @@ MAX_OBSERVATION_ARRAYS = 1024
 MODELS: dict[str, Any] = {model.kind: model for model in (StochasticModel, DeterministicModel, QModel, LinearModel)}
 
 
-def save(behaviour: Behaviour, path: PathLike, score: float | None = None) -> None:
+def save(behaviour: PolicyFunction, path: PathLike, score: float | None = None) -> None:
     model, exploration = behaviour.model, behaviour.exploration
     if type(model) not in MODELS.values():
         raise BellmaxError(f"A policy file cannot describe a {type(model).__name__}. Export the policy instead.")
@@ -34,12 +34,12 @@ def save(behaviour: Behaviour, path: PathLike, score: float | None = None) -> No
         **behaviour.description(),
         "exploration": exploration and jax.tree.map(float, exploration._asdict()),
         "score": score,
-        "weights": backend.named_arrays(Behaviour(behaviour.senses, model)),
+        "weights": named_arrays(PolicyFunction(behaviour.preprocessor, model)),
     }
     POLICY.write(path, content)
 
 
-def load(path: PathLike, network: Network | None) -> Behaviour:
+def load(path: PathLike, network: Network | None) -> PolicyFunction:
     path = Path(path).expanduser()
     if not (path / LAST_POLICY).exists() and (inner := sorted(path.glob(f"*/{LAST_POLICY}"))):
         raise FileError(f"{path} holds several runs. Name one, such as {inner[0].parent}.")
@@ -51,18 +51,18 @@ def load(path: PathLike, network: Network | None) -> Behaviour:
             raise BellmaxError(f"Its observation has more than {MAX_OBSERVATION_ARRAYS:,} arrays.")
         described, model = _with_code(content["network"], network), MODELS[options.pop("kind")]
 
-        def build() -> Behaviour:
-            senses = Senses.fresh(spec.observation, described.frames, content["normalized"])
-            return Behaviour(senses, model(described, spec, jax.random.key(0), **options))
+        def build() -> PolicyFunction:
+            preprocessor = Preprocessor.fresh(spec.observation, described.frames, content["normalized"])
+            return PolicyFunction(preprocessor, model(described, spec, jax.random.key(0), **options))
 
         # Only shapes are made, so a description far larger than the file's weights allocates nothing.
-        greedy = backend.fill(jax.eval_shape(build), content["weights"])
+        greedy = fill(jax.eval_shape(build), content["weights"])
         exploration = content["exploration"] and Exploration(**jax.tree.map(np.float32, content["exploration"]))
     except BellmaxError as error:
         raise FileError(f"Cannot load {path}. {error}") from error.__cause__
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, IndexError, RecursionError) as error:
         raise FileError(f"{path} does not describe a policy ({error!r:.200}).") from None
-    return Behaviour(greedy.senses, greedy.model, exploration)
+    return PolicyFunction(greedy.preprocessor, greedy.model, exploration)
 
 
 def _with_code(table: dict[str, Any], given: Network | None) -> Network:

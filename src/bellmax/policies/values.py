@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bellmax.distributions import ILLEGAL, by_choice, pick
+from bellmax.data.experience import Sample
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.experience import Sample
+from bellmax.maths.distributions import ILLEGAL, by_choice, pick
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.models import Draw, Features, Legal, NeuralModel
-from bellmax.specs import EnvSpec
 
 MAX_JOINT_ACTIONS = 4096
 

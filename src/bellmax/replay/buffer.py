@@ -10,14 +10,16 @@ import jax
 import numpy as np
 import psutil
 
-from bellmax import backend
+from bellmax.compute.keys import next_key, seed_key
+from bellmax.data.experience import Rollout, Span
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.experience import Rollout, Span
+from bellmax.maths.schedules import Schedule
 from bellmax.replay.config import DEFAULT_BYTES, DEFAULT_CAPACITY, Replay
 from bellmax.replay.ring import Drawn, Ring, RingState, Rows
-from bellmax.schedules import Schedule
-from bellmax.settings import Count, Natural, Share, checked, differences, to_table
-from bellmax.specs import EnvSpec
+from bellmax.settings import Count, Natural, Share, checked
+from bellmax.settings.schema import differences, to_table
+from bellmax.storage.names import fill, named_arrays
 
 MAX_WRITERS = 4096
 """Beyond this many actors, the one silent for longest is forgotten; its next rollout counts as after a gap."""
@@ -52,7 +54,7 @@ class ReplayBuffer:
         self._device = device
         self._state: RingState = jax.jit(self._ring.empty, keep_unused=True)(jax.device_put(example, device))
         self._tails: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}
-        self._key = backend.seed_key(checked(seed, Natural, "seed"), "replay")
+        self._key = seed_key(checked(seed, Natural, "seed"), "replay")
         self._add = jax.jit(self._ring.add, donate_argnums=0)
         self._reprioritize = jax.jit(self._ring.reprioritize, donate_argnums=0)
         self._draw = jax.jit(self._draw_and_split, static_argnums=1)
@@ -93,7 +95,7 @@ class ReplayBuffer:
         return int(np.count_nonzero(self._state.weights[0]))
 
     def _draw_and_split(self, state: RingState, count: int, correction: Any, key: Any) -> tuple[Drawn, Any, Any]:
-        kept, used = backend.next_key(key)
+        kept, used = next_key(key)
         return self._ring.draw(state, count, correction, used), self._ring.can_draw(state), kept
 
     def _require_room_for(self, streams: int) -> None:
@@ -132,7 +134,7 @@ class ReplayBuffer:
         return {
             "description": self._description(),
             "spec": self._spec.to_json(),
-            "ring": backend.named_arrays(self._state._replace(rows=rows)),
+            "ring": named_arrays(self._state._replace(rows=rows)),
             "tails": [[writer, position, np.asarray(tail)] for writer, (position, tail) in self._tails.items()],
             "key": np.asarray(self._key),
         }
@@ -143,7 +145,7 @@ class ReplayBuffer:
             raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
         saved = snapshot["ring"]
         rows = {name: _padded(array, self.capacity) for name, array in saved.items() if name.startswith("rows.")}
-        self._state = backend.fill(self._state, saved | rows)  # Frees the old ring before the copy below.
+        self._state = fill(self._state, saved | rows)  # Frees the old ring before the copy below.
         self._state = jax.device_put(self._state, self._device)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
         self._key = snapshot["key"]

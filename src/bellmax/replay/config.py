@@ -5,7 +5,7 @@ from typing import Annotated
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from bellmax.schedules import Schedule
+from bellmax.maths.schedules import Schedule
 from bellmax.settings import NonNegative, Range, Settings, Share
 
 MAX_CAPACITY = 2**29

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from bellmax.experience import Rollout, TimeStep
+from bellmax.data.experience import Rollout, TimeStep
 from bellmax.replay import tree
 from bellmax.replay.config import Replay
 

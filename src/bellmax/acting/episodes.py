@@ -1,0 +1,32 @@
+"""Returns and lengths of episodes, followed across rollouts."""
+
+from typing import Any
+
+import numpy as np
+
+from bellmax.data.experience import TimeStep
+
+BEST_REWARD = "best_reward"
+"""The key in info of what the best action would have paid."""
+
+
+class EpisodeTracker:
+    def __init__(self, num_envs: int) -> None:
+        self.totals = np.zeros((num_envs, 2))
+        """The return and length of each episode under way."""
+
+    def add(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
+        """Takes the next `[T, B]` time steps, and returns the episodes that ended in them, and each step's regret.
+
+        An episode that was broken off never ends, and so is never counted.
+        """
+        first, columns = arrivals.first, np.arange(len(self.totals))
+        gains = np.stack([np.where(first, 0, arrivals.reward), ~first], -1, dtype=np.float64)
+        sums = np.concatenate([np.zeros_like(gains[:1]), self.totals + gains.cumsum(0)])
+        starts = np.maximum.accumulate(first * np.arange(1, len(sums))[:, None])
+        running = sums[1:] - sums[starts, columns]
+        self.totals, ended = running[-1], arrivals.last & ~first
+        info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
+        if BEST_REWARD in (arrivals.info or {}):
+            info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]
+        return {"return": running[ended, 0], "length": running[ended, 1], **info}

@@ -1,0 +1,56 @@
+"""Scoring a policy without favouring short episodes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from bellmax.acting.actor import MAX_EPISODE_STEPS, Actor
+from bellmax.acting.episodes import EpisodeTracker
+from bellmax.envs.make import opened
+from bellmax.errors import warn
+from bellmax.policies.policy import Policy
+from bellmax.settings import Count, checked
+
+DEFAULT_EPISODES, DEFAULT_NUM_ENVS = 10, 4
+DEFAULT_SEED = 1_000_000
+"""Far from the seeds that people train with, whose first episodes it would repeat."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: np.ndarray
+    """The undiscounted return of each episode."""
+    lengths: np.ndarray
+
+
+def evaluate(
+    policy: Policy,
+    env: Any,
+    *,
+    episodes: int = DEFAULT_EPISODES,
+    num_envs: int | None = None,
+    workers: int | Literal["auto"] = 0,
+    seed: int = DEFAULT_SEED,
+    max_episode_steps: int | None = None,
+) -> Evaluation:
+    """Plays exactly `episodes` whole episodes. Every one that starts counts, however long it takes.
+
+    Args:
+        policy: It is not changed.
+        env: Anything that `make_envs` takes, or its result.
+        episodes: How many.
+        num_envs: How many are played at once; by default up to four.
+        workers: As for `make_envs`.
+        seed: Fixes the environments, and an exploring policy's noise.
+        max_episode_steps: Cuts longer episodes. Without it they are cut at 100,000 steps, with a warning.
+    """
+    episodes = checked(episodes, Count, "episodes")
+    limit = checked(max_episode_steps, Count | None, "max_episode_steps") or MAX_EPISODE_STEPS
+    with opened(env, num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
+        tracker = EpisodeTracker(envs.num_envs)
+        ended = [tracker.add(piece.steps[1:]) for piece in Actor(envs, seed=seed)._play(policy, episodes, limit)]
+    returns, lengths = (np.concatenate([part[name] for part in ended]) for name in ("return", "length"))
+    if max_episode_steps is None and (lengths == limit).any():
+        warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")
+    return Evaluation(returns, lengths.astype(np.int64))

@@ -1,0 +1,30 @@
+"""Which environment a stored policy plays in."""
+
+from pathlib import Path
+from typing import Any
+
+from bellmax.cli.flags import Parser
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError
+from bellmax.runs.folder import CONFIGURATION
+from bellmax.settings.schema import CODE, from_table
+from bellmax.storage.configurations import merged, read_table, spelt_out
+
+
+def add_environment(parser: Parser) -> None:
+    words = "a Gymnasium id or module:name (default: the run's)"
+    parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
+    parser.add_settings(Env, "env", skip=("env.make",), prefix="env.")
+
+
+def environment(path: Path, flags: dict[str, Any]) -> Env:
+    """The run's own environment, changed by the flags. Another one takes none of its options."""
+    folder = path if path.is_dir() else path.parent.parent if path.parent.name == "exports" else path.parent
+    stored = spelt_out(read_table(folder / CONFIGURATION)).get("env") if (folder / CONFIGURATION).exists() else None
+    stored = stored if isinstance(stored, dict) else {}
+    keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
+    table = merged(stored if keeps_options else {}, flags)
+    if table.get("make", CODE) == CODE:
+        raise BellmaxError(f"{path} does not name its environment. Give it with --env ID or --env module:name.")
+    env: Env = from_table(Env, table)
+    return env

@@ -1,0 +1,46 @@
+"""Random keys."""
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, UInt32
+
+KeyData = UInt32[Array | np.ndarray, "2"]
+"""A random key as plain numbers, which files can hold."""
+
+
+def seed_key(seed: int | None, purpose: str) -> KeyData:
+    """A key from a seed of any size, independent for each purpose. None gives a fresh one."""
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()),)).generate_state(2)
+
+
+def as_key(data: KeyData) -> PRNGKeyArray:
+    # JAX's default generator is a loop on the CPU, which costs as much as a small forward pass.
+    return jax.random.wrap_key_data(jnp.asarray(data), impl="philox4x32")
+
+
+def next_key(data: KeyData) -> tuple[KeyData, PRNGKeyArray]:
+    """The data to keep, and a key to use. Call it inside compiled code only."""
+    return jnp.add(data, jnp.stack([data[1] == np.uint32(2**32 - 1), True])), as_key(data)
+
+
+def branch(key: PRNGKeyArray, index: Any) -> PRNGKeyArray:
+    """A key of its own for each index.
+
+    A counter-based generator gives unrelated numbers for any two different keys (Salmon et al. 2011), so
+    a new key needs only to differ. `jax.random.split` runs the whole generator, which is dozens of kernels.
+    """
+    data, index = jax.random.key_data(key), jnp.asarray(index, jnp.uint32)[..., None]
+    mixed = (data ^ (data >> 15)) * np.uint32(0x2C1B3C6D) + (index + 1) * np.uint32(0x9E3779B9)
+    return jax.random.wrap_key_data(jnp.where(np.array([True, False]), mixed, data), impl=jax.random.key_impl(key))
+
+
+def split(key: PRNGKeyArray, count: int = 2) -> list[PRNGKeyArray]:
+    return [branch(key, index) for index in range(count)]
+
+
+def is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,1 @@
+"""Spaces, specs and experience, and the rules for each. No JAX, so that workers start quickly."""

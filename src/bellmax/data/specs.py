@@ -1,0 +1,142 @@
+"""The one declaration of shapes. Everything else derives its own from an `EnvSpec`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from bellmax.data import spaces
+from bellmax.data.actions import ActionLayout
+from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
+from bellmax.data.spaces import ArraySpec, Space
+from bellmax.errors import BellmaxError
+from bellmax.settings.schema import differences
+
+REWARD = ArraySpec("the reward", (), np.dtype(np.float32), (-np.inf,), (np.inf,))
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """What one environment shows and takes."""
+
+    observation: Space
+    """Without the mask, so that no encoder or normalizer can touch it."""
+    action: Space
+    masked: bool = False
+    mask_key: str | None = None
+    """The key of the mask in raw observations, if they hold it."""
+    info: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.layout.sizes and self.masked:
+            raise BellmaxError("The environment gives an action mask, but no part of its action is discrete.")
+
+    @classmethod
+    def of(cls, observation: Any, action: Any, mask_key: str, masked: bool, info: tuple[str, ...]) -> "EnvSpec":
+        """The spec of two Gymnasium spaces. `masked` tells of a mask outside the observation."""
+        inside = isinstance(observation, gymnasium.spaces.Dict) and mask_key in observation.spaces
+        if inside:
+            observation = gymnasium.spaces.Dict([(key, part) for key, part in observation.items() if key != mask_key])
+        elif not masked and mask_key != "action_mask":
+            raise BellmaxError(f"mask_key is {mask_key!r}, but neither the observation nor info has that key.")
+        converted = spaces.from_gymnasium(observation, "observation"), spaces.from_gymnasium(action, "action")
+        return cls(*converted, masked or inside, mask_key if inside else None, info)
+
+    @cached_property
+    def layout(self) -> ActionLayout:
+        return ActionLayout(self.action)
+
+    def mask_in(self, observation: Any) -> Any:
+        """The mask inside a raw observation."""
+        if self.mask_key not in observation:
+            raise BellmaxError(
+                f'observation["{self.mask_key}"] is missing; the keys that came are {list(observation)}.'
+            )
+        return observation[self.mask_key]
+
+    def legal(self, mask: Any, last: Any = False, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """A raw mask as `bool[*batch, choices]`. A final observation may allow nothing; it then allows all."""
+        legal = self.layout.read_mask(mask, batch)
+        stuck = self.layout.stuck(legal)
+        if not stuck.any():
+            return legal
+        if (stuck & np.logical_not(last)).any():
+            raise BellmaxError("The action mask allows nothing, yet the episode goes on. Allow an action, or end it.")
+        return legal | stuck[..., None]
+
+    def unpack(self, mask: Any, xp: Any = np) -> Any:
+        """`TimeStep.mask` as `bool[..., choices]`."""
+        return None if mask is None else xp.unpackbits(mask, axis=-1, count=self.layout.choices).astype(bool)
+
+    def blank_step(self, batch: tuple[int, ...]) -> TimeStep:
+        return TimeStep(
+            spaces.zeros(self.observation, batch),
+            np.zeros(batch, np.float32),
+            np.ones(batch, bool),
+            np.zeros(batch, bool),
+            np.zeros(batch, bool),
+            np.full((*batch, -(-self.layout.choices // 8)), 255, np.uint8) if self.masked else None,
+            {key: np.zeros(batch, np.float32) for key in self.info} or None,
+        )
+
+    def blank_rollout(self, length: int, columns: int, carry: Any = None) -> Rollout:
+        carry = blank_carry(carry, length + 1, columns)
+        return Rollout(
+            self.blank_step((length + 1, columns)), spaces.zeros(self.action, (length, columns)), carry=carry
+        )
+
+    def conform(self, rollout: Rollout, carry: Any = None) -> Rollout:
+        """A rollout from anywhere, checked field by field and in storage dtypes.
+
+        `carry` is one row of the carry to keep. A memory that the rollout lacks gets zeros.
+        """
+        if not isinstance(rollout, Rollout) or np.ndim(rollout.steps.first) != 2 or len(rollout.steps.first) < 2:
+            raise BellmaxError(f"Expected a Rollout of [T+1, B] time steps with T of 1 or more, not {rollout!r:.80}.")
+        steps, (rows, columns) = rollout.steps, rollout.steps.first.shape
+        given = {} if rollout.carry is None else rollout.carry
+        carry = blank_carry(carry, rows, columns)
+
+        def like(name: str, value: Any, blank: Any) -> Any:
+            shapes = [map_arrays(np.shape, tree) for tree in (value, blank)]
+            if shapes[0] != shapes[1]:
+                raise BellmaxError(f"The rollout's {name} must have shape {shapes[1]}, but has {shapes[0]}.")
+            return map_arrays(lambda array, model: np.asarray(array, model.dtype), value, blank)
+
+        try:
+            observation = spaces.to_storage(self.observation, steps.observation, (rows, columns))
+            action = spaces.to_storage(self.action, rollout.action, (rows - 1, columns))
+            reward = REWARD.to_storage(steps.reward, (rows, columns))
+        except BellmaxError as error:
+            raise BellmaxError(f"The rollout does not fit the spec: {error}") from None
+        blank = map_arrays(lambda leaf: np.broadcast_to(leaf, (rows, columns, *leaf.shape)), self.blank_step(()))
+        rest = (like(name, getattr(steps, name), getattr(blank, name)) for name in TimeStep.__slots__[2:])
+        for name, zeros in (carry or {}).items():
+            if _is_memory(zeros) and _is_memory(given.get(name, ())):
+                carry[name] = like("carry", given[name], zeros)
+        return Rollout(TimeStep(observation, reward, *rest), action, carry=carry)
+
+    def require_same(self, other: "EnvSpec", mine: str, theirs: str) -> None:
+        """Refuses a spec on which the same policy could not act, naming what differs."""
+        if found := differences(self._summary(), other._summary()):
+            raise BellmaxError(f"{theirs} does not fit {mine}: {'; '.join(found):.600}.")
+
+    def _summary(self) -> dict[str, Any]:
+        leaves = (*self.observation.leaves, *self.action.leaves)
+        summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
+        return summary | {"the order of keys": [leaf.name for leaf in leaves], "masked": self.masked}
+
+    def to_json(self) -> dict[str, Any]:
+        nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
+        return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
+        observation, action = (spaces.from_json(data[name], name) for name in ("observation", "action"))
+        return cls(observation, action, data["masked"], data["mask_key"], tuple(data["info"]))
+
+
+def _is_memory(carry: Any) -> bool:
+    return not isinstance(carry, tuple) or len(carry) > 0

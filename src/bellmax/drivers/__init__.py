@@ -1,0 +1,1 @@
+"""Drivers decide when to collect and learn, and how much of both goes into one compiled call."""

@@ -1,0 +1,1 @@
+"""Other libraries' environments and ids, as Gymnasium or compiled ones."""

@@ -1,0 +1,37 @@
+"""A gymnax environment as a compiled one."""
+
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+
+from bellmax.envs.adapters.interfaces import gymnasium_space
+from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.errors import BellmaxError, suggest
+
+
+class Gymnax(CompiledEnv):
+    """Its own `step` drops the final observation and takes a time limit for a termination, so this goes beneath."""
+
+    def __init__(self, name: str, **args: Any) -> None:
+        if name not in gymnax.registered_envs:
+            raise BellmaxError(f"gymnax has no environment {name!r}. {suggest(name, gymnax.registered_envs)}")
+        settings = {key: args.pop(key) for key in list(args) if hasattr(gymnax.make(name)[1], key)}
+        self.env, params = gymnax.make(name, **args)
+        self.params = params.replace(**settings)
+        self.observation_space = gymnasium_space(self.env.observation_space(self.params))
+        self.action_space = gymnasium_space(self.env.action_space(self.params))
+
+    def reset(self, key: Any) -> tuple[Any, Any]:
+        observation, state = self.env.reset_env(key, self.params)
+        return state, observation
+
+    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any, Any, Any]:
+        observation, after, reward, done, _ = self.env.step_env(key, state, action, self.params)
+        endless = self.params.replace(max_steps_in_episode=2**31 - 1)
+        terminated = done & self.env.step_env(key, state, action, endless)[3]  # XLA shares the common work.
+        after = jax.tree.map(
+            lambda old, new: jnp.asarray(new, jnp.result_type(old)).reshape(jnp.shape(old)), state, after
+        )
+        return after, observation, jnp.squeeze(reward), jnp.squeeze(terminated), jnp.squeeze(done & ~terminated)

@@ -1,0 +1,83 @@
+"""Ids of well-known suites, which need an import or a standard preparation before Gymnasium can serve them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+
+from bellmax.errors import BellmaxError, import_extra
+
+
+def registered(name: str) -> Callable[..., gymnasium.Env]:
+    """Makes what Gymnasium knows by this id, also in a process where it is not registered."""
+    try:
+        spec = gymnasium.spec(name)
+    except gymnasium.error.Error as error:
+        raise BellmaxError(f"There is no environment {name!r}. {error}") from None
+    return lambda **args: gymnasium.make(spec, **{"disable_env_checker": True, **args})  # Bellmax checks every step.
+
+
+def atari(name: str, **args: Any) -> gymnasium.Env:
+    """Single grey 84 x 84 frames of whole games, with the game's own rewards (Machado et al. 2018)."""
+    ale = import_extra("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    import_extra("cv2", "atari")
+    return wrappers.AtariPreprocessing(registered(name)(**{"frameskip": 1, **args}), noop_max=30, frame_skip=4)
+
+
+def dm_control(name: str, **args: Any) -> gymnasium.Env:
+    import_extra("dm_control", "dm-control")
+    import_extra("shimmy", "dm-control")
+    return registered(name)(**args)
+
+
+def minatar(name: str, **args: Any) -> gymnasium.Env:
+    module = import_extra("minatar.gym", "minatar")
+    if "MinAtar/Breakout-v1" not in gymnasium.registry:
+        module.register_envs()
+    return registered(name)(**args)
+
+
+def popgym(name: str, **args: Any) -> gymnasium.Env:
+    import_extra("popgym", "popgym")
+    return registered(name)(**args)
+
+
+def minigrid(name: str, **args: Any) -> gymnasium.Env:
+    """Without the text of the mission. The view holds codes up to 10, yet declares pixels up to 255."""
+    import_extra("minigrid", "minigrid")
+    env = wrappers.FilterObservation(registered(name)(**args), ["image", "direction"])
+    parts: Any = env.observation_space
+    parts["image"] = gymnasium.spaces.Box(0, 10, parts["image"].shape, np.uint8)
+    return env
+
+
+def gymnax(name: str, **args: Any) -> Any:
+    import_extra("gymnax", "gymnax")
+    from bellmax.envs.adapters.gymnax import Gymnax  # only this one needs JAX
+
+    return Gymnax(name.removeprefix("gymnax/"), **args)
+
+
+def pybullet(name: str, **args: Any) -> Any:
+    import_extra("pybullet_envs", "pybullet")
+    return import_extra("gym", "pybullet").make(name, **args)
+
+
+SUITES = {
+    "ALE/": atari,
+    "dm_control/": dm_control,
+    "MinAtar/": minatar,
+    "popgym-": popgym,
+    "MiniGrid-": minigrid,
+    "gymnax/": gymnax,
+}
+
+
+def factory_for(name: str) -> Callable[..., Any] | None:
+    suite = next((suite for prefix, suite in SUITES.items() if name.startswith(prefix)), None)
+    suite = pybullet if "BulletEnv-v" in name and name not in gymnasium.registry else suite
+    return suite and functools.partial(suite, name)

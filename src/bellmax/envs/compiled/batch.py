@@ -1,0 +1,132 @@
+"""A batch of environments written in JAX. `transition` is pure, so it can sit inside a compiled loop."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from bellmax.compute import trees
+from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
+from bellmax.data import spaces
+from bellmax.data.experience import TimeStep
+from bellmax.data.specs import EnvSpec
+from bellmax.envs.base import Envs
+from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, EnvError
+from bellmax.maths.distributions import by_choice
+from bellmax.storage.names import fill, named_arrays
+
+
+class BatchState(NamedTuple):
+    members: Any
+    needs_reset: Bool[Array | np.ndarray, " B"]
+    episodes_left: Int[Array | np.ndarray, " B"]
+    """Negative when there is no limit."""
+    key: KeyData
+
+
+class CompiledEnvs(Envs):
+    def __init__(self, source: Env, env: CompiledEnv, num_envs: int) -> None:
+        if source.info:
+            raise BellmaxError(f"A compiled environment has no info, so {list(source.info)} cannot be kept.")
+        self.source, self.env, self.num_envs = source, env, num_envs
+        self.spec = EnvSpec.of(env.observation_space, env.action_space, source.mask_key, False, ())
+        self.steps = 0
+        key = seed_key(0, "environments")
+        try:
+            keys = jax.eval_shape(lambda: branch(as_key(key), np.arange(num_envs)))
+            members, _ = jax.eval_shape(jax.vmap(self._reset), keys)
+            self.state = BatchState(trees.zeros_like(members), np.ones(num_envs, bool), self._limits(None), key)
+            jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (num_envs,)))
+        except BellmaxError:
+            raise
+        except Exception as error:
+            raise EnvError(f"Tracing the compiled environment raised {error!r:.300}.") from error
+        self._transition = jax.jit(self.transition)
+        self._find_fault = jax.jit(self.find_fault)
+
+    def _limits(self, players: int | None) -> np.ndarray:
+        limits = np.full(self.num_envs, -1) if players is None else np.arange(self.num_envs) < players
+        return limits.astype(np.int32)
+
+    def _reset(self, key: Array) -> tuple[Any, TimeStep]:
+        state, observation = self.env.reset(key)
+        return state, self._time_step(observation, 0.0, True, False, False)
+
+    def _step(self, state: Any, action: Any, key: Array) -> tuple[Any, TimeStep]:
+        after, observation, reward, terminated, truncated = self.env.step(state, action, key)
+        before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
+        if before != now:
+            raise EnvError(f"In the compiled environment, reset gives the state {before}, but step gives {now}.")
+        return after, self._time_step(observation, reward, False, terminated, truncated)
+
+    def _time_step(self, observation: Any, *scalars: Any) -> TimeStep:
+        spec = self.spec
+        values = [jnp.asarray(value, leaf.storage) for leaf, value in spaces.pairs(spec.observation, observation)]
+        reward, first, terminated, truncated = jnp.asarray(scalars[0], jnp.float32), *map(jnp.bool, scalars[1:])
+        shapes = [(leaf.name, leaf.shape, value) for leaf, value in zip(spec.observation.leaves, values, strict=True)]
+        shapes += [("the reward", (), reward), ("terminated", (), terminated), ("truncated", (), truncated)]
+        for name, shape, value in shapes:
+            if value.shape != shape:
+                raise EnvError(f"In the compiled environment, {name} must have shape {shape}, but has {value.shape}.")
+        step = TimeStep(spec.observation.unflatten(values), reward, first, terminated, truncated)
+        if spec.masked:
+            legal = spec.layout.read_mask(spec.mask_in(observation), xp=jnp)
+            step.mask = jnp.packbits(legal | (step.last & self._stuck(legal)))
+        return step
+
+    def _stuck(self, legal: Array) -> Array:
+        return ~by_choice(legal, self.spec.layout.sizes).any(-1).all(-1)
+
+    def transition(self, state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:
+        kept, key = next_key(state.key)
+        reset_keys, step_keys = branch(key, np.arange(2 * self.num_envs).reshape(2, -1))
+        stepped = jax.vmap(self._step)(state.members, action, step_keys)
+        members, step = trees.where(jnp.asarray(state.needs_reset), jax.vmap(self._reset)(reset_keys), stepped)
+        idle = state.needs_reset & (state.episodes_left == 0)
+        left = state.episodes_left - (state.needs_reset & (state.episodes_left > 0))
+        return BatchState(members, step.last | idle, left, kept), step
+
+    def find_fault(self, steps: TimeStep) -> Int[Array, "3"]:
+        """The first fault in `[T, B]` steps as (row, environment, kind), or all -1."""
+
+        def unfit(leaf: spaces.ArraySpec, values: Array) -> Array:
+            low, high = (bound.astype(leaf.storage) for bound in leaf.bounds) if leaf.categorical else (0, 0)
+            wrong = (values < low) | (values > high) if leaf.categorical else ~jnp.isfinite(values)
+            return wrong.reshape(*steps.first.shape, -1).any(-1)
+
+        kinds = [unfit(*pair) for pair in spaces.pairs(self.spec.observation, steps.observation)]
+        kinds.append(~jnp.isfinite(steps.reward))
+        if self.spec.masked:
+            kinds.append(self._stuck(self.spec.unpack(steps.mask, jnp)))
+        faults = jnp.stack(kinds, -1)
+        return jnp.where(faults.any(), jnp.stack(jnp.unravel_index(faults.argmax(), faults.shape)), -1)
+
+    def account(self, fault: Any, steps: int) -> None:
+        """Raises the fault that `find_fault` found in the next `steps` steps, or else counts them."""
+        row, index, kind = np.asarray(fault).tolist()
+        if row >= 0:
+            leaves = self.spec.observation.leaves
+            problems = [f"{leaf.name} must be {leaf if leaf.categorical else 'finite'}" for leaf in leaves]
+            problems += ["the reward must be finite", "the action mask allows nothing, yet the episode goes on"]
+            raise EnvError(f"Environment {index}, step {self.steps + row}: {problems[kind]}.")
+        self.steps += steps
+
+    def step(self, action: Any) -> TimeStep:
+        self.state, step = self._transition(self.state, spaces.to_storage(self.spec.action, action, (self.num_envs,)))
+        step = jax.tree.map(np.array, step)
+        self.account(self._find_fault(step[None]), 1)
+        return step
+
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        key = self.state.key if seed is None else seed_key(seed, "environments")
+        self.state = BatchState(self.state.members, np.ones(self.num_envs, bool), self._limits(players), key)
+
+    def snapshot(self) -> Any:
+        return {"state": named_arrays(self.state), "steps": self.steps}
+
+    def restore(self, snapshot: Any) -> None:
+        self.state, self.steps = fill(self.state, snapshot["state"]), snapshot["steps"]

@@ -1,0 +1,1 @@
+"""Environments that Python steps: in this process, in workers, or as a ready vector."""

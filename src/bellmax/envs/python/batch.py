@@ -1,0 +1,75 @@
+"""Gymnasium environments, in this process or in workers. Where they run never changes the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bellmax.data.experience import TimeStep
+from bellmax.envs.base import Envs
+from bellmax.envs.python.group import Group
+from bellmax.envs.python.pool import Pool
+from bellmax.envs.python.step_buffer import StepBuffer
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, EnvError, warn
+
+
+class PythonEnvs(Envs):
+    def __init__(
+        self, source: Env, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
+    ) -> None:
+        self.source, self.num_envs, self.workers = source, num_envs, workers
+        self.group: Pool | Group
+        if workers:
+            self.group = Pool(source, num_envs, workers, helping)
+        else:
+            self.group = Group(build, range(num_envs), source.mask_key, source.info)
+        try:
+            self.spec, *others = self.group.specs()
+            for index, other in enumerate(others, 1):
+                if other != self.spec:
+                    self.spec.require_same(other, "environment 0", f"Environment {index}")
+            if isinstance(self.group, Pool):
+                self.buffer = self.group.share_buffer(self.spec)
+            else:
+                self.buffer = StepBuffer(self.spec, num_envs)
+                self.group.attach(self.buffer)
+        except BaseException:
+            self.close()
+            raise
+        columns = zip(self.spec.observation.leaves, self.buffer.observation, strict=True)
+        self._floats = [(leaf, column) for leaf, column in columns if leaf.storage.kind == "f"]
+
+    def step(self, action: Any) -> TimeStep:
+        for column, value in zip(self.buffer.action, self.spec.action.flatten(action), strict=True):
+            if np.shape(value) != column.shape:
+                raise BellmaxError(f"A batch of actions must have shape {column.shape}, but has {np.shape(value)}.")
+            column[...] = value
+        self.group.step()
+        for leaf, column in self._floats:
+            finite = np.isfinite(column)
+            if np.count_nonzero(finite) < finite.size:
+                index = int(np.argwhere(~finite)[0, 0])
+                raise EnvError(
+                    f"Environment {index}, step {self.group.snapshot()[index]['steps']}: "
+                    f"{leaf.name} must be finite, but holds {column[~finite][0]}."
+                )
+        return self.buffer.read()
+
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        self.group.restart(seed, players)
+
+    def snapshot(self) -> Any:
+        return self.group.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        problems = {index: problem for index, problem in enumerate(self.group.restore(snapshot)) if problem}
+        if problems:
+            warn(
+                f"Environments {list(problems)} cannot return to their place, because {next(iter(problems.values()))}. "
+                "They start new episodes, so this run will differ from an uninterrupted one."
+            )
+
+    def close(self) -> None:
+        if self.source.is_factory:  # An object that the caller made stays the caller's.
+            self.group.close()

@@ -1,0 +1,180 @@
+"""One Gymnasium environment at its row of the buffer: stepped, checked, and journalled for exact resume."""
+
+import functools
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.data.spaces import ArraySpec
+from bellmax.data.specs import REWARD, EnvSpec
+from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
+from bellmax.envs.python.step_info import kept_number, packed_mask
+from bellmax.errors import BellmaxError, EnvError
+
+MAX_JOURNAL_STEPS = 200_000
+"""A longer episode is not stepped again on resume."""
+
+
+class EnvRunner:
+    """Simulators lose their state when pickled, so a snapshot is the way back instead: the random state
+    before the episode's reset, the actions since, and a running hash of what they led to.
+    """
+
+    def __init__(self, env: Any, index: int, mask_key: str, info: tuple[str, ...]) -> None:
+        self.env, self.index, self.mask_key = env, index, mask_key
+        self.steps = self.digest = 0
+        self.seed: int | None = None
+        self.seed_is_due = False
+        self.random_state: Any = None
+        self.journal = bytearray()
+        self.episode_steps = 0
+        self.needs_reset = True
+        self.episodes_left = math.inf
+        for name in ("observation_space", "action_space", "reset", "step"):
+            if not hasattr(env, name):
+                raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
+        try:
+            method = _find(env, "action_masks")
+            _, first_info = _unpack(env.reset(seed=0), "reset", "observation, info")
+        except Exception as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+        in_info = isinstance(first_info, Mapping) and mask_key in first_info
+        self.mask_method, masked = None if in_info else method, in_info or method is not None
+        self.spec = EnvSpec.of(env.observation_space, env.action_space, mask_key, masked, info)
+
+    def attach(self, buffer: StepBuffer) -> None:
+        index, spec = self.index, self.spec
+        self.row, self.action_row = row_bytes(buffer.steps, index), row_bytes(buffer.actions, index)
+        self.mask, self.info = buffer.steps["mask"][index], buffer.steps["info"][index]
+        columns = zip(spec.observation.leaves, buffer.observation, strict=True)
+        self.writers = [_writer(leaf, column[index, ...]) for leaf, column in columns]
+        self.is_bare = isinstance(spec.observation, ArraySpec)
+        inputs = [(leaf, column[index, ...]) for leaf, column in zip(spec.action.leaves, buffer.action, strict=True)]
+        self.action: Callable[[], Any] = lambda: spec.action.unflatten([leaf.member(cell) for leaf, cell in inputs])
+        if isinstance(spec.action, ArraySpec):
+            leaf, cell = inputs[0]
+            is_label = leaf.categorical and not leaf.shape  # as in `member`, but with no Python call on each step
+            self.action = functools.partial(cell.__getitem__, ()) if is_label else cell.copy
+
+    def restart(self, seed: int | None, episodes: float) -> None:
+        self.needs_reset, self.episodes_left = True, episodes
+        if seed is not None:
+            self.seed, self.seed_is_due = seed, True
+
+    def step(self) -> None:
+        try:
+            if self.needs_reset:
+                self._reset()
+                return
+            self.steps += 1
+            self.episode_steps += 1
+            if self.episode_steps <= MAX_JOURNAL_STEPS:
+                self.journal += self.action_row
+            result = self.env.step(self.action())
+            if type(result) is not tuple or len(result) != 5:
+                result = _unpack(result, "step", "observation, reward, terminated, truncated, info")
+            observation, reward, terminated, truncated, info = result
+            if not (isinstance(reward, float) and -1e38 < reward < 1e38):
+                reward = REWARD.to_storage(reward[0] if np.shape(reward) == (1,) else reward)
+            HEAD.pack_into(self.row, 0, reward, False, terminated, truncated)
+            self.needs_reset = terminated or truncated
+            self._write(observation, info)
+        except Exception as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+
+    def _reset(self) -> None:
+        HEAD.pack_into(self.row, 0, 0.0, True, False, False)
+        if self.episodes_left == 0:
+            return
+        self.episodes_left -= 1
+        seed, self.seed_is_due = self.seed if self.seed_is_due else None, False
+        generator = getattr(self.env, "np_random", None) if seed is None else None
+        self.random_state = generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
+        self.journal.clear()
+        self.episode_steps = self.digest = 0
+        self.needs_reset = False
+        self._write(*_unpack(self.env.reset(seed=seed), "reset", "observation, info"))
+
+    def _write(self, observation: Any, info: Any) -> None:
+        spec = self.spec
+        if self.is_bare:
+            self.writers[0](observation)
+        else:
+            for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
+                write(value)
+        mask = packed_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset)
+        if mask is not None:
+            self.mask[:] = mask
+        if spec.info:
+            self.info[:] = [kept_number(info, key) for key in spec.info]
+        self.digest = zlib.crc32(self.row, self.digest)
+
+    def _failure(self, error: Exception) -> EnvError:
+        place = f"Environment {self.index}, step {self.steps}"
+        if isinstance(error, BellmaxError):
+            return EnvError(f"{place}: {error}").with_traceback(error.__traceback__)
+        failure = EnvError(f"{place}: the environment raised {error!r}.")
+        failure.__cause__ = error
+        return failure
+
+    def snapshot(self) -> dict[str, Any]:
+        names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
+        journal = np.frombuffer(bytes(self.journal), np.uint8)
+        return {name: getattr(self, name) for name in names} | {"journal": journal, "ended": bool(self.needs_reset)}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> str | None:
+        """Steps the episode again. Returns why that did not lead to the same place, if it did not."""
+        self.restart(snapshot["seed"], math.inf)
+        problem = None if snapshot["seed_is_due"] else self._retrace(snapshot)
+        self.steps = snapshot["steps"]
+        self.needs_reset = self.needs_reset or snapshot["ended"] or problem is not None
+        return problem
+
+    def _retrace(self, snapshot: Mapping[str, Any]) -> str | None:
+        journal, width = snapshot["journal"].tobytes(), len(self.action_row)
+        try:
+            self.step()  # The seeded reset also restores whatever else the environment derives from its seed.
+            if snapshot["random_state"] is not None:
+                self.env.np_random.bit_generator.state = snapshot["random_state"]
+                self._reset()
+            if snapshot["episode_steps"] > MAX_JOURNAL_STEPS:
+                return f"its episode is longer than {MAX_JOURNAL_STEPS:,} steps"
+            for start in range(0, len(journal), width):
+                self.action_row[:] = journal[start : start + width]
+                self.step()
+        except EnvError as error:
+            return f"stepping it again failed ({error})"
+        return None if self.digest == snapshot["digest"] else "the same seed and actions gave other results"
+
+
+def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:
+    """Copies a value into its cell. The batch checks floats for NaN all at once, so here their form suffices."""
+    harmless = leaf.storage.kind == "f" or (leaf.dtype == leaf.storage and not leaf.categorical)
+    shape, dtype = leaf.shape, leaf.dtype if harmless else None
+    labels = range(int(leaf.low[0]), int(leaf.high[0]) + 1) if leaf.categorical and not shape else ()
+
+    def write(value: Any) -> None:
+        if type(value) is np.ndarray:
+            cell[...] = value if value.shape == shape and value.dtype is dtype else leaf.to_storage(value)
+        else:
+            cell[...] = (
+                value if isinstance(value, int | np.integer) and int(value) in labels else leaf.to_storage(value)
+            )
+
+    return write
+
+
+def _unpack(result: Any, method: str, expected: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != expected.count(",") + 1:
+        raise BellmaxError(f"{method} must return ({expected}), but returned {result!r:.80}.")
+    return result
+
+
+def _find(env: Any, name: str) -> Any:
+    try:
+        return env.get_wrapper_attr(name)
+    except AttributeError:
+        return getattr(env, name, None)

@@ -1,0 +1,129 @@
+"""Action distributions. Log-probabilities, entropies and divergences are summed over an action's elements."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+from bellmax.compute.keys import split
+from bellmax.data.experience import Sample
+
+ILLEGAL = -1e20
+"""The score of a masked choice. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
+
+
+def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0) -> Array:
+    """Splits one value for each option of each choice into `[..., D, K]`, filling where sizes are uneven."""
+    widest = max(sizes, default=1)
+    if len(sizes) * widest == flat.shape[-1]:
+        return flat.reshape(*flat.shape[:-1], len(sizes), widest)
+    real = np.arange(widest) < np.array(sizes)[:, None]
+    spread = flat[..., real.cumsum().reshape(real.shape) - 1]
+    return spread & real if flat.dtype == bool else jnp.where(real, spread, fill)  # ONNX cannot select booleans
+
+
+def masked_scores(scores: Float[Array, "... N"], legal: Bool[Array, "... N"] | None, sizes: tuple[int, ...]) -> Array:
+    return by_choice(scores if legal is None else jnp.where(legal, scores, ILLEGAL), sizes, ILLEGAL)
+
+
+def pick(values: Float[Array, "... D K"], index: Int[Array, "... D"]) -> Float[Array, "... D"]:
+    # A select fuses with its neighbours, forward and backward, where a gather and its scatter do not.
+    return jnp.where(jnp.arange(values.shape[-1]) == index[..., None], values, 0).sum(-1)
+
+
+def squash(latent: Float[Array, "... C"], squashed: Bool[np.ndarray, " C"] | np.bool_) -> Float[Array, "... C"]:
+    return jnp.where(squashed, jnp.tanh(latent), latent) if squashed.any() else latent
+
+
+class Categorical(NamedTuple):
+    """D independent choices."""
+
+    logits: Float[Array, "... D K"]
+
+    @property
+    def log_probs(self) -> Float[Array, "... D K"]:
+        return jax.nn.log_softmax(self.logits)
+
+    def sample(self, key: PRNGKeyArray) -> Int[Array, "... D"]:
+        return jax.random.categorical(key, self.logits)
+
+    def mode(self) -> Int[Array, "... D"]:
+        return self.logits.argmax(-1)
+
+    def log_prob(self, index: Int[Array, "... D"]) -> Float[Array, "..."]:
+        return pick(self.log_probs, index).sum(-1)
+
+    def expect(self, values: Float[Array, "... D K"]) -> Float[Array, "..."]:
+        return (jnp.exp(self.log_probs) * values).sum((-2, -1))
+
+    def entropy(self) -> Float[Array, "..."]:
+        return -self.expect(self.log_probs)
+
+    def kl(self, other: "Categorical") -> Float[Array, "..."]:
+        return self.expect(self.log_probs - other.log_probs)
+
+
+class Normal(NamedTuple):
+    """C independent amounts, each `radius * u`, or `radius * tanh(u)` where squashed, for a normal u.
+
+    A sample is u itself, since a saturated tanh cannot be inverted.
+    """
+
+    mean: Float[Array, "... C"]
+    log_std: Float[Array, "... C"]
+    squashed: Bool[np.ndarray, " C"] | np.bool_ = np.False_
+    radius: Float[np.ndarray, " C"] | float = 1.0
+
+    def sample(self, key: PRNGKeyArray) -> Float[Array, "... C"]:
+        return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
+
+    def squash(self, latent: Float[Array, "... C"]) -> Float[Array, "... C"]:
+        return squash(latent, self.squashed)
+
+    def log_prob(self, latent: Float[Array, "... C"]) -> Float[Array, "..."]:
+        deviations = (latent - self.mean) * jnp.exp(-self.log_std)
+        return (-0.5 * deviations**2 - self.log_std - 0.5 * math.log(2 * math.pi) - self._log_slope(latent)).sum(-1)
+
+    def entropy(self) -> Float[Array, "..."]:
+        """Exact without a tanh, whose share has no closed form and is found by Gauss-Hermite quadrature."""
+        nodes, weights = np.polynomial.hermite_e.hermegauss(16 if self.squashed.any() else 1)
+        latents = self.mean[..., None, :] + jnp.exp(self.log_std)[..., None, :] * nodes[:, None]
+        slope = (self._log_slope(latents) * (weights / weights.sum())[:, None]).sum(-2)
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e) + slope).sum(-1)
+
+    def kl(self, other: "Normal") -> Float[Array, "..."]:
+        """Squashing and scaling are invertible, so they do not change the divergence."""
+        log_ratio = self.log_std - other.log_std
+        shift = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return (0.5 * (jnp.exp(2 * log_ratio) + shift**2 - 1) - log_ratio).sum(-1)
+
+    def _log_slope(self, latent: Float[Array, "... C"]) -> Float[Array, "... C"]:
+        # log(1 - tanh(u)^2), in a form that stays finite for a large u.
+        tanh = 2 * (math.log(2) - latent - jax.nn.softplus(-2 * latent))
+        return jnp.add(np.log(self.radius), jnp.where(self.squashed, tanh, 0) if self.squashed.any() else 0)
+
+
+class ActionDistribution(NamedTuple):
+    """The product over a whole nested action. Either part may have no elements."""
+
+    discrete: Categorical
+    continuous: Normal
+
+    def sample(self, key: PRNGKeyArray) -> Sample:
+        keys = split(key)
+        return Sample(self.discrete.sample(keys[0]), self.continuous.sample(keys[1]))
+
+    def mode(self) -> Sample:
+        return Sample(self.discrete.mode(), self.continuous.mean)
+
+    def log_prob(self, sample: Sample) -> Float[Array, "..."]:
+        return self.discrete.log_prob(sample.discrete) + self.continuous.log_prob(sample.continuous)
+
+    def entropy(self) -> Float[Array, "..."]:
+        return self.discrete.entropy() + self.continuous.entropy()
+
+    def kl(self, other: "ActionDistribution") -> Float[Array, "..."]:
+        return self.discrete.kl(other.discrete) + self.continuous.kl(other.continuous)

@@ -1,0 +1,94 @@
+"""Acting as a pure function of one pytree. Collection, evaluation and export all run this."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bellmax.compute import trees
+from bellmax.compute.keys import split
+from bellmax.data.experience import Sample
+from bellmax.maths.distributions import Categorical, masked_scores
+from bellmax.networks.preprocessor import Preprocessor
+from bellmax.networks.trunk import Trunk
+from bellmax.policies.models import Draw, Legal, Model
+from bellmax.settings.schema import to_table
+
+
+class Exploration(NamedTuple):
+    epsilon: Float[Array, ""] | None = None
+    """The chance of a uniform legal action in place of the model's."""
+    scale: Float[Array, ""] | None = None
+    """The deviation of a deterministic model's noise, or the temperature over action values."""
+
+
+class PolicyState(NamedTuple):
+    """What acting remembers within an episode. Its content does not matter on a `first` row."""
+
+    history: Any
+    carry: dict[str, Any]
+    noise: Float[Array | np.ndarray, "B C"] | None
+
+
+class Decision(NamedTuple):
+    action: Any
+    sample: Sample
+    log_prob: Float[Array, " B"] | None
+
+
+class PolicyFunction(eqx.Module):
+    preprocessor: Preprocessor
+    model: Model
+    exploration: Exploration | None = None
+    """None is greedy."""
+    critic_trunks: tuple[Trunk, ...] = ()
+    """Trunks of critics. Their memory runs along during collection, so that learning can start from any row."""
+
+    def description(self) -> dict[str, Any]:
+        """What, besides the spec, gives the weights their meaning."""
+        options = {name: getattr(self.model, name) for name in self.model.option_names}
+        return {
+            "network": to_table(self.model.network),
+            "model": {"kind": self.model.kind, **options},
+            "normalized": any(self.preprocessor.moments),
+        }
+
+    def blank_state(self, count: int) -> PolicyState:
+        trunks = (self.model.trunk, *self.critic_trunks)
+        shapes = {trunk.name: jax.eval_shape(trunk.initial_carry) if trunk.cell else () for trunk in trunks}
+        carry = jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype), shapes)
+        noisy = self.exploration is not None and self.model.has_lasting_noise
+        noise = np.zeros((count, self.model.spec.layout.amounts), np.float32) if noisy else None
+        return PolicyState(self.preprocessor.blank_history(count), carry, noise)
+
+    def __call__(
+        self, observation: Any, legal: Legal, first: Bool[Array, " B"], state: PolicyState, key: PRNGKeyArray | None
+    ) -> tuple[Decision, PolicyState]:
+        inputs, history = self.preprocessor(trees.rows(observation, None), first[None], state.history)
+        features, carry = {}, {}
+        for trunk in (self.model.trunk, *self.critic_trunks):
+            features[trunk.name], carry[trunk.name] = trunk.unroll(inputs, first[None], state.carry[trunk.name])
+        if self.exploration is None or key is None:
+            draw = Draw(self.model.greedy(features["policy"][0], legal))
+            chosen = self.model.squash(draw.sample)
+        else:
+            (epsilon, scale), keys = self.exploration, split(key)
+            noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
+            draw = self.model.explore(features["policy"][0], legal, scale, noise, keys[0])
+            chosen = self.model.squash(draw.sample)
+            if epsilon is not None:
+                chosen = self._sometimes_uniform(chosen, legal, epsilon, keys[1])
+                draw = Draw(chosen, None, draw.noise)
+        action = self.model.spec.layout.decode(chosen, jnp)
+        return Decision(action, draw.sample, draw.log_prob), PolicyState(history, carry, draw.noise)
+
+    def _sometimes_uniform(self, sample: Sample, legal: Legal, epsilon: Array, key: PRNGKeyArray) -> Sample:
+        layout, count, keys = self.model.spec.layout, len(sample.discrete), split(key, 3)
+        uniform = Sample(
+            Categorical(masked_scores(jnp.zeros((count, layout.choices)), legal, layout.sizes)).sample(keys[0]),
+            jax.random.uniform(keys[1], sample.continuous.shape, minval=-1, maxval=1),
+        )
+        return trees.where(jax.random.uniform(keys[2], (count,)) < epsilon, uniform, sample)

@@ -1,0 +1,1 @@
+"""A run: its arguments, its loop, and what it shows and stores."""

@@ -1,0 +1,38 @@
+"""Tuned settings. Each is an ordinary configuration file, named AGENT-ENV after what it is for."""
+
+from pathlib import Path
+from typing import Any
+
+from bellmax.errors import BellmaxError, suggest
+from bellmax.runs.experiment import Experiment
+from bellmax.storage.configurations import merged, read_table, spelt_out
+
+FOLDER = Path(__file__).parent
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def matching(agent: str, env: str) -> str | None:
+    """The preset for this environment, or else for its suite."""
+    candidates = (f"{agent.lower()}-{part}" for part in (env.replace("/", "-"), env.partition("/")[0]))
+    return next((name for name in candidates if name in names()), None)
+
+
+def table(name: str) -> dict[str, Any]:
+    if name not in names():
+        raise BellmaxError(f"There is no preset {name!r}. {suggest(name, names())}")
+    return spelt_out(read_table(FOLDER / f"{name}.toml"))
+
+
+def preset(name: str, /, **changes: Any) -> dict[str, Any]:
+    """The arguments of `train` that a preset holds: `train(**preset("ppo-Hopper-v5"), seed=1)`.
+
+    Args:
+        name: Such as "ppo-Hopper-v5".
+        changes: Settings of the run or of its agent, as a configuration file would give them.
+    """
+    settings = merged(table(name), spelt_out(changes))
+    arguments = Experiment.from_table(settings).arguments()
+    return {key: value for key, value in arguments.items() if key in settings or (key == "triggers" and value)}

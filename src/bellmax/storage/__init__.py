@@ -1,0 +1,1 @@
+"""Files: whole or absent, data only, and readable by every later release."""
