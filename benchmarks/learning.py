@@ -13,8 +13,8 @@ import numpy as np
 from tables import write_row
 
 import bellmax as bx
-from bellmax.cli import seeds
-from bellmax.runs.metrics import read_rows
+from bellmax.maths.intervals import interval
+from bellmax.runs.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RUNS = ROOT / "docs/results.md", ROOT / "runs/results"
@@ -74,7 +74,7 @@ ROWS = {
 def score_and_minutes(row: Row, seed: int, folder: Path) -> tuple[float, float]:
     run = bx.train(**row.arguments, seed=seed, run_dir=folder, resume=True, progress=False)
     score = bx.evaluate(run.policy, row.arguments["env"], episodes=20, num_envs=20, seed=1000 + seed).returns.mean()
-    steps, rates = np.array([(each["steps"], each["steps_per_second"]) for each in read_rows(folder)]).T
+    steps, rates = np.array([(each["steps"], each["steps_per_second"]) for each in RunFolder(folder).rows()]).T
     return float(score), float((np.diff(steps, prepend=0) / rates).sum() / 60)
 
 
@@ -85,10 +85,10 @@ def main() -> None:
         row = ROWS[name]
         chosen = range(row.first_seed, row.first_seed + row.seeds)
         scores, minutes = np.array(
-            [score_and_minutes(row, seed, seeds.folder_of(RUNS / name, seed)) for seed in chosen]
+            [score_and_minutes(row, seed, RunFolder(RUNS / name).of_seed(seed).path) for seed in chosen]
         ).T
         form = ".1f" if np.abs(scores).max() < 100 else ".0f"
-        mean, (low, high) = format(scores.mean(), form), seeds.interval(scores)
+        mean, (low, high) = format(scores.mean(), form), interval(scores)
         cells = [f"**{mean}**", f"{low:{form}} to {high:{form}}" if row.seeds > 1 else "-"]
         cells += [", ".join(format(score, form) for score in scores), f"{np.median(minutes):.1f}", row.published]
         write_row(PAGE, "results", name, [f"{row.arguments['steps']:,}", *cells])

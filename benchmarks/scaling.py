@@ -77,7 +77,7 @@ def costs() -> None:
                 rollout = actor.run(policy, length=length)
                 stored = ray().put(rollout)
                 collecting = _seconds(lambda: actor.run(policy, length=length))  # noqa: B023 (called at once)
-                moving = _seconds(lambda: (ray().put(Weights.of(learner.collect_policy)), ray().get(stored)))  # noqa: B023
+                moving = _seconds(lambda: (ray().put(Weights.of(learner._engine.collect_policy)), ray().get(stored)))  # noqa: B023
                 learning = _seconds(lambda: learner.learn(rollout))  # noqa: B023
             sizes = (len(pickle.dumps(rollout)) / steps, len(pickle.dumps(Weights.of(policy))))
             times = [f"{seconds / steps * 1e6:,.0f}" for seconds in (collecting, moving, learning)]

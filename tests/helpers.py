@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 
 import bellmax as bx
 from bellmax.data import experience
+from bellmax.policies.engine import PolicyEngine
+from bellmax.runs.folder import RunFolder
 
 SMALL = bx.Network(hidden=(16,))
 
@@ -23,8 +27,20 @@ def learner_and_actor(agent, env, num_envs=2, **options):
     return bx.Learner(agent, envs.spec, **options), bx.Actor(envs)
 
 
+def trajectories_of(learner, rollout):
+    """What an on-policy agent would see of the rollout now."""
+    engine = learner._engine
+    return engine.update.trajectories(engine.state.statistics, engine.update.prepare(rollout))
+
+
+def read_rows(folder):
+    return RunFolder(Path(folder)).rows()
+
+
 def assert_same(first, second):
-    first, second = (jax.tree.leaves(getattr(tree, "_behaviour", tree)) for tree in (first, second))
+    first, second = (
+        jax.tree.leaves(tree._engine.function if isinstance(tree, bx.Policy) else tree) for tree in (first, second)
+    )
     assert len(first) == len(second) > 0
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)
@@ -38,4 +54,4 @@ def scrambled(policy, scale=0.5):
         noise = scale * rng.standard_normal(leaf.shape, np.float32)
         return np.asarray(leaf + (np.abs(noise) if "variance" in str(path) else noise))
 
-    return bx.Policy._of(jax.tree.map_with_path(scramble, policy._behaviour))
+    return bx.Policy(PolicyEngine.of(jax.tree.map_with_path(scramble, policy._engine.function)))

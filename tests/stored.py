@@ -17,11 +17,12 @@ from unittest import mock
 import interrupted
 import loopback
 import numpy as np
+from helpers import read_rows
 
 import bellmax as bx
 from bellmax.cli import main
-from bellmax.distributed.table import Table, Terms
-from bellmax.runs.metrics import read_rows
+from bellmax.distributed.table import Table
+from bellmax.distributed.terms import Terms
 
 FORMATS = Path(__file__).parent / "data/formats"
 NETWORK = bx.Network(hidden=(3,), memory="lstm", memory_size=2, frames=2)
@@ -106,7 +107,7 @@ def label(path):
 
 def tables(folder, spec):
     """A replay server's two kinds of table, which start from their files where those exist."""
-    terms = {"name": "stored", "spec": spec, "length": 1, "min_size": 0, "samples_per_insert": None, "slack": 0}
+    terms = {"name": "stored", "spec": spec, "length": 1, "min_size": 0, "samples_per_insert": 0, "slack": 0}
     kinds = {
         "table": {
             "agent": bx.DQN(normalize_observations=True).resolved(),

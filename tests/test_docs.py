@@ -37,6 +37,12 @@ def test_page(page):
     assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx
 
 
+@pytest.mark.thorough
+def test_an_agent_written_for_the_first_release_still_learns(optimized):
+    run = runpy.run_path(str(ROOT / "tests/munchausen.py"), run_name="__main__")["run"]  # It asserts its score.
+    run.policy.export("policy.stablehlo")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([\w./-]+)[)#]", page.read_text()):

@@ -17,6 +17,7 @@ from bellmax import cli
 from bellmax.cli.flags import Parser
 from bellmax.runs import presets
 from bellmax.settings import schema
+from bellmax.settings.tables import to_table
 
 PINNED = Path(__file__).parent / "data/interface.txt"
 TF_AGENTS = [f"bellmax.tf_agents.{module}" for module in ("array_spec", "py_environment", "time_step")]
@@ -39,7 +40,7 @@ def lines_of(path, thing, members):
         for member in members:
             if member in schema.hints(thing):
                 default = schema.default(thing, member)
-                yield f"{name}.{member}" + ("" if "MISSING" in repr(default) else f" = {schema.to_table(default)!r}")
+                yield f"{name}.{member}" + ("" if "MISSING" in repr(default) else f" = {to_table(default)!r}")
                 if not thing.__dataclass_fields__[member].kw_only:
                     yield f"{name} takes {member} by position"
     elif inspect.isfunction(thing):

@@ -48,7 +48,7 @@ def training(workload: str, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         options = {"num_envs": work.num_envs, "workers": "auto", "seed": seed, "run_dir": folder}
         run = bx.train(agent_for(work), env, steps=work.steps, triggers=[marks], **options)
-    spent = {name: run._seconds[name] for name in run._seconds if name != "start-up"}
+    spent = {name: seconds for name, seconds in run._loop.seconds.items() if name != "start-up"}
     shares = {f"share/{name}": seconds / sum(spent.values()) for name, seconds in spent.items()}
     return watch.result() | shares | {name: run.metrics[name] for name in ("return",) if name in run.metrics}
 
@@ -119,7 +119,7 @@ def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
     spec, filling = replay_rows(capacity // REPLAY_ADD, 0)
     buffer = bx.ReplayBuffer(spec, replay=bx.Replay(capacity=capacity, prioritized=True))
     buffer.add(filling)
-    (_, rollout), ring = replay_rows(1, capacity // REPLAY_ADD), buffer._ring
+    (_, rollout), ring = replay_rows(1, capacity // REPLAY_ADD), buffer._store.ring
 
     def one_round(index: int, carry: tuple) -> tuple:
         state, tail, data = carry
@@ -129,7 +129,7 @@ def replay_scanned(capacity: int = REPLAY_CAPACITY) -> dict[str, float]:
         return ring.reprioritize(state, keys, windows.steps.observation.mean(-1).mean(0) * weights), tail, data
 
     many_rounds = jax.jit(lambda carry: jax.lax.fori_loop(0, 500, one_round, carry), donate_argnums=0)
-    carry = (buffer._state, next(iter(buffer._tails.values()))[1], seed_key(0, "benchmark"))
+    carry = (buffer._store._state, next(iter(buffer._store._tails.values()))[1], seed_key(0, "benchmark"))
 
     def in_one_call() -> None:
         nonlocal carry

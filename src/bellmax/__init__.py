@@ -29,9 +29,10 @@ if TYPE_CHECKING:
     from bellmax.maths.schedules import Schedule
     from bellmax.networks.config import Network
     from bellmax.offline.writer import DatasetWriter
-    from bellmax.policies.policy import Policy, load_policy
+    from bellmax.policies.policy import Policy
     from bellmax.replay.buffer import ReplayBuffer
     from bellmax.replay.config import Replay
+    from bellmax.runs.loading import load_policy
     from bellmax.runs.presets import preset
     from bellmax.runs.run import Run
     from bellmax.runs.train import train
@@ -68,7 +69,8 @@ __getattr__ = lazy_names(
         "data.experience": "Rollout TimeStep",
         "networks.config": "Network",
         "offline.writer": "DatasetWriter",
-        "policies.policy": "Policy load_policy",
+        "policies.policy": "Policy",
+        "runs.loading": "load_policy",
         "runs.presets": "preset",
         "replay.buffer": "ReplayBuffer",
         "replay.config": "Replay",

@@ -10,6 +10,12 @@ BEST_REWARD = "best_reward"
 """The key in info of what the best action would have paid."""
 
 
+def arrivals_of(steps: TimeStep) -> TimeStep:
+    """What the tracker needs of a rollout's `[T+1]` steps."""
+    info = {key: values[1:] for key, values in steps.info.items()} if steps.info else None
+    return TimeStep(None, steps.reward[1:], steps.first[1:], steps.terminated[1:], steps.truncated[1:], info=info)
+
+
 class EpisodeTracker:
     def __init__(self, num_envs: int) -> None:
         self.totals = np.zeros((num_envs, 2))
@@ -20,12 +26,14 @@ class EpisodeTracker:
 
         An episode that was broken off never ends, and so is never counted.
         """
-        first, columns = arrivals.first, np.arange(len(self.totals))
+        first = arrivals.first
+        columns = np.arange(len(self.totals))
         gains = np.stack([np.where(first, 0, arrivals.reward), ~first], -1, dtype=np.float64)
         sums = np.concatenate([np.zeros_like(gains[:1]), self.totals + gains.cumsum(0)])
         starts = np.maximum.accumulate(first * np.arange(1, len(sums))[:, None])
         running = sums[1:] - sums[starts, columns]
-        self.totals, ended = running[-1], arrivals.last & ~first
+        self.totals = running[-1]
+        ended = arrivals.last & ~first
         info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
         if BEST_REWARD in (arrivals.info or {}):
             info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]

@@ -5,14 +5,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bellmax.acting.actor import MAX_EPISODE_STEPS, Actor
-from bellmax.acting.episodes import EpisodeTracker
+from bellmax.acting.collectors import MAX_EPISODE_STEPS, collector_for
+from bellmax.acting.episodes import arrivals_of
 from bellmax.envs.make import opened
 from bellmax.errors import warn
-from bellmax.policies.policy import Policy
-from bellmax.settings import Count, checked
+from bellmax.policies.policy import Policy, engine_of
+from bellmax.settings import Count, Natural, checked
 
-DEFAULT_EPISODES, DEFAULT_NUM_ENVS = 10, 4
+DEFAULT_EPISODES = 10
+DEFAULT_NUM_ENVS = 4
 DEFAULT_SEED = 1_000_000
 """Far from the seeds that people train with, whose first episodes it would repeat."""
 
@@ -48,8 +49,9 @@ def evaluate(
     episodes = checked(episodes, Count, "episodes")
     limit = checked(max_episode_steps, Count | None, "max_episode_steps") or MAX_EPISODE_STEPS
     with opened(env, num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
-        tracker = EpisodeTracker(envs.num_envs)
-        ended = [tracker.add(piece.steps[1:]) for piece in Actor(envs, seed=seed)._play(policy, episodes, limit)]
+        collector = collector_for(envs, checked(seed, Natural, "seed"))
+        pieces = collector.play(engine_of(policy), episodes, limit)
+        ended = [collector.episodes_in(arrivals_of(piece.steps)) for piece in pieces]
     returns, lengths = (np.concatenate([part[name] for part in ended]) for name in ("return", "length"))
     if max_episode_steps is None and (lengths == limit).any():
         warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")

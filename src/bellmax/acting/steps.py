@@ -24,34 +24,31 @@ class CollectorState(NamedTuple):
 
     envs: BatchState
     step: TimeStep
-    mind: ActingState
+    acting: ActingState
 
 
 def act(
-    behaviour: PolicyFunction, observation: Any, mask: Any, first: Any, mind: ActingState
+    function: PolicyFunction, observation: Any, mask: Any, first: Any, state: ActingState
 ) -> tuple[Decision, ActingState]:
-    kept, key = next_key(mind.key)
-    decision, state = behaviour(observation, behaviour.model.spec.unpack(mask, jnp), first, mind.policy, key)
-    return decision, ActingState(state, kept)
+    kept, key = next_key(state.key)
+    decision, policy_state = function(observation, function.model.spec.unpack(mask, jnp), first, state.policy, key)
+    return decision, ActingState(policy_state, kept)
 
 
 def collect(
-    behaviour: PolicyFunction, envs: CompiledEnvs, length: int, start: CollectorState
+    function: PolicyFunction, envs: CompiledEnvs, length: int, start: CollectorState
 ) -> tuple[CollectorState, Rollout, Any]:
-    """Returns the new place, the rollout, and the environments' first fault in it."""
+    """Returns the new state, the rollout, and the environments' first fault in it."""
 
-    def step(place: CollectorState, _: None) -> tuple[CollectorState, Any]:
-        place = place._replace(envs=place.envs._replace(members=spread(place.envs.members, axis=0)))
-        place = place._replace(step=spread(place.step, axis=0))
-        decision, mind = act(behaviour, place.step.observation, place.step.mask, place.step.first, place.mind)
-        state, arrival = envs.transition(place.envs, decision.action)
-        return CollectorState(state, arrival, mind), (decision, (arrival, mind.policy.carry))
+    def step(state: CollectorState, _: None) -> tuple[CollectorState, Any]:
+        batch = state.envs._replace(members=spread(state.envs.members, axis=0))
+        now = spread(state.step, axis=0)
+        decision, acting = act(function, now.observation, now.mask, now.first, state.acting)
+        batch, arrival = envs.transition(batch, decision.action)
+        return CollectorState(batch, arrival, acting), (decision, (arrival, acting.policy.carry))
 
     end, (decisions, arrivals) = jax.lax.scan(step, start, length=length)
-    opening = (start.step, start.mind.policy.carry)
+    opening = (start.step, start.acting.policy.carry)
     steps, carry = jax.tree.map(lambda row, rest: jnp.concatenate([row[None], rest]), opening, arrivals)
-    return (
-        end,
-        Rollout(steps, **decisions._asdict(), carry=carry, history=start.mind.policy.history),
-        envs.find_fault(steps[1:]),
-    )
+    rollout = Rollout(steps, **decisions._asdict(), carry=carry, history=start.acting.policy.history)
+    return end, rollout, envs.find_fault(steps[1:])

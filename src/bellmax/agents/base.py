@@ -1,9 +1,8 @@
 """An agent is frozen hyperparameters and pure functions. It sees no environment, buffer or loop."""
 
 import abc
-import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,6 +10,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.batches import Batch, BatchShape, Trajectories
+from bellmax.agents.optimizers import Trainable, Weights, optimizer_for
 from bellmax.compute import trees
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
@@ -19,28 +19,15 @@ from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
 from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share
-from bellmax.settings.schema import to_table
+from bellmax.settings.given import with_defaults
+from bellmax.settings.tables import to_table
 
 Metrics = dict[str, Float[Array, ""]]
-Weights = TypeVar("Weights")
 
 ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
 """Those of an off-policy agent that have no meaning for a dataset."""
 OFF_POLICY_ROUND = 32
 """Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
-OPTIMIZERS = {
-    "adam": lambda rate: optax.adam(rate, eps=1e-5),
-    "adamw": lambda rate: optax.adamw(rate, eps=1e-5),
-    "rmsprop": optax.rmsprop,
-    "sgd": optax.sgd,
-}
-
-
-class Trainable(NamedTuple, Generic[Weights]):
-    """A model with its optimizer's state."""
-
-    model: Weights
-    optimizer_state: optax.OptState
 
 
 class Collection(NamedTuple):
@@ -97,35 +84,30 @@ class Agent(Settings, abc.ABC):
 
     def resolved(self) -> Self:
         """The same agent with every "None takes the default" filled in."""
-        defaults = {name: getattr(self.default_network, name) for name in ("hidden", "activation")}
-        missing: dict[str, Any] = {
-            name: value for name, value in defaults.items() if getattr(self.network, name) is None
-        }
-        return dataclasses.replace(self, network=dataclasses.replace(self.network, **missing))
+        return with_defaults(self, network=self.network.completed_by(self.default_network))
 
-    def _description(self) -> dict[str, Any]:
-        return {"agent": type(self).__name__, **to_table(self)}
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        """The values of this agent's settings, beyond the network, that would build such a model."""
+        return {}
 
     def trainable(self, model: Weights) -> Trainable[Weights]:
-        return Trainable(model, self._optimizer(0.0).init(eqx.filter(model, eqx.is_inexact_array)))
+        optimizer = optimizer_for(self.optimizer, 0.0, self.max_grad_norm)
+        return Trainable(model, optimizer.init(eqx.filter(model, eqx.is_inexact_array)))
 
     def descend(
         self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
     ) -> tuple[Trainable[Weights], Any]:
         """One step of the optimizer. `loss` returns a scalar, and anything else, which is passed on."""
         gradient, passed_on = eqx.filter_grad(loss, has_aux=True)(trainable.model)
-        updates, optimizer_state = self._optimizer(clock.read(self.learning_rate)).update(
-            gradient, trainable.optimizer_state, eqx.filter(trainable.model, eqx.is_inexact_array)
-        )
+        optimizer = optimizer_for(self.optimizer, clock.read(self.learning_rate), self.max_grad_norm)
+        weights = eqx.filter(trainable.model, eqx.is_inexact_array)
+        updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
         return Trainable(eqx.apply_updates(trainable.model, updates), optimizer_state), passed_on
 
-    def _optimizer(self, rate: Any) -> optax.GradientTransformation:
-        chosen = OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer
-        optimizer = chosen if isinstance(chosen, optax.GradientTransformation) else chosen(rate)
-        clip = optax.clip_by_global_norm(self.max_grad_norm) if self.max_grad_norm else optax.identity()
-        chain = optax.chain(clip, optimizer)
-        # These work element by element, so one flat vector does the same in far fewer kernels.
-        return optax.flatten(chain) if isinstance(self.optimizer, str) else chain
+
+def description(agent: Agent) -> dict[str, Any]:
+    """Its kind and settings, as files hold them."""
+    return {"agent": type(agent).__name__, **to_table(agent)}
 
 
 class BatchedAgent(Agent):
@@ -142,12 +124,14 @@ class BatchedAgent(Agent):
     @property
     def batch_shape(self) -> BatchShape:
         remembers = self.network.memory is not None
-        size, length = self.batch_size or self.default_batch_sizes[remembers], self.sequence_length if remembers else 1
+        size = self.batch_size or self.default_batch_sizes[remembers]
+        length = self.sequence_length if remembers else 1
         return BatchShape(max(size // length, 1), length, 0)
 
     def resolved(self) -> Self:
-        size = self.batch_size or self.default_batch_sizes[self.network.memory is not None]
-        return dataclasses.replace(super().resolved(), batch_size=size)
+        if self.batch_size is not None:
+            return super().resolved()
+        return with_defaults(super().resolved(), batch_size=self.default_batch_sizes[self.network.memory is not None])
 
 
 class OnPolicyAgent(Agent):

@@ -34,6 +34,10 @@ def _blank_invalid(valid: Array, tree: Any) -> Any:
     return trees.where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
+def _arrival_extras(rollout: Rollout) -> dict[str, Float[Array, "T B"]]:
+    return trees.rows(rollout.steps.extras or {}, slice(1, None))
+
+
 def _seen(rollout: Rollout) -> Any:
     """The observations, without those that no transition starts from or bootstraps from."""
     edge = jnp.zeros_like(rollout.valid[:1])
@@ -55,6 +59,8 @@ class Batch(eqx.Module):
     next_legal: Legal
     valid: Bool[Array, "L N"]
     weights: Float[Array, " N"]
+    extras: dict[str, Float[Array, "L N"]]
+    """Of the step that each action led to."""
 
     def mean(self, values: Float[Array, "L N"]) -> Float[Array, ""]:
         """The mean over real transitions, with replay's importance weights."""
@@ -71,23 +77,26 @@ class Batch(eqx.Module):
         steps: Transitions,
     ) -> "Batch":
         """A window is rows to fill the frame stack, rows to burn in, the sequence, and n steps more."""
-        start, context = preprocessor.frames - 1, preprocessor.frames - 1 + shape.burn_in
-        sequence, columns = slice(context, context + shape.length), jnp.arange(len(weights))
+        start = preprocessor.frames - 1
+        context = start + shape.burn_in
+        sequence = slice(context, context + shape.length)
         observation, _ = preprocessor(_seen(window), window.steps.first, preprocessor.blank_history(len(weights)))
-        seen, carry = (observation, window.steps.first), trees.rows(window.carry, start)
+        seen = (observation, window.steps.first)
+        carry = trees.rows(window.carry, start)
         steps = trees.rows(steps, slice(context, None))
         (reward, discount, valid), arrival = returns.n_step(steps, len(steps.valid) - shape.length + 1)
         action = spec.layout.encode(trees.rows(window.action, sequence), valid.shape, jnp)
         return cls(
-            Inputs(*trees.rows(seen, slice(start, sequence.stop)), carry, shape.burn_in),
-            spec.unpack(trees.rows(window.steps.mask, sequence), jnp),
-            _blank_invalid(valid, action),
-            reward,
-            discount,
-            Inputs(*trees.rows(seen, slice(start, None)), carry, shape.burn_in, arrival),
-            spec.unpack(trees.rows(window.steps.mask, (context + arrival, columns)), jnp),
-            valid,
-            weights,
+            inputs=Inputs(*trees.rows(seen, slice(start, sequence.stop)), carry, shape.burn_in),
+            legal=spec.unpack(trees.rows(window.steps.mask, sequence), jnp),
+            action=_blank_invalid(valid, action),
+            reward=reward,
+            discount=discount,
+            next_inputs=Inputs(*trees.rows(seen, slice(start, None)), carry, shape.burn_in, arrival),
+            next_legal=spec.unpack(trees.rows(window.steps.mask, (context + arrival, jnp.arange(len(weights)))), jnp),
+            valid=valid,
+            weights=weights,
+            extras=_blank_invalid(valid, trees.rows(_arrival_extras(window), sequence)),
         )
 
 
@@ -103,6 +112,8 @@ class Trajectories(eqx.Module):
     log_prob: Float[Array, "T B"]
     transitions: Transitions
     last: Bool[Array, "T B"]
+    extras: dict[str, Float[Array, "T B"]]
+    """Of each decision, and of the step that it led to."""
 
     @classmethod
     def of(
@@ -113,7 +124,9 @@ class Trajectories(eqx.Module):
         drawn = rollout.sample or spec.layout.encode(rollout.action, rollout.valid.shape, jnp)
         sample, log_prob = _blank_invalid(rollout.valid, (drawn, rollout.log_prob))
         mask = trees.rows(steps.mask, slice(-1))
-        return cls(spec, observation, steps.first, rollout.carry, mask, sample, log_prob, transitions, steps.last[1:])
+        extras = _blank_invalid(rollout.valid, _arrival_extras(rollout) | (rollout.extras or {}))
+        last = steps.last[1:]
+        return cls(spec, observation, steps.first, rollout.carry, mask, sample, log_prob, transitions, last, extras)
 
     @property
     def inputs(self) -> Inputs:
@@ -123,8 +136,8 @@ class Trajectories(eqx.Module):
     def legal(self) -> Legal:
         return self.spec.unpack(self.mask, jnp)
 
-    def cut(self, length: int, extras: Any) -> tuple["Trajectories", Any]:
-        """Side by side, sequences of `length` transitions without their bootstrap row, and `extras` cut alike."""
+    def cut(self, length: int, beside: Any) -> tuple["Trajectories", Any]:
+        """Side by side, sequences of `length` transitions without their bootstrap row, and `beside` cut alike."""
         total = len(self.last)
 
         def cut(array: Array) -> Array:
@@ -132,5 +145,5 @@ class Trajectories(eqx.Module):
             array = array.reshape(-(-total // length), length, *array.shape[1:]).swapaxes(0, 1)
             return array.reshape(length, array.shape[1] * array.shape[2], *array.shape[3:])
 
-        sequences, extras = jax.tree.map(cut, (self, extras))
-        return sequences, extras
+        sequences, beside = jax.tree.map(cut, (self, beside))
+        return sequences, beside

@@ -2,8 +2,9 @@
 
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
+from bellmax.agents.optimizers import Trainable
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network

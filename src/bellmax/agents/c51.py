@@ -1,7 +1,6 @@
 """Categorical DQN (Bellemare et al. 2017)."""
 
-import dataclasses
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,10 @@ from bellmax.agents.dqn import QLearner
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths import returns
+from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings import Range
+from bellmax.settings.given import with_defaults
 
 
 class C51(QLearner):
@@ -39,12 +40,16 @@ class C51(QLearner):
 
     def resolved(self) -> Self:
         has_range = self.min_return is not None
-        normalize = not has_range if self.normalize_rewards is None else self.normalize_rewards
-        agent = dataclasses.replace(super().resolved(), normalize_rewards=normalize)
-        return agent if has_range else dataclasses.replace(agent, min_return=-10, max_return=10)
+        agent = super().resolved()
+        if self.normalize_rewards is None:
+            agent = with_defaults(agent, normalize_rewards=not has_range)
+        return agent if has_range else with_defaults(agent, min_return=-10, max_return=10)
 
     def objection(self, spec: EnvSpec) -> str | None:
         return super().objection(spec) or too_large_for_joint_head(spec)
+
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        return {"dueling": model.dueling, "atoms": len(model.atoms)} if isinstance(model, QModel) else {}
 
     def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
         assert self.min_return is not None and self.max_return is not None
@@ -55,9 +60,8 @@ class C51(QLearner):
         self, predicted: Float[Array, "L N atoms"], later: Float[Array, "L N atoms"], batch: Batch, model: QModel
     ) -> tuple[Array, Array]:
         atoms = jnp.asarray(model.atoms)
-        target = returns.project(
-            batch.reward[..., None] + batch.discount[..., None] * atoms, jax.nn.softmax(later), atoms
-        )
+        locations = batch.reward[..., None] + batch.discount[..., None] * atoms
+        target = returns.project(locations, jax.nn.softmax(later), atoms)
         # The divergence has the cross-entropy's gradient, and as a priority it falls to 0 once all is learned.
         divergence = optax.kl_divergence(jax.nn.log_softmax(predicted), target)
         return divergence, divergence

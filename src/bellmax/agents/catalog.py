@@ -12,7 +12,7 @@ from bellmax.agents.sac import SAC
 from bellmax.agents.td3 import DDPG, TD3
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
-from bellmax.settings.schema import require_data
+from bellmax.settings.tags import require_data
 
 AGENTS: dict[str, type[Agent]] = {
     agent.__name__.lower(): agent

@@ -37,7 +37,7 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     ) -> tuple[Array, CriticOutputs]:
         loss, outputs = critic.loss(batch, later)
         amounts, log_density = self._proposals(actor, batch, key)
-        features = jnp.broadcast_to(outputs.features, (len(amounts), *outputs.features.shape))
+        features = jax.tree.map(lambda part: jnp.broadcast_to(part, (len(amounts), *part.shape)), outputs.features)
         overall = jax.nn.logsumexp(critic.soft_maximum(features, amounts, batch.legal) - log_density, axis=1)
         return loss + self.penalty * batch.mean((overall - outputs.values).mean(0)), outputs
 
@@ -45,7 +45,9 @@ class CQL(SAC, without=ONLINE_SETTINGS):
         self, actor: StochasticModel, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, "S L N C"], Float[Array, "S L N"]]:
         """Amounts for importance sampling, and the logarithm of their density times their number."""
-        layout, count, keys = actor.spec.layout, self.action_samples, split(key)
+        layout = actor.spec.layout
+        count = self.action_samples
+        keys = split(key)
         if not layout.amounts:
             return batch.action.continuous[None], jnp.zeros((1, *batch.valid.shape))
         normal = actor(batch.inputs, batch.legal).continuous

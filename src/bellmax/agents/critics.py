@@ -9,27 +9,30 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax.agents.batches import Batch
 from bellmax.compute.keys import split
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
-from bellmax.networks.trunk import Inputs, Trunk
-from bellmax.policies.models import Features, Legal
+from bellmax.networks.trunk import Features, Inputs, Trunk
+from bellmax.policies.models import Legal
 
 
+@stored_as("trunk", "head")
 class StateCritic(eqx.Module):
     trunk: Trunk
     head: Head
 
     def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
         keys = split(key)
-        self.trunk = Trunk("critic", network, spec.observation, keys[0])
+        self.trunk = Trunk("critic", network, spec, keys[0])
         self.head = Head(network, self.trunk.size, 1, keys[1])
 
     def __call__(self, inputs: Inputs) -> Float[Array, "L B"]:
         return self.head(self.trunk(inputs))[..., 0]
 
 
+@stored_as("trunk", "heads")
 class ActionCritic(eqx.Module):
     """Several estimates of Q on one trunk. The action enters after the memory, so one unroll scores many.
 
@@ -43,13 +46,15 @@ class ActionCritic(eqx.Module):
     def __init__(
         self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2, name: str = "critic"
     ) -> None:
-        keys, layout = split(key, count + 1), spec.layout
-        self.sizes, self.trunk = layout.sizes, Trunk(name, network, spec.observation, keys[0])
+        keys = split(key, count + 1)
+        layout = spec.layout
+        self.sizes = layout.sizes
+        self.trunk = Trunk(name, network, spec, keys[0])
         self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
 
     def __call__(
         self,
-        features: Features,
+        features: Features | Float[Array, "... size"],
         amounts: Float[Array, "... C"],
         choices: Int[Array, "... D"] | Categorical | None = None,
     ) -> Float[Array, "count ..."]:
@@ -58,22 +63,22 @@ class ActionCritic(eqx.Module):
         if choices is None or not self.sizes:
             return outputs[..., 0]
         table = by_choice(outputs[..., 1:], self.sizes)
-        return outputs[..., 0] + (
-            choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
-        )
+        advantage = choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
+        return outputs[..., 0] + advantage
 
     def soft_maximum(self, features: Features, amounts: Float[Array, "... C"], legal: Legal) -> Array:
         """Each head's logarithm of the sum of exp Q over all legal choices."""
         outputs = self._outputs(features, amounts)
         return outputs[..., 0] + jax.nn.logsumexp(masked_scores(outputs[..., 1:], legal, self.sizes), -1).sum(-1)
 
-    def _outputs(self, features: Features, amounts: Float[Array, "... C"]) -> Float[Array, "count ... 1+choices"]:
-        inputs = jnp.concatenate([features, amounts], -1)
+    def _outputs(self, features: Features | Array, amounts: Array) -> Float[Array, "count ... 1+choices"]:
+        pooled = features.pooled if isinstance(features, Features) else features
+        inputs = jnp.concatenate([pooled, amounts], -1)
         return jnp.stack([head(inputs) for head in self.heads])
 
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
         """Each head's squared error against reward + discount * `later`."""
-        features = self.trunk(batch.inputs)
+        features = self.trunk.features(batch.inputs)
         values = self(features, batch.action.continuous, batch.action.discrete)
         errors = values - (batch.reward + batch.discount * later)
         loss = batch.mean((errors**2).mean(0))

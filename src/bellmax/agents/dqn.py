@@ -1,21 +1,25 @@
 """Deep Q-learning (Mnih et al. 2015), and what it shares with its distributional form."""
 
 import abc
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.base import Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
+from bellmax.agents.optimizers import Trainable
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
+from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, QValues, too_large_for_joint_head
 from bellmax.settings import Count, NonNegative, Positive, Share
 
 
+@stored_as("online", "target")
 class State(NamedTuple):
     online: Trainable[QModel]
     target: QModel
@@ -88,6 +92,9 @@ class DQN(QLearner):
     def objection(self, spec: EnvSpec) -> str | None:
         too_large = self.joint and too_large_for_joint_head(spec)
         return super().objection(spec) or (f"{too_large}. Set joint=False" if too_large else None)
+
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        return {"dueling": model.dueling, "joint": model.joint} if isinstance(model, QModel) else {}
 
     def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
         return QModel(self.network, spec, key, dueling=self.dueling, joint=self.joint)

@@ -7,26 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.base import BatchedAgent, Collection, Metrics, OnPolicyAgent, Trainable
+from bellmax.agents.base import BatchedAgent, Collection, Metrics, OnPolicyAgent
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
+from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
 from bellmax.compute.keys import split
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Trunk
-from bellmax.policies.models import StochasticModel
+from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import Count, NonNegative, Positive, Share
 
 
+@stored_as("actor", "critic")
 class Networks(NamedTuple):
     actor: StochasticModel
     critic: StateCritic
 
 
+@stored_as("networks", "kl_weight")
 class State(NamedTuple):
     networks: Trainable[Networks]
     kl_weight: Float[Array, ""]
@@ -80,10 +84,11 @@ class PPO(OnPolicyAgent, BatchedAgent):
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)
         actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
-        return State(
-            self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]))),
-            jnp.float32(self.initial_kl_weight),
-        )
+        critic = StateCritic(self.network, spec, keys[1])
+        return State(self.trainable(Networks(actor, critic)), jnp.float32(self.initial_kl_weight))
+
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        return {"squash": model.squashed} if isinstance(model, StochasticModel) else {}
 
     def model(self, state: State) -> StochasticModel:
         return state.networks.model.actor
@@ -117,7 +122,8 @@ class PPO(OnPolicyAgent, BatchedAgent):
     def loss(
         self, networks: Networks, old: State, batch: Trajectories, estimates: Estimates, valid: Array, clock: Clock
     ) -> tuple[Array, Metrics]:
-        distribution, advantage = networks.actor(batch.inputs, batch.legal), estimates.advantage
+        distribution = networks.actor(batch.inputs, batch.legal)
+        advantage = estimates.advantage
         if self.normalize_advantages:
             advantage = advantage - masked_mean(advantage, valid)
             advantage = advantage / (jnp.sqrt(masked_mean(advantage**2, valid)) + 1e-8)
@@ -126,18 +132,18 @@ class PPO(OnPolicyAgent, BatchedAgent):
         if self.clip is not None:
             clipped = jnp.clip(ratio, 1 - clock.read(self.clip), 1 + clock.read(self.clip))
 
-        value, target = networks.critic(batch.inputs), estimates.value + estimates.advantage
+        value = networks.critic(batch.inputs)
+        target = estimates.value + estimates.advantage
         value_error = (value - target) ** 2
         if self.value_clip:
             near = estimates.value + jnp.clip(value - estimates.value, -self.value_clip, self.value_clip)
             value_error = jnp.maximum(value_error, (near - target) ** 2)
 
         # The penalty needs the exact divergence. Otherwise an unbiased estimate saves a forward pass.
-        kl = (
-            self.model(old)(batch.inputs, batch.legal).kl(distribution)
-            if self.initial_kl_weight
-            else ratio - 1 - log_ratio
-        )
+        if self.initial_kl_weight:
+            kl = self.model(old)(batch.inputs, batch.legal).kl(distribution)
+        else:
+            kl = ratio - 1 - log_ratio
         terms = {
             "policy_loss": -jnp.minimum(ratio * advantage, clipped * advantage),
             "value_loss": value_error,

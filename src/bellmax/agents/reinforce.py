@@ -1,24 +1,28 @@
 """REINFORCE (Williams 1992)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Collection, Metrics, OnPolicyAgent, Trainable
+from bellmax.agents.base import Collection, Metrics, OnPolicyAgent
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
+from bellmax.agents.optimizers import Trainable
+from bellmax.compute import trees
 from bellmax.compute.keys import split
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Trunk
-from bellmax.policies.models import StochasticModel
+from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import Count, NonNegative
 
 
+@stored_as("actor", "baseline")
 class Networks(NamedTuple):
     actor: StochasticModel
     baseline: StateCritic | None
@@ -50,6 +54,9 @@ class REINFORCE(OnPolicyAgent):
         actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
         return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
 
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        return {"squash": model.squashed} if isinstance(model, StochasticModel) else {}
+
     def model(self, state: Trainable[Networks]) -> StochasticModel:
         return state.model.actor
 
@@ -62,13 +69,15 @@ class REINFORCE(OnPolicyAgent):
         return self.descend(state, lambda networks: self.loss(networks, trajectories, clock), clock)
 
     def loss(self, networks: Networks, trajectories: Trajectories, clock: Clock) -> tuple[Array, Metrics]:
-        inputs, valid = trajectories.inputs, trajectories.transitions.valid
+        inputs = trajectories.inputs
+        valid = trajectories.transitions.valid
         endings = (trajectories.last & valid).astype(jnp.float32)
         whole = returns.discounted_sums(endings, valid.astype(jnp.float32)) > 0  # an unfinished episode has no return
         values = networks.baseline(inputs) if networks.baseline else jnp.zeros(inputs.first.shape)
         fixed = jax.lax.stop_gradient(values)
         advantage = returns.advantages(trajectories.transitions, fixed, decay=1.0)
-        distribution = networks.actor.distribution(networks.actor.trunk(inputs)[:-1], trajectories.legal)
+        features = trees.rows(networks.actor.trunk.features(inputs), slice(-1))
+        distribution = networks.actor.distribution(features, trajectories.legal)
         entropy = distribution.entropy()
         gain = advantage * distribution.log_prob(trajectories.sample) + clock.read(self.entropy_weight) * entropy
         # Dividing by the steps instead would give batches of short episodes more say.

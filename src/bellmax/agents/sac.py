@@ -7,19 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.base import Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, CriticOutputs
+from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ILLEGAL, ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
-from bellmax.networks.trunk import Trunk
-from bellmax.policies.models import Features, StochasticModel
+from bellmax.networks.trunk import Features, Trunk
+from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
 
 
+@stored_as("actor", "critic", "target", "log_temperatures")
 class State(NamedTuple):
     actor: Trainable[StochasticModel]
     critic: Trainable[ActionCritic]
@@ -67,7 +70,8 @@ class SAC(OffPolicyAgent):
         return critic.loss(batch, later)
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
-        keys, temperatures = split(key, 3), jnp.exp(state.log_temperatures.model)
+        keys = split(key, 3)
+        temperatures = jnp.exp(state.log_temperatures.model)
         layout = state.actor.model.spec.layout
 
         def soft_value(
@@ -80,7 +84,7 @@ class SAC(OffPolicyAgent):
             return value + (entropies * temperatures).sum(-1) if soft else value, entropies
 
         next_policy = state.actor.model(batch.next_inputs, batch.next_legal)
-        next_features = state.target.trunk(batch.next_inputs)
+        next_features = state.target.trunk.features(batch.next_inputs)
         later, _ = soft_value(state.target, next_features, next_policy, keys[0], self.entropy_in_targets)
         critic, outputs = self.descend(
             state.critic, lambda critic: self.critic_loss(critic, state.actor.model, batch, later, keys[2]), clock
@@ -102,8 +106,9 @@ class SAC(OffPolicyAgent):
 
         metrics = {"value_loss": outputs.loss, "policy_loss": policy_loss}
         metrics["entropy"] = batch.mean(entropies.sum(-1))
-        for name, part, present in (("choice_temperature", 0, layout.sizes), ("amount_temperature", 1, layout.amounts)):
-            if present:
-                metrics[name] = temperatures[part]
+        if layout.sizes:
+            metrics["choice_temperature"] = temperatures[0]
+        if layout.amounts:
+            metrics["amount_temperature"] = temperatures[1]
         state = State(actor, critic, self.follow(state.target, critic.model, clock), log_temperatures)
         return state, metrics, outputs.errors

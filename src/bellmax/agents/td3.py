@@ -1,24 +1,27 @@
 """Deterministic policy gradients: TD3 (Fujimoto et al. 2018) and its special case DDPG (Lillicrap et al. 2016)."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent, Trainable
+from bellmax.agents.base import Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic
+from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import DeterministicModel
+from bellmax.policies.models import DeterministicModel, Model
 from bellmax.settings import Count, NonNegative, Share
 
 
+@stored_as("actor", "critic", "target_actor", "target_critic")
 class State(NamedTuple):
     actor: Trainable[DeterministicModel]
     critic: Trainable[ActionCritic]
@@ -55,10 +58,16 @@ class TD3(OffPolicyAgent):
         return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
-        keys, persistence = split(key), 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
+        keys = split(key)
+        persistence = 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
         actor = DeterministicModel(self.network, spec, keys[0], persistence=persistence)
         critic = ActionCritic(self.network, spec, keys[1], count=self.critics)
         return State(self.trainable(actor), self.trainable(critic), actor, critic)
+
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        if isinstance(model, DeterministicModel) and model.persistence:
+            return {"noise": "ornstein-uhlenbeck", "noise_damping": round(1 - model.persistence, 12)}
+        return {"noise": "gaussian"}
 
     def model(self, state: State) -> DeterministicModel:
         return state.actor.model
@@ -70,9 +79,11 @@ class TD3(OffPolicyAgent):
         return Exploration(scale=clock.read(self.noise_scale))
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
-        action, limit = state.target_actor(batch.next_inputs), self.target_noise_clip
+        limit = self.target_noise_clip
+        action = state.target_actor(batch.next_inputs)
         action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
-        later = state.target_critic(state.target_critic.trunk(batch.next_inputs), state.target_actor.clip(action))
+        next_features = state.target_critic.trunk.features(batch.next_inputs)
+        later = state.target_critic(next_features, state.target_actor.clip(action))
         critic, outputs = self.descend(state.critic, lambda critic: critic.loss(batch, later.min(0)), clock)
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:

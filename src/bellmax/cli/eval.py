@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate
-from bellmax.cli import seeds, stored_env
+from bellmax.cli import stored_env
 from bellmax.cli.flags import Parser, value
-from bellmax.policies.policy import load_policy
-from bellmax.runs.folder import CONFIGURATION
-from bellmax.runs.metrics import read_rows
-from bellmax.storage.configurations import read_table
+from bellmax.maths.intervals import interval
+from bellmax.runs.folder import RunFolder
+from bellmax.runs.loading import load_policy
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -27,39 +26,43 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
-    path, as_json, env_flags = flags.pop("run"), flags.pop("json"), flags.pop("env", {})
+    folder = RunFolder(flags.pop("run"))
+    as_json = flags.pop("json")
+    env_flags = flags.pop("env", {})
     summaries = {}
-    for run in seeds.runs_in(path):
-        summaries[run.name], words = _score(run, env_flags, flags)
+    for run in folder.runs():
+        summaries[run.path.name], words = _score(run.path, env_flags, flags)
         if not as_json:
-            print(words if run == path else f"{run.name}: {words}", flush=True)
-    summary = summaries[run.name] if run == path else _over_seeds(summaries)
+            print(words if run == folder else f"{run.path.name}: {words}", flush=True)
+    summary = summaries[run.path.name] if run == folder else _over_seeds(summaries)
     if as_json:
         print(json.dumps(summary))
-    elif run != path:
+    elif run != folder:
         low, high = summary["interval"]
         mean = f"Mean over {len(summaries)} seeds: {summary['mean_return']:,.5g}"
         print(f"{mean} (95% bootstrap interval {low:,.5g} to {high:,.5g})")
 
 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    policy, env = load_policy(path), stored_env.environment(path, env_flags)
+    policy = load_policy(path)
+    env = stored_env.environment(path, env_flags)
     result = evaluate(policy, env, **options)
     returns, length = result.returns, result.lengths.mean()
     summary = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}
     spread = f"deviation {returns.std():,.4g}, from {returns.min():,.5g} to {returns.max():,.5g}"
     words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {returns.mean():,.5g}"
-    words += f" ({spread}){_unfinished(path)}"
+    words += f" ({spread}){_unfinished(RunFolder(path))}"
     return summary | {"episodes": len(returns), "returns": returns.tolist()}, words
 
 
-def _unfinished(run: Path) -> str:
-    if not (run / CONFIGURATION).exists() or not (rows := read_rows(run)):
+def _unfinished(run: RunFolder) -> str:
+    if not run.configuration.exists() or not (rows := run.rows()):
         return ""
-    done, total = rows[-1]["steps"], read_table(run / CONFIGURATION).get("steps", 0)
+    done = rows[-1]["steps"]
+    total = run.settings().get("steps", 0)
     return f". The run is unfinished, at {100 * done // total}% of its steps" if done < total else ""
 
 
 def _over_seeds(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
     means = np.array([summary["mean_return"] for summary in summaries.values()])
-    return {"mean_return": means.mean(), "interval": list(map(float, seeds.interval(means))), "seeds": summaries}
+    return {"mean_return": means.mean(), "interval": list(map(float, interval(means))), "seeds": summaries}

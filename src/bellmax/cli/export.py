@@ -5,7 +5,8 @@ from pathlib import Path
 
 from bellmax.cli.flags import Parser
 from bellmax.policies import export
-from bellmax.policies.policy import load_policy
+from bellmax.policies.policy import engine_of
+from bellmax.runs.loading import load_policy
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,6 +20,6 @@ def main(arguments: Sequence[str]) -> None:
     policy = load_policy(flags["run"])
     policy.export(flags["out"])
     print(f"Wrote {flags['out']}")
-    for side, arrays in export.signature(policy._behaviour).items():
+    for side, arrays in export.signature(engine_of(policy).function).items():
         for name, array in arrays.items():
             print(f"  {side:7}{name}: {array.dtype}[{', '.join(['batch', *map(str, array.shape[1:])])}]")

@@ -10,11 +10,13 @@ import tomllib
 import typing
 from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NoReturn
 
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings import schema
-from bellmax.storage.configurations import merged
+from bellmax.settings.tables import merged
+from bellmax.settings.tags import NONE
 
 ELSEWHERE = {
     "--lr": "--learning-rate",
@@ -89,7 +91,7 @@ def value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except tomllib.TOMLDecodeError:
-        return schema.NONE if text == "None" else text
+        return NONE if text == "None" else text
 
 
 class _Items(argparse.Action):
@@ -125,7 +127,10 @@ def _form(hint: Any) -> dict[str, Any]:
 
 
 def _is_code(hint: Any) -> bool:
-    return typing.get_origin(hint) is Callable or "optax" in str(hint)
+    """Whether only a Python program can give such a value."""
+    if origin := typing.get_origin(hint):
+        return origin is Callable
+    return hint not in (Any, type(None), bool, int, float, str, Path) and not schema.is_settings(hint)
 
 
 def _help(cls: Any, name: str, schedule_flag: str | None, default: Any) -> str:

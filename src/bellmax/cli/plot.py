@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.cli import seeds
 from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, import_extra, suggest
-from bellmax.runs.folder import METRICS
-from bellmax.runs.metrics import read_rows
+from bellmax.maths.intervals import interval
+from bellmax.runs.folder import RunFolder
 from bellmax.settings import Count, checked
 from bellmax.storage import files
 
@@ -39,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     if out.suffix not in FORMATS:
         parser.error(f"--out must end in {' or '.join(FORMATS)}")
     points = checked(flags.get("points"), Count | None, "--points")
-    logged = {path: logged_metrics(seeds.runs_in(path)) for path in paths}
+    logged = {path: logged_metrics(RunFolder(path).runs()) for path in paths}
     columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
     rows = -(-len(metrics) // columns)
     figure = import_extra("matplotlib.figure", "plot").Figure((1.5 + 5 * columns, 4 * rows), layout="constrained")
@@ -51,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
         panel = figure.add_subplot(rows, columns, place)
         for index, (path, label) in enumerate(zip(paths, labels, strict=True)):
             if metric in logged[path]:
-                _draw(panel, *curves(seeds.runs_in(path), metric, points), label, f"C{index}")
+                _draw(panel, *curves(RunFolder(path).runs(), metric, points), label, f"C{index}")
             else:
                 print(f"{path} logs no {metric!r}, and is left out of that panel.")
         panel.set(xlabel="steps", ylabel=metric)
@@ -64,19 +63,21 @@ def main(arguments: Sequence[str]) -> None:
     print(f"Wrote {out}")
 
 
-def logged_metrics(runs: Sequence[Path]) -> list[str]:
+def logged_metrics(runs: Sequence[RunFolder]) -> list[str]:
     """The names that all of these runs have logged."""
     names = []
     for run in runs:
-        if not (rows := read_rows(run)):
-            raise BellmaxError(f"{run} has no rows in {METRICS}, so it is no run folder or has only just begun.")
+        if not (rows := run.rows()):
+            raise BellmaxError(
+                f"{run.path} has no rows in {run.metrics.name}, so it is no run folder or has only just begun."
+            )
         names.append({name for row in rows for name in row})
     return sorted(set.intersection(*names))
 
 
-def curves(runs: Sequence[Path], metric: str, points: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Common steps, as far as every run has come, and `[runs, steps]` means of the rows around them."""
-    tables = [[row for row in read_rows(run) if metric in row] for run in runs]
+    tables = [[row for row in run.rows() if metric in row] for run in runs]
     logs = [np.array([(row["steps"], row[metric]) for row in rows], float).T for rows in tables]
     if points is None and metric.partition("/")[0] in ("return", "length", "info"):  # Single episodes are mostly noise.
         points = int(np.clip(sum(rows[-1]["episodes"] for rows in tables) // EPISODES_A_POINT, 10, POINTS))
@@ -95,4 +96,4 @@ def curves(runs: Sequence[Path], metric: str, points: int | None = None) -> tupl
 def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
     label += f" ({len(values)} seeds)" * (len(values) > 1)
     panel.plot(steps, values.mean(0), label=label, color=colour, marker="o" if len(steps) == 1 else None)
-    panel.fill_between(steps, *seeds.interval(values), color=colour, alpha=0.2, linewidth=0)
+    panel.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)

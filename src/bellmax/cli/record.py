@@ -13,11 +13,12 @@ import gymnasium
 import numpy as np
 
 from bellmax.acting.evaluation import DEFAULT_SEED, evaluate
-from bellmax.cli import seeds, stored_env
+from bellmax.cli import stored_env
 from bellmax.cli.flags import Parser, value
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
-from bellmax.policies.policy import load_policy
+from bellmax.runs.folder import RunFolder
+from bellmax.runs.loading import load_policy
 from bellmax.storage import files
 
 GIF_RATE = 25
@@ -37,7 +38,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
-    run, out = seeds.runs_in(flags.pop("run"))[0], flags.pop("out")
+    run = RunFolder(flags.pop("run")).runs()[0].path
+    out = flags.pop("out")
     if out.suffix not in (".gif", ".mp4"):
         parser.error("--out must end in .gif or .mp4")
     imageio = import_extra("imageio.v2", "plot")

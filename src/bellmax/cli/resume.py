@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax.cli import seeds
 from bellmax.cli.flags import Parser
 from bellmax.cli.train import add_actor_count, run, run_seeds
 from bellmax.distributed.config import Actors
@@ -12,9 +11,10 @@ from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment
-from bellmax.runs.folder import CONFIGURATION, RunFolder
-from bellmax.settings.schema import CODE, hints
-from bellmax.storage.configurations import merged, read_table
+from bellmax.runs.folder import RunFolder
+from bellmax.settings.schema import hints
+from bellmax.settings.tables import merged
+from bellmax.settings.tags import CODE
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -26,10 +26,12 @@ def main(arguments: Sequence[str]) -> None:
     names += [f"{name}.{inner}" for name, settings in nested.items() for inner in hints(settings)]
     fixed = [name for name in names if name not in FREE_TO_CHANGE]
     add_actor_count(parser)
-    parser.add_settings(Experiment, "run", skip=(*fixed, "run_dir", "start_from", "actors.count", "evaluate.env"))
+    parser.add_settings(
+        Experiment, "run", skip=(*fixed, "run_dir", "start_from", "triggers", "actors.count", "evaluate.env")
+    )
     flags = parser.read(arguments)
     path = Path(flags["run_dir"]).expanduser()
-    plans = [_plan(RunFolder(each, resume=True), flags) for each in seeds.runs_in(path)]
+    plans = [_plan(folder, flags) for folder in RunFolder(path).runs()]
     if plans[0].run_dir == path:
         run(plans[0], resume=True)
     else:
@@ -38,8 +40,8 @@ def main(arguments: Sequence[str]) -> None:
 
 def _plan(folder: RunFolder, flags: dict[str, Any]) -> Experiment:
     if not folder.configuration.exists():
-        raise BellmaxError(f"{folder.path} is not a run folder: it has no {CONFIGURATION}.")
-    table = read_table(folder.configuration)
-    if folder.has_checkpoint and table.get("start_from") == CODE:  # It is needed no more.
+        raise BellmaxError(f"{folder.path} is not a run folder: it has no {folder.configuration.name}.")
+    table = folder.settings()
+    if folder.saved_checkpoints() and table.get("start_from") == CODE:  # It is needed no more.
         del table["start_from"]
     return Experiment.from_table(merged(table, flags | {"run_dir": folder.path}))

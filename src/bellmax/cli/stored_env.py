@@ -6,9 +6,10 @@ from typing import Any
 from bellmax.cli.flags import Parser
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.runs.folder import CONFIGURATION
-from bellmax.settings.schema import CODE, from_table
-from bellmax.storage.configurations import merged, read_table, spelt_out
+from bellmax.runs.folder import RunFolder
+from bellmax.settings.schema import from_table
+from bellmax.settings.tables import merged, spelt_out
+from bellmax.settings.tags import CODE
 
 
 def add_environment(parser: Parser) -> None:
@@ -19,8 +20,8 @@ def add_environment(parser: Parser) -> None:
 
 def environment(path: Path, flags: dict[str, Any]) -> Env:
     """The run's own environment, changed by the flags. Another one takes none of its options."""
-    folder = path if path.is_dir() else path.parent.parent if path.parent.name == "exports" else path.parent
-    stored = spelt_out(read_table(folder / CONFIGURATION)).get("env") if (folder / CONFIGURATION).exists() else None
+    folder = RunFolder.around(path)
+    stored = spelt_out(folder.settings()).get("env") if folder.configuration.exists() else None
     stored = stored if isinstance(stored, dict) else {}
     keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
     table = merged(stored if keeps_options else {}, flags)

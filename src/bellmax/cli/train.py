@@ -1,6 +1,5 @@
 """`bellmax train`."""
 
-import dataclasses
 import itertools
 import re
 import sys
@@ -10,13 +9,15 @@ from typing import Any
 
 from bellmax.agents import catalog
 from bellmax.cli import eval as eval_command
-from bellmax.cli import seeds
 from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.train import train
-from bellmax.storage.configurations import merged, read_table, spelt_out
+from bellmax.runs.folder import RunFolder
+from bellmax.runs.train import run_experiment
+from bellmax.settings.given import with_given
+from bellmax.settings.tables import merged, spelt_out
+from bellmax.storage.configurations import read_table
 
 DESCRIPTION = """Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy.
 
@@ -32,29 +33,30 @@ def main(arguments: Sequence[str]) -> None:
     early.add_argument("--config", type=Path)
     early.add_argument("--preset")
     given = early.parse_known_args(arguments)[0]
-    table = presets.table(given.preset) if given.preset not in (None, "none") else {}
-    table = merged(table, spelt_out(read_table(given.config))) if given.config else table
+    preset = presets.table(given.preset) if given.preset not in (None, "none") else {}
+    table = spelt_out(read_table(given.config)) if given.config else {}
     words = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
-    name = words[0] if words else table.get("agent")
+    name = words[0] if words else (preset | table).get("agent")
     if name is None and not given.config and not {"-h", "--help"} & set(arguments):
         raise BellmaxError("Name the agent and the environment first, as in `bellmax train ppo CartPole-v1`.")
 
     flags = _parser(name and catalog.named(name)).read(arguments)
-    resume, chosen_seeds = flags.pop("resume"), flags.pop("seeds", None)
+    resume = flags.pop("resume")
+    chosen_seeds = flags.pop("seeds", None)
     if chosen_seeds and ("seed" in flags or len(set(chosen_seeds)) < len(chosen_seeds)):
         raise BellmaxError("--seeds takes different numbers, and the place of --seed.")
     if not flags.pop("config", None) and not flags.pop("preset", None) and "dataset" not in flags:
-        table = _matching_preset(str(name), flags.get("env", {}).get("make", ""))
+        preset = _matching_preset(str(name), flags.get("env", {}).get("make", ""))
     flags.pop("preset", None)
-    plan = Experiment.from_table(merged(table, flags))
+    plan = Experiment.from_table(merged(table, flags), preset)
     if resume and plan.run_dir is None:
         raise BellmaxError("--resume needs --run-dir.")
     folder = plan.run_dir or _new_folder(plan)
     if not chosen_seeds:
-        return run(dataclasses.replace(plan, run_dir=folder), resume)
-    plans = [dataclasses.replace(plan, seed=seed) for seed in chosen_seeds]
+        return run(with_given(plan, run_dir=folder), resume)
+    plans = [with_given(plan, seed=seed) for seed in chosen_seeds]
     try:
-        run_seeds([dataclasses.replace(each, run_dir=seeds.folder_of(folder, each.seed)) for each in plans], resume)
+        run_seeds([with_given(each, run_dir=RunFolder(folder).of_seed(each.seed).path) for each in plans], resume)
     except (KeyboardInterrupt, SystemExit):
         print(f"To go on with all seeds, repeat the command with --resume --run-dir {folder}", file=sys.stderr)
         raise
@@ -78,7 +80,7 @@ def _parser(agent: Any) -> Parser:
     add_actor_count(parser)
     if agent:
         parser.add_settings(agent, agent.__name__, example=agent().resolved())
-    parser.add_settings(Experiment, "run", skip=("agent", "env.make", "actors.count", "evaluate.env"))
+    parser.add_settings(Experiment, "run", skip=("agent", "triggers", "env.make", "actors.count", "evaluate.env"))
     return parser
 
 
@@ -95,13 +97,13 @@ def _matching_preset(agent: str, env: str) -> dict[str, Any]:
 
 
 def run(plan: Experiment, resume: bool) -> None:
-    train(**plan.arguments(), resume=resume)
+    run_experiment(plan, resume)
     print(f"See how well it does with: bellmax eval {plan.run_dir}{'' if plan.env else ' --env ENV'}")
 
 
 def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
     for plan in plans:
-        train(**plan.arguments(), resume=resume)
+        run_experiment(plan, resume)
     folder = Path(plan.run_dir or "").parent
     if plan.env:
         eval_command.main([str(folder)])
@@ -109,6 +111,6 @@ def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
 
 
 def _new_folder(plan: Experiment) -> Path:
-    task = plan.env.name if plan.env else Path(plan.dataset or "").name
+    task = plan.source.name if plan.source else Path(plan.task_name).name
     stem = re.sub(r"[^\w.-]+", "-", f"{type(plan.agent).__name__.lower()}-{task}")
     return next(path for number in itertools.count(1) if not (path := Path("runs", f"{stem}-{number}")).exists())

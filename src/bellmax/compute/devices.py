@@ -18,7 +18,8 @@ DeviceCount = Count | Literal["all"]
 
 class Devices:
     def __init__(self, count: int | Literal["all"]) -> None:
-        count, present = checked(count, DeviceCount, "devices"), jax.local_devices()
+        count = checked(count, DeviceCount, "devices")
+        present = jax.local_devices()
         self.count = len(present) if count == "all" else count
         if self.count > len(present):
             raise BellmaxError(f"devices is {count}, but JAX finds only {len(present)}: {present}.")
@@ -38,8 +39,13 @@ class Devices:
 
         return jax.jit(on_mesh, in_shardings=self._everywhere, out_shardings=self._everywhere, **options)
 
+    @property
+    def placement(self) -> NamedSharding | None:
+        """Where an array lies that is whole on every device. None is the default device."""
+        return None if self.count == 1 else self._everywhere
+
     def everywhere(self, tree: Tree) -> Tree:
-        placed: Tree = jax.device_put(tree, None if self.count == 1 else self._everywhere)
+        placed: Tree = jax.device_put(tree, self.placement)
         return placed
 
     def first(self, tree: Tree) -> Tree:

@@ -15,7 +15,6 @@ MAX_CHOICES = 2**20
 """An integer `Box` with more values than this for one element is an amount, and is rounded."""
 MAX_ELEMENTS = 2**16
 WIDEST_RANGE = 1e9
-"""Wider bounds, such as the largest float, mean "unbounded"."""
 
 
 def _counts(leaf: ArraySpec) -> np.ndarray:
@@ -46,6 +45,8 @@ class ActionLayout:
     # Where a method takes `xp`, that is `numpy` or `jax.numpy`.
 
     space: Space
+    widest_range: float = WIDEST_RANGE
+    """Wider bounds, such as the largest float, mean "unbounded"."""
 
     def __post_init__(self) -> None:
         elements = sum(leaf.size for leaf in self.space.leaves)
@@ -81,7 +82,7 @@ class ActionLayout:
 
     @cached_property
     def bounded(self) -> np.ndarray:
-        return self.limits[1].astype(np.float64) - self.limits[0] < WIDEST_RANGE
+        return self.limits[1].astype(np.float64) - self.limits[0] < self.widest_range
 
     @cached_property
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:
@@ -94,7 +95,8 @@ class ActionLayout:
         """The member of the action space nearest to `sample`, in storage dtypes."""
         centre, radius = self.scaling
         sources = {True: sample.discrete, False: xp.clip(centre + radius * sample.continuous, *self.limits)}
-        used, values = {True: 0, False: 0}, []
+        used = {True: 0, False: 0}
+        values = []
         for leaf in self.space.leaves:
             discrete = _is_discrete(leaf)
             value = sources[discrete][..., used[discrete] : used[discrete] + leaf.size]
@@ -108,7 +110,8 @@ class ActionLayout:
 
     def encode(self, action: Any, batch: tuple[int, ...], xp: Any) -> Sample:
         """The inverse of `decode`."""
-        discrete, continuous = [xp.zeros((*batch, 0), np.int32)], [xp.zeros((*batch, 0), np.float32)]
+        discrete = [xp.zeros((*batch, 0), np.int32)]
+        continuous = [xp.zeros((*batch, 0), np.float32)]
         for leaf, value in pairs(self.space, action):
             flat = value.reshape(*batch, leaf.size)
             if _is_discrete(leaf):
@@ -134,9 +137,12 @@ class ActionLayout:
         """A mask in any accepted form as `bool[*batch, choices]`."""
         return _read_mask(self.space, self.sizes, mask, batch, xp)
 
-    def stuck(self, legal: np.ndarray) -> Any:
+    def stuck(self, legal: Any, xp: Any = np) -> Any:
         """Whether some choice has no legal value."""
-        return ~np.logical_or.reduceat(legal, self.offsets, axis=-1).all(-1)
+        if xp is np:
+            return ~np.logical_or.reduceat(legal, self.offsets, axis=-1).all(-1)
+        sizes = np.array(self.sizes)[:, None]  # JAX's reduceat is a loop, so shorter choices repeat their last value.
+        return ~legal[..., self.offsets[:, None] + np.minimum(np.arange(sizes.max()), sizes - 1)].any(-1).all(-1)
 
 
 def _sizes(space: Space) -> tuple[int, ...]:

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from bellmax.data.naming import stored_as
+
 Tree = TypeVar("Tree")
 
 
+@stored_as("discrete", "continuous")
 class Sample(NamedTuple):
     """Any action, as the policy sees it."""
 
@@ -20,6 +23,7 @@ class Sample(NamedTuple):
     """`float32[..., C]`: each amount, scaled so that its bounds are -1 and 1."""
 
 
+@stored_as("observation", "reward", "first", "terminated", "truncated", "mask", "info", "extras")
 @dataclass(slots=True)
 class TimeStep:
     """What environments show on arriving in a state. Index it like an array: `steps[1:]`.
@@ -37,6 +41,8 @@ class TimeStep:
     """The legal choices of all discrete actions side by side, as `numpy.packbits` packs them."""
     info: Any = None
     """The chosen `info` values by key; NaN where a step gave none."""
+    extras: Any = None
+    """Further numbers of a step that learning reads, by name. The spec says which."""
 
     @property
     def last(self) -> Any:
@@ -66,6 +72,8 @@ class Rollout:
     """`[B]`: a number that identifies each environment among those of all actors."""
     position: Any = None
     """`[B]`: the number of the first row within its stream."""
+    extras: Any = None
+    """`[T, B]`: further numbers of each decision, by name, for an on-policy agent."""
 
     @property
     def valid(self) -> Any:
@@ -136,7 +144,7 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
 
         return map_arrays(concatenate, *(getattr(rollout, name) for rollout in rollouts))
 
-    overlaps = {"steps": 1, "carry": 1, "action": 0, "sample": 0, "log_prob": 0}
+    overlaps = {"steps": 1, "carry": 1, "action": 0, "sample": 0, "log_prob": 0, "extras": 0}
     return dataclasses.replace(rollouts[0], **{name: joined(name, overlap) for name, overlap in overlaps.items()})
 
 
@@ -153,7 +161,8 @@ def from_data(data: dict[str, Any]) -> Rollout:
         return tuple(map(with_tuples, node)) if isinstance(node, list) else node
 
     data = with_tuples(data)
-    return Rollout(**data | {"steps": TimeStep(**data["steps"]), "sample": data["sample"] and Sample(*data["sample"])})
+    sample = None if data["sample"] is None else Sample(*data["sample"])
+    return Rollout(**data | {"steps": TimeStep(**data["steps"]), "sample": sample})
 
 
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
@@ -176,7 +185,8 @@ def padded(rollout: Rollout, length: int) -> Rollout:
         return np.concatenate([array, np.repeat(array[-1:], extra, axis=0)])
 
     fields = {
-        name: map_arrays(pad, getattr(rollout, name)) for name in ("steps", "carry", "action", "sample", "log_prob")
+        name: map_arrays(pad, getattr(rollout, name))
+        for name in ("steps", "carry", "action", "sample", "log_prob", "extras")
     }
     fields["steps"].first[length + 1 - extra :] = True
     return dataclasses.replace(rollout, **fields)

@@ -66,11 +66,18 @@ class ArraySpec:
         with np.errstate(all="ignore"):
             stored = array.astype(self.storage)
         if self.storage.kind == "f":
-            if not np.isfinite(stored).all():
-                raise BellmaxError(f"{self.name} must be finite, but holds {array[~np.isfinite(stored)].flat[0]}.")
-        elif (stored != array).any() or (self.categorical and not self.contains(stored)):
+            if (unfit := self.unfit(stored)).any():
+                raise BellmaxError(f"{self.name} must be finite, but holds {array[unfit].flat[0]}.")
+        elif (stored != array).any() or (self.categorical and self.unfit(stored).any()):
             raise BellmaxError(f"{self.name} must be {self}, but is {value!r:.80}.")
         return stored
+
+    def unfit(self, stored: Any, xp: Any = np) -> Any:
+        """Where a label is none of its values, or a number is not finite. A number may leave its bounds."""
+        if not self.categorical:
+            return ~xp.isfinite(stored)
+        low, high = self.bounds
+        return (stored < low.astype(self.storage)) | (stored > high.astype(self.storage))
 
     def contains(self, array: np.ndarray) -> bool:
         return bool(((self.bounds[0] <= array) & (array <= self.bounds[1])).all())

@@ -10,12 +10,10 @@ import numpy as np
 
 from bellmax.data import spaces
 from bellmax.data.actions import ActionLayout
-from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
-from bellmax.data.spaces import ArraySpec, Space
+from bellmax.data.experience import Rollout, TimeStep, blank_carry
+from bellmax.data.spaces import Space
 from bellmax.errors import BellmaxError
-from bellmax.settings.schema import differences
-
-REWARD = ArraySpec("the reward", (), np.dtype(np.float32), (-np.inf,), (np.inf,))
+from bellmax.settings.tables import differences
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,8 @@ class EnvSpec:
     mask_key: str | None = None
     """The key of the mask in raw observations, if they hold it."""
     info: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    """The names in `TimeStep.extras`."""
 
     def __post_init__(self) -> None:
         if not self.layout.sizes and self.masked:
@@ -57,16 +57,6 @@ class EnvSpec:
             )
         return observation[self.mask_key]
 
-    def legal(self, mask: Any, last: Any = False, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """A raw mask as `bool[*batch, choices]`. A final observation may allow nothing; it then allows all."""
-        legal = self.layout.read_mask(mask, batch)
-        stuck = self.layout.stuck(legal)
-        if not stuck.any():
-            return legal
-        if (stuck & np.logical_not(last)).any():
-            raise BellmaxError("The action mask allows nothing, yet the episode goes on. Allow an action, or end it.")
-        return legal | stuck[..., None]
-
     def unpack(self, mask: Any, xp: Any = np) -> Any:
         """`TimeStep.mask` as `bool[..., choices]`."""
         return None if mask is None else xp.unpackbits(mask, axis=-1, count=self.layout.choices).astype(bool)
@@ -80,6 +70,7 @@ class EnvSpec:
             np.zeros(batch, bool),
             np.full((*batch, -(-self.layout.choices // 8)), 255, np.uint8) if self.masked else None,
             {key: np.zeros(batch, np.float32) for key in self.info} or None,
+            {key: np.zeros(batch, np.float32) for key in self.extras} or None,
         )
 
     def blank_rollout(self, length: int, columns: int, carry: Any = None) -> Rollout:
@@ -88,55 +79,25 @@ class EnvSpec:
             self.blank_step((length + 1, columns)), spaces.zeros(self.action, (length, columns)), carry=carry
         )
 
-    def conform(self, rollout: Rollout, carry: Any = None) -> Rollout:
-        """A rollout from anywhere, checked field by field and in storage dtypes.
-
-        `carry` is one row of the carry to keep. A memory that the rollout lacks gets zeros.
-        """
-        if not isinstance(rollout, Rollout) or np.ndim(rollout.steps.first) != 2 or len(rollout.steps.first) < 2:
-            raise BellmaxError(f"Expected a Rollout of [T+1, B] time steps with T of 1 or more, not {rollout!r:.80}.")
-        steps, (rows, columns) = rollout.steps, rollout.steps.first.shape
-        given = {} if rollout.carry is None else rollout.carry
-        carry = blank_carry(carry, rows, columns)
-
-        def like(name: str, value: Any, blank: Any) -> Any:
-            shapes = [map_arrays(np.shape, tree) for tree in (value, blank)]
-            if shapes[0] != shapes[1]:
-                raise BellmaxError(f"The rollout's {name} must have shape {shapes[1]}, but has {shapes[0]}.")
-            return map_arrays(lambda array, model: np.asarray(array, model.dtype), value, blank)
-
-        try:
-            observation = spaces.to_storage(self.observation, steps.observation, (rows, columns))
-            action = spaces.to_storage(self.action, rollout.action, (rows - 1, columns))
-            reward = REWARD.to_storage(steps.reward, (rows, columns))
-        except BellmaxError as error:
-            raise BellmaxError(f"The rollout does not fit the spec: {error}") from None
-        blank = map_arrays(lambda leaf: np.broadcast_to(leaf, (rows, columns, *leaf.shape)), self.blank_step(()))
-        rest = (like(name, getattr(steps, name), getattr(blank, name)) for name in TimeStep.__slots__[2:])
-        for name, zeros in (carry or {}).items():
-            if _is_memory(zeros) and _is_memory(given.get(name, ())):
-                carry[name] = like("carry", given[name], zeros)
-        return Rollout(TimeStep(observation, reward, *rest), action, carry=carry)
-
     def require_same(self, other: "EnvSpec", mine: str, theirs: str) -> None:
         """Refuses a spec on which the same policy could not act, naming what differs."""
-        if found := differences(self._summary(), other._summary()):
+        if found := differences(_summary(self), _summary(other)):
             raise BellmaxError(f"{theirs} does not fit {mine}: {'; '.join(found):.600}.")
-
-    def _summary(self) -> dict[str, Any]:
-        leaves = (*self.observation.leaves, *self.action.leaves)
-        summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
-        return summary | {"the order of keys": [leaf.name for leaf in leaves], "masked": self.masked}
 
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
-        return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)}
+        extras = {"extras": list(self.extras)} if self.extras else {}
+        return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | extras
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
         observation, action = (spaces.from_json(data[name], name) for name in ("observation", "action"))
-        return cls(observation, action, data["masked"], data["mask_key"], tuple(data["info"]))
+        return cls(
+            observation, action, data["masked"], data["mask_key"], tuple(data["info"]), tuple(data.get("extras", ()))
+        )
 
 
-def _is_memory(carry: Any) -> bool:
-    return not isinstance(carry, tuple) or len(carry) > 0
+def _summary(spec: EnvSpec) -> dict[str, Any]:
+    leaves = (*spec.observation.leaves, *spec.action.leaves)
+    summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
+    return summary | {"the order of keys": [leaf.name for leaf in leaves], "masked": spec.masked}

@@ -9,17 +9,16 @@ from bellmax.data.experience import Rollout
 from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.table import Terms
+from bellmax.distributed.terms import Terms
 from bellmax.distributed.weights import Weights
 from bellmax.errors import BellmaxError, WaitError
-from bellmax.learning.sources import News, ServedReplay
-from bellmax.learning.updates import Learning
-from bellmax.policies.policy import Policy
-from bellmax.replay.buffer import checked_priorities
+from bellmax.learning.learner import ServedReplay
+from bellmax.learning.sources import News, Server
+from bellmax.policies.policy import Policy, engine_of
+from bellmax.replay.buffer import checked_draw, checked_priorities
 from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn
 from bellmax.settings import NonNegative, checked
-from bellmax.settings.schema import differences
 
 NAMESPACE = "bellmax"
 RETRY_SECONDS = 0.2
@@ -36,10 +35,13 @@ class ReplayClient(ServedReplay):
     """
 
     def __init__(self, name: str, *, address: str | None = None, timeout: float | None = 60.0) -> None:
-        self._name, self._timeout = checked(name, str, "name"), checked(timeout, NonNegative | None, "timeout")
+        self._name = checked(name, str, "name")
+        self._timeout = checked(timeout, NonNegative | None, "timeout")
         self._handle: Any = None
         self._published: Weights | None = None
-        self._version, self._policy, self._closed = 0, None, False
+        self._policy: Policy | None = None
+        self._version = 0
+        self._closed = False
         with contextlib.ExitStack() as stack:
             self._open(stack, checked(address, str | None, "address"))
             self._terms: Terms = self._call("describe")
@@ -64,7 +66,7 @@ class ReplayClient(ServedReplay):
 
     def sample(self, count: int, *, correction: float | None = None) -> Drawn:
         """Draws `count` windows as `rollout, keys, weights`, as a `ReplayBuffer` does."""
-        return self._draw(count, correction)[0]
+        return self._draw(*checked_draw(count, correction))[0]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn windows. It does not wait for the server."""
@@ -79,13 +81,13 @@ class ReplayClient(ServedReplay):
     def publish(self, policy: Policy) -> None:
         """Leaves a policy on the server, for collectors to fetch."""
         checked(policy, Policy, "policy").spec.require_same(self.spec, "the policy", "The table's spec")
-        self._published = Weights.of(policy)
+        self._published = Weights.of(engine_of(policy))
         self._call("publish", self._published)
 
     def fetch_policy(self) -> Policy:
         """The policy that was published last. Its weights travel only when they are new."""
         self._version, weights = self._call("policy", self._version, self._timeout)
-        self._policy = weights.policy() if weights else self._policy
+        self._policy = Policy(weights.policy()) if weights else self._policy
         assert self._policy is not None
         return self._policy
 
@@ -113,14 +115,11 @@ class ReplayClient(ServedReplay):
         drawn, news = self._call("sample", count, correction, self._timeout)
         return drawn, news
 
-    def _replay_for(self, learning: Learning) -> Replay:
-        agent, replay = self._terms.agent, self._terms.replay
-        if agent is None or replay is None:
+    def _server(self) -> Server:
+        setup = self._terms.setup()
+        if setup is None:
             raise BellmaxError(f"A Learner needs a table that is made for it. Start {self._name!r} with agent=.")
-        self.spec.require_same(learning.spec, "the table's", "The learner's spec")
-        if found := differences(agent._description(), learning.agent._description()):
-            raise BellmaxError(f"The table {self._name!r} was made for another agent: {'; '.join(found)}.")
-        return replay
+        return Server(self._name, setup, self._draw, self.update_priorities)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         """Asks again while the server is being restarted."""
@@ -131,7 +130,8 @@ class ReplayClient(ServedReplay):
                     hosting.result(self._found(deadline).call.remote("publish", self._published))
                 return hosting.result(self._found(deadline).call.remote(method, *arguments))
             except hosting.losses():
-                self._handle, deadline = None, deadline or self._deadline()
+                self._handle = None
+                deadline = deadline or self._deadline()
                 self._pause(deadline)
 
     def _found(self, deadline: float | None) -> Any:

@@ -76,9 +76,8 @@ connection = Connection()
 
 
 def _local_processes() -> list[psutil.Process]:
-    started = [
-        info.process.pid for infos in ray()._private.worker._global_node.all_processes.values() for info in infos
-    ]
+    node = import_extra("ray._private.worker", "ray")._global_node  # noqa: SLF001 (Ray has no public way)
+    started = [info.process.pid for infos in node.all_processes.values() for info in infos]
     found = []
     for pid in started:
         with contextlib.suppress(psutil.Error):
@@ -129,7 +128,7 @@ def loopback_settings(private_home: str) -> Iterator[None]:
 
 
 def _authenticates() -> bool:
-    raylet = ray()._raylet
+    raylet = import_extra("ray._raylet", "ray")
     return bool(raylet.get_authentication_mode() == raylet.AuthenticationMode.TOKEN)
 
 
@@ -145,7 +144,7 @@ def _token_file() -> str:
 @contextlib.contextmanager
 def _no_address_lookup() -> Iterator[None]:
     """Otherwise Ray replaces loopback with the address from which it reaches a public DNS server."""
-    constants = ray()._private.ray_constants  # It has read the variable already.
+    constants: Any = import_extra("ray._private.ray_constants", "ray")  # It has read the variable already.
     usual, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     try:
         with _variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):

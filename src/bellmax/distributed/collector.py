@@ -1,4 +1,4 @@
-"""The ordinary `Actor`, as it runs in a Ray process."""
+"""The ordinary collector, as it runs in a Ray process."""
 
 import copy
 import time
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.acting.actor import Actor
+from bellmax.acting.collectors import collector_for
+from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout
 from bellmax.distributed.weights import Weights
-from bellmax.drivers.base import arrivals_of
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxWarning
 
@@ -23,25 +23,26 @@ class Delivery(NamedTuple):
     steps_per_second: float
 
 
-class Collector:
+class RemoteCollector:
     def __init__(self, make_envs: Callable[[], Envs], seed: int, collection: Collection) -> None:
-        self.actor, self.collection = Actor(make_envs(), seed=seed), collection
+        self._collector = collector_for(make_envs(), seed)
+        self._collection = collection
 
     def collect(self, weights: Weights, epsilon: float | None) -> Delivery:
         start = time.perf_counter()
-        rollout = self.actor.run(weights.policy(epsilon), **self.collection._asdict())
-        episodes = self.actor._tracker.add(arrivals_of(rollout.steps))
+        rollout = self._collector.run(weights.policy(epsilon), self._collection)
+        episodes = self._collector.episodes_in(arrivals_of(rollout.steps))
         return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start))
 
     def snapshot(self) -> dict[str, Any]:
-        return self.actor._snapshot()
+        return self._collector.snapshot()
 
     def restore(self, snapshot: dict[str, Any]) -> list[str]:
         """Returns the warnings, which belong in the user's own process."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", BellmaxWarning)
-            self.actor._restore(copy.deepcopy(snapshot))  # Arrays arrive read-only.
+            self._collector.restore(copy.deepcopy(snapshot))  # Arrays arrive read-only.
         return [str(warning.message) for warning in caught if warning.category is BellmaxWarning]
 
     def close(self) -> None:
-        self.actor._envs.close()
+        self._collector.envs.close()

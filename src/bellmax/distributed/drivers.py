@@ -8,7 +8,7 @@ import numpy as np
 
 from bellmax.agents.base import Collection, OffPolicyAgent
 from bellmax.data import experience
-from bellmax.data.experience import Rollout, Span
+from bellmax.data.experience import Rollout
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery
 from bellmax.distributed.config import Actors
@@ -17,21 +17,24 @@ from bellmax.distributed.weights import Weights
 from bellmax.drivers.base import Driver, Round
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.learning.learner import Learner
+from bellmax.learning.engine import LearnerEngine
 
 
 class RemoteDriver(Driver):
-    def __init__(self, fleet: Fleet, learner: Learner) -> None:
+    def __init__(self, fleet: Fleet, learner: LearnerEngine) -> None:
         super().__init__(learner, actors=fleet)
-        self.fleet, self.updates, self.published = fleet, 0, None
+        self.fleet = fleet
+        self.updates = 0
+        self.published = None
 
     def _next(self, posts: list[Post], depth: int) -> tuple[Post, Delivery, int]:
         """Keeps `depth` orders open with each of these actors, and returns the first that is filled."""
-        start, received = time.perf_counter(), None
+        start = time.perf_counter()
+        received = None
         while received is None:
             self._top_up(posts, depth)
             received = self.fleet.receive(posts)
-        self.seconds["waiting for actors"] += time.perf_counter() - start
+        self._seconds["waiting for actors"] += time.perf_counter() - start
         return received
 
     def _top_up(self, posts: list[Post], depth: int) -> None:
@@ -42,15 +45,16 @@ class RemoteDriver(Driver):
                 self.fleet.order(post, self.published, self._epsilon(post), self.updates)
 
     def _epsilon(self, post: Post) -> float | None:
-        agent = self.learner._learning.agent
+        agent = self.learner.setup.agent
         warm = isinstance(agent, OffPolicyAgent) and self.learner.steps >= agent.warmup_steps
         return self.fleet.settings.epsilon_of(post.index) if warm else None
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
         start = time.perf_counter()
-        metrics = self.learner._learn(self.learner._prepare(rollout, trusted=True), Span.of(rollout))
-        self.updates, self.published = self.updates + int(metrics["updates"]), None
-        self.seconds["learning"] += time.perf_counter() - start
+        metrics = self.learner.learn(rollout, trusted=True)
+        self.updates += int(metrics["updates"])
+        self.published = None
+        self._seconds["learning"] += time.perf_counter() - start
         return metrics
 
     def _samples(self, post: Post, delivery: Delivery, version: int) -> dict[str, np.ndarray]:
@@ -62,7 +66,8 @@ class InStepDriver(RemoteDriver):
     """Every actor collects with the newest weights, and the learner takes all their rollouts as one."""
 
     def advance(self, until: int) -> Iterator[Round]:
-        waiting, received = list(self.fleet.posts), []
+        waiting = list(self.fleet.posts)
+        received = []
         while waiting:
             received.append(self._next(waiting, depth=1))
             waiting.remove(received[-1][0])
@@ -75,7 +80,7 @@ class InStepDriver(RemoteDriver):
 class RunningAheadDriver(RemoteDriver):
     """The learner takes one rollout at a time. An actor gets a new order only then, which bounds its lead."""
 
-    def __init__(self, fleet: Fleet, learner: Learner) -> None:
+    def __init__(self, fleet: Fleet, learner: LearnerEngine) -> None:
         super().__init__(fleet, learner)
         self.queue = list(fleet.posts)
 
@@ -89,10 +94,11 @@ class RunningAheadDriver(RemoteDriver):
 
 @contextlib.contextmanager
 def remote_driver(
-    actors: Actors, env: Env, num_envs: int, workers: int, seed: int, learner: Learner
+    actors: Actors, env: Env, num_envs: int, workers: int, seed: int, learner: LearnerEngine
 ) -> Iterator[Driver]:
-    agent = learner._learning.agent
-    off_policy, collection = isinstance(agent, OffPolicyAgent), agent.collection(num_envs)
+    agent = learner.setup.agent
+    off_policy = isinstance(agent, OffPolicyAgent)
+    collection = agent.collection(num_envs)
     if actors.epsilons and not off_policy:
         raise BellmaxError("An on-policy agent must act on its own policy. Leave out the actors' epsilons.")
     if collection.episodes:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from bellmax.agents.base import Collection
 from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.collector import Collector, Delivery
+from bellmax.distributed.collector import Delivery, RemoteCollector
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import member_seed
 from bellmax.envs.make import make_envs
@@ -44,10 +44,14 @@ class Post:
 
 
 class Fleet:
+    kind = "actors"
+
     def __init__(
         self, settings: Actors, env: Env, num_envs: int, workers: int, seed: int, collection: Collection
     ) -> None:
-        self.settings, self.seed, self.collection = settings, seed, collection
+        self.settings = settings
+        self.seed = seed
+        self.collection = collection
         self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)
         self.cpus = 0 if connection.is_local else max(workers, 1) if settings.cpus is None else settings.cpus
         self.posts = [Post(index) for index in range(settings.count)]
@@ -56,7 +60,7 @@ class Fleet:
 
     def _fill(self, post: Post) -> None:
         seed = member_seed(self.seed, post.index, post.generation)
-        build = functools.partial(Collector, self.make_envs, seed, self.collection)
+        build = functools.partial(RemoteCollector, self.make_envs, seed, self.collection)
         post.handle = hosting.start(hosting.Host, build, num_cpus=self.cpus, scheduling_strategy="SPREAD")
         post.running, post.heard = False, time.monotonic()
         post.orders.clear()
@@ -68,7 +72,8 @@ class Fleet:
                 "Mend the environment or the cluster, or raise Actors(restarts=)."
             )
         ray().kill(post.handle)
-        post.generation, post.restarts = post.generation + 1, post.restarts + 1
+        post.generation += 1
+        post.restarts += 1
         limit = self.settings.restarts
         warn(f"Actor {post.index} or its node died. Restart {post.restarts} of {limit}: its episodes begin anew.")
         self._fill(post)
@@ -111,7 +116,8 @@ class Fleet:
 
     def _ask(self, requests: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """The answers of those actors that are alive. The next order finds out about the others."""
-        asked, answers = {index: self.posts[index].handle.call.remote(*words) for index, words in requests.items()}, {}
+        asked = {index: self.posts[index].handle.call.remote(*words) for index, words in requests.items()}
+        answers = {}
         for index, reference in asked.items():
             self.posts[index].heard = time.monotonic()
             self._first_to_answer({reference: self.posts[index]})
@@ -119,11 +125,11 @@ class Fleet:
                 answers[index] = hosting.result(reference)
         return answers
 
-    def _snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         saved = self._ask({post.index: ("snapshot",) for post in self.posts if post.running})
         return {"posts": [{"generation": post.generation, "actor": saved.get(post.index)} for post in self.posts]}
 
-    def _restore(self, snapshot: dict[str, Any]) -> None:
+    def restore(self, snapshot: dict[str, Any]) -> None:
         requests = {}
         for post, saved in zip(self.posts, snapshot["posts"], strict=False):  # The count may have changed.
             post.generation = saved["generation"]

@@ -11,8 +11,10 @@ from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.client import NAMESPACE, ReplayClient
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.table import Table, Terms
+from bellmax.distributed.table import Table
+from bellmax.distributed.terms import Terms
 from bellmax.errors import BellmaxError
+from bellmax.replay.buffer import ONE_TRANSITION
 from bellmax.replay.config import Replay
 from bellmax.settings import checked
 from bellmax.storage.files import PathLike
@@ -45,7 +47,7 @@ class ReplayServer(ReplayClient):
         *,
         agent: OffPolicyAgent | None = None,
         replay: Replay | None = None,
-        length: int = 1,
+        length: int = ONE_TRANSITION,
         queue: int | None = None,
         min_size: int | None = None,
         samples_per_insert: float | None = None,
@@ -58,13 +60,9 @@ class ReplayServer(ReplayClient):
         if queue and (agent or replay or length != 1 or min_size or samples_per_insert):
             raise BellmaxError("A queue takes none of agent, replay, length, min_size and samples_per_insert.")
         if checked(agent, OffPolicyAgent | None, "agent") and agent:
-            agent = agent.resolved()
-            catalog.require_fit(agent, checked(spec, EnvSpec, "spec"))
+            catalog.require_fit(agent.resolved(), checked(spec, EnvSpec, "spec"))
             if length != 1:
                 raise BellmaxError("The agent sets the length of windows. Leave out length=.")
-            min_size = agent.warmup_steps if min_size is None else min_size
-            if samples_per_insert is None:
-                samples_per_insert = agent.updates_per_step * agent.batch_shape.sequences
         self._terms = Terms(
             name=name,
             spec=spec,
@@ -72,8 +70,8 @@ class ReplayServer(ReplayClient):
             replay=None if queue else replay or Replay(),
             length=length,
             queue=queue,
-            min_size=min_size or 0,
-            samples_per_insert=samples_per_insert or None,
+            min_size=min_size,
+            samples_per_insert=samples_per_insert,
             slack=slack,
             checkpoint=checkpoint and checked(checkpoint, Path, "checkpoint").absolute(),  # type: ignore[arg-type]
             checkpoint_seconds=checkpoint_seconds,

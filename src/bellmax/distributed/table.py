@@ -5,91 +5,91 @@ import collections
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from bellmax.agents.base import OffPolicyAgent
-from bellmax.data import experience
+from bellmax.agents.base import description
+from bellmax.data import checks, experience
 from bellmax.data.experience import Rollout, Span
-from bellmax.data.specs import EnvSpec
+from bellmax.distributed.terms import Terms
 from bellmax.distributed.weights import Weights
 from bellmax.errors import BellmaxError, WaitError, warn
 from bellmax.learning.sources import News
-from bellmax.learning.updates import Learning
-from bellmax.replay.buffer import ReplayBuffer
-from bellmax.replay.config import Replay
-from bellmax.replay.ring import Drawn
-from bellmax.settings import Count, Natural, Positive, Settings
+from bellmax.learning.statistics import Statistics
+from bellmax.learning.updates import ReplayUpdate
+from bellmax.replay.ring import Drawn, Ring
+from bellmax.replay.store import ReplayStore
+from bellmax.settings.tables import to_table
 from bellmax.storage import checkpoints
+from bellmax.storage.checkpoints import Checkpoint, Snapshot
 from bellmax.storage.names import fill, named_arrays
 
 
-class Terms(Settings):
-    """The settings of a `ReplayServer`, which describes them."""
-
-    name: str
-    spec: EnvSpec
-    agent: OffPolicyAgent | None
-    replay: Replay | None
-    length: Count
-    queue: Count | None
-    min_size: Natural
-    samples_per_insert: Positive | None
-    slack: Natural
-    checkpoint: Path | None
-    checkpoint_seconds: Positive
-
-
 class Table:
+    kind = "table"
+
     def __init__(self, terms: Terms) -> None:
-        self.terms, self.learning = terms, terms.agent and Learning(terms.agent, terms.spec)
-        self.buffer: ReplayBuffer | None = None
-        self.measured = self.learning and self.learning.fresh_statistics()
-        if terms.replay and self.learning:
-            self.buffer, self.absorb = self.learning.buffer(terms.replay), jax.jit(self.learning.absorb)
-        elif terms.replay:
-            self.buffer = ReplayBuffer(terms.spec, replay=terms.replay, length=terms.length)
         self.queue = collections.deque[Rollout]()
         self.inserted = self.sampled = self.version = 0
         self.weights: Weights | None = None
         self.waited = {"add": 0.0, "sample": 0.0}
-        self.changed, self.save_is_due = asyncio.Event(), False
-        if terms.checkpoint and terms.checkpoint.exists():
-            checkpoints.restore_checkpoint(terms.checkpoint, table=self)
+        self.changed = asyncio.Event()
+        self.save_is_due = False
+        self._measure = jax.jit(Statistics.updated)
+        if terms.checkpoint is None or not terms.checkpoint.exists():
+            self._set_up(terms)
+            return
+        with Checkpoint.read(terms.checkpoint).part("table", self.kind) as snapshot:
+            self._set_up(terms.continuing(snapshot))
+            self.restore(snapshot)
+
+    def _set_up(self, terms: Terms) -> None:
+        self.terms = terms.resolved()
+        self._min_size = self.terms.min_size or 0
+        self.store: ReplayStore | None = None
+        self.measured: Statistics | None = None
+        self._setup = self.terms.setup()
+        if self._setup is not None:
+            update = ReplayUpdate(self._setup)
+            self.store = ReplayStore(update.ring, terms.spec, update.carry)
+            self.measured = update.fresh_statistics()
+        elif terms.replay is not None:
+            self.store = ReplayStore(
+                Ring.holding(terms.spec.blank_rollout(1, 1), terms.replay, terms.length), terms.spec
+            )
 
     async def describe(self) -> Terms:
         return self.terms
 
     async def add(self, rollout: Rollout, timeout: float | None) -> None:
         await self._until("add", self._why_not_add, timeout)
-        if self.buffer:
-            stored = self.terms.spec.conform(rollout, self.buffer._carry)
-            self.buffer._write(stored, Span.of(rollout))
-            if self.learning:
-                self.measured = self.absorb(self.measured, stored)
+        if self.store:
+            stored = checks.conform(self.terms.spec, rollout, self.store.carry)
+            self.store.add(stored, Span.of(rollout))
+            if self.measured is not None:
+                self.measured = self._measure(self.measured, stored)
         else:
-            self.terms.spec.conform(rollout)
+            checks.conform(self.terms.spec, rollout)
             self.queue.append(jax.tree.map(np.array, rollout))  # out of the object store
         self.inserted += int(rollout.valid.sum())
         self._moved_on()
 
     async def sample(self, count: int, correction: float | None, timeout: float | None) -> tuple[Drawn, News]:
-        if not self.buffer:
+        if not self.store:
             raise BellmaxError(f"The table {self.terms.name!r} is a queue. Call take().")
         await self._until("sample", self._why_not_sample, timeout)
-        drawn = jax.device_get(self.buffer.sample(count, correction=correction))
+        drawn = jax.device_get(self.store.draw(count, correction))
         self.sampled += count
         self._moved_on()
         return drawn, News(self.inserted, jax.device_get(jax.tree.leaves(self.measured)))
 
     async def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        assert self.buffer
-        self.buffer.update_priorities(keys, priorities)
+        assert self.store
+        self.store.reprioritize(keys, priorities)
 
     async def take(self, timeout: float | None) -> Rollout:
-        if self.buffer:
+        if self.store:
             raise BellmaxError(f"The table {self.terms.name!r} is no queue. Call sample(count).")
         await self._until("sample", lambda: None if self.queue else "a rollout: the queue is empty", timeout)
         rollout = self.queue.popleft()
@@ -98,7 +98,8 @@ class Table:
         return rollout
 
     async def publish(self, weights: Weights) -> None:
-        self.weights, self.version = weights, time.time_ns()  # A count would start again after a restart.
+        self.weights = weights
+        self.version = time.time_ns()  # A count would start again after a restart.
         self._moved_on()
 
     async def policy(self, known: int, timeout: float | None) -> tuple[int, Weights | None]:
@@ -107,41 +108,41 @@ class Table:
         return (self.version, self.weights) if self.version not in (0, known) else (known, None)
 
     async def statistics(self) -> dict[str, float]:
-        size = self.buffer._windows() if self.buffer else len(self.queue)
+        size = self.store.windows() if self.store else len(self.queue)
         waits = {f"{side}_wait_seconds": seconds for side, seconds in self.waited.items()}
-        capacity = self.buffer.capacity if self.buffer else self.terms.queue or 0
+        capacity = self.store.ring.capacity if self.store else self.terms.queue or 0
         return {"size": size, "capacity": capacity, "inserted": self.inserted, "sampled": self.sampled, **waits}
 
     async def save(self) -> None:
         if self.terms.checkpoint is None:
             raise BellmaxError(f"The table {self.terms.name!r} has no file. Start it with checkpoint=.")
-        checkpoints.save_checkpoint(self.terms.checkpoint, table=self)
+        checkpoints.save(self.terms.checkpoint, {"table": self})
 
     @property
     def _lead(self) -> float:
         """The transitions by which writers are ahead of samplers. One side is always free to go on."""
         rate = self.terms.samples_per_insert
-        return self.inserted - self.terms.min_size - self.sampled / rate if rate else 0
+        return self.inserted - self._min_size - self.sampled / rate if rate else 0
 
     def _why_not_add(self) -> str | None:
         if self.terms.queue and len(self.queue) >= self.terms.queue:
             return f"a reader: the queue is full with {len(self.queue)} rollouts"
-        if self._lead > self.terms.slack and self.buffer and self.buffer._can_draw(self.buffer._state):
+        if self._lead > self.terms.slack and self.store and self.store.can_draw():
             return f"samplers: {self._balance()}"
         return None
 
     def _why_not_sample(self) -> str | None:
-        assert self.buffer
-        if self.inserted < self.terms.min_size:
-            return f"writers: it has {self.inserted:,} transitions, and min_size is {self.terms.min_size:,}"
+        assert self.store
+        if self.inserted < self._min_size:
+            return f"writers: it has {self.inserted:,} transitions, and min_size is {self._min_size:,}"
         if self._lead < -self.terms.slack:
             return f"writers: {self._balance()}"
-        return None if self.buffer._can_draw(self.buffer._state) else "writers: it holds no whole window yet"
+        return None if self.store.can_draw() else "writers: it holds no whole window yet"
 
     def _balance(self) -> str:
         terms = self.terms
         return (
-            f"{self.sampled:,} windows were sampled for {self.inserted - terms.min_size:,} transitions beyond "
+            f"{self.sampled:,} windows were sampled for {self.inserted - self._min_size:,} transitions beyond "
             f"min_size, and samples_per_insert is {terms.samples_per_insert:g} with a slack of {terms.slack:,}"
         )
 
@@ -171,25 +172,27 @@ class Table:
     def _save_unasked(self, path: Path) -> None:
         self.save_is_due = False
         try:
-            checkpoints.save_checkpoint(path, table=self)
+            checkpoints.save(path, {"table": self})
         except BellmaxError as error:
             warn(str(error))
 
-    def _snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> Snapshot:
+        setup = self._setup
         return {
             "spec": self.terms.spec.to_json(),
-            "replay": self.buffer and self.buffer._snapshot(),
-            "intake": named_arrays(self.measured),
+            "agent": None if setup is None else description(setup.agent),
+            "normalizers": None if setup is None else to_table(setup.normalization),
+            "statistics": named_arrays(self.measured),
+            "replay": None if self.store is None else self.store.snapshot(),
             "queue": [experience.to_data(rollout) for rollout in self.queue],
-            "counts": [self.inserted, self.sampled],
+            "inserted": self.inserted,
+            "sampled": self.sampled,
         }
 
-    def _restore(self, snapshot: dict[str, Any]) -> None:
-        EnvSpec.from_json(snapshot["spec"]).require_same(self.terms.spec, "the saved one", "The spec")
-        if (snapshot["replay"] is None) != (self.buffer is None):
-            raise BellmaxError("One of them is a queue, and the other is not.")
-        if self.buffer:
-            self.buffer._restore(snapshot["replay"])
-        self.measured = fill(self.measured, snapshot["intake"])
+    def restore(self, snapshot: Snapshot) -> None:
+        if self.store:
+            self.store.restore(snapshot["replay"])
+        self.measured = fill(self.measured, snapshot["statistics"])
         self.queue.extend(map(experience.from_data, snapshot["queue"]))
-        self.inserted, self.sampled = snapshot["counts"]
+        self.inserted = snapshot["inserted"]
+        self.sampled = snapshot["sampled"]

@@ -8,7 +8,7 @@ import cloudpickle
 import jax
 import numpy as np
 
-from bellmax.policies.policy import Policy
+from bellmax.policies.engine import PolicyEngine
 
 
 @functools.lru_cache(maxsize=8)
@@ -28,15 +28,14 @@ class Weights(NamedTuple):
     leaves: list[np.ndarray]
 
     @classmethod
-    def of(cls, policy: Policy) -> "Weights":
-        leaves, structure = jax.tree.flatten(policy._behaviour)
+    def of(cls, policy: PolicyEngine) -> "Weights":
+        leaves, structure = jax.tree.flatten(policy.function)
         return cls(_pickled(structure), jax.device_get(leaves))
 
-    def policy(self, epsilon: float | None = None) -> Policy:
+    def policy(self, epsilon: float | None = None) -> PolicyEngine:
         # Copies, since JAX would go on using the object store's memory after Ray has taken it back.
-        behaviour: Any = _unpickled(self.structure).unflatten([np.array(leaf) for leaf in self.leaves])
+        function: Any = _unpickled(self.structure).unflatten([np.array(leaf) for leaf in self.leaves])
         if epsilon is not None:
-            behaviour = dataclasses.replace(
-                behaviour, exploration=behaviour.exploration._replace(epsilon=np.float32(epsilon))
-            )
-        return Policy._of(behaviour)
+            exploration = function.exploration._replace(epsilon=np.float32(epsilon))
+            function = dataclasses.replace(function, exploration=exploration)
+        return PolicyEngine.of(function)

@@ -18,8 +18,7 @@ class Envs(abc.ABC):
     num_envs: int
     source: Env
     workers: int = 0
-    _actor: object = None
-    """A token of the actor that reset them last."""
+    _claim: object = None
 
     @abc.abstractmethod
     def step(self, action: Any) -> TimeStep:
@@ -37,6 +36,14 @@ class Envs(abc.ABC):
         With `players`, only that many environments play, for one episode each. One that does not
         play idles, and all its rows are `first`.
         """
+
+    def claim(self) -> object:
+        """A token for the collector that has just reset or restored them. It voids all earlier ones."""
+        self._claim = object()
+        return self._claim
+
+    def is_claimed_by(self, token: object) -> bool:
+        return self._claim is token
 
     @abc.abstractmethod
     def snapshot(self) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bellmax.errors import BellmaxError, EnvError, suggest
-from bellmax.settings.schema import CODE, require_data
+from bellmax.settings.tags import CODE, require_data
 
 
 def name_of(thing: Any) -> str:

@@ -1,22 +1,25 @@
-"""Learning from a replay outside the learner's compiled programs: in host memory, or on a server."""
+"""Where a learner's replay is: nowhere, on its device, in host memory, or on a server."""
 
 import abc
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
-from bellmax.agents.base import OffPolicyAgent
 from bellmax.compute import trees
 from bellmax.compute.devices import Devices
 from bellmax.compute.packing import Packed, Packing
-from bellmax.data.experience import Rollout
-from bellmax.errors import WaitError
-from bellmax.learning.updates import Learning, Report
+from bellmax.data.experience import Rollout, Span
+from bellmax.errors import BellmaxError, WaitError
+from bellmax.learning.report import Report
+from bellmax.learning.setup import Setup
+from bellmax.learning.updates import ReplayUpdate, Update, window_of
 from bellmax.maths.schedules import split_count
-from bellmax.replay.buffer import ReplayBuffer
-from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn
+from bellmax.replay.store import Inlet, Loan, ReplayStore
+from bellmax.settings.tables import differences, to_table
 
 BATCHES_AT_ONCE = 16
 """A call to a server costs as much as many small updates. Priorities are at most this many updates late."""
@@ -29,38 +32,87 @@ class News(NamedTuple):
     statistics: list[np.ndarray]
 
 
-class ServedReplay(abc.ABC):
-    @abc.abstractmethod
-    def _replay_for(self, learning: Learning) -> Replay:
-        """The server's settings. It refuses a learner for which it was not made."""
+class Server(NamedTuple):
+    """A replay server, as a learner sees it."""
+
+    name: str
+    setup: Setup
+    draw: Callable[[int, float], tuple[Drawn, News]]
+    reprioritize: Callable[[np.ndarray, np.ndarray], None]
+
+
+class BatchSource:
+    """It computes new states for the learner, and never changes the learner's own. This base has no replay."""
+
+    fuses: ClassVar[bool] = True
+    """Whether all the updates that a rollout earns happen inside the call that takes it in."""
+    store: ReplayStore | None = None
+
+    def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
+        """What a compiled call needs in order to add to these streams."""
+        return contextlib.nullcontext(Loan(None))
+
+    def receive(self, rollout: Rollout, span: Span) -> bool:
+        """Follows the compiled call. Returns whether the updates that are owed must now be asked for."""
+        return False
+
+    def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
+        raise BellmaxError("An on-policy agent has no replay. Call learner.learn(rollout).")
+
+
+class DeviceSource(BatchSource):
+    """Batches are drawn inside the learner's compiled programs."""
+
+    store: ReplayStore
+
+    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, seed: int) -> None:
+        self.store = ReplayStore(update.ring, update.spec, update.carry, seed, devices.placement)
+
+        def learn_stored(inlet: Inlet, packed: Packed, count: Any) -> tuple[Inlet, tuple[Packed, Report]]:
+            state, inlet, report = update.learn_stored(packing.unpack(packed), inlet, count)
+            return inlet, (packing.pack(state), report)
+
+        self._learn = devices.jit(learn_stored, donate_argnums=0)
+
+    def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
+        return self.store.lend(span)
+
+    def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
+        with self.store.lend() as loan:
+            packed, report = loan.run(self._learn, packed, np.int32(count))
+        return packed, report
+
+
+class DistantSource(BatchSource, abc.ABC):
+    """Batches are drawn elsewhere, and enter the same update as arguments."""
+
+    fuses = False
+
+    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices) -> None:
+        self._update = update
+        self._packing = packing
+        self._learn = devices.jit(self._learn_drawn)
 
     @abc.abstractmethod
-    def _draw(self, count: int, correction: float | None) -> tuple[Drawn, News | None]: ...
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, News | None]: ...
 
     @abc.abstractmethod
-    def update_priorities(self, keys: Any, priorities: Any) -> None: ...
+    def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
-
-class ReplayApart:
-    def __init__(
-        self, source: ReplayBuffer | ServedReplay, learning: Learning, packing: Packing, devices: Devices
-    ) -> None:
-        self.source, self.learning, self.packing = source, learning, packing
-        self._update = devices.jit(self._update_packed)
-
-    def _update_packed(self, packed: Packed, windows: Rollout, weights: Any, news: Any) -> Any:
-        state = self.packing.unpack(packed)
+    def _learn_drawn(self, packed: Packed, windows: Rollout, weights: Any, news: Any) -> tuple[Packed, Any, Report]:
+        state = self._packing.unpack(packed)
         if news is not None:
-            statistics = jax.tree.unflatten(jax.tree.structure(state.statistics), news[1])
-            state = state._replace(statistics=statistics, clock=state.clock._replace(words=news[0]))
-        state, priorities, report = self.learning.learn_drawn(state, windows, weights)
-        return self.packing.pack(state), priorities, report
+            words, leaves = news
+            statistics = jax.tree.unflatten(jax.tree.structure(state.statistics), leaves)
+            state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
+        state, priorities, report = self._update.learn_drawn(state, windows, weights)
+        return self._packing.pack(state), priorities, report
 
-    def update(self, packed: Packed, count: int) -> tuple[Packed, Report]:
-        agent, replay, reports = self.learning.agent, self.learning.replay, list[Report]()
-        assert isinstance(agent, OffPolicyAgent) and replay is not None
-        correction = float(self.packing.unpack(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
-        size = agent.batch_shape.sequences
+    def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
+        replay = self._update.ring.replay
+        size = self._update.agent.batch_shape.sequences
+        correction = float(self._packing.unpack(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
+        reports: list[Report] = []
         while len(reports) < count and (not reports or reports[-1].finite):
             batches = min(count - len(reports), BATCHES_AT_ONCE)
             try:
@@ -69,17 +121,69 @@ class ReplayApart:
                 if not reports:
                     raise
                 break  # The updates so far are kept, and the next call raises if the wait goes on.
-            heard, priorities = news and (split_count(news.steps), news.statistics), []
+            heard = None if news is None else (split_count(news.steps), news.statistics)
+            priorities = []
             for part in (slice(index * size, (index + 1) * size) for index in range(batches)):
-                batch = trees.rows(windows, (slice(None), part)), weights[part] / weights[part].max()
-                packed, own, report = self._update(packed, *batch, heard)
+                batch = trees.rows(windows, (slice(None), part))
+                packed, own, report = self._learn(packed, batch, weights[part] / weights[part].max(), heard)
                 reports.append(report)
                 priorities.append(own)
             if replay.prioritized and reports[-1].finite:
-                self.source.update_priorities(keys, np.concatenate(priorities))
+                self._reprioritize(np.asarray(keys), np.concatenate(priorities))
         return packed, reports[0].merged([np.asarray(report.values) for report in reports])
 
-    def _draw(self, count: int, correction: float) -> tuple[Drawn, News | None]:
-        if isinstance(self.source, ServedReplay):
-            return self.source._draw(count, correction)
-        return jax.device_get(self.source.sample(count, correction=correction)), None
+
+class HostSource(DistantSource):
+    store: ReplayStore
+
+    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, seed: int) -> None:
+        super().__init__(update, packing, devices)
+        self.store = ReplayStore(update.ring, update.spec, update.carry, seed)
+
+    def receive(self, rollout: Rollout, span: Span) -> bool:
+        self.store.add(rollout, span)
+        return self.store.can_draw()
+
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, None]:
+        return jax.device_get(self.store.draw(count, correction)), None
+
+    def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self.store.reprioritize(keys, priorities)
+
+
+class ServerSource(DistantSource):
+    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, server: Server) -> None:
+        super().__init__(update, packing, devices)
+        if found := differences(_held_by_server(server.setup), _held_by_server(update.setup)):
+            raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
+        self._server = server
+
+    def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
+        raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
+
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, News]:
+        return self._server.draw(count, correction)
+
+    def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._server.reprioritize(keys, priorities)
+
+
+def _held_by_server(setup: Setup) -> dict[str, Any]:
+    """The settings on which a server's windows and statistics depend."""
+    agent: Any = setup.agent
+    memory = to_table(agent.network.memory), agent.network.memory_size if agent.network.memory else None
+    returns = (agent.gamma, agent.reward_clip) if setup.normalization.reward else None
+    return {
+        "window": window_of(agent),
+        "memory": memory,
+        "normalizers": to_table(setup.normalization),
+        "gamma and reward_clip": returns,
+    }
+
+
+def source_for(update: Update, packing: Packing, devices: Devices, seed: int, server: Server | None) -> BatchSource:
+    if not isinstance(update, ReplayUpdate):
+        return BatchSource()
+    if server is not None:
+        return ServerSource(update, packing, devices, server)
+    return (HostSource if update.ring.replay.host else DeviceSource)(update, packing, devices, seed)

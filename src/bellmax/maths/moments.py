@@ -6,7 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from bellmax.data.naming import stored_as
+from bellmax.settings import NonNegative, Positive, Settings
 
+
+class Normalizer(Settings):
+    """The constants that go with some moments. Files state them."""
+
+    epsilon: NonNegative
+    limit: Positive | None = None
+
+
+@stored_as("mean", "variance", rows="count")
 class Moments(NamedTuple):
     """The mean and population variance of all rows so far, merged as in Chan, Golub and LeVeque (1979)."""
 
@@ -32,10 +43,11 @@ class Moments(NamedTuple):
             (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2,
         )
 
-    def normalize(self, values: Float[Array, "..."], epsilon: float = 1e-8, limit: float = 10.0) -> Array:
-        return jnp.clip((values - self.mean) * jax.lax.rsqrt(self.variance + epsilon), -limit, limit)
+    def normalize(self, values: Float[Array, "..."], normalizer: Normalizer) -> Array:
+        """(x - mean) / sqrt(variance + epsilon), within the limit."""
+        scaled = (values - self.mean) * jax.lax.rsqrt(self.variance + normalizer.epsilon)
+        return scaled if normalizer.limit is None else jnp.clip(scaled, -normalizer.limit, normalizer.limit)
 
-    @property
-    def magnitude(self) -> Float[Array, "*shape"]:
+    def magnitude(self, normalizer: Normalizer) -> Float[Array, "*shape"]:
         """The root mean square. Unlike the deviation, it does not vanish for a constant signal."""
-        return jnp.sqrt(self.variance + self.mean**2 + 1e-12)
+        return jnp.sqrt(self.variance + self.mean**2 + normalizer.epsilon)

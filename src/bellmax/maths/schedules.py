@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, NonNegative, Positive, Settings, checked
+from bellmax.settings.tables import with_one_length
 
 
 class Schedule(Settings):
@@ -28,22 +30,18 @@ class Schedule(Settings):
         if self.steps is not None and self.share != 1:
             raise BellmaxError("A Schedule takes its length as share or as steps, but has both.")
 
-    def _check_in_place_of(self, hint: Any, name: str) -> None:
+    def check_in_place_of(self, hint: Any, name: str) -> None:
         if hint is not Schedule and (highest := max(self.start, self.end)):  # Anything may decay to 0.
             checked(highest, hint, f"Each end of {name}")
 
-    def _changed(self, table: Mapping[str, Any]) -> Self:
+    def adjusted_by(self, table: Mapping[str, Any]) -> Self:
         """Both ends make a whole schedule, as in Python. Less than that adjusts the default."""
         if "start" in table and "end" in table:
             return type(self)(**table)
-        return super()._changed(with_one_length(table))
+        return super().adjusted_by(with_one_length(table))
 
 
-def with_one_length(changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Changes to a schedule that give its length in one way clear the other."""
-    return {"share": 1.0, "steps": None, **changes} if changes.keys() & {"share", "steps"} else changes
-
-
+@stored_as("total", "updates", words="steps")
 class Clock(NamedTuple):
     """How far a run has come."""
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, Settings
+from bellmax.settings.given import with_defaults
 
 Activation = Literal["tanh", "relu", "silu", "elu"]
 Factory = Callable[..., Any]
@@ -44,3 +45,8 @@ class Network(Settings):
         super().__post_init__()
         if len(self.hidden or ()) > MAX_LAYERS or self.frames > MAX_FRAMES:
             raise BellmaxError(f"A network has at most {MAX_LAYERS} hidden layers and {MAX_FRAMES} frames.")
+
+    def completed_by(self, chosen: "Network") -> "Network":
+        """With the `chosen` values wherever it leaves the choice to the agent."""
+        names = [name for name in ("hidden", "activation") if getattr(self, name) is None]
+        return with_defaults(self, **{name: getattr(chosen, name) for name in names})

@@ -12,75 +12,66 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.compute.keys import split
 from bellmax.data import spaces
+from bellmax.data.naming import stored_as
 from bellmax.data.spaces import ArraySpec, Space
 from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
-from bellmax.networks.layers import Dense, custom, orthogonal, output_shape
-
-MAX_ONE_HOT = 512
-"""Labels with more values than this are embedded."""
-PART_WIDTH = 64
-"""A wider part of a nested observation is projected to this, so that it cannot drown the narrow ones."""
+from bellmax.networks.custom import custom, output_shape
+from bellmax.networks.layers import Dense, orthogonal
+from bellmax.networks.rules import Encoding, ModelSpec, image_size, label_count
 
 
-def _floats(spec: ArraySpec, values: Array) -> Array:
-    """Floats come normalized. Integers are scaled by their bounds, or compressed when those are wide."""
-    values, (low, high) = values.astype(jnp.float32), (min(spec.low), max(spec.high))
-    if spec.storage.kind == "f":
+def _scaled(values: Array, spec: ArraySpec, scaling: str) -> Float[Array, "..."]:
+    values = values.astype(jnp.float32)
+    if scaling == "none":
         return values
-    if high - low >= 2**16:
+    if scaling == "log":
         return jnp.sign(values) * jnp.log1p(jnp.abs(values))
+    low: Any = spec.low[0]
+    high: Any = spec.high[0]
     if len(spec.low) > 1 or len(spec.high) > 1:
-        low, high = (bound.astype(np.float32) for bound in spec.bounds)  # type: ignore[assignment]
+        low, high = (bound.astype(np.float32) for bound in spec.bounds)
     return (values - low) / np.maximum(high - low, 1).astype(np.float32)
 
 
+def _flat(batch: Array) -> Float[Array, "N features"]:
+    return batch.reshape(batch.shape[0], math.prod(batch.shape[1:]))
+
+
+@stored_as("projection")
 class Numbers(eqx.Module):
     spec: ArraySpec = eqx.field(static=True)
+    scaling: str = eqx.field(static=True)
     projection: Dense | None
 
+    def __init__(self, spec: ArraySpec, encoding: Encoding, frames: int, key: PRNGKeyArray) -> None:
+        self.spec = spec
+        self.scaling = encoding.scaling
+        self.projection = Dense(frames * spec.size, encoding.width, key, gain=1.0) if encoding.width else None
+
     def __call__(self, values: Array) -> Float[Array, "N features"]:
-        flat = _floats(self.spec, values).reshape(values.shape[0], math.prod(values.shape[1:]))
+        flat = _flat(_scaled(values, self.spec, self.scaling))
         return jnp.tanh(self.projection(flat)) if self.projection else flat
 
 
+@stored_as("embedding")
 class Labels(eqx.Module):
     spec: ArraySpec = eqx.field(static=True)
     embedding: Float[Array, "values width"] | None
 
-    def __init__(self, spec: ArraySpec, key: PRNGKeyArray) -> None:
+    def __init__(self, spec: ArraySpec, encoding: Encoding, frames: int, key: PRNGKeyArray) -> None:
         self.spec = spec
-        self.embedding = jax.random.normal(key, (self.values, 32), jnp.float32) if self.values > MAX_ONE_HOT else None
-
-    @property
-    def values(self) -> int:
-        low, high = self.spec.bounds
-        return int((high.astype(np.int64) - low).max(initial=0)) + 1
+        width = encoding.width
+        self.embedding = jax.random.normal(key, (label_count(spec), width), jnp.float32) if width else None
 
     def __call__(self, labels: Array) -> Float[Array, "N features"]:
         index = labels.astype(jnp.int32) - self.spec.bounds[0].astype(np.int32)
         if self.embedding is not None:
-            features = self.embedding[index]
-        else:
-            features = (index[..., None] == np.arange(self.values)).astype(jnp.float32)
-        return features.reshape(labels.shape[0], math.prod(features.shape[1:]))
+            return _flat(self.embedding[index])
+        return _flat((index[..., None] == np.arange(label_count(self.spec))).astype(jnp.float32))
 
 
-def _channel_axis(shape: tuple[int, ...]) -> int:
-    return 0 if (shape[0] < shape[2] and shape[0] <= 4 < shape[1]) or shape[1] == shape[2] != shape[0] else 2
-
-
-def _image_size(spec: ArraySpec) -> tuple[int, ...] | None:
-    """Height and width, if the array is an image."""
-    if len(spec.shape) == 2 and spec.dtype == np.uint8 and min(spec.shape) >= 16:
-        return spec.shape
-    if len(spec.shape) == 3:
-        size = tuple(np.delete(spec.shape, _channel_axis(spec.shape)).tolist())
-        return size if min(size) >= 5 and spec.size and max(spec.high) - min(spec.low) > 0 else None
-    return None
-
-
-def _convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "side side C outputs"], stride: int) -> Array:
+def convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "side side C outputs"], stride: int) -> Array:
     """As a product with patches. Inside a loop on the CPU, XLA's own convolution learns five times slower."""
     side = len(kernel)
     for axis in (2, 1):
@@ -89,36 +80,46 @@ def _convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "side side C outp
     return x @ kernel.reshape(-1, kernel.shape[-1])
 
 
+@stored_as("kernels", "biases", "projection")
 class Image(eqx.Module):
-    """The network of Mnih et al. (2015), or of MinAtar (Young and Tian 2019) for a small grid."""
+    """Convolutions, and then a dense layer."""
 
     spec: ArraySpec = eqx.field(static=True)
-    strides: tuple[int, ...] = eqx.field(static=True)
+    encoding: Encoding = eqx.field(static=True)
     kernels: list[Float[Array, "H W inputs outputs"]]
     biases: list[Float[Array, " outputs"]]
     projection: Dense
 
-    def __init__(self, spec: ArraySpec, size: tuple[int, ...], frames: int, key: PRNGKeyArray) -> None:
-        large = min(size) >= 36
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1)]
-        channels, keys = frames * spec.size // math.prod(size), split(key, len(plan) + 1)
-        self.spec, self.strides, self.kernels, self.biases = spec, tuple(step[2] for step in plan), [], []
-        for (outputs, side, stride), own in zip(plan, keys, strict=False):
-            kernel = orthogonal(own, side * side * channels, outputs, math.sqrt(2))
-            self.kernels.append(kernel.reshape(side, side, channels, outputs))
-            self.biases.append(jnp.zeros(outputs, jnp.float32))
-            channels, size = outputs, tuple((length - side) // stride + 1 for length in size)
-        self.projection = Dense(channels * math.prod(size), 512 if large else 128, keys[-1])
+    def __init__(self, spec: ArraySpec, encoding: Encoding, frames: int, key: PRNGKeyArray) -> None:
+        if encoding.width is None:
+            raise BellmaxError(f"The encoding of the image {spec.name} needs a width.")
+        self.spec = spec
+        self.encoding = encoding
+        self.kernels = []
+        self.biases = []
+        size = image_size(spec.shape, encoding.channels_first)
+        channels = frames * spec.size // math.prod(size)
+        *keys, last_key = split(key, len(encoding.convolutions) + 1)
+        for layer, own in zip(encoding.convolutions, keys, strict=True):
+            kernel = orthogonal(own, layer.side**2 * channels, layer.channels, math.sqrt(2))
+            self.kernels.append(kernel.reshape(layer.side, layer.side, channels, layer.channels))
+            self.biases.append(jnp.zeros(layer.channels, jnp.float32))
+            channels = layer.channels
+            size = tuple((length - layer.side) // layer.stride + 1 for length in size)
+        self.projection = Dense(channels * math.prod(size), encoding.width, last_key)
 
     def __call__(self, pixels: Array) -> Float[Array, "N features"]:
-        count, shape = pixels.shape[0], self.spec.shape
-        x = _floats(self.spec, pixels).reshape(count, -1, *shape, *(1,) * (3 - len(shape)))
+        shape = self.spec.shape + (1,) * (3 - len(self.spec.shape))
+        x = _scaled(pixels, self.spec, self.encoding.scaling).reshape(pixels.shape[0], -1, *shape)
         # Frames join the channels, which go last.
-        x = x.transpose((0, 3, 4, 1, 2) if len(shape) == 3 and _channel_axis(shape) == 0 else (0, 2, 3, 1, 4))
+        x = x.transpose((0, 3, 4, 1, 2) if self.encoding.channels_first else (0, 2, 3, 1, 4))
         x = x.reshape(*x.shape[:3], x.shape[3] * x.shape[4])
-        for kernel, bias, stride in zip(self.kernels, self.biases, self.strides, strict=True):
-            x = jax.nn.relu(_convolve(x, kernel, stride) + bias)
-        return jax.nn.relu(self.projection(x.reshape(count, math.prod(x.shape[1:]))))
+        for kernel, bias, layer in zip(self.kernels, self.biases, self.encoding.convolutions, strict=True):
+            x = jax.nn.relu(convolve(x, kernel, layer.stride) + bias)
+        return jax.nn.relu(self.projection(_flat(x)))
+
+
+ENCODERS = {"numbers": Numbers, "labels": Labels, "image": Image}
 
 
 def _stacked(spec: ArraySpec, frames: int) -> ArraySpec:
@@ -131,15 +132,7 @@ def _stacked(spec: ArraySpec, frames: int) -> ArraySpec:
     return dataclasses.replace(spec, dtype=spec.storage)
 
 
-def _default(spec: ArraySpec, frames: int, alone: bool, key: PRNGKeyArray) -> Any:
-    if spec.categorical and (min(spec.low), max(spec.high)) != (0, 1):
-        return Labels(spec, key)
-    if size := _image_size(spec):
-        return Image(spec, size, frames, key)
-    wide = not alone and frames * spec.size > PART_WIDTH
-    return Numbers(spec, Dense(frames * spec.size, PART_WIDTH, key, gain=1.0) if wide else None)
-
-
+@stored_as(parts="")
 class Encoder(eqx.Module):
     """Encodes each array of the observation, and sets the results side by side."""
 
@@ -147,20 +140,23 @@ class Encoder(eqx.Module):
     size: int = eqx.field(static=True)
     parts: list[Any]
 
-    def __init__(self, network: Network, space: Space, key: PRNGKeyArray) -> None:
-        names = [path or "observation" for path in spaces.paths(space)]
+    def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray) -> None:
+        names = [path or "observation" for path in spaces.paths(spec.observation)]
         for name in network.encoders:
             if name not in names:
                 raise BellmaxError(
                     f"Network.encoders names {name!r}, which is no array of the observation. {suggest(name, names)}"
                 )
-        self.space, self.parts, size = space, [], 0
-        for name, leaf, own in zip(names, space.leaves, split(key, len(names)), strict=True):
+        self.space = spec.observation
+        self.parts = []
+        size = 0
+        keys = split(key, len(names))
+        for name, leaf, encoding, own in zip(names, self.space.leaves, spec.rules.encodings, keys, strict=True):
             received = _stacked(leaf, network.frames)
             if name in network.encoders:
                 self.parts.append(custom(f"The encoder of {leaf.name}", network.encoders[name], received, own))
             else:
-                self.parts.append(_default(leaf, network.frames, len(names) == 1, own))
+                self.parts.append(ENCODERS[encoding.encoder](leaf, encoding, network.frames, own))
             size += output_shape(self.parts[-1], received)[0]
         self.size = max(size, 1)
 

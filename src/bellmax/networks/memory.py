@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.compute.keys import split
+from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Factory, Network
-from bellmax.networks.layers import Custom, Dense, orthogonal, vector_spec
+from bellmax.networks.custom import Custom, vector_spec
+from bellmax.networks.layers import Dense, orthogonal
 
 
+@stored_as("recurrent", project="input")
 class LSTM(eqx.Module):
     """Hochreiter and Schmidhuber (1997), with a forget gate that starts open (Gers et al. 2000)."""
 
@@ -34,6 +37,7 @@ class LSTM(eqx.Module):
         return hidden, (hidden, cell)
 
 
+@stored_as("recurrent", project="input")
 class GRU(eqx.Module):
     """Cho et al. (2014), with the reset gate applied after the product, so that one product serves all gates."""
 
@@ -48,12 +52,15 @@ class GRU(eqx.Module):
         return jnp.zeros(len(self.recurrent))
 
     def __call__(self, projected: Float[Array, "B gates"], hidden: Array) -> tuple[Array, Array]:
-        now, before = jnp.split(projected, 3, axis=-1), jnp.split(hidden @ self.recurrent, 3, axis=-1)
-        reset, keep = jax.nn.sigmoid(now[0] + before[0]), jax.nn.sigmoid(now[1] + before[1] + 1)
+        now = jnp.split(projected, 3, axis=-1)
+        before = jnp.split(hidden @ self.recurrent, 3, axis=-1)
+        reset = jax.nn.sigmoid(now[0] + before[0])
+        keep = jax.nn.sigmoid(now[1] + before[1] + 1)
         hidden = keep * hidden + (1 - keep) * jnp.tanh(now[2] + reset * before[2])
         return hidden, hidden
 
 
+@stored_as(cell="")
 class CustomCell(eqx.Module):
     cell: Custom
 

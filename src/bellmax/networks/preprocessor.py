@@ -9,28 +9,39 @@ from jaxtyping import Array, Bool
 
 from bellmax.compute import trees
 from bellmax.data import spaces
+from bellmax.data.naming import stored_as
 from bellmax.data.spaces import Space
-from bellmax.maths.moments import Moments
+from bellmax.maths.moments import Moments, Normalizer
+
+OBSERVATION_NORMALIZER = Normalizer(epsilon=1e-8, limit=10.0)
+
+Normalizers = tuple[Normalizer | None, ...]
+"""For each array of the observation."""
 
 
+def normalizers_for(space: Space, normalize: bool) -> Normalizers:
+    """Today's choice, which a stored policy does not depend on."""
+    return tuple(OBSERVATION_NORMALIZER if normalize and leaf.storage.kind == "f" else None for leaf in space.leaves)
+
+
+@stored_as(moments="")
 class Preprocessor(eqx.Module):
     space: Space = eqx.field(static=True)
     frames: int = eqx.field(static=True)
+    normalizers: Normalizers = eqx.field(static=True)
     moments: list[Moments | None]
-    """For each array of the observation. Only floats are normalized."""
+    """For each array that has a normalizer."""
 
     @classmethod
-    def fresh(cls, space: Space, frames: int, normalize: bool) -> "Preprocessor":
-        moments = [
-            Moments.empty(leaf.shape) if normalize and leaf.storage.kind == "f" else None for leaf in space.leaves
-        ]
-        return cls(space, frames, moments)
+    def fresh(cls, space: Space, frames: int, normalizers: Normalizers) -> "Preprocessor":
+        pairs = zip(space.leaves, normalizers, strict=True)
+        moments = [None if normalizer is None else Moments.empty(leaf.shape) for leaf, normalizer in pairs]
+        return cls(space, frames, normalizers, moments)
 
     def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
         pairs = zip(self.moments, self.space.flatten(observation), strict=True)
-        return Preprocessor(
-            self.space, self.frames, [moments and moments.updated(values, valid) for moments, values in pairs]
-        )
+        moments = [None if old is None else old.updated(values, valid) for old, values in pairs]
+        return Preprocessor(self.space, self.frames, self.normalizers, moments)
 
     def blank_history(self, count: int) -> Any:
         return spaces.zeros(self.space, (count, self.frames - 1)) if self.frames > 1 else None
@@ -40,9 +51,10 @@ class Preprocessor(eqx.Module):
         if self.frames > 1:
             history, observation = trees.scan(_push, history, (observation, first))
         values = []
-        for moments, value in zip(self.moments, self.space.flatten(observation), strict=True):
+        arrays = self.space.flatten(observation)
+        for normalizer, moments, value in zip(self.normalizers, self.moments, arrays, strict=True):
             value = value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value
-            values.append(moments.normalize(value) if moments else value)
+            values.append(moments.normalize(value, normalizer) if moments and normalizer else value)
         return self.space.unflatten(values), history
 
 

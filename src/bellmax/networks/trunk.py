@@ -1,6 +1,6 @@
 """Encoders and memory: the part of a network that turns a history into features."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,10 +9,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bellmax.compute import trees
 from bellmax.compute.keys import split
-from bellmax.data.spaces import Space
+from bellmax.data.naming import stored_as
+from bellmax.data.specs import EnvSpec
 from bellmax.networks.config import Network
 from bellmax.networks.encoders import Encoder
 from bellmax.networks.memory import Cell, make_cell, output_size
+from bellmax.networks.rules import with_rules
 
 
 class Inputs(eqx.Module):
@@ -28,6 +30,15 @@ class Inputs(eqx.Module):
     """Which of the other rows to give outputs for, if not all."""
 
 
+class Features(NamedTuple):
+    """What a trunk makes of the history so far."""
+
+    pooled: Float[Array, "... size"]
+    things: dict[str, Float[Array, "... things width"]]
+    """For each set in the observation, by its path, a vector for each thing in it."""
+
+
+@stored_as(encoder="encoders", cell="memory")
 class Trunk(eqx.Module):
     name: str = eqx.field(static=True)
     """Which carry is this trunk's own, such as "policy" or "critic"."""
@@ -35,9 +46,10 @@ class Trunk(eqx.Module):
     encoder: Encoder
     cell: Cell | None
 
-    def __init__(self, name: str, network: Network, space: Space, key: PRNGKeyArray) -> None:
+    def __init__(self, name: str, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
         keys = split(key)
-        self.name, self.encoder = name, Encoder(network, space, keys[0])
+        self.name = name
+        self.encoder = Encoder(network, with_rules(spec, network), keys[0])
         self.cell = make_cell(network, self.encoder.size, keys[1])
         self.size = self.encoder.size + (output_size(self.cell, self.encoder.size) if self.cell else 0)
 
@@ -45,7 +57,11 @@ class Trunk(eqx.Module):
         return self.cell.initial_carry() if self.cell else ()
 
     def __call__(self, inputs: Inputs) -> Float[Array, "L B size"]:
-        carry, sequence = inputs.carry[self.name] if self.cell else (), (inputs.observation, inputs.first)
+        return self.features(inputs).pooled
+
+    def features(self, inputs: Inputs) -> Features:
+        carry = inputs.carry[self.name] if self.cell else ()
+        sequence = (inputs.observation, inputs.first)
         if inputs.burn_in:
             _, carry = jax.lax.stop_gradient(self).unroll(*trees.rows(sequence, slice(inputs.burn_in)), carry)
             sequence = trees.rows(sequence, slice(inputs.burn_in, None))
@@ -54,11 +70,12 @@ class Trunk(eqx.Module):
         wanted = (inputs.wanted, jnp.arange(inputs.first.shape[1]))
         if self.cell is None:  # Rows are independent, so the others need no encoding.
             return self.unroll(*trees.rows(sequence, wanted), carry)[0]
-        return self.unroll(*sequence, carry)[0][wanted]
+        return trees.rows(self.unroll(*sequence, carry)[0], wanted)
 
-    def unroll(self, observation: Any, first: Bool[Array, "T B"], carry: Any) -> tuple[Float[Array, "T B size"], Any]:
+    def unroll(self, observation: Any, first: Bool[Array, "T B"], carry: Any) -> tuple[Features, Any]:
         """Features for each row, and the carry after the last. The carry starts anew wherever `first` is set."""
-        encoded, cell = self.encoder(observation, first.shape), self.cell
+        encoded = Features(self.encoder(observation, first.shape), things={})
+        cell = self.cell
         if cell is None:
             return encoded, carry
 
@@ -66,6 +83,6 @@ class Trunk(eqx.Module):
             output, carry = cell(row[0], trees.where(row[1], cell.initial_carry(), carry))
             return carry, output
 
-        carry, remembered = trees.scan(step, carry, (cell.project(encoded), first))
+        carry, remembered = trees.scan(step, carry, (cell.project(encoded.pooled), first))
         # The present bypasses the memory, which then has only the past to learn.
-        return jnp.concatenate([encoded, remembered], -1), carry
+        return encoded._replace(pooled=jnp.concatenate([encoded.pooled, remembered], -1)), carry

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from bellmax.compute import trees
-from bellmax.data import experience, spaces
+from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
-from bellmax.data.specs import REWARD, EnvSpec
-from bellmax.errors import BellmaxError, FileError, NewerFileError, import_extra
-from bellmax.offline.writer import VERSION
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError, FileError, import_extra
+from bellmax.storage import migrations
 
 PIECE_ROWS, PIECE_BYTES = 2048, 2**25
 
@@ -29,16 +29,18 @@ class Dataset:
         if not self.data.total_steps:
             raise FileError(f"{self.name} holds no steps.")
         own = self.data.storage.metadata.get("bellmax")
-        if own and own["version"] > VERSION:
-            raise NewerFileError(f"{self.name} has version {own['version']}, and this release reads {VERSION}.")
-        recorded = own and EnvSpec.from_json(own["spec"])
+        recorded = None
+        if own:
+            recorded = EnvSpec.from_json(migrations.migrated(own, "dataset", own["version"], self.name)["spec"])
         self.mask_key = (recorded.mask_key or "action_mask") if recorded else mask_key
         if recorded and spec:
             recorded.require_same(spec, "the dataset", "The environment")
         if not (recorded or spec):
             masked = mask_key in (self.data[0].infos or {})
             spec = EnvSpec.of(self.data.observation_space, self.data.action_space, mask_key, masked, ())
-        self.spec: EnvSpec = dataclasses.replace(spec or recorded, info=())
+        found = spec or recorded
+        assert found is not None
+        self.spec: EnvSpec = dataclasses.replace(found, info=())
         row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.spec.blank_step(())))
         self.rows = int(self.data.total_steps + self.data.total_episodes)
         self.piece = max(min(PIECE_ROWS, PIECE_BYTES // row_bytes, self.rows), 1)
@@ -71,39 +73,27 @@ class Dataset:
         if not length:
             return steps, action
         try:
-            steps.observation = spaces.to_storage(spec.observation, episode.observations, (length + 1,))
-            given = spaces.to_storage(spec.action, episode.actions, (length,))
-            action = experience.concatenated([trees.rows(given, slice(1)), given])  # Nothing led to the first row.
-            steps.reward[1:], steps.first[1:] = REWARD.to_storage(episode.rewards, (length,)), False
             if not np.shape(episode.terminations) == np.shape(episode.truncations) == (length,):
                 raise BellmaxError(f"It must have {length} terminations and truncations, like its rewards.")
-            steps.terminated[1:], steps.truncated[1:] = episode.terminations, episode.truncations
-            if steps.last[:-1].any():
-                raise BellmaxError("It goes on after a step that ends it.")
-            legal = None
+            steps.observation = spaces.to_storage(spec.observation, episode.observations, (length + 1,))
+            steps.reward[1:] = checks.REWARD.to_storage(episode.rewards, (length,))
+            steps.first[1:] = False
+            steps.terminated[1:] = episode.terminations
+            steps.truncated[1:] = episode.truncations
             if spec.masked:
-                legal = spec.legal(self._mask(episode), np.arange(length + 1) == length, (length + 1,))
+                legal = checks.read_legal(spec, self._mask(episode), np.arange(length + 1) == length, (length + 1,))
                 steps.mask = np.packbits(legal, axis=-1)
-            _require_legal(spec, spec.layout.encode(given, (length,), np).discrete, legal)
+            action = spaces.to_storage(spec.action, episode.actions, (length,))
+            checks.require_transitions(spec, Rollout(*trees.rows((steps, action), (slice(None), None))))
         except BellmaxError as error:
             raise FileError(f"{self.name}, episode {episode.id}: {error}") from None
-        return steps, action
+        return steps, experience.concatenated([trees.rows(action, slice(1)), action])  # Nothing led to the first row.
 
     def _mask(self, episode: Any) -> Any:
         for home in (episode.observations, episode.infos):
             if isinstance(home, dict) and self.mask_key in home:
                 return home[self.mask_key]
         raise BellmaxError(f"Neither its observations nor its infos have the action mask {self.mask_key!r}.")
-
-
-def _require_legal(spec: EnvSpec, choices: np.ndarray, legal: np.ndarray | None) -> None:
-    if not (inside := ((choices >= 0) & (choices < spec.layout.sizes)).all(-1)).all():
-        raise BellmaxError(f"The action of step {inside.argmin()} is outside the action space.")
-    if (
-        legal is not None
-        and not (allowed := np.take_along_axis(legal[:-1], spec.layout.offsets + choices, -1).all(-1)).all()
-    ):
-        raise BellmaxError(f"The action of step {allowed.argmin()} is masked out.")
 
 
 def _open(source: Any) -> Any:

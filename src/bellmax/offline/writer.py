@@ -8,15 +8,14 @@ import gymnasium
 import numpy as np
 
 from bellmax.compute import trees
-from bellmax.data import spaces
+from bellmax.data import checks, spaces
 from bellmax.data.experience import Rollout, Span, TimeStep, concatenated
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, import_extra
 from bellmax.settings import checked
+from bellmax.storage import migrations
 from bellmax.storage.files import PathLike
 
-VERSION = 1
-"""Of what Bellmax adds to Minari's metadata: the spec, since Minari does not keep the order of keys."""
 EPISODES_AT_ONCE, BYTES_AT_ONCE = 256, 2**26
 """Minari measures the whole folder after each write, so episodes go in groups."""
 
@@ -56,14 +55,15 @@ class DatasetWriter:
         except OSError as error:
             raise FileError(f"Cannot write {folder}: {error.strerror}.") from None
         names = {"dataset_id": folder.name, "minari_version": importlib.metadata.version("minari")}
-        self._storage.update_metadata(names | {"bellmax": {"version": VERSION, "spec": spec.to_json()}})
+        own = {"version": migrations.version_of("dataset"), "spec": spec.to_json()}  # Minari loses the order of keys.
+        self._storage.update_metadata(names | {"bellmax": own})
         self._underway: dict[int, Underway] = {}
         self._positions: dict[int, int] = {}
         self._ended: list[Any] = []
         self._bytes = 0
 
     def __call__(self, rollout: Rollout) -> None:
-        conformed, span = self._spec.conform(rollout), Span.of(rollout)
+        conformed, span = checks.conform(self._spec, rollout), Span.of(rollout)
         for column, (stream, position) in enumerate(zip(span.stream.tolist(), span.position.tolist(), strict=True)):
             if self._positions.get(stream) != position:
                 self._end(stream)

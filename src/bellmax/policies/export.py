@@ -19,9 +19,9 @@ VERSION = 1
 Program = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def export(behaviour: PolicyFunction, path: files.PathLike) -> None:
+def export(function: PolicyFunction, path: files.PathLike) -> None:
     serialize = serializer(Path(path).suffix)
-    data = serialize(*_program(PolicyFunction(behaviour.preprocessor, behaviour.model)))
+    data = serialize(*_program(function.greedy()))
     with files.replacing(path) as partial:
         partial.write_bytes(data)
 
@@ -34,11 +34,12 @@ def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]
     return _onnx if suffix == ".onnx" else _stablehlo
 
 
-def _program(behaviour: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
+def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
     """The program, and an example of its inputs with a batch of one."""
-    spec = behaviour.model.spec
-    observed, acted = spaces.paths(spec.observation, "observation"), spaces.paths(spec.action, "action")
-    blank, structure = jax.tree.flatten(behaviour.blank_state(1))
+    spec = function.model.spec
+    observed = spaces.paths(spec.observation, "observation")
+    acted = spaces.paths(spec.action, "action")
+    blank, structure = jax.tree.flatten(function.blank_state(1))
     remembered = [f"state.{index}" for index in range(len(blank))]
     example = dict(zip(observed, spec.observation.flatten(spaces.zeros(spec.observation, (1,))), strict=True))
     if spec.masked:
@@ -50,7 +51,7 @@ def _program(behaviour: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]
         first = inputs["first"] if blank else jnp.ones(next(iter(inputs.values())).shape[0], bool)
         observation = spec.observation.unflatten([inputs[name] for name in observed])
         state = jax.tree.unflatten(structure, [inputs[name] for name in remembered])
-        decision, state = behaviour(observation, inputs.get("action_mask"), first, state, None)
+        decision, state = function(observation, inputs.get("action_mask"), first, state, None)
         outputs = dict(zip(acted, spec.action.flatten(decision.action), strict=True))
         return outputs | {f"next_{name}": leaf for name, leaf in zip(remembered, jax.tree.leaves(state), strict=True)}
 
@@ -85,7 +86,7 @@ def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def signature(behaviour: PolicyFunction) -> dict[str, dict[str, Any]]:
+def signature(function: PolicyFunction) -> dict[str, dict[str, Any]]:
     """The shapes and dtypes of an export's inputs and outputs, for a batch of one."""
-    program, example = _program(PolicyFunction(behaviour.preprocessor, behaviour.model))
+    program, example = _program(function.greedy())
     return {"input": example, "output": jax.eval_shape(program, example)}

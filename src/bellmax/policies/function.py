@@ -11,13 +11,15 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from bellmax.compute import trees
 from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
+from bellmax.data.naming import stored_as
 from bellmax.maths.distributions import Categorical, masked_scores
 from bellmax.networks.preprocessor import Preprocessor
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Draw, Legal, Model
-from bellmax.settings.schema import to_table
+from bellmax.settings.tables import to_table
 
 
+@stored_as("epsilon", "scale")
 class Exploration(NamedTuple):
     epsilon: Float[Array, ""] | None = None
     """The chance of a uniform legal action in place of the model's."""
@@ -37,9 +39,14 @@ class Decision(NamedTuple):
     action: Any
     sample: Sample
     log_prob: Float[Array, " B"] | None
+    extras: dict[str, Float[Array, " B"]] | None
+    """Whatever else the model wants learning to know of this decision."""
 
 
+@stored_as("model", "exploration", "critic_trunks", preprocessor="observation")
 class PolicyFunction(eqx.Module):
+    """Everything that acts: the preprocessor, the model, and how it explores."""
+
     preprocessor: Preprocessor
     model: Model
     exploration: Exploration | None = None
@@ -47,13 +54,17 @@ class PolicyFunction(eqx.Module):
     critic_trunks: tuple[Trunk, ...] = ()
     """Trunks of critics. Their memory runs along during collection, so that learning can start from any row."""
 
+    def greedy(self) -> "PolicyFunction":
+        return PolicyFunction(self.preprocessor, self.model)
+
     def description(self) -> dict[str, Any]:
         """What, besides the spec, gives the weights their meaning."""
         options = {name: getattr(self.model, name) for name in self.model.option_names}
         return {
             "network": to_table(self.model.network),
             "model": {"kind": self.model.kind, **options},
-            "normalized": any(self.preprocessor.moments),
+            "rules": to_table(self.model.spec.rules),
+            "normalizers": to_table(self.preprocessor.normalizers),
         }
 
     def blank_state(self, count: int) -> PolicyState:
@@ -68,25 +79,30 @@ class PolicyFunction(eqx.Module):
         self, observation: Any, legal: Legal, first: Bool[Array, " B"], state: PolicyState, key: PRNGKeyArray | None
     ) -> tuple[Decision, PolicyState]:
         inputs, history = self.preprocessor(trees.rows(observation, None), first[None], state.history)
-        features, carry = {}, {}
+        features = {}
+        carry = {}
         for trunk in (self.model.trunk, *self.critic_trunks):
             features[trunk.name], carry[trunk.name] = trunk.unroll(inputs, first[None], state.carry[trunk.name])
+        now = trees.rows(features["policy"], 0)
         if self.exploration is None or key is None:
-            draw = Draw(self.model.greedy(features["policy"][0], legal))
+            draw = Draw(self.model.greedy(now, legal))
             chosen = self.model.squash(draw.sample)
         else:
-            (epsilon, scale), keys = self.exploration, split(key)
+            epsilon, scale = self.exploration
+            keys = split(key)
             noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
-            draw = self.model.explore(features["policy"][0], legal, scale, noise, keys[0])
+            draw = self.model.explore(now, legal, scale, noise, keys[0])
             chosen = self.model.squash(draw.sample)
             if epsilon is not None:
                 chosen = self._sometimes_uniform(chosen, legal, epsilon, keys[1])
-                draw = Draw(chosen, None, draw.noise)
+                draw = draw._replace(sample=chosen, log_prob=None)
         action = self.model.spec.layout.decode(chosen, jnp)
-        return Decision(action, draw.sample, draw.log_prob), PolicyState(history, carry, draw.noise)
+        return Decision(action, draw.sample, draw.log_prob, draw.extras), PolicyState(history, carry, draw.noise)
 
     def _sometimes_uniform(self, sample: Sample, legal: Legal, epsilon: Array, key: PRNGKeyArray) -> Sample:
-        layout, count, keys = self.model.spec.layout, len(sample.discrete), split(key, 3)
+        layout = self.model.spec.layout
+        count = len(sample.discrete)
+        keys = split(key, 3)
         uniform = Sample(
             Categorical(masked_scores(jnp.zeros((count, layout.choices)), legal, layout.sizes)).sample(keys[0]),
             jax.random.uniform(keys[1], sample.continuous.shape, minval=-1, maxval=1),

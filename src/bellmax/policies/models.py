@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
-from bellmax.networks.trunk import Inputs, Trunk
+from bellmax.networks.rules import ModelSpec, with_rules
+from bellmax.networks.trunk import Features, Inputs, Trunk
 
-Features = Float[Array, "... features"]
 Legal = Bool[Array, "... choices"] | None
 
 
@@ -27,8 +28,10 @@ class Draw(NamedTuple):
     sample: Sample
     log_prob: Float[Array, " B"] | None = None
     noise: Float[Array, "B C"] | None = None
+    extras: dict[str, Float[Array, " B"]] | None = None
 
 
+@stored_as("trunk")
 class Model(eqx.Module):
     """A trunk, and a rule that turns its features into an action.
 
@@ -38,7 +41,7 @@ class Model(eqx.Module):
     kind: ClassVar[str]
     option_names: ClassVar[tuple[str, ...]]
     network: Network = eqx.field(static=True)
-    spec: EnvSpec = eqx.field(static=True)
+    spec: ModelSpec = eqx.field(static=True)
     trunk: Trunk
 
     @abc.abstractmethod
@@ -55,6 +58,7 @@ class Model(eqx.Module):
         return False
 
 
+@stored_as("head")
 class NeuralModel(Model):
     """A model whose rule is a torso and a last layer."""
 
@@ -62,10 +66,13 @@ class NeuralModel(Model):
 
     def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
         keys = split(key)
-        self.network, self.spec, self.trunk = network, spec, Trunk("policy", network, spec.observation, keys[0])
+        self.network = network
+        self.spec = with_rules(spec, network)
+        self.trunk = Trunk("policy", network, self.spec, keys[0])
         self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
 
 
+@stored_as("log_std")
 class StochasticModel(NeuralModel):
     """A masked categorical for each choice, and a normal for each amount."""
 
@@ -88,15 +95,17 @@ class StochasticModel(NeuralModel):
         layout = spec.layout
         # A small last layer starts the policy near uniform, whatever the observations.
         self._build(network, spec, layout.choices + layout.amounts * (1 + state_dependent_std), 0.01, key)
-        self.squashed, self.state_dependent_std = squashed, state_dependent_std
+        self.squashed = squashed
+        self.state_dependent_std = state_dependent_std
         self.log_std = jnp.full(layout.amounts, initial_log_std, jnp.float32)
 
     def __call__(self, inputs: Inputs, legal: Legal) -> ActionDistribution:
-        return self.distribution(self.trunk(inputs), legal)
+        return self.distribution(self.trunk.features(inputs), legal)
 
     def distribution(self, features: Features, legal: Legal) -> ActionDistribution:
         layout = self.spec.layout
-        logits, mean, spread = jnp.split(self.head(features), [layout.choices, layout.choices + layout.amounts], -1)
+        outputs = self.head(features.pooled)
+        logits, mean, spread = jnp.split(outputs, [layout.choices, layout.choices + layout.amounts], -1)
         log_std = jnp.clip(self.log_std + spread, -10, 2) if self.state_dependent_std else self.log_std
         normal = Normal(mean, jnp.broadcast_to(log_std, mean.shape), layout.bounded & self.squashed, layout.scaling[1])
         return ActionDistribution(Categorical(masked_scores(logits, legal, layout.sizes)), normal)
@@ -127,14 +136,15 @@ class DeterministicModel(NeuralModel):
         self.persistence = persistence
 
     def __call__(self, inputs: Inputs) -> Float[Array, "L B C"]:
-        return self.greedy(self.trunk(inputs), None).continuous
+        return self.greedy(self.trunk.features(inputs), None).continuous
 
     def clip(self, amounts: Float[Array, "... C"]) -> Float[Array, "... C"]:
-        (low, high), (centre, radius) = self.spec.layout.limits, self.spec.layout.scaling
+        low, high = self.spec.layout.limits
+        centre, radius = self.spec.layout.scaling
         return jnp.clip(amounts, (low - centre) / radius, (high - centre) / radius)
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
-        amounts = squash(self.head(features), self.spec.layout.bounded)
+        amounts = squash(self.head(features.pooled), self.spec.layout.bounded)
         return Sample(jnp.zeros((*amounts.shape[:-1], 0), np.int32), amounts)
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:

@@ -1,7 +1,5 @@
 """A policy as its users hold it: raw observations in, members of the action space out."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,59 +7,31 @@ import numpy as np
 
 from bellmax.compute import trees
 from bellmax.compute.keys import as_key, seed_key
-from bellmax.compute.packing import Packed
-from bellmax.data import spaces
+from bellmax.data import checks, spaces
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.networks.config import Network
 from bellmax.policies import export, storage
+from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.settings import Natural, checked
 from bellmax.storage.files import PathLike
 
-Rebuild = Callable[[Packed], PolicyFunction]
 
-
-@functools.lru_cache(maxsize=64)
-def _compiled(function: Callable[..., Any], rebuild: Rebuild, *static: Any) -> Callable[..., Any]:
-    def call(arrays: Packed, *arguments: Any) -> Any:
-        return function(rebuild(arrays), *static, *arguments)
-
-    call.__name__ = function.__name__
-    return jax.jit(call)
-
-
-@functools.lru_cache(maxsize=64)
-def _rebuilder(structure: Any) -> Rebuild:
-    """One function for all policies of one structure, so that they share their compiled programs."""
-    return lambda arrays: structure.unflatten(arrays)
-
-
-def _act(behaviour: PolicyFunction, observation: Any, legal: Any, first: Any, state: PolicyState, key: Any) -> Any:
-    decision, state = behaviour(observation, legal, first, state, None if key is None else as_key(key))
+def _act(function: PolicyFunction, observation: Any, legal: Any, first: Any, state: PolicyState, key: Any) -> Any:
+    decision, state = function(observation, legal, first, state, None if key is None else as_key(key))
     return decision.action, state
 
 
 class Policy:
     """A snapshot of weights and normalizers. It comes from `train`, a `Learner` or `load_policy`."""
 
-    def __init__(self, arrays: Packed, rebuild: Rebuild) -> None:
-        # Bare arrays, since flattening modules on each call would cost more than a small forward pass.
-        self._arrays, self._rebuild = arrays, rebuild
-
-    @classmethod
-    def _of(cls, behaviour: PolicyFunction) -> "Policy":
-        leaves, structure = jax.tree.flatten(behaviour)
-        return cls(jax.device_put(leaves), _rebuilder(structure))
-
-    @functools.cached_property
-    def _behaviour(self) -> PolicyFunction:
-        return self._rebuild(self._arrays)
+    def __init__(self, engine: PolicyEngine) -> None:
+        self._engine = engine
 
     @property
     def spec(self) -> EnvSpec:
         """The spaces of the environment that it was made for."""
-        return self._behaviour.model.spec
+        return self._engine.function.model.spec.env
 
     def act(self, observation: Any, state: Any = None, *, mask: Any = None, seed: int | None = None) -> tuple[Any, Any]:
         """Returns `action, state` for one raw observation.
@@ -90,11 +60,11 @@ class Policy:
 
     def save(self, path: PathLike) -> None:
         """Writes a policy file, whole or not at all."""
-        storage.save(self._behaviour, path)
+        storage.save(self._engine.function, path)
 
     def export(self, path: PathLike) -> None:
         """Writes the greedy policy as a program that runs without Bellmax: `*.stablehlo` or `*.onnx`."""
-        export.export(self._behaviour, path)
+        export.export(self._engine.function, path)
 
     def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
         spec = self.spec
@@ -103,34 +73,20 @@ class Policy:
             mask = spec.mask_in(observation)
         if mask is None and spec.masked:
             raise BellmaxError("This policy was trained with action masks. Pass mask=, or it could act illegally.")
-        return accepted, None if mask is None else spec.legal(mask, batch=batch)
+        return accepted, None if mask is None else checks.read_legal(spec, mask, batch=batch)
 
     def _decide(self, observation: Any, legal: Any, first: np.ndarray, state: Any, seed: int | None) -> tuple[Any, Any]:
         if state is None:
-            state = self._blank_state(len(first))
+            state = self._engine.function.blank_state(len(first))
         elif not isinstance(state, PolicyState) or any(len(leaf) != len(first) for leaf in jax.tree.leaves(state)):
             raise BellmaxError(f"state must be None, or what the last call returned for {len(first)} observations.")
-        exploring = self._behaviour.exploration is not None
+        exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        action, state = self._program(_act)(self._arrays, observation, legal, first, state, key)
+        action, state = self._engine.program(_act)(self._engine.arrays, observation, legal, first, state, key)
         return self.spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
 
-    def _program(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """`function(behaviour, *static, ...)` as a call on `(arrays, ...)`, for all policies of this structure."""
-        return _compiled(function, self._rebuild, *static)
 
-    def _blank_state(self, count: int) -> PolicyState:
-        return self._behaviour.blank_state(count)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Policy._of, (self._behaviour,)
-
-
-def load_policy(path: PathLike, *, network: Network | None = None) -> Policy:
-    """Reads a policy file. Nothing in it is imported or run.
-
-    Args:
-        path: A file that `Policy.save` wrote, or a run folder.
-        network: The `Network` that it was trained with, if that had your own modules.
-    """
-    return Policy._of(storage.load(path, checked(network, Network | None, "network")))
+def engine_of(policy: Policy) -> PolicyEngine:
+    if not isinstance(policy, Policy):
+        raise BellmaxError(f"Expected a Policy, such as learner.collect_policy, not {policy!r:.80}.")
+    return policy._engine  # noqa: SLF001 (the facade hands over its engine)

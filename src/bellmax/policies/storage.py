@@ -1,6 +1,6 @@
-"""Policy files: a spec, a description of the network, and named weights."""
+"""Policy files: a spec, a description of the model, and named weights."""
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,65 +9,85 @@ import numpy as np
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError
 from bellmax.networks.config import Network
-from bellmax.networks.preprocessor import Preprocessor
+from bellmax.networks.preprocessor import Normalizers, Preprocessor
+from bellmax.networks.rules import ModelSpec, Rules
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import DeterministicModel, StochasticModel
 from bellmax.policies.values import QModel
-from bellmax.settings.schema import CODE, from_table
-from bellmax.storage.files import Format, PathLike
+from bellmax.settings import checked
+from bellmax.settings.given import continuing
+from bellmax.settings.schema import from_table
+from bellmax.settings.tables import differences, to_table
+from bellmax.settings.tags import CODE
+from bellmax.storage.archives import Format
+from bellmax.storage.files import PathLike
 from bellmax.storage.names import fill, named_arrays
 
-POLICY = Format("policy", version=1, max_bytes=2**32)
-LAST_POLICY = "last.policy"
+POLICY = Format("policy", max_bytes=2**32)
 MAX_OBSERVATION_ARRAYS = 1024
 
 MODELS: dict[str, Any] = {model.kind: model for model in (StochasticModel, DeterministicModel, QModel, LinearModel)}
 
 
-def save(behaviour: PolicyFunction, path: PathLike, score: float | None = None) -> None:
-    model, exploration = behaviour.model, behaviour.exploration
+def save(function: PolicyFunction, path: PathLike, score: float | None = None) -> None:
+    model, exploration = function.model, function.exploration
     if type(model) not in MODELS.values():
         raise BellmaxError(f"A policy file cannot describe a {type(model).__name__}. Export the policy instead.")
     content = {
         "spec": model.spec.to_json(),
-        **behaviour.description(),
-        "exploration": exploration and jax.tree.map(float, exploration._asdict()),
+        **function.description(),
+        "exploration": None if exploration is None else jax.tree.map(float, exploration._asdict()),
         "score": score,
-        "weights": named_arrays(PolicyFunction(behaviour.preprocessor, model)),
+        "weights": named_arrays(function.greedy()),
     }
     POLICY.write(path, content)
 
 
+def score_in(path: PathLike) -> float | None:
+    score: float | None = POLICY.read(path)["score"]
+    return score
+
+
+def holds(path: PathLike, function: PolicyFunction) -> bool:
+    stored = POLICY.read(path)["weights"]
+    return all(np.array_equal(stored.get(name, ()), array) for name, array in named_arrays(function).items())
+
+
 def load(path: PathLike, network: Network | None) -> PolicyFunction:
-    path = Path(path).expanduser()
-    if not (path / LAST_POLICY).exists() and (inner := sorted(path.glob(f"*/{LAST_POLICY}"))):
-        raise FileError(f"{path} holds several runs. Name one, such as {inner[0].parent}.")
-    path = path / LAST_POLICY if path.is_dir() else path
     content = POLICY.read(path)
     try:
-        spec, options = EnvSpec.from_json(content["spec"]), dict(content["model"])
-        if len(spec.observation.leaves) > MAX_OBSERVATION_ARRAYS:
-            raise BellmaxError(f"Its observation has more than {MAX_OBSERVATION_ARRAYS:,} arrays.")
-        described, model = _with_code(content["network"], network), MODELS[options.pop("kind")]
-
-        def build() -> PolicyFunction:
-            preprocessor = Preprocessor.fresh(spec.observation, described.frames, content["normalized"])
-            return PolicyFunction(preprocessor, model(described, spec, jax.random.key(0), **options))
-
-        # Only shapes are made, so a description far larger than the file's weights allocates nothing.
-        greedy = fill(jax.eval_shape(build), content["weights"])
-        exploration = content["exploration"] and Exploration(**jax.tree.map(np.float32, content["exploration"]))
+        return _described_by(content, network or Network())
     except BellmaxError as error:
         raise FileError(f"Cannot load {path}. {error}") from error.__cause__
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, IndexError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise FileError(f"{path} does not describe a policy ({error!r:.200}).") from None
+
+
+def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
+    spec = EnvSpec.from_json(content["spec"])
+    if len(spec.observation.leaves) > MAX_OBSERVATION_ARRAYS:
+        raise BellmaxError(f"Its observation has more than {MAX_OBSERVATION_ARRAYS:,} arrays.")
+    spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), spec)
+    normalizers = checked(content["normalizers"], Normalizers, "Its normalizers")
+    network = _with_code(content["network"], given)
+    options = dict(content["model"])
+    model = MODELS[options.pop("kind")]
+
+    def build() -> PolicyFunction:
+        preprocessor = Preprocessor.fresh(spec.observation, network.frames, normalizers)
+        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options))
+
+    # Only shapes are made, so a description far larger than the file's weights allocates nothing.
+    greedy = fill(jax.eval_shape(build), content["weights"])
+    if content["exploration"] is None:
+        return greedy
+    exploration = Exploration(**jax.tree.map(np.float32, content["exploration"]))
     return PolicyFunction(greedy.preprocessor, greedy.model, exploration)
 
 
-def _with_code(table: dict[str, Any], given: Network | None) -> Network:
+def _with_code(table: dict[str, Any], given: Network) -> Network:
     """The stored network, with the user's factories where the file has only their places."""
-    given = given or Network()
     parts = {name: getattr(given, name) for name, value in table.items() if value == CODE}
     encoders = {key: given.encoders.get(key) for key in table["encoders"]}
     needed = {**parts, **{f'encoders["{key}"]': factory for key, factory in encoders.items()}}
@@ -77,4 +97,6 @@ def _with_code(table: dict[str, Any], given: Network | None) -> Network:
             "Pass the same network: bellmax.load_policy(path, network=bellmax.Network(...))."
         )
     network: Network = from_table(Network, {**table, **parts, "encoders": encoders})
+    if found := differences(to_table(network), to_table(continuing(given.completed_by(network), table))):
+        raise BellmaxError(f"It was trained with another network: {'; '.join(found):.600}.")
     return network

@@ -15,8 +15,9 @@ from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import ILLEGAL, by_choice, pick
 from bellmax.networks.config import Network
-from bellmax.networks.trunk import Inputs
-from bellmax.policies.models import Draw, Features, Legal, NeuralModel
+from bellmax.networks.rules import with_rules
+from bellmax.networks.trunk import Features, Inputs
+from bellmax.policies.models import Draw, Legal, NeuralModel
 
 MAX_JOINT_ACTIONS = 4096
 
@@ -69,11 +70,13 @@ class QModel(NeuralModel):
         joint: bool = False,
         support: tuple[float, float, int] | None = None,
     ) -> None:
-        self.spec, self.dueling, self.joint = spec, dueling, (joint or bool(support)) and len(spec.layout.sizes) > 1
-        self.support = support and (float(support[0]), float(support[1]), int(support[2]))
+        self.spec = with_rules(spec, network)
+        self.dueling = dueling
+        self.joint = (joint or bool(support)) and len(spec.layout.sizes) > 1
+        self.support = (float(support[0]), float(support[1]), int(support[2])) if support else None
         if self.joint and (objection := too_large_for_joint_head(spec)):
             raise BellmaxError(f"{objection}.")
-        self._build(network, spec, (sum(self.sizes) + dueling) * (support[2] if support else 1), 0.1, key)
+        self._build(network, self.spec, (sum(self.sizes) + dueling) * (support[2] if support else 1), 0.1, key)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -96,16 +99,18 @@ class QModel(NeuralModel):
         return jnp.asarray(self._combinations)[index[..., 0]] if self.joint else index
 
     def __call__(self, inputs: Inputs, legal: Legal) -> QValues:
-        return self.values(self.trunk(inputs), legal)
+        return self.values(self.trunk.features(inputs), legal)
 
     def values(self, features: Features, legal: Legal) -> QValues:
         choices = sum(self.sizes)
-        outputs = self.head(features).reshape(*features.shape[:-1], len(self.atoms), choices + self.dueling)
+        outputs = self.head(features.pooled)
+        outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), choices + self.dueling)
         if legal is None:
             legal = jnp.ones(choices, bool)
         elif self.joint:
             legal = legal[..., self.spec.layout.offsets + self._combinations].all(-1)
-        table, legal = by_choice(outputs[..., :choices], self.sizes), by_choice(legal, self.sizes)
+        table = by_choice(outputs[..., :choices], self.sizes)
+        legal = by_choice(legal, self.sizes)
         if self.dueling:  # Wang et al. (2016), centred on the legal actions alone
             shares = legal / jnp.maximum(legal.sum(-1, keepdims=True), 1)
             table = table - (table * shares[..., None, :, :]).sum(-1, keepdims=True)

@@ -1,15 +1,13 @@
 """What the user says about replay."""
 
-from typing import Annotated
-
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from bellmax.maths.schedules import Schedule
 from bellmax.settings import NonNegative, Range, Settings, Share
+from bellmax.settings.given import continuing, with_defaults
 
 MAX_CAPACITY = 2**29
-# A stored run without a capacity resumes only with the same one, so these two are part of its format.
 DEFAULT_CAPACITY = 1_000_000
 DEFAULT_BYTES = 2**31
 
@@ -32,7 +30,7 @@ class Replay(Settings):
     host: bool = False
     """Keeps replay in the host's memory rather than the accelerator's, and sends only what is drawn."""
 
-    def _priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
-        """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""
-        sizes, share = jnp.where(valid, jnp.abs(errors), 0), self.max_share
-        return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)
+    def continuing(self, stored: Mapping[str, Any]) -> "Replay":
+        """With the stored settings where the user gave none. A capacity of None leaves that choice open too."""
+        replay = with_defaults(self, capacity=None) if self.capacity is None else self
+        return continuing(replay, stored, free=("host",))

@@ -13,10 +13,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.naming import stored_as
+from bellmax.errors import BellmaxError
 from bellmax.replay import tree
-from bellmax.replay.config import Replay
+from bellmax.replay.config import DEFAULT_BYTES, DEFAULT_CAPACITY, Replay
+from bellmax.settings.tables import to_table
 
 FIRST, TERMINATED, TRUNCATED, FLAG_BITS = 1, 2, 4, 3
+BOOKKEEPING_BYTES = 8.3
+"""For each row: its link, and its share of the sum tree."""
 MIN_PRIORITY = 1e-6
 """Keeps an item with no error within reach."""
 
@@ -24,18 +29,29 @@ Serials = UInt32[Array, "..."]
 """Rows by order of arrival. The count wraps, which is harmless since only differences are used."""
 
 
+@stored_as("observation", "reward", "mask", "info", "extras", "carry", "action")
 class Rows(NamedTuple):
-    arrival: tuple[Any, ...]
-    """Observation, reward, mask, info and carry."""
+    observation: Any
+    reward: Any
+    mask: Any
+    info: Any
+    extras: Any
+    carry: Any
     action: Any
     """The action that led to the row, so that a rollout's last row is complete too."""
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Rows":
         steps = rollout.steps
-        return cls((steps.observation, steps.reward, steps.mask, steps.info, rollout.carry), rollout.action)
+        return cls(steps.observation, steps.reward, steps.mask, steps.info, steps.extras, rollout.carry, rollout.action)
+
+    @property
+    def arrival(self) -> tuple[Any, ...]:
+        """All but the action."""
+        return self[:-1]
 
 
+@stored_as("rows", "links", "weights", "written", "cursor", "max_priority")
 class RingState(NamedTuple):
     rows: Rows
     links: UInt32[Array, " capacity"]
@@ -58,6 +74,10 @@ class Drawn(NamedTuple):
     """Importance weights; the largest is 1."""
 
 
+def row_bytes(example: Rollout) -> float:
+    return BOOKKEEPING_BYTES + sum(leaf[0, 0].nbytes for leaf in jax.tree.leaves(Rows.of(example)))
+
+
 @dataclass(frozen=True)
 class Ring:
     replay: Replay
@@ -66,6 +86,19 @@ class Ring:
     """The rows of one item: one more than its transitions."""
     context: int
     """Transitions at the start of a window that are not learned from. The one after them is always real."""
+
+    @classmethod
+    def holding(cls, example: Rollout, replay: Replay, length: int, context: int = 0) -> "Ring":
+        """For windows of `length` transitions, and rows like the example's."""
+        capacity = replay.capacity or min(DEFAULT_CAPACITY, int(DEFAULT_BYTES / row_bytes(example)))
+        if length >= capacity:
+            raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} transitions.")
+        return cls(replay, capacity, length + 1, context)
+
+    def description(self) -> dict[str, Any]:
+        """What gives a stored ring its meaning. Where it lies is no part of that."""
+        window = {"length": self.window - 1, "context": self.context}
+        return to_table(self.replay) | {"capacity": self.capacity, "host": False} | window
 
     def empty(self, example: Rollout) -> RingState:
         rows = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), Rows.of(example))
@@ -96,7 +129,9 @@ class Ring:
             written=state.written + added, cursor=(state.cursor + added.astype(jnp.int32)) % self.capacity
         )
         chain_slots, alive = self._locate(state, chain)
-        slots, steps, new = chain_slots[self.window - 2 :], rollout.steps, Rows.of(rollout)
+        slots = chain_slots[self.window - 2 :]
+        steps = rollout.steps
+        new = Rows.of(rollout)
 
         def store(into: Any, values: Any, at: Array) -> Any:
             return jax.tree.map(lambda ring, rows: ring.at[at].set(rows, mode="drop"), into, values)
@@ -104,7 +139,8 @@ class Ring:
         flags = FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated
         following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
         links = store(state.links, following << FLAG_BITS | flags.astype(jnp.uint32), slots)
-        rows = Rows(store(state.rows.arrival, new.arrival, slots), store(state.rows.action, new.action, slots[1:]))
+        arrival = store(state.rows.arrival, new.arrival, slots)
+        rows = Rows._make([*arrival, store(state.rows.action, new.action, slots[1:])])
         real = links[chain_slots[self.context + 1 :][:length]] & FIRST == 0
         weights = jnp.zeros(chain.shape).at[:length].set(real * self._weight(state.max_priority))
         sums = tree.write(state.weights, chain_slots.ravel(), weights.ravel(), alive.ravel())
@@ -117,7 +153,8 @@ class Ring:
         return tree.total(state.weights) > 0
 
     def draw(self, state: RingState, count: int, correction: Float[Array, ""], key: PRNGKeyArray) -> Drawn:
-        starts, weights = tree.draw(state.weights, count, key), jnp.ones(count)
+        starts = tree.draw(state.weights, count, key)
+        weights = jnp.ones(count)
         if self.replay.prioritized:
             chances = tree.read(state.weights, starts)
             weights = (chances.min() / chances) ** correction
@@ -130,17 +167,25 @@ class Ring:
             return (link >> FLAG_BITS).astype(jnp.int32), (slot, link)
 
         _, (slots, links) = jax.lax.scan(follow, starts, length=self.window, unroll=self.window <= 4)
-        observation, reward, mask, info, carry = jax.tree.map(lambda ring: tree.take(ring, slots), state.rows.arrival)
+        arrival = jax.tree.map(lambda ring: tree.take(ring, slots), state.rows.arrival)
+        rows = Rows._make([*arrival, jax.tree.map(lambda ring: tree.take(ring, slots[1:]), state.rows.action)])
         first, terminated, truncated = (links & flag != 0 for flag in (FIRST, TERMINATED, TRUNCATED))
-        steps = TimeStep(observation, reward, first, terminated, truncated, mask, info)
-        return Rollout(steps, jax.tree.map(lambda ring: tree.take(ring, slots[1:]), state.rows.action), carry=carry)
+        steps = TimeStep(rows.observation, rows.reward, first, terminated, truncated, rows.mask, rows.info, rows.extras)
+        return Rollout(steps, rows.action, carry=rows.carry)
+
+    def priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
+        """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""
+        sizes = jnp.where(valid, jnp.abs(errors), 0)
+        share = self.replay.max_share
+        return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)
 
     def reprioritize(self, state: RingState, keys: Serials, priorities: Float[Array, " N"]) -> RingState:
         """Updates of windows that have been overwritten since they were drawn are dropped."""
         if not self.replay.prioritized:
             return state
         slots, alive = self._locate(state, keys)
-        wanted, priorities = alive & jnp.isfinite(priorities), jnp.maximum(priorities, MIN_PRIORITY)
+        wanted = alive & jnp.isfinite(priorities)
+        priorities = jnp.maximum(priorities, MIN_PRIORITY)
         return state._replace(
             weights=tree.write(state.weights, slots, self._weight(priorities), wanted),
             max_priority=jnp.maximum(state.max_priority, jnp.where(wanted, priorities, 0).max()),

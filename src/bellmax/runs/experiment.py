@@ -3,24 +3,28 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bellmax.agents import catalog
 from bellmax.agents.base import Agent
 from bellmax.compute.devices import DeviceCount
 from bellmax.distributed.config import Actors
 from bellmax.envs import names
+from bellmax.envs.base import Envs
 from bellmax.envs.make import Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
+from bellmax.learning.setup import replay_for
+from bellmax.policies.policy import Policy
 from bellmax.replay.config import Replay
-from bellmax.runs.triggers import Evaluate, Export
+from bellmax.runs.triggers import Evaluate, Export, Trigger
 from bellmax.settings import Count, Natural, Settings
-from bellmax.settings.schema import CODE, check_names, differences, from_table, hints, to_table
-from bellmax.storage.configurations import VERSION, read_table, spelt_out
+from bellmax.settings.given import continuing, given_only, with_defaults
+from bellmax.settings.schema import Default, check_names, from_table, hints
+from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
+from bellmax.settings.tags import CODE
 
 FREE_TO_CHANGE = (
-    "version",
     "steps",
     "workers",
     "run_dir",
@@ -44,12 +48,21 @@ FREE_TO_CHANGE = (
 """What a resumed run may set anew."""
 
 
+class LoadedDataset(NamedTuple):
+    """A dataset object, whose class is an extra's."""
+
+    data: Any
+
+
 class Experiment(Settings):
-    """In a file and on the command line, the agent's settings stand beside these, and `agent` is its name."""
+    """A run's arguments, from `train` or the command line.
+
+    In a file and on the command line, the agent's settings stand beside these, and `agent` is its name.
+    """
 
     agent: Agent
-    env: Env | None = None
-    dataset: str | None = None
+    env: Env | Envs | None = None
+    dataset: str | LoadedDataset | None = None
     """A Minari dataset's folder or id, to learn from in place of acting. A step is then one update."""
     steps: Count = 100_000
     """Real transitions over all environments."""
@@ -65,7 +78,7 @@ class Experiment(Settings):
     actors: Actors | None = None
     run_dir: Path | None = None
     """None is a new folder under runs/."""
-    start_from: Path | None = None
+    start_from: Path | Policy | None = None
     """A policy file or run folder whose weights the run starts with."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. None is about once a minute."""
@@ -73,47 +86,106 @@ class Experiment(Settings):
     """Steps between rows of metrics. None is a hundredth of the run, and at most 10,000."""
     evaluate: Evaluate | None = None
     export: Export | None = None
+    triggers: tuple[Trigger, ...] = ()
+    """From Python, in their order. They follow `evaluate` and `export`."""
 
     @classmethod
-    def from_table(cls, table: Mapping[str, Any]) -> "Experiment":
-        table = {key: value for key, value in table.items() if key != "version"}
+    def from_table(cls, table: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> "Experiment":
+        """`table` is what the user gave. It is laid over the preset, whose values count as defaults."""
+        given = spelt_out(table)
+        table = merged(spelt_out(preset or {}), given)
         if table.get("triggers") == CODE:
             del table["triggers"]
             warn("The run had triggers that only its Python program can give. This one goes without them.")
         for name, example in (("agent", "ppo"), ("env", "CartPole-v1")):
             if name not in table and not (name == "env" and "dataset" in table):
-                check_names(
-                    table, {key: None for known in (cls, *catalog.AGENTS.values()) for key in hints(known)}, "A run"
-                )
+                known = {key: None for each in (cls, *catalog.AGENTS.values()) for key in hints(each)}
+                check_names(table, known, "A run")
                 raise BellmaxError(f'No {name} is named. Give one on the command line, or as {name} = "{example}".')
         kind = catalog.named(table.pop("agent"))
         check_names(table, hints(cls) | hints(kind), f"A run of {kind.__name__}")
         agent = kind(**{key: table.pop(key) for key in hints(kind) if key in table})
-        experiment: Experiment = from_table(cls, {"agent": agent, **spelt_out(table)})
-        return experiment
-
-    def arguments(self) -> dict[str, Any]:
-        """Those of `train`."""
-        options = {name: getattr(self, name) for name in hints(Experiment)}
-        triggers = [trigger for name in ("evaluate", "export") if (trigger := options.pop(name))]
-        return options | {"triggers": triggers}
+        experiment: Experiment = from_table(cls, {"agent": agent, **table})
+        return given_only(experiment, {**given, "agent": given})
 
     def to_table(self) -> dict[str, Any]:
-        table = to_table(dataclasses.replace(self, run_dir=None))
+        """What the run folder stores."""
+        filed = {"evaluate": self._trigger(Evaluate), "export": self._trigger(Export)}
+        table = to_table(dataclasses.replace(self, env=self.source, triggers=(), **filed))  # type: ignore[arg-type]
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
+        del table["triggers"]
+        if any(trigger not in filed.values() for trigger in self.all_triggers):
+            table["triggers"] = CODE
+        if self.source:
+            table["env"] |= {"make": self.source.name, "wrappers": list(map(names.name_of, self.source.wrappers))}
         agent = table.pop("agent")
-        if self.env:
-            table["env"] |= {"make": self.env.name, "wrappers": list(map(names.name_of, self.env.wrappers))}
         if type(self.agent) not in catalog.AGENTS.values():  # Kept apart, so that its settings may have any name.
-            return {"version": VERSION, **table, "agent": {CODE: type(self.agent).__name__, **agent}}
-        return {"version": VERSION, "agent": type(self.agent).__name__.lower(), **table, **agent}
+            return {**table, "agent": {CODE: type(self.agent).__name__, **agent}}
+        return {"agent": type(self.agent).__name__.lower(), **table, **agent}
 
+    def arguments(self) -> dict[str, Any]:
+        """Those of `train`. A number that the user did not give says so."""
+        options = {name: getattr(self, name) for name in hints(Experiment) if name not in ("evaluate", "export")}
+        for name in options.keys() - self.given_names:
+            options[name] = Default(options[name]) if type(options[name]) is int else options[name]
+        return options | {"triggers": list(self.all_triggers)}
 
-def require_unchanged(path: Path, table: dict[str, Any]) -> None:
-    changes = differences(read_table(path), table)
-    free = tuple(f"{name}{end}" for name in FREE_TO_CHANGE for end in " .")
-    if found := [change for change in changes if not change.startswith(free)]:
-        raise BellmaxError(
-            f"The run in {path.parent} cannot go on with another configuration: {'; '.join(found):.600}. "
-            "Change it back, or start a new run from its policy with start_from."
-        )
+    @property
+    def source(self) -> Env | None:
+        return self.env.source if isinstance(self.env, Envs) else self.env
+
+    @property
+    def task_name(self) -> str:
+        if self.dataset is not None:
+            return self.dataset if isinstance(self.dataset, str) else CODE
+        return self.source.name if self.source else CODE
+
+    @property
+    def all_triggers(self) -> tuple[Trigger, ...]:
+        return (*filter(None, (self.evaluate, self.export)), *self.triggers)
+
+    def _trigger(self, kind: type[Trigger]) -> Trigger | None:
+        return next((trigger for trigger in self.all_triggers if isinstance(trigger, kind)), None)
+
+    def require_runnable(self, resume: bool) -> None:
+        if self.run_dir is None and (resume or self.checkpoint_every):
+            raise BellmaxError(f"{'resume' if resume else 'checkpoint_every'} needs a run_dir.")
+        if sum(isinstance(trigger, Evaluate) for trigger in self.all_triggers) > 1:
+            raise BellmaxError(
+                "Two of Evaluate would log under one name. For a second score, call evaluate from Every."
+            )
+        if self.dataset is None and self.agent.offline:
+            raise BellmaxError(f"{type(self.agent).__name__} learns from logged data. Give it a dataset.")
+        if self.dataset is None and self.env is None:
+            raise BellmaxError("train needs an environment, or a dataset.")
+        if self.actors and self.dataset is not None:
+            raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
+        if self.actors and not (isinstance(self.env, Env) and self.env.is_factory):
+            raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
+
+    def resolved(self) -> "Experiment":
+        return with_defaults(self, agent=self.agent.resolved(), replay=replay_for(self.agent, self.replay))
+
+    def continuing(self, stored: Mapping[str, Any]) -> "Experiment":
+        """With a stored run's settings wherever the user gave none."""
+        settings = stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored
+        plan = with_defaults(self, agent=continuing(self.agent, settings))
+        # Where experience comes from is never taken from a file unasked, and a ready object cannot change.
+        own = {"agent", "dataset"}
+        own |= {"env"} if not (isinstance(self.env, Env) and self.env.is_factory) else set()
+        own |= {"actors"} if self.actors is None else set()
+        return continuing(plan, stored, free=own | set(FREE_TO_CHANGE) - {"steps"})
+
+    def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
+        free = tuple(f"{name}{end}" for name in FREE_TO_CHANGE for end in " .")
+        if found := [change for change in differences(stored, self.to_table()) if not change.startswith(free)]:
+            raise BellmaxError(
+                f"The run in {place} cannot go on with another configuration: {'; '.join(found):.600}. "
+                "Change it back, or start a new run from its policy with start_from."
+            )
+
+    def taken_from(self, continued: "Experiment") -> list[str]:
+        """The settings that `continuing` changed, other than those that it only filled in."""
+        before, after = (flattened(plan.to_table()) for plan in (self, continued))
+        changed = {name: value for name, value in after.items() if value != before.get(name)}
+        return [f"{name} = {value}" for name, value in changed.items() if name != "num_envs" or self.num_envs]

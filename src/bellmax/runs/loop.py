@@ -1,15 +1,20 @@
-"""A run's main loop: rounds, and between them triggers, log rows and checkpoints, in that order."""
+"""The owner of a run: rounds, and between them triggers, log rows and checkpoints, in that order."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from bellmax.drivers.base import Driver
 from bellmax.errors import BellmaxError
 from bellmax.runs.display import Display
-from bellmax.runs.metrics import Log, Row
+from bellmax.runs.experiment import Experiment
+from bellmax.runs.folder import Row
+from bellmax.runs.log import Log
+from bellmax.runs.metrics import Meter
 from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
 from bellmax.runs.triggers import Action
+from bellmax.runs.writer import RunWriter
 from bellmax.storage.checkpoints import Restorable
 
 CHECKPOINT_SECONDS = 60.0
@@ -19,46 +24,69 @@ CHECKPOINT_SHARE = 0.05
 
 class Loop:
     def __init__(
-        self,
-        run: Run,
-        driver: Driver,
-        actions: Sequence[tuple[int, Action]],
-        total: int,
-        log_every: int | None,
-        checkpoint_every: int | None,
+        self, plan: Experiment, driver: Driver, actions: Sequence[tuple[int, Action]], writer: RunWriter | None
     ) -> None:
-        self.run, self.driver, self.actions, self.total = run, driver, actions, total
-        self.log_every, self.checkpoint_every = log_every or min(max(total // 100, 1), 10_000), checkpoint_every
-        self.parts: dict[str, Restorable] = {**driver.parts, "meter": run._meter}
-        self.save_at = time.monotonic() + CHECKPOINT_SECONDS
+        self.run = Run(self)
+        self.learner = driver.learner
+        self._driver = driver
+        self._actions = actions
+        self._writer = writer
+        self.total = plan.steps
+        self._log_every = plan.log_every or min(max(plan.steps // 100, 1), 10_000)
+        self._checkpoint_every = plan.checkpoint_every
+        self._meter = Meter()
+        self._log: Log | None = None
+        self._stopping = False
+        self._save_at = time.monotonic() + CHECKPOINT_SECONDS
+        self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter}
+        self.seconds: dict[str, float] = {}
+        """What the time went to, once the run has ended."""
+
+    @property
+    def metrics(self) -> Row:
+        return dict(self._meter.latest)
+
+    @property
+    def run_dir(self) -> Path | None:
+        return self._writer.folder.path if self._writer else None
+
+    def stop(self) -> None:
+        self._stopping = True
 
     def go(self, display: Display, signals: Signals, started: float) -> None:
-        run, meter, steps, start_up = self.run, self.run._meter, self.run.steps, None
-        self.log = run._folder and Log(run._folder.path, steps)
-        intervals = [self.log_every, self.checkpoint_every or self.total, *(every for every, _ in self.actions)]
-        meter.start(steps)
-        ending = steps >= self.total
-        while not ending:
-            before = steps
-            for outcome in self.driver.advance(min(self.total, *((steps // n + 1) * n for n in intervals))):
-                meter.add(outcome)
-            steps = run.steps
+        if self.learner.steps >= self.total:
+            if self._writer:
+                self._writer.mend_last_policy(self.learner.policy.function)
+            display.say(f"The run already has {self.learner.steps:,} steps. Ask for more to extend it.")
+            return
+        start_up = self._rounds(display, signals, started)
+        if signals.received:
+            way_on = f" Saved; continue with resume=True or `bellmax resume {self.run_dir}`." if self._writer else ""
+            display.say(f"Stopped at step {self.learner.steps:,}.{way_on}")
+            return
+        seconds = {"start-up": start_up, **self._driver.take_seconds()}
+        self.seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
+        display.summarize(self.learner.steps, self._meter.recent_returns, self.seconds)
+
+    def _rounds(self, display: Display, signals: Signals, started: float) -> float:
+        """Returns the seconds until the first round had ended."""
+        intervals = [self._log_every, self._checkpoint_every or self.total, *(every for every, _ in self._actions)]
+        if self._writer:
+            self._log = Log(self._writer.folder, self.learner.steps)
+        self._meter.start(self.learner.steps)
+        start_up = None
+        while True:
+            before = self.learner.steps
+            next_due = min(self.total, *((before // every + 1) * every for every in intervals))
+            for outcome in self._driver.advance(next_due):
+                self._meter.add(outcome)
             if start_up is None:
                 start_up = time.perf_counter() - started
-                self.driver.seconds.clear()
-            ending = self._between_rounds(before, steps, signals)
-            display.update(steps, meter.latest)
-        if start_up is None:
-            if run._folder:  # A crash may have come between the last checkpoint and its policy.
-                run._folder.save_policy(run.policy)
-            display.say(f"The run already has {steps:,} steps. Ask for more to extend it.")
-        elif signals.received:
-            way_on = f" Saved; continue with resume=True or `bellmax resume {run.run_dir}`." if run._folder else ""
-            display.say(f"Stopped at step {steps:,}.{way_on}")
-        else:
-            seconds = {"start-up": start_up, **self.driver.seconds}
-            run._seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
-            display.summarize(steps, meter.recent_returns, run._seconds)
+                self._driver.take_seconds()
+            ending = self._between_rounds(before, self.learner.steps, signals)
+            display.update(self.learner.steps, self._meter.latest)
+            if ending:
+                return start_up
 
     def _between_rounds(self, before: int, steps: int, signals: Signals) -> bool:
         """Does what is due, and returns whether the run ends here."""
@@ -68,7 +96,7 @@ class Loop:
 
         extra: Row = {}
         try:
-            for every, action in self.actions:
+            for every, action in self._actions:
                 if due(every):
                     extra |= _numbers(action(self.run))
         except Exception:  # The state is whole, so a fault in a trigger need not cost any training.
@@ -77,22 +105,22 @@ class Loop:
         return self._record(steps, extra, due, interrupted=signals.received is not None)
 
     def _record(self, steps: int, extra: Row, due: Callable[[int], bool], interrupted: bool) -> bool:
-        finished = steps >= self.total or self.run._stopping
-        if extra or finished or due(self.log_every):
-            row = self.run._meter.take_row(steps, extra)
-            if self.log:
-                self.log.write(row)
+        finished = steps >= self.total or self._stopping
+        if extra or finished or due(self._log_every):
+            row = self._meter.take_row(steps, extra)
+            if self._log:
+                self._log.write(row)
         ending = finished or interrupted
-        if ending or (due(self.checkpoint_every) if self.checkpoint_every else time.monotonic() > self.save_at):
+        if ending or (due(self._checkpoint_every) if self._checkpoint_every else time.monotonic() > self._save_at):
             self._save(steps)
         return ending
 
     def _save(self, steps: int) -> None:
         start = time.monotonic()
-        if self.log and self.run._folder:
-            self.log.sync()
-            self.run._folder.save(steps, self.parts, self.run.policy)
-        self.save_at = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / CHECKPOINT_SHARE)
+        if self._log and self._writer:
+            self._log.sync()
+            self._writer.save(steps, self.parts, self.learner.policy.function)
+        self._save_at = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / CHECKPOINT_SHARE)
 
 
 def _numbers(result: object) -> Row:

@@ -1,70 +1,72 @@
 """Where a run's experience comes from: this process, actors on Ray, or a dataset."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
-from bellmax.acting.actor import Actor
+from bellmax.acting.collectors import collector_for
+from bellmax.data.specs import EnvSpec
 from bellmax.distributed.drivers import remote_driver
 from bellmax.drivers.base import Driver
-from bellmax.drivers.compiled import driver_for
+from bellmax.drivers.choice import driver_for
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
 from bellmax.envs.python.vector import VectorEnvs
-from bellmax.errors import BellmaxError
-from bellmax.learning.learner import Learner
+from bellmax.learning import warm_start
+from bellmax.learning.engine import LearnerEngine
+from bellmax.learning.setup import Setup
 from bellmax.offline.dataset import Dataset
-from bellmax.offline.driver import OfflineDriver, replay_holding
-from bellmax.policies.policy import Policy
-from bellmax.runs.experiment import Experiment
+from bellmax.offline.driver import offline_driver, replay_holding
+from bellmax.policies.function import PolicyFunction
+from bellmax.replay.config import Replay
+from bellmax.runs.experiment import Experiment, LoadedDataset
+from bellmax.settings.given import with_defaults
+from bellmax.storage.checkpoints import Checkpoint
 
-
-def require_one(plan: Experiment, env: Any) -> None:
-    if plan.dataset is None and plan.agent.offline:
-        raise BellmaxError(f"{type(plan.agent).__name__} learns from logged data. Give it a dataset.")
-    if plan.dataset is None and plan.env is None:
-        raise BellmaxError("train needs an environment, or a dataset.")
-    if plan.actors and plan.dataset:
-        raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
-    if plan.actors and plan.env and (isinstance(env, Envs) or not plan.env.is_factory):
-        raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
+Origin = Checkpoint | PolicyFunction | None
+"""What a learner's numbers come from, if they are not fresh."""
 
 
 @contextlib.contextmanager
-def environments(plan: Experiment, env: Any) -> Iterator[tuple[Envs | None, Experiment]]:
+def environments(plan: Experiment) -> Iterator[tuple[Envs | None, Experiment]]:
     """The batch to act in, and the plan with its size. Where this process does not act, one serves for the spec."""
-    if env is None:
+    if plan.env is None:
         yield None, plan
-    elif plan.dataset or plan.actors:
-        with opened(env, None, 0, default_count=1) as envs:
+    elif plan.dataset is not None or plan.actors:
+        with opened(plan.env, None, 0, default_count=1) as envs:
             usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
-            yield envs, dataclasses.replace(plan, num_envs=plan.num_envs or usual)
+            yield envs, with_defaults(plan, num_envs=plan.num_envs or usual)
     else:
-        with opened(env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
-            yield envs, dataclasses.replace(plan, num_envs=envs.num_envs)
+        with opened(plan.env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
+            yield envs, with_defaults(plan, num_envs=envs.num_envs)
 
 
 @contextlib.contextmanager
-def driver(plan: Experiment, envs: Envs | None, dataset: Any, start_from: Policy | None) -> Iterator[Driver]:
-    options: dict[str, Any] = {
-        "seed": plan.seed,
-        "steps": plan.steps,
-        "devices": plan.devices,
-        "start_from": start_from,
-    }
-    if dataset is not None:
-        data = Dataset(dataset, envs.spec if envs else None, plan.env.mask_key if plan.env else "action_mask")
-        replay = replay_holding(data, plan.agent, plan.replay)
-        yield OfflineDriver(data, Learner(plan.agent, data.spec, replay=replay, **options))
+def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driver]:
+    if plan.dataset is not None:
+        source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
+        data = Dataset(source, envs.spec if envs else None, plan.source.mask_key if plan.source else "action_mask")
+        yield offline_driver(data, _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin))
         return
     assert envs is not None and plan.num_envs is not None
-    learner = Learner(plan.agent, envs.spec, replay=plan.replay, **options)
-    if learner._buffer:
-        learner._buffer._require_room_for(plan.num_envs)
+    learner = _learner(plan, envs.spec, plan.replay, origin)
+    if learner.source.store:
+        learner.source.store.require_room_for(plan.num_envs)
     if plan.actors:
         workers = 0 if plan.workers == "auto" else plan.workers  # The actors are the parallelism.
         with remote_driver(plan.actors, envs.source, plan.num_envs, workers, plan.seed, learner) as remote:
             yield remote
     else:
-        yield driver_for(Actor(envs, seed=plan.seed), learner)
+        yield driver_for(collector_for(envs, plan.seed), learner)
+
+
+def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Origin) -> LearnerEngine:
+    setup = Setup.chosen_for(plan.agent, spec, replay)
+    if isinstance(origin, Checkpoint):
+        with origin.part("learner", LearnerEngine.kind) as snapshot:
+            setup = setup.continuing(snapshot)
+    elif origin is not None:
+        setup = warm_start.setup_from(origin, setup)
+    learner = LearnerEngine(setup, plan.seed, plan.steps, plan.devices)
+    if isinstance(origin, PolicyFunction):
+        learner.start_from(origin)
+    return learner

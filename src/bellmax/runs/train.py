@@ -10,22 +10,27 @@ from bellmax.agents.base import Agent
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError
-from bellmax.learning.learner import replay_for
-from bellmax.policies.policy import Policy, load_policy
+from bellmax.learning import warm_start
+from bellmax.policies.function import PolicyFunction
+from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
-from bellmax.runs.experiment import Experiment, require_unchanged
+from bellmax.runs.experiment import Experiment, LoadedDataset
 from bellmax.runs.folder import RunFolder
+from bellmax.runs.loading import load_policy
 from bellmax.runs.loop import Loop
 from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
-from bellmax.runs.triggers import Evaluate, Export, Trigger
+from bellmax.runs.triggers import Context, Trigger
+from bellmax.runs.writer import RunWriter
 from bellmax.settings import checked
-from bellmax.settings.schema import CODE
-from bellmax.storage.configurations import write_table
+from bellmax.settings.given import given_only, with_defaults
+from bellmax.settings.schema import Default
+from bellmax.settings.tags import CODE
 from bellmax.storage.files import PathLike
+
+DEFAULT_SEED = Default(0)
 
 
 def train(
@@ -35,7 +40,7 @@ def train(
     steps: int,
     num_envs: int | None = None,
     workers: int | Literal["auto"] = 0,
-    seed: int = 0,
+    seed: int = DEFAULT_SEED,
     replay: Replay | None = None,
     actors: int | Actors | None = None,
     devices: int | Literal["all"] = 1,
@@ -64,72 +69,91 @@ def train(
         run_dir: Where the configuration, metrics, checkpoints and policy go. Without it nothing is written.
         checkpoint_every: Steps between checkpoints. The default is about once a minute.
         resume: Continues the run in `run_dir`, or starts one. `steps` stays the total.
+            A setting that you do not give takes the run's stored value.
         start_from: A policy, policy file or run folder whose weights a new run starts with.
         triggers: Any of `Evaluate`, `Export` and `Every`.
         log_every: Steps between rows of metrics. The default is a hundredth of the run, and at most 10,000.
         progress: Shows progress and a summary on standard error.
     """
+    if dataset is not None:
+        dataset = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else LoadedDataset(dataset)
+    if actors and not isinstance(actors, Actors):
+        actors = Actors(actors)
+    arguments = {
+        "env": env if env is None or isinstance(env, Envs) else Env.of(env),
+        "dataset": dataset,
+        "steps": steps,
+        "num_envs": num_envs,
+        "workers": workers,
+        "seed": seed,
+        "devices": devices,
+        "replay": replay,
+        "actors": actors or None,
+        "run_dir": run_dir,
+        "start_from": start_from,
+        "checkpoint_every": checkpoint_every,
+        "log_every": log_every,
+        "triggers": list(triggers) if isinstance(triggers, Iterable) else triggers,
+    }
+    given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None or name == "steps"}
+    return run_experiment(Experiment(agent=checked(agent, Agent, "agent"), **given), resume, progress)
+
+
+def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run:
     started = time.perf_counter()
-    triggers = checked(list(triggers) if isinstance(triggers, Iterable) else triggers, tuple[Trigger, ...], "triggers")
-    if run_dir is None and (resume or checkpoint_every):
-        raise BellmaxError(f"{'resume' if resume else 'checkpoint_every'} needs a run_dir.")
-    if sum(isinstance(trigger, Evaluate) for trigger in triggers) > 1:
-        raise BellmaxError("Two of Evaluate would log under one name. For a second score, call evaluate from Every.")
-    plan = Experiment(
-        agent=checked(agent, Agent, "agent").resolved(),
-        env=env.source if isinstance(env, Envs) else None if env is None else Env.of(env),
-        dataset=os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None if dataset is None else CODE,
-        devices=devices,
-        actors=actors if isinstance(actors, Actors) else Actors(actors) if actors else None,
-        steps=steps,
-        num_envs=num_envs,
-        workers=workers,
-        seed=seed,
-        replay=replay_for(agent, replay),
-        run_dir=run_dir,  # type: ignore[arg-type]
-        start_from=None if isinstance(start_from, Policy) else start_from,  # type: ignore[arg-type]
-        checkpoint_every=checkpoint_every,
-        log_every=log_every,
-        evaluate=next((trigger for trigger in triggers if isinstance(trigger, Evaluate)), None),
-        export=next((trigger for trigger in triggers if isinstance(trigger, Export)), None),
-    )
-    sources.require_one(plan, env)
+    plan.require_runnable(resume)
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(RunFolder(plan.run_dir, resume)) if plan.run_dir else None
-        envs, plan = stack.enter_context(sources.environments(plan, env))
-        table = plan.to_table() if folder else {}
-        if isinstance(start_from, Policy):
-            table["start_from"] = CODE
-        if any(trigger not in (plan.evaluate, plan.export) for trigger in triggers):
-            table["triggers"] = CODE
-        if folder and folder.has_progress:
-            require_unchanged(folder.configuration, table)
-        if start_from is not None and not isinstance(start_from, Policy):
-            start_from = None if folder and folder.has_checkpoint else load_policy(start_from, network=agent.network)
-
-        driver = stack.enter_context(sources.driver(plan, envs, dataset, start_from))
-        run = Run(driver.learner, envs, folder)
-        actions = [(trigger.every, stack.enter_context(trigger._open(run))) for trigger in triggers]
-        loop = Loop(run, driver, actions, plan.steps, plan.log_every, plan.checkpoint_every)
-        if folder:
-            folder.restore(loop.parts)
-            if run.steps < plan.steps:
-                write_table(folder.configuration, table)
-
-        with Signals() as signals, Display(_title(plan, envs, run.steps), plan.steps, progress) as display:
+        writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
+        loop, title = _set_up(plan, writer, stack)
+        with Signals() as signals, Display(title, loop.total, progress) as display:
             loop.go(display, signals, started)
     signals.pass_on()
-    return run
+    return loop.run
 
 
-def _title(plan: Experiment, envs: Envs | None, steps: int) -> str:
-    name = plan.dataset or (plan.env.name if plan.env else CODE)
+def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack) -> tuple[Loop, str]:
+    """The loop at its first step or its newest checkpoint, and a title for it."""
+    stored = writer.folder.settings() if writer and writer.folder.has_progress else None
+    policy = None if writer and writer.folder.saved_checkpoints() else _policy_to_start_from(plan)
+    if policy is not None:
+        plan = with_defaults(plan, agent=warm_start.agent_from(policy, plan.agent))
+    fresh = plan.resolved()
+    plan = fresh if stored is None else fresh.continuing(stored)
+    kept = [] if stored is None else fresh.taken_from(plan)
+    envs, plan = stack.enter_context(sources.environments(plan))
+    if writer and stored is not None:
+        plan.require_unchanged(stored, writer.folder.path)
+
+    checkpoint = writer.newest_checkpoint() if writer else None
+    driver = stack.enter_context(sources.driver(plan, envs, checkpoint or policy))
+    context = Context(driver.learner.setup.spec, envs, writer)
+    actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
+    loop = Loop(plan, driver, actions, writer)
+    if writer and checkpoint:
+        writer.restore(checkpoint, loop.parts)
+    if writer and driver.learner.steps < plan.steps:
+        writer.save_settings(plan.to_table())
+    return loop, _title(plan, envs, driver.learner.steps, kept)
+
+
+def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
+    if plan.start_from is None:
+        return None
+    if isinstance(plan.start_from, Policy):
+        return engine_of(plan.start_from).function
+    code_alone = given_only(plan.agent.network, {})  # Whether the rest fits shows once the agent has built its model.
+    return engine_of(load_policy(plan.start_from, network=code_alone)).function
+
+
+def _title(plan: Experiment, envs: Envs | None, steps: int, kept: list[str]) -> str:
+    name = plan.task_name
     actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
     parts = ["logged data" if plan.dataset else actors + _counted(plan.num_envs, "environment")]
     parts += [_counted(envs.workers, "worker")] if envs and envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
-    return f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"
+    title = f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"
+    return f"{title}\nThe run keeps its own {', '.join(kept)}." if kept else title
 
 
 def _counted(count: int | None, noun: str) -> str:

@@ -4,19 +4,30 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_NUM_ENVS, DEFAULT_SEED, evaluate
+from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.policies import export
+from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
+from bellmax.runs.writer import RunWriter
 from bellmax.settings import Count, Natural, Settings
 from bellmax.settings.schema import from_table
 
 Action = Callable[[Run], Any]
+
+
+class Context(NamedTuple):
+    """What a trigger may use of the run that it is about to serve."""
+
+    spec: EnvSpec
+    envs: Envs | None
+    writer: RunWriter | None
 
 
 class Trigger(Settings, abc.ABC):
@@ -24,7 +35,7 @@ class Trigger(Settings, abc.ABC):
     """Steps between firings, over all environments."""
 
     @abc.abstractmethod
-    def _open(self, run: Run) -> contextlib.AbstractContextManager[Action]:
+    def opened(self, context: Context) -> contextlib.AbstractContextManager[Action]:
         """Gets ready before the first step, so that a fault in the set-up shows at once."""
 
 
@@ -33,7 +44,7 @@ class Every(Trigger):
 
     function: Action = dataclasses.field(kw_only=False)
 
-    def _open(self, run: Run) -> contextlib.AbstractContextManager[Action]:
+    def opened(self, context: Context) -> contextlib.AbstractContextManager[Action]:
         return contextlib.nullcontext(self.function)
 
 
@@ -55,9 +66,24 @@ class Evaluate(Trigger):
             object.__setattr__(self, "env", from_table(Env, self.env))
 
     @contextlib.contextmanager
-    def _open(self, run: Run) -> Iterator[Action]:
-        trained, count = run._envs, min(self.episodes, DEFAULT_NUM_ENVS)
-        env = trained and trained.source if self.env is None else self.env
+    def opened(self, context: Context) -> Iterator[Action]:
+        count = min(self.episodes, DEFAULT_NUM_ENVS)
+        workers = min(context.envs.workers, count) if context.envs else 0
+        with opened(self._env_beside(context.envs), None, workers, default_count=count) as envs:
+            context.spec.require_same(envs.spec, "the training one", "The environment to evaluate in")
+
+            def score(run: Run) -> dict[str, float]:
+                policy = run.policy
+                limit = self.max_episode_steps
+                result = evaluate(policy, envs, episodes=self.episodes, seed=self.seed, max_episode_steps=limit)
+                if context.writer:
+                    context.writer.keep_if_best(engine_of(policy).function, float(result.returns.mean()))
+                return {"eval_return": result.returns.mean(), "eval_length": result.lengths.mean()}
+
+            yield score
+
+    def _env_beside(self, trained: Envs | None) -> Any:
+        env = trained.source if self.env is None and trained else self.env
         if env is None:
             raise BellmaxError("Evaluate needs an environment. Name one beside the dataset, or pass Evaluate(env=).")
         source = env.source if isinstance(env, Envs) else Env.of(env)
@@ -66,17 +92,7 @@ class Evaluate(Trigger):
                 "Evaluating in the object that is being trained in would break its episodes. "
                 "Pass Evaluate(env=) a second one, or train from an id or a factory."
             )
-        with opened(env, None, min(trained.workers, count) if trained else 0, default_count=count) as envs:
-            run.policy.spec.require_same(envs.spec, "the training one", "The environment to evaluate in")
-
-            def score(run: Run) -> dict[str, float]:
-                options = {"episodes": self.episodes, "seed": self.seed, "max_episode_steps": self.max_episode_steps}
-                result = evaluate(run.policy, envs, **options)  # type: ignore[arg-type]
-                if run._folder:
-                    run._folder.keep_if_best(run.policy, float(result.returns.mean()))
-                return {"eval_return": result.returns.mean(), "eval_length": result.lengths.mean()}
-
-            yield score
+        return env
 
 
 class Export(Trigger):
@@ -84,14 +100,14 @@ class Export(Trigger):
 
     format: Literal["stablehlo", "onnx"] = "stablehlo"
 
-    def _open(self, run: Run) -> contextlib.AbstractContextManager[Action]:
-        if run.run_dir is None:
+    def opened(self, context: Context) -> contextlib.AbstractContextManager[Action]:
+        if context.writer is None:
             raise BellmaxError("Export writes into the run folder. Pass run_dir=, or call policy.export from Every.")
         export.serializer(f".{self.format}")
-        folder = run.run_dir / "exports"
+        folder = context.writer.folder
 
         def write(run: Run) -> None:
-            run.policy.save(folder / f"{run.steps}.policy")
-            run.policy.export(folder / f"{run.steps}.{self.format}")
+            run.policy.save(folder.export(run.steps, "policy"))
+            run.policy.export(folder.export(run.steps, self.format))
 
         return contextlib.nullcontext(write)

@@ -1,4 +1,4 @@
-"""Frozen settings whose annotations are their validation. Python, TOML and flags all come through here."""
+"""The base of all settings, and the conversion of a value to the type that its annotation names."""
 
 import dataclasses
 import functools
@@ -7,11 +7,12 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, dataclass_transform
+from typing import Annotated, Any, Literal, Self, TypeVar, dataclass_transform
 
 from bellmax.errors import BellmaxError, suggest
+from bellmax.settings.tags import NONE, require_data, untagged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,39 +27,65 @@ Positive = Annotated[float, Range("a number above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Range("a number of 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, Range("a number from 0 to 1", lambda value: 0 <= value <= 1)]
 
-CODE = "<python>"
-"""Stands in a file for a value that is code, since files hold data only."""
-NONE, TUPLE, ITEMS = "<none>", "<tuple>", "<items>"
-"""Stand for what TOML lacks: None, tuples, and keys that are not text."""
+
+class Default(int):
+    """A number that stands in a call although the user did not give it, such as a preset's."""
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
 class Settings:
     """Subclasses are frozen, keyword-only dataclasses that convert and check every field."""
 
+    __slots__ = ("given_names",)  # Outside `vars`, which programs use to copy settings.
+    given_names: frozenset[str]
+    """The settings that the user gave. A stored run decides the others, whatever their defaults have become."""
+
     def __init_subclass__(cls, without: tuple[str, ...] = ()) -> None:
         """`without` names inherited settings that have no meaning here. They become constants."""
         cls.__annotations__.update(dict.fromkeys(without, typing.ClassVar))
         dataclasses.dataclass(cls, frozen=True, kw_only=True)
 
-    def __new__(cls, *_: Any, **given: Any) -> Self:
-        check_names(given, hints(cls), cls.__name__)
-        return super().__new__(cls)
+    def __new__(cls, *positional: Any, **values: Any) -> Self:
+        check_names(values, hints(cls), cls.__name__)
+        given = [name for name, value in values.items() if not isinstance(value, Default)]
+        if len(values) == len(hints(cls)):  # A copy, as from `dataclasses.replace`, passes the defaults too.
+            given = [name for name in given if not _is_default(cls, name, values[name])]
+        return with_given_names(super().__new__(cls), [*list(hints(cls))[: len(positional)], *given])
 
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():
             label = f"{type(self).__name__}'s {name}"
             value = checked(getattr(self, name), hint, label, default(type(self), name))
             if isinstance(value, Settings):
-                value._check_in_place_of(alternatives(hint)[0], label)
+                value.check_in_place_of(alternatives(hint)[0], label)
             object.__setattr__(self, name, value)
 
-    def _check_in_place_of(self, hint: Any, name: str) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        """Copying and pickling would assign to the slot, which a frozen class forbids."""
+        fields, slots = state
+        for name, value in {**(fields or {}), **slots}.items():
+            object.__setattr__(self, name, value)
+
+    def check_in_place_of(self, hint: Any, name: str) -> None:
         """For settings that can stand where a plain value of the type `hint` would."""
 
-    def _changed(self, table: Mapping[str, Any]) -> Self:
+    def adjusted_by(self, table: Mapping[str, Any]) -> Self:
         """These default settings after a file or flags have given some of them."""
         return type(self)(**{**vars(self), **table})
+
+
+SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+
+def with_given_names(fresh: SomeSettings, names: Iterable[str]) -> SomeSettings:
+    """Completes settings that nobody else holds yet."""
+    object.__setattr__(fresh, "given_names", frozenset(names))
+    return fresh
+
+
+def _is_default(cls: Any, name: str, value: Any) -> bool:
+    usual = default(cls, name)
+    return value is usual or (isinstance(value, str | int | float | tuple | dict | Settings) and value == usual)
 
 
 def hints(cls: Any) -> dict[str, Any]:
@@ -102,13 +129,9 @@ def checked(value: Any, hint: Any, name: str, base: Any = None) -> Any:
     raise BellmaxError(f"{name} must be {' or '.join(map(_words, options))}, but is {value!r}.")
 
 
-def require_data(value: Any, name: str) -> None:
-    if isinstance(value, str | list | dict) and CODE in str(value):
-        raise BellmaxError(f"{name} was Python code, which no file holds. Run the Python program that gave it.")
-
-
 def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin is Annotated:
         value = _convert(value, arguments[0], name, base)
         if arguments[1].holds(value):
@@ -132,42 +155,15 @@ def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
     elif is_settings(hint) and isinstance(value, Mapping):
         return from_table(hint, value, base)
     elif hint is Any:
-        return _free(value)
+        return untagged(value)
     elif isinstance(value, origin or hint):
         return value
     raise TypeError
 
 
-def _free(value: Any) -> Any:
-    """The inverse of `_tagged`. What has no tag stays the very same object."""
-    if isinstance(value, str) and value == CODE:
-        raise TypeError
-    if not isinstance(value, str | list | dict) or not any(tag in str(value) for tag in (CODE, NONE, TUPLE, ITEMS)):
-        return value
-    if isinstance(value, list):
-        return [_free(part) for part in value]
-    if isinstance(value, dict):
-        parts = {key: _free(part) for key, part in value.items()}
-        return tuple(parts[TUPLE]) if TUPLE in parts else dict(parts.get(ITEMS, parts))
-    return None if value == NONE else value
-
-
-def _tagged(value: Any) -> Any:
-    """A value of no declared type, in a form that comes back from TOML as it was."""
-    if type(value) in (list, tuple):
-        parts = [_tagged(part) for part in value]
-        return {TUPLE: parts} if type(value) is tuple else parts
-    if type(value) is dict:
-        if all(type(key) is str for key in value):
-            return {key: _tagged(part) for key, part in value.items()}
-        return {ITEMS: [[_tagged(key), _tagged(part)] for key, part in value.items()]}
-    if isinstance(value, Settings):
-        return to_table(value)
-    return value if type(value) in (bool, int, float, str) else NONE if value is None else CODE
-
-
 def _words(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin is Annotated:
         return str(arguments[1].words)
     if origin is Literal:
@@ -178,35 +174,11 @@ def _words(hint: Any) -> str:
 
 
 def from_table(cls: Any, table: Mapping[str, Any], base: Any = None) -> Any:
+    """The settings that a file or flags give. What they leave out comes from `base`, or from the defaults."""
     check_names(table, hints(cls), cls.__name__)
     if isinstance(base, cls):
-        return base._changed(table)
+        return with_given_names(base.adjusted_by(table), table)
     for name in hints(cls):
         if name not in table and default(cls, name) is dataclasses.MISSING:
             raise BellmaxError(f"{cls.__name__} needs a value for {name!r}.")
-    return cls(**table)
-
-
-def to_table(value: Any) -> Any:
-    """Settings as plain data that TOML and JSON can both hold."""
-    if isinstance(value, Settings):
-        free = (Any, dict[str, Any])
-        return {
-            name: (_tagged if hint in free else to_table)(getattr(value, name))
-            for name, hint in hints(type(value)).items()
-        }
-    if type(value) is tuple:
-        return [to_table(part) for part in value]
-    return "none" if value is None else str(value) if isinstance(value, Path) else _tagged(value)
-
-
-def differences(before: Any, after: Any, path: str = "") -> list[str]:
-    """One phrase for each value in which two tables differ."""
-    if isinstance(before, dict) and isinstance(after, dict):
-        keys = {**before, **after}
-        return [
-            phrase
-            for key in keys
-            for phrase in differences(before.get(key, "absent"), after.get(key, "absent"), f"{path}{key}.")
-        ]
-    return [] if before == after else [f"{path[:-1]} was {before!r} and is now {after!r}"]
+    return with_given_names(cls(**table), table)

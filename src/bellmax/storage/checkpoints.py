@@ -1,47 +1,102 @@
 """Saving and restoring everything that a run has in memory."""
 
-from typing import Any, Protocol
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from bellmax.errors import BellmaxError, suggest
-from bellmax.storage.files import Format, PathLike
+from bellmax.storage.archives import Format
+from bellmax.storage.files import PathLike
 
-CHECKPOINT = Format("checkpoint", version=1)
+CHECKPOINT = Format("checkpoint")
+
+Snapshot = dict[str, Any]
 
 
 class Restorable(Protocol):
-    def _snapshot(self) -> dict[str, Any]: ...
+    """An owner of state. Its `kind` tells a reader, and a migration, what a snapshot is of."""
 
-    def _restore(self, snapshot: dict[str, Any]) -> None: ...
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def snapshot(self) -> Callable[[], Snapshot]: ...
+
+    @property
+    def restore(self) -> Callable[[Snapshot], None]: ...
 
 
-def save_checkpoint(path: PathLike, /, **parts: Restorable) -> None:
+class Part(NamedTuple):
+    kind: str
+    snapshot: Callable[[], Snapshot]
+    restore: Callable[[Snapshot], None]
+
+
+class Checkpointed(abc.ABC):
+    """A public class whose objects `save_checkpoint` takes."""
+
+    @abc.abstractmethod
+    def _part(self) -> Restorable: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that has been read."""
+
+    path: PathLike
+    content: dict[str, Snapshot]
+
+    @classmethod
+    def read(cls, path: PathLike) -> "Checkpoint":
+        return cls(path, CHECKPOINT.read(path))
+
+    @contextlib.contextmanager
+    def part(self, name: str, kind: str) -> Iterator[Snapshot]:
+        """A part's snapshot. An error in using it names the file and the part."""
+        if name not in self.content:
+            raise BellmaxError(f"{self.path} holds nothing named {name!r}. {suggest(name, self.content)}")
+        try:
+            if self.content[name]["kind"] != kind:
+                raise BellmaxError(f"It is a saved {self.content[name]['kind']}, and no {kind}.")
+            yield self.content[name]
+        except BellmaxError as error:
+            raise BellmaxError(f"Cannot restore {name} from {self.path}. {error}") from error.__cause__
+        except KeyError:
+            raise BellmaxError(f"{name} in {self.path} is not a saved {kind} of this kind.") from None
+
+    def restore(self, parts: Mapping[str, Restorable]) -> None:
+        for name, part in parts.items():
+            with self.part(name, part.kind):  # A wrong name is found before any part has changed.
+                pass
+        for name, part in parts.items():
+            with self.part(name, part.kind) as snapshot:
+                part.restore(snapshot)
+
+
+def save(path: PathLike, parts: Mapping[str, Restorable]) -> None:
+    CHECKPOINT.write(path, {name: {"kind": part.kind, **part.snapshot()} for name, part in parts.items()})
+
+
+def save_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
     """Writes learners, actors and replay buffers to one file, whole or not at all.
 
     Name them as you like: `save_checkpoint(path, learner=learner, actor=actor)`.
     """
-    _check(parts)
-    CHECKPOINT.write(path, {name: part._snapshot() for name, part in parts.items()})
+    save(path, _restorable(parts))
 
 
-def restore_checkpoint(path: PathLike, /, **parts: Restorable) -> None:
-    """Puts the saved state into parts that were made like the saved ones. They may be only some of them."""
-    _check(parts)
-    restore(CHECKPOINT.read(path), path, parts)
+def restore_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
+    """Puts the saved state into parts that were made like the saved ones. They may be only some of them.
+
+    A setting that you did not give takes the saved value.
+    """
+    restorable = _restorable(parts)
+    Checkpoint.read(path).restore(restorable)
 
 
-def restore(content: dict[str, Any], path: PathLike, parts: dict[str, Restorable]) -> None:
-    for name in parts:
-        if name not in content:
-            raise BellmaxError(f"{path} holds nothing named {name!r}. {suggest(name, content)}")
-    for name, part in parts.items():
-        try:
-            part._restore(content[name])
-        except BellmaxError as error:
-            raise BellmaxError(f"Cannot restore {name} from {path}. {error}") from error.__cause__
-        except KeyError:
-            raise BellmaxError(f"{name} in {path} is not a saved {type(part).__name__} of this kind.") from None
-
-
-def _check(parts: dict[str, Restorable]) -> None:
-    if not parts or not all(hasattr(part, "_restore") for part in parts.values()):
+def _restorable(parts: Mapping[str, Checkpointed]) -> dict[str, Restorable]:
+    if not parts or not all(isinstance(part, Checkpointed) for part in parts.values()):
         raise BellmaxError(f"A checkpoint holds one or more of Learner, Actor and ReplayBuffer, not {parts!r:.120}.")
+    return {name: part._part() for name, part in parts.items()}  # noqa: SLF001 (the facade hands over its engine)

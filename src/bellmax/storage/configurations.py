@@ -1,86 +1,23 @@
-"""A run's settings as plain tables: reading and writing them as TOML, and laying one over another."""
+"""Configuration files: a run's settings as a table, with a version."""
 
-import codecs
-import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from bellmax.errors import BellmaxError, FileError, NewerFileError
-from bellmax.maths.schedules import with_one_length
-from bellmax.storage import files
-
-VERSION = 1
-MAX_BYTES = 2**20
-
-
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in changes.items():
-        if isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
-            value = {**result[key], **value} if key == "args" else merged(result[key], with_one_length(value))
-        result[key] = value
-    return result
-
-
-def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
-    """`env = "CartPole-v1"` and `actors = 4` as the tables that they stand for."""
-    short = {name: key for name, key in (("env", "make"), ("actors", "count")) if table.get(name, "none") != "none"}
-    return {
-        name: {short[name]: value} if name in short and not isinstance(value, Mapping) else value
-        for name, value in table.items()
-    }
+from bellmax.settings.toml import read_toml
+from bellmax.storage import files, migrations
 
 
 def write_table(path: Path, table: Mapping[str, Any]) -> None:
+    text = tomli_w.dumps({"version": migrations.version_of("configuration"), **table})
     with files.replacing(path) as partial:
-        partial.write_text(tomli_w.dumps(table), encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise FileError(f"{path} is larger than {MAX_BYTES:,} bytes, so it is not a configuration.")
-        text = _decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-        table = tomllib.loads(text)
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}.") from None
-    except tomllib.TOMLDecodeError as error:
-        number = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1 if number else -1]
-        hint = " Put a Windows path in 'single quotes'." if "\\" in line else ""
-        raise FileError(f"{path} is not valid TOML: {error}, in {line!a:.120}.{hint}") from None
-    if "\ufffd" in str(table):  # Such bytes do no harm in comments.
-        raise FileError(f"{path} has a value that is neither UTF-8 nor UTF-16. Save it as UTF-8.")
-    if table.get("version", VERSION) != VERSION:
-        raise NewerFileError(
-            f"{path} has version {table['version']!r}, and this release reads {VERSION}. Upgrade Bellmax."
-        )
-    return _with_underscores(table)
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
-    return data.decode(encoding, errors="replace").lstrip("\ufeff")
-
-
-def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
-    """Keys may be spelt like their flags, except the user's own."""
-    result = {}
-    for key, value in table.items():
-        if (name := key.replace("-", "_")) in result:
-            raise BellmaxError(f"{name} is set twice, with dashes and with underscores.")
-        result[name] = (
-            _with_underscores(value) if isinstance(value, dict) and key not in ("args", "encoders") else value
-        )
-    return result
+    """A file that states no version was written by hand, and means today's settings."""
+    table = read_toml(path)
+    version = table.pop("version", migrations.version_of("configuration"))
+    return migrations.migrated(table, "configuration", version, path)

@@ -1,24 +1,17 @@
-"""Atomic, checksummed files that hold data only: safetensors, with a JSON document in the header."""
+"""Writing a file whole or not at all."""
 
 import contextlib
-import hashlib
-import json
 import os
 import shutil
-import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import safetensors
 import safetensors.numpy
 
-from bellmax.errors import FileError, NewerFileError
+from bellmax.errors import FileError
 
 PathLike = str | os.PathLike[str]
-MAX_HEADER_BYTES = 2**25
 PARTIAL = ".partial"
 
 
@@ -57,92 +50,3 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-@dataclass(frozen=True)
-class Format:
-    """A kind of file. Its content is any nest of dicts, lists, JSON values and arrays."""
-
-    kind: str
-    version: int
-    max_bytes: float = float("inf")
-
-    def write(self, path: PathLike, content: dict[str, Any]) -> None:
-        arrays: dict[str, np.ndarray] = {}
-        document = json.dumps(_take_arrays(content, "", arrays))
-        if len(document) > MAX_HEADER_BYTES // 2 or sum(array.nbytes for array in arrays.values()) > self.max_bytes:
-            raise FileError(f"Cannot write {path}: it would be beyond the size limits of a {self.kind}.")
-        header = {"format": f"bellmax {self.kind}", "version": str(self.version), "content": document}
-        with replacing(path) as partial:
-            safetensors.numpy.save_file(arrays, partial, header | {"sha256": _checksum(document, arrays)})
-            _sort_header(partial)
-
-    def read(self, path: PathLike) -> dict[str, Any]:
-        path = Path(path).expanduser()
-        try:
-            self._check_size(path)
-            with safetensors.safe_open(path, "numpy") as file:
-                header = file.metadata() or {}
-                if header.get("format") != f"bellmax {self.kind}":
-                    raise FileError(f"{path} is not a Bellmax {self.kind}: its format is {header.get('format')!r:.80}.")
-                if int(header["version"]) > self.version:
-                    raise NewerFileError(
-                        f"{path} is a {self.kind} of version {header['version']}, and this release reads "
-                        f"up to version {self.version}. Upgrade Bellmax."
-                    )
-                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            if _checksum(header["content"], arrays) != header["sha256"]:
-                raise FileError(f"{path} is damaged: its checksum does not match.")
-            return dict(_put_arrays(json.loads(header["content"]), arrays))
-        except OSError as error:
-            raise FileError(f"Cannot read {path}: {error.strerror or error}.") from None
-        except (safetensors.SafetensorError, KeyError, ValueError, TypeError, RecursionError) as error:
-            raise FileError(f"{path} is cut short, damaged or not a Bellmax {self.kind} ({error}).") from None
-
-    def _check_size(self, path: Path) -> None:
-        size = path.stat().st_size
-        if not path.is_file():
-            raise FileError(f"{path} is not a file, so it is not a Bellmax {self.kind}.")
-        if size > self.max_bytes:
-            raise FileError(f"{path} has {size:,} bytes, and a {self.kind} has at most {self.max_bytes:,}.")
-        with path.open("rb") as file:
-            (header_bytes,) = struct.unpack("<Q", file.read(8).ljust(8, b"\xff"))
-        if header_bytes > MAX_HEADER_BYTES:
-            raise FileError(
-                f"{path} is not a Bellmax {self.kind}: it has no header of up to {MAX_HEADER_BYTES:,} bytes."
-            )
-
-
-def _sort_header(path: Path) -> None:
-    """safetensors writes its keys in a random order, and the same content should give the same bytes."""
-    with path.open("rb+") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.dumps(json.loads(file.read(length)), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-        if len(header.encode()) <= length:
-            file.seek(8)
-            file.write(header.encode().ljust(length))
-
-
-def _checksum(document: str, arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(document.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def _take_arrays(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(node, np.ndarray):
-        arrays[path[1:]] = np.asarray(node, order="C")  # safetensors writes the memory as it lies
-        return {"$array": path[1:]}
-    if isinstance(node, dict):
-        return {key: _take_arrays(part, f"{path}/{key}", arrays) for key, part in node.items()}
-    if isinstance(node, list | tuple):
-        return [_take_arrays(part, f"{path}/{index}", arrays) for index, part in enumerate(node)]
-    return node.item() if isinstance(node, np.generic) else node
-
-
-def _put_arrays(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(node, dict):
-        return arrays[node["$array"]] if "$array" in node else {k: _put_arrays(v, arrays) for k, v in node.items()}
-    return [_put_arrays(part, arrays) for part in node] if isinstance(node, list) else node

@@ -1,7 +1,6 @@
-"""Pytrees as named arrays."""
+"""Pytrees as named arrays, by the names that their classes declare with `stored_as`."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,32 +8,51 @@ import numpy as np
 
 from bellmax.compute.keys import is_key
 from bellmax.data.experience import Tree
+from bellmax.data.naming import stored_name
 from bellmax.errors import BellmaxError
 
 
-def _name(path: Any) -> str:
-    name = jax.tree_util.keystr(path, simple=True, separator=".")
-    return re.sub(r"^(intake\.)?preprocessor\.", r"\1senses.", re.sub(r"^statistics\.", "intake.", name))  # as stored
-
-
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    """The leaves by their path. On a CPU these are views, not copies."""
-    return {_name(path): np.asarray(_plain(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
+    """On a CPU these are views, not copies."""
+    return {name: np.asarray(_plain(leaf)) for name, leaf in _named_leaves(tree).items()}
 
 
 def fill(template: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
     """The inverse of `named_arrays`, given a tree of the right structure, shapes and dtypes."""
-    expected = {_name(path): _plain(leaf) for path, leaf in jax.tree.leaves_with_path(template)}
-    for name in {**expected, **arrays}:
-        wanted, found = (_describe(source.get(name)) for source in (expected, arrays))
+    leaves = _named_leaves(template)
+    for name in {**leaves, **arrays}:
+        wanted = _describe(_plain(leaves[name])) if name in leaves else "absent"
+        found = _describe(arrays[name]) if name in arrays else "absent"
         if wanted != found:
             raise BellmaxError(f"The stored array {name!r} is {found}, but here it must be {wanted}.")
 
-    def filled(path: Any, leaf: Any) -> Any:
-        array: Any = arrays[_name(path)]
+    def filled(name: str, leaf: Any) -> Any:
+        array: Any = arrays[name]
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
 
-    return jax.tree.map_with_path(filled, template)
+    tree: Tree = jax.tree.unflatten(jax.tree.structure(template), [filled(*item) for item in leaves.items()])
+    return tree
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    leaves = {}
+    for path, leaf in _walk(tree, ()):
+        name = ".".join(path)
+        if name in leaves:
+            raise BellmaxError(f"Two arrays would be stored as {name!r}. Rename the key that has a dot in it.")
+        leaves[name] = leaf
+    return leaves
+
+
+def _walk(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node):
+        if not keys:
+            yield path, child
+        elif isinstance(keys[0], jax.tree_util.GetAttrKey):
+            name = stored_name(type(node), keys[0].name)
+            yield from _walk(child, (*path, name) if name else path)
+        else:
+            yield from _walk(child, (*path, jax.tree_util.keystr(keys, simple=True)))
 
 
 def _plain(leaf: Any) -> Any:
@@ -42,4 +60,4 @@ def _plain(leaf: Any) -> Any:
 
 
 def _describe(array: Any) -> str:
-    return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
+    return f"{array.dtype}{list(array.shape)}"

@@ -9,17 +9,18 @@ from jaxtyping import Array, Bool, Int
 
 from bellmax.compute import trees
 from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
-from bellmax.data import spaces
+from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep
+from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError
-from bellmax.maths.distributions import by_choice
 from bellmax.storage.names import fill, named_arrays
 
 
+@stored_as("members", "needs_reset", "episodes_left", "key")
 class BatchState(NamedTuple):
     members: Any
     needs_reset: Bool[Array | np.ndarray, " B"]
@@ -75,11 +76,8 @@ class CompiledEnvs(Envs):
         step = TimeStep(spec.observation.unflatten(values), reward, first, terminated, truncated)
         if spec.masked:
             legal = spec.layout.read_mask(spec.mask_in(observation), xp=jnp)
-            step.mask = jnp.packbits(legal | (step.last & self._stuck(legal)))
+            step.mask = jnp.packbits(legal | (step.last & spec.layout.stuck(legal, jnp)))
         return step
-
-    def _stuck(self, legal: Array) -> Array:
-        return ~by_choice(legal, self.spec.layout.sizes).any(-1).all(-1)
 
     def transition(self, state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:
         kept, key = next_key(state.key)
@@ -91,34 +89,23 @@ class CompiledEnvs(Envs):
         return BatchState(members, step.last | idle, left, kept), step
 
     def find_fault(self, steps: TimeStep) -> Int[Array, "3"]:
-        """The first fault in `[T, B]` steps as (row, environment, kind), or all -1."""
-
-        def unfit(leaf: spaces.ArraySpec, values: Array) -> Array:
-            low, high = (bound.astype(leaf.storage) for bound in leaf.bounds) if leaf.categorical else (0, 0)
-            wrong = (values < low) | (values > high) if leaf.categorical else ~jnp.isfinite(values)
-            return wrong.reshape(*steps.first.shape, -1).any(-1)
-
-        kinds = [unfit(*pair) for pair in spaces.pairs(self.spec.observation, steps.observation)]
-        kinds.append(~jnp.isfinite(steps.reward))
-        if self.spec.masked:
-            kinds.append(self._stuck(self.spec.unpack(steps.mask, jnp)))
-        faults = jnp.stack(kinds, -1)
+        """The first fault in `[T, B]` steps as (row, environment, rule), or all -1."""
+        faults = jnp.stack(list(checks.step_faults(self.spec, steps, jnp).values()), -1)
         return jnp.where(faults.any(), jnp.stack(jnp.unravel_index(faults.argmax(), faults.shape)), -1)
 
-    def account(self, fault: Any, steps: int) -> None:
-        """Raises the fault that `find_fault` found in the next `steps` steps, or else counts them."""
-        row, index, kind = np.asarray(fault).tolist()
+    def advance(self, state: BatchState, fault: Any, steps: int) -> None:
+        """Takes the state that `steps` calls of `transition` led to, or raises the fault that they met."""
+        row, index, rule = np.asarray(fault).tolist()
         if row >= 0:
-            leaves = self.spec.observation.leaves
-            problems = [f"{leaf.name} must be {leaf if leaf.categorical else 'finite'}" for leaf in leaves]
-            problems += ["the reward must be finite", "the action mask allows nothing, yet the episode goes on"]
-            raise EnvError(f"Environment {index}, step {self.steps + row}: {problems[kind]}.")
+            words = list(checks.step_faults(self.spec, self.spec.blank_step((1, 1))))[rule]
+            raise EnvError(f"Environment {index}, step {self.steps + row}: {words}.")
+        self.state = state
         self.steps += steps
 
     def step(self, action: Any) -> TimeStep:
-        self.state, step = self._transition(self.state, spaces.to_storage(self.spec.action, action, (self.num_envs,)))
+        state, step = self._transition(self.state, spaces.to_storage(self.spec.action, action, (self.num_envs,)))
         step = jax.tree.map(np.array, step)
-        self.account(self._find_fault(step[None]), 1)
+        self.advance(state, self._find_fault(step[None]), 1)
         return step
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:

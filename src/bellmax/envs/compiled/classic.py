@@ -8,9 +8,11 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from bellmax.data.naming import stored_as
 from bellmax.envs.compiled.protocol import CompiledEnv
 
 
+@stored_as("physics", "time")
 class State(NamedTuple):
     physics: Float[Array, " N"]
     time: Int[Array, ""]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.data.experience import TimeStep
+from bellmax.data.spaces import ArraySpec
 from bellmax.envs.base import Envs
 from bellmax.envs.python.group import Group
 from bellmax.envs.python.pool import Pool
@@ -47,14 +48,16 @@ class PythonEnvs(Envs):
             column[...] = value
         self.group.step()
         for leaf, column in self._floats:
-            finite = np.isfinite(column)
-            if np.count_nonzero(finite) < finite.size:
-                index = int(np.argwhere(~finite)[0, 0])
-                raise EnvError(
-                    f"Environment {index}, step {self.group.snapshot()[index]['steps']}: "
-                    f"{leaf.name} must be finite, but holds {column[~finite][0]}."
-                )
+            if np.count_nonzero(np.isfinite(column)) < column.size:
+                self._refuse(leaf, column)
         return self.buffer.read()
+
+    def _refuse(self, leaf: ArraySpec, column: np.ndarray) -> None:
+        for index, value in enumerate(column):
+            try:
+                leaf.to_storage(value)
+            except BellmaxError as error:
+                raise EnvError(f"Environment {index}, step {self.group.snapshot()[index]['steps']}: {error}") from None
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)

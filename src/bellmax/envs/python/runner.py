@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.data import checks
 from bellmax.data.spaces import ArraySpec
-from bellmax.data.specs import REWARD, EnvSpec
+from bellmax.data.specs import EnvSpec
 from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
-from bellmax.envs.python.step_info import kept_number, packed_mask
 from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
@@ -78,7 +78,7 @@ class EnvRunner:
                 result = _unpack(result, "step", "observation, reward, terminated, truncated, info")
             observation, reward, terminated, truncated, info = result
             if not (isinstance(reward, float) and -1e38 < reward < 1e38):
-                reward = REWARD.to_storage(reward[0] if np.shape(reward) == (1,) else reward)
+                reward = checks.read_reward(reward)
             HEAD.pack_into(self.row, 0, reward, False, terminated, truncated)
             self.needs_reset = terminated or truncated
             self._write(observation, info)
@@ -105,11 +105,11 @@ class EnvRunner:
         else:
             for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
                 write(value)
-        mask = packed_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset)
+        mask = checks.read_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset)
         if mask is not None:
             self.mask[:] = mask
         if spec.info:
-            self.info[:] = [kept_number(info, key) for key in spec.info]
+            self.info[:] = [checks.read_info(info, key) for key in spec.info]
         self.digest = zlib.crc32(self.row, self.digest)
 
     def _failure(self, error: Exception) -> EnvError:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from bellmax.data import spaces
+from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep, map_arrays
-from bellmax.data.specs import REWARD, EnvSpec
+from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs, member_seed
-from bellmax.envs.python.step_info import kept_number, packed_mask
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
 
@@ -94,15 +93,15 @@ class VectorEnvs(Envs):
             row = info["final_obs"][index] if was_reset else _row(observation, index)
             row_info = _info_row(info.get("final_info", {}) if was_reset else info, index)
             try:
-                step.reward[index] = REWARD.to_storage(reward[index])
+                step.reward[index] = checks.read_reward(reward[index])
                 for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
                     column[index] = leaf.to_storage(value)
                 method = functools.partial(masks.__getitem__, index) if masks and not was_reset else None
-                mask = packed_mask(self.spec, self.source.mask_key, row, row_info, method, last[index])
+                mask = checks.read_mask(self.spec, self.source.mask_key, row, row_info, method, last[index])
                 if mask is not None:
                     step.mask[index] = mask
                 for key in self.spec.info:
-                    step.info[key][index] = kept_number(row_info, key)
+                    step.info[key][index] = checks.read_info(row_info, key)
             except BellmaxError as error:
                 raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None
         return step

@@ -5,7 +5,8 @@ from typing import Any
 
 from bellmax.errors import BellmaxError, suggest
 from bellmax.runs.experiment import Experiment
-from bellmax.storage.configurations import merged, read_table, spelt_out
+from bellmax.settings.tables import spelt_out
+from bellmax.storage.configurations import read_table
 
 FOLDER = Path(__file__).parent
 
@@ -33,6 +34,6 @@ def preset(name: str, /, **changes: Any) -> dict[str, Any]:
         name: Such as "ppo-Hopper-v5".
         changes: Settings of the run or of its agent, as a configuration file would give them.
     """
-    settings = merged(table(name), spelt_out(changes))
-    arguments = Experiment.from_table(settings).arguments()
-    return {key: value for key, value in arguments.items() if key in settings or (key == "triggers" and value)}
+    own = table(name)
+    arguments = Experiment.from_table(changes, preset=own).arguments()
+    return {key: value for key, value in arguments.items() if key in own | changes or (key == "triggers" and value)}

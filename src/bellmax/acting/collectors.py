@@ -1,0 +1,216 @@
+"""The owners of where collection stands: the current step, the acting state, and the streams' position."""
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from bellmax.acting.episodes import EpisodeTracker
+from bellmax.acting.stepper import Stepper
+from bellmax.acting.steps import ActingState, CollectorState, collect
+from bellmax.agents.base import Collection
+from bellmax.compute.keys import seed_key
+from bellmax.data import experience
+from bellmax.data.experience import Rollout, Span, TimeStep
+from bellmax.data.specs import EnvSpec
+from bellmax.envs.base import Envs
+from bellmax.envs.compiled.batch import CompiledEnvs
+from bellmax.errors import BellmaxError
+from bellmax.policies.engine import PolicyEngine, Rebuild
+from bellmax.policies.function import PolicyState
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+MAX_EPISODE_STEPS = 100_000
+"""Where whole episodes are asked for, a longer one is cut as if by a time limit."""
+EPISODE_CHUNK = 32
+
+
+class Collector(abc.ABC):
+    """Seeds and resets its environments. Each rollout goes on where the last one stopped."""
+
+    kind = "actor"
+
+    def __init__(self, envs: Envs, seed: int) -> None:
+        self.envs = envs
+        self._step = envs.reset(seed)
+        self._claim = envs.claim()
+        self._acting = ActingState(PolicyState(None, {}, None), seed_key(seed, "actor"))
+        self._structure: Rebuild | None = None
+        self._stream = experience.new_streams(envs.num_envs)
+        self._position = 0
+        self._tracker = EpisodeTracker(envs.num_envs)
+
+    @property
+    def env_seconds(self) -> float:
+        """The time spent in environments so far, where that can be told from acting."""
+        return 0.0
+
+    def span(self, length: int = 0) -> Span:
+        """The rows that come next."""
+        return Span(self._stream, np.full(len(self._stream), self._position), length)
+
+    def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
+        """The episodes that end in these steps, which follow those of the last call."""
+        return self._tracker.add(arrivals)
+
+    def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
+        if collection.episodes is not None:
+            return experience.join(list(self.play(policy, collection.episodes, MAX_EPISODE_STEPS)))
+        assert collection.length is not None
+        return self.collect(policy, collection.length)
+
+    def collect(self, policy: PolicyEngine, length: int) -> Rollout:
+        span = self.span(length)
+        rollout = self._rollout(policy, length)
+        rollout.action = self.envs.spec.layout.to_env_dtype(rollout.action)
+        rollout.stream = span.stream
+        rollout.position = span.position
+        return rollout
+
+    @abc.abstractmethod
+    def _rollout(self, policy: PolicyEngine, length: int) -> Rollout: ...
+
+    def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
+        """Whole episodes in pieces. They are played in rounds of at most one for each environment."""
+        try:
+            while episodes > 0:
+                self.envs.restart(players=min(episodes, self.envs.num_envs))
+                rows_left = limit + 1
+                playing = True
+                while playing:
+                    piece = self.collect(policy, min(EPISODE_CHUNK, rows_left))
+                    steps = piece.steps
+                    rows_left -= len(piece.valid)
+                    if rows_left == 0:
+                        steps.truncated[-1] |= ~steps.first[-1] & ~steps.terminated[-1]
+                    episodes -= int(steps.last[1:].sum())
+                    playing = not (steps.first[-1] | steps.last[-1]).all()
+                    yield piece
+        finally:
+            self._start_anew()
+
+    def _start_anew(self) -> None:
+        with contextlib.suppress(BellmaxError):  # Failed environments must not hide the error that says why.
+            self.envs.restart()
+
+    def _move_to(self, step: TimeStep, acting: ActingState, rows: int) -> None:
+        self._step = step
+        self._acting = acting
+        self._position += rows
+
+    def _meet(self, policy: PolicyEngine) -> bool:
+        """Fits the acting state to a policy, keeping what it shares with the one before. Returns whether it is new."""
+        if not self.envs.is_claimed_by(self._claim):
+            raise BellmaxError(
+                "Another actor, or evaluate, has reset this actor's environments. Give each its own: "
+                "pass evaluate the environment's id or factory."
+            )
+        if policy.rebuild is self._structure:
+            return False
+        policy.function.model.spec.require_same(self.envs.spec, "the policy", "The environment")
+        old = self._acting.policy
+        blank = policy.function.blank_state(self.envs.num_envs)
+        carry = {name: _kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
+        state = PolicyState(_kept(old.history, blank.history), carry, _kept(old.noise, blank.noise))
+        self._acting = self._acting._replace(policy=state)
+        self._structure = policy.rebuild
+        return True
+
+    def snapshot(self) -> Snapshot:
+        history, carry, noise = self._acting.policy
+        carry = {name: _bare(part) for name, part in carry.items()}
+        return {
+            "spec": self.envs.spec.to_json(),
+            "envs": self.envs.snapshot(),
+            "step": named_arrays(self._step),
+            "policy": {"history": _bare(history), "carry": carry, "noise": _bare(noise)},
+            "key": np.asarray(self._acting.key),
+            "stream": self._stream,
+            "position": self._position,
+            "totals": self._tracker.totals,
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        EnvSpec.from_json(snapshot["spec"]).require_same(self.envs.spec, "the saved one", "The environment")
+        if len(snapshot["stream"]) != self.envs.num_envs:
+            raise BellmaxError(f"num_envs was {len(snapshot['stream'])} and is now {self.envs.num_envs}.")
+        self._step = fill(self._step, snapshot["step"])
+        self.envs.restore(snapshot["envs"])
+        self._claim = self.envs.claim()
+        policy = snapshot["policy"]
+        self._acting = ActingState(PolicyState(policy["history"], policy["carry"], policy["noise"]), snapshot["key"])
+        self._structure = None
+        self._stream = snapshot["stream"]
+        self._position = snapshot["position"]
+        self._tracker.totals = snapshot["totals"]
+
+
+class PythonCollector(Collector):
+    _stepper: Stepper
+    _env_seconds = 0.0
+
+    @property
+    def env_seconds(self) -> float:
+        return self._env_seconds
+
+    @contextlib.contextmanager
+    def stepping(self, policy: PolicyEngine) -> Iterator[Stepper]:
+        """For single steps with the weights of any policy of this structure."""
+        if self._meet(policy):
+            self._stepper = Stepper(self.envs, policy, self._step, self._acting)
+        self._stepper.begin(self._step, self._acting)
+        try:
+            yield self._stepper
+        except BaseException:
+            # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
+            self._move_to(self._step, self._acting, rows=1)
+            self._start_anew()
+            raise
+        self._move_to(*self._stepper.end(), rows=len(self._stepper.steps) - 1)
+        self._env_seconds += self._stepper.env_seconds
+
+    def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
+        with self.stepping(policy) as stepper:
+            for _ in range(length):
+                stepper.step(policy.arrays)
+        return stepper.rollout()
+
+
+class CompiledCollector(Collector):
+    envs: CompiledEnvs
+
+    def state_for(self, policy: PolicyEngine) -> CollectorState:
+        """What `collect` starts from."""
+        self._meet(policy)
+        return CollectorState(self.envs.state, self._step, self._acting)
+
+    def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
+        """Takes what calls of `collect` led to."""
+        self.envs.advance(state.envs, fault, rows)
+        self._move_to(state.step, state.acting, rows)
+
+    def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
+        state, rollout, fault = policy.program(collect, self.envs, length)(policy.arrays, self.state_for(policy))
+        self.advance(state, fault, length)
+        on_host: Rollout = jax.tree.map(np.array, rollout)
+        return on_host
+
+
+def collector_for(envs: Envs, seed: int) -> Collector:
+    return (CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector)(envs, seed)
+
+
+def _bare(tree: Any) -> list[np.ndarray]:
+    """Leaves alone. Their structure comes from the next policy."""
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _kept(old: Any, blank: Any) -> Any:
+    old_leaves = jax.tree.leaves(old)
+    leaves, structure = jax.tree.flatten(blank)
+    fits = list(map(np.shape, old_leaves)) == list(map(np.shape, leaves))
+    return jax.tree.unflatten(structure, old_leaves) if fits else blank

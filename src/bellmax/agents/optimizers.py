@@ -1,0 +1,95 @@
+"""Optimizers, and their state in the form that files hold."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+
+from bellmax.data.experience import Tree
+from bellmax.data.naming import stored_as
+
+Weights = TypeVar("Weights")
+
+OPTIMIZERS = {
+    "adam": lambda rate: optax.adam(rate, eps=1e-5),
+    "adamw": lambda rate: optax.adamw(rate, eps=1e-5),
+    "rmsprop": optax.rmsprop,
+    "sgd": optax.sgd,
+}
+MOMENTS = {"first_moment": "mu", "second_moment": "nu"}
+"""Stored names, and Optax's."""
+
+
+class Flat(NamedTuple):
+    """The state of an optimizer that sees all weights as one vector."""
+
+    state: optax.OptState
+
+
+@stored_as("model", optimizer_state="optimizer")
+class Trainable(NamedTuple, Generic[Weights]):
+    """A model with its optimizer's state."""
+
+    model: Weights
+    optimizer_state: Any
+
+
+def optimizer_for(choice: Any, rate: Any, max_grad_norm: float | None) -> optax.GradientTransformation:
+    """`choice` is a name, a ready optimizer, or a function from the rate to one."""
+    clip = optax.clip_by_global_norm(max_grad_norm) if max_grad_norm else optax.identity()
+    if isinstance(choice, optax.GradientTransformation):
+        return optax.chain(clip, choice)
+    if not isinstance(choice, str):
+        return optax.chain(clip, choice(rate))
+    # These work element by element, so one flat vector does the same in far fewer kernels.
+    flat = optax.flatten(optax.chain(clip, OPTIMIZERS[choice](rate)))
+
+    def update(gradient: Any, held: Any, weights: Any = None) -> tuple[Any, Flat]:
+        updates, state = flat.update(gradient, held.state, weights)
+        return updates, Flat(state)
+
+    return optax.GradientTransformation(lambda weights: Flat(flat.init(weights)), update)
+
+
+def by_weight(tree: Tree) -> Tree:
+    """Each optimizer's moments in the shape of its model, so that their names say which weight they belong to."""
+
+    def convert(trainable: Trainable[Any]) -> Any:
+        if not isinstance(trainable.optimizer_state, Flat):
+            return trainable.optimizer_state[1]  # The clipping before it has no state.
+        weights, structure = jax.tree.flatten(eqx.filter(trainable.model, eqx.is_inexact_array))
+        edges = np.cumsum([weight.size for weight in weights])[:-1]
+        stored = {"count": optax.tree.get(trainable.optimizer_state, "count")}
+        for name, field in MOMENTS.items():
+            if (vector := optax.tree.get(trainable.optimizer_state, field)) is not None:
+                pieces = zip(np.split(np.asarray(vector), edges), weights, strict=False)
+                stored[name] = jax.tree.unflatten(structure, [piece.reshape(like.shape) for piece, like in pieces])
+        return stored
+
+    return _with_optimizer_states(convert, tree)
+
+
+def from_by_weight(stored: Tree, template: Tree) -> Tree:
+    """The inverse of `by_weight(template)`."""
+
+    def convert(trainable: Trainable[Any], fresh: Trainable[Any]) -> Any:
+        state = trainable.optimizer_state
+        if not isinstance(fresh.optimizer_state, Flat):
+            return fresh.optimizer_state[0], state
+        fields = {} if state["count"] is None else {"count": state["count"]}
+        for name in MOMENTS.keys() & state.keys():
+            fields[MOMENTS[name]] = np.concatenate([piece.ravel() for piece in jax.tree.leaves(state[name])])
+        return optax.tree.set(fresh.optimizer_state, **fields)
+
+    return _with_optimizer_states(convert, stored, template)
+
+
+def _with_optimizer_states(convert: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    def change(node: Any, *alike: Any) -> Any:
+        return Trainable(node.model, convert(node, *alike)) if isinstance(node, Trainable) else node
+
+    changed: Tree = jax.tree.map(change, tree, *others, is_leaf=lambda node: isinstance(node, Trainable))
+    return changed

@@ -1,0 +1,19 @@
+"""The driver with the fewest compiled calls that a collector and a learner allow."""
+
+from bellmax.acting.collectors import Collector, CompiledCollector, PythonCollector
+from bellmax.drivers.base import Driver
+from bellmax.drivers.compiled import CompiledDriver
+from bellmax.drivers.lockstep import LockstepDriver
+from bellmax.drivers.turns import TurnDriver
+from bellmax.learning.engine import LearnerEngine
+
+
+def driver_for(collector: Collector, learner: LearnerEngine) -> Driver:
+    length = learner.setup.agent.collection(collector.envs.num_envs).length
+    if length is None or not learner.source.fuses:
+        return TurnDriver(collector, learner)
+    if isinstance(collector, CompiledCollector):
+        return CompiledDriver(collector, learner, length)
+    if isinstance(collector, PythonCollector) and length == 1 and learner.setup.replay and learner.devices.count == 1:
+        return LockstepDriver(collector, learner)
+    return TurnDriver(collector, learner)

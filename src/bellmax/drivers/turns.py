@@ -1,0 +1,27 @@
+"""Collecting and learning in turn, each as calls of its own."""
+
+import time
+from collections.abc import Iterator
+
+from bellmax.acting.collectors import Collector
+from bellmax.acting.episodes import arrivals_of
+from bellmax.drivers.base import Driver, Round
+from bellmax.learning.engine import LearnerEngine
+
+
+class TurnDriver(Driver):
+    def __init__(self, collector: Collector, learner: LearnerEngine) -> None:
+        super().__init__(learner, actor=collector)
+        self._collector = collector
+        self._collection = learner.setup.agent.collection(collector.envs.num_envs)
+
+    def advance(self, until: int) -> Iterator[Round]:
+        collector = self._collector
+        start = time.perf_counter()
+        waited = collector.env_seconds
+        rollout = collector.run(self.learner.collect_policy, self._collection)
+        collected = time.perf_counter()
+        metrics = self.learner.learn(rollout, trusted=True)
+        end = time.perf_counter()
+        self._account(end - start, collector.env_seconds - waited, end - collected)
+        yield Round(collector.episodes_in(arrivals_of(rollout.steps)), metrics)

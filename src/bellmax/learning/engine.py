@@ -1,0 +1,218 @@
+"""The owner of a learner's state."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from bellmax.agents import optimizers
+from bellmax.compute.devices import Devices
+from bellmax.compute.keys import KeyData, seed_key
+from bellmax.compute.packing import Packed, Packing
+from bellmax.data import spaces
+from bellmax.data.experience import Rollout, Span, blank_carry
+from bellmax.errors import BellmaxError
+from bellmax.learning import warm_start
+from bellmax.learning.report import Report
+from bellmax.learning.setup import Setup
+from bellmax.learning.sources import Server, source_for
+from bellmax.learning.statistics import Statistics
+from bellmax.learning.updates import LearnerState, update_for
+from bellmax.maths.schedules import Clock
+from bellmax.policies.engine import PolicyEngine
+from bellmax.policies.function import PolicyFunction
+from bellmax.replay.store import Inlet, Loan
+from bellmax.settings.schema import hints
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+REMEDIES_FOR_NAN = ("learning_rate", "max_grad_norm", "normalize_observations", "normalize_rewards", "reward_scale")
+
+Program = Callable[..., tuple[Inlet | None, tuple[Packed, Any]]]
+"""`(inlet, packed, ...)` to `inlet, (packed, result)`."""
+
+
+class Transaction:
+    """Compiled calls on a learner's state, which count only once they are committed and found finite."""
+
+    def __init__(self, packed: Packed, loan: Loan, accept: Callable[[Packed, Report, int], dict[str, float]]) -> None:
+        self.packed = packed
+        self._loan = loan
+        self._accept = accept
+
+    def run(self, program: Program, *arguments: Any) -> Any:
+        self.packed, result = self._loan.run(program, self.packed, *arguments)
+        return result
+
+    def commit(self, report: Report, rows: int, steps: int) -> dict[str, float]:
+        """The calls took in `rows` of each stream, and `steps` real transitions in all. Returns the metrics."""
+        self._loan.rows = rows
+        return self._accept(self.packed, report, steps)
+
+
+class LearnerEngine:
+    """`total` is the length of the run, over which schedules stretch."""
+
+    kind = "learner"
+
+    def __init__(
+        self,
+        setup: Setup,
+        seed: int = 0,
+        total: int | None = None,
+        devices: int | Literal["all"] = 1,
+        server: Server | None = None,
+    ) -> None:
+        self.setup = setup
+        self.update = update_for(setup)
+        self.devices = Devices(devices)
+        self._steps = 0
+        self._packing, self._packed = self._fresh_state(seed_key(seed, "learner"), Clock.at(0, total))
+        self.source = source_for(self.update, self._packing, self.devices, seed, server)
+        self._programs: dict[tuple[int, ...], tuple[Packing, Program]] = {}
+        self._tick = self.devices.jit(self._ticked)
+        # Not a method: a policy must not keep the engine, and so its replay, alive.
+        update, packing = self.update, self._packing
+        self.exploring = lambda packed: update.exploring(packing.unpack(packed))
+
+    def _fresh_state(self, key: KeyData, clock: Clock) -> tuple[Packing, Packed]:
+        init = jax.jit(self.update.init, inline=True)
+        packing = Packing(jax.eval_shape(init, key, clock))
+        # It runs once, so compiling it well would cost more than it saves.
+        options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+        packed = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options=options)(key, clock)
+        return packing, self.devices.everywhere(packed)
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    @property
+    def state(self) -> LearnerState:
+        return self.unpack(self.devices.first(self._packed))
+
+    @property
+    def policy(self) -> PolicyEngine:
+        return PolicyEngine.of(self.update.greedy(self.state))
+
+    @property
+    def collect_policy(self) -> PolicyEngine:
+        return PolicyEngine(self.devices.first(self._packed), self.exploring)
+
+    def unpack(self, packed: Packed) -> LearnerState:
+        state: LearnerState = self._packing.unpack(packed)
+        return state
+
+    def learn_packed(self, inlet: Inlet | None, packed: Packed, rollout: Rollout) -> tuple[Any, tuple[Packed, Report]]:
+        """One round of learning, as a pure function that a driver may build into a larger `Program`."""
+        state, inlet, report = self.update.learn(self.unpack(packed), inlet, rollout)
+        return inlet, (self._packing.pack(state), report)
+
+    def compile(self, program: Program) -> Program:
+        # Only replay is donated. The rest stays, so policies remain valid and a NaN can be turned away.
+        return self.devices.jit(program, donate_argnums=0)
+
+    @contextlib.contextmanager
+    def transaction(self, span: Span) -> Iterator[Transaction]:
+        """For programs that take in the next rows of these streams."""
+        with self.source.lend(span) as loan:
+            yield Transaction(self._packed, loan, self._accept)
+
+    def learn(self, rollout: Rollout, trusted: bool = False) -> dict[str, float]:
+        prepared = self.update.prepare(rollout, trusted)
+        span = Span.of(rollout)
+        first = prepared.steps.first
+        if first.shape not in self._programs:
+            self._programs[first.shape] = self._program_for(prepared)
+        packing, program = self._programs[first.shape]
+        with self.transaction(span) as transaction:
+            report = transaction.run(program, packing.pack_on_host(prepared))
+            metrics = transaction.commit(report, span.length, first[1:].size - int(np.count_nonzero(first[1:])))
+        if self.source.receive(prepared, span) and (owed := int(self.state.owed[0])):
+            return self.learn_stored(owed)
+        return metrics
+
+    def _program_for(self, example: Rollout) -> tuple[Packing, Program]:
+        action = spaces.zeros(self.setup.spec.action, example.valid.shape)  # in storage dtypes
+        packing = Packing(dataclasses.replace(example, action=action))
+
+        def learn(inlet: Inlet | None, packed: Packed, rollout: Packed) -> Any:
+            return self.learn_packed(inlet, packed, packing.unpack(rollout))
+
+        return packing, self.compile(learn)
+
+    def learn_stored(self, count: int, steps: int = 0) -> dict[str, float]:
+        """Updates without new experience. The clock moves on by `steps` afterwards."""
+        packed, report = self.source.updates(self._packed, count)
+        if steps:
+            packed = self._tick(packed, np.int32(steps))
+        metrics = self._accept(packed, report, self.unpack(packed).clock.steps - self._steps)
+        if not metrics["updates"]:
+            raise BellmaxError("Replay holds nothing to learn from yet. Call learner.learn(rollout) first.")
+        return metrics
+
+    def _ticked(self, packed: Packed, steps: Any) -> Packed:
+        state = self.unpack(packed)
+        return self._packing.pack(state._replace(clock=state.clock.advanced(steps)))
+
+    def preload(self, rollouts: Iterable[Rollout]) -> None:
+        """Stores and measures checked rollouts, without counting their steps or learning from them."""
+        store = self.source.store
+        assert store is not None
+        statistics = self.state.statistics
+        updated = jax.jit(Statistics.updated)
+        for rollout in rollouts:
+            carry = blank_carry(self.update.carry, *rollout.steps.first.shape)
+            stored = Rollout(rollout.steps, rollout.action, carry=carry)
+            store.add(stored, Span.of(rollout))
+            statistics = updated(statistics, stored)
+        self.load(self.state._replace(statistics=statistics))
+
+    def start_from(self, source: PolicyFunction) -> None:
+        self.load(warm_start.state_from(source, self.update, self.state))
+
+    def load(self, state: LearnerState) -> None:
+        self._packed = self.devices.everywhere(self._packing.pack_on_host(state))
+        self._steps = state.clock.steps
+
+    def _accept(self, packed: Packed, report: Report, steps: int) -> dict[str, float]:
+        metrics, finite = report.read()
+        if not finite:
+            raise self._divergence(self.unpack(packed), metrics, self._steps + steps)
+        self._packed = packed
+        self._steps += steps
+        return metrics
+
+    def _divergence(self, state: LearnerState, metrics: dict[str, float], step: int) -> BellmaxError:
+        arrays = named_arrays({"agent": optimizers.by_weight(state.agent), "normalizer": state.statistics})
+        values: dict[str, Any] = {**metrics, **arrays}
+        names = [name for name, value in values.items() if not np.isfinite(value).all()]
+        remedies = [name for name in REMEDIES_FOR_NAN if name in hints(type(self.setup.agent))]
+        return BellmaxError(
+            f"Learning gave NaN or infinity at step {step:,}, in {', '.join(names[:3])}. "
+            f"The weights remain those of step {self._steps:,}. Look at the settings {', '.join(remedies)}."
+        )
+
+    def snapshot(self) -> Snapshot:
+        store = self.source.store
+        state = named_arrays(optimizers.by_weight(self.state))
+        return self.setup.description() | {"state": state, "replay": None if store is None else store.snapshot()}
+
+    def is_set_up_like(self, snapshot: Snapshot) -> bool:
+        store, saved = self.source.store, snapshot["replay"]
+        if store is not None and saved is not None and saved["settings"] != store.ring.description():
+            return False
+        return all(snapshot[key] == value for key, value in self.setup.description().items())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The engine's setup must be `continuing` this snapshot."""
+        current = self.state
+        state = optimizers.from_by_weight(fill(optimizers.by_weight(current), snapshot["state"]), current)
+        if self.source.store is not None:
+            if snapshot["replay"] is None:
+                raise BellmaxError("Its replay was on a server. Pass the learner that server's client as replay=.")
+            self.source.store.restore(snapshot["replay"])
+        self.load(state._replace(clock=state.clock._replace(total=current.clock.total)))

@@ -1,0 +1,61 @@
+"""All that gives a learner's numbers their meaning."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from bellmax.agents import catalog
+from bellmax.agents.base import Agent, OffPolicyAgent, description
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
+from bellmax.learning.statistics import Normalization
+from bellmax.networks.rules import ModelSpec, Rules, with_rules
+from bellmax.replay.config import Replay
+from bellmax.settings.given import continuing
+from bellmax.settings.schema import from_table
+from bellmax.settings.tables import differences, to_table
+from bellmax.storage.checkpoints import Snapshot
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    agent: Agent
+    spec: ModelSpec
+    normalization: Normalization
+    replay: Replay | None
+
+    @classmethod
+    def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None) -> "Setup":
+        """With today's defaults and rules."""
+        agent = agent.resolved()
+        catalog.require_fit(agent, spec)
+        normalization = Normalization.chosen_for(agent, spec)
+        return cls(agent, with_rules(spec, agent.network), normalization, replay_for(agent, replay))
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "agent": description(self.agent),
+            "spec": self.spec.to_json(),
+            "rules": to_table(self.spec.rules),
+            "normalizers": to_table(self.normalization),
+        }
+
+    def continuing(self, snapshot: Snapshot) -> "Setup":
+        """The setup of a saved learner, unless the user gave something else."""
+        EnvSpec.from_json(snapshot["spec"]).require_same(self.spec, "the saved one", "The environment")
+        agent = continuing(self.agent, snapshot["agent"])
+        if found := differences(snapshot["agent"], description(agent)):
+            raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
+        spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec)
+        setup = Setup(agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay)
+        if self.replay is None or snapshot["replay"] is None:
+            return setup
+        return dataclasses.replace(setup, replay=self.replay.continuing(snapshot["replay"]["settings"]))
+
+
+def replay_for(agent: Agent, replay: Replay | None) -> Replay | None:
+    if isinstance(agent, OffPolicyAgent):
+        return replay or Replay()
+    if replay is not None:
+        raise BellmaxError(f"{type(agent).__name__} is on-policy and has no replay. Leave it out, or use SAC or DQN.")
+    return None

@@ -1,0 +1,184 @@
+"""The owner of a ring's state, and of the tails that tell which rollout continues which."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bellmax.compute.keys import KeyData, next_key, seed_key
+from bellmax.compute.memory import available_bytes
+from bellmax.data.experience import Rollout, Span
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
+from bellmax.maths.schedules import Schedule
+from bellmax.replay.ring import Drawn, Ring, RingState, row_bytes
+from bellmax.settings.tables import differences
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+MAX_WRITERS = 4096
+"""Beyond this many actors, the one silent for longest is forgotten; its next rollout counts as after a gap."""
+
+
+class Inlet(NamedTuple):
+    """The ring, and how the rollout in hand joins on to what is there."""
+
+    ring: RingState
+    tail: Any
+    """`[window-1, B]`: the last rows of each stream."""
+    continues: Any
+    """`[B]`: which streams go on from their tail without a gap."""
+
+
+class Loan:
+    """The ring, for compiled programs that take it as their donated first argument and return it first."""
+
+    def __init__(self, inlet: Inlet | None) -> None:
+        self.inlet = inlet
+        self.rows: int | None = None
+        """How many rows the programs have added to each stream, once that is known."""
+
+    def run(self, program: Callable[..., tuple[Any, Any]], *arguments: Any) -> Any:
+        self.inlet, result = program(self.inlet, *arguments)
+        return result
+
+
+class ReplayStore:
+    """`carry` is one row of what memories hold. `placement` is a device or a sharding; None is the default device."""
+
+    kind = "replay"
+
+    def __init__(self, ring: Ring, spec: EnvSpec, carry: Any = None, seed: int = 0, placement: Any = None) -> None:
+        self.ring = ring
+        self.spec = spec
+        self.carry = carry
+        host = jax.local_devices(backend="cpu")[0] if ring.replay.host else None
+        self._placement = host or placement
+        example = spec.blank_rollout(1, 1, carry)
+        _require_room(ring.capacity, row_bytes(example), host or jax.local_devices()[0])
+        empty = jax.jit(ring.empty, keep_unused=True)(jax.device_put(example, host))
+        self._state: RingState = jax.device_put(empty, self._placement)
+        self._tails: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}
+        self._key = seed_key(seed, "replay")
+        self._add = jax.jit(ring.add, donate_argnums=0)
+        self._reprioritize = jax.jit(ring.reprioritize, donate_argnums=0)
+        self._draw = jax.jit(self._draw_and_split, static_argnums=1)
+        self._can_draw = jax.jit(ring.can_draw)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self._state))
+
+    def windows(self) -> int:
+        return int(np.count_nonzero(self._state.weights[0]))
+
+    def can_draw(self) -> bool:
+        return bool(self._can_draw(self._state))
+
+    def require_room_for(self, streams: int) -> None:
+        if (needed := self.ring.window * streams) > self.ring.capacity:
+            raise BellmaxError(
+                f"A replay of {self.ring.capacity:,} rows cannot hold a window of {self.ring.window} rows for each of "
+                f"{streams} environments. Its capacity must be {needed:,} at the very least."
+            )
+
+    def add(self, conformed: Rollout, span: Span) -> None:
+        self._state, tail = self._add(self._state, conformed, *self._tail_before(span))
+        self._remember(span, tail)
+
+    def draw(self, count: int, correction: float | None = None) -> Drawn:
+        """Without a clock, a scheduled correction stays at its start."""
+        if correction is None:
+            own = self.ring.replay.correction
+            correction = own.start if isinstance(own, Schedule) else own
+        drawn, possible, self._key = self._draw(self._state, count, correction, self._key)
+        if not possible:
+            raise BellmaxError(f"Replay holds no window of {self.ring.window} consecutive rows yet. Add more first.")
+        return Drawn(*drawn)
+
+    def reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._state = self._reprioritize(self._state, keys, priorities)
+
+    @contextlib.contextmanager
+    def lend(self, span: Span | None = None) -> Iterator[Loan]:
+        """Lends the ring, to draw from or to add to the streams of `span`. It comes back whatever happens.
+
+        Rows that the borrower has not counted are followed by a gap.
+        """
+        nowhere = np.zeros(0, np.uint32), np.zeros(0, bool)
+        loan = Loan(Inlet(self._state, *(nowhere if span is None else self._tail_before(span))))
+        try:
+            yield loan
+        finally:
+            assert loan.inlet is not None
+            self._state = loan.inlet.ring
+            if span is not None and loan.rows is not None:
+                self._remember(span._replace(length=loan.rows), loan.inlet.tail)
+            elif span is not None:
+                self._tails.pop(_writer(span), None)
+
+    def _draw_and_split(self, state: RingState, count: int, correction: Any, key: KeyData) -> tuple[Drawn, Any, Any]:
+        kept, used = next_key(key)
+        return self.ring.draw(state, count, correction, used), self.ring.can_draw(state), kept
+
+    def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
+        """The tail that these streams left, and which of them go on from it without a gap."""
+        streams = len(span.stream)
+        self.require_room_for(streams)
+        if (known := self._tails.get(_writer(span))) is None:
+            return np.zeros((self.ring.window - 1, streams), np.uint32), np.zeros(streams, bool)
+        position, tail = known
+        return tail, position == span.position
+
+    def _remember(self, span: Span, tail: Any) -> None:
+        writer = _writer(span)
+        self._tails.pop(writer, None)
+        self._tails[writer] = (span.position + span.length, tail)
+        if len(self._tails) > MAX_WRITERS:
+            del self._tails[next(iter(self._tails))]
+
+    def snapshot(self) -> Snapshot:
+        # Rows that were never written are left out. Of the others, only the one that leads to slot 0 has no link.
+        filled = np.flatnonzero(np.asarray(self._state.links)).max(initial=0) + 2
+        rows = jax.tree.map(lambda ring: np.asarray(ring)[:filled], self._state.rows)
+        return {
+            "settings": self.ring.description(),
+            "spec": self.spec.to_json(),
+            "ring": named_arrays(self._state._replace(rows=rows)),
+            "tails": [[writer, position, np.asarray(tail)] for writer, (position, tail) in self._tails.items()],
+            "key": np.asarray(self._key),
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        EnvSpec.from_json(snapshot["spec"]).require_same(self.spec, "the saved one", "The environment")
+        if found := differences(snapshot["settings"], self.ring.description()):
+            raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
+        saved = snapshot["ring"]
+        rows = {name: _padded(array, self.ring.capacity) for name, array in saved.items() if name.startswith("rows.")}
+        self._state = fill(self._state, saved | rows)  # Frees the old ring before the copy below.
+        self._state = jax.device_put(self._state, self._placement)
+        self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
+        self._key = snapshot["key"]
+
+
+def _writer(span: Span) -> tuple[int, ...]:
+    return tuple(span.stream.tolist())
+
+
+def _padded(rows: np.ndarray, capacity: int) -> np.ndarray:
+    if len(rows) >= capacity:
+        return rows
+    ring = np.zeros((capacity, *rows.shape[1:]), rows.dtype)  # Its pages take no memory until they are written.
+    ring[: len(rows)] = rows
+    return ring
+
+
+def _require_room(capacity: int, row_bytes: float, device: Any) -> None:
+    if capacity * row_bytes > (available := available_bytes(device)):
+        way_out = "" if device.platform == "cpu" else " Replay(host=True) keeps it in the host's memory instead."
+        raise BellmaxError(
+            f"A replay of {capacity:,} rows of {row_bytes:,.0f} bytes needs {capacity * row_bytes / 2**30:,.1f} "
+            f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit.{way_out}"
+        )

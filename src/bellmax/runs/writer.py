@@ -1,0 +1,99 @@
+"""Writing a run's folder: one writer at a time, and nothing in it is ever lost."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from bellmax.errors import BellmaxError, FileError, NewerFileError, warn
+from bellmax.policies import storage
+from bellmax.policies.function import PolicyFunction
+from bellmax.runs.folder import RunFolder
+from bellmax.storage import checkpoints
+from bellmax.storage.checkpoints import Checkpoint, Restorable
+from bellmax.storage.configurations import write_table
+from bellmax.storage.files import remove_partial_files
+
+KEPT_CHECKPOINTS = 3
+
+
+class RunWriter:
+    def __init__(self, folder: RunFolder, resume: bool) -> None:
+        self.folder = folder
+        self._resume = resume
+        self._lock = filelock.FileLock(folder.lock, timeout=0)
+        self._is_new = not folder.path.exists()
+        self._damaged: dict[Path, FileError] = {}
+
+    def __enter__(self) -> Self:
+        path = self.folder.path
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise BellmaxError(f"Another process is training in {path}. Stop it, or choose another folder.") from None
+        except OSError as error:
+            raise FileError(f"Cannot use {path} as a run folder: {error.strerror}.") from None
+        resumable = self.folder.configuration.exists()
+        if (taken := self.folder.contents()) and not (self._resume and resumable):
+            self._lock.release()
+            way_on = f"Continue it with resume=True or `bellmax resume {path}`, or choose" if resumable else "Choose"
+            raise BellmaxError(f"{path} already holds a run ({taken[0].name}). {way_on} another folder.")
+        remove_partial_files(path)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        if self._is_new and not self.folder.configuration.exists():  # A run that never began leaves nothing behind.
+            with contextlib.suppress(OSError):
+                self.folder.lock.unlink(missing_ok=True)
+                self.folder.path.rmdir()
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        """The newest that is whole. A run that never saved one has None, and starts over."""
+        for path in reversed(self.folder.saved_checkpoints()):
+            try:
+                return Checkpoint.read(path)
+            except NewerFileError:
+                raise
+            except FileError as error:
+                self._damaged[path] = error
+        if self._damaged or self.folder.last_policy.exists():
+            raise FileError(
+                f"{self.folder.path} has no whole checkpoint. {' '.join(map(str, self._damaged.values()))} "
+                f"To go on from its weights, train in a new folder with start_from={str(self.folder.path)!r}."
+            )
+        return None
+
+    def restore(self, checkpoint: Checkpoint, parts: Mapping[str, Restorable]) -> None:
+        """Once that has worked, the damaged checkpoints after it are set aside."""
+        checkpoint.restore(parts)
+        for path, problem in self._damaged.items():
+            warn(f"{problem} Resuming from {Path(checkpoint.path).name} instead.")
+            path.replace(path.with_suffix(".damaged"))
+
+    def save_settings(self, table: Mapping[str, Any]) -> None:
+        write_table(self.folder.configuration, table)
+
+    def save(self, steps: int, parts: Mapping[str, Restorable], policy: PolicyFunction) -> None:
+        checkpoints.save(self.folder.checkpoint(steps), parts)
+        for old in self.folder.saved_checkpoints()[:-KEPT_CHECKPOINTS]:
+            old.unlink()
+        storage.save(policy, self.folder.last_policy)
+
+    def mend_last_policy(self, policy: PolicyFunction) -> None:
+        """A crash may have come between the last checkpoint and its policy."""
+        with contextlib.suppress(FileError):
+            if storage.holds(self.folder.last_policy, policy):
+                return
+        storage.save(policy, self.folder.last_policy)
+
+    def keep_if_best(self, policy: PolicyFunction, score: float) -> None:
+        """The score to beat lives in the file itself, so a resumed run cannot replace a better policy."""
+        with contextlib.suppress(FileError):
+            best = storage.score_in(self.folder.best_policy)
+            if best is not None and best >= score:
+                return
+        storage.save(policy, self.folder.best_policy, score)

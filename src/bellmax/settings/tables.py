@@ -1,0 +1,84 @@
+"""Settings as plain tables, which can be stored, compared, and laid over each other."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bellmax.settings.schema import Settings, hints
+from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE
+
+SHORT_FORMS = {"env": "make", "actors": "count"}
+
+
+def to_table(value: Any) -> Any:
+    """Settings as plain data that TOML and JSON can both hold."""
+    if isinstance(value, Settings):
+        untyped = (Any, dict[str, Any])
+        return {
+            name: (_tagged if hint in untyped else to_table)(getattr(value, name))
+            for name, hint in hints(type(value)).items()
+        }
+    if type(value) is tuple:
+        return [to_table(part) for part in value]
+    if isinstance(value, Path):
+        return str(value)
+    return "none" if value is None else _tagged(value)
+
+
+def _tagged(value: Any) -> Any:
+    """A value of no declared type, in a form that comes back from TOML as it was."""
+    if type(value) in (list, tuple):
+        parts = [_tagged(part) for part in value]
+        return {TUPLE: parts} if type(value) is tuple else parts
+    if type(value) is dict:
+        if all(type(key) is str for key in value):
+            return {key: _tagged(part) for key, part in value.items()}
+        return {ITEMS: [[_tagged(key), _tagged(part)] for key, part in value.items()]}
+    if isinstance(value, Settings):
+        return to_table(value)
+    if value is None:
+        return NONE
+    return value if type(value) in (bool, int, float, str) else CODE
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value by its dotted path."""
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        values |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return values
+
+
+def differences(before: Any, after: Any, path: str = "") -> list[str]:
+    """One phrase for each value in which two tables differ."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        return [
+            phrase
+            for key in {**before, **after}
+            for phrase in differences(before.get(key, "absent"), after.get(key, "absent"), f"{path}{key}.")
+        ]
+    return [] if before == after else [f"{path[:-1]} was {before!r} and is now {after!r}"]
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
+            value = {**result[key], **value} if key == "args" else merged(result[key], with_one_length(value))
+        result[key] = value
+    return result
+
+
+def with_one_length(changes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Changes to a schedule that give its length in one way clear the other."""
+    return {"share": 1.0, "steps": None, **changes} if changes.keys() & {"share", "steps"} else changes
+
+
+def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
+    """`env = "CartPole-v1"` and `actors = 4` as the tables that they stand for."""
+    result = dict(table)
+    for name, key in SHORT_FORMS.items():
+        value = table.get(name, "none")
+        if value != "none" and not isinstance(value, Mapping):
+            result[name] = {key: value}
+    return result

@@ -1,0 +1,35 @@
+"""What stands in a file for values that TOML and JSON cannot hold."""
+
+from typing import Any
+
+from bellmax.errors import BellmaxError
+
+CODE = "<python>"
+"""A value that is code, since files hold data only."""
+NONE = "<none>"
+TUPLE = "<tuple>"
+ITEMS = "<items>"
+"""A dict whose keys are not all text."""
+
+
+def is_code(value: Any) -> bool:
+    return isinstance(value, str | list | dict) and CODE in str(value)
+
+
+def require_data(value: Any, name: str) -> None:
+    if is_code(value):
+        raise BellmaxError(f"{name} was Python code, which no file holds. Run the Python program that gave it.")
+
+
+def untagged(value: Any) -> Any:
+    """A value of no declared type, as it was before it was stored. What has no tag stays the very same object."""
+    if isinstance(value, str) and value == CODE:
+        raise TypeError
+    if not isinstance(value, str | list | dict) or not any(tag in str(value) for tag in (CODE, NONE, TUPLE, ITEMS)):
+        return value
+    if isinstance(value, list):
+        return [untagged(part) for part in value]
+    if isinstance(value, dict):
+        parts = {key: untagged(part) for key, part in value.items()}
+        return tuple(parts[TUPLE]) if TUPLE in parts else dict(parts.get(ITEMS, parts))
+    return None if value == NONE else value

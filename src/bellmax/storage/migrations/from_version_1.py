@@ -1,0 +1,89 @@
+"""From version 1 to 2, which states what version 1 left to the code."""
+
+from typing import Any
+
+from bellmax.storage.migrations import version_1_names as names
+from bellmax.storage.migrations import version_1_rules as rules
+
+Content = dict[str, Any]
+
+
+def policy(content: Content) -> Content:
+    spec = content["spec"]
+    kept = {key: content[key] for key in ("spec", "network", "model", "exploration", "score")}
+    return kept | {
+        "rules": rules.model_rules(spec, content["network"]["frames"]),
+        "normalizers": rules.observation_normalizers(spec, content["normalized"]),
+        "weights": names.policy(content["weights"]),
+    }
+
+
+def checkpoint(parts: Content) -> Content:
+    return {name: _part(part) for name, part in parts.items()}
+
+
+def _part(part: Content) -> Content:
+    """Version 1 does not say what a part is, but each kind has a key of its own."""
+    if "state" in part:
+        return {"kind": "learner", **_learner(part)}
+    if "ring" in part:
+        return {"kind": "replay", **_replay(part)}
+    if "queue" in part:
+        return {"kind": "table", **_table(part)}
+    if "posts" in part:
+        posts = [post | {"actor": post["actor"] and _actor(post["actor"])} for post in part["posts"]]
+        return {"kind": "actors", "posts": posts}
+    if "envs" in part:
+        return {"kind": "actor", **_actor(part)}
+    return {"kind": "meter", **part}
+
+
+def _learner(part: Content) -> Content:
+    agent = part["description"]
+    return {
+        "agent": agent,
+        "spec": part["spec"],
+        "rules": rules.model_rules(part["spec"], agent["network"]["frames"]),
+        "normalizers": rules.normalizers(part["spec"], agent),
+        "state": names.learner(part["state"], has_own_optimizer=agent.get("optimizer") == "<python>"),
+        "replay": part["replay"] and _replay(part["replay"]),
+    }
+
+
+def _replay(part: Content) -> Content:
+    settings = part["description"] | {"capacity": len(part["ring"]["links"])}
+    kept = {key: part[key] for key in ("spec", "tails", "key")}
+    return kept | {"settings": settings, "ring": names.ring(part["ring"])}
+
+
+def _actor(part: Content) -> Content:
+    history, carry, noise = part["policy"]
+    return part | {"policy": {"history": history, "carry": carry, "noise": noise}}
+
+
+def _table(part: Content) -> Content:
+    agent = _agent_of_table(part) if part["intake"] else None
+    inserted, sampled = part["counts"]
+    return {
+        "spec": part["spec"],
+        "agent": agent,
+        "normalizers": agent and rules.normalizers(part["spec"], agent),
+        "statistics": names.statistics(part["intake"]),
+        "replay": part["replay"] and _replay(part["replay"]),
+        "queue": part["queue"],
+        "inserted": inserted,
+        "sampled": sampled,
+    }
+
+
+def _agent_of_table(part: Content) -> Content:
+    """A table did not state its agent. These are the settings that its arrays betray."""
+    agent: Content = {"normalize_rewards": part["intake"]["accrued"].size > 0}
+    if rules.has_floats(part["spec"]):
+        agent["normalize_observations"] = any(name.startswith("senses.") for name in part["intake"])
+    has_memory = any(name.startswith("rows.arrival.4.") for name in part["replay"]["ring"])
+    if not has_memory:
+        window = part["replay"]["description"]
+        agent["n_step"] = window["length"] - window["context"]
+        agent["network"] = {"memory": "none", "frames": window["context"] + 1}
+    return agent

@@ -1,0 +1,180 @@
+"""Tests that start Ray. test_ray.py runs them in a network that has nothing but loopback."""
+
+import importlib
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import loopback
+import numpy as np
+import psutil
+import pytest
+import stored
+from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
+from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
+from test_docs import ROOT, python_of
+
+import bellmax as bx
+from bellmax.distributed.cluster import connection
+
+assert loopback.is_fenced()
+PPO = bx.PPO(network=SMALL, rollout_steps=16, epochs=2, learning_rate=1e-3)
+
+
+def train(agent=PPO, env="CartPole-v1", **options):
+    return bx.train(agent, env, **{"steps": 600, "num_envs": 2, "actors": 2, "progress": False, **options})
+
+
+def descendants():
+    return [child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE]
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.thorough
+def test_three_programs_on_a_local_ray_which_is_private_and_leaves_nothing():
+    def start(*words):
+        command = [sys.executable, ROOT / "examples/three_programs.py", *words]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+    programs = [start("server")]
+    try:
+        address = programs[0].stdout.readline().strip()
+        programs += [start("collector", address), start("learner", address, "1500")]
+        assert 1500 <= int(programs[2].stdout.read().split()[0]) < 3500  # The limiter holds the collector back.
+        listening = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
+        assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        ray_processes = psutil.Process(programs[0].pid).children(recursive=True)
+        (raylet,) = (each for each in ray_processes if each.name() == "raylet")
+        assert raylet.environ()["RAY_AUTH_MODE"] == "token"
+    finally:
+        for program in programs:
+            program.kill()
+            program.wait()
+    wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in ray_processes))
+
+
+class TestOnTwoNodes:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def cluster(cls, tmp_path_factory):
+        # No node has this folder on its path, so the module reaches them only by being sent.
+        folder = tmp_path_factory.mktemp("code")
+        (folder / "my_simulator.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
+        sys.path.append(str(folder))
+        importlib.import_module("my_simulator")
+        with loopback.two_nodes() as cluster, connection.to(cluster.address):
+            (folder / "my_simulator.py").unlink()
+            yield cluster
+        wait_until(lambda: not descendants())
+
+    def test_on_policy_actors_keep_in_step_and_resume_to_the_same_bits(self):
+        options = {"env": "my_simulator:make", "checkpoint_every": 200}
+        whole = train(**options, run_dir="run")
+        max(Path("run/checkpoints").iterdir()).unlink()
+        assert_same(train(**options, run_dir="run", resume=True).policy, whole.policy)
+        assert whole.metrics["policy_lag"] == 0 and whole.metrics["actor/1/steps_per_second"] > 0
+
+    def test_an_exception_in_an_actor_comes_with_its_traceback(self):
+        with pytest.raises(bx.BellmaxError, match=r"(?s)Actor 0: Environment 0, step 2.*Traceback.*in <lambda>"):
+            train(env=lambda: Scripted(lambda *_: 1 / 0), actors=1)
+
+    def test_a_replay_server_comes_back_from_its_checkpoint(self):
+        with bx.make_envs(Counter, num_envs=3) as envs:
+            rollout = bx.Actor(envs).run(bx.Learner(PPO, envs.spec).collect_policy, length=10)
+        options = {"replay": bx.Replay(capacity=100, prioritized=True), "checkpoint": "table", "timeout": 30}
+        with bx.ReplayServer("counts", envs.spec, min_size=10, **options) as server:
+            with bx.ReplayClient("counts", timeout=0.1) as client, pytest.raises(TimeoutError, match="min_size is 10"):
+                client.sample(1)
+            with pytest.raises(bx.BellmaxError, match="runs already"):
+                bx.ReplayServer("counts", envs.spec)
+            server.add(rollout)
+            windows, keys, _ = server.sample(500)
+            server.update_priorities(keys, 1e6 * (windows.steps.observation[0, :, 0] == 2))
+            server.save()
+            server.add(rollout)
+            (process,) = (each for each in descendants() if "ray::WaitingHost" in " ".join(each.cmdline()))
+            process.kill()
+            assert server.statistics()["inserted"] == 24
+            assert (server.sample(100).rollout.steps.observation[:, :, 0] == [[2], [3]]).all()
+        with pytest.raises(bx.BellmaxError, match="no ReplayServer named 'counts'"):
+            bx.ReplayClient("counts", timeout=0.1)
+
+    @pytest.mark.thorough
+    def test_the_manual(self):
+        Path("page.py").write_text(python_of(ROOT / "docs/scaling.md"))
+        assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx
+
+    @pytest.mark.thorough
+    def test_the_scaling_benchmark_runs(self, monkeypatch):
+        scaling = importlib.import_module("scaling")
+        monkeypatch.setattr(scaling, "PAGE", Path(shutil.copy(scaling.PAGE, "page.md")))
+        monkeypatch.setattr(scaling, "_seconds", lambda work: (work(), 0.001)[1])
+        scaling.costs()
+        assert "| 31 | 31 | 31 |" in scaling.PAGE.read_text()  # a millisecond for 32 steps
+
+    def test_recurrent_dqn_learns_through_a_killed_actor_and_a_lost_node(self, cluster):
+        agent = bx.DQN(network=small("gru"), batch_size=64, sequence_length=4, burn_in=0, warmup_steps=200, n_step=1)
+        marker, lost = Path("died").absolute(), []
+
+        def lose_the_node(run):
+            if marker.exists() and not lost and run.steps > 2000:
+                lost.extend(cluster.worker_nodes)
+                cluster.remove_node(lost[0], allow_graceful=False)
+
+        def make():
+            return Mishap(Cue(), at=200, marker=marker)
+
+        with pytest.warns(bx.BellmaxWarning, match="Actor . or its node died") as caught:
+            options = {
+                "actors": bx.Actors(2, epsilons=(0.5, 0.1)),
+                "replay": bx.Replay(capacity=9000, prioritized=True),
+            }
+            triggers = [
+                bx.Every(100, lose_the_node),
+                bx.Every(100, lambda run: len(caught) >= 2 and run.steps > 5000 and run.stop()),
+            ]
+            run = train(agent, make, steps=10**5, triggers=triggers, run_dir="run", log_every=200, **options)
+        assert run.steps < 10**5 and run.metrics["updates"] == (run.steps - 200) // 4
+        assert bx.evaluate(run.policy, Cue, episodes=40).returns.mean() == 1
+        rows = read_rows(Path("run"))
+        assert {row["length"] for row in rows if "length" in row} == {3}
+        assert max(row["policy_lag"] for row in rows) > 0
+
+        # In every window, time moves on by one step or an episode starts.
+        steps = run._loop.learner.source.store.draw(20_000, correction=0).rollout.steps
+        clock = np.round(np.asarray(steps.observation[..., 1]) * 3)
+        assert (np.where(steps.first[1:], 0, clock[:-1] + 1) == clock[1:]).all()
+
+
+@pytest.mark.thorough
+def test_stored_runs_with_actors_still_act_and_resume():
+    folders = list(stored.FORMATS.glob("*/on-ray/*"))
+    assert folders
+    for folder in folders:
+        stored.check_run(folder, folder.parents[1])
+
+
+@pytest.mark.thorough
+def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
+    with connection.to(None):
+        episodic = bx.REINFORCE(network=SMALL, episodes=4)
+        run = train(episodic, Counter, steps=200, workers=1)
+        assert run.metrics["episodes"] == 4 * run.metrics["updates"] and run.steps == 4 * run.metrics["episodes"]
+        assert_same(run.policy, train(episodic, Counter, steps=200).policy)
+        assert train(env=CompiledCounter, steps=200).metrics["length"] == 4
+
+        learner, actor = learner_and_actor(PPO, Counter)
+        with bx.ReplayServer("line", learner.policy.spec, queue=2) as queue:
+            sent = [actor.run(learner.collect_policy, length=length) for length in (3, 5)]
+            for rollout in sent:
+                queue.add(rollout)
+            assert_same([queue.take(), queue.take()], sent)

@@ -1,0 +1,56 @@
+"""Several devices, which here are simulated on the CPU, and replay in host memory."""
+
+import jax
+import numpy as np
+import pytest
+from environments import Cue
+from helpers import SMALL, assert_same, learner_and_actor, small
+
+import bellmax as bx
+from bellmax.drivers.choice import driver_for
+from bellmax.envs import CartPole, Pendulum
+
+REPLAY = bx.Replay(capacity=500, prioritized=True)
+PPO = bx.PPO(network=small("gru"), rollout_steps=8, sequence_length=4, batch_size=12, epochs=2)
+SAC = bx.SAC(network=SMALL, warmup_steps=20, batch_size=16, updates_per_step=0.25)
+
+
+@pytest.mark.parametrize(("agent", "env", "replay"), [(PPO, "CartPole-v1", None), (SAC, Pendulum, REPLAY)])
+def test_two_devices_learn_what_one_does(agent, env, replay):
+    options = {"steps": 100, "num_envs": 4, "replay": replay, "progress": False}
+    one, two = (bx.train(agent, env, devices=count, run_dir=str(count), **options) for count in (1, "all"))
+    assert one.metrics["updates"] == two.metrics["updates"] > 10
+    for a, b in zip(*(jax.tree.leaves(run.policy._engine.function) for run in (one, two)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
+    assert bx.train(agent, env, devices=2, run_dir="all", resume=True, **options | {"steps": 150}).steps >= 150
+
+
+def test_each_device_holds_half_of_the_environments_and_of_a_batch():
+    agent = bx.PPO(network=bx.Network(hidden=(17,)), rollout_steps=50, batch_size=100)
+    learner, actor = learner_and_actor(agent, CartPole, num_envs=14, devices=2)
+    collector, engine = actor._collector, learner._engine
+    driver = driver_for(collector, engine)
+    arguments = (None, engine._packed, collector.state_for(engine.collect_policy), np.zeros(2, np.uint32), np.int32(1))
+    program = driver._loop.lower(*arguments).compile().as_text()
+    assert "f32[7,17]" in program and "f32[50,17]" in program and "all-reduce" in program
+    assert "f32[14,17]" not in program and "f32[100,17]" not in program
+
+
+def test_more_devices_than_there_are():
+    with pytest.raises(bx.BellmaxError, match="devices is 3, but JAX finds only 2"):
+        bx.train(PPO, CartPole, steps=1, devices=3)
+
+
+def test_replay_can_stay_on_the_host_while_the_learner_is_elsewhere():
+    host, accelerator = jax.local_devices()
+    agent = bx.DQN(network=small("gru"), batch_size=64, sequence_length=4, burn_in=0, warmup_steps=200, n_step=1)
+    options = {"num_envs": 4, "replay": bx.Replay(capacity=3000, prioritized=True, host=True), "progress": False}
+    with jax.default_device(accelerator):
+        run = bx.train(agent, Cue, steps=3000, run_dir="run", checkpoint_every=1400, **options)
+        assert {leaf.device for leaf in jax.tree.leaves(run._loop.learner.source.store._state)} == {host}
+        assert {leaf.device for leaf in run._loop.learner._packed} == {accelerator}
+        assert run.metrics["updates"] == (run.steps - 200) // 4
+        assert len(np.unique(run._loop.learner.source.store._state.weights[0])) > 100
+        max(run.run_dir.glob("checkpoints/*")).unlink()
+        assert_same(bx.train(agent, Cue, steps=3000, run_dir="run", resume=True, **options).policy, run.policy)
+    assert bx.evaluate(run.policy, Cue, episodes=40).returns.mean() == 1
