@@ -151,7 +151,7 @@ def test_faults_in_a_dataset_or_its_use_are_named():
         bx.train(bx.BC(network=SMALL), dataset="data", steps=1)
     metadata = Path("data/data/metadata.json")
     metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"bellmax": {"version": 99}}))
-    with pytest.raises(bx.BellmaxError, match="version 99.*Upgrade"):
+    with pytest.raises(bx.BellmaxError, match=r"version 99.*Upgrade"):
         bx.train(bx.BC(network=SMALL), dataset="data", steps=1)
     Path("data/data/main_data.hdf5").write_bytes(b"cut")
     with pytest.raises(bx.BellmaxError, match="not a whole Minari dataset"):
