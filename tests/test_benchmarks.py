@@ -1,0 +1,120 @@
+"""Each benchmark script still runs, at a tiny size, and writes its rows. Nothing here looks at a time.
+
+test_runs.py runs kill_and_resume.py, and on_ray.py runs scaling.py.
+"""
+
+import dataclasses
+import functools
+import importlib
+import re
+import runpy
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import tables
+
+import bellmax as bx
+
+pytestmark = pytest.mark.thorough
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def tiny(monkeypatch):
+    """Caps every size that a script passes to Bellmax."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/contenders")
+    monkeypatch.setenv("BENCH_STARTED", str(time.time()))
+    train, every, make_envs, replay = bx.train, bx.Every, bx.make_envs, bx.Replay
+
+    def short_train(agent, env=None, **options):
+        small = {"rollout_steps": 4, "warmup_steps": 8, "batch_size": 16}
+        agent = dataclasses.replace(agent, **{name: small[name] for name in small.keys() & vars(agent).keys()})
+        return train(agent, env, **options | {"steps": 100, "workers": 0, "num_envs": 2})
+
+    def few_workers(env, workers=0, **options):
+        return make_envs(env, workers=1 if workers else 0, **options)
+
+    monkeypatch.setattr(bx, "train", short_train)
+    monkeypatch.setattr(bx, "make_envs", few_workers)
+    monkeypatch.setattr(bx, "Every", lambda _, function: every(8, function))
+    monkeypatch.setattr(bx, "Replay", lambda **options: replay(**options | {"capacity": 4000}))
+    monkeypatch.setattr(importlib.import_module("common").rate, "__defaults__", (1, 0.001))
+    monkeypatch.setattr("ours.REPLAY_CAPACITY", 4000)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Runs a script from a copy of the folder, so that it writes into a copy of the manual. Returns its new rows."""
+    shutil.copytree(ROOT / "docs", "docs")
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    rows = []
+
+    def write_row(page, table, name, cells, write=tables.write_row):
+        header = page.read_text().partition(f"<!-- {table} -->\n\n")[2].partition("\n")[0]
+        assert header.count("|") == len(cells) + 2, f"{name} does not fit the table {table}"
+        write(page, table, name, cells)
+        rows.append(name)
+
+    def run(line, *replacements):
+        name, *arguments = line.split()
+        path = Path("benchmarks", name).absolute()
+        path.write_text(functools.reduce(lambda text, pair: re.sub(*pair, text), replacements, path.read_text()))
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(path), run_name="__main__")
+        return rows
+
+    monkeypatch.setattr(tables, "write_row", write_row)
+    return run
+
+
+@pytest.mark.parametrize("part", ["growth", "replay_bytes", "long_run", "masked_choices", "worker", "saving"])
+def test_growth(part, script):
+    assert script(f"growth.py {part}", ("65536", "8"), (r"10 \* usual", "usual"), ("10_000, 1_000_000", "4000, 4000"))
+
+
+def test_learning(script):
+    assert script("learning.py ppo-no-velocities", (r"200_000\), 3", "200_000), 2")) == ["ppo-no-velocities"]
+
+
+def test_offline(script):
+    assert script("offline.py CartPole-v1 --seeds 0", ("20_000", "50"), ("episodes=50", "episodes=2")) == [
+        "CartPole-v1"
+    ]
+
+
+def test_suites(script):
+    assert script("suites.py gymnax/Acrobot-v1") == ["gymnax/Acrobot-v1"]
+
+
+def test_pictures(script):
+    Path("docs/speed.png").unlink()
+    script("pictures.py")
+    assert Path("docs/speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("workload", "variant", "table"),
+    [
+        ("ppo-cartpole", "-", "split"),
+        ("dqn-cartpole", "-", "split"),
+        ("ppo-compiled", "-", "starts"),
+        ("envs-cartpole", "-", "rates"),
+        ("replay", "scanned", "rates"),
+        ("replay", "calls", "rates"),
+        ("solve-cartpole", "-", "solving"),
+    ],
+)
+def test_our_contender_gives_what_the_runner_needs(workload, variant, table):
+    result = importlib.import_module("ours").measure(workload, variant, "0")
+    results = dict.fromkeys(["Bellmax", "Bellmax warm", "peer"], result)
+    assert table in importlib.import_module("run").rows_of(workload, results)
+
+
+def test_the_runner(script):
+    """Gymnasium's vectors are the one peer that needs no environment of its own."""
+    here = (r'\.get\(self\.script, "peers"\)', ".get(self.script)")
+    rows = script("run.py envs-cartpole --runs 1", here, (r"\[OURS, SYNC, ASYNC\]", "[OURS, SYNC]"))
+    assert rows == ["Machine", "Bellmax", "envs-cartpole"]
