@@ -12,6 +12,7 @@ from bellmax.agents import optimizers
 from bellmax.compute.devices import Devices
 from bellmax.compute.keys import KeyData, seed_key
 from bellmax.compute.packing import Packed, Packing
+from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
 from bellmax.errors import BellmaxError
@@ -154,6 +155,7 @@ class LearnerEngine:
             raise BellmaxError("Replay holds nothing to learn from yet. Call learner.learn(rollout) first.")
         return metrics
 
+    @in_32_bits
     def _ticked(self, packed: Packed, steps: Any) -> Packed:
         state = self.unpack(packed)
         return self._packing.pack(state._replace(clock=state.clock.advanced(steps)))

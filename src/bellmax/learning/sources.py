@@ -11,6 +11,7 @@ import numpy as np
 from bellmax.compute import trees
 from bellmax.compute.devices import Devices
 from bellmax.compute.packing import Packed, Packing
+from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Rollout, Span
 from bellmax.errors import BellmaxError, WaitError
 from bellmax.learning.report import Report
@@ -108,6 +109,7 @@ class DistantSource(BatchSource, abc.ABC):
         state, priorities, report = self._update.learn_drawn(state, windows, weights)
         return self._packing.pack(state), priorities, report
 
+    @in_32_bits
     def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
         replay = self._update.ring.replay
         size = self._update.agent.batch_shape.sequences

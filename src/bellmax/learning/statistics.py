@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from bellmax.agents.base import Agent
 from bellmax.agents.batches import transitions_of
 from bellmax.compute import trees
+from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Rollout
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
@@ -56,6 +57,7 @@ class Statistics(eqx.Module):
         rewards = RewardSettings(agent.gamma, agent.reward_scale, agent.reward_clip)
         return cls(rewards, normalization.reward, preprocessor, Moments.empty(()), running)
 
+    @in_32_bits
     def updated(self, rollout: Rollout) -> "Statistics":
         observations = trees.rows(rollout.steps.observation, slice(-1))
         statistics = dataclasses.replace(self, preprocessor=self.preprocessor.updated(observations, rollout.valid))

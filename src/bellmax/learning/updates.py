@@ -15,6 +15,7 @@ from bellmax.agents.batches import Batch, Trajectories
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
 from bellmax.compute.keys import KeyData, branch, next_key, seed_key, split
+from bellmax.compute.precision import in_32_bits
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout
 from bellmax.data.naming import stored_as
@@ -53,6 +54,7 @@ class Update(abc.ABC):
     ) -> tuple[LearnerState, Inlet | None, Report]:
         """Takes in a rollout and does the updates that are due. Without an `inlet`, replay is elsewhere or absent."""
 
+    @in_32_bits
     def init(self, key_data: KeyData, clock: Clock) -> LearnerState:
         kept, key = next_key(key_data)
         agent_state = self.agent.init(self.spec, key)
@@ -60,6 +62,7 @@ class Update(abc.ABC):
             agent_state, self.fresh_statistics(), self.exploration(clock), clock, pacing.nothing_owed(), kept
         )
 
+    @in_32_bits
     def fresh_statistics(self) -> Statistics:
         return Statistics.fresh(self.agent, self.spec, self.setup.normalization)
 
@@ -122,6 +125,7 @@ class OnPolicyUpdate(Update):
             return experience.padded(prepared, 1 << (len(prepared.valid) - 1).bit_length())
         return prepared
 
+    @in_32_bits
     def learn(self, state: LearnerState, inlet: Inlet | None, rollout: Rollout) -> tuple[LearnerState, None, Report]:
         kept, key = next_key(state.key)
         statistics = state.statistics.updated(rollout)
@@ -158,6 +162,7 @@ class ReplayUpdate(Update):
         epsilon = 0.0 if exploration.epsilon is None else exploration.epsilon
         return exploration._replace(epsilon=jnp.where(warm, epsilon, 1.0))
 
+    @in_32_bits
     def learn(
         self, state: LearnerState, inlet: Inlet | None, rollout: Rollout
     ) -> tuple[LearnerState, Inlet | None, Report]:
@@ -174,6 +179,7 @@ class ReplayUpdate(Update):
         state, report = self._conclude(state, metrics)
         return state, inlet, report
 
+    @in_32_bits
     def learn_stored(self, state: LearnerState, inlet: Inlet, count: Array) -> tuple[LearnerState, Inlet, Report]:
         """Updates without new experience."""
         kept, key = next_key(state.key)
@@ -181,6 +187,7 @@ class ReplayUpdate(Update):
         state, report = self._conclude(state, metrics)
         return state, inlet._replace(ring=ring), report
 
+    @in_32_bits
     def learn_drawn(self, state: LearnerState, windows: Rollout, weights: Array) -> tuple[LearnerState, Array, Report]:
         """One update on windows from a replay elsewhere. Returns their priorities too."""
         kept, key = next_key(state.key)

@@ -7,6 +7,7 @@ import jax
 
 from bellmax.agents.base import Agent
 from bellmax.agents.optimizers import Trainable
+from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import LearnerState, Update, update_for
@@ -46,6 +47,7 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     return dataclasses.replace(setup, spec=spec, normalization=normalization)
 
 
+@in_32_bits
 def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> LearnerState:
     own = update.greedy(state)
     _require_same(source.description(), own.description())

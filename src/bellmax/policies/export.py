@@ -10,6 +10,7 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 
+from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.errors import BellmaxError, import_extra
 from bellmax.policies.function import PolicyFunction
@@ -19,6 +20,7 @@ VERSION = 1
 Program = Callable[[dict[str, Any]], dict[str, Any]]
 
 
+@in_32_bits
 def export(function: PolicyFunction, path: files.PathLike) -> None:
     serialize = serializer(Path(path).suffix)
     data = serialize(*_program(function.greedy()))
@@ -86,6 +88,7 @@ def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
     return bytes(model.SerializeToString())
 
 
+@in_32_bits
 def signature(function: PolicyFunction) -> dict[str, dict[str, Any]]:
     """The shapes and dtypes of an export's inputs and outputs, for a batch of one."""
     program, example = _program(function.greedy())

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bellmax.compute import trees
 from bellmax.compute.keys import split
+from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.maths.distributions import Categorical, masked_scores
@@ -67,6 +68,7 @@ class PolicyFunction(eqx.Module):
             "normalizers": to_table(self.preprocessor.normalizers),
         }
 
+    @in_32_bits
     def blank_state(self, count: int) -> PolicyState:
         trunks = (self.model.trunk, *self.critic_trunks)
         shapes = {trunk.name: jax.eval_shape(trunk.initial_carry) if trunk.cell else () for trunk in trunks}
@@ -75,6 +77,7 @@ class PolicyFunction(eqx.Module):
         noise = np.zeros((count, self.model.spec.layout.amounts), np.float32) if noisy else None
         return PolicyState(self.preprocessor.blank_history(count), carry, noise)
 
+    @in_32_bits
     def __call__(
         self, observation: Any, legal: Legal, first: Bool[Array, " B"], state: PolicyState, key: PRNGKeyArray | None
     ) -> tuple[Decision, PolicyState]:

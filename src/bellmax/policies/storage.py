@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bellmax.compute.precision import in_32_bits
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError
 from bellmax.networks.config import Network
@@ -64,6 +65,7 @@ def load(path: PathLike, network: Network | None) -> PolicyFunction:
         raise FileError(f"{path} does not describe a policy ({error!r:.200}).") from None
 
 
+@in_32_bits
 def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
     spec = EnvSpec.from_json(content["spec"])
     if len(spec.observation.leaves) > MAX_OBSERVATION_ARRAYS:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Rollout, TimeStep
 from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
@@ -100,6 +101,7 @@ class Ring:
         window = {"length": self.window - 1, "context": self.context}
         return to_table(self.replay) | {"capacity": self.capacity, "host": False} | window
 
+    @in_32_bits
     def empty(self, example: Rollout) -> RingState:
         rows = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), Rows.of(example))
         links = jnp.zeros(self.capacity, jnp.uint32)
@@ -111,6 +113,7 @@ class Ring:
         alive = age < self.capacity
         return jnp.where(alive, (state.cursor - 1 - age.astype(jnp.int32)) % self.capacity, self.capacity), alive
 
+    @in_32_bits
     def add(
         self, state: RingState, rollout: Rollout, tail: UInt32[Array, "window-1 B"], continues: Bool[Array, " B"]
     ) -> tuple[RingState, Serials]:
@@ -134,7 +137,7 @@ class Ring:
         new = Rows.of(rollout)
 
         def store(into: Any, values: Any, at: Array) -> Any:
-            return jax.tree.map(lambda ring, rows: ring.at[at].set(rows, mode="drop"), into, values)
+            return jax.tree.map(lambda ring, rows: ring.at[at].set(rows.astype(ring.dtype), mode="drop"), into, values)
 
         flags = FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated
         following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
@@ -152,6 +155,7 @@ class Ring:
     def can_draw(self, state: RingState) -> Bool[Array, ""]:
         return tree.total(state.weights) > 0
 
+    @in_32_bits
     def draw(self, state: RingState, count: int, correction: Float[Array, ""], key: PRNGKeyArray) -> Drawn:
         starts = tree.draw(state.weights, count, key)
         weights = jnp.ones(count)
@@ -179,6 +183,7 @@ class Ring:
         share = self.replay.max_share
         return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)
 
+    @in_32_bits
     def reprioritize(self, state: RingState, keys: Serials, priorities: Float[Array, " N"]) -> RingState:
         """Updates of windows that have been overwritten since they were drawn are dropped."""
         if not self.replay.prioritized:

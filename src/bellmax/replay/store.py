@@ -93,7 +93,7 @@ class ReplayStore:
         if correction is None:
             own = self.ring.replay.correction
             correction = own.start if isinstance(own, Schedule) else own
-        drawn, possible, self._key = self._draw(self._state, count, correction, self._key)
+        drawn, possible, self._key = self._draw(self._state, count, np.float32(correction), self._key)
         if not possible:
             raise BellmaxError(f"Replay holds no window of {self.ring.window} consecutive rows yet. Add more first.")
         return Drawn(*drawn)

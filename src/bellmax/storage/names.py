@@ -21,14 +21,16 @@ def fill(template: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
     """The inverse of `named_arrays`, given a tree of the right structure, shapes and dtypes."""
     leaves = _named_leaves(template)
     for name in {**leaves, **arrays}:
-        wanted = _describe(_plain(leaves[name])) if name in leaves else "absent"
-        found = _describe(arrays[name]) if name in arrays else "absent"
-        if wanted != found:
+        if name not in leaves or name not in arrays or _form(_plain(leaves[name])) != _form(arrays[name]):
+            wanted = _describe(_plain(leaves[name])) if name in leaves else "absent"
+            found = _describe(arrays[name]) if name in arrays else "absent"
             raise BellmaxError(f"The stored array {name!r} is {found}, but here it must be {wanted}.")
 
     def filled(name: str, leaf: Any) -> Any:
         array: Any = arrays[name]
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
+        if is_key(leaf):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+        return array.astype(leaf.dtype, copy=False)
 
     tree: Tree = jax.tree.unflatten(jax.tree.structure(template), [filled(*item) for item in leaves.items()])
     return tree
@@ -57,6 +59,12 @@ def _walk(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], A
 
 def _plain(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def _form(array: Any) -> tuple[Any, ...]:
+    """32 and 64 bits count alike, since `jax_enable_x64` may have been on for only one of writing and reading."""
+    dtype = np.dtype(array.dtype)
+    return array.shape, dtype.kind if dtype.itemsize in (4, 8) else dtype
 
 
 def _describe(array: Any) -> str:
