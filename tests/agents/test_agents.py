@@ -105,7 +105,12 @@ def ppo_round(rounds=1, **options):
 
 def test_ppo_stops_early_on_kl():
     (metrics,) = ppo_round(learning_rate=0.03, max_kl=0.005, epochs=30)
-    assert 1 < metrics["updates"] < 30
+    assert 1 <= metrics["updates"] < 30
+
+
+def test_an_update_that_max_kl_rejects_is_not_counted():
+    """The first batch starts at a divergence of 0. The second sees what that update did, and is turned away."""
+    assert ppo_round(max_kl=1e-7, learning_rate=0.03)[0]["updates"] == 1
 
 
 @pytest.mark.parametrize(("target", "weights"), [(1e-9, [2, 4]), (10, [0.5, 0.25])])

@@ -109,7 +109,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
             valid = batch.transitions.valid & (index >= 0)
             return self.descend(networks, lambda new: self.loss(new, state, batch, estimates, valid, clock), clock)
 
-        networks, history, done = self._until_too_far(learn, state.networks, order)
+        networks, history, done, kept = self._until_too_far(learn, state.networks, order)
         metrics = {name: masked_mean(values, done) for name, values in history.items()}
         kl_weight = state.kl_weight
         if self.initial_kl_weight:
@@ -117,7 +117,7 @@ class PPO(OnPolicyAgent, BatchedAgent):
             kl = masked_mean(history["kl"], last_epoch)
             factor = jnp.where(kl > 1.5 * self.kl_target, 2, jnp.where(kl < self.kl_target / 1.5, 0.5, 1))
             kl_weight = metrics["kl_weight"] = jnp.clip(kl_weight * factor, 1e-4, 1e4)
-        return State(networks, kl_weight), metrics | {"updates": done.sum()}
+        return State(networks, kl_weight), metrics | {"updates": kept.sum()}
 
     def loss(
         self, networks: Networks, old: State, batch: Trajectories, estimates: Estimates, valid: Array, clock: Clock
@@ -170,17 +170,20 @@ class PPO(OnPolicyAgent, BatchedAgent):
         order = jnp.pad(order, ((0, 0), (0, batches * size - count)), constant_values=-1)
         return order.reshape(self.epochs, size, batches).swapaxes(1, 2).reshape(-1, size)
 
-    def _until_too_far(self, learn: Any, networks: Trainable[Networks], order: Array) -> tuple[Any, Metrics, Array]:
-        """Learns from each batch in turn. Returns the networks, each batch's metrics, and which were done."""
+    def _until_too_far(
+        self, learn: Any, networks: Trainable[Networks], order: Array
+    ) -> tuple[Any, Metrics, Array, Array]:
+        """Learns from each batch in turn. Returns the networks, each batch's metrics, and which were tried and kept."""
         if self.max_kl is None:
-            return *jax.lax.scan(learn, networks, order), jnp.ones(len(order), bool)
+            every = jnp.ones(len(order), bool)
+            return *jax.lax.scan(learn, networks, order), every, every
         blank = trees.zeros_like(jax.eval_shape(learn, networks, order[0])[1])
 
         def step(carry: tuple[Any, Array], index: Array) -> tuple[Any, Any]:
             networks, going = carry
             learned, metrics = jax.lax.cond(going, learn, lambda networks, _: (networks, blank), networks, index)
             near = going & (metrics["kl"] <= self.max_kl)
-            return (trees.where(near, learned, networks), near), (metrics, going)
+            return (trees.where(near, learned, networks), near), (metrics, going, near)
 
-        (networks, _), (history, done) = jax.lax.scan(step, (networks, jnp.bool(True)), order)
-        return networks, history, done
+        (networks, _), (history, done, kept) = jax.lax.scan(step, (networks, jnp.bool(True)), order)
+        return networks, history, done, kept
