@@ -11,9 +11,11 @@ from bellmax.agents.batches import Batch
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.maths.amounts import applied
 from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
+from bellmax.networks.rules import ModelSpec, with_rules
 from bellmax.networks.trunk import Features, Inputs, Trunk
 from bellmax.policies.models import Legal
 
@@ -39,7 +41,7 @@ class ActionCritic(eqx.Module):
     Amounts are inputs. Choices are outputs: Q = V + one advantage for each, whose expectation is exact.
     """
 
-    sizes: tuple[int, ...] = eqx.field(static=True)
+    spec: ModelSpec = eqx.field(static=True)
     trunk: Trunk
     heads: list[Head]
 
@@ -48,8 +50,8 @@ class ActionCritic(eqx.Module):
     ) -> None:
         keys = split(key, count + 1)
         layout = spec.layout
-        self.sizes = layout.sizes
-        self.trunk = Trunk(name, network, spec, keys[0])
+        self.spec = with_rules(spec, network)
+        self.trunk = Trunk(name, network, self.spec, keys[0])
         self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
 
     def __call__(
@@ -60,19 +62,23 @@ class ActionCritic(eqx.Module):
     ) -> Float[Array, "count ..."]:
         """Each head's value of the action; given a distribution of choices, its expected value."""
         outputs = self._outputs(features, amounts)
-        if choices is None or not self.sizes:
+        if choices is None or not self.spec.layout.sizes:
             return outputs[..., 0]
-        table = by_choice(outputs[..., 1:], self.sizes)
+        table = by_choice(outputs[..., 1:], self.spec.layout.sizes)
         advantage = choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
         return outputs[..., 0] + advantage
 
     def soft_maximum(self, features: Features, amounts: Float[Array, "... C"], legal: Legal) -> Array:
         """Each head's logarithm of the sum of exp Q over all legal choices."""
         outputs = self._outputs(features, amounts)
-        return outputs[..., 0] + jax.nn.logsumexp(masked_scores(outputs[..., 1:], legal, self.sizes), -1).sum(-1)
+        return outputs[..., 0] + jax.nn.logsumexp(
+            masked_scores(outputs[..., 1:], legal, self.spec.layout.sizes), -1
+        ).sum(-1)
 
     def _outputs(self, features: Features | Array, amounts: Array) -> Float[Array, "count ... 1+choices"]:
         pooled = features.pooled if isinstance(features, Features) else features
+        if self.spec.rules.critic_amounts == "applied":
+            amounts = applied(amounts, self.spec.layout)
         inputs = jnp.concatenate([pooled, amounts], -1)
         return jnp.stack([head(inputs) for head in self.heads])
 

@@ -42,7 +42,9 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     normalizers = source.preprocessor.normalizers
     flags = ({"normalize_observations": any(each)} for each in (normalizers, setup.normalization.observation))
     _require_same(*flags)
-    spec = ModelSpec.ruled_by(source.model.spec.rules, setup.spec)
+    # Critics start fresh, and so by today's rule.
+    rules = dataclasses.replace(source.model.spec.rules, critic_amounts=setup.spec.rules.critic_amounts)
+    spec = ModelSpec.ruled_by(rules, setup.spec)
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     return dataclasses.replace(setup, spec=spec, normalization=normalization)
 
@@ -50,7 +52,7 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
 @in_32_bits
 def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> LearnerState:
     own = update.greedy(state)
-    _require_same(source.description(), own.description())
+    _require_same(*({key: each.description()[key] for key in ("network", "model")} for each in (source, own)))
     loaded = fill(own, named_arrays(source.greedy()))
 
     def adopt(node: Any) -> Any:

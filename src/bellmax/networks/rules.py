@@ -55,6 +55,10 @@ class Rules(Settings):
     """For each array of the observation."""
     widest_range: Positive
     """An amount with wider bounds counts as unbounded."""
+    dueling_centre: Literal["all", "legal"] = "all"
+    """The options over which advantages sum to 0. With "legal", a value changes with a mask that no network sees."""
+    critic_amounts: Literal["applied", "raw"] = "applied"
+    """Whether a critic takes amounts as an environment would get them, and so as replay holds them."""
 
     @classmethod
     def chosen_for(cls, spec: EnvSpec, network: Network) -> "Rules":

@@ -13,6 +13,7 @@ from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.maths.amounts import scaled_limits
 from bellmax.maths.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
@@ -139,9 +140,7 @@ class DeterministicModel(NeuralModel):
         return self.greedy(self.trunk.features(inputs), None).continuous
 
     def clip(self, amounts: Float[Array, "... C"]) -> Float[Array, "... C"]:
-        low, high = self.spec.layout.limits
-        centre, radius = self.spec.layout.scaling
-        return jnp.clip(amounts, (low - centre) / radius, (high - centre) / radius)
+        return jnp.clip(amounts, *scaled_limits(self.spec.layout))
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
         amounts = squash(self.head(features.pooled), self.spec.layout.bounded)

@@ -111,8 +111,10 @@ class QModel(NeuralModel):
             legal = legal[..., self.spec.layout.offsets + self._combinations].all(-1)
         table = by_choice(outputs[..., :choices], self.sizes)
         legal = by_choice(legal, self.sizes)
-        if self.dueling:  # Wang et al. (2016), centred on the legal actions alone
-            shares = legal / jnp.maximum(legal.sum(-1, keepdims=True), 1)
+        if self.dueling:  # Wang et al. (2016)
+            options = by_choice(jnp.ones(choices, bool), self.sizes)
+            counted = options if self.spec.rules.dueling_centre == "all" else legal
+            shares = counted / jnp.maximum(counted.sum(-1, keepdims=True), 1)
             table = table - (table * shares[..., None, :, :]).sum(-1, keepdims=True)
         return QValues(self, outputs[..., choices] if self.dueling else jnp.zeros(outputs.shape[:-1]), table, legal)
 

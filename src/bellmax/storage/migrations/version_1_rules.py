@@ -16,7 +16,7 @@ MINATAR = [{"channels": 16, "side": 3, "stride": 1}]
 def model_rules(spec: Content, frames: int) -> Content:
     arrays = list(_arrays(spec["observation"]))
     encodings = [_encoding(array, frames, alone=len(arrays) == 1) for array in arrays]
-    return {"encodings": encodings, "widest_range": 1e9}
+    return {"encodings": encodings, "widest_range": 1e9, "dueling_centre": "legal", "critic_amounts": "raw"}
 
 
 def normalizers(spec: Content, agent: Content) -> Content:
