@@ -97,6 +97,27 @@ def test_a_table_that_falls_idle_still_saves():
     asyncio.run(scenario())
 
 
+@pytest.mark.parametrize("checkpoint", ["table", None])
+def test_keys_from_before_a_restart_name_no_new_rows(checkpoint):
+    async def scenario():
+        table, collect = table_and_actor(replay=bx.Replay(capacity=200, prioritized=True), checkpoint=checkpoint)
+        await table.add(collect(), 0)
+        if checkpoint:
+            await table.save()
+        await table.add(collect(), 0)
+        (_, keys, _), _ = await table.sample(300, None, 0)
+        table = Table(table.terms)
+        for _ in range(2):
+            await table.add(collect(), 0)
+        await table.update_priorities(keys, np.full(300, 50, np.float32))
+        (_, keys, weights), _ = await table.sample(300, 1.0, 0)
+        assert (weights == 1).all() and table.store._state.max_priority == 1
+        await table.update_priorities(keys[:1], np.float32([50]))
+        assert table.store._state.max_priority == 50
+
+    asyncio.run(scenario())
+
+
 def test_a_queue_gives_each_rollout_once_in_order_also_after_a_restart():
     async def scenario():
         options = {"replay": None, "queue": 2, "checkpoint": "queue"}

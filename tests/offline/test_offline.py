@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -50,10 +51,10 @@ def nested():
 def test_a_dataset_gives_back_every_transition_once(env, piece, monkeypatch):
     monkeypatch.setattr("bellmax.offline.dataset.PIECE_ROWS", piece)
     recorded, dataset = record(env), Dataset("data", None, "action_mask")
-    pieces = list(dataset.rollouts(window=4))
+    pieces = list(dataset.rollouts())
     assert dataset.spec == bx.make_envs(env).spec
     assert transitions(pieces) == transitions([recorded])
-    assert sum(len(each.valid) for each in pieces) + 1 == dataset.capacity(4)
+    assert sum(len(each.valid) for each in pieces) + 1 == dataset.stream_rows
 
 
 def test_minari_reads_it_and_a_gap_or_the_end_truncates_an_episode(monkeypatch):
@@ -70,8 +71,8 @@ def test_minari_reads_it_and_a_gap_or_the_end_truncates_an_episode(monkeypatch):
         bx.DatasetWriter("counts-v0", actor._collector.envs.spec)
 
 
-def logged_by_minari(env, choose, episodes, name="logged-v0"):
-    collector = minari.DataCollector(env, record_infos=False)
+def logged_by_minari(env, choose, episodes, name="logged-v0", **options):
+    collector = minari.DataCollector(env, record_infos=False, **options)
     for seed in range(episodes):
         first, done = collector.reset(seed=seed)[0], False
         while not done:
@@ -156,3 +157,56 @@ def test_faults_in_a_dataset_or_its_use_are_named():
     Path("data/data/main_data.hdf5").write_bytes(b"cut")
     with pytest.raises(bx.BellmaxError, match="not a whole Minari dataset"):
         bx.train(bx.BC(network=SMALL), dataset="data", steps=1)
+
+
+@pytest.fixture
+def minaris_folder(monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").absolute()))
+    return Path("minari")
+
+
+def clone(dataset, env=None, **options):
+    return bx.train(bx.BC(network=SMALL, batch_size=4), env, dataset=dataset, **{"steps": 1, **options}, progress=False)
+
+
+@pytest.mark.parametrize(("name", "found_as"), [("mine", "mine-v0"), ("lab/mine-v3", "lab/mine-v3")])
+def test_a_dataset_in_minaris_folder_gets_a_valid_id(name, found_as, minaris_folder):
+    record(Counter, path=minaris_folder / name)
+    assert list(minari.list_local_datasets()) == [found_as] and minari.load_dataset(found_as).total_steps
+    assert Dataset(minaris_folder / name, None, "").rows == Dataset(name, None, "").rows
+    with pytest.raises(bx.BellmaxError, match="'my data-v0' is no id"):
+        record(Counter, path=minaris_folder / "my data")
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_text_in_an_observation_is_left_out(data_format, minaris_folder):
+    space = Dict(mission=gym.spaces.Text(9), x=Counter.observation_space)
+    env = gym.wrappers.TransformObservation(Counter(), lambda x: {"mission": "go", "x": x}, space)
+    logged_by_minari(env, lambda _: 1, 2, data_format=data_format)
+    with pytest.warns(bx.BellmaxWarning, match=r'observation\["mission"\] is no array'):
+        policy = clone("logged-v0", steps=200).policy
+    assert policy.act(env.reset()[0])[0] == 1
+
+
+def test_observations_in_other_units_are_refused_but_not_those_that_leave_their_own_bounds(minaris_folder):
+    class Narrow(Counter):
+        observation_space = Box(0, 1, (1,))
+
+    logged_by_minari(Counter(), lambda _: 0, 1)
+    with pytest.raises(bx.BellmaxError, match=r"episode 0: observation runs from 0 to 4, and .* from 0 to 1"):
+        clone("logged-v0", Narrow)
+    record(Narrow)
+    assert clone("data", Narrow).steps
+
+
+@pytest.mark.parametrize("lengths", [(7, 9, 8), (7, 9, 300)])
+def test_a_run_does_not_resume_after_its_dataset_has_changed(lengths):
+    record(Cue)
+    clone("data", run_dir="run")
+    Path("data").rename("old")
+    record(lambda: gym.wrappers.TransformReward(Cue(), lambda reward: reward + 1), lengths)
+    with pytest.raises(bx.BellmaxError, match="data has changed since"):
+        clone("data", run_dir="run", resume=True, steps=100)
+    shutil.rmtree("data")
+    Path("old").rename("data")
+    assert clone("data", run_dir="run", resume=True, steps=100).steps == 100

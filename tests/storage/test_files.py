@@ -38,7 +38,7 @@ def test_stored_runs_still_act_and_resume(folder):
 def test_stored_datasets_and_tables_still_hold_their_episode(folder):
     dataset = Dataset(folder / "dataset", None, "action_mask")
     table, queue = stored.tables(folder, dataset.spec)
-    rollouts = [*dataset.rollouts(window=1)]
+    rollouts = [*dataset.rollouts()]
     seen = np.concatenate([each.steps.observation["x"][:-1][each.valid] for each in rollouts])
     np.testing.assert_array_equal(seen, queue.queue[0].steps.observation["x"][:-1, 0])
     np.testing.assert_allclose(table.measured.preprocessor.moments[0].mean, seen.mean(0), rtol=1e-5)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from bellmax.errors import BellmaxError
 
+ROUNDING = 1e-5
 MAX_NUMBERS = 2**27
 """The most numbers in one array of a space, and the most choices over all discrete actions."""
 
@@ -78,6 +79,13 @@ class ArraySpec:
             return ~xp.isfinite(stored)
         low, high = self.bounds
         return (stored < low.astype(self.storage)) | (stored > high.astype(self.storage))
+
+    def outside(self, stored: np.ndarray) -> np.ndarray:
+        """Where a value leaves its bounds by more than rounding."""
+        low, high = (bound.astype(np.float64) for bound in self.bounds)
+        size = np.maximum(*(np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) for bound in (low, high)))
+        slack = ROUNDING * size
+        return (stored < low - slack) | (stored > high + slack)
 
     def contains(self, array: np.ndarray) -> bool:
         return bool(((self.bounds[0] <= array) & (array <= self.bounds[1])).all())

@@ -37,12 +37,14 @@ class Table:
         self.changed = asyncio.Event()
         self.save_is_due = False
         self._measure = jax.jit(Statistics.updated)
-        if terms.checkpoint is None or not terms.checkpoint.exists():
+        if terms.checkpoint is not None and terms.checkpoint.exists():
+            with Checkpoint.read(terms.checkpoint).part("table", self.kind) as snapshot:
+                self._set_up(terms.continuing(snapshot))
+                self.restore(snapshot)
+        else:
             self._set_up(terms)
-            return
-        with Checkpoint.read(terms.checkpoint).part("table", self.kind) as snapshot:
-            self._set_up(terms.continuing(snapshot))
-            self.restore(snapshot)
+        if self.store:  # After a restart, clients still hold keys, and the rows that those named may be gone.
+            self.store.renumber()
 
     def _set_up(self, terms: Terms) -> None:
         self.terms = terms.resolved()

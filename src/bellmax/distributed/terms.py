@@ -30,13 +30,15 @@ class Terms(Settings):
     checkpoint_seconds: Positive
     normalization: Normalization | None = None
     """None is today's choice."""
+    whole_windows: bool = False
 
     def setup(self) -> Setup | None:
         """That of the learner which the table is made for."""
         if self.agent is None:
             return None
         setup = Setup.chosen_for(self.agent, self.spec, self.replay)
-        return dataclasses.replace(setup, normalization=self.normalization or setup.normalization)
+        normalization = self.normalization or setup.normalization
+        return dataclasses.replace(setup, normalization=normalization, whole_windows=self.whole_windows)
 
     def continuing(self, snapshot: Snapshot) -> "Terms":
         """Those of a saved table, wherever the user gave nothing else."""
@@ -46,7 +48,7 @@ class Terms(Settings):
         if self.replay is None:
             return self
         stored = snapshot["replay"]["settings"]
-        terms = with_defaults(self, replay=self.replay.continuing(stored))
+        terms = with_defaults(self, replay=self.replay.continuing(stored), whole_windows=stored["whole"])
         if self.agent is None or snapshot["agent"] is None:
             return continuing(terms, {"length": stored["length"]} if self.agent is None else {})
         # An agent that only learns differently may take over a table. One that measures differently may not.

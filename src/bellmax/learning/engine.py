@@ -15,13 +15,13 @@ from bellmax.compute.packing import Packed, Packing
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, warn
 from bellmax.learning import warm_start
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import Server, source_for
 from bellmax.learning.statistics import Statistics
-from bellmax.learning.updates import LearnerState, update_for
+from bellmax.learning.updates import LearnerState, OnPolicyUpdate, update_for
 from bellmax.maths.schedules import Clock
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
@@ -31,6 +31,8 @@ from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
 
 REMEDIES_FOR_NAN = ("learning_rate", "max_grad_norm", "normalize_observations", "normalize_rewards", "reward_scale")
+STALE = 1e-6
+"""Far above rounding, and far below what one update changes."""
 
 Program = Callable[..., tuple[Inlet | None, tuple[Packed, Any]]]
 """`(inlet, packed, ...)` to `inlet, (packed, result)`."""
@@ -75,6 +77,7 @@ class LearnerEngine:
         self.source = source_for(self.update, self._packing, self.devices, seed, server)
         self._programs: dict[tuple[int, ...], tuple[Packing, Program]] = {}
         self._tick = self.devices.jit(self._ticked)
+        self._staleness: Callable[..., Any] | None = self.devices.jit(self._staleness_of)
         # Not a method: a policy must not keep the engine, and so its replay, alive.
         update, packing = self.update, self._packing
         self.exploring = lambda packed: update.exploring(packing.unpack(packed))
@@ -124,6 +127,8 @@ class LearnerEngine:
 
     def learn(self, rollout: Rollout, trusted: bool = False) -> dict[str, float]:
         prepared = self.update.prepare(rollout, trusted)
+        if not trusted and prepared.log_prob is not None:
+            self._warn_if_stale(prepared)
         span = Span.of(rollout)
         first = prepared.steps.first
         if first.shape not in self._programs:
@@ -135,6 +140,19 @@ class LearnerEngine:
         if self.source.receive(prepared, span) and (owed := int(self.state.owed[0])):
             return self.learn_stored(owed)
         return metrics
+
+    def _warn_if_stale(self, prepared: Rollout) -> None:
+        if self._staleness is not None and self._staleness(self._packed, prepared) > STALE:
+            self._staleness = None
+            warn(
+                f"{type(self.setup.agent).__name__} is on-policy, but this rollout comes from an earlier or another "
+                "policy, which biases what it learns. Collect each rollout with a fresh learner.collect_policy. "
+                "To use several actors in step, pass train actors=."
+            )
+
+    def _staleness_of(self, packed: Packed, prepared: Rollout) -> Any:
+        assert isinstance(self.update, OnPolicyUpdate)
+        return self.update.staleness(self.unpack(packed), prepared)
 
     def _program_for(self, example: Rollout) -> tuple[Packing, Program]:
         action = spaces.zeros(self.setup.spec.action, example.valid.shape)  # in storage dtypes

@@ -23,6 +23,8 @@ class Setup:
     spec: ModelSpec
     normalization: Normalization
     replay: Replay | None
+    whole_windows: bool = False
+    """As `Ring.whole`."""
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None) -> "Setup":
@@ -50,7 +52,8 @@ class Setup:
         setup = Setup(agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay)
         if self.replay is None or snapshot["replay"] is None:
             return setup
-        return dataclasses.replace(setup, replay=self.replay.continuing(snapshot["replay"]["settings"]))
+        stored = snapshot["replay"]["settings"]
+        return dataclasses.replace(setup, replay=self.replay.continuing(stored), whole_windows=stored["whole"])
 
 
 def replay_for(agent: Agent, replay: Replay | None) -> Replay | None:

@@ -24,6 +24,7 @@ from bellmax.learning import pacing
 from bellmax.learning.report import Report, all_finite
 from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import Statistics
+from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, split_count
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
@@ -137,6 +138,15 @@ class OnPolicyUpdate(Update):
         state, report = self._conclude(state, {"updates": jnp.ones(()), **metrics})
         return state, None, report
 
+    @in_32_bits
+    def staleness(self, state: LearnerState, rollout: Rollout) -> Float[Array, ""]:
+        """The mean squared difference between the log-probabilities that acted and those of the policy now."""
+        trajectories = self.trajectories(state.statistics, rollout)
+        model: Any = self.agent.model(state.agent)
+        features = trees.rows(model.trunk.features(trajectories.inputs), slice(-1))
+        log_prob = model.distribution(features, trajectories.legal).log_prob(trajectories.sample)
+        return masked_mean((log_prob - trajectories.log_prob) ** 2, rollout.valid)
+
     def trajectories(self, statistics: Statistics, rollout: Rollout) -> Trajectories:
         transitions = statistics.transitions(rollout)
         return spread(Trajectories.of(rollout, self.spec, statistics.preprocessor, transitions), axis=1)
@@ -154,7 +164,8 @@ class ReplayUpdate(Update):
     def ring(self) -> Ring:
         """A replay whose windows are those that the agent learns from."""
         assert self.setup.replay is not None
-        return Ring.holding(self.spec.blank_rollout(1, 1, self.carry), self.setup.replay, *window_of(self.agent))
+        example = self.spec.blank_rollout(1, 1, self.carry)
+        return Ring.holding(example, self.setup.replay, *window_of(self.agent), self.setup.whole_windows)
 
     def exploration(self, clock: Clock) -> Exploration:
         exploration = self.agent.exploration(clock)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
 
@@ -15,7 +16,8 @@ from bellmax.compute import trees
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
 from bellmax.data.specs import EnvSpec
-from bellmax.errors import BellmaxError, FileError, import_extra
+from bellmax.errors import BellmaxError, FileError, import_extra, warn
+from bellmax.offline import ids
 from bellmax.storage import migrations
 
 PIECE_ROWS, PIECE_BYTES = 2048, 2**25
@@ -25,34 +27,56 @@ class Dataset:
     """`spec` and `mask_key` are the environment's, where the run has one."""
 
     def __init__(self, source: Any, spec: EnvSpec | None, mask_key: str) -> None:
-        self.data, self.name = _open(source), source if isinstance(source, str | os.PathLike) else "The dataset"
+        self.data = _open(source)
+        self.name = source if isinstance(source, str | os.PathLike) else "The dataset"
         if not self.data.total_steps:
             raise FileError(f"{self.name} holds no steps.")
-        own = self.data.storage.metadata.get("bellmax")
-        recorded = None
-        if own:
+        self.mask_key = mask_key
+        if own := self.data.storage.metadata.get("bellmax"):
             recorded = EnvSpec.from_json(migrations.migrated(own, "dataset", own["version"], self.name)["spec"])
-        self.mask_key = (recorded.mask_key or "action_mask") if recorded else mask_key
-        if recorded and spec:
-            recorded.require_same(spec, "the dataset", "The environment")
-        if not (recorded or spec):
-            masked = mask_key in (self.data[0].infos or {})
-            spec = EnvSpec.of(self.data.observation_space, self.data.action_space, mask_key, masked, ())
-        found = spec or recorded
-        assert found is not None
-        self.spec: EnvSpec = dataclasses.replace(found, info=())
+            self.mask_key = recorded.mask_key or "action_mask"
+            if spec is not None:
+                recorded.require_same(spec, "the dataset", "The environment")
+            spec = spec or recorded
+        self.spec: EnvSpec = dataclasses.replace(spec or self._declared_spec(), info=())
+        self._other_bounds = self._arrays_with_other_bounds()
         row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.spec.blank_step(())))
         self.rows = int(self.data.total_steps + self.data.total_episodes)
         self.piece = max(min(PIECE_ROWS, PIECE_BYTES // row_bytes, self.rows), 1)
 
-    def capacity(self, window: int) -> int:
-        """The rows of replay that `rollouts` fills."""
-        return -(-(self.rows + 2 * window) // self.piece) * self.piece + 1
+    def _declared_spec(self) -> EnvSpec:
+        left_out: list[str] = []
+        observation = _arrays_of(self.data.observation_space, "observation", left_out)
+        if observation is None or _arrays_of(self.data.action_space, "action", []) != self.data.action_space:
+            raise BellmaxError(
+                f"{self.name} has the spaces {self.data.observation_space!s:.80} and {self.data.action_space!s:.80}, "
+                "and Bellmax needs arrays of a fixed size. Record it from an environment that is wrapped to have those."
+            )
+        if left_out:
+            warn(f"{self.name}: {', '.join(left_out)} is no array of a fixed size, so the policy will not see it.")
+        masked = self.mask_key in (self.data[0].infos or {})
+        return EnvSpec.of(observation, self.data.action_space, self.mask_key, masked, ())
 
-    def rollouts(self, window: int) -> Iterator[Rollout]:
-        """Pieces of one length. Idle rows at both ends give the first and last transitions whole windows."""
-        opening, closing = self._idle(window + 1), self._idle(self.capacity(window) - self.rows - window - 1)
-        held, rows, position, stream = [opening], window + 1, 0, experience.new_streams(1)
+    def _arrays_with_other_bounds(self) -> set[str]:
+        """An observation may leave its bounds. But where the dataset declares other bounds, that means other units."""
+        observation = _arrays_of(self.data.observation_space, "observation", [])
+        declared = () if observation is None else spaces.from_gymnasium(observation, "observation").leaves
+        bounds = {leaf.name: (leaf.low, leaf.high) for leaf in declared}
+        leaves = self.spec.observation.leaves
+        return {leaf.name for leaf in leaves if bounds.get(leaf.name, (leaf.low, leaf.high)) != (leaf.low, leaf.high)}
+
+    @property
+    def stream_rows(self) -> int:
+        """Those of `rollouts`: an idle one, the episodes, and idle ones that fill the last piece."""
+        return -(-self.rows // self.piece) * self.piece + 1
+
+    def rollouts(self) -> Iterator[Rollout]:
+        """Pieces of one length."""
+        held = [self._idle(1)]
+        rows = 1
+        position = 0
+        stream = experience.new_streams(1)
+        closing = self._idle(self.stream_rows - self.rows - 1)
         for part in itertools.chain(map(self._episode, self.data.iterate_episodes()), [closing]):
             held.append(part)
             rows += len(part[0].first)
@@ -61,14 +85,16 @@ class Dataset:
                 steps, action = trees.rows(joined, (slice(self.piece + 1), None))
                 yield Rollout(steps, trees.rows(action, slice(1, None)), stream=stream, position=np.array([position]))
                 held = [trees.rows(joined, slice(self.piece, None))]
-                rows, position = rows - self.piece, position + self.piece
+                rows -= self.piece
+                position += self.piece
 
     def _idle(self, rows: int) -> tuple[TimeStep, Any]:
         return self.spec.blank_step((rows,)), spaces.zeros(self.spec.action, (rows,))
 
     def _episode(self, episode: Any) -> tuple[TimeStep, Any]:
         """Its rows, each with the action that led to it."""
-        spec, length = self.spec, len(episode.rewards)
+        spec = self.spec
+        length = len(episode.rewards)
         steps, action = self._idle(length + 1)
         if not length:
             return steps, action
@@ -76,6 +102,7 @@ class Dataset:
             if not np.shape(episode.terminations) == np.shape(episode.truncations) == (length,):
                 raise BellmaxError(f"It must have {length} terminations and truncations, like its rewards.")
             steps.observation = spaces.to_storage(spec.observation, episode.observations, (length + 1,))
+            self._require_same_units(steps.observation)
             steps.reward[1:] = checks.REWARD.to_storage(episode.rewards, (length,))
             steps.first[1:] = False
             steps.terminated[1:] = episode.terminations
@@ -89,11 +116,32 @@ class Dataset:
             raise FileError(f"{self.name}, episode {episode.id}: {error}") from None
         return steps, experience.concatenated([trees.rows(action, slice(1)), action])  # Nothing led to the first row.
 
+    def _require_same_units(self, observations: Any) -> None:
+        for leaf, values in spaces.pairs(self.spec.observation, observations):
+            if leaf.name in self._other_bounds and leaf.outside(values).any():
+                raise BellmaxError(
+                    f"{leaf.name} runs from {values.min():g} to {values.max():g}, and the environment's is {leaf}."
+                )
+
     def _mask(self, episode: Any) -> Any:
         for home in (episode.observations, episode.infos):
             if isinstance(home, dict) and self.mask_key in home:
                 return home[self.mask_key]
         raise BellmaxError(f"Neither its observations nor its infos have the action mask {self.mask_key!r}.")
+
+
+def _arrays_of(space: gymnasium.Space, name: str, left_out: list[str]) -> gymnasium.Space | None:
+    """The space without the keys of text and the like, whose names go to `left_out`."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        parts = {key: _arrays_of(part, f'{name}["{key}"]', left_out) for key, part in space.items()}
+        kept = [(key, part) for key, part in parts.items() if part is not None]
+        return gymnasium.spaces.Dict(kept) if kept else None
+    try:
+        spaces.from_gymnasium(space, name)
+    except BellmaxError:
+        left_out.append(name)
+        return None
+    return space
 
 
 def _open(source: Any) -> Any:
@@ -102,8 +150,9 @@ def _open(source: Any) -> Any:
         return source
     if not isinstance(source, str | os.PathLike):
         raise BellmaxError(f"dataset must be a folder, a Minari id or a MinariDataset, not {source!r:.80}.")
-    root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets")
-    folders = [Path(*parts).expanduser() for parts in ((source, "data"), (source,), (root, source, "data"))]
+    root = ids.minari_root()
+    homes = [Path(source).expanduser(), root / source]
+    folders = [homes[0] / "data", homes[0], homes[1] / "data", *(ids.versioned(home) / "data" for home in homes)]
     folder = next((folder for folder in folders if (folder / "metadata.json").exists()), None)
     if folder is None:
         raise FileError(f"There is no dataset {str(source)!r}, here or in {root}. `minari download ID` fetches one.")
@@ -114,6 +163,11 @@ def _open(source: Any) -> Any:
         data = minari.MinariDataset(folder)
         if data.total_episodes:
             data[int(data.total_episodes) - 1]
+    except ImportError as error:
+        raise BellmaxError(
+            f'{source} is in a format that needs the "offline" extra ({error}). In your clone of Bellmax, run: '
+            'pip install ".[offline]"'
+        ) from None
     except (OSError, ValueError, KeyError, AssertionError, AttributeError) as error:
         raise FileError(f"{source} is not a whole Minari dataset: {error}.") from None
     return data

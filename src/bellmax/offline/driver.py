@@ -10,7 +10,9 @@ from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.updates import window_of
 from bellmax.offline.dataset import Dataset
 from bellmax.replay.config import Replay
-from bellmax.settings.given import with_given
+from bellmax.replay.store import same_transitions
+from bellmax.settings.given import with_defaults
+from bellmax.storage.checkpoints import Checkpoint
 
 ROUND = 50
 
@@ -18,10 +20,11 @@ ROUND = 50
 def replay_holding(dataset: Dataset, agent: Agent, replay: Replay | None) -> Replay:
     if not isinstance(agent, OffPolicyAgent) or replay is None:
         raise BellmaxError(f"{type(agent).__name__} learns only from its own actions. For a dataset, use BC or CQL.")
-    needed = dataset.capacity(window_of(agent)[0])
+    length, context = window_of(agent)
+    needed = context + dataset.stream_rows
     if (replay.capacity or needed) < needed:
         raise BellmaxError(f"The dataset needs a replay of {needed:,} rows. Leave capacity out.")
-    return with_given(replay, capacity=needed)
+    return with_defaults(replay, capacity=max(needed, length + 1))
 
 
 class OfflineDriver(Driver):
@@ -32,8 +35,15 @@ class OfflineDriver(Driver):
         yield Round({}, metrics)
 
 
-def offline_driver(dataset: Dataset, learner: LearnerEngine) -> OfflineDriver:
+def offline_driver(dataset: Dataset, learner: LearnerEngine, resumed: Checkpoint | None) -> OfflineDriver:
     store = learner.source.store
     assert store is not None
-    learner.preload(dataset.rollouts(store.ring.window - 1))
+    learner.preload(dataset.rollouts())
+    if resumed is not None:
+        with resumed.part("learner", learner.kind) as snapshot:
+            if not same_transitions(snapshot["replay"], store.snapshot()):
+                raise BellmaxError(
+                    f"{dataset.name} has changed since, and the run would go on with the old data. "
+                    "Put that back, or start a new run from this one's policy with start_from."
+                )
     return OfflineDriver(learner)

@@ -12,6 +12,7 @@ from bellmax.data import checks, spaces
 from bellmax.data.experience import Rollout, Span, TimeStep, concatenated
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, import_extra
+from bellmax.offline import ids
 from bellmax.settings import checked
 from bellmax.storage import migrations
 from bellmax.storage.files import PathLike
@@ -33,13 +34,14 @@ class DatasetWriter:
     An episode that is broken off, or under way at the end, is written as truncated.
 
     Args:
-        path: The dataset's new folder. Under Minari's own folder, `minari.load_dataset` finds it by name.
+        path: The dataset's new folder. Under Minari's own folder it is an id, and gets `-v0` if it has no version.
         spec: The environment's, from `envs.spec`.
     """
 
     def __init__(self, path: PathLike, spec: EnvSpec) -> None:
-        self._minari, self._spec = import_extra("minari", "offline"), checked(spec, EnvSpec, "spec")
-        folder = checked(path, Path, "path")
+        self._minari = import_extra("minari", "offline")
+        self._spec = checked(spec, EnvSpec, "spec")
+        folder, dataset_id = ids.place_and_id(checked(path, Path, "path"))
         if (folder / "data").exists():
             raise FileError(f"{folder} already holds a dataset. Choose another folder.")
         _require_plain_keys(spec.observation)
@@ -54,7 +56,7 @@ class DatasetWriter:
             )
         except OSError as error:
             raise FileError(f"Cannot write {folder}: {error.strerror}.") from None
-        names = {"dataset_id": folder.name, "minari_version": importlib.metadata.version("minari")}
+        names = {"dataset_id": dataset_id, "minari_version": importlib.metadata.version("minari")}
         own = {"version": migrations.version_of("dataset"), "spec": spec.to_json()}  # Minari loses the order of keys.
         self._storage.update_metadata(names | {"bellmax": own})
         self._underway: dict[int, Underway] = {}

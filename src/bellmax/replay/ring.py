@@ -75,6 +75,11 @@ class Drawn(NamedTuple):
     """Importance weights; the largest is 1."""
 
 
+def _stored(into: Any, values: Any, slots: Array) -> Any:
+    """A slot beyond the ring is dropped."""
+    return jax.tree.map(lambda ring, rows: ring.at[slots].set(rows.astype(ring.dtype), mode="drop"), into, values)
+
+
 def row_bytes(example: Rollout) -> float:
     return BOOKKEEPING_BYTES + sum(leaf[0, 0].nbytes for leaf in jax.tree.leaves(Rows.of(example)))
 
@@ -87,18 +92,22 @@ class Ring:
     """The rows of one item: one more than its transitions."""
     context: int
     """Transitions at the start of a window that are not learned from. The one after them is always real."""
+    whole: bool = True
+    """Whether a window must have all its rows. Otherwise each transition leads a window, even at the ends of a
+    stream, where rows that are `first` stand in for the missing ones.
+    """
 
     @classmethod
-    def holding(cls, example: Rollout, replay: Replay, length: int, context: int = 0) -> "Ring":
+    def holding(cls, example: Rollout, replay: Replay, length: int, context: int = 0, whole: bool = True) -> "Ring":
         """For windows of `length` transitions, and rows like the example's."""
         capacity = replay.capacity or min(DEFAULT_CAPACITY, int(DEFAULT_BYTES / row_bytes(example)))
         if length >= capacity:
             raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} transitions.")
-        return cls(replay, capacity, length + 1, context)
+        return cls(replay, capacity, length + 1, context, whole)
 
     def description(self) -> dict[str, Any]:
         """What gives a stored ring its meaning. Where it lies is no part of that."""
-        window = {"length": self.window - 1, "context": self.context}
+        window = {"length": self.window - 1, "context": self.context, "whole": self.whole}
         return to_table(self.replay) | {"capacity": self.capacity, "host": False} | window
 
     @in_32_bits
@@ -122,32 +131,44 @@ class Ring:
         A column that `continues` the one that left `tail` begins with that one's last row.
         """
         length, columns = rollout.valid.shape
-        fresh = jnp.cumsum(~continues, dtype=jnp.uint32)
+        fillers = 0 if self.whole else self.context
+        fresh = jnp.cumsum(~continues, dtype=jnp.uint32) * (fillers + 1)
         opening = jnp.where(continues, tail[-1], state.written + fresh - 1)
         later = state.written + fresh[-1] + jnp.arange(length * columns, dtype=jnp.uint32).reshape(length, columns)
+        before = jnp.arange(self.window - 2, 0, -1, dtype=jnp.uint32)[:, None]
         gone = state.written - 1 - self.capacity
-        chain = jnp.concatenate([jnp.where(continues, tail[:-1], gone), opening[None], later])
+        lead_in = jnp.where(continues, tail[:-1], jnp.where(before <= fillers, opening - before, gone))
+        chain = jnp.concatenate([lead_in, opening[None], later])
         added = fresh[-1] + length * columns
-        state = state._replace(
-            written=state.written + added, cursor=(state.cursor + added.astype(jnp.int32)) % self.capacity
-        )
+        cursor = (state.cursor + added.astype(jnp.int32)) % self.capacity
+        state = state._replace(written=state.written + added, cursor=cursor)
+
         chain_slots, alive = self._locate(state, chain)
-        slots = chain_slots[self.window - 2 :]
-        steps = rollout.steps
+        start = self.window - 2
+        slots = chain_slots[start:]
         new = Rows.of(rollout)
+        arrival = _stored(state.rows.arrival, new.arrival, slots)
+        rows = Rows._make([*arrival, _stored(state.rows.action, new.action, slots[1:])])
+        links = self._linked(state.links, rollout.steps, chain_slots[start - fillers :], continues)
 
-        def store(into: Any, values: Any, at: Array) -> Any:
-            return jax.tree.map(lambda ring, rows: ring.at[at].set(rows.astype(ring.dtype), mode="drop"), into, values)
-
-        flags = FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated
-        following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
-        links = store(state.links, following << FLAG_BITS | flags.astype(jnp.uint32), slots)
-        arrival = store(state.rows.arrival, new.arrival, slots)
-        rows = Rows._make([*arrival, store(state.rows.action, new.action, slots[1:])])
-        real = links[chain_slots[self.context + 1 :][:length]] & FIRST == 0
-        weights = jnp.zeros(chain.shape).at[:length].set(real * self._weight(state.max_priority))
-        sums = tree.write(state.weights, chain_slots.ravel(), weights.ravel(), alive.ravel())
+        # The windows that this rollout makes ready: by their last row, or by their first real transition.
+        ready = 0 if self.whole else start - self.context
+        real = links[chain_slots[ready + self.context + 1 :][:length]] & FIRST == 0
+        weights = jnp.zeros(chain[ready:].shape).at[:length].set(real * self._weight(state.max_priority))
+        sums = tree.write(state.weights, chain_slots[ready:].ravel(), weights.ravel(), alive[ready:].ravel())
         return state._replace(rows=rows, links=links, weights=sums), chain[length:]
+
+    def _linked(self, links: Array, steps: TimeStep, slots: Int[Array, "rows B"], continues: Array) -> Array:
+        """A stream's last row leads to itself. Rows before the steps are fillers, for streams that begin here."""
+        flags = (FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated).astype(jnp.uint32)
+        following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
+        if fillers := len(slots) - len(flags):
+            # Frames and memory start anew at the first step, so what the fillers hold does not matter.
+            flags = jnp.asarray(flags).at[0].set(jnp.where(continues, flags[0], FIRST))
+            flags = jnp.concatenate([jnp.full((fillers, len(continues)), FIRST, jnp.uint32), flags])
+            slots = slots.at[:fillers].set(jnp.where(continues, self.capacity, slots[:fillers]))
+        linked: Array = _stored(links, following << FLAG_BITS | flags, slots)
+        return linked
 
     def _weight(self, priority: Array) -> Array:
         return priority**self.replay.exponent if self.replay.prioritized else jnp.ones_like(priority)
@@ -174,6 +195,8 @@ class Ring:
         arrival = jax.tree.map(lambda ring: tree.take(ring, slots), state.rows.arrival)
         rows = Rows._make([*arrival, jax.tree.map(lambda ring: tree.take(ring, slots[1:]), state.rows.action)])
         first, terminated, truncated = (links & flag != 0 for flag in (FIRST, TERMINATED, TRUNCATED))
+        if not self.whole:
+            first = first.at[1:].set(first[1:] | (slots[1:] == slots[:-1]))
         steps = TimeStep(rows.observation, rows.reward, first, terminated, truncated, rows.mask, rows.info, rows.extras)
         return Rollout(steps, rows.action, carry=rows.carry)
 

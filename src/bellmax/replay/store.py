@@ -1,6 +1,7 @@
 """The owner of a ring's state, and of the tails that tell which rollout continues which."""
 
 import contextlib
+import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from bellmax.data.experience import Rollout, Span
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.schedules import Schedule
-from bellmax.replay.ring import Drawn, Ring, RingState, row_bytes
+from bellmax.replay.ring import FIRST, FLAG_BITS, Drawn, Ring, RingState, row_bytes
 from bellmax.settings.tables import differences
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
@@ -101,6 +102,13 @@ class ReplayStore:
     def reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         self._state = self._reprioritize(self._state, keys, priorities)
 
+    def renumber(self) -> None:
+        """Voids the keys that a predecessor handed out. Only differences of serials matter, so nothing else changes."""
+        shift = np.uint32(2**30 + secrets.randbelow(2**31))
+        written = np.asarray(self._state.written)[None] + shift
+        self._state = self._state._replace(written=jax.device_put(written[0], self._placement))
+        self._tails = {writer: (position, np.asarray(tail) + shift) for writer, (position, tail) in self._tails.items()}
+
     @contextlib.contextmanager
     def lend(self, span: Span | None = None) -> Iterator[Loan]:
         """Lends the ring, to draw from or to add to the streams of `span`. It comes back whatever happens.
@@ -161,6 +169,21 @@ class ReplayStore:
         self._state = jax.device_put(self._state, self._placement)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
         self._key = snapshot["key"]
+
+
+def same_transitions(one: Snapshot, other: Snapshot) -> bool:
+    """Whether two stores of a single stream hold the same real transitions, whatever idle rows lie between."""
+
+    def used(ring: dict[str, np.ndarray], name: str) -> np.ndarray:
+        links = ring["links"]
+        real = (links != 0) & (links & FIRST == 0)
+        array = links & (1 << FLAG_BITS) - 1 if name == "links" else ring[name]
+        return array[(real | np.roll(real, -1))[: len(array)]]
+
+    names = {name for each in (one, other) for name in each["ring"] if name.startswith("rows.")}
+    return one["ring"].keys() >= names <= other["ring"].keys() and all(
+        np.array_equal(used(one["ring"], name), used(other["ring"], name)) for name in ("links", *names)
+    )
 
 
 def _writer(span: Span) -> tuple[int, ...]:

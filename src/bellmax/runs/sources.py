@@ -45,7 +45,8 @@ def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driv
     if plan.dataset is not None:
         source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
         data = Dataset(source, envs.spec if envs else None, plan.source.mask_key if plan.source else "action_mask")
-        yield offline_driver(data, _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin))
+        learner = _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin)
+        yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return
     assert envs is not None and plan.num_envs is not None
     learner = _learner(plan, envs.spec, plan.replay, origin)

@@ -51,7 +51,7 @@ def _learner(part: Content) -> Content:
 
 
 def _replay(part: Content) -> Content:
-    settings = part["description"] | {"capacity": len(part["ring"]["links"])}
+    settings = part["description"] | {"capacity": len(part["ring"]["links"]), "whole": True}
     kept = {key: part[key] for key in ("spec", "tails", "key")}
     return kept | {"settings": settings, "ring": names.ring(part["ring"])}
 
