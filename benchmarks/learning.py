@@ -88,8 +88,8 @@ def main() -> None:
             [score_and_minutes(row, seed, RunFolder(RUNS / name).of_seed(seed).path) for seed in chosen]
         ).T
         form = ".1f" if np.abs(scores).max() < 100 else ".0f"
-        mean, (low, high) = format(scores.mean(), form), interval(scores)
-        cells = [f"**{mean}**", f"{low:{form}} to {high:{form}}" if row.seeds > 1 else "-"]
+        bounds = " to ".join(format(bound, form) for bound in interval(scores)) if row.seeds > 1 else "-"
+        cells = [f"**{scores.mean():{form}}**", bounds]
         cells += [", ".join(format(score, form) for score in scores), f"{np.median(minutes):.1f}", row.published]
         write_row(PAGE, "results", name, [f"{row.arguments['steps']:,}", *cells])
 

@@ -12,7 +12,6 @@ from helpers import learner_and_actor, read_rows
 import bellmax as bx
 from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main, plot
-from bellmax.maths.intervals import interval
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.folder import RunFolder
@@ -94,7 +93,8 @@ def test_seeds_plot_and_record(command):
     result = json.loads(command("eval both --json")[1])
     scores = [result["seeds"][name]["mean_return"] for name in ("seed-3", "seed-10")]
     assert code == 0 and f"Mean over 2 seeds: {np.mean(scores):,.5g}" in out
-    assert result["interval"] == pytest.approx(sorted(scores))
+    margin = 12.7062047 * np.ptp(scores) / 2
+    assert result["interval"] == pytest.approx([np.mean(scores) - margin, np.mean(scores) + margin], abs=1e-4)
     assert "already has" in command(f"train ppo CartPole-v1 {QUICK} --seeds 3 10 --run-dir both --resume")[2]
 
     assert command("plot both both/seed-3 --metrics return kl --out c.svg")[0] == 0
@@ -130,15 +130,13 @@ def test_a_film_shows_every_step_and_holds_the_ending(command):
     assert frames.shape[1:3] == (242, 242) and np.round(frames.mean((1, 2, 3)) / 50).tolist() == [0, 1, 2, 3, 4, 4]
 
 
-def test_curves_share_their_steps_and_the_interval_is_a_bootstrap():
+def test_curves_share_their_steps():
     for name, steps in (("a", range(10, 1001, 10)), ("b", range(7, 800, 7))):
         Path(name).mkdir()
         Path(name, "metrics.jsonl").write_text("".join(json.dumps({"steps": n, "x": 2 * n}) + "\n" for n in steps))
     steps, values = plot.curves([RunFolder(Path("a")), RunFolder(Path("b"))], "x")
     assert (steps[0], steps[-1]) == (10, 798)
     np.testing.assert_allclose(values[:, 1:-1], 2 * np.stack([steps, steps])[:, 1:-1])
-    scores = np.random.default_rng(0).normal(size=400)
-    assert interval(scores) == pytest.approx(scores.mean() + np.array([-1.96, 1.96]) * scores.std() / 20, abs=5e-3)
 
 
 def test_train_eval_resume_and_export(command):

@@ -38,9 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     if as_json:
         print(json.dumps(summary))
     elif run != folder:
-        low, high = summary["interval"]
-        mean = f"Mean over {len(summaries)} seeds: {summary['mean_return']:,.5g}"
-        print(f"{mean} (95% bootstrap interval {low:,.5g} to {high:,.5g})")
+        print(_mean_in_words(summary))
 
 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
@@ -65,4 +63,13 @@ def _unfinished(run: RunFolder) -> str:
 
 def _over_seeds(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
     means = np.array([summary["mean_return"] for summary in summaries.values()])
-    return {"mean_return": means.mean(), "interval": list(map(float, interval(means))), "seeds": summaries}
+    bounds = list(map(float, interval(means))) if len(means) > 1 else None
+    return {"mean_return": means.mean(), "interval": bounds, "seeds": summaries}
+
+
+def _mean_in_words(summary: dict[str, Any]) -> str:
+    if summary["interval"] is None:
+        return "One seed gives no interval."
+    low, high = summary["interval"]
+    mean = f"Mean over {len(summary['seeds'])} seeds: {summary['mean_return']:,.5g}"
+    return f"{mean} (95% interval {low:,.5g} to {high:,.5g})"

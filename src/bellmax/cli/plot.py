@@ -19,7 +19,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Draws learning curves. A folder of seeds gives their mean, in its 95% bootstrap interval."
+    about = "Draws learning curves. A folder of seeds gives their mean, in its 95% interval."
     parser = Parser("plot", about, usage="%(prog)s RUN... [flags]")
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
     parser.add_argument(
@@ -96,4 +96,5 @@ def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) ->
 def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
     label += f" ({len(values)} seeds)" * (len(values) > 1)
     panel.plot(steps, values.mean(0), label=label, color=colour, marker="o" if len(steps) == 1 else None)
-    panel.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)
+    if len(values) > 1:
+        panel.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)

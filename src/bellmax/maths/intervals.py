@@ -2,11 +2,12 @@
 
 import numpy as np
 
-RESAMPLES = 10_000
-
 
 def interval(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% percentile bootstrap interval of the mean over the first axis."""
-    shares = np.random.default_rng(0).multinomial(len(scores), np.full(len(scores), 1 / len(scores)), RESAMPLES)
-    low, high = np.percentile(shares @ scores / len(scores), [2.5, 97.5], axis=0)
-    return low, high
+    """Student's 95% interval of the mean over the first axis, mean ± t * s / sqrt(n). It takes two scores or more."""
+    from scipy.special import stdtrit  # Here, since every command would wait for it.
+
+    count = len(scores)
+    mean = scores.mean(axis=0)
+    margin = stdtrit(count - 1, 0.975) * scores.std(axis=0, ddof=1) / np.sqrt(count)
+    return mean - margin, mean + margin
