@@ -1,12 +1,15 @@
 """Progress as a log file, a terminal and a notebook receive it."""
 
+import contextlib
 import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 from traitlets.config import Config
 
 HALFWAY = """
@@ -26,14 +29,36 @@ def test_a_log_file_gets_plain_lines():
     assert log == f"Title\n 50%  {LINE}\nDone\n"
 
 
-def test_a_terminal_gets_a_bar_and_its_cursor_back():
+def in_a_terminal(script, stdout=None):
     screen, device = pty.openpty()
-    subprocess.run([sys.executable, "-c", HALFWAY], stderr=device, check=True, env={"TERM": "xterm", "LANG": "C.UTF-8"})
-    shown = os.read(screen, 2**16).decode()
-    os.close(screen)
+    variables = {"TERM": "xterm", "LANG": "C.UTF-8"}
+    subprocess.run([sys.executable, "-c", script], stdout=stdout or device, stderr=device, check=True, env=variables)
     os.close(device)
+    shown = b""
+    with contextlib.suppress(OSError):
+        while part := os.read(screen, 2**16):
+            shown += part
+    os.close(screen)
+    return shown.decode()
+
+
+def test_a_terminal_gets_a_bar_and_its_cursor_back():
+    shown = in_a_terminal(HALFWAY)
     assert "━" in shown and LINE in shown
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
+
+
+def test_prints_reach_the_file_that_they_were_sent_to():
+    with Path("out.txt").open("w") as file:
+        shown = in_a_terminal(HALFWAY + "    print('mine')", file)
+    assert Path("out.txt").read_text() == "mine\n" and "mine" not in shown
+
+
+@pytest.mark.parametrize("options", ["", "end=''", "end='', flush=True", "end='', flush=True, file=sys.stderr"])
+def test_prints_beside_the_bar_stay_as_they_are(options):
+    text = "[/data/map.xml] [bold] :100:\t" + "wide " * 30
+    script = f"import sys\n{HALFWAY}    print({text!r}, {options})\n    display.say(':100: [/end]')"
+    assert f"{text}\r\n:100: [/end]\r\n" in in_a_terminal(script)
 
 
 def test_a_notebook_gets_one_bar_that_changes_in_place():

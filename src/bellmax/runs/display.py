@@ -1,14 +1,18 @@
 """What a run shows on standard error: a live bar in a terminal or notebook, plain lines in a log file."""
 
+import contextlib
 import importlib
+import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+BAR_SECONDS = 0.1
 LINE_SECONDS = 10.0
+"""Between plain lines. The bar waits as long for the program to end a line that it has begun."""
 SHOWN = {"return": "return {:,g}", "length": "length {:,.0f}", "eval_return": "eval {:,g}"}
 SHOWN |= {"regret": "regret {:,g}"}
 SHOWN_WHEN_WIDE = {"value_loss": "value loss {:.2g}", "kl": "KL {:.2g}"}
@@ -20,48 +24,100 @@ ADVICE = {
 }
 
 
+class SharedStream:
+    """A stream to the bar's terminal. It announces each text, and passes it on untouched."""
+
+    def __init__(self, stream: TextIO, announce: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._announce = announce
+
+    def write(self, text: str) -> int:
+        if text and isinstance(text, str):
+            self._announce(text)
+        count = self._stream.write(text)
+        self._stream.flush()
+        return count
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class Display:
     def __init__(self, title: str, total: int, shown: bool) -> None:
-        self._title, self._total, self._console = title, total, Console(stderr=True, quiet=not shown, highlight=False)
+        self._title = title
+        self._total = total
+        as_typed: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
+        self._console = Console(file=sys.stderr, stderr=True, quiet=not shown, **as_typed)
         self._live = shown and (self._console.is_interactive or self._console.is_jupyter)
-        columns = (
+        self._bar = Progress(
             BarColumn(bar_width=None),
             TaskProgressColumn(),
             TextColumn("{task.description}"),
             TimeRemainingColumn(),
+            console=self._console,
+            auto_refresh=False,  # A thread that redraws would compete with the run.
+            expand=True,
+            transient=True,
+            redirect_stdout=False,  # Rich would send the program's text to standard error, and read it as markup.
+            redirect_stderr=False,
         )
-        # Redrawing from `update` alone keeps a thread from competing with the run.
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True, transient=True)
-        self._task, self._shown_at = self._bar.add_task("compiling", total=total), time.monotonic()
+        self._task = self._bar.add_task("compiling", total=total)
+        self._shown_at = time.monotonic()
         self._cell_output: Any = None
+        self._line_is_open = False
+        self._ending = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         self.say(self._title)
         if self._live and self._console.is_jupyter:  # Rich's own live display would need ipywidgets.
             self._cell_output = importlib.import_module("IPython.display").display(self._bar, display_id=True)
+            self._ending.callback(self._cell_output.update, {"text/plain": ""}, raw=True)
         elif self._live:
-            self._bar.start()
+            self._ending.enter_context(self._bar)
+            self._share(sys.stdout, contextlib.redirect_stdout)
+            self._share(sys.stderr, contextlib.redirect_stderr)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._cell_output:
-            self._cell_output.update({"text/plain": ""}, raw=True)
-        elif self._live:
-            self._bar.stop()
+        self._ending.close()
+
+    def _share(self, stream: TextIO, redirect: Callable[[Any], Any]) -> None:
+        if Console(file=stream).is_terminal:
+            self._ending.enter_context(redirect(SharedStream(stream, self._make_room)))
+
+    def _make_room(self, text: str) -> None:
+        """The bar leaves the screen until the next update."""
+        self._bar.stop()
+        self._line_is_open = not text.endswith("\n")
+
+    def _end_open_line(self) -> None:
+        if self._line_is_open:
+            self._console.line()
+            self._line_is_open = False
 
     def say(self, text: str) -> None:
-        self._console.print(text, markup=False, soft_wrap=True)
+        self._end_open_line()
+        self._console.print(text, soft_wrap=True)
 
     def update(self, steps: int, metrics: Mapping[str, float]) -> None:
-        if time.monotonic() - self._shown_at < (0.1 if self._live else LINE_SECONDS):
+        pause = BAR_SECONDS if self._live and not self._line_is_open else LINE_SECONDS
+        if time.monotonic() - self._shown_at < pause:
             return
         self._shown_at = time.monotonic()
-        if self._live:
-            self._bar.update(self._task, completed=steps, description=self._line(steps, metrics), refresh=True)
-            if self._cell_output:
-                self._cell_output.update(self._bar)
+        line = self._line(steps, metrics)
+        if not self._live:
+            self.say(f"{min(steps / self._total, 1):4.0%}  {line}")
+            return
+        self._bar.update(self._task, completed=steps, description=line)
+        if self._cell_output:
+            self._cell_output.update(self._bar)
         else:
-            self.say(f"{min(steps / self._total, 1):4.0%}  {self._line(steps, metrics)}")
+            self._end_open_line()
+            self._bar.start()
+            self._bar.refresh()
 
     def _line(self, steps: int, metrics: Mapping[str, float]) -> str:
         wide = SHOWN_WHEN_WIDE if self._console.width >= 120 or not self._live else {}
