@@ -1,12 +1,12 @@
 """Flags from settings. They give the same table as a TOML file does, so both meet the same checks."""
 
+import abc
 import argparse
 import ast
 import dataclasses
 import functools
 import inspect
 import re
-import tomllib
 import typing
 from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from bellmax.errors import BellmaxError, suggest
-from bellmax.settings import schema
+from bellmax.settings import schema, toml
 from bellmax.settings.tables import merged
 from bellmax.settings.tags import NONE
 
@@ -31,6 +31,7 @@ ELSEWHERE = {
     "--tau": "--target-rate",
 }
 """Other libraries' names, for which the nearest spelling would be the wrong advice."""
+PYTHON_WORDS = {"True": True, "False": False, "None": NONE}
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,8 +55,8 @@ class Parser(argparse.ArgumentParser):
             known = self._option_string_actions.keys() - {"--help"}
             near = suggest(ELSEWHERE[flag] if ELSEWHERE.get(flag) in known else flag, sorted(known))
             if flag.startswith("--") and near.startswith("Did"):
-                raise BellmaxError(f"Unknown argument {flag!r}. {near}")
-            self.error(f"Unknown argument {flag!r}")
+                raise BellmaxError(f"Unknown argument {flag!r:.80}. {near}")
+            self.error(f"Unknown argument {flag!r:.80}")
         table: dict[str, Any] = {}
         for name, given in vars(values).items():
             if given is not None:
@@ -88,27 +89,43 @@ class Parser(argparse.ArgumentParser):
 
 def value(text: str) -> Any:
     """A TOML value, or else the text itself."""
+    if text in PYTHON_WORDS:
+        return PYTHON_WORDS[text]
     try:
-        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return NONE if text == "None" else text
+        return toml.value_or_text(text)
+    except toml.LimitError as error:
+        raise argparse.ArgumentTypeError(f"the value {error}") from None
 
 
-class _Items(argparse.Action):
+class _Words(argparse.Action, abc.ABC):
+    """A flag whose words together give one setting."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        try:
+            setattr(namespace, self.dest, self.setting(words, getattr(namespace, self.dest)))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+
+    @abc.abstractmethod
+    def setting(self, words: list[str], earlier: Any) -> Any:
+        """`earlier` is what the same flag gave before, or None."""
+
+
+class _Items(_Words):
     """`64 64`, `64,64` or `[64, 64]`."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+    def setting(self, words: list[str], earlier: Any) -> Any:
         items = [item for item in re.split(r"[\s,]+", " ".join(words).strip("[]()")) if item]
         values = [value(item) for item in items]  # A lone word may be one that stands for the whole, such as none.
-        setattr(namespace, self.dest, values[0] if len(values) == 1 and isinstance(values[0], str) else values)
+        return values[0] if len(values) == 1 and isinstance(values[0], str) else values
 
 
-class _Pairs(argparse.Action):
-    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+class _Pairs(_Words):
+    def setting(self, words: list[str], earlier: Any) -> Any:
         if wrong := [word for word in words if "=" not in word]:
-            parser.error(f"{flag} takes KEY=VALUE, not {wrong[0]!r}")
+            raise argparse.ArgumentTypeError(f"takes KEY=VALUE, not {wrong[0]!r:.80}")
         pairs = {key: value(text) for key, _, text in (word.partition("=") for word in words)}
-        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | pairs)
+        return (earlier or {}) | pairs
 
 
 def _form(hint: Any) -> dict[str, Any]:

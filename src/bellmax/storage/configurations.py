@@ -6,6 +6,7 @@ from typing import Any
 
 import tomli_w
 
+from bellmax.errors import BellmaxError, warn
 from bellmax.settings.toml import read_toml
 from bellmax.storage import files, migrations
 
@@ -14,6 +15,10 @@ def write_table(path: Path, table: Mapping[str, Any]) -> None:
     text = tomli_w.dumps({"version": migrations.version_of("configuration"), **table})
     with files.replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+    try:
+        read_toml(path)
+    except BellmaxError as error:
+        warn(f"{error} So this run cannot be resumed. Move large arguments into a function that makes the environment.")
 
 
 def read_table(path: Path) -> dict[str, Any]:
