@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bellmax.cli import cache
 from bellmax.errors import BellmaxError, BellmaxWarning, suggest, with_traceback
 
 COMMANDS = {
@@ -58,9 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _prepare_process() -> None:
     sys.path.append(str(Path.cwd()))  # for my_module:MyEnv; last, so that a stray file cannot shadow a library
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bellmax"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    cache.set_up()
     usual = warnings.formatwarning
 
     def plain(message: Any, category: Any, *place: Any, **more: Any) -> str:

@@ -1,0 +1,49 @@
+"""The command line's cache of compiled programs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from environments import Counter
+from helpers import learner_and_actor
+
+import bellmax as bx
+from bellmax.cli import main
+
+
+def errors_of_an_evaluation():
+    if not Path("p.policy").exists():
+        learner_and_actor(bx.LinUCB(), Counter)[0].policy.save("p.policy")
+    variables = os.environ | {"XDG_CACHE_HOME": str(Path("cache").absolute())}
+    del variables["JAX_COMPILATION_CACHE_DIR"]
+    words = ["eval", "p.policy", "--env", "environments:Counter", "--workers", "0"]
+    command = [sys.executable, "-m", "bellmax", *words]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
+
+
+def test_a_damaged_entry_is_compiled_and_stored_anew():
+    assert errors_of_an_evaluation() == ""
+    entries = list(Path("cache/bellmax").iterdir())
+    for entry in entries:
+        os.truncate(entry, 20)
+    assert errors_of_an_evaluation() == ""
+    assert entries and all(entry.stat().st_size > 20 for entry in entries)
+
+
+def test_a_cache_that_cannot_be_made_is_done_without():
+    Path("cache").touch()
+    assert errors_of_an_evaluation() == ""
+
+
+def test_the_entries_longest_unused_go_when_the_cache_is_too_large(monkeypatch):
+    folder = Path("bellmax").absolute()
+    folder.mkdir()
+    for name, used in {"a-cache": 3, "b-cache": 1, "c-cache": 2, "notes": 0}.items():
+        (folder / name).touch()
+        os.truncate(folder / name, 200 * 2**20)
+        os.utime(folder / name, (used, 0))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    main(["eval", "nowhere"])
+    assert sorted(os.listdir(folder)) == ["a-cache", "c-cache", "notes"]
