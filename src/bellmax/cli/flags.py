@@ -120,6 +120,22 @@ class _Items(_Words):
         return values[0] if len(values) == 1 and isinstance(values[0], str) else values
 
 
+class _Keys(_Words):
+    """`a b`, `a,b` or `[a, b]`. Spaces and brackets belong to a key, and so do commas inside brackets or quotes."""
+
+    QUOTED = "\"[^\"]*\"|'[^']*'"
+    BRACKETED = r"\[[^][]*\]|\([^()]*\)"
+
+    def setting(self, words: list[str], earlier: Any) -> Any:
+        text = "\0".join(words)  # No word holds that.
+        inside = re.sub(f"{self.QUOTED}|{self.BRACKETED}", "", text[1:-1])
+        if text[:1] + text[-1:] in ("[]", "()") and not re.search(r"[][()]", inside):
+            text = text[1:-1]
+        pattern = rf"\s*(?:{self.QUOTED})\s*(?![^,])|(?:{self.BRACKETED}|[^,])+"
+        keys = [key.strip() for word in text.split("\0") for key in re.findall(pattern, word)]
+        return [value(key) if re.fullmatch(self.QUOTED, key) else key for key in keys if key]
+
+
 class _Pairs(_Words):
     def setting(self, words: list[str], earlier: Any) -> Any:
         if wrong := [word for word in words if "=" not in word]:
@@ -135,7 +151,7 @@ def _form(hint: Any) -> dict[str, Any]:
     if origin is tuple and "Callable" in str(hint):  # Calls, whose arguments have commas of their own.
         return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
     if origin is tuple:
-        return {"action": _Items, "nargs": "*", "metavar": "X"}
+        return {"action": _Keys if typing.get_args(hint)[0] is str else _Items, "nargs": "*", "metavar": "X"}
     if origin is dict:
         return {"action": _Pairs, "nargs": "+", "metavar": "KEY=VALUE"}
     if origin is typing.Literal:
