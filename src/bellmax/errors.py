@@ -2,6 +2,9 @@
 
 import difflib
 import importlib
+import re
+import shlex
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -41,6 +44,16 @@ def suggest(word: object, options: Iterable[object]) -> str:
     names = [str(option) for option in options]
     near = difflib.get_close_matches(str(word), names, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"The choices are: {', '.join(names) or 'none'}."
+
+
+def shell_word(path: object) -> str:
+    """A path as it must be typed in a command."""
+    text = str(path)
+    if text.startswith("-"):
+        text = f"./{text}"
+    if sys.platform == "win32":
+        return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"'
+    return shlex.quote(text)
 
 
 def with_traceback(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The `bellmax` command. This module imports little, so that `--help` answers at once."""
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -60,6 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _prepare_process() -> None:
     sys.path.append(str(Path.cwd()))  # for my_module:MyEnv; last, so that a stray file cannot shadow a library
     cache.set_up()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path that its encoding lacks must not stop a command.
     usual = warnings.formatwarning
 
     def plain(message: Any, category: Any, *place: Any, **more: Any) -> str:

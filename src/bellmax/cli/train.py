@@ -10,7 +10,7 @@ from typing import Any
 from bellmax.agents import catalog
 from bellmax.cli import eval as eval_command
 from bellmax.cli.flags import Parser, value
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.folder import RunFolder
@@ -58,7 +58,9 @@ def main(arguments: Sequence[str]) -> None:
     try:
         run_seeds([with_given(each, run_dir=RunFolder(folder).of_seed(each.seed).path) for each in plans], resume)
     except (KeyboardInterrupt, SystemExit):
-        print(f"To go on with all seeds, repeat the command with --resume --run-dir {folder}", file=sys.stderr)
+        print(
+            f"To go on with all seeds, repeat the command with --resume --run-dir {shell_word(folder)}", file=sys.stderr
+        )
         raise
 
 
@@ -98,7 +100,7 @@ def _matching_preset(agent: str, env: str) -> dict[str, Any]:
 
 def run(plan: Experiment, resume: bool) -> None:
     run_experiment(plan, resume)
-    print(f"See how well it does with: bellmax eval {plan.run_dir}{'' if plan.env else ' --env ENV'}")
+    print(f"See how well it does with: bellmax eval {shell_word(plan.run_dir)}{'' if plan.env else ' --env ENV'}")
 
 
 def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
@@ -107,7 +109,7 @@ def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
     folder = Path(plan.run_dir or "").parent
     if plan.env:
         eval_command.main([str(folder)])
-    print(f"See the curves with: bellmax plot {folder}")
+    print(f"See the curves with: bellmax plot {shell_word(folder)}")
 
 
 def _new_folder(plan: Experiment) -> Path:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bellmax.errors import FileError
+from bellmax.errors import FileError, shell_word
 from bellmax.networks.config import Network
 from bellmax.policies import storage
 from bellmax.policies.engine import PolicyEngine
@@ -28,5 +28,5 @@ def _policy_file(path: Path) -> Path:
         return path
     own = RunFolder(path).last_policy
     if not own.exists() and (inner := sorted(path.glob(f"*/{own.name}"))):
-        raise FileError(f"{path} holds several runs. Name one, such as {inner[0].parent}.")
+        raise FileError(f"{path} holds several runs. Name one, such as {shell_word(inner[0].parent)}.")
     return own

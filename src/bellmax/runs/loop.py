@@ -61,7 +61,7 @@ class Loop:
             return
         start_up = self._rounds(display, signals, started)
         if signals.received:
-            way_on = f" Saved; continue with resume=True or `bellmax resume {self.run_dir}`." if self._writer else ""
+            way_on = f" Saved; continue with {self._writer.way_to_resume}." if self._writer else ""
             display.say(f"Stopped at step {self.learner.steps:,}.{way_on}")
             return
         seconds = {"start-up": start_up, **self._driver.take_seconds()}

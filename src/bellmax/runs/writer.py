@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import filelock
 
-from bellmax.errors import BellmaxError, FileError, NewerFileError, warn
+from bellmax.errors import BellmaxError, FileError, NewerFileError, shell_word, warn
 from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.runs.folder import RunFolder
@@ -39,7 +39,7 @@ class RunWriter:
         resumable = self.folder.configuration.exists()
         if (taken := self.folder.contents()) and not (self._resume and resumable):
             self._lock.release()
-            way_on = f"Continue it with resume=True or `bellmax resume {path}`, or choose" if resumable else "Choose"
+            way_on = f"Continue it with {self.way_to_resume}, or choose" if resumable else "Choose"
             raise BellmaxError(f"{path} already holds a run ({taken[0].name}). {way_on} another folder.")
         remove_partial_files(path)
         return self
@@ -50,6 +50,10 @@ class RunWriter:
             with contextlib.suppress(OSError):
                 self.folder.lock.unlink(missing_ok=True)
                 self.folder.path.rmdir()
+
+    @property
+    def way_to_resume(self) -> str:
+        return f"resume=True or `bellmax resume {shell_word(self.folder.path)}`"
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """The newest that is whole. A run that never saved one has None, and starts over."""
