@@ -10,6 +10,7 @@ import numpy as np
 from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate
 from bellmax.cli import stored_env
 from bellmax.cli.flags import Parser, value
+from bellmax.cli.streams import output_reserved
 from bellmax.maths.intervals import interval
 from bellmax.runs.folder import RunFolder
 from bellmax.runs.loading import load_policy
@@ -27,25 +28,31 @@ def main(arguments: Sequence[str]) -> None:
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     folder = RunFolder(flags.pop("run"))
-    as_json = flags.pop("json")
     env_flags = flags.pop("env", {})
+    if flags.pop("json"):
+        with output_reserved():
+            summaries = {run: _score(run.path, env_flags, flags)[0] for run in folder.runs()}
+        print(json.dumps(summaries.get(folder) or _over_seeds(summaries)), flush=True)
+    elif (runs := folder.runs()) == [folder]:
+        print(_score(folder.path, env_flags, flags)[1])
+    else:
+        report_seeds(runs, env_flags, flags)
+
+
+def report_seeds(runs: Sequence[RunFolder], env_flags: dict[str, Any], options: dict[str, Any]) -> None:
     summaries = {}
-    for run in folder.runs():
-        summaries[run.path.name], words = _score(run.path, env_flags, flags)
-        if not as_json:
-            print(words if run == folder else f"{run.path.name}: {words}", flush=True)
-    summary = summaries[run.path.name] if run == folder else _over_seeds(summaries)
-    if as_json:
-        print(json.dumps(summary))
-    elif run != folder:
-        print(_mean_in_words(summary))
+    for run in runs:
+        summaries[run], words = _score(run.path, env_flags, options)
+        print(f"{run.path.name}: {words}", flush=True)
+    print(_mean_in_words(_over_seeds(summaries)))
 
 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
     policy = load_policy(path)
     env = stored_env.environment(path, env_flags)
     result = evaluate(policy, env, **options)
-    returns, length = result.returns, result.lengths.mean()
+    returns = result.returns
+    length = result.lengths.mean()
     summary = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}
     spread = f"deviation {returns.std():,.4g}, from {returns.min():,.5g} to {returns.max():,.5g}"
     words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {returns.mean():,.5g}"
@@ -61,10 +68,11 @@ def _unfinished(run: RunFolder) -> str:
     return f". The run is unfinished, at {100 * done // total}% of its steps" if done < total else ""
 
 
-def _over_seeds(summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _over_seeds(summaries: dict[RunFolder, dict[str, Any]]) -> dict[str, Any]:
     means = np.array([summary["mean_return"] for summary in summaries.values()])
     bounds = list(map(float, interval(means))) if len(means) > 1 else None
-    return {"mean_return": means.mean(), "interval": bounds, "seeds": summaries}
+    seeds = {run.path.name: summary for run, summary in summaries.items()}
+    return {"mean_return": means.mean(), "interval": bounds, "seeds": seeds}
 
 
 def _mean_in_words(summary: dict[str, Any]) -> str:

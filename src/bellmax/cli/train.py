@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.agents import catalog
-from bellmax.cli import eval as eval_command
+from bellmax.cli.eval import report_seeds
 from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
@@ -108,7 +108,7 @@ def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
         run_experiment(plan, resume)
     folder = Path(plan.run_dir or "").parent
     if plan.env:
-        eval_command.main([str(folder)])
+        report_seeds(RunFolder(folder).runs(), {}, {"workers": "auto"})
     print(f"See the curves with: bellmax plot {shell_word(folder)}")
 
 
