@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,17 @@ from bellmax.storage import files
 POINTS = 100
 EPISODES_A_POINT = 10
 FORMATS = (".png", ".svg", ".pdf")
+AS_TYPED = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+
+
+class Line(NamedTuple):
+    """A run or a folder of seeds, as each panel shows it."""
+
+    path: Path
+    runs: list[RunFolder]
+    metrics: list[str]
+    label: str
+    colour: str
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,35 +43,52 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--title", default="", metavar="TEXT")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), metavar="FILE", help="(default: curves.png)")
     flags = parser.read(arguments)
-    paths, metrics, out = flags["runs"], flags["metrics"], flags["out"]
+    paths = flags["runs"]
+    out = flags["out"]
     if len(labels := flags.get("labels", list(map(str, paths)))) != len(paths):
         parser.error(f"--labels needs {len(paths)} texts, one for each RUN")
     if out.suffix not in FORMATS:
         parser.error(f"--out must end in {' or '.join(FORMATS)}")
     points = checked(flags.get("points"), Count | None, "--points")
-    logged = {path: logged_metrics(RunFolder(path).runs()) for path in paths}
+    lines = []
+    for index, (path, label) in enumerate(zip(paths, labels, strict=True)):
+        runs = RunFolder(path).runs()
+        seeds = f" ({len(runs)} seeds)" if len(runs) > 1 else ""
+        lines.append(Line(path, runs, logged_metrics(runs), label + seeds, f"C{index}"))
+    with import_extra("matplotlib", "plot").rc_context(AS_TYPED), files.replacing(out) as partial:
+        _figure(lines, flags["metrics"], points, flags["title"]).savefig(partial, dpi=130)
+    print(f"Wrote {out}")
+
+
+def _figure(lines: Sequence[Line], metrics: Sequence[str], points: int | None, title: str) -> Any:
     columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
     rows = -(-len(metrics) // columns)
     figure = import_extra("matplotlib.figure", "plot").Figure((1.5 + 5 * columns, 4 * rows), layout="constrained")
-    figure.suptitle(flags["title"])
+    figure.suptitle(title)
+    drawn = {}
     for place, metric in enumerate(metrics, 1):
-        if not any(metric in names for names in logged.values()):
-            advice = "Train with --evaluate.every." if metric == "eval_return" else suggest(metric, logged[paths[0]])
+        if not any(metric in line.metrics for line in lines):
+            advice = "Train with --evaluate.every." if metric == "eval_return" else suggest(metric, lines[0].metrics)
             raise BellmaxError(f"No run logs {metric!r}. {advice}")
         panel = figure.add_subplot(rows, columns, place)
-        for index, (path, label) in enumerate(zip(paths, labels, strict=True)):
-            if metric in logged[path]:
-                _draw(panel, *curves(RunFolder(path).runs(), metric, points), label, f"C{index}")
+        for index, line in enumerate(lines):
+            if metric in line.metrics:
+                drawn[index] = _draw(panel, *curves(line.runs, metric, points), line.colour)
             else:
-                print(f"{path} logs no {metric!r}, and is left out of that panel.")
+                print(f"{line.path} logs no {metric!r}, and is left out of that panel.")
         panel.set(xlabel="steps", ylabel=metric)
         panel.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
-    max(figure.axes, key=lambda panel: len(panel.lines)).legend(frameon=False)
-    with files.replacing(out) as partial:
-        figure.savefig(partial, dpi=130)
-    print(f"Wrote {out}")
+    _add_legend(figure.axes[0], [(drawn[index], lines[index].label) for index in sorted(drawn)])
+    return figure
+
+
+def _add_legend(panel: Any, entries: Sequence[tuple[Any, str]]) -> None:
+    """The labels go in afterwards, since Matplotlib leaves out those that begin with an underscore."""
+    legend = panel.legend([curve for curve, _ in entries], ["label"] * len(entries), frameon=False)
+    for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
+        text.set_text(label)
 
 
 def logged_metrics(runs: Sequence[RunFolder]) -> list[str]:
@@ -93,8 +121,8 @@ def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) ->
     return grid, np.array([around(*log) for log in logs])
 
 
-def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
-    label += f" ({len(values)} seeds)" * (len(values) > 1)
-    panel.plot(steps, values.mean(0), label=label, color=colour, marker="o" if len(steps) == 1 else None)
+def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, colour: str) -> Any:
+    (curve,) = panel.plot(steps, values.mean(0), color=colour, marker="o" if len(steps) == 1 else None)
     if len(values) > 1:
         panel.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)
+    return curve
