@@ -46,4 +46,4 @@ def test_the_entries_longest_unused_go_when_the_cache_is_too_large(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent))
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     main(["eval", "nowhere"])
-    assert sorted(os.listdir(folder)) == ["a-cache", "c-cache", "notes"]
+    assert sorted(path.name for path in folder.iterdir()) == ["a-cache", "c-cache", "notes"]

@@ -55,8 +55,10 @@ def main(arguments: Sequence[str]) -> None:
         runs = RunFolder(path).runs()
         seeds = f" ({len(runs)} seeds)" if len(runs) > 1 else ""
         lines.append(Line(path, runs, logged_metrics(runs), label + seeds, f"C{index}"))
-    with import_extra("matplotlib", "plot").rc_context(AS_TYPED), files.replacing(out) as partial:
-        _figure(lines, flags["metrics"], points, flags["title"]).savefig(partial, dpi=130)
+    with import_extra("matplotlib", "plot").rc_context(AS_TYPED):
+        figure = _figure(lines, flags["metrics"], points, flags["title"])
+        with files.replacing(out) as partial:
+            figure.savefig(partial, dpi=130)
     print(f"Wrote {out}")
 
 
@@ -124,5 +126,9 @@ def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) ->
 def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, colour: str) -> Any:
     (curve,) = panel.plot(steps, values.mean(0), color=colour, marker="o" if len(steps) == 1 else None)
     if len(values) > 1:
+        # The axis spans what the seeds reached, since the interval of two would flatten every curve.
+        panel.update_datalim([(steps[0], values.min()), (steps[0], values.max())])
+        reached = panel.dataLim.frozen()
         panel.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)
+        panel.dataLim.set(reached)
     return curve
