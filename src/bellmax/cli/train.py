@@ -108,7 +108,7 @@ def run_seeds(plans: Sequence[Experiment], resume: bool) -> None:
         run_experiment(plan, resume)
     folder = Path(plan.run_dir or "").parent
     if plan.env:
-        report_seeds(RunFolder(folder).runs(), {}, {"workers": "auto"})
+        report_seeds(RunFolder(folder).seeds(), {}, {"workers": "auto"})
     print(f"See the curves with: bellmax plot {shell_word(folder)}")
 
 

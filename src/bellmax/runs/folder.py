@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bellmax.errors import FileError
+from bellmax.errors import FileError, warn
 from bellmax.storage.configurations import read_table
 
 Row = dict[str, float]
@@ -64,15 +64,33 @@ class RunFolder:
     def of_seed(self, seed: int) -> "RunFolder":
         return RunFolder(self.path / f"seed-{seed}")
 
-    def runs(self) -> list["RunFolder"]:
-        """The run of each seed under this folder, or else itself."""
+    def seeds(self) -> list["RunFolder"]:
         found = [run for run in map(RunFolder, self.path.glob("seed-*")) if run.configuration.exists()]
-        return sorted(found, key=lambda run: (len(run.path.name), run.path.name)) or [self]
+        return sorted(found, key=lambda run: (len(run.path.name), run.path.name))
+
+    def runs(self) -> list["RunFolder"]:
+        """The runs that this folder stands for in a command: its own, or else that of each seed."""
+        seeds = self.seeds()
+        if seeds and self.configuration.exists() and self.metrics.exists():
+            warn(f"{self.path} holds both a run and seeds. The run is taken; for the seeds, move them to a new folder.")
+            return [self]
+        return seeds or [self]
+
+    @property
+    def _files(self) -> tuple[Path, ...]:
+        return self.configuration, self.metrics, self.best_policy, self.last_policy
+
+    @property
+    def _folders(self) -> tuple[Path, ...]:
+        return self.checkpoints, self.events.parent, self.exports
 
     def contents(self) -> list[Path]:
         """What a run has written here."""
-        files = (self.configuration, self.metrics, self.best_policy, self.last_policy)
-        return [path for path in (*files, self.checkpoints, self.events.parent, self.exports) if path.exists()]
+        return [path for path in (*self._files, *self._folders) if path.exists()]
+
+    def patterns(self) -> list[Path]:
+        """Of all that a run writes. Anything else here may belong to another run or program."""
+        return [*self._files, *(folder / "*" for folder in self._folders)]
 
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -81,7 +99,8 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         """Without any, a resumed run starts over, and so may have other settings."""
-        return bool(self.saved_checkpoints()) or any(self.path.rglob("*.policy"))
+        policies = (self.last_policy, self.best_policy, *self.exports.glob("*.policy"))
+        return bool(self.saved_checkpoints()) or any(path.exists() for path in policies)
 
     def settings(self) -> dict[str, Any]:
         return read_table(self.configuration)

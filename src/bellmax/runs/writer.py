@@ -41,7 +41,8 @@ class RunWriter:
             self._lock.release()
             way_on = f"Continue it with {self.way_to_resume}, or choose" if resumable else "Choose"
             raise BellmaxError(f"{path} already holds a run ({taken[0].name}). {way_on} another folder.")
-        remove_partial_files(path)
+        for pattern in self.folder.patterns():
+            remove_partial_files(pattern)
         return self
 
     def __exit__(self, *_: object) -> None:

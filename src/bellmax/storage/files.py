@@ -36,9 +36,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Clears what a killed process left half written."""
-    for scratch in list(folder.rglob(f".*{PARTIAL}")):
+def remove_partial_files(path: Path) -> None:
+    """Clears what a killed process left half written of this file, whose name may be a pattern."""
+    for scratch in list(path.parent.glob(f".{path.name}.*{PARTIAL}")):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
