@@ -9,6 +9,7 @@ from bellmax.errors import FileError, warn
 from bellmax.storage.configurations import read_table
 
 Row = dict[str, float]
+EVENTS = "events.out.tfevents.bellmax"
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
-    def events(self) -> Path:
-        return self.path / "tensorboard" / "events.out.tfevents.bellmax"
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
 
     @property
     def last_policy(self) -> Path:
@@ -61,6 +62,14 @@ class RunFolder:
     def export(self, steps: int, suffix: str) -> Path:
         return self.exports / f"{steps}.{suffix}"
 
+    def event_files(self) -> list[Path]:
+        """In TensorBoard's order."""
+        return sorted(self.tensorboard.glob(f"{EVENTS}*"))
+
+    def next_event_file(self) -> Path:
+        numbers = [int(path.suffix[1:]) for path in self.event_files() if path.suffix[1:].isdecimal()]
+        return self.tensorboard / f"{EVENTS}.{max(numbers, default=0) + 1:06d}"
+
     def of_seed(self, seed: int) -> "RunFolder":
         return RunFolder(self.path / f"seed-{seed}")
 
@@ -82,7 +91,7 @@ class RunFolder:
 
     @property
     def _folders(self) -> tuple[Path, ...]:
-        return self.checkpoints, self.events.parent, self.exports
+        return self.checkpoints, self.tensorboard, self.exports
 
     def contents(self) -> list[Path]:
         """What a run has written here."""

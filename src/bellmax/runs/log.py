@@ -1,7 +1,12 @@
 """A run's rows as JSON Lines and for TensorBoard."""
 
+import contextlib
 import json
 import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from bellmax.errors import FileError
 from bellmax.runs.folder import Row, RunFolder
@@ -9,43 +14,69 @@ from bellmax.storage import files
 
 
 class Log:
-    """Opens a run's log as it stood at `steps`: later rows are about to be made again."""
+    """Opens a run's log as it stood at `steps`: later rows are about to be made again.
+
+    Programs that follow a file would not notice another one under its name. So the lines are cut in place, and
+    each start adds a file of events, which tells TensorBoard to forget the later steps.
+    """
 
     def __init__(self, folder: RunFolder, steps: int) -> None:
         rows = [row for row in folder.rows() if row["steps"] <= steps]
-        self._paths = (folder.metrics, folder.events)
-        for path, content in zip(self._paths, _encode(rows), strict=True):
-            with files.replacing(path) as partial:
-                partial.write_bytes(content)
+        self._lines = folder.metrics
+        self._events = folder.next_event_file()
+        self._keep_lines(b"".join(map(_line, rows)))
+        opening = _record(wall_time=time.time(), file_version="brain.Event:2")
+        if folder.event_files():
+            # Twice, since TensorBoard takes the first start that it sees for that of the whole run.
+            opening += 2 * _record(wall_time=time.time(), step=steps + 1, session_log={"status": "START"})
+        else:
+            opening += b"".join(map(_event, rows))
+        with _appending(self._events) as file:
+            file.write(opening)
+
+    def _keep_lines(self, kept: bytes) -> None:
+        with _appending(self._lines) as file:
+            if self._lines.read_bytes().startswith(kept):
+                file.truncate(len(kept))
+                return
+        with files.replacing(self._lines) as partial:  # It was edited, or a power cut left a hole.
+            partial.write_bytes(kept)
 
     def write(self, row: Row) -> None:
-        self._append(_encode([row]), sync=False)
+        for path, content in ((self._lines, _line(row)), (self._events, _event(row))):
+            with _appending(path) as file:
+                file.write(content)
 
     def sync(self) -> None:
-        self._append((b"", b""), sync=True)
-
-    def _append(self, contents: tuple[bytes, bytes], sync: bool) -> None:
-        for path, content in zip(self._paths, contents, strict=True):
-            try:
-                with path.open("ab") as file:
-                    file.write(content)
-                    if sync:
-                        os.fsync(file.fileno())
-            except OSError as error:
-                raise FileError(f"Cannot write {path}: {error.strerror}. The run can be resumed.") from None
+        for path in (self._lines, self._events):
+            with _appending(path) as file:
+                os.fsync(file.fileno())
 
 
-def _encode(rows: list[Row]) -> tuple[bytes, bytes]:
-    """The rows as JSON Lines and as TensorBoard records. Its own writer would buffer them in a thread."""
+@contextlib.contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            yield file
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}. The run can be resumed.") from None
+
+
+def _line(row: Row) -> bytes:
+    return f"{json.dumps(row)}\n".encode()
+
+
+def _event(row: Row) -> bytes:
+    values = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("steps", "time")]
+    return _record(wall_time=row["time"], step=int(row["steps"]), summary={"value": values})
+
+
+def _record(**fields: Any) -> bytes:
+    """An event as TensorBoard reads it. Its own writer would buffer it in a thread."""
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
-    lines = []
-    records = []
-    for row in rows:
-        lines.append(json.dumps(row) + "\n")
-        values = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("steps", "time")]
-        event = Event(wall_time=row["time"], step=int(row["steps"]), summary={"value": values}).SerializeToString()
-        for part in (len(event).to_bytes(8, "little"), event):
-            records += [part, masked_crc32c(part).to_bytes(4, "little")]
-    return "".join(lines).encode(), b"".join(records)
+    event = Event(**fields).SerializeToString()
+    parts = (len(event).to_bytes(8, "little"), event)
+    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
