@@ -34,6 +34,14 @@ def timeless(folder):
     return [{k: v for k, v in row.items() if k not in ("time", "steps_per_second")} for row in read_rows(Path(folder))]
 
 
+def events_in(path):
+    data = path.read_bytes()
+    while data:
+        size = int.from_bytes(data[:8], "little")
+        yield Event.FromString(data[12 : 12 + size])
+        data = data[16 + size :]
+
+
 class Crash(BaseException):
     """Like a kill, it leaves no chance to save."""
 
@@ -85,10 +93,8 @@ def test_a_run_folder():
     assert best == max(row["eval_return"] for row in rows if "eval_return" in row)
 
     (events,) = Path("run/tensorboard").iterdir()
-    data, logged = events.read_bytes(), []
-    while data:
-        size = int.from_bytes(data[:8], "little")
-        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+    logged = []
+    for event in events_in(events):
         logged += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "kl"]
     assert logged == [(row["steps"], pytest.approx(row["kl"])) for row in rows]
 

@@ -1,5 +1,6 @@
 """Every path in a run's folder, and what can be read from it."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,10 @@ class RunFolder:
 
     def export(self, steps: int, suffix: str) -> Path:
         return self.exports / f"{steps}.{suffix}"
+
+    def next_earlier_best(self) -> Path:
+        paths = (self.path / f"earlier-best-{number}.policy" for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     def event_files(self) -> list[Path]:
         """In TensorBoard's order."""

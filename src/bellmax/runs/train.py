@@ -3,14 +3,18 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from bellmax.agents.base import Agent
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
 from bellmax.envs.source import Env
+from bellmax.errors import FileError
 from bellmax.learning import warm_start
+from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
@@ -22,12 +26,14 @@ from bellmax.runs.loading import load_policy
 from bellmax.runs.loop import Loop
 from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
-from bellmax.runs.triggers import Context, Trigger
-from bellmax.runs.writer import RunWriter
+from bellmax.runs.triggers import Context, Evaluate, Trigger
+from bellmax.runs.writer import Rescored, RunWriter
 from bellmax.settings import checked
 from bellmax.settings.given import given_only, with_defaults
 from bellmax.settings.schema import Default
-from bellmax.settings.tags import CODE
+from bellmax.settings.tables import differences, to_table
+from bellmax.settings.tags import CODE, is_code
+from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.files import PathLike
 
 DEFAULT_SEED = Default(0)
@@ -127,13 +133,41 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
     checkpoint = writer.newest_checkpoint() if writer else None
     driver = stack.enter_context(sources.driver(plan, envs, checkpoint or policy))
     context = Context(driver.learner.setup.spec, envs, writer)
+    best = _best_scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else None
     actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
     loop = Loop(plan, driver, actions, writer)
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
-        writer.save_settings(plan.to_table())
+        writer.save_settings(plan.to_table(), best)
     return loop, _title(plan, envs, driver.learner.steps, kept)
+
+
+def _steps_in(checkpoint: Checkpoint | None) -> int:
+    return int(Path(checkpoint.path).stem) if checkpoint else 0
+
+
+def _best_scored_anew(plan: Experiment, stored: Mapping[str, Any], context: Context) -> Rescored | None:
+    """The score in best.policy holds only for the `Evaluate` that gave it. None means that it still does."""
+    trigger = next((each for each in plan.all_triggers if isinstance(each, Evaluate)), None)
+    if trigger is None or context.writer is None:
+        return None
+    before = stored.get("evaluate")
+    now = to_table(trigger)
+    changes = differences(before | {"every": trigger.every}, now) if isinstance(before, dict) else []
+    if isinstance(before, dict) and not changes and not is_code(now):  # A change in code shows only in the score.
+        return None
+    path = context.writer.folder.best_policy
+    try:
+        old_score = storage.score_in(path)
+        policy = load_policy(path, network=plan.agent.network)
+    except FileError:  # There is none to beat.
+        return None
+    with trigger.opened(context._replace(writer=None)) as evaluate:
+        score = float(evaluate(SimpleNamespace(policy=policy))["eval_return"])  # type: ignore[arg-type]
+    if old_score is None or (score == old_score and not changes):
+        return None
+    return Rescored(engine_of(policy).function, old_score, score, changes)
 
 
 def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:

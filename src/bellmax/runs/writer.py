@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import filelock
 
@@ -17,6 +17,15 @@ from bellmax.storage.configurations import write_table
 from bellmax.storage.files import remove_partial_files
 
 KEPT_CHECKPOINTS = 3
+
+
+class Rescored(NamedTuple):
+    """A run's best policy, as another `Evaluate` scores it."""
+
+    policy: PolicyFunction
+    old_score: float
+    score: float
+    changes: list[str]
 
 
 class RunWriter:
@@ -79,8 +88,25 @@ class RunWriter:
             warn(f"{problem} Resuming from {Path(checkpoint.path).name} instead.")
             path.replace(path.with_suffix(".damaged"))
 
-    def save_settings(self, table: Mapping[str, Any]) -> None:
+    def save_settings(self, table: Mapping[str, Any], best: Rescored | None) -> None:
+        """In an order that never leaves a score beside settings that did not give it, wherever a crash comes."""
+        if best:
+            self._set_best_aside(best)
         write_table(self.folder.configuration, table)
+        if best:
+            storage.save(best.policy, self.folder.best_policy, best.score)
+
+    def _set_best_aside(self, best: Rescored) -> None:
+        place = self.folder.next_earlier_best()
+        cause = "; ".join(best.changes) or "it, or its environment, gives another result"
+        warn(
+            f"Evaluate is not what it was: {cause:.300}. {self.folder.best_policy} scored {best.old_score:,.6g}, "
+            f"and scores {best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
+        )
+        try:
+            self.folder.best_policy.rename(place)
+        except OSError as error:
+            raise FileError(f"Cannot write {place}: {error.strerror}.") from None
 
     def save(self, steps: int, parts: Mapping[str, Restorable], policy: PolicyFunction) -> None:
         checkpoints.save(self.folder.checkpoint(steps), parts)
