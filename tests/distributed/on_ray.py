@@ -83,6 +83,21 @@ class TestOnTwoNodes:
         assert_same(train(**options, run_dir="run", resume=True).policy, whole.policy)
         assert whole.metrics["policy_lag"] == 0 and whole.metrics["actor/1/steps_per_second"] > 0
 
+    def test_ray_address_is_joined_once_the_versions_agree(self, cluster, monkeypatch):
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        script = """
+from unittest import mock
+import pytest, ray, bellmax
+from bellmax.distributed.cluster import connection
+
+refusal = pytest.raises(bellmax.BellmaxError, match=f"(?s)same versions.*{ray.__version__}.*1.2.3")
+with refusal, mock.patch("ray.__version__", "1.2.3"), connection.to(None):
+    pass
+with connection.to(None):
+    print(connection.address, connection.is_local)
+"""
+        assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{cluster.address} False\n"
+
     def test_an_exception_in_an_actor_comes_with_its_traceback(self):
         with pytest.raises(bx.BellmaxError, match=r"(?s)Actor 0: Environment 0, step 2.*Traceback.*in <lambda>"):
             train(env=lambda: Scripted(lambda *_: 1 / 0), actors=1)

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from bellmax.distributed import sweeper
-from bellmax.errors import BellmaxError, import_extra
+from bellmax.errors import BellmaxError, import_extra, warn
 
 LOOPBACK = "127.0.0.1"
 ON_THIS_MACHINE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
@@ -35,7 +35,8 @@ class Connection:
     """This process's one connection to Ray. The last user to leave ends it, unless the program made it itself."""
 
     def __init__(self) -> None:
-        self.users, self.is_local = 0, False
+        self.users = 0
+        self.is_local = False
         self._ending = contextlib.ExitStack()
 
     @property
@@ -45,6 +46,8 @@ class Connection:
     @contextlib.contextmanager
     def to(self, address: str | None, may_start: bool = True) -> Iterator[None]:
         if not ray().is_initialized():
+            if address in (None, "auto"):
+                address = _address_in_environment() or address
             if address is None and not may_start:
                 raise BellmaxError("Pass the Ray cluster's address=, as its ReplayServer's `address` gives it.")
             self._open(address)
@@ -60,7 +63,7 @@ class Connection:
                 self._ending.close()
 
     def _open(self, address: str | None) -> None:
-        with contextlib.ExitStack() as stack, _own_sigterm(), warnings.catch_warnings():
+        with contextlib.ExitStack() as stack, _own_sigterm(), _installed_packages_only(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; Ray's forks run another program at once.
             if address is None:
                 with loopback_settings(stack.enter_context(tempfile.TemporaryDirectory())):
@@ -69,7 +72,8 @@ class Connection:
             else:
                 _join(address)
             stack.callback(ray().shutdown, wait_for_processes=True)
-            self._ending, self.is_local = stack.pop_all(), address is None
+            self._ending = stack.pop_all()
+            self.is_local = address is None
 
 
 connection = Connection()
@@ -85,6 +89,14 @@ def _local_processes() -> list[psutil.Process]:
     return found
 
 
+def _address_in_environment() -> str | None:
+    address = os.environ.get("RAY_ADDRESS", "")
+    if "://" in address:
+        warn(f"RAY_ADDRESS={address} is passed over, since Bellmax joins a cluster by HOST:PORT, on one of its nodes.")
+        return None
+    return None if address in ("", "local") else address
+
+
 def _join(address: str) -> None:
     if "://" in address or address == "local":
         raise BellmaxError(f"address must be a running cluster's HOST:PORT, not {address!r}. Run this on its node.")
@@ -93,8 +105,18 @@ def _join(address: str) -> None:
     try:
         with _no_address_lookup() if near else contextlib.nullcontext():
             ray().init(address=address, runtime_env={"py_modules": code} if code else None, **QUIET)
-    except (ConnectionError, ValueError, ray().exceptions.RayError) as error:
-        raise BellmaxError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    except (ConnectionError, ValueError, RuntimeError, ray().exceptions.RayError) as error:
+        ray().shutdown()  # Half a connection would spoil the next attempt.
+        raise BellmaxError(f"Cannot join the Ray cluster at {address}. {_reason(error, address)}") from None
+
+
+def _reason(error: Exception, address: str) -> str:
+    reason = "\n".join(str(each).strip() for each in (error, error.__cause__) if each)
+    if "Version mismatch" in reason:
+        reason = f"Install the same versions of Ray and Python here as on the cluster. {reason}"
+    if address == os.environ.get("RAY_ADDRESS"):
+        reason += "\nUnset RAY_ADDRESS to start a Ray on this machine instead."
+    return reason
 
 
 def user_modules() -> list[str]:
@@ -121,7 +143,7 @@ def loopback_settings(private_home: str) -> Iterator[None]:
     token = {} if "RAY_AUTH_TOKEN" in os.environ else {"RAY_AUTH_TOKEN_PATH": _token_file()}
     silent = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
     homes = {"HOME": private_home, "USERPROFILE": private_home, "PYTHONUSERBASE": site.getuserbase()}
-    with _variables(**homes, **token, **silent, RAY_AUTH_MODE="token"), _no_address_lookup():
+    with _variables(**homes, **token, **silent, RAY_AUTH_MODE="token", RAY_ADDRESS=""), _no_address_lookup():
         if not _authenticates():
             raise BellmaxError("Ray's authentication is off, and Bellmax starts no Ray without. Unset RAY_AUTH_MODE.")
         yield
@@ -144,13 +166,26 @@ def _token_file() -> str:
 @contextlib.contextmanager
 def _no_address_lookup() -> Iterator[None]:
     """Otherwise Ray replaces loopback with the address from which it reaches a public DNS server."""
-    constants: Any = import_extra("ray._private.ray_constants", "ray")  # It has read the variable already.
-    usual, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+    with _constant("ENABLE_RAY_CLUSTER", False), _variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+        yield
+
+
+def _installed_packages_only() -> contextlib.AbstractContextManager[None]:
+    """Under `uv run`, Ray would copy the working folder and have uv fetch all packages again for its workers."""
+    switch = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    return contextlib.nullcontext() if switch in os.environ else _constant(switch, False)
+
+
+@contextlib.contextmanager
+def _constant(name: str, value: bool) -> Iterator[None]:
+    """Ray reads its variables once, on import."""
+    constants = import_extra("ray._private.ray_constants", "ray")
+    usual = getattr(constants, name)
+    setattr(constants, name, value)
     try:
-        with _variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
-            yield
+        yield
     finally:
-        constants.ENABLE_RAY_CLUSTER = usual
+        setattr(constants, name, usual)
 
 
 @contextlib.contextmanager
@@ -161,7 +196,10 @@ def _variables(**values: str) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 @contextlib.contextmanager
