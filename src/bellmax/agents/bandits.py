@@ -14,7 +14,8 @@ from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.policies.linear import LinearModel
-from bellmax.settings import Count, NonNegative, Positive
+from bellmax.settings import NonNegative, Positive
+from bellmax.settings.limits import Rows
 
 MAX_ARMS = 4096
 # Nothing descends a gradient or looks ahead, and a moving scale would spoil the sums of earlier rows.
@@ -26,7 +27,7 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
     """How many deviations of an arm's estimate exploring adds to it."""
     ridge: Positive = 1.0
     """The precision of the prior on each weight."""
-    rollout_steps: Count = 2
+    rollout_steps: Rows = 2
     """Steps in each environment between rounds of learning."""
 
     normalize_observations = normalize_rewards = needs_own_rollouts = False

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -18,8 +18,9 @@ from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
-from bellmax.settings import Count, Natural, NonNegative, Positive, Settings, Share
+from bellmax.settings import Count, Natural, NonNegative, Positive, Range, Settings, Share, checked
 from bellmax.settings.given import with_defaults
+from bellmax.settings.limits import Period, Rows, at_most
 from bellmax.settings.tables import to_table
 
 Metrics = dict[str, Float[Array, ""]]
@@ -28,6 +29,14 @@ ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
 """Those of an off-policy agent that have no meaning for a dataset."""
 OFF_POLICY_ROUND = 32
 """Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
+MAX_UPDATES_PER_STEP = 10_000
+
+Lookahead = Annotated[int, at_most(4_096)]
+Unrolled = Annotated[int, at_most(65_536, least=0)]
+"""Steps through which a memory is unrolled."""
+Rate = Annotated[
+    float, Range(f"a number above 0, up to {MAX_UPDATES_PER_STEP:,}", lambda value: 0 < value <= MAX_UPDATES_PER_STEP)
+]
 
 
 class Collection(NamedTuple):
@@ -121,6 +130,15 @@ class BatchedAgent(Agent):
     default_batch_sizes: ClassVar[tuple[int, int]] = (64, 256)
     """Without memory, and with it."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._limit_unrolling("sequence_length")
+
+    def _limit_unrolling(self, name: str) -> None:
+        """Without a memory such a setting has no effect, and so no limit."""
+        if self.network.memory is not None:
+            checked(getattr(self, name), Unrolled, f"With a memory, {type(self).__name__}'s {name}")
+
     @property
     def batch_shape(self) -> BatchShape:
         remembers = self.network.memory is not None
@@ -154,20 +172,25 @@ class OnPolicyAgent(Agent):
 class OffPolicyAgent(BatchedAgent):
     """Learns from replay. A subclass gets memory, masks, priorities and every kind of environment."""
 
-    n_step: Count = 1
+    batch_size: Rows | None = None
+    n_step: Lookahead = 1
     """Steps of real reward before a target bootstraps."""
     burn_in: Natural = 4
     """With memory, the steps before each sequence that refresh its stored carry."""
-    warmup_steps: Natural = 1000
+    warmup_steps: Annotated[int, at_most(2**63 - 1, least=0)] = 1000
     """Steps of uniform legal actions before learning starts."""
-    updates_per_step: Positive = 1.0
+    updates_per_step: Rate = 1.0
     """Updates for each real transition after the warm-up. It may be a fraction."""
-    rollout_steps: Count | None = None
+    rollout_steps: Rows | None = None
     """Steps in each environment between rounds of updates. None makes a round about 32 transitions."""
     target_rate: Share = 0.005
     """How far target networks move toward the trained ones; 1 copies them."""
-    target_period: Count = 1
+    target_period: Period = 1
     """Updates between moves of the target networks."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._limit_unrolling("burn_in")
 
     @abc.abstractmethod
     def update(

@@ -14,8 +14,8 @@ from bellmax.errors import BellmaxError
 from bellmax.maths import returns
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, too_large_for_joint_head
-from bellmax.settings import Range
 from bellmax.settings.given import with_defaults
+from bellmax.settings.limits import at_most
 
 
 class C51(QLearner):
@@ -26,7 +26,7 @@ class C51(QLearner):
 
     normalize_rewards: bool | None = None  # type: ignore[assignment]
     """Divides rewards by the running size of the discounted return. None does so unless `min_return` is given."""
-    atoms: Annotated[int, Range("a whole number of 2 or more", lambda value: value >= 2)] = 51
+    atoms: Annotated[int, at_most(65_536, least=2)] = 51
     min_return: float | None = None
     """The lowest atom. Returns beyond the atoms are clipped. None spans -10 to 10."""
     max_return: float | None = None

@@ -13,7 +13,8 @@ from bellmax.agents.critics import ActionCritic, CriticOutputs
 from bellmax.agents.sac import SAC
 from bellmax.compute.keys import branch, split
 from bellmax.policies.models import StochasticModel
-from bellmax.settings import Count, NonNegative
+from bellmax.settings import NonNegative
+from bellmax.settings.limits import Copies
 
 
 class CQL(SAC, without=ONLINE_SETTINGS):
@@ -26,7 +27,7 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     normalize_observations: bool = True
     penalty: NonNegative = 1.0
     """The weight of the conservative term, in units of reward. More stays closer to the data."""
-    action_samples: Count = 4
+    action_samples: Copies = 4
     """Amounts to draw uniformly, and as many from the policy, to estimate that sum. Choices are summed exactly."""
 
     offline = True

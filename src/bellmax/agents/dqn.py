@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent
+from bellmax.agents.base import Lookahead, Metrics, OffPolicyAgent, Rate
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.data.naming import stored_as
@@ -16,7 +16,8 @@ from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, QValues, too_large_for_joint_head
-from bellmax.settings import Count, NonNegative, Positive, Share
+from bellmax.settings import NonNegative, Positive, Share
+from bellmax.settings.limits import Period
 
 
 @stored_as("online", "target")
@@ -28,10 +29,10 @@ class State(NamedTuple):
 class QLearner(OffPolicyAgent):
     learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
     max_grad_norm: Positive | None = 10.0
-    n_step: Count = 3
-    updates_per_step: Positive = 0.25
+    n_step: Lookahead = 3
+    updates_per_step: Rate = 0.25
     target_rate: Share = 1.0
-    target_period: Count = 100
+    target_period: Period = 100
     double: bool = True
     """Lets the trained network choose the action that the target network values (van Hasselt et al. 2016)."""
     dueling: bool = True

@@ -21,7 +21,8 @@ from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Model, StochasticModel
-from bellmax.settings import Count, NonNegative, Positive, Share
+from bellmax.settings import NonNegative, Positive, Share
+from bellmax.settings.limits import Repeats, Rows
 
 
 @stored_as("actor", "critic")
@@ -49,9 +50,9 @@ class PPO(OnPolicyAgent, BatchedAgent):
 
     learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
     max_grad_norm: Positive | None = 0.5
-    rollout_steps: Count = 128
+    rollout_steps: Rows = 128
     """Steps in each environment between rounds of learning."""
-    epochs: Count = 5
+    epochs: Repeats = 5
     """Passes over each rollout."""
     gae_lambda: Share = 0.95
     """From 0, one-step advantages, to 1, whole returns."""

@@ -19,7 +19,8 @@ from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Model, StochasticModel
-from bellmax.settings import Count, NonNegative
+from bellmax.settings import NonNegative
+from bellmax.settings.limits import Repeats
 
 
 @stored_as("actor", "baseline")
@@ -35,7 +36,7 @@ class REINFORCE(OnPolicyAgent):
     """
 
     learning_rate: NonNegative | Schedule = Schedule(start=3e-3)
-    episodes: Count = 8
+    episodes: Repeats = 8
     """Whole episodes in one update."""
     baseline: bool = True
     """Learns a value to subtract from returns, and to bootstrap from at a time limit."""

@@ -18,7 +18,8 @@ from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import DeterministicModel, Model
-from bellmax.settings import Count, NonNegative, Share
+from bellmax.settings import NonNegative, Share
+from bellmax.settings.limits import Copies, Period
 
 
 @stored_as("actor", "critic", "target_actor", "target_critic")
@@ -42,9 +43,9 @@ class TD3(OffPolicyAgent):
     """The deviation of each step's fresh exploration noise."""
     noise_damping: Share = 0.15
     """The share of Ornstein-Uhlenbeck noise that fades each step."""
-    critics: Count = 2
+    critics: Copies = 2
     """Targets take the lowest of their values."""
-    policy_period: Count = 2
+    policy_period: Period = 2
     """Updates of the critics for each one of the actor."""
     target_noise: NonNegative = 0.2
     """Smooths the target over nearby actions."""
@@ -106,6 +107,6 @@ class DDPG(TD3):
     """
 
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "ornstein-uhlenbeck"
-    critics: Count = 1
-    policy_period: Count = 1
+    critics: Copies = 1
+    policy_period: Period = 1
     target_noise: NonNegative = 0.0

@@ -1,22 +1,23 @@
 """What the user says about remote actors."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 from bellmax.errors import BellmaxError
-from bellmax.settings import Count, Natural, NonNegative, Settings, Share
+from bellmax.settings import Natural, NonNegative, Settings, Share
+from bellmax.settings.limits import Copies, at_most
 
 
 class Actors(Settings):
     """Actors in processes of their own, on Ray. A bare number stands for `Actors(number)`."""
 
-    count: Count = dataclasses.field(kw_only=False)
+    count: Annotated[int, at_most(65_536)] = dataclasses.field(kw_only=False)
     """How many actors collect on Ray, each from `num_envs` environments."""
     address: str | None = None
     """A Ray cluster's HOST:PORT. None takes the Ray that this program has joined, or starts one on this machine."""
     cpus: NonNegative | None = None
     """The CPUs that each actor reserves in a cluster. None is one, or one for each of its workers."""
-    lead: Count = 2
+    lead: Copies = 2
     """The rollouts by which an off-policy actor may run ahead of the learner."""
     epsilons: tuple[Share, ...] | Literal["ape-x"] | None = None
     """Each off-policy actor's own chance of a uniform action, or "ape-x" for a spread from 0.4 down to 0.0007."""

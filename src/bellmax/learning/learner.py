@@ -17,6 +17,7 @@ from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.settings import Count, Natural, checked
 from bellmax.settings.given import continuing
+from bellmax.settings.limits import Period
 from bellmax.settings.tables import differences
 from bellmax.storage.checkpoints import Checkpointed, Part, Snapshot
 
@@ -100,7 +101,7 @@ class Learner(Checkpointed):
 
     def update(self, count: int = 1) -> dict[str, float]:
         """Does `count` more updates from replay, without new experience. Returns their number and mean metrics."""
-        return self._engine.learn_stored(checked(count, Count, "count"))
+        return self._engine.learn_stored(checked(count, Period, "count"))
 
     def _part(self) -> Part:
         return Part(self._engine.kind, self._engine.snapshot, self._restore)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, Settings
 from bellmax.settings.given import with_defaults
+from bellmax.settings.limits import Width
 
 Activation = Literal["tanh", "relu", "silu", "elu"]
 Factory = Callable[..., Any]
@@ -22,7 +23,7 @@ class Network(Settings):
     any Equinox module that maps one input, without a batch axis, to a vector.
     """
 
-    hidden: tuple[Count, ...] | None = None
+    hidden: tuple[Width, ...] | None = None
     """The widths of the torso's layers. None takes the agent's choice."""
     activation: Activation | None = None
     """None takes the agent's choice."""
@@ -30,7 +31,7 @@ class Network(Settings):
     """Normalizes each layer of the torso before its activation."""
     memory: Literal["lstm", "gru"] | Factory | None = None
     """A recurrent cell. In Python also a factory of your own, which has `initial_carry()`."""
-    memory_size: Count = 64
+    memory_size: Width = 64
     """The units of the LSTM or GRU."""
     frames: Count = 1
     """How many of the last observations are stacked, on a new first axis."""

@@ -13,6 +13,7 @@ from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn, Ring
 from bellmax.replay.store import ReplayStore
 from bellmax.settings import Count, Natural, Share, checked
+from bellmax.settings.limits import Rows
 from bellmax.settings.schema import Default
 from bellmax.storage.checkpoints import Checkpointed, Part, Snapshot
 
@@ -71,7 +72,7 @@ class ReplayBuffer(Checkpointed):
 
 
 def checked_draw(count: Any, correction: Any) -> tuple[int, float | None]:
-    return checked(count, Count, "count"), None if correction is None else checked(correction, Share, "correction")
+    return checked(count, Rows, "count"), None if correction is None else checked(correction, Share, "correction")
 
 
 def checked_priorities(replay: Replay, keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from bellmax.maths.schedules import Schedule
-from bellmax.settings import NonNegative, Range, Settings, Share
+from bellmax.settings import NonNegative, Settings, Share
 from bellmax.settings.given import continuing, with_defaults
+from bellmax.settings.limits import at_most
 
 MAX_CAPACITY = 2**29
 DEFAULT_CAPACITY = 1_000_000
 DEFAULT_BYTES = 2**31
 
-Capacity = Annotated[int, Range(f"a whole number from 2 to {MAX_CAPACITY:,}", lambda value: 2 <= value <= MAX_CAPACITY)]
+Capacity = Annotated[int, at_most(MAX_CAPACITY, least=2)]
 
 
 class Replay(Settings):
