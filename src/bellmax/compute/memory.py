@@ -1,16 +1,60 @@
-"""How much memory a device has free."""
+"""How much memory a device has free, and how much a program needs."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
+import jax
 import psutil
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
+
+NEVER_FUSED = ("dot_general", "conv_general_dilated", "sort")
+"""Operations whose operands and results lie whole in memory. XLA may avoid storing those of any other."""
 
 
-def available_bytes(device: Any) -> float:
+def available_bytes(device: Any, swapping: bool = False) -> float:
     if (memory := device.memory_stats()) and "bytes_limit" in memory:
         return float(memory["bytes_limit"] - memory["bytes_in_use"])
     available = psutil.virtual_memory().available
+    if swapping:
+        with contextlib.suppress(OSError, RuntimeError):  # Some systems do not tell.
+            available += psutil.swap_memory().free
     with contextlib.suppress(OSError, ValueError):  # a container's limit
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return float(available)
+    return float(min(available, _address_space_left()))
+
+
+def _address_space_left() -> float:
+    """Under `ulimit -v`, which batch schedulers set too."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return math.inf
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    return math.inf if limit == psutil.RLIM_INFINITY else float(max(limit - process.memory_info().vms, 0))
+
+
+def bytes_of(shapes: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+def least_working_bytes(program: Jaxpr) -> int:
+    """What the program must hold at once, beside its arguments."""
+    stored: set[Var] = set()
+    last_use: dict[Var, int] = {}
+    for index, step in enumerate(program.eqns):
+        values = [value for value in (*step.invars, *step.outvars) if isinstance(value, Var)]
+        last_use |= dict.fromkeys(values, index)
+        if step.primitive.name in NEVER_FUSED:
+            stored.update(values)
+
+    held: dict[Var, int] = {}
+    peak = 0
+    for index, step in enumerate(program.eqns):
+        if step.primitive.name not in NEVER_FUSED:  # It may write over its operands.
+            held = {value: size for value, size in held.items() if last_use[value] > index}
+        inner = max(map(least_working_bytes, jaxprs_in_params(step.params)), default=0)
+        results = {value: bytes_of(value.aval) for value in step.outvars if value in stored}
+        peak = max(peak, sum(held.values()) + max(inner, sum(results.values())))
+        held = {value: size for value, size in (held | results).items() if last_use[value] > index}
+    return peak

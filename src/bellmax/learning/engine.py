@@ -16,7 +16,7 @@ from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
 from bellmax.errors import BellmaxError, warn
-from bellmax.learning import warm_start
+from bellmax.learning import footprint, warm_start
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import Server, source_for
@@ -84,7 +84,9 @@ class LearnerEngine:
 
     def _fresh_state(self, key: KeyData, clock: Clock) -> tuple[Packing, Packed]:
         init = jax.jit(self.update.init, inline=True)
-        packing = Packing(jax.eval_shape(init, key, clock))
+        shapes = jax.eval_shape(init, key, clock)
+        footprint.require_room_for_learner(self.update, shapes, self.devices)
+        packing = Packing(shapes)
         # It runs once, so compiling it well would cost more than it saves.
         options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
         packed = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options=options)(key, clock)
@@ -155,6 +157,7 @@ class LearnerEngine:
         return self.update.staleness(self.unpack(packed), prepared)
 
     def _program_for(self, example: Rollout) -> tuple[Packing, Program]:
+        footprint.require_room_for_rollout(self.update, example, self.devices)
         action = spaces.zeros(self.setup.spec.action, example.valid.shape)  # in storage dtypes
         packing = Packing(dataclasses.replace(example, action=action))
 

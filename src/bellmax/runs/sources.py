@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from bellmax.acting.collectors import collector_for
+from bellmax.compute.devices import Devices
 from bellmax.data.specs import EnvSpec
 from bellmax.distributed.drivers import remote_driver
 from bellmax.drivers.base import Driver
@@ -11,9 +12,10 @@ from bellmax.drivers.choice import driver_for
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
 from bellmax.envs.python.vector import VectorEnvs
-from bellmax.learning import warm_start
+from bellmax.learning import footprint, warm_start
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.setup import Setup
+from bellmax.learning.updates import update_for
 from bellmax.offline.dataset import Dataset
 from bellmax.offline.driver import offline_driver, replay_holding
 from bellmax.policies.function import PolicyFunction
@@ -67,6 +69,9 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
             setup = setup.continuing(snapshot)
     elif origin is not None:
         setup = warm_start.setup_from(origin, setup)
+    if plan.dataset is None and plan.num_envs:
+        actors = plan.actors.count if plan.actors else 1
+        footprint.require_room_for_rounds(update_for(setup), plan.num_envs, actors, Devices(plan.devices))
     learner = LearnerEngine(setup, plan.seed, plan.steps, plan.devices)
     if isinstance(origin, PolicyFunction):
         learner.start_from(origin)
