@@ -16,6 +16,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.learning import footprint
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import ReplayUpdate, update_for, window_of
+from bellmax.runs.loop import Loop
 
 SPEC = EnvSpec.of(Box(0, 1, (4,)), Discrete(2), "action_mask", False, ())
 WIDE = bx.Network(hidden=(256, 256))
@@ -34,12 +35,13 @@ def little_memory(monkeypatch):
         (bx.PPO(network=bx.Network(hidden=(2000, 2000))), 1, r"networks .*network.hidden \(2,000 2,000\)"),
         (bx.PPO(rollout_steps=500_000), 8, r"A rollout .*rollout_steps \(500,000\)"),
         (bx.PPO(network=WIDE), 1000, r"Learning from a rollout .*num_envs \(1,000\)"),
-        (bx.PPO(network=REMEMBERING, sequence_length=10_000), 8, r"sequence_length \(10,000\)"),
+        (bx.PPO(network=REMEMBERING, sequence_length=60_000), 8, r"sequence_length \(60,000\)"),
         (bx.DQN(rollout_steps=500_000), 8, r"A rollout .*rollout_steps \(500,000\)"),
         (bx.DQN(batch_size=100_000), 1, r"Learning from a batch .*batch_size \(100,000\)"),
     ],
 )
-def test_a_run_that_cannot_fit_names_its_setting(agent, num_envs, message):
+def test_a_run_that_cannot_fit_names_its_setting(agent, num_envs, message, monkeypatch):
+    monkeypatch.setattr(Loop, "go", lambda *_: pytest.fail("The run began."))
     with pytest.raises(bx.BellmaxError, match=message) as caught:
         bx.train(agent, bx.envs.CartPole, steps=1, num_envs=num_envs)
     assert "\n" not in str(caught.value) and "0.1 GiB are free" in str(caught.value)
@@ -55,10 +57,11 @@ def test_a_learner_of_ones_own_is_checked_too():
 
 
 def test_a_small_run_is_not_traced_for_this(monkeypatch):
+    monkeypatch.setattr(Loop, "go", mock.Mock())
     monkeypatch.setattr(footprint, "available_bytes", lambda *_, **__: 2**30)
     monkeypatch.setattr(footprint, "_rollout_shapes", mock.Mock(side_effect=AssertionError))
     for agent in (bx.PPO(network=SMALL), bx.DQN(network=SMALL)):
-        bx.train(agent, Counter, steps=1, progress=False)
+        bx.train(agent, Counter, steps=1)
 
 
 @pytest.mark.parametrize(

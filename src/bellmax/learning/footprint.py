@@ -15,7 +15,7 @@ from bellmax.errors import BellmaxError
 from bellmax.learning.updates import LearnerState, ReplayUpdate, Update, window_of
 from bellmax.settings.tables import flattened
 
-NETWORK_SIZES = ("network.hidden", "network.memory_size", "network.frames", "atoms")
+NETWORK_SIZES = ("network.hidden", "network.memory_size", "network.frames", "atoms", "critics")
 BATCH_SIZES = ("batch_size", "sequence_length", "burn_in", "n_step", "action_samples", "epochs")
 ONLY_WITH_MEMORY = ("network.memory_size", "sequence_length", "burn_in")
 
@@ -92,7 +92,8 @@ def _is_small(update: Update, rows: int, held: int = 0) -> bool:
     inputs = network.frames * sum(leaf.size for leaf in update.spec.observation.leaves)
     outputs = layout.choices * getattr(agent, "atoms", 1) + layout.amounts
     width = inputs + sum(network.hidden or ()) + network.memory_size + outputs + UNKNOWN_WIDTH
-    numbers = width * getattr(agent, "action_samples", 1) + getattr(agent, "epochs", 0)
+    passes = getattr(agent, "action_samples", 1) * getattr(agent, "critics", 1)
+    numbers = width * passes + getattr(agent, "epochs", 0)
     return bool(held + rows * numbers * BYTES_PER_NUMBER < _available())
 
 

@@ -20,12 +20,15 @@ VERSION = 1
 Program = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-@in_32_bits
 def export(function: PolicyFunction, path: files.PathLike) -> None:
-    serialize = serializer(Path(path).suffix)
-    data = serialize(*_program(function.greedy()))
+    data = serialized(function, Path(path).suffix)
     with files.replacing(path) as partial:
         partial.write_bytes(data)
+
+
+@in_32_bits
+def serialized(function: PolicyFunction, suffix: str) -> bytes:
+    return serializer(suffix)(*_program(function.greedy()))
 
 
 def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]:
@@ -64,7 +67,10 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
 def _stablehlo(program: Program, example: dict[str, np.ndarray]) -> bytes:
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = {name: jax.ShapeDtypeStruct((batch, *array.shape[1:]), array.dtype) for name, array in example.items()}
-    return bytes(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "rocm", "tpu"))(shapes).serialize())
+    try:
+        return bytes(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "rocm", "tpu"))(shapes).serialize())
+    except Exception as error:  # such as a callback into Python in a module of the user's
+        raise BellmaxError(f"JAX cannot export this policy: {error!r:.400}.") from error
 
 
 def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:

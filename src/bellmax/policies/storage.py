@@ -26,23 +26,44 @@ from bellmax.storage.files import PathLike
 from bellmax.storage.names import fill, named_arrays
 
 POLICY = Format("policy", max_bytes=2**32)
-MAX_OBSERVATION_ARRAYS = 1024
+MAX_OBSERVATION_ARRAYS = 4096
 
 MODELS: dict[str, Any] = {model.kind: model for model in (StochasticModel, DeterministicModel, QModel, LinearModel)}
 
 
 def save(function: PolicyFunction, path: PathLike, score: float | None = None) -> None:
-    model, exploration = function.model, function.exploration
+    POLICY.write(path, _content(function, score))
+
+
+def size_of(function: PolicyFunction, path: PathLike) -> int:
+    """Refuses what `save` would."""
+    return POLICY.size_of(path, _content(function, None))
+
+
+def require_storable(spec: EnvSpec) -> None:
+    if (count := len(spec.observation.leaves)) > MAX_OBSERVATION_ARRAYS:
+        raise BellmaxError(
+            f"The observation has {count:,} arrays, and a policy file takes at most {MAX_OBSERVATION_ARRAYS:,}. "
+            "Join them, as gymnasium.wrappers.FlattenObservation does."
+        )
+
+
+def _content(function: PolicyFunction, score: float | None) -> dict[str, Any]:
+    model = function.model
+    exploration = function.exploration
     if type(model) not in MODELS.values():
-        raise BellmaxError(f"A policy file cannot describe a {type(model).__name__}. Export the policy instead.")
-    content = {
+        raise BellmaxError(
+            f"A policy file cannot describe a {type(model).__name__}. "
+            "Train without a run_dir, and export the policy instead."
+        )
+    require_storable(model.spec)
+    return {
         "spec": model.spec.to_json(),
         **function.description(),
         "exploration": None if exploration is None else jax.tree.map(float, exploration._asdict()),
         "score": score,
         "weights": named_arrays(function.greedy()),
     }
-    POLICY.write(path, content)
 
 
 def score_in(path: PathLike) -> float | None:
@@ -68,8 +89,7 @@ def load(path: PathLike, network: Network | None) -> PolicyFunction:
 @in_32_bits
 def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
     spec = EnvSpec.from_json(content["spec"])
-    if len(spec.observation.leaves) > MAX_OBSERVATION_ARRAYS:
-        raise BellmaxError(f"Its observation has more than {MAX_OBSERVATION_ARRAYS:,} arrays.")
+    require_storable(spec)
     spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), spec)
     normalizers = checked(content["normalizers"], Normalizers, "Its normalizers")
     network = _with_code(content["network"], given)

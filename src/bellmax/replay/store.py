@@ -147,9 +147,12 @@ class ReplayStore:
         if len(self._tails) > MAX_WRITERS:
             del self._tails[next(iter(self._tails))]
 
+    def filled_rows(self) -> int:
+        """Of the rows that have been written, only the one that leads to slot 0 has no link."""
+        return int(np.flatnonzero(np.asarray(self._state.links)).max(initial=0)) + 2
+
     def snapshot(self) -> Snapshot:
-        # Rows that were never written are left out. Of the others, only the one that leads to slot 0 has no link.
-        filled = np.flatnonzero(np.asarray(self._state.links)).max(initial=0) + 2
+        filled = self.filled_rows()
         rows = jax.tree.map(lambda ring: np.asarray(ring)[:filled], self._state.rows)
         return {
             "settings": self.ring.description(),

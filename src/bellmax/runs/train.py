@@ -25,6 +25,7 @@ from bellmax.runs.folder import RunFolder
 from bellmax.runs.loading import load_policy
 from bellmax.runs.loop import Loop
 from bellmax.runs.run import Run
+from bellmax.runs.saving import require_savable
 from bellmax.runs.signals import Signals
 from bellmax.runs.triggers import Context, Evaluate, Trigger
 from bellmax.runs.writer import Rescored, RunWriter
@@ -139,6 +140,7 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
+        require_savable(plan, driver, writer.folder)
         writer.save_settings(plan.to_table(), best)
     return loop, _title(plan, envs, driver.learner.steps, kept)
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,9 @@ from bellmax.errors import FileError
 from bellmax.storage import migrations
 from bellmax.storage.files import PathLike, replacing
 
-MAX_HEADER_BYTES = 2**25
+MAX_HEADER_BYTES = 2**26
+LONG_LIST = 16
+"""Longer lists of numbers, such as a bound for each element of an array, are tensors and not part of the header."""
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,30 @@ class Format:
     max_bytes: float = float("inf")
 
     def write(self, path: PathLike, content: dict[str, Any]) -> None:
-        arrays: dict[str, np.ndarray] = {}
-        document = json.dumps(_take_arrays(content, "", arrays))
-        if len(document) > MAX_HEADER_BYTES // 2 or sum(array.nbytes for array in arrays.values()) > self.max_bytes:
-            raise FileError(f"Cannot write {path}: it would be beyond the size limits of a {self.kind}.")
+        document, arrays, _ = self._laid_out(path, content)
         version = migrations.version_of(self.kind)
         header = {"format": f"bellmax {self.kind}", "version": str(version), "content": document}
         with replacing(path) as partial:
             safetensors.numpy.save_file(arrays, partial, header | {"sha256": _checksum(document, arrays)})
             _sort_header(partial)
+
+    def size_of(self, path: PathLike, content: dict[str, Any]) -> int:
+        """About the bytes that `write` would take. It refuses the same content, and writes nothing."""
+        return self._laid_out(path, content)[2]
+
+    def _laid_out(self, path: PathLike, content: dict[str, Any]) -> tuple[str, dict[str, np.ndarray], int]:
+        arrays: dict[str, np.ndarray] = {}
+        try:
+            document = json.dumps(_take_arrays(content, "", arrays))
+            safetensors.numpy.save({array.dtype.name: np.empty(0, array.dtype) for array in arrays.values()})
+        except (TypeError, safetensors.SafetensorError) as error:
+            raise FileError(f"Cannot write {path}: a {self.kind} holds only numbers and text ({error}).") from None
+        header = _header_bytes(document, arrays)
+        size = header + sum(array.nbytes for array in arrays.values())
+        for what, found, limit in (("its header", header, MAX_HEADER_BYTES), ("it", size, self.max_bytes)):
+            if found > limit:
+                raise FileError(f"Cannot write {path}: {what} would have {found:,} bytes, and the limit is {limit:,}.")
+        return document, arrays, size
 
     def read(self, path: PathLike) -> dict[str, Any]:
         """The content as today's version has it. The file stays as it is."""
@@ -71,6 +90,12 @@ class Format:
             )
 
 
+def _header_bytes(document: str, arrays: dict[str, np.ndarray]) -> int:
+    """At most. The constants cover the other texts, and each tensor's keys, dtype and offsets."""
+    entries = json.dumps([[name, array.shape] for name, array in arrays.items()])
+    return len(json.dumps(document)) + 256 + len(entries) + 80 * len(arrays)
+
+
 def _sort_header(path: Path) -> None:
     """safetensors writes its keys in a random order, and the same content should give the same bytes."""
     with path.open("rb+") as file:
@@ -96,11 +121,27 @@ def _take_arrays(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(node, dict):
         return {key: _take_arrays(part, f"{path}/{key}", arrays) for key, part in node.items()}
     if isinstance(node, list | tuple):
+        if len(node) > LONG_LIST and (array := _list_as_array(node)) is not None:
+            arrays[path[1:]] = array
+            return {"$list": path[1:]}
         return [_take_arrays(part, f"{path}/{index}", arrays) for index, part in enumerate(node)]
     return node.item() if isinstance(node, np.generic) else node
 
 
+def _list_as_array(values: Sequence[Any]) -> np.ndarray | None:
+    """None unless the very same list would come back. NaN stands for None."""
+    kinds = set(map(type, values))
+    if kinds <= {float, type(None)}:
+        array = np.array(values, np.float64)
+        return array if np.isnan(array).sum() == values.count(None) else None
+    if kinds == {bool} or (kinds == {int} and min(values) >= -(2**63) and max(values) < 2**63):
+        return np.array(values)
+    return None
+
+
 def _put_arrays(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(node, dict) and "$list" in node:
+        return [None if math.isnan(value) else value for value in arrays[node["$list"]].tolist()]
     if isinstance(node, dict):
         return arrays[node["$array"]] if "$array" in node else {k: _put_arrays(v, arrays) for k, v in node.items()}
     return [_put_arrays(part, arrays) for part in node] if isinstance(node, list) else node

@@ -76,7 +76,16 @@ class Checkpoint:
 
 
 def save(path: PathLike, parts: Mapping[str, Restorable]) -> None:
-    CHECKPOINT.write(path, {name: {"kind": part.kind, **part.snapshot()} for name, part in parts.items()})
+    CHECKPOINT.write(path, _content(parts))
+
+
+def size_of(path: PathLike, parts: Mapping[str, Restorable]) -> int:
+    """Refuses what `save` would."""
+    return CHECKPOINT.size_of(path, _content(parts))
+
+
+def _content(parts: Mapping[str, Restorable]) -> dict[str, Snapshot]:
+    return {name: {"kind": part.kind, **part.snapshot()} for name, part in parts.items()}
 
 
 def save_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:

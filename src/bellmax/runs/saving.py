@@ -1,0 +1,60 @@
+"""Finding out before a run's first step what it could not save later."""
+
+import shutil
+from collections.abc import Callable
+
+from bellmax.drivers.base import Driver
+from bellmax.errors import BellmaxError, FileError, warn
+from bellmax.policies import export, storage
+from bellmax.replay.ring import BOOKKEEPING_BYTES, row_bytes
+from bellmax.runs.experiment import Experiment
+from bellmax.runs.folder import RunFolder
+from bellmax.runs.triggers import Every, Export
+from bellmax.storage import checkpoints
+
+
+def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None:
+    learner = driver.learner
+    policy = learner.policy.function
+    first_save = storage.size_of(policy, folder.last_policy)
+    first_save += checkpoints.size_of(folder.checkpoint(plan.steps), driver.parts)
+    _require_disk(first_save, folder, "Choose another run_dir, or make room")
+
+    # A hook may stop the run long before its end, so what only comes later is no reason to refuse it.
+    may_stop_early = any(isinstance(trigger, Every) for trigger in plan.all_triggers)
+
+    def foresee(check: Callable[..., object], *arguments: object) -> None:
+        try:
+            check(*arguments)
+        except BellmaxError as error:
+            if not may_stop_early:
+                raise
+            warn(f"This run will fail unless a trigger stops it in time. {error}")
+
+    if growth := _growth_of_replay(plan, driver):
+        foresee(_require_disk, first_save + growth, folder, "Choose another run_dir, or lower replay.capacity")
+    for trigger in plan.all_triggers:
+        if isinstance(trigger, Export) and plan.steps // trigger.every > learner.steps // trigger.every:
+            foresee(export.serialized, policy, f".{trigger.format}")
+
+
+def _growth_of_replay(plan: Experiment, driver: Driver) -> float:
+    """A checkpoint holds only the rows that have been written, and a dataset's are there from the start."""
+    store = driver.learner.source.store
+    if store is None or plan.dataset is not None:
+        return 0
+    rows = min(plan.steps, store.ring.capacity) - store.filled_rows()
+    return max(rows, 0) * (row_bytes(store.spec.blank_rollout(1, 1, store.carry)) - BOOKKEEPING_BYTES)
+
+
+def _require_disk(needed: float, folder: RunFolder, remedy: str) -> None:
+    try:
+        disk = shutil.disk_usage(folder.path)
+    except OSError:
+        return
+    free = disk.free + sum(path.stat().st_size for path in folder.saved_checkpoints())  # They get replaced.
+    if disk.total and needed > free:  # Some mounts of remote storage give no size.
+        raise FileError(
+            f"A checkpoint and its policy need {needed / 2**20:,.1f} MiB, and the disk of {folder.path} has "
+            f"{free / 2**20:,.1f} MiB free. {remedy}."
+        )
