@@ -134,6 +134,47 @@ class Masked(gym.Env):
         return observation, float(action == 3), self.count == 5, False, info
 
 
+class Fixed(Counter):
+    """Shows one mask in info, always."""
+
+    def __init__(self, action_space, mask):
+        super().__init__()
+        self.action_space, self.mask = action_space, mask
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": self.mask}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": self.mask}
+
+
+class Game(Counter):
+    """The action 0 ends it, and it calls that a time limit."""
+
+    def step(self, action):
+        return super().step(action)[0], 1.0, False, action == 0, {}
+
+
+class SilentVector(gym.vector.VectorEnv):
+    """Resets in the same step without saying so. Of an episode's three steps the first pays `reward`."""
+
+    num_envs = 2
+    single_observation_space, single_action_space = Counter.observation_space, Counter.action_space
+
+    def __init__(self, reward=100.0, final_info=None):
+        self.reward, self.final_info = reward, final_info or {}
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return np.zeros((2, 1)), {}
+
+    def step(self, action):
+        self.count = (self.count + 1) % 3
+        reward, ended = self.reward if self.count == 1 else 1.0, self.count == 0
+        info = self.final_info if ended else {}
+        return np.full((2, 1), self.count), np.full(2, reward), np.full(2, ended), np.zeros(2, bool), info
+
+
 class Mishap(gym.Wrapper):
     """Dies or hangs at its step number `at`, unless the file `marker` shows that this already happened."""
 

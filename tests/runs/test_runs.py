@@ -238,15 +238,11 @@ def test_a_changed_configuration_or_spec_is_named():
         train(env=lambda: Counter(), run_dir="run", resume=True)
 
 
-def test_evaluation_cannot_disturb_the_training_environments():
+def test_evaluation_cannot_share_an_actors_batch():
     learner, actor = learner_and_actor(PPO, "CartPole-v1")
     bx.evaluate(learner.policy, actor._collector.envs, episodes=1)
     with pytest.raises(bx.BellmaxError, match="has reset this actor's environments"):
         actor.run(learner.collect_policy, length=1)
-    env = gym.make("CartPole-v1")
-    env.close = crash  # It is the caller's to close.
-    with pytest.raises(bx.BellmaxError, match="would break its episodes"):
-        train(env=env, num_envs=1, triggers=[bx.Evaluate(10, env=env)])
 
 
 def test_two_runs_cannot_write_one_folder():

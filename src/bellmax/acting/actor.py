@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 
 from bellmax.acting.collectors import Collector, collector_for
+from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxError
 from bellmax.policies.policy import Policy, engine_of
-from bellmax.settings import Count, Natural, checked
+from bellmax.settings import Natural, checked
+from bellmax.settings.limits import Repeats, Rows
 from bellmax.storage.checkpoints import Checkpointed
 
 
@@ -36,10 +38,11 @@ class Actor(Checkpointed):
         if (length is None) == (episodes is None):
             raise BellmaxError("Actor.run takes either length= or episodes=.")
         if length is not None:
-            collection = Collection(length=checked(length, Count, "length"))
+            collection = Collection(length=checked(length, Rows, "length"))
         else:
-            collection = Collection(episodes=checked(episodes, Count, "episodes"))
+            collection = Collection(episodes=checked(episodes, Repeats, "episodes"))
         rollout = self._collector.run(engine_of(policy), collection)
+        self._collector.envs.watch(arrivals_of(rollout.steps))
         for observer in self._observers:
             observer(rollout)
         return rollout

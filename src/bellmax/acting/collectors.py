@@ -55,6 +55,7 @@ class Collector(abc.ABC):
 
     def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
         """The episodes that end in these steps, which follow those of the last call."""
+        self.envs.watch(arrivals)
         return self._tracker.add(arrivals)
 
     def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
@@ -107,11 +108,11 @@ class Collector(abc.ABC):
         if not self.envs.is_claimed_by(self._claim):
             raise BellmaxError(
                 "Another actor, or evaluate, has reset this actor's environments. Give each its own: "
-                "pass evaluate the environment's id or factory."
+                "pass evaluate the environment itself, its id or its factory."
             )
         if policy.rebuild is self._structure:
             return False
-        policy.function.model.spec.require_same(self.envs.spec, "the policy", "The environment")
+        policy.function.model.spec.require_same(self.envs.spec, "the policy", "The environment", any_order=True)
         old = self._acting.policy
         blank = policy.function.blank_state(self.envs.num_envs)
         carry = {name: _kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}

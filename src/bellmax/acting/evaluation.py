@@ -6,11 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from bellmax.acting.collectors import MAX_EPISODE_STEPS, collector_for
-from bellmax.acting.episodes import arrivals_of
+from bellmax.acting.episodes import EpisodeTracker, arrivals_of
 from bellmax.envs.make import opened
 from bellmax.errors import warn
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.settings import Count, Natural, checked
+from bellmax.settings.limits import Repeats
 
 DEFAULT_EPISODES = 10
 DEFAULT_NUM_ENVS = 4
@@ -46,12 +47,13 @@ def evaluate(
         seed: Fixes the environments, and an exploring policy's noise.
         max_episode_steps: Cuts longer episodes. Without it they are cut at 100,000 steps, with a warning.
     """
-    episodes = checked(episodes, Count, "episodes")
+    episodes = checked(episodes, Repeats, "episodes")
     limit = checked(max_episode_steps, Count | None, "max_episode_steps") or MAX_EPISODE_STEPS
     with opened(env, num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
         collector = collector_for(envs, checked(seed, Natural, "seed"))
         pieces = collector.play(engine_of(policy), episodes, limit)
-        ended = [collector.episodes_in(arrivals_of(piece.steps)) for piece in pieces]
+        tracker = EpisodeTracker(envs.num_envs)
+        ended = [tracker.add(arrivals_of(piece.steps)) for piece in pieces]
     returns, lengths = (np.concatenate([part[name] for part in ended]) for name in ("return", "length"))
     if max_episode_steps is None and (lengths == limit).any():
         warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")

@@ -51,6 +51,7 @@ class Stepper:
     def __init__(self, envs: Envs, policy: PolicyEngine, step: TimeStep, state: ActingState) -> None:
         shapes, _ = jax.eval_shape(_record, policy.function, state, step.observation, step.mask, step.first)
         self._envs = envs
+        self._action_space = policy.function.model.spec.action
         self._packing = Packing(shapes)
         self._no_decision = trees.zeros_like(shapes.decision)
         self._choose = policy.program(choose, self._packing)
@@ -64,7 +65,7 @@ class Stepper:
 
     def step(self, weights: Packed) -> None:
         step = self.steps[-1]
-        space = self._envs.spec.action
+        space = self._action_space
         seen = (step.observation, step.mask, step.first)
         record, self._history = self._choose(weights, self.records[-1], self._history, *seen)
         stored = self._packing.leaves(record, len(space.leaves))
@@ -87,5 +88,5 @@ class Stepper:
         """From `[T+1]` steps and stacked records, on the host or inside compiled code."""
         rows: Record = self._packing.unpack(records)
         decisions = trees.rows(rows.decision, slice(1, None))
-        decisions = decisions._replace(action=self._envs.spec.action.unflatten(decisions.action))
+        decisions = decisions._replace(action=self._action_space.unflatten(decisions.action))
         return Rollout(steps, **decisions._asdict(), carry=rows.carry)

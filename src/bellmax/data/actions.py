@@ -1,8 +1,8 @@
 """Every action space is D choices and C amounts. Policies and agents see only that form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ MAX_CHOICES = 2**20
 """An integer `Box` with more values than this for one element is an amount, and is rounded."""
 MAX_ELEMENTS = 2**16
 WIDEST_RANGE = 1e9
+
+Doubt = Callable[[str], None]
+"""Takes a message about an input that can be read, but may not mean what it is read as."""
 
 
 def _counts(leaf: ArraySpec) -> np.ndarray:
@@ -133,9 +136,13 @@ class ActionLayout:
     def to_env_dtype(self, action: Any) -> Any:
         return self.space.unflatten([leaf.to_env_dtype(value) for leaf, value in pairs(self.space, action)])
 
-    def read_mask(self, mask: Any, batch: tuple[int, ...] = (), xp: Any = np) -> Any:
+    def read_mask(self, mask: Any, batch: tuple[int, ...] = (), xp: Any = np, doubt: Doubt | None = None) -> Any:
         """A mask in any accepted form as `bool[*batch, choices]`."""
-        return _read_mask(self.space, self.sizes, mask, batch, xp)
+        return _read_mask(self.space, self.sizes, mask, batch, xp, doubt)
+
+    def plain_mask(self, legal: np.ndarray) -> Any:
+        """A flat mask in a form that cannot be misread."""
+        return _plain_mask(self.space, legal)
 
     def stuck(self, legal: Any, xp: Any = np) -> Any:
         """Whether some choice has no legal value."""
@@ -149,7 +156,33 @@ def _sizes(space: Space) -> tuple[int, ...]:
     return tuple(int(count) for leaf in space.leaves if _is_discrete(leaf) for count in _counts(leaf))
 
 
-def _read_mask(space: Space, sizes: tuple[int, ...], mask: Any, batch: tuple[int, ...], xp: Any) -> Any:
+@lru_cache(64)
+def _doubt_of_order(space: Space) -> str | None:
+    """Gymnasium sorts the keys of a plain dict. So where they are in order, that may not be the author's order."""
+    if isinstance(space, ArraySpec):
+        return None
+    sizes = {key: sum(_sizes(part)) for key, part in zip(space.keys, space.parts, strict=True) if _sizes(part)}
+    if not space.is_dict or len(sizes) < 2 or list(map(str, sizes)) != sorted(map(str, sizes)):
+        return next(filter(None, map(_doubt_of_order, space.parts)), None)
+    order = ", then ".join(f"{size} for {key!r}" for key, size in sizes.items())
+    form = ", ".join(f'"{key}": [...]' for key in sizes)
+    return (
+        f"The mask for {space.name} has no keys, and Gymnasium may have sorted those of the Dict. Its entries are "
+        f"read in this order: {order:.300}. To be sure, give it as a dict: {{{form:.300}}}."
+    )
+
+
+def _plain_mask(space: Space, legal: np.ndarray) -> Any:
+    if isinstance(space, ArraySpec) or not _doubt_of_order(space):
+        return legal
+    pieces = np.split(legal, np.cumsum([sum(_sizes(part)) for part in space.parts])[:-1])
+    parts = zip(space.keys, space.parts, pieces, strict=True)
+    return {key: _plain_mask(part, piece) for key, part, piece in parts if len(piece)}
+
+
+def _read_mask(
+    space: Space, sizes: tuple[int, ...], mask: Any, batch: tuple[int, ...], xp: Any, doubt: Doubt | None
+) -> Any:
     if mask is None:
         return xp.ones((*batch, sum(sizes)), bool)
     if isinstance(space, NestSpec):
@@ -165,14 +198,25 @@ def _read_mask(space: Space, sizes: tuple[int, ...], mask: Any, batch: tuple[int
             if unknown := [key for key in mask if key not in space.keys]:
                 raise BellmaxError(f"The mask has the key {unknown[0]!r}, but {space.name} has {list(space.keys)}.")
             parts = zip(space.keys, space.parts, strict=True)
-            return xp.concatenate([_read_mask(p, _sizes(p), mask.get(key), batch, xp) for key, p in parts], -1)
+            return xp.concatenate([_read_mask(p, _sizes(p), mask.get(key), batch, xp, doubt) for key, p in parts], -1)
+        if doubt and (message := _doubt_of_order(space)):
+            doubt(message)
     arrays = _mask_arrays(mask, batch, xp, space.name)
     lengths = tuple(array.shape[-1] for array in arrays)
     flat = arrays[0] if len(arrays) == 1 else xp.concatenate(arrays, -1)
     if lengths == (sum(sizes),) or lengths == sizes:
         return flat
     if sizes and flat.shape[-1] == len(sizes) * max(sizes):  # one array for all dimensions, padded to the largest
-        return flat[..., np.flatnonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])]
+        used = np.arange(max(sizes)) < np.array(sizes)[:, None]
+        shape = (len(lengths), lengths[0]) if len(arrays) > 1 else np.shape(mask)[len(batch) :]
+        is_table = shape == sizes != used.shape
+        if doubt and (is_table or (xp is np and flat[..., ~used.ravel()].any())):
+            doubt(
+                f"The mask for {space.name} is read as one row for each of the choices {list(sizes)!s:.80}, with "
+                "padding, but looks like a table of legal combinations. Each choice is masked on its own: leave the "
+                "padding 0, or make the combinations one Discrete action with the table as its flat mask."
+            )
+        return flat[..., np.flatnonzero(used)]
     raise BellmaxError(
         f"The mask for {space.name} must have one entry for each value of each choice, "
         f"{list(sizes)!s:.80} or {sum(sizes)} in all, but has {list(lengths)!s:.80}."

@@ -1,31 +1,93 @@
 """The rules for valid experience, whether it comes from an environment, a dataset or the user's own rollout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from bellmax.data import spaces
+from bellmax.data.actions import Doubt
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 
 REWARD = ArraySpec("the reward", (), np.dtype(np.float32), (-np.inf,), (np.inf,))
+STEP = "observation, reward, terminated, truncated, info"
+RESET = "observation, info"
 NOTHING_IS_LEGAL = "the action mask allows nothing, yet the episode goes on"
 
 Faults = dict[str, Any]
 """For each rule in words, `[T, B]` flags of where it is broken."""
 
 
-def read_reward(value: Any) -> np.ndarray:
-    return REWARD.to_storage(value[0] if np.shape(value) == (1,) else value)
+def unpack(result: Any, method: str, expected: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != expected.count(",") + 1:
+        raise BellmaxError(f"{method} must return ({expected}), but returned {result!r:.80}.")
+    return result
+
+
+def one_number(value: Any, name: str, kind: str = "one number", xp: Any = np) -> Any:
+    """A number, also from a list or array of one element, as an array with no axes."""
+    try:
+        array = xp.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.size != 1 or array.dtype.kind in "OSUcmM":
+        raise BellmaxError(f"{name} must be {kind}, but is {value!r:.80}.")
+    return array.reshape(())
+
+
+def read_reward(value: Any) -> Any:
+    if type(value) is int and abs(value) < 2**24:  # common, and exact in float32
+        return value
+    return REWARD.to_storage(one_number(value, REWARD.name))
+
+
+def read_flag(value: Any, name: str, doubt: Doubt) -> bool:
+    """Python's own truth would end an episode on `[False]`, on "False" and on a misplaced info."""
+    if type(value) is int and value in (0, 1):
+        return bool(value)
+    if value is None:
+        doubt(f"{name} is None, which counts as False. Return True or False.")
+        return False
+    if isinstance(value, Mapping):
+        raise BellmaxError(f"{name} must be True or False, but is {value!r:.80}. step must return ({STEP}).")
+    plain = value.tolist() if hasattr(value, "tolist") else value  # A tensor may lie on another device.
+    number = one_number(plain, name, "True or False").item()
+    if math.isnan(number):
+        raise BellmaxError(f"{name} must be True or False, but is nan.")
+    if number not in (0, 1):
+        doubt(f"{name} is a number other than 0 and 1, which counts as True. step must return ({STEP}).")
+    return bool(number)
+
+
+def read_info(info: Any, kept: tuple[str, ...], doubt: Doubt) -> Any:
+    """Info as something to look keys up in. Where none is to be kept, it may be left out."""
+    if hasattr(info, "get"):
+        return info
+    if kept:
+        raise BellmaxError(f"info must be a dict to keep {list(kept)} from it, but is {info!r:.80}.")
+    if info is not None:
+        doubt(f"info is of the type {type(info).__name__}, and is ignored with any mask in it. Return a dict.")
+    return {}
+
+
+def read_kept(info: Any, key: str) -> Any:
+    value = info.get(key, math.nan)
+    if isinstance(value, int | float) and not abs(value) > 1e38:
+        return value
+    with np.errstate(over="ignore"):  # The infinity is reported where it matters.
+        return one_number(value, f'info["{key}"]', "one number to be kept").astype(np.float32)
 
 
 def read_legal(spec: EnvSpec, mask: Any, last: Any = False, batch: tuple[int, ...] = ()) -> np.ndarray:
     """A raw mask as `bool[*batch, choices]`. A final observation may allow nothing; it then allows all."""
-    legal = spec.layout.read_mask(mask, batch)
+    return _playable(spec, spec.layout.read_mask(mask, batch), last)
+
+
+def _playable(spec: EnvSpec, legal: np.ndarray, last: Any) -> np.ndarray:
     stuck = spec.layout.stuck(legal)
     if not stuck.any():
         return legal
@@ -35,7 +97,7 @@ def read_legal(spec: EnvSpec, mask: Any, last: Any = False, batch: tuple[int, ..
 
 
 def read_mask(
-    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: bool
+    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: bool, doubt: Doubt
 ) -> np.ndarray | None:
     """One environment's mask as bits. `method` gives it where neither the observation nor info does."""
     if not spec.masked:
@@ -48,14 +110,21 @@ def read_mask(
         mask = method()
     elif (mask := info.get(key)) is None and not last:
         raise BellmaxError(f'info["{key}"] is missing. Give it on every step that does not end an episode.')
-    return np.packbits(read_legal(spec, mask, last))
+    return np.packbits(_playable(spec, spec.layout.read_mask(mask, doubt=doubt), last))
 
 
-def read_info(info: Any, key: str) -> Any:
-    value = info.get(key, math.nan)
-    if np.shape(value) != () or np.asarray(value).dtype.kind not in "biuf":
-        raise BellmaxError(f'info["{key}"] must be one number to be kept, but is {value!r:.80}.')
-    return value
+def mask_source(spec: EnvSpec, key: str, has_method: bool) -> str | None:
+    """Where `read_mask` looks, in words."""
+    if not spec.masked:
+        return None
+    if spec.mask_key:
+        return f'observation["{key}"]'
+    return "action_masks()" if has_method else f'info["{key}"]'
+
+
+def make_terminal(step: TimeStep) -> None:
+    """Turns time limits into true ends."""
+    step.terminated, step.truncated = step.last, step.truncated & False
 
 
 def step_faults(spec: EnvSpec, steps: TimeStep, xp: Any = np) -> Faults:
@@ -79,6 +148,9 @@ def transition_faults(spec: EnvSpec, rollout: Rollout) -> Faults:
         "the episode goes on after a step that ends it": steps.last[:-1],
         "the action is outside the action space": ~inside.all(-1),
     }
+    for leaf, values in spaces.pairs(spec.action, rollout.action):
+        outside = leaf.outside(values).reshape(*rollout.valid.shape, leaf.size).any(-1)
+        faults[f"{leaf.name} is outside its space, {leaf}"] = outside
     if spec.masked:
         places = layout.offsets + np.where(inside, choices, 0)
         bytes_ = np.take_along_axis(steps.mask[:-1], places // 8, -1)

@@ -1,9 +1,10 @@
 """The one declaration of shapes. Everything else derives its own from an `EnvSpec`."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -79,10 +80,17 @@ class EnvSpec:
             self.blank_step((length + 1, columns)), spaces.zeros(self.action, (length, columns)), carry=carry
         )
 
-    def require_same(self, other: "EnvSpec", mine: str, theirs: str) -> None:
-        """Refuses a spec on which the same policy could not act, naming what differs."""
-        if found := differences(_summary(self), _summary(other)):
+    def require_same(self, other: "EnvSpec", mine: str, theirs: str, any_order: bool = False) -> None:
+        """Refuses a spec on which the same policy could not act, naming what differs.
+
+        Values go by their keys, so most uses take `any_order` of those. A mask's bits never do.
+        """
+        if found := differences(_summary(self, any_order), _summary(other, any_order)):
             raise BellmaxError(f"{theirs} does not fit {mine}: {'; '.join(found):.600}.")
+
+    def ordered_like(self, other: "EnvSpec") -> Self:
+        """With the keys in the order of a spec that is otherwise the same."""
+        return dataclasses.replace(self, observation=other.observation, action=other.action)
 
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
@@ -97,7 +105,11 @@ class EnvSpec:
         )
 
 
-def _summary(spec: EnvSpec) -> dict[str, Any]:
+def _summary(spec: EnvSpec, any_order: bool) -> dict[str, Any]:
     leaves = (*spec.observation.leaves, *spec.action.leaves)
     summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
-    return summary | {"the order of keys": [leaf.name for leaf in leaves], "masked": spec.masked}
+    masked = [leaf for leaf in spec.action.leaves if spec.masked and ActionLayout(leaf).sizes]
+    return summary | {
+        "the order of keys": [leaf.name for leaf in (masked if any_order else leaves)],
+        "masked": spec.masked,
+    }

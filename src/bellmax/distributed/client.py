@@ -80,7 +80,7 @@ class ReplayClient(ServedReplay):
 
     def publish(self, policy: Policy) -> None:
         """Leaves a policy on the server, for collectors to fetch."""
-        checked(policy, Policy, "policy").spec.require_same(self.spec, "the policy", "The table's spec")
+        checked(policy, Policy, "policy").spec.require_same(self.spec, "the policy", "The table's spec", any_order=True)
         self._published = Weights.of(engine_of(policy))
         self._call("publish", self._published)
 

@@ -1,8 +1,8 @@
 """The ordinary collector, as it runs in a Ray process."""
 
+import contextlib
 import copy
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,35 +14,41 @@ from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout
 from bellmax.distributed.weights import Weights
 from bellmax.envs.base import Envs
-from bellmax.errors import BellmaxWarning
+from bellmax.envs.doubts import kept_warnings
 
 
 class Delivery(NamedTuple):
     rollout: Rollout
     episodes: dict[str, np.ndarray]
     steps_per_second: float
+    warnings: list[str]
 
 
 class RemoteCollector:
+    """It hands its warnings back, since they belong in the user's own process."""
+
     def __init__(self, make_envs: Callable[[], Envs], seed: int, collection: Collection) -> None:
-        self._collector = collector_for(make_envs(), seed)
+        with kept_warnings() as self._opening_warnings:
+            self._collector = collector_for(make_envs(), seed)
         self._collection = collection
 
     def collect(self, weights: Weights, epsilon: float | None) -> Delivery:
         start = time.perf_counter()
-        rollout = self._collector.run(weights.policy(epsilon), self._collection)
-        episodes = self._collector.episodes_in(arrivals_of(rollout.steps))
-        return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start))
+        with kept_warnings() as messages:
+            rollout = self._collector.run(weights.policy(epsilon), self._collection)
+            episodes = self._collector.episodes_in(arrivals_of(rollout.steps))
+        messages, self._opening_warnings = self._opening_warnings + messages, []
+        return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start), messages)
 
     def snapshot(self) -> dict[str, Any]:
         return self._collector.snapshot()
 
     def restore(self, snapshot: dict[str, Any]) -> list[str]:
-        """Returns the warnings, which belong in the user's own process."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", BellmaxWarning)
+        with kept_warnings() as messages:
             self._collector.restore(copy.deepcopy(snapshot))  # Arrays arrive read-only.
-        return [str(warning.message) for warning in caught if warning.category is BellmaxWarning]
+        return messages
 
-    def close(self) -> None:
-        self._collector.envs.close()
+    def close(self) -> list[str]:
+        with kept_warnings() as messages, contextlib.closing(self._collector.envs) as envs:
+            envs.conclude()
+        return messages

@@ -14,6 +14,7 @@ from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery, RemoteCollector
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import member_seed
+from bellmax.envs.doubts import Doubts
 from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
@@ -52,6 +53,7 @@ class Fleet:
         self.settings = settings
         self.seed = seed
         self.collection = collection
+        self.doubts = Doubts()
         self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)
         self.cpus = 0 if connection.is_local else max(workers, 1) if settings.cpus is None else settings.cpus
         self.posts = [Post(index) for index in range(settings.count)]
@@ -98,6 +100,8 @@ class Fleet:
         except BellmaxError as error:
             raise type(error)(f"Actor {post.index}: {error}") from None
         post.running, post.heard = True, time.monotonic()
+        for message in delivery.warnings:
+            self.doubts(message)
         return post, delivery, order.version
 
     def _first_to_answer(self, waiting: dict[Any, Post]) -> Post:
@@ -144,7 +148,13 @@ class Fleet:
                 warn(f"Actor {index}: {message}")
 
     def close(self) -> None:
+        answers = []
         if closing := [post.handle.call.remote("close") for post in self.posts if post.running]:
-            ray().wait(closing, num_returns=len(closing), timeout=CLOSING_SECONDS)
+            closed, _ = ray().wait(closing, num_returns=len(closing), timeout=CLOSING_SECONDS)
+            with contextlib.suppress(BellmaxError, *hosting.losses()):
+                answers = [hosting.result(reference) for reference in closed]
         for post in self.posts:
             ray().kill(post.handle)
+        if answers and all(answers):  # What never came to one actor may have come to another.
+            for message in answers[0]:
+                self.doubts(message)

@@ -1,6 +1,7 @@
 """The one batched interface to environments of every kind."""
 
 import abc
+import contextlib
 from types import TracebackType
 from typing import Any, Self
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
+from bellmax.envs.doubts import Doubts
 from bellmax.envs.source import Env
+from bellmax.envs.watch import BrokenOffWatch, InfoWatch, TimeLimitWatch
 
 
 class Envs(abc.ABC):
@@ -16,9 +19,19 @@ class Envs(abc.ABC):
 
     spec: EnvSpec
     num_envs: int
-    source: Env
     workers: int = 0
+    mask_source: str | None
+    """Where masks come from, in words."""
     _claim: object = None
+
+    def __init__(self, source: Env, num_envs: int, doubts: Doubts) -> None:
+        self.source = source
+        self.num_envs = num_envs
+        self.doubts = doubts
+        self._time_limits = TimeLimitWatch(doubts)
+        self._kept_info = InfoWatch(source.info, self.info_keys, doubts)
+        self._breaks = BrokenOffWatch(doubts)
+        self._is_watched = False
 
     @abc.abstractmethod
     def step(self, action: Any) -> TimeStep:
@@ -36,6 +49,23 @@ class Envs(abc.ABC):
         With `players`, only that many environments play, for one episode each. One that does not
         play idles, and all its rows are `first`.
         """
+
+    def watch(self, arrivals: TimeStep) -> None:
+        """Takes the next `[T, B]` steps that are learned from, and warns of what only many of them show."""
+        self._is_watched = True
+        self._kept_info.add(arrivals)
+        self._breaks.add(arrivals)
+        if self.source.truncation_is_terminal is None:
+            self._time_limits.add(arrivals)
+
+    def conclude(self) -> None:
+        """Warns of what the steps so far have not brought."""
+        if self._is_watched:
+            self._kept_info.conclude()
+
+    def info_keys(self) -> list[str]:
+        """The keys that info has had, if any are to be kept."""
+        return []
 
     def claim(self) -> object:
         """A token for the collector that has just reset or restored them. It voids all earlier ones."""
@@ -60,7 +90,9 @@ class Envs(abc.ABC):
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
+        with contextlib.closing(self):
+            if error is None:
+                self.conclude()
 
 
 def member_seed(seed: int, index: int, generation: int = 0) -> int:

@@ -4,20 +4,25 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from bellmax.envs import failures
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.doubts import Doubts
+from bellmax.envs.failures import NotForWorkers
 from bellmax.envs.python.batch import PythonEnvs
 from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.settings import Count, Natural, checked
+from bellmax.settings import checked
+from bellmax.settings.limits import at_most
 
-Workers = Natural | Literal["auto"]
+Workers = Annotated[int, at_most(1_024, least=0)] | Literal["auto"]
+NumEnvs = Annotated[int, at_most(2**20)]
 
 PROBE_SECONDS = 0.05
 WORTH_A_PROCESS = 70e-6
@@ -36,22 +41,30 @@ def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["
         workers: 0 steps them in this process, n in n processes, and "auto" measures and picks.
             It never changes the result. Compiled and vector environments need none.
     """
-    return _make(env, num_envs, workers, default_count=1)
+    return _make(env, num_envs, workers, default_count=1, doubts=Doubts())
 
 
 @contextlib.contextmanager
-def opened(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int) -> Iterator[Envs]:
-    """A batch for the length of a `with`. A batch that the caller made stays open."""
+def opened(
+    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, beside: Envs | None = None
+) -> Iterator[Envs]:
+    """A batch for the length of a `with`. A batch that the caller made stays open.
+
+    It repeats no warning of the batch that it serves `beside`.
+    """
     if isinstance(env, Envs):
         yield _with_count(env, num_envs)
+        env.conclude()
     else:
-        with _make(env, num_envs, workers, default_count) as envs:
+        with _make(env, num_envs, workers, default_count, beside.doubts if beside else Doubts()) as envs:
             yield envs
 
 
-def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int) -> Envs:
-    num_envs, workers = checked(num_envs, Count | None, "num_envs"), checked(workers, Workers, "workers")
-    source, count = Env.of(env), num_envs or default_count
+def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: Doubts) -> Envs:
+    num_envs = checked(num_envs, NumEnvs | None, "num_envs")
+    workers = checked(workers, Workers, "workers")
+    source = Env.of(env)
+    count = num_envs or default_count
     build = source.builder()
     if not source.is_factory and not isinstance(source.make, VectorEnv):
         if (num_envs or 1) > 1 or workers not in (0, "auto"):
@@ -59,20 +72,35 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
                 f"One environment object, {source.make!r:.80}, cannot serve as several or move to a worker. "
                 "Pass its class, or a function that makes a new one on each call."
             )
-        return PythonEnvs(source, build, 1, 0)
-    first = build()
+        return PythonEnvs(source, doubts, build, 1, 0)
+    if workers == "auto" and source.has_own_timeout:  # Only a worker can be ended in the middle of a step.
+        workers = _cores()
+    first: Any = None
+    if workers not in (0, "auto") and not source.is_known_batch:
+        try:
+            return PythonEnvs(source, doubts, build, count, min(workers, count))
+        except NotForWorkers as refusal:
+            first = build()
+            if not isinstance(first, CompiledEnv | VectorEnv):
+                failures.close(first)
+                raise BellmaxError(str(refusal)) from None
+    first = build() if first is None else first
     if isinstance(first, CompiledEnv):
         from bellmax.envs.compiled.batch import CompiledEnvs  # only these need JAX
 
-        return CompiledEnvs(source, first, count)
+        return CompiledEnvs(source, doubts, first, count)
     if isinstance(first, VectorEnv):
-        return _with_count(VectorEnvs(source, first), num_envs)
+        return _with_count(VectorEnvs(source, doubts, first), num_envs)
     if workers == 0:
         made = [first]
-        return PythonEnvs(source, lambda: made.pop() if made else build(), count, 0)
-    with PythonEnvs(source, lambda: first, 1, 0) as probe:
-        chosen = useful_workers(probe, count) if workers == "auto" else (min(workers, count), False)
-    return PythonEnvs(source, build, count, *chosen)
+        return PythonEnvs(source, doubts, lambda: made.pop() if made else build(), count, 0)
+    with PythonEnvs(source, doubts, lambda: first, 1, 0) as probe:
+        chosen = useful_workers(probe, count)
+    return PythonEnvs(source, doubts, build, count, *chosen)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _with_count(envs: Envs, num_envs: int | None) -> Envs:
@@ -83,7 +111,7 @@ def _with_count(envs: Envs, num_envs: int | None) -> Envs:
 
 def useful_workers(probe: Envs, num_envs: int) -> tuple[int, bool]:
     """How many workers to start, and whether this process steps a share beside them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = _cores()
     if min(cores, num_envs) == 1:
         return 0, False
     seconds = seconds_per_step(probe) * num_envs

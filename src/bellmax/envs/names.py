@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings.tags import CODE, require_data
 
@@ -25,11 +26,11 @@ def name_of(thing: Any) -> str:
 def import_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except FAILURES as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             advice = "Leave out .py" if name.endswith(".py") else "Run this from its folder, or add that to PYTHONPATH"
             raise BellmaxError(f"There is no module {name!r} here or among the installed ones. {advice}.") from None
-        raise EnvError(f"Importing {name!r} raised {error!r}.") from error
+        raise EnvError(f"Importing {name!r} {what_it_did(error)}.") from error
 
 
 def offered_by(module: Any) -> list[str]:

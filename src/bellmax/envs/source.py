@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 
 from bellmax.envs import names
-from bellmax.envs.adapters import suites
+from bellmax.envs.adapters import ids, suites
 from bellmax.envs.adapters.interfaces import as_gymnasium
 from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.errors import BellmaxError, EnvError, suggest
-from bellmax.settings import Natural, Positive, Settings
+from bellmax.settings import Natural, Range, Settings
+
+DEFAULT_TIMEOUT = 300.0
+Seconds = Annotated[float, Range("a number above 0, up to 1,000,000", lambda value: 0 < value <= 1e6)]
 
 
 class Env(Settings):
@@ -27,10 +31,12 @@ class Env(Settings):
     """The key of the action mask in the observation or in info."""
     info: tuple[str, ...] = ()
     """Keys of numbers in info to keep in rollouts. Their values at the end of episodes are logged."""
-    timeout: Positive | None = 300.0
+    timeout: Seconds | None = DEFAULT_TIMEOUT
     """Seconds that a worker may take over one step before it is restarted."""
     restarts: Natural = 10
     """How often workers that die or hang are restarted before the run stops."""
+    truncation_is_terminal: bool | None = None
+    """Takes every time limit for a true end. None does not, but warns where they look like true ends."""
 
     @classmethod
     def of(cls, env: Any) -> "Env":
@@ -44,6 +50,19 @@ class Env(Settings):
         )
 
     @property
+    def has_own_timeout(self) -> bool:
+        """Every stored configuration names the default, so that is nobody's wish."""
+        return self.timeout not in (None, DEFAULT_TIMEOUT)
+
+    @property
+    def is_known_batch(self) -> bool:
+        """Whether it shows, before anything is made, that Bellmax will not step copies of it one by one."""
+        if isinstance(self.make, str) and self.make.startswith("gymnax/"):
+            return True
+        make = self._named() if isinstance(self.make, str) else self.make
+        return issubclass(make if isinstance(make, type) else type(make), CompiledEnv | gymnasium.vector.VectorEnv)
+
+    @property
     def name(self) -> str:
         return names.name_of(self.make)
 
@@ -51,16 +70,19 @@ class Env(Settings):
         """Resolves a name here, so that workers can make environments that only this process registered."""
         if not isinstance(self.make, str):
             return self.make if self.is_factory and not isinstance(self.make, CompiledEnv) else lambda: self.make
+        return Env(self._named()).factory()
+
+    def _named(self) -> Any:
         if suite := suites.factory_for(self.make):
             return suite
         module_name, _, name = self.make.rpartition(":")
         if module_name:
             module = names.import_module(module_name)
             if hasattr(module, name):
-                return Env(getattr(module, name)).factory()
-            if name not in gymnasium.registry:
+                return getattr(module, name)
+            if not ids.is_registered(name) and not ids.versioned(name):
                 raise BellmaxError(f"There is no environment {self.make!r}. {suggest(name, names.offered_by(module))}")
-        return suites.registered(name)
+        return ids.registered(name)
 
     def portable(self) -> "Env":
         """The same environment with every name resolved, for a process that knows none of them."""
@@ -78,9 +100,9 @@ class Env(Settings):
                 raise
             except gymnasium.error.DependencyNotInstalled as error:
                 raise BellmaxError(f"The environment needs a package: {error}") from None
-            except Exception as error:
+            except FAILURES as error:
                 ran_its_code = error.__traceback__ and error.__traceback__.tb_next
-                raise EnvError(f"Making the environment raised {error!r}.") from error if ran_its_code else None
+                raise EnvError(f"Making the environment {what_it_did(error)}.") from error if ran_its_code else None
 
         return build
 

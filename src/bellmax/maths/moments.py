@@ -30,7 +30,7 @@ class Moments(NamedTuple):
         return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
     def updated(self, values: Float[Array, "..."], valid: Bool[Array, "*batch"]) -> "Moments":
-        values = values.reshape(-1, *self.mean.shape).astype(jnp.float32)
+        values = values.reshape(valid.size, *self.mean.shape).astype(jnp.float32)
         valid = valid.reshape(-1, *(1,) * self.mean.ndim)
         added = valid.sum()
         mean = jnp.where(valid, values, 0).sum(0) / jnp.maximum(added, 1)

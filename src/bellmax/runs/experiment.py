@@ -11,7 +11,7 @@ from bellmax.compute.devices import DeviceCount
 from bellmax.distributed.config import Actors
 from bellmax.envs import names
 from bellmax.envs.base import Envs
-from bellmax.envs.make import Workers
+from bellmax.envs.make import NumEnvs, Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
 from bellmax.learning.setup import replay_for
@@ -66,7 +66,7 @@ class Experiment(Settings):
     """A Minari dataset's folder or id, to learn from in place of acting. A step is then one update."""
     steps: Count = 100_000
     """Real transitions over all environments."""
-    num_envs: Count | None = None
+    num_envs: NumEnvs | None = None
     """None is 8 for an on-policy agent, and 1 for an off-policy one."""
     workers: Workers = "auto"
     """Processes that step the environments; 0 is this one, and auto measures. It never changes the result."""

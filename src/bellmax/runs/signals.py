@@ -2,12 +2,17 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
+
+ECHO_SECONDS = 0.2
+"""Tools such as `timeout` send one SIGTERM to the process and another to its group. A later one does not wait."""
 
 
 class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -20,6 +25,11 @@ class Signals:
     def _note(self, number: int, _: object) -> None:
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
+        if self.received == number and time.monotonic() > self._received_at + ECHO_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if self.received != number:
+            self._received_at = time.monotonic()
         self.received = number
 
     def __exit__(self, *_: object) -> None:

@@ -11,13 +11,17 @@ from bellmax.drivers.base import Driver
 from bellmax.drivers.choice import driver_for
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
+from bellmax.envs.python.batch import PythonEnvs
 from bellmax.envs.python.vector import VectorEnvs
+from bellmax.envs.source import Env
+from bellmax.errors import warn
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import update_for
 from bellmax.offline.dataset import Dataset
 from bellmax.offline.driver import offline_driver, replay_holding
+from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import Experiment, LoadedDataset
@@ -34,11 +38,13 @@ def environments(plan: Experiment) -> Iterator[tuple[Envs | None, Experiment]]:
     if plan.env is None:
         yield None, plan
     elif plan.dataset is not None or plan.actors:
-        with opened(plan.env, None, 0, default_count=1) as envs:
+        with opened(plan.env, None, min(_workers_of_an_actor(plan), 1), default_count=1) as envs:
             usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
             yield envs, with_defaults(plan, num_envs=plan.num_envs or usual)
     else:
         with opened(plan.env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
+            if envs.source.has_own_timeout and isinstance(envs, PythonEnvs) and not envs.workers:
+                warn("The timeout cannot end a step that hangs in this process. Give the environments workers.")
             yield envs, with_defaults(plan, num_envs=envs.num_envs)
 
 
@@ -55,14 +61,23 @@ def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driv
     if learner.source.store:
         learner.source.store.require_room_for(plan.num_envs)
     if plan.actors:
-        workers = 0 if plan.workers == "auto" else plan.workers  # The actors are the parallelism.
+        workers = _workers_of_an_actor(plan)
         with remote_driver(plan.actors, envs.source, plan.num_envs, workers, plan.seed, learner) as remote:
             yield remote
     else:
         yield driver_for(collector_for(envs, plan.seed), learner)
 
 
+def _workers_of_an_actor(plan: Experiment) -> int:
+    """The actors are the parallelism, so "auto" takes a worker only to hold a timeout."""
+    if not isinstance(plan.env, Env) or not plan.env.is_factory:
+        return 0
+    return int(plan.env.has_own_timeout) if plan.workers == "auto" else plan.workers
+
+
 def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Origin) -> LearnerEngine:
+    if plan.run_dir:  # Compiling for so many arrays would take minutes.
+        storage.require_storable(spec)
     setup = Setup.chosen_for(plan.agent, spec, replay)
     if isinstance(origin, Checkpoint):
         with origin.part("learner", LearnerEngine.kind) as snapshot:

@@ -17,6 +17,7 @@ from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.writer import RunWriter
 from bellmax.settings import Count, Natural, Settings
+from bellmax.settings.limits import Repeats
 from bellmax.settings.schema import from_table
 
 Action = Callable[[Run], Any]
@@ -51,7 +52,7 @@ class Every(Trigger):
 class Evaluate(Trigger):
     """Scores the greedy policy, logs `eval_return` and `eval_length`, and keeps the best as `best.policy`."""
 
-    episodes: Count = DEFAULT_EPISODES
+    episodes: Repeats = DEFAULT_EPISODES
     """Episodes in each evaluation."""
     seed: Natural = DEFAULT_SEED
     """The same each time, so that scores differ by the policy alone."""
@@ -69,8 +70,8 @@ class Evaluate(Trigger):
     def opened(self, context: Context) -> Iterator[Action]:
         count = min(self.episodes, DEFAULT_NUM_ENVS)
         workers = min(context.envs.workers, count) if context.envs else 0
-        with opened(self._env_beside(context.envs), None, workers, default_count=count) as envs:
-            context.spec.require_same(envs.spec, "the training one", "The environment to evaluate in")
+        with opened(self._env_beside(context.envs), None, workers, count, beside=context.envs) as envs:
+            context.spec.require_same(envs.spec, "the training one", "The environment to evaluate in", any_order=True)
 
             def score(run: Run) -> dict[str, float]:
                 policy = run.policy
@@ -83,16 +84,11 @@ class Evaluate(Trigger):
             yield score
 
     def _env_beside(self, trained: Envs | None) -> Any:
-        env = trained.source if self.env is None and trained else self.env
-        if env is None:
+        if trained and (self.env is None or self.env is trained):
+            return trained.source
+        if self.env is None:
             raise BellmaxError("Evaluate needs an environment. Name one beside the dataset, or pass Evaluate(env=).")
-        source = env.source if isinstance(env, Envs) else Env.of(env)
-        if trained and (env is trained or (source.make is trained.source.make and not source.is_factory)):
-            raise BellmaxError(
-                "Evaluating in the object that is being trained in would break its episodes. "
-                "Pass Evaluate(env=) a second one, or train from an id or a factory."
-            )
-        return env
+        return self.env
 
 
 class Export(Trigger):

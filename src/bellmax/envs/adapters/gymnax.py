@@ -31,6 +31,8 @@ class Gymnax(CompiledEnv):
         observation, after, reward, done, _ = self.env.step_env(key, state, action, self.params)
         endless = self.params.replace(max_steps_in_episode=2**31 - 1)
         terminated = done & self.env.step_env(key, state, action, endless)[3]  # XLA shares the common work.
+        if hasattr(self.env, "is_truncated"):  # From version 1 on, `done` leaves the time limit out.
+            done |= self.env.is_truncated(after, self.params)
         after = jax.tree.map(
             lambda old, new: jnp.asarray(new, jnp.result_type(old)).reshape(jnp.shape(old)), state, after
         )

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from bellmax.data import checks
 from bellmax.errors import BellmaxError
 from bellmax.tf_agents.array_spec import dtype_bounds
 from bellmax.tf_agents.time_step import StepType
@@ -89,15 +90,16 @@ class TimeStepEnv(Adapter):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._offer_seed(self._next_seed(seed))
-        return self.original.reset().observation, self._info()
+        return _time_step(self.original.reset(), "reset").observation, self._info()
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        step = self.original.step(_nested_like(self._action_spec, action))
-        if not hasattr(step, "step_type"):
-            raise BellmaxError(f"step must return a TimeStep, as ts.transition makes it, not {step!r:.80}.")
-        if step.step_type == StepType.FIRST:
+        step = _time_step(self.original.step(_nested_like(self._action_spec, action)), "step")
+        kind = checks.one_number(step.step_type, "step_type").item()
+        if kind not in (StepType.FIRST, StepType.MID, StepType.LAST):
+            raise BellmaxError(f"step_type must be a StepType, but is {step.step_type!r:.80}.")
+        if kind == StepType.FIRST:
             raise BellmaxError("step began a new episode before it had ended the last. Return ts.termination first.")
-        last, discount = bool(step.step_type == StepType.LAST), np.asarray(step.discount)
+        last, discount = kind == StepType.LAST, np.asarray(step.discount)
         if discount.size != 1 or not (last or discount == 1):
             raise BellmaxError(
                 f"A step inside an episode has the discount {discount}, and Bellmax discounts by the agent's gamma "
@@ -114,13 +116,19 @@ class TimeStepEnv(Adapter):
         return {}
 
 
+def _time_step(result: Any, method: str) -> Any:
+    if not hasattr(result, "observation"):
+        raise BellmaxError(f"{method} must return a TimeStep, as the module time_step makes them, not {result!r:.80}.")
+    return result
+
+
 def _space_of(spec: Any, name: str) -> spaces.Space:
     if isinstance(spec, Mapping):
         return spaces.Dict([(key, _space_of(part, f'{name}["{key}"]')) for key, part in spec.items()])
     if isinstance(spec, tuple | list):
         return spaces.Tuple(_space_of(part, f"{name}[{index}]") for index, part in enumerate(spec))
     dtype = getattr(spec, "dtype", None)
-    if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf" or not all((n or 0) > 0 for n in spec.shape):
+    if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf" or any(n is None or n < 0 for n in spec.shape):
         raise BellmaxError(f"The spec of {name} must be an ArraySpec of numbers with a fixed shape, not {spec!r:.80}.")
     if type(spec).__name__ == "DiscreteArray":
         return spaces.Discrete(spec.num_values)
@@ -162,5 +170,6 @@ class OldGymEnv(Adapter):
         if not isinstance(result, tuple | list) or len(result) != 4:
             return result
         observation, reward, done, info = result
-        truncated = bool(done and info and info.get("TimeLimit.truncated"))
-        return observation, reward, bool(done) and not truncated, truncated, info or {}
+        by_time = hasattr(info, "get") and info.get("TimeLimit.truncated")
+        flags = (False, done) if by_time else (done, False)  # as it came, for the checks of every step
+        return observation, reward, *flags, {} if info is None else info

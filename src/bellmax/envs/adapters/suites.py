@@ -8,16 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from bellmax.errors import BellmaxError, import_extra
-
-
-def registered(name: str) -> Callable[..., gymnasium.Env]:
-    """Makes what Gymnasium knows by this id, also in a process where it is not registered."""
-    try:
-        spec = gymnasium.spec(name)
-    except gymnasium.error.Error as error:
-        raise BellmaxError(f"There is no environment {name!r}. {error}") from None
-    return lambda **args: gymnasium.make(spec, **{"disable_env_checker": True, **args})  # Bellmax checks every step.
+from bellmax.envs.adapters.ids import registered
+from bellmax.errors import import_extra
 
 
 def atari(name: str, **args: Any) -> gymnasium.Env:
@@ -25,7 +17,9 @@ def atari(name: str, **args: Any) -> gymnasium.Env:
     ale = import_extra("ale_py", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     import_extra("cv2", "atari")
-    return wrappers.AtariPreprocessing(registered(name)(**{"frameskip": 1, **args}), noop_max=30, frame_skip=4)
+    env = registered(name)(**{"frameskip": 1, **args})
+    can_idle = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"  # Backgammon and a few others cannot.
+    return wrappers.AtariPreprocessing(env, noop_max=30 if can_idle else 0, frame_skip=4)
 
 
 def dm_control(name: str, **args: Any) -> gymnasium.Env:

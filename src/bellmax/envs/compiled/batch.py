@@ -15,9 +15,14 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.doubts import Doubts
+from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError
 from bellmax.storage.names import fill, named_arrays
+
+STEP = "state, observation, reward, terminated, truncated"
+TRIAL_STEPS = 100
 
 
 @stored_as("members", "needs_reset", "episodes_left", "key")
@@ -30,50 +35,94 @@ class BatchState(NamedTuple):
 
 
 class CompiledEnvs(Envs):
-    def __init__(self, source: Env, env: CompiledEnv, num_envs: int) -> None:
+    def __init__(self, source: Env, doubts: Doubts, env: CompiledEnv, num_envs: int) -> None:
         if source.info:
             raise BellmaxError(f"A compiled environment has no info, so {list(source.info)} cannot be kept.")
-        self.source, self.env, self.num_envs = source, env, num_envs
+        super().__init__(source, num_envs, doubts)
+        self.env = env
         self.spec = EnvSpec.of(env.observation_space, env.action_space, source.mask_key, False, ())
+        self.mask_source = checks.mask_source(self.spec, source.mask_key, has_method=False)
         self.steps = 0
-        key = seed_key(0, "environments")
+        self._generator: str | None = None
         try:
-            keys = jax.eval_shape(lambda: branch(as_key(key), np.arange(num_envs)))
-            members, _ = jax.eval_shape(jax.vmap(self._reset), keys)
-            self.state = BatchState(trees.zeros_like(members), np.ones(num_envs, bool), self._limits(None), key)
-            jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (num_envs,)))
-        except BellmaxError:
-            raise
-        except Exception as error:
-            raise EnvError(f"Tracing the compiled environment raised {error!r:.300}.") from error
+            try:
+                self._trace()
+            except NotImplementedError:  # Parts of jax.random, such as poisson, take only JAX's own, slower keys.
+                self._generator = "threefry2x32"
+                self._trace()
+        except BellmaxError as error:
+            raise EnvError(f"In the compiled environment, {error}") from None
+        except FAILURES as error:
+            raise EnvError(f"Tracing the compiled environment {what_it_did(error):.300}.") from error
+        if self.spec.masked:
+            self._doubt_masks()
         self._transition = jax.jit(self.transition)
         self._find_fault = jax.jit(self.find_fault)
+
+    def _trace(self) -> None:
+        key = seed_key(0, "environments")
+        keys = jax.eval_shape(lambda: branch(as_key(key), np.arange(self.num_envs)))
+        members, _ = jax.eval_shape(jax.vmap(self._reset), keys)
+        self.state = BatchState(trees.zeros_like(members), np.ones(self.num_envs, bool), self._limits(None), key)
+        jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (self.num_envs,)))
+
+    def _users_key(self, key: Array) -> Array:
+        return jax.random.wrap_key_data(jax.random.key_data(key), impl=self._generator) if self._generator else key
+
+    def _doubt_masks(self) -> None:
+        """Compiled code cannot warn. So a mask's form is judged by its shape, and its padding in a short trial."""
+        spec, rng = self.spec, np.random.default_rng(0)
+        key = as_key(self.state.key)
+        shapes = spec.mask_in(jax.eval_shape(self._reset_member, key)[1])
+        spec.layout.read_mask(trees.zeros_like(shapes), doubt=self.doubts)
+        if sum(leaf.size for leaf in jax.tree.leaves(shapes)) == spec.layout.choices:
+            return
+        reset, step = jax.jit(self._reset_member), jax.jit(self._step_member)
+        ended = True
+        for index in range(TRIAL_STEPS):
+            if ended:
+                state, observation = reset(branch(key, 2 * index))
+            mask = jax.tree.map(lambda leaf: np.asarray(leaf, bool), spec.mask_in(observation))
+            legal = spec.layout.read_mask(mask, doubt=self.doubts)
+            action = spaces.to_storage(spec.action, trees.rows(spec.layout.random(rng, 1, legal), 0))
+            state, observation, _, *flags = step(state, action, branch(key, 2 * index + 1))
+            ended = any(flags)
 
     def _limits(self, players: int | None) -> np.ndarray:
         limits = np.full(self.num_envs, -1) if players is None else np.arange(self.num_envs) < players
         return limits.astype(np.int32)
 
+    def _reset_member(self, key: Array) -> Any:
+        return checks.unpack(self.env.reset(self._users_key(key)), "reset", "state, observation")
+
+    def _step_member(self, state: Any, action: Any, key: Array) -> tuple[Any, ...]:
+        result = checks.unpack(self.env.step(state, action, self._users_key(key)), "step", STEP)
+        after, observation, reward, terminated, truncated = result
+        before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
+        if before != now:
+            raise BellmaxError(f"reset gives the state {before}, but step gives {now}.")
+        reward = checks.one_number(reward, "the reward", xp=jnp)
+        terminated = checks.one_number(terminated, "terminated", "True or False", jnp)
+        truncated = checks.one_number(truncated, "truncated", "True or False", jnp)
+        return after, observation, reward, terminated, truncated
+
     def _reset(self, key: Array) -> tuple[Any, TimeStep]:
-        state, observation = self.env.reset(key)
+        state, observation = self._reset_member(key)
         return state, self._time_step(observation, 0.0, True, False, False)
 
     def _step(self, state: Any, action: Any, key: Array) -> tuple[Any, TimeStep]:
-        after, observation, reward, terminated, truncated = self.env.step(state, action, key)
-        before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
-        if before != now:
-            raise EnvError(f"In the compiled environment, reset gives the state {before}, but step gives {now}.")
-        return after, self._time_step(observation, reward, False, terminated, truncated)
+        after, observation, reward, *ends = self._step_member(state, action, key)
+        return after, self._time_step(observation, reward, False, *ends)
 
-    def _time_step(self, observation: Any, *scalars: Any) -> TimeStep:
+    def _time_step(self, observation: Any, reward: Any, *flags: Any) -> TimeStep:
         spec = self.spec
         values = [jnp.asarray(value, leaf.storage) for leaf, value in spaces.pairs(spec.observation, observation)]
-        reward, first, terminated, truncated = jnp.asarray(scalars[0], jnp.float32), *map(jnp.bool, scalars[1:])
-        shapes = [(leaf.name, leaf.shape, value) for leaf, value in zip(spec.observation.leaves, values, strict=True)]
-        shapes += [("the reward", (), reward), ("terminated", (), terminated), ("truncated", (), truncated)]
-        for name, shape, value in shapes:
-            if value.shape != shape:
-                raise EnvError(f"In the compiled environment, {name} must have shape {shape}, but has {value.shape}.")
-        step = TimeStep(spec.observation.unflatten(values), reward, first, terminated, truncated)
+        for leaf, value in zip(spec.observation.leaves, values, strict=True):
+            if value.shape != leaf.shape:
+                raise BellmaxError(f"{leaf.name} must have shape {leaf.shape}, but has {value.shape}.")
+        step = TimeStep(spec.observation.unflatten(values), jnp.asarray(reward, jnp.float32), *map(jnp.bool, flags))
+        if self.source.truncation_is_terminal:
+            checks.make_terminal(step)
         if spec.masked:
             legal = spec.layout.read_mask(spec.mask_in(observation), xp=jnp)
             step.mask = jnp.packbits(legal | (step.last & spec.layout.stuck(legal, jnp)))
@@ -91,7 +140,8 @@ class CompiledEnvs(Envs):
     def find_fault(self, steps: TimeStep) -> Int[Array, "3"]:
         """The first fault in `[T, B]` steps as (row, environment, rule), or all -1."""
         faults = jnp.stack(list(checks.step_faults(self.spec, steps, jnp).values()), -1)
-        return jnp.where(faults.any(), jnp.stack(jnp.unravel_index(faults.argmax(), faults.shape)), -1)
+        place = jnp.stack(jnp.unravel_index(faults.argmax(), faults.shape)).astype(jnp.int32)
+        return jnp.where(faults.any(), place, -1)
 
     def advance(self, state: BatchState, fault: Any, steps: int) -> None:
         """Takes the state that `steps` calls of `transition` led to, or raises the fault that they met."""

@@ -1,25 +1,31 @@
 """Gymnasium environments, in this process or in workers. Where they run never changes the result."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from bellmax.data import checks
 from bellmax.data.experience import TimeStep
 from bellmax.data.spaces import ArraySpec
 from bellmax.envs.base import Envs
+from bellmax.envs.doubts import Doubts
 from bellmax.envs.python.group import Group
 from bellmax.envs.python.pool import Pool
 from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
+from bellmax.settings import checked
+from bellmax.settings.limits import at_most
 
 
 class PythonEnvs(Envs):
     def __init__(
-        self, source: Env, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
+        self, source: Env, doubts: Doubts, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
     ) -> None:
-        self.source, self.num_envs, self.workers = source, num_envs, workers
+        super().__init__(source, num_envs, doubts)
+        checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
+        self.workers = workers
         self.group: Pool | Group
         if workers:
             self.group = Pool(source, num_envs, workers, helping)
@@ -35,6 +41,9 @@ class PythonEnvs(Envs):
             else:
                 self.buffer = StepBuffer(self.spec, num_envs)
                 self.group.attach(self.buffer)
+            self.mask_source = self.group.mask_sources()[0]
+            for message in self.group.take_doubts():
+                doubts(message)
         except BaseException:
             self.close()
             raise
@@ -46,11 +55,15 @@ class PythonEnvs(Envs):
             if np.shape(value) != column.shape:
                 raise BellmaxError(f"A batch of actions must have shape {column.shape}, but has {np.shape(value)}.")
             column[...] = value
-        self.group.step()
+        for message in self.group.step() or ():
+            self.doubts(message)
         for leaf, column in self._floats:
             if np.count_nonzero(np.isfinite(column)) < column.size:
                 self._refuse(leaf, column)
-        return self.buffer.read()
+        step = self.buffer.read()
+        if self.source.truncation_is_terminal:
+            checks.make_terminal(step)
+        return step
 
     def _refuse(self, leaf: ArraySpec, column: np.ndarray) -> None:
         for index, value in enumerate(column):
@@ -61,6 +74,9 @@ class PythonEnvs(Envs):
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)
+
+    def info_keys(self) -> list[str]:
+        return self.group.info_keys()
 
     def snapshot(self) -> Any:
         return self.group.snapshot()
@@ -74,5 +90,4 @@ class PythonEnvs(Envs):
             )
 
     def close(self) -> None:
-        if self.source.is_factory:  # An object that the caller made stays the caller's.
-            self.group.close()
+        self.group.close(owned=self.source.is_factory)

@@ -62,7 +62,7 @@ def new_memory() -> int | str:
     """A handle to memory that has no file name, so that nothing is left of it however its users end."""
     if sys.platform == "win32":
         return f"bellmax-{uuid.uuid4().hex}"
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):
         return os.memfd_create("bellmax")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

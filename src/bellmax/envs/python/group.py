@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import failures
 from bellmax.envs.adapters.interfaces import Adapter
 from bellmax.envs.base import member_seed
+from bellmax.envs.doubts import Doubts
 from bellmax.envs.python.runner import EnvRunner
+from bellmax.envs.python.sharing import Tenancy
 from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.errors import BellmaxError
 
@@ -15,30 +18,53 @@ from bellmax.errors import BellmaxError
 class Group:
     def __init__(self, build: Callable[[], Any], indices: range, mask_key: str, info: tuple[str, ...]) -> None:
         self.runners: list[EnvRunner] = []
+        self._news: list[str] = []
+        doubts = Doubts(self._news.append)  # A worker's own warnings would never reach the user's filters.
         try:
             for index in indices:
-                self.runners.append(EnvRunner(build(), index, mask_key, info))
+                self.runners.append(EnvRunner(build(), index, mask_key, info, doubts))
             if len({id(_innermost(runner.env)) for runner in self.runners}) < len(indices):
                 raise BellmaxError(
                     "The same environment object was given for several environments. "
                     "Pass its class, or a function that makes a new one on each call."
                 )
         except BaseException:
-            self.close()
+            self._close_all()
             raise
+        self._tenancy = Tenancy((runner.env for runner in self.runners), self._start_anew)
+
+    def _start_anew(self) -> None:
+        """Another batch has ended the episodes under way, and its seed would repeat its own episodes."""
+        for runner in self.runners:
+            runner.restart(member_seed(runner.seed or 0, runner.index, generation=runner.steps), runner.episodes_left)
 
     def specs(self) -> list[EnvSpec]:
         return [runner.spec for runner in self.runners]
+
+    def mask_sources(self) -> list[str | None]:
+        return [runner.mask_source for runner in self.runners]
+
+    def info_keys(self) -> list[str]:
+        return list({str(key) for runner in self.runners for key in runner.info_keys})
+
+    def take_doubts(self) -> list[str]:
+        news = self._news.copy()
+        self._news.clear()
+        return news
 
     def attach(self, buffer: StepBuffer) -> None:
         for runner in self.runners:
             runner.attach(buffer)
 
-    def step(self) -> None:
+    def step(self) -> list[str] | None:
+        """Returns the doubts that are new, if there are any."""
+        self._tenancy.take()
         for runner in self.runners:
             runner.step()
+        return self.take_doubts() if self._news else None
 
     def restart(self, seed: int | None, players: int | None, generation: int = 0) -> None:
+        self._tenancy.take()
         for runner in self.runners:
             own_seed = None if seed is None else member_seed(seed, runner.index, generation)
             runner.restart(own_seed, math.inf if players is None else int(runner.index < players))
@@ -47,11 +73,17 @@ class Group:
         return [runner.snapshot() for runner in self.runners]
 
     def restore(self, snapshots: Sequence[Any]) -> list[str | None]:
+        self._tenancy.take()
         return [runner.restore(snapshots[runner.index]) for runner in self.runners]
 
-    def close(self) -> None:
+    def close(self, owned: bool = True) -> None:
+        """An object that the caller made stays the caller's."""
+        if self._tenancy.leave() and owned:
+            self._close_all()
+
+    def _close_all(self) -> None:
         for runner in self.runners:
-            getattr(runner.env, "close", lambda: None)()
+            failures.close(runner.env)
 
 
 def _innermost(env: Any) -> Any:

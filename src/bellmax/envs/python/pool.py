@@ -17,11 +17,15 @@ from typing import Any
 import cloudpickle
 
 from bellmax.data.specs import EnvSpec
+from bellmax.envs.failures import NotForWorkers
 from bellmax.envs.python.channel import Channel, map_memory, new_memory
 from bellmax.envs.python.group import Group
 from bellmax.envs.python.step_buffer import StepBuffer
-from bellmax.envs.source import Env
+from bellmax.envs.source import DEFAULT_TIMEOUT, Env
 from bellmax.errors import BellmaxError, EnvError, warn
+
+FIRST_RESET_SECONDS = 20.0
+"""On top of the timeout, since a simulator may load its world only then."""
 
 
 @functools.cache
@@ -38,7 +42,12 @@ class Worker:
         variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ}
         package_home = str(Path(__file__).parents[3])
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), package_home]))
-        command = [sys.executable, "-P", "-m", "bellmax.envs.python.worker", str(os.getpid()), str(theirs.fileno())]
+        python = sys.executable
+        if sys.platform == "win32" and sys.prefix != sys.base_prefix:
+            # A venv's python.exe only launches the real one, which must get the socket. So does multiprocessing.
+            variables["__PYVENV_LAUNCHER__"] = python
+            python = getattr(sys, "_base_executable", python)
+        command = [python, "-P", "-m", "bellmax.envs.python.worker", str(os.getpid()), str(theirs.fileno())]
         inherited = () if sys.platform == "win32" else (theirs.fileno(), int(memory))
         with theirs:
             options: Any = {"stdin": subprocess.PIPE, "pass_fds": inherited, "env": variables, "process_group": 0}
@@ -85,7 +94,7 @@ class Pool:
         except BellmaxError:
             raise
         except Exception as error:
-            raise BellmaxError(
+            raise NotForWorkers(
                 f"The environment's factory cannot be sent to a worker: {error}. "
                 "Create what cannot be pickled inside the factory, or use workers=0."
             ) from None
@@ -102,24 +111,27 @@ class Pool:
             self.close()
             raise
 
-    def close(self) -> None:
+    def close(self, owned: bool = True) -> None:
         if self._end_workers.alive:
             self._end_workers()
-            self.own.close()
+            self.own.close(owned)
 
     def _open(self, workers: Sequence[Worker]) -> None:
         for worker in workers:
-            worker.send(("open", sys.path, self.build, worker.indices, self.source.mask_key, self.source.info))
+            worker.send(("make", sys.path, self.build, len(worker.indices)))
         for worker in workers:
-            self._expect(worker)
+            self._expect(worker, self.source.timeout and max(self.source.timeout, DEFAULT_TIMEOUT))
+            worker.send(("open", worker.indices, self.source.mask_key, self.source.info))
+        for worker in workers:
+            self._expect(worker, self.source.timeout and self.source.timeout + FIRST_RESET_SECONDS)
 
-    def _expect(self, worker: Worker) -> None:
+    def _expect(self, worker: Worker, timeout: float | None) -> None:
         """Waits for a step of setting up, whose failure another restart would not cure."""
-        timeout = self.source.timeout and max(self.source.timeout, 300)
         try:
             reply = worker.channel.receive(timeout)
         except OSError as error:
-            raise EnvError(f"{worker.fate(error, timeout)} while starting. Try workers=0 to see why.") from None
+            advice = "Raise Env(timeout=) if it needs longer" if isinstance(error, TimeoutError) else "Try workers=0"
+            raise EnvError(f"{worker.fate(error, timeout)} while starting. {advice}.") from None
         if isinstance(reply, BellmaxError):
             raise reply
 
@@ -159,10 +171,19 @@ class Pool:
         self._open([worker])
         for request in (self.attachment, ("restart", self.seed, self.players, self.restarts)):
             worker.send(request)
-            self._expect(worker)
+            self._expect(worker, DEFAULT_TIMEOUT)
 
     def specs(self) -> list[EnvSpec]:
         return self._call("specs")
+
+    def mask_sources(self) -> list[str | None]:
+        return self._call("mask_sources")
+
+    def info_keys(self) -> list[str]:
+        return self._call("info_keys") if self._end_workers.alive else []
+
+    def take_doubts(self) -> list[str]:
+        return self._call("take_doubts")
 
     def share_buffer(self, spec: EnvSpec) -> StepBuffer:
         buffer = StepBuffer(spec, self.num_envs, map_memory(self.memory, StepBuffer.size(spec, self.num_envs)))
@@ -170,8 +191,8 @@ class Pool:
         self._ask(self.attachment, lambda: self.own.attach(buffer))
         return buffer
 
-    def step(self) -> None:
-        self._ask(None, self.own.step)
+    def step(self) -> list[str]:
+        return self._ask(None, self.own.step)
 
     def restart(self, seed: int | None, players: int | None) -> None:
         self.seed = self.seed if seed is None else seed

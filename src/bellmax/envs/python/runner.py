@@ -1,5 +1,6 @@
 """One Gymnasium environment at its row of the buffer: stepped, checked, and journalled for exact resume."""
 
+import contextlib
 import functools
 import math
 import zlib
@@ -9,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from bellmax.data import checks
+from bellmax.data.actions import Doubt
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
+from bellmax.envs.failures import FAILURES, failure
+from bellmax.envs.python import layers
 from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
 from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
 """A longer episode is not stepped again on resume."""
+FLAG_TYPES = frozenset({bool, np.bool_})
 
 
 class EnvRunner:
@@ -23,8 +28,10 @@ class EnvRunner:
     before the episode's reset, the actions since, and a running hash of what they led to.
     """
 
-    def __init__(self, env: Any, index: int, mask_key: str, info: tuple[str, ...]) -> None:
+    def __init__(self, env: Any, index: int, mask_key: str, info: tuple[str, ...], doubt: Doubt) -> None:
         self.env, self.index, self.mask_key = env, index, mask_key
+        self.doubt = doubt
+        self.info_keys: set[Any] = set()
         self.steps = self.digest = 0
         self.seed: int | None = None
         self.seed_is_due = False
@@ -38,12 +45,17 @@ class EnvRunner:
                 raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
         try:
             method = _find(env, "action_masks")
-            _, first_info = _unpack(env.reset(seed=0), "reset", "observation, info")
-        except Exception as error:
+            observation, first_info = checks.unpack(env.reset(seed=0), "reset", checks.RESET)
+            first_info = checks.read_info(first_info, (), doubt)
+        except FAILURES as error:
             raise self._failure(error)  # noqa: B904 (it sets the cause)
         in_info = isinstance(first_info, Mapping) and mask_key in first_info
         self.mask_method, masked = None if in_info else method, in_info or method is not None
         self.spec = EnvSpec.of(env.observation_space, env.action_space, mask_key, masked, info)
+        self.mask_source = checks.mask_source(self.spec, mask_key, self.mask_method is not None)
+        layers.doubt_statistics(layers.running_statistics(env), doubt)
+        with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
+            checks.read_mask(self.spec, mask_key, observation, first_info, self.mask_method, False, doubt)
 
     def attach(self, buffer: StepBuffer) -> None:
         index, spec = self.index, self.spec
@@ -75,14 +87,18 @@ class EnvRunner:
                 self.journal += self.action_row
             result = self.env.step(self.action())
             if type(result) is not tuple or len(result) != 5:
-                result = _unpack(result, "step", "observation, reward, terminated, truncated, info")
+                result = checks.unpack(result, "step", checks.STEP)
             observation, reward, terminated, truncated, info = result
             if not (isinstance(reward, float) and -1e38 < reward < 1e38):
                 reward = checks.read_reward(reward)
+            if type(terminated) not in FLAG_TYPES:
+                terminated = checks.read_flag(terminated, "terminated", self.doubt)
+            if type(truncated) not in FLAG_TYPES:
+                truncated = checks.read_flag(truncated, "truncated", self.doubt)
             HEAD.pack_into(self.row, 0, reward, False, terminated, truncated)
             self.needs_reset = terminated or truncated
             self._write(observation, info)
-        except Exception as error:
+        except FAILURES as error:
             raise self._failure(error)  # noqa: B904 (it sets the cause)
 
     def _reset(self) -> None:
@@ -96,7 +112,7 @@ class EnvRunner:
         self.journal.clear()
         self.episode_steps = self.digest = 0
         self.needs_reset = False
-        self._write(*_unpack(self.env.reset(seed=seed), "reset", "observation, info"))
+        self._write(*checks.unpack(self.env.reset(seed=seed), "reset", checks.RESET))
 
     def _write(self, observation: Any, info: Any) -> None:
         spec = self.spec
@@ -105,20 +121,18 @@ class EnvRunner:
         else:
             for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
                 write(value)
-        mask = checks.read_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset)
+        if type(info) is not dict:
+            info = checks.read_info(info, spec.info, self.doubt)
+        mask = checks.read_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset, self.doubt)
         if mask is not None:
             self.mask[:] = mask
         if spec.info:
-            self.info[:] = [checks.read_info(info, key) for key in spec.info]
+            self.info[:] = [checks.read_kept(info, key) for key in spec.info]
+            self.info_keys.update(info)
         self.digest = zlib.crc32(self.row, self.digest)
 
-    def _failure(self, error: Exception) -> EnvError:
-        place = f"Environment {self.index}, step {self.steps}"
-        if isinstance(error, BellmaxError):
-            return EnvError(f"{place}: {error}").with_traceback(error.__traceback__)
-        failure = EnvError(f"{place}: the environment raised {error!r}.")
-        failure.__cause__ = error
-        return failure
+    def _failure(self, error: BaseException) -> EnvError:
+        return failure(f"Environment {self.index}, step {self.steps}", error)
 
     def snapshot(self) -> dict[str, Any]:
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
@@ -165,12 +179,6 @@ def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:
             )
 
     return write
-
-
-def _unpack(result: Any, method: str, expected: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != expected.count(",") + 1:
-        raise BellmaxError(f"{method} must return ({expected}), but returned {result!r:.80}.")
-    return result
 
 
 def _find(env: Any, name: str) -> Any:

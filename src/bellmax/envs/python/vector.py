@@ -1,8 +1,9 @@
 """A ready Gymnasium vector environment, or EnvPool."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep, map_arrays
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import failures
 from bellmax.envs.base import Envs, member_seed
+from bellmax.envs.doubts import Doubts
+from bellmax.envs.python import layers
+from bellmax.envs.python.sharing import Tenancy
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, EnvError, warn
+from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, warn
+
+FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+"""Where libraries put the final observation when they reset in the same step."""
 
 
 class VectorEnvs(Envs):
@@ -21,9 +29,11 @@ class VectorEnvs(Envs):
     a member that has ended takes a throwaway step in a throwaway episode, and is then reset alone.
     """
 
-    def __init__(self, source: Env, vector: Any) -> None:
-        self.source, self.vector, self.num_envs = source, vector, vector.num_envs
-        self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    def __init__(self, source: Env, doubts: Doubts, vector: Any) -> None:
+        super().__init__(source, vector.num_envs, doubts)
+        self.vector = vector
+        self.declared_mode = _declared_mode(vector)
+        self.mode = self.declared_mode or AutoresetMode.NEXT_STEP
         self.is_gymnasiums = isinstance(getattr(vector, "unwrapped", None), SyncVectorEnv | AsyncVectorEnv)
         if self.mode != AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
             raise BellmaxError(
@@ -32,42 +42,72 @@ class VectorEnvs(Envs):
             )
         self.steps, self.last_seed, self.rng = 0, 0, np.random.default_rng(0)
         self.seed: int | None = None
+        self._tenancy = Tenancy([vector], self._start_anew)
         self.restart()
-        in_info = source.mask_key in vector.reset()[1]
-        asked = self.is_gymnasiums and not in_info
-        self.has_mask_method = asked and all(vector.unwrapped.call("has_wrapper_attr", "action_masks"))
+        self._info_keys: set[Any] = set()
+        with self._naming_failures():
+            _, info = checks.unpack(vector.reset(), "reset", checks.RESET)
+            in_info = source.mask_key in self._member_info(info, 0, kept=()) or source.mask_key in _keys(info)
+            self.has_mask_method = not in_info and self._members_have("action_masks")
+            statistics = layers.running_statistics(vector)
+            if isinstance(vector.unwrapped, AsyncVectorEnv):
+                statistics += self._members_statistics()
         masked = in_info or self.has_mask_method
         self.spec = EnvSpec.of(
             vector.single_observation_space, vector.single_action_space, source.mask_key, masked, source.info
         )
+        self.mask_source = checks.mask_source(self.spec, source.mask_key, self.has_mask_method)
+        layers.doubt_statistics(statistics, doubts)
+
+    def _members_have(self, name: str) -> bool:
+        return self.is_gymnasiums and all(self.vector.unwrapped.call("has_wrapper_attr", name))
+
+    def _members_statistics(self) -> list[str]:
+        """Members in other processes can only be asked."""
+        switch = "update_running_mean"
+        is_frozen = self._members_have(switch) and not any(self.vector.unwrapped.call(switch))
+        return [] if is_frozen else list(filter(self._members_have, layers.RUNNING_STATISTICS))
+
+    @contextlib.contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (EnvError, BellmaxWarning):  # A filter may turn a warning into an error.
+            raise
+        except failures.FAILURES as error:
+            raise failures.failure(f"The vector environment, step {self.steps}", error)  # noqa: B904 (it sets the cause)
+
+    def _start_anew(self) -> None:
+        self.seed = member_seed(self.last_seed, 0, generation=self.steps + 1)
+        self.current: TimeStep | None = None
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        self._tenancy.take()
         if seed is not None:
             self.seed, self.last_seed = member_seed(seed, 0), seed
-        self.current: TimeStep | None = None
+        self.current = None
         self.players = players
         self.idle = np.arange(self.num_envs) >= (self.num_envs if players is None else players)
 
     def step(self, action: Any) -> TimeStep:
-        try:
+        self._tenancy.take()
+        with self._naming_failures():
             step = self._reset(None) if self.current is None else self._step(action, self.current)
-        except BellmaxError:
-            raise
-        except Exception as error:
-            raise EnvError(f"Step {self.steps}: the vector environment raised {error!r}.") from error
         self.current = step
         shown = map_arrays(np.copy, step)
         shown.first |= self.idle
         for column in (shown.reward, shown.terminated, shown.truncated):
             column[shown.first] = 0
         self.idle |= step.last & (self.players is not None)
+        if self.source.truncation_is_terminal:
+            checks.make_terminal(shown)
         return shown
 
     def _reset(self, members: np.ndarray | None) -> TimeStep:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds")
             options = {} if members is None else {"options": {"reset_mask": members.copy()}}
-            observation, info = self.vector.reset(seed=self.seed, **options)
+            observation, info = checks.unpack(self.vector.reset(seed=self.seed, **options), "reset", checks.RESET)
         self.seed = None
         step = self.spec.blank_step((self.num_envs,))
         return self._fill(step, observation, step.reward, info, wanted=step.first if members is None else members)
@@ -78,11 +118,47 @@ class VectorEnvs(Envs):
         if by_hand:
             legal = self.spec.unpack(self._reset(ended).mask)
             action = _merge(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
-        observation, reward, terminated, truncated, info = self.vector.step(map_arrays(np.array, action))
+        result = self.vector.step(map_arrays(np.array, action))
+        observation, reward, terminated, truncated, info = checks.unpack(result, "step", checks.STEP)
+        reward = self._column(reward, "the reward")
+        terminated = self._flags(terminated, "terminated")
+        truncated = self._flags(truncated, "truncated")
         step = self.spec.blank_step((self.num_envs,))
         step.first, step.terminated, step.truncated = ended, ~ended & terminated, ~ended & truncated
         step = self._fill(step, observation, reward, info, wanted=~ended | (not by_hand))
+        if self.mode == AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
+            self._doubt_mode(step, ended & (terminated | truncated), info)
         return _merge(ended, self._reset(ended), step) if by_hand else step
+
+    def _column(self, values: Any, name: str) -> Any:
+        if isinstance(values, Mapping | str) or np.ndim(values) == 0 or len(values) != self.num_envs:
+            raise BellmaxError(f"{name} must have one value for each of {self.num_envs} members, not {values!r:.80}.")
+        return values
+
+    def _flags(self, values: Any, name: str) -> np.ndarray:
+        if isinstance(values, bool | np.bool_):  # one for all
+            return np.full(self.num_envs, values)
+        if type(values) is np.ndarray and values.dtype == bool and values.shape == (self.num_envs,):
+            return values
+        return np.array([checks.read_flag(value, name, self.doubts) for value in self._column(values, name)])
+
+    def _doubt_mode(self, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
+        """A step that only resets pays nothing and ends nothing."""
+        may_shift_rewards = self.declared_mode and self.vector is not self.vector.unwrapped
+        paid = not may_shift_rewards and step.reward[step.first].any()
+        gave_final = not self.declared_mode and step.last.any() and any(key in _keys(info) for key in FINAL_KEYS)
+        if paid or gave_final or ended_again.any():
+            self.doubts(
+                "The vector environment seems to reset in the same step in which an episode ends, and does not say "
+                "so. Each episode then loses its first step and reward, and has the wrong final observation. "
+                "Make it reset on the next step (AutoresetMode.NEXT_STEP), or pass a function that makes one "
+                "environment."
+            )
+
+    def _member_info(self, info: Any, index: int, kept: tuple[str, ...]) -> Any:
+        if isinstance(info, list | tuple) and len(info) == self.num_envs:
+            return checks.read_info(info[index], kept, self.doubts)
+        return _info_row(checks.read_info(info, kept, self.doubts), index)
 
     def _fill(self, step: TimeStep, observation: Any, reward: Any, info: Any, wanted: np.ndarray) -> TimeStep:
         """Checks the wanted members' results, and copies them into a step that has its flags."""
@@ -91,20 +167,26 @@ class VectorEnvs(Envs):
         for index in np.flatnonzero(wanted).tolist():
             was_reset = last[index] and self.mode == AutoresetMode.SAME_STEP
             row = info["final_obs"][index] if was_reset else _row(observation, index)
-            row_info = _info_row(info.get("final_info", {}) if was_reset else info, index)
             try:
+                row_info = self._member_info(info.get("final_info", {}) if was_reset else info, index, self.spec.info)
                 step.reward[index] = checks.read_reward(reward[index])
                 for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
                     column[index] = leaf.to_storage(value)
                 method = functools.partial(masks.__getitem__, index) if masks and not was_reset else None
-                mask = checks.read_mask(self.spec, self.source.mask_key, row, row_info, method, last[index])
+                mask = checks.read_mask(
+                    self.spec, self.source.mask_key, row, row_info, method, last[index], self.doubts
+                )
                 if mask is not None:
                     step.mask[index] = mask
                 for key in self.spec.info:
-                    step.info[key][index] = checks.read_info(row_info, key)
+                    step.info[key][index] = checks.read_kept(row_info, key)
+                    self._info_keys.update(row_info)
             except BellmaxError as error:
                 raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None
         return step
+
+    def info_keys(self) -> list[str]:
+        return list(map(str, self._info_keys))
 
     def snapshot(self) -> Any:
         return {"steps": self.steps}
@@ -118,8 +200,23 @@ class VectorEnvs(Envs):
         self.restart(seed=member_seed(self.last_seed, 0, generation=self.steps))
 
     def close(self) -> None:
-        if self.source.is_factory:
-            self.vector.close()
+        if self._tenancy.leave() and self.source.is_factory:
+            failures.close(self.vector)
+
+
+def _declared_mode(vector: Any) -> AutoresetMode | None:
+    """The object is asked first. All vectors of a class may share one `metadata`, which the newest overwrites."""
+    declared = [getattr(layer, "autoreset_mode", None) for layer in (vector, vector.unwrapped)]
+    declared.append(vector.metadata.get("autoreset_mode"))
+    value = next(filter(None, declared), None)
+    for mode in AutoresetMode:
+        if str(value).lower().replace("_", "").endswith(mode.value.lower()):  # also as text
+            return mode
+    return None
+
+
+def _keys(info: Any) -> Any:
+    return info if isinstance(info, Mapping) else ()
 
 
 def _row(batch: Any, index: int) -> Any:
@@ -130,7 +227,13 @@ def _info_row(info: Mapping[str, Any], index: int) -> dict[str, Any]:
     """Gymnasium marks under `_key` which members gave `key`."""
     given = (key for key in info if f"_{key}" not in info or info[f"_{key}"][index])
     columns = {key: info[key] for key in given if not str(key).startswith("_")}
-    return {key: _info_row(part, index) if isinstance(part, Mapping) else part[index] for key, part in columns.items()}
+    return {key: _info_cell(part, index) for key, part in columns.items()}
+
+
+def _info_cell(part: Any, index: int) -> Any:
+    if isinstance(part, Mapping):
+        return _info_row(part, index)
+    return part if part is None or np.isscalar(part) else part[index]
 
 
 def _merge(members: np.ndarray, chosen: Any, other: Any) -> Any:

@@ -8,7 +8,14 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
+from gymnasium.vector import VectorEnv
+
+from bellmax.envs import failures
+from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.failures import FAILURES, NotForWorkers, what_it_did
 from bellmax.envs.python.channel import Channel, map_memory
 from bellmax.envs.python.group import Group
 from bellmax.envs.python.step_buffer import StepBuffer
@@ -33,29 +40,41 @@ def end_with(parent: int) -> None:
         os._exit(1)
 
 
+def _made(build: Callable[[], Any], count: int) -> list[Any]:
+    first = build()
+    if isinstance(first, CompiledEnv | VectorEnv):
+        failures.close(first)
+        raise NotForWorkers("The factory makes a batch in a worker, and a single environment outside one.")
+    return [first, *(build() for _ in range(count - 1))]
+
+
 def serve(channel: Channel) -> None:
     group: Group
+    made: list[Any] = []
     while True:
         request = channel.receive()
-        reply = None
+        reply: object = None
         try:
             match request:
                 case None:
-                    group.step()
-                case ("open", path, pickled_build, *arguments):
+                    reply = group.step()
+                case ("make", path, pickled_build, count):
                     sys.path[:] = path
-                    group = Group(pickle.loads(pickled_build), *arguments)
+                    made = _made(pickle.loads(pickled_build), count)
+                case ("open", *arguments):
+                    group = Group(iter(made).__next__, *arguments)
                 case ("attach", handle, spec, num_envs):
                     group.attach(StepBuffer(spec, num_envs, map_memory(handle, StepBuffer.size(spec, num_envs))))
                 case ("close",):
-                    group.close()
+                    for env in made:
+                        failures.close(env)
                     return
                 case (method, *arguments):
                     reply = getattr(group, method)(*arguments)
         except BellmaxError as error:
             reply = type(error)(with_traceback(error))
-        except Exception as error:
-            failure = EnvError(f"An environment worker raised {error!r}.")
+        except FAILURES as error:
+            failure = EnvError(f"An environment worker {what_it_did(error)}.")
             failure.__cause__ = error
             reply = EnvError(with_traceback(failure))
         channel.send(reply)

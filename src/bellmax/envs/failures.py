@@ -1,0 +1,30 @@
+"""What went wrong in an environment's code, as an error that says where."""
+
+import contextlib
+from typing import Any
+
+from bellmax.errors import BellmaxError, EnvError
+
+FAILURES = (Exception, SystemExit)
+"""Some simulators call `sys.exit`, which would end the program as if its work were done."""
+
+
+class NotForWorkers(BellmaxError):
+    """A factory cannot be sent to a worker, or makes there what is a batch by itself."""
+
+
+def failure(place: str, error: BaseException) -> EnvError:
+    if isinstance(error, BellmaxError):
+        return EnvError(f"{place}: {error}").with_traceback(error.__traceback__)
+    named = EnvError(f"{place}: the environment {what_it_did(error)}.")
+    named.__cause__ = error
+    return named
+
+
+def what_it_did(error: BaseException) -> str:
+    return f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {error!r}"
+
+
+def close(env: Any) -> None:
+    with contextlib.suppress(SystemExit):  # It would hide the result, or the error that is on its way.
+        getattr(env, "close", lambda: None)()
