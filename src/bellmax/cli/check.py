@@ -1,7 +1,6 @@
 """`bellmax check`: what Bellmax makes of an environment, in plain words."""
 
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -14,14 +13,18 @@ from bellmax.data import experience, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
+from bellmax.envs.doubts import kept_warnings
 from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxWarning, EnvError, with_traceback
+from bellmax.envs.watch import TimeLimitWatch
+from bellmax.errors import EnvError, with_traceback
 from bellmax.settings import Count, checked
 from bellmax.settings.schema import from_table
 
 SECONDS, BYTES = 5.0, 2**28
 """Random play ends early after this much time or data."""
+ENOUGH_ENDS = 4
+"""Of time limits, to doubt them. It is fewer than in training, since the play is short."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,12 +34,17 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--steps", type=value, default=1000, metavar="N", help="the most steps to play (default: 1000)")
     parser.add_settings(Env, "env", skip=("env.make", "env.timeout", "env.restarts"), prefix="env.")
     flags = parser.read(arguments)
+    most = checked(flags["steps"], Count, "--steps")
     try:
-        for heading, text in _report(from_table(Env, flags["env"]), checked(flags["steps"], Count, "--steps")):
-            print(f"{heading:13}{text}")
+        with kept_warnings() as doubts:
+            for heading, text in _report(from_table(Env, flags["env"]), most):
+                print(f"{heading:13}{text}")
     except EnvError as error:
         print(f"{'Faults':13}{with_traceback(error)}")
         return 1
+    finally:
+        for index, doubt in enumerate(dict.fromkeys(doubts)):
+            print(f"{'' if index else 'Warnings':13}{doubt}")
     return 0
 
 
@@ -47,17 +55,10 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
             for index, leaf in enumerate(space.leaves):
                 yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
         steps = _play(envs, envs.reset(seed=0), most)
-        if spec.masked:
-            place = f'observation["{spec.mask_key}"]' if spec.mask_key else "info or action_masks()"
-            legal = spec.unpack(steps.mask).sum(-1).mean()
-            yield "Masks", f"from {place}; on average {legal:.3g} of {spec.layout.choices:,} choices are legal"
-        elif spec.layout.sizes:
-            yield (
-                "Masks",
-                f'none from action_masks(), or as "{env.mask_key}" in observation or info (see --env.mask-key)',
-            )
-        else:
-            yield "Masks", "none"
+        envs.watch(steps)
+        if env.truncation_is_terminal is None:
+            TimeLimitWatch(envs.doubts, enough=ENOUGH_ENDS).add(steps)
+        yield "Masks", _masks(envs, steps)
         yield "Faults", f"none in {len(steps.first) - 1:,} steps"
         for leaf, values in spaces.pairs(spec.observation, steps.observation):
             if not leaf.contains(values):
@@ -66,6 +67,16 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
         yield "Determinism", _determinism(envs, steps)
         yield "Speed", _speed(envs)
         yield "Agents", catalog.fitting(spec)
+
+
+def _masks(envs: Envs, steps: TimeStep) -> str:
+    spec = envs.spec
+    if spec.masked:
+        legal = spec.unpack(steps.mask).sum(-1).mean()
+        return f"from {envs.mask_source}; on average {legal:.3g} of {spec.layout.choices:,} choices are legal"
+    if spec.layout.sizes:
+        return f'none from action_masks(), or as "{envs.source.mask_key}" in observation or info (see --env.mask-key)'
+    return "none"
 
 
 def _play(envs: Envs, step: TimeStep, count: int) -> TimeStep:
@@ -91,10 +102,10 @@ def _determinism(envs: Envs, steps: TimeStep) -> str:
     pairs = zip(jax.tree.leaves(steps[: len(again.first)]), jax.tree.leaves(again), strict=True)
     if not all(np.array_equal(first, second, equal_nan=True) for first, second in pairs):
         return "the same seed and actions gave other results; draw all randomness from self.np_random"
-    with make_envs(envs.source) as fresh, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", BellmaxWarning)
-        fresh.restore(envs.snapshot())
-    if any(warning.category is BellmaxWarning for warning in caught):
+    snapshot = envs.snapshot()
+    with make_envs(envs.source) as fresh, kept_warnings() as problems:
+        fresh.restore(snapshot)
+    if problems:
         return "the same seed gives the same steps, but a resumed run will have to start new episodes"
     return "the same seed gives the same steps, and a run can resume exactly"
 

@@ -1,0 +1,43 @@
+"""`bellmax check` finds before a run what a run would stumble on."""
+
+import sys
+from functools import partial
+
+import pytest
+from environments import Counter, Fixed, Game, Masked, Scripted, SilentVector
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+
+from bellmax.cli import main
+
+
+def check(make, capsys, monkeypatch, *flags):
+    monkeypatch.setattr("environments.Checked", make, raising=False)
+    return main(["check", "environments:Checked", "--steps", "60", *flags]), capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("make", "flags", "status", "words"),
+    [
+        (partial(Scripted, lambda *result: (*result[:3], result[4], result[3])), [], 1, "truncated must be True"),
+        (partial(Scripted, lambda *_: sys.exit(0)), [], 1, "environment called sys.exit(0)"),
+        (partial(Scripted, lambda *result: (*result[:4], None)), ["--env.info", "count"], 1, "info must be a dict"),
+        (partial(Fixed, Dict({"verb": Discrete(2), "target": Discrete(3)}), [1, 0, 0, 0, 1]), [], 0, "as a dict"),
+        (partial(Fixed, MultiDiscrete([2, 3]), [[0, 1, 1], [1, 0, 0]]), [], 0, "table of legal combinations"),
+        (SilentVector, [], 0, "seems to reset in the same step"),
+        (Game, [], 0, "truncation_is_terminal"),
+        (Counter, ["--env.info", "cuont"], 0, "Did you mean 'count'"),
+        (Counter, ["--env.wrappers", "NormalizeReward"], 0, "normalize_rewards=True"),
+    ],
+)
+def test_a_fault_is_found(make, flags, status, words, capsys, monkeypatch):
+    code, out = check(make, capsys, monkeypatch, *flags)
+    assert code == status and out.count(words) == 1
+
+
+@pytest.mark.parametrize(
+    ("convention", "source"),
+    [("observation", 'observation["action_mask"]'), ("info", 'info["action_mask"]'), ("method", "action_masks()")],
+)
+def test_the_source_of_masks_is_named(convention, source, capsys, monkeypatch):
+    code, out = check(partial(Masked, convention), capsys, monkeypatch)
+    assert code == 0 and f"from {source}; on average 2 of 4" in out and "Warnings" not in out
