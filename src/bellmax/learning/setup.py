@@ -44,11 +44,12 @@ class Setup:
 
     def continuing(self, snapshot: Snapshot) -> "Setup":
         """The setup of a saved learner, unless the user gave something else."""
-        EnvSpec.from_json(snapshot["spec"]).require_same(self.spec, "the saved one", "The environment")
+        saved = EnvSpec.from_json(snapshot["spec"])
+        saved.require_same(self.spec, "the saved one", "The environment", any_order=True)
         agent = continuing(self.agent, snapshot["agent"])
         if found := differences(snapshot["agent"], description(agent)):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
-        spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec)
+        spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec.ordered_like(saved))
         setup = Setup(agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay)
         if self.replay is None or snapshot["replay"] is None:
             return setup

@@ -38,13 +38,13 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
 
 def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     """The setup with the policy's rules, which give its weights their meaning."""
-    source.model.spec.require_same(setup.spec, "the policy to start from", "The environment")
+    source.model.spec.require_same(setup.spec, "the policy to start from", "The environment", any_order=True)
     normalizers = source.preprocessor.normalizers
     flags = ({"normalize_observations": any(each)} for each in (normalizers, setup.normalization.observation))
     _require_same(*flags)
     # Critics start fresh, and so by today's rule.
     rules = dataclasses.replace(source.model.spec.rules, critic_amounts=setup.spec.rules.critic_amounts)
-    spec = ModelSpec.ruled_by(rules, setup.spec)
+    spec = ModelSpec.ruled_by(rules, setup.spec.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     return dataclasses.replace(setup, spec=spec, normalization=normalization)
 

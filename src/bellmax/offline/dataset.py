@@ -16,11 +16,14 @@ from bellmax.compute import trees
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
 from bellmax.data.specs import EnvSpec
+from bellmax.envs.doubts import Doubts
 from bellmax.errors import BellmaxError, FileError, import_extra, warn
 from bellmax.offline import ids
 from bellmax.storage import migrations
 
 PIECE_ROWS, PIECE_BYTES = 2048, 2**25
+NOISE_WIDTHS = 3
+"""How far beyond its range Gaussian exploration takes an amount."""
 
 
 class Dataset:
@@ -32,11 +35,12 @@ class Dataset:
         if not self.data.total_steps:
             raise FileError(f"{self.name} holds no steps.")
         self.mask_key = mask_key
+        self._doubts = Doubts()
         if own := self.data.storage.metadata.get("bellmax"):
             recorded = EnvSpec.from_json(migrations.migrated(own, "dataset", own["version"], self.name)["spec"])
             self.mask_key = recorded.mask_key or "action_mask"
             if spec is not None:
-                recorded.require_same(spec, "the dataset", "The environment")
+                recorded.require_same(spec, "the dataset", "The environment", any_order=True)
             spec = spec or recorded
         self.spec: EnvSpec = dataclasses.replace(spec or self._declared_spec(), info=())
         self._other_bounds = self._arrays_with_other_bounds()
@@ -58,11 +62,13 @@ class Dataset:
         return EnvSpec.of(observation, self.data.action_space, self.mask_key, masked, ())
 
     def _arrays_with_other_bounds(self) -> set[str]:
-        """An observation may leave its bounds. But where the dataset declares other bounds, that means other units."""
+        """A value may leave its bounds. But where the dataset declares other bounds, that means other units."""
         observation = _arrays_of(self.data.observation_space, "observation", [])
         declared = () if observation is None else spaces.from_gymnasium(observation, "observation").leaves
+        if _arrays_of(self.data.action_space, "action", []) == self.data.action_space:
+            declared += spaces.from_gymnasium(self.data.action_space, "action").leaves
         bounds = {leaf.name: (leaf.low, leaf.high) for leaf in declared}
-        leaves = self.spec.observation.leaves
+        leaves = self.spec.observation.leaves + self.spec.action.leaves
         return {leaf.name for leaf in leaves if bounds.get(leaf.name, (leaf.low, leaf.high)) != (leaf.low, leaf.high)}
 
     @property
@@ -110,7 +116,7 @@ class Dataset:
             if spec.masked:
                 legal = checks.read_legal(spec, self._mask(episode), np.arange(length + 1) == length, (length + 1,))
                 steps.mask = np.packbits(legal, axis=-1)
-            action = spaces.to_storage(spec.action, episode.actions, (length,))
+            action = self._clipped(spaces.to_storage(spec.action, episode.actions, (length,)))
             checks.require_transitions(spec, Rollout(*trees.rows((steps, action), (slice(None), None))))
         except BellmaxError as error:
             raise FileError(f"{self.name}, episode {episode.id}: {error}") from None
@@ -122,6 +128,19 @@ class Dataset:
                 raise BellmaxError(
                     f"{leaf.name} runs from {values.min():g} to {values.max():g}, and the environment's is {leaf}."
                 )
+
+    def _clipped(self, action: Any) -> Any:
+        """People log noisy amounts before the environment clips them. What lies farther out is in other units."""
+        values = []
+        for leaf, value in spaces.pairs(self.spec.action, action):
+            low, high = (bound.astype(np.float64) for bound in leaf.bounds)
+            reach = NOISE_WIDTHS * (high - low)
+            may_be_noise = leaf.storage.kind == "f" and leaf.name not in self._other_bounds
+            if may_be_noise and leaf.outside(value).any() and ((low - reach <= value) & (value <= high + reach)).all():
+                self._doubts(f"{self.name}: {leaf.name} leaves its bounds, {leaf}, and is clipped to them.")
+                value = np.clip(value, low, high).astype(leaf.storage)
+            values.append(value)
+        return self.spec.action.unflatten(values)
 
     def _mask(self, episode: Any) -> Any:
         for home in (episode.observations, episode.infos):
