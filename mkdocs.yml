@@ -39,6 +39,7 @@ nav:
       - offline.md
       - bandits.md
       - migration.md
+      - limits.md
   - Evidence:
       - results.md
       - performance.md
