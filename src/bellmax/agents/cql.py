@@ -1,6 +1,7 @@
 """Conservative Q-learning (Kumar et al. 2020), on top of SAC."""
 
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from bellmax.agents.sac import SAC
 from bellmax.compute.keys import branch, split
 from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative
-from bellmax.settings.limits import Copies
+from bellmax.settings.limits import at_most
 
 
 class CQL(SAC, without=ONLINE_SETTINGS):
@@ -27,7 +28,7 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     normalize_observations: bool = True
     penalty: NonNegative = 1.0
     """The weight of the conservative term, in units of reward. More stays closer to the data."""
-    action_samples: Copies = 4
+    action_samples: Annotated[int, at_most(65_536)] = 4
     """Amounts to draw uniformly, and as many from the policy, to estimate that sum. Choices are summed exactly."""
 
     offline = True

@@ -16,6 +16,6 @@ Rows = Annotated[int, at_most(10_000_000)]
 Repeats = Annotated[int, at_most(1_000_000)]
 """Epochs, or episodes."""
 Copies = Annotated[int, at_most(1_024)]
-"""Of a network, a sample or a process."""
+"""Of a network or a process."""
 Period = Annotated[int, at_most(2**31 - 1)]
 """A count of updates, which compiled code holds in 32 bits."""
