@@ -128,9 +128,8 @@ def user_modules() -> list[str]:
             continue
         for place in vars(module).get("__path__") or [vars(module).get("__file__") or "built in"]:
             path = Path(place).absolute()
-            if (path.is_dir() or (path.suffix == ".py" and path.exists())) and not any(
-                map(path.is_relative_to, installed)
-            ):
+            is_installed = any(map(path.is_relative_to, installed)) or path.parent.name == "site-packages"
+            if not is_installed and (path.is_dir() or (path.suffix == ".py" and path.exists())):
                 found.append(str(path))
     return found
 
