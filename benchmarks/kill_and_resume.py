@@ -59,12 +59,12 @@ def kill_after(process: subprocess.Popen[bytes], folder: Path, steps: int, rng: 
 
 
 def ending(folder: Path) -> dict[str, object]:
-    """All that a run leaves, but for clock times and the random numbers that name streams."""
+    """All that a run leaves, but for clock times, the random numbers that name streams, and each start's event file."""
     files = [max(folder.glob("checkpoints/*.checkpoint")), folder / "last.policy", folder / "best.policy"]
     arrays = [{name: array.tobytes() for name, array in safetensors.numpy.load_file(path).items()} for path in files]
     del arrays[0]["actor/stream"]
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    names = sorted(path.name for path in folder.rglob("*") if path.name != ".lock")
+    names = sorted(path.name for path in folder.rglob("*") if path.name != ".lock" and "tfevents" not in path.name)
     rows = [row | {"time": 0, "steps_per_second": 0} for row in rows]
     return dict(zip(("checkpoint", "policy", "best policy", "log", "files"), (*arrays, rows, names), strict=True))
 

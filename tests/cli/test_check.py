@@ -19,7 +19,7 @@ def check(make, capsys, monkeypatch, *flags):
     ("make", "flags", "status", "words"),
     [
         (partial(Scripted, lambda *result: (*result[:3], result[4], result[3])), [], 1, "truncated must be True"),
-        (partial(Scripted, lambda *_: sys.exit(0)), [], 1, "environment called sys.exit(0)"),
+        (partial(Scripted, lambda *_: sys.exit(0)), [], 1, "step 2: the environment called sys.exit(0)"),
         (partial(Scripted, lambda *result: (*result[:4], None)), ["--env.info", "count"], 1, "info must be a dict"),
         (partial(Fixed, Dict({"verb": Discrete(2), "target": Discrete(3)}), [1, 0, 0, 0, 1]), [], 0, "as a dict"),
         (partial(Fixed, MultiDiscrete([2, 3]), [[0, 1, 1], [1, 0, 0]]), [], 0, "table of legal combinations"),

@@ -154,8 +154,8 @@ def test_a_wrong_observation_names_environment_step_and_key(space, value, messag
     ("change", "message"),
     [
         (lambda o, r, *rest: (o, float("nan"), *rest), "reward must be finite"),
-        (lambda o, r, *rest: (o, [1, 2], *rest), "reward must have shape"),
-        (lambda o, r, *rest: (o, None, *rest), "reward must be numbers"),
+        (lambda o, r, *rest: (o, [1, 2], *rest), r"reward must be one number, but is \[1, 2\]"),
+        (lambda o, r, *rest: (o, None, *rest), "reward must be one number, but is None"),
         (lambda o, r, *rest: (o, r), r"step must return \(observation, reward"),
         (lambda *result: (*result[:4], {"action_mask": [1, 1]}), "not from reset"),
     ],

@@ -1,5 +1,6 @@
 """Workers, vector and compiled environments, and their faults."""
 
+import re
 import subprocess
 import sys
 import time
@@ -190,7 +191,7 @@ envs.step([0, 0])
         assert parent.poll() is None
         time.sleep(0.05)
     workers = parent.children()
-    named = [region.path for region in parent.memory_maps() if "bellmax" in region.path and "memfd" in region.path]
+    named = [region.path for region in parent.memory_maps() if re.search("memfd:bellmax|/#|/dev/shm", region.path)]
     assert len(workers) == 2 and named and not any(map(Path.exists, map(Path, named)))
     parent.kill() if ending == "kill" else parent.terminate()
     parent.wait(10)

@@ -167,8 +167,9 @@ def test_two_actors_with_one_seed_are_never_joined():
     for _ in range(12):
         for actor in (first, second):
             learner.learn(actor.run(learner.collect_policy, length=5))
-    counts = learner._engine.source.store.draw(300).rollout.steps.observation[..., 0]
-    assert (np.diff(counts, axis=0) == 1).all() and len(learner._engine.source.store._tails) == 2
+    windows = learner._engine.source.store.draw(300).rollout
+    assert (np.diff(windows.steps.observation[..., 0], axis=0) == 1)[windows.valid].all()
+    assert windows.valid.mean() > 0.8 and len(learner._engine.source.store._tails) == 2
 
 
 def test_pixels_and_stacked_frames_take_one_byte_each():

@@ -101,7 +101,7 @@ def changed(key, **changes):
         (cut, "cut short"),
         (flipped, "checksum"),
         (huge, "at most 4,294,967,296"),
-        (changed("network", hidden=[10**6, 10**6]), "must be float32"),
+        (changed("network", hidden=[2**16] * 60), "must be float32"),
         (changed("network", hidden=[1] * 10**5), "at most 64 hidden layers"),
         (changed("network", torso="os:system"), "torso must be a function"),
         (changed("model", kind="os.system"), "does not describe a policy"),
