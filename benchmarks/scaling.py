@@ -19,6 +19,7 @@ from tables import write_row
 import bellmax as bx
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.weights import Weights
+from bellmax.policies.policy import engine_of
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/scaling.md"
@@ -77,12 +78,16 @@ def costs() -> None:
                 rollout = actor.run(policy, length=length)
                 stored = ray().put(rollout)
                 collecting = _seconds(lambda: actor.run(policy, length=length))  # noqa: B023 (called at once)
-                moving = _seconds(lambda: (ray().put(Weights.of(learner._engine.collect_policy)), ray().get(stored)))  # noqa: B023
+                moving = _seconds(lambda: (ray().put(_weights(learner.collect_policy)), ray().get(stored)))  # noqa: B023
                 learning = _seconds(lambda: learner.learn(rollout))  # noqa: B023
-            sizes = (len(pickle.dumps(rollout)) / steps, len(pickle.dumps(Weights.of(policy))))
+            sizes = (len(pickle.dumps(rollout)) / steps, len(pickle.dumps(_weights(policy))))
             times = [f"{seconds / steps * 1e6:,.0f}" for seconds in (collecting, moving, learning)]
             limit = [f"{steps / (moving + learning):,.0f}", f"{collecting / (moving + learning):.2g}"]
             write_row(PAGE, "costs", name, [*(f"{size:,.0f}" for size in sizes), *times, *limit])
+
+
+def _weights(policy: bx.Policy) -> Weights:
+    return Weights.of(engine_of(policy))
 
 
 def _seconds(work: Any) -> float:
