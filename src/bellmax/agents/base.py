@@ -17,7 +17,7 @@ from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import Model, StochasticModel
+from bellmax.policies.models import Model
 from bellmax.settings import Count, Natural, NonNegative, Positive, Range, Settings, Share, checked
 from bellmax.settings.given import with_defaults
 from bellmax.settings.limits import Period, Rows, at_most
@@ -55,16 +55,15 @@ class Agent(Settings, abc.ABC):
     """Clips the gradient to this norm."""
     gamma: Share = 0.99
     """The discount for each step."""
-    normalize_observations: bool = True
-    """Scales each observed number by its running mean and deviation, which become part of the policy."""
-    normalize_rewards: bool | None = False
-    """Divides rewards by the running size of the discounted return. None does, unless a setting is in their units."""
+    normalize_observations: bool = False
+    """Scales float observations by their running mean and deviation, which become part of the policy."""
+    normalize_rewards: bool = False
+    """Divides rewards by the running size of the discounted return."""
     reward_clip: Positive | None = None
     """Clips rewards to this size for learning."""
     reward_scale: Positive = 1.0
     """Multiplies rewards for learning. Reported returns are the environment's own."""
 
-    unit_weights: bool = False
     default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
     default_num_envs: ClassVar[int] = 1
     offline: ClassVar[bool] = False
@@ -94,14 +93,7 @@ class Agent(Settings, abc.ABC):
 
     def resolved(self) -> Self:
         """The same agent with every "None takes the default" filled in."""
-        agent = with_defaults(self, network=self.network.completed_by(self.default_network))
-        if self.normalize_rewards is None:
-            return with_defaults(agent, normalize_rewards=not self.counts_on_reward_units())
-        return agent
-
-    def counts_on_reward_units(self) -> bool:
-        """Whether some setting would lose its meaning if rewards were normalized."""
-        return self.reward_scale != 1
+        return with_defaults(self, network=self.network.completed_by(self.default_network))
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         """The values of this agent's settings, beyond the network, that would build such a model."""
@@ -115,44 +107,16 @@ class Agent(Settings, abc.ABC):
         self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
     ) -> tuple[Trainable[Weights], Any]:
         """One step of the optimizer. `loss` returns a scalar, and anything else, which is passed on."""
-        return self.descend_and_measure(trainable, loss, clock)[:2]
-
-    def descend_and_measure(
-        self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
-    ) -> tuple[Trainable[Weights], Any, Float[Array, ""]]:
-        """`descend`, with the gradient's norm before clipping."""
         gradient, passed_on = eqx.filter_grad(loss, has_aux=True)(trainable.model)
         optimizer = optimizer_for(self.optimizer, clock.read(self.learning_rate), self.max_grad_norm)
         weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
-        model = eqx.apply_updates(trainable.model, updates)
-        if self.unit_weights:
-            from bellmax.networks.layers import Torso
-
-            def unit(t):
-                if not isinstance(t, Torso):
-                    return t
-
-                def one(l):
-                    n = jax.lax.rsqrt((l.weight**2).sum(0).mean() + (l.bias**2).mean())
-                    return jax.tree.map(lambda x: x * n, l)
-
-                return eqx.tree_at(lambda t: t.layers, t, tuple(map(one, t.layers)))
-
-            model = jax.tree.map(unit, model, is_leaf=lambda n: isinstance(n, Torso))
-        return Trainable(model, optimizer_state), passed_on, optax.tree.norm(gradient)
+        return Trainable(eqx.apply_updates(trainable.model, updates), optimizer_state), passed_on
 
 
 def description(agent: Agent) -> dict[str, Any]:
     """Its kind and settings, as files hold them."""
     return {"agent": type(agent).__name__, **to_table(agent)}
-
-
-def stochastic_settings(model: Model) -> dict[str, Any]:
-    """Those that give a stochastic model its form."""
-    if not isinstance(model, StochasticModel):
-        return {}
-    return {"squash": model.squashed, "state_dependent_std": model.state_dependent_std}
 
 
 class BatchedAgent(Agent):
@@ -191,7 +155,8 @@ class BatchedAgent(Agent):
 class OnPolicyAgent(Agent):
     """Learns from each rollout once, straight after collecting it."""
 
-    normalize_rewards: bool | None = True
+    normalize_observations: bool = True
+    normalize_rewards: bool = True
 
     default_network = Network(hidden=(64, 64), activation="tanh")
     default_num_envs = 8

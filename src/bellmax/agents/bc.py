@@ -21,6 +21,7 @@ class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
     """
 
     learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
+    normalize_observations: bool = True
 
     offline = True
     default_network = Network(hidden=(256, 256), activation="relu")
@@ -41,5 +42,5 @@ class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
             # A density's logarithm has either sign, so priorities follow how far the action is from the likeliest.
             return surprise, (surprise, policy.log_prob(policy.mode()) - policy.log_prob(batch.action))
 
-        state, (surprise, errors), norm = self.descend_and_measure(state, loss, clock)
-        return state, {"policy_loss": surprise, "gradient_norm": norm}, errors
+        state, (surprise, errors) = self.descend(state, loss, clock)
+        return state, {"policy_loss": surprise}, errors

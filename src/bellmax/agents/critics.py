@@ -13,7 +13,6 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.amounts import applied
 from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
-from bellmax.maths.returns import masked_mean
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
@@ -45,26 +44,15 @@ class ActionCritic(eqx.Module):
     spec: ModelSpec = eqx.field(static=True)
     trunk: Trunk
     heads: list[Head]
-    atoms: int | None = eqx.field(static=True)
 
     def __init__(
-        self,
-        network: Network,
-        spec: EnvSpec,
-        key: PRNGKeyArray,
-        *,
-        count: int = 2,
-        name: str = "critic",
-        atoms: int | None = None,
+        self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2, name: str = "critic"
     ) -> None:
         keys = split(key, count + 1)
         layout = spec.layout
         self.spec = with_rules(spec, network)
         self.trunk = Trunk(name, network, self.spec, keys[0])
-        self.atoms = atoms
-        self.heads = [
-            Head(network, self.trunk.size + layout.amounts, (atoms or 1) + layout.choices, own, 0.1) for own in keys[1:]
-        ]
+        self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
 
     def __call__(
         self,
@@ -88,12 +76,6 @@ class ActionCritic(eqx.Module):
         ).sum(-1)
 
     def _outputs(self, features: Features | Array, amounts: Array) -> Float[Array, "count ... 1+choices"]:
-        raw = self._raw(features, amounts)
-        if self.atoms:
-            return (jax.nn.softmax(raw) * jnp.linspace(-5, 5, self.atoms)).sum(-1, keepdims=True)
-        return raw
-
-    def _raw(self, features: Features | Array, amounts: Array) -> Array:
         pooled = features.pooled if isinstance(features, Features) else features
         if self.spec.rules.critic_amounts == "applied":
             amounts = applied(amounts, self.spec.layout)
@@ -103,14 +85,6 @@ class ActionCritic(eqx.Module):
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
         """Each head's squared error against reward + discount * `later`."""
         features = self.trunk.features(batch.inputs)
-        if self.atoms:
-            logits = self._raw(features, batch.action.continuous)
-            atoms = jnp.linspace(-5, 5, self.atoms)
-            values = (jax.nn.softmax(logits) * atoms).sum(-1)
-            target = jnp.clip(batch.reward + batch.discount * later, -5, 5)
-            chances = jax.nn.softmax(-0.5 * ((atoms - target[..., None]) / (0.75 * 10 / (self.atoms - 1))) ** 2)
-            loss = batch.mean(-(chances * jax.nn.log_softmax(logits)).sum(-1).mean(0))
-            return loss, CriticOutputs(loss, jnp.abs(values - target).mean(0), values, features)
         values = self(features, batch.action.continuous, batch.action.discrete)
         errors = values - (batch.reward + batch.discount * later)
         loss = batch.mean((errors**2).mean(0))
@@ -123,6 +97,3 @@ class CriticOutputs(NamedTuple):
     values: Float[Array, "count L N"]
     features: Features
     """Of the batch's states, so that scoring the actor's actions needs no second unroll."""
-
-    def metrics(self, batch: Batch) -> dict[str, Float[Array, ""]]:
-        return {"value_loss": self.loss, "value": masked_mean(self.values.mean(0), batch.valid)}

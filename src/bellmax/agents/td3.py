@@ -38,7 +38,6 @@ class TD3(OffPolicyAgent):
     """
 
     learning_rate: NonNegative | Schedule = 1e-3
-    normalize_rewards: bool | None = None
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     noise_scale: NonNegative | Schedule = 0.1
     """The deviation of each step's fresh exploration noise."""
@@ -53,7 +52,7 @@ class TD3(OffPolicyAgent):
     target_noise_clip: NonNegative = 0.5
     """The largest size of that noise."""
 
-    default_network = Network(hidden=(256, 256), activation="relu", layer_norm=True)
+    default_network = Network(hidden=(256, 256), activation="relu")
     default_batch_sizes = (256, 512)
 
     def objection(self, spec: EnvSpec) -> str | None:
@@ -86,9 +85,7 @@ class TD3(OffPolicyAgent):
         action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
         next_features = state.target_critic.trunk.features(batch.next_inputs)
         later = state.target_critic(next_features, state.target_actor.clip(action))
-        critic, outputs, norm = self.descend_and_measure(
-            state.critic, lambda critic: critic.loss(batch, later.min(0)), clock
-        )
+        critic, outputs = self.descend(state.critic, lambda critic: critic.loss(batch, later.min(0)), clock)
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
             return -batch.mean(state.critic.model(outputs.features, actor(batch.inputs))[0]), None
@@ -99,7 +96,7 @@ class TD3(OffPolicyAgent):
             lambda: state.actor,
         )
         targets = self.follow((state.target_actor, state.target_critic), (actor.model, critic.model), clock)
-        metrics = outputs.metrics(batch) | {"gradient_norm": norm}
+        metrics = {"value_loss": outputs.loss, "value": batch.mean(later.min(0))}
         return State(actor, critic, *targets), metrics, outputs.errors
 
 

@@ -17,13 +17,10 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.preprocessor import Normalizers, Preprocessor, normalizers_for
-from bellmax.networks.rules import with_rules
 from bellmax.settings import Settings
 
-REWARD_NORMALIZER = Normalizer(limit=returns.NORMALIZED_LIMIT)
+REWARD_NORMALIZER = Normalizer(epsilon=1e-12)
 RUNNING_RETURNS = 64
-SENTINEL = 9.9e29
-"""No quantity is this large in any units. Such a value stands for "none" or "never", and would drown all others."""
 
 
 class Normalization(Settings):
@@ -34,9 +31,7 @@ class Normalization(Settings):
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec) -> "Normalization":
-        observation = normalizers_for(with_rules(spec, agent.network), agent.network)
-        if not agent.normalize_observations:
-            observation = (None,) * len(observation)
+        observation = normalizers_for(spec.observation, agent.normalize_observations)
         return cls(observation=observation, reward=REWARD_NORMALIZER if agent.normalize_rewards else None)
 
 
@@ -60,7 +55,7 @@ class Statistics(eqx.Module):
         preprocessor = Preprocessor.fresh(spec.observation, agent.network.frames, normalization.observation)
         running = jnp.zeros(RUNNING_RETURNS if normalization.reward else 0)
         rewards = RewardSettings(agent.gamma, agent.reward_scale, agent.reward_clip)
-        return cls(rewards, normalization.reward, preprocessor, Moments.empty((), normalization.reward), running)
+        return cls(rewards, normalization.reward, preprocessor, Moments.empty(()), running)
 
     @in_32_bits
     def updated(self, rollout: Rollout) -> "Statistics":
@@ -76,27 +71,7 @@ class Statistics(eqx.Module):
         moments = self.return_moments.updated(sums, valid)
         return dataclasses.replace(statistics, return_moments=moments, running_returns=running)
 
-    @property
-    def reward_unit(self) -> Float[Array, ""] | None:
-        """The environment's reward that learning sees as 1, if that is measured."""
-        if self.reward_normalizer is None:
-            return None
-        return self.return_moments.magnitude(self.reward_normalizer) / self.rewards.scale
-
-    def with_reward_unit(self, unit: Float[Array, ""]) -> "Statistics":
-        """As if one return had been seen that gives this unit."""
-        if self.reward_normalizer is None or self.reward_normalizer.limit is None:
-            return self
-        largest = unit * self.rewards.scale * self.reward_normalizer.limit
-        return dataclasses.replace(self, return_moments=self.return_moments.updated(largest[None], largest[None] > 0))
-
     def transitions(self, rollout: Rollout) -> returns.Transitions:
         """With the rewards that learning sees."""
         size = 1.0 if self.reward_normalizer is None else self.return_moments.magnitude(self.reward_normalizer)
         return transitions_of(rollout, self.rewards.gamma, self.rewards.scale / size, self.rewards.clip)
-
-    def extremes(self) -> dict[str, Float[Array, " numbers"]]:
-        """The ends of each range that is measured, by what it is the range of."""
-        names = [*(leaf.name for leaf in self.preprocessor.space.leaves), "the sum of rewards"]
-        measured = zip(names, [*self.preprocessor.moments, self.return_moments], strict=True)
-        return {name: jnp.append(each.low, each.high) for name, each in measured if each and each.low is not None}

@@ -1,11 +1,9 @@
 """Policy files: a spec, a description of the model, and named weights."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bellmax.compute.precision import in_32_bits
@@ -100,15 +98,14 @@ def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
 
     def build() -> PolicyFunction:
         preprocessor = Preprocessor.fresh(spec.observation, network.frames, normalizers)
-        unit = jnp.zeros(()) if "reward_unit" in content["weights"] else None
-        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options), reward_unit=unit)
+        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options))
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])
     if content["exploration"] is None:
         return greedy
     exploration = Exploration(**jax.tree.map(np.float32, content["exploration"]))
-    return dataclasses.replace(greedy, exploration=exploration)
+    return PolicyFunction(greedy.preprocessor, greedy.model, exploration)
 
 
 def _with_code(table: dict[str, Any], given: Network) -> Network:
