@@ -15,11 +15,15 @@ def check(make, capsys, monkeypatch, *flags):
     return main(["check", "environments:Checked", "--steps", "60", *flags]), capsys.readouterr().out
 
 
+def leave(*_):
+    sys.exit(0)  # On a line of its own, since the report's traceback quotes it.
+
+
 @pytest.mark.parametrize(
     ("make", "flags", "status", "words"),
     [
         (partial(Scripted, lambda *result: (*result[:3], result[4], result[3])), [], 1, "truncated must be True"),
-        (partial(Scripted, lambda *_: sys.exit(0)), [], 1, "step 2: the environment called sys.exit(0)"),
+        (partial(Scripted, leave), [], 1, "step 2: the environment called sys.exit(0)"),
         (partial(Scripted, lambda *result: (*result[:4], None)), ["--env.info", "count"], 1, "info must be a dict"),
         (partial(Fixed, Dict({"verb": Discrete(2), "target": Discrete(3)}), [1, 0, 0, 0, 1]), [], 0, "as a dict"),
         (partial(Fixed, MultiDiscrete([2, 3]), [[0, 1, 1], [1, 0, 0]]), [], 0, "table of legal combinations"),
