@@ -45,6 +45,9 @@ def _in_old_gym(name: str) -> Any:
 def _advice(name: str, error: Exception) -> str:
     if newest := versioned(name):  # A stored run must not change its task when a newer version comes.
         return f"Type it with its version: {newest}."
+    game = OLD_ATARI.fullmatch(name)
+    if game and f"ALE/{game[1]}-v5" in gymnasium.registry:
+        return f"For this Atari game, type ALE/{game[1]}-v5."
     if isinstance(error, gymnasium.error.VersionNotFound | gymnasium.error.DeprecatedEnv):
         return str(error)
     if name.startswith("BabyAI-"):
@@ -53,7 +56,7 @@ def _advice(name: str, error: Exception) -> str:
             "minigrid.wrappers:DictObservationSpaceWrapper."
         )
     advice = f"{error} If a package registers it, name that too: {_likely_package(name)}:{name}."
-    if game := OLD_ATARI.fullmatch(name):
+    if game:
         advice += f" If it is an Atari game, type ALE/{game[1]}-v5."
     return advice
 
