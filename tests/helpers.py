@@ -52,6 +52,8 @@ def scrambled(policy, scale=0.5):
 
     def scramble(path, leaf):
         noise = scale * rng.standard_normal(leaf.shape, np.float32)
-        return np.asarray(leaf + (np.abs(noise) if "variance" in str(path) else noise))
+        name = getattr(path[-1], "name", "")
+        ends = {"low": -10 - np.abs(noise), "high": 10 + np.abs(noise), "variance": np.abs(noise) / 10}
+        return np.asarray(leaf + ends.get(name, noise))
 
     return bx.Policy(PolicyEngine.of(jax.tree.map_with_path(scramble, policy._engine.function)))

@@ -93,7 +93,8 @@ def test_starts_are_honoured_in_warm_up_training_and_export():
 
 
 def test_the_loss_scores_the_unclipped_sample():
-    learner, actor = learner_and_actor(bx.PPO(network=SMALL), lambda: RandomEnv(Box(0, 1), Box(0, 1e-3, (1,))))
+    agent = bx.PPO(network=SMALL, initial_log_std=0)
+    learner, actor = learner_and_actor(agent, lambda: RandomEnv(Box(0, 1), Box(0, 1e-3, (1,))))
     rollout = actor.run(learner.collect_policy, length=100)
     drawn = rollout.sample.continuous[..., 0]
     assert np.abs(drawn).max() > 1.5 and rollout.action.max() == np.float32(1e-3)

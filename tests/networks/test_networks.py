@@ -54,7 +54,8 @@ def test_ppo_ratios_are_one_on_a_rollout_that_starts_mid_episode(network):
 
 @pytest.mark.parametrize("network", [small("lstm"), small("gru", frames=3), small(frames=4)])
 def test_values_from_replay_are_those_seen_when_acting(network):
-    agent = bx.DQN(network=network, learning_rate=0, sequence_length=3, burn_in=2, n_step=2, warmup_steps=10**6)
+    still = {"learning_rate": 0, "normalize_observations": False, "warmup_steps": 10**6}
+    agent = bx.DQN(network=network, sequence_length=3, burn_in=2, n_step=2, **still)
     learner, actor = learner_and_actor(agent, noise, replay=bx.Replay(capacity=100))
     model, seen = learner.policy._engine.function.model, {}
     for _ in range(8):
@@ -199,7 +200,8 @@ def test_own_modules_are_trained_saved_and_asked_for():
     agent = bx.PPO(network=network, optimizer=optax.adafactor)
     learner, actor = learner_and_actor(agent, lambda: RandomEnv(observed, Box(-1, 1, (2,))))
     before = learner.policy
-    learner.learn(actor.run(learner.collect_policy, length=16))
+    for _ in range(2):  # In the first round the normalizer knows no inputs.
+        learner.learn(actor.run(learner.collect_policy, length=16))
     weights = [jax.tree.leaves(policy._engine.function.model) for policy in (before, learner.policy)]
     assert all((a != b).any() == (a.dtype == np.float32) for a, b in zip(*weights, strict=True))
     learner.policy.save("own.policy")

@@ -21,6 +21,7 @@ from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main
 from bellmax.data.naming import stored_as
 from bellmax.distributed.table import Table
+from bellmax.learning.horizon import Horizon
 from bellmax.maths.moments import Normalizer
 from bellmax.networks.rules import Encoding
 from bellmax.runs import presets
@@ -33,7 +34,8 @@ FIRST = stored.FORMATS / "1"
 RULES = {
     "networks.rules._encoding": lambda leaf, frames, alone: Encoding(encoder="numbers", scaling="log", width=2),
     "networks.rules.WIDEST_RANGE": 1e30,
-    "networks.preprocessor.OBSERVATION_NORMALIZER": Normalizer(epsilon=0.5, limit=1),
+    "networks.preprocessor._normalizer": lambda *_: Normalizer(epsilon=0.5, limit=1),
+    "learning.statistics.HORIZON": Horizon(share=0.01, shortest=2),
     "learning.statistics.REWARD_NORMALIZER": Normalizer(epsilon=0.5),
     "replay.ring.DEFAULT_CAPACITY": 777,
 }
@@ -73,6 +75,7 @@ def later_release(monkeypatch, tmp_path):
                 monkeypatch.setattr(cls, "default_network", bx.Network(hidden=(7,), activation="elu"))
             monkeypatch.setattr(cls, "default_num_envs", 3)
         monkeypatch.setattr(presets, "FOLDER", tmp_path)
+        monkeypatch.setattr(presets, "STEPS_ONLY", {})
         (tmp_path / "ppo-2017.toml").write_text('agent = "ppo"\nnum_envs = 2\nsteps = 9\nclip = 0.4\nseed = 4')
         (tmp_path / "dqn-CartPole-v1.toml").write_text('agent = "dqn"\nnum_envs = 2\nreplay.prioritized = true')
 

@@ -14,7 +14,8 @@ from bellmax.errors import BellmaxError
 MAX_CHOICES = 2**20
 """An integer `Box` with more values than this for one element is an amount, and is rounded."""
 MAX_ELEMENTS = 2**16
-WIDEST_RANGE = 1e9
+WIDEST_RANGE = 1e18
+"""Bounds are taken at their word, up to those that people write for infinity."""
 
 Doubt = Callable[[str], None]
 """Takes a message about an input that can be read, but may not mean what it is read as."""
@@ -27,6 +28,14 @@ def _counts(leaf: ArraySpec) -> np.ndarray:
 
 def _is_discrete(leaf: ArraySpec) -> bool:
     return leaf.categorical or (leaf.storage.kind != "f" and bool((_counts(leaf) <= MAX_CHOICES).all()))
+
+
+def _fills_dtype(leaf: ArraySpec) -> np.ndarray:
+    """Integers have no infinity, so their dtype's limit stands for it."""
+    if leaf.dtype.kind == "f":
+        return np.zeros(leaf.size, bool)
+    low, high = (bound.ravel() for bound in leaf.bounds)
+    return (high == np.iinfo(leaf.dtype).max) | ((low < 0) & (low == np.iinfo(leaf.dtype).min))
 
 
 def _inward(leaf: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +94,9 @@ class ActionLayout:
 
     @cached_property
     def bounded(self) -> np.ndarray:
-        return self.limits[1].astype(np.float64) - self.limits[0] < self.widest_range
+        widths = self.limits[1].astype(np.float64) - self.limits[0]
+        ends = [_fills_dtype(leaf) for leaf in self.space.leaves if not _is_discrete(leaf)]
+        return (widths < self.widest_range) & ~(np.concatenate([np.zeros(0, bool), *ends]) & (widths >= 2**30))
 
     @cached_property
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:

@@ -54,7 +54,9 @@ class Terms(Settings):
         # An agent that only learns differently may take over a table. One that measures differently may not.
         agent = continuing(self.agent.resolved(), snapshot["agent"])
         normalization = from_table(Normalization, snapshot["normalizers"])
-        if found := differences(_measured(normalization), _measured(Normalization.chosen_for(agent, self.spec))):
+        if found := differences(
+            self._measured(normalization), self._measured(Normalization.chosen_for(agent, self.spec))
+        ):
             raise BellmaxError(f"It was made for another agent: {'; '.join(found)}.")
         return with_defaults(terms, agent=agent, normalization=normalization)
 
@@ -68,6 +70,12 @@ class Terms(Settings):
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return with_defaults(self, agent=agent, **unset)
 
-
-def _measured(normalization: Normalization) -> dict[str, bool]:
-    return {"normalize_observations": any(normalization.observation), "normalize_rewards": bool(normalization.reward)}
+    def _measured(self, normalization: Normalization) -> dict[str, bool]:
+        """Whether integers are normalized is a rule, and no setting."""
+        leaves = zip(self.spec.observation.leaves, normalization.observation, strict=True)
+        floats = any(normalizer for leaf, normalizer in leaves if leaf.storage.kind == "f")
+        return {
+            "normalize_observations": floats,
+            "normalize_rewards": bool(normalization.reward),
+            "fit_gamma": bool(normalization.horizon),
+        }

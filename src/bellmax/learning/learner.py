@@ -61,11 +61,7 @@ class Learner(Checkpointed):
         server = None
         if isinstance(replay, ServedReplay):
             server = replay._server()  # noqa: SLF001 (the facade hands over its engine)
-            setup = _setup_on(server, agent, spec)
-            if source is not None and setup.agent.normalize_observations:
-                raise BellmaxError(
-                    "A replay server measures the observations itself, so start_from would lose its scale."
-                )
+            setup = _setup_on(server, agent, spec, warm=source is not None)
         else:
             setup = Setup.chosen_for(agent, spec, checked(replay, Replay | None, "replay"))
         self._setup = setup if source is None else warm_start.setup_from(source, setup)
@@ -114,12 +110,19 @@ class Learner(Checkpointed):
         self._engine = engine
 
 
-def _setup_on(server: Server, agent: Agent, spec: EnvSpec) -> Setup:
-    """The server's agent decides what the user did not give."""
+def _setup_on(server: Server, agent: Agent, spec: EnvSpec, warm: bool) -> Setup:
+    """The server's agent decides what the user did not give, but for what a policy to start from brings."""
     server.setup.spec.require_same(spec, "the table's", "The learner's spec")
     theirs = description(server.setup.agent)
-    agent = continuing(agent.resolved(), theirs)
+    agent = agent.resolved()
+    if warm:
+        own = description(agent)
+        theirs |= {
+            name: own[name] for name in ("network", "normalize_observations", "normalize_rewards") if name in own
+        }
+    agent = continuing(agent, theirs)
     if found := differences(theirs, description(agent)):
         raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
     setup = Setup.chosen_for(agent, spec, server.setup.replay)
-    return dataclasses.replace(setup, normalization=server.setup.normalization)
+    reward = server.setup.normalization.reward if agent.normalize_rewards else None
+    return dataclasses.replace(setup, normalization=dataclasses.replace(server.setup.normalization, reward=reward))

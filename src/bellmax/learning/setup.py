@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bellmax.agents import catalog
+from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent, OffPolicyAgent, description
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -25,14 +26,16 @@ class Setup:
     replay: Replay | None
     whole_windows: bool = False
     """As `Ring.whole`."""
+    warm: bool = False
+    """Whether it started from a policy that must be eased into learning."""
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None) -> "Setup":
         """With today's defaults and rules."""
         agent = agent.resolved()
         catalog.require_fit(agent, spec)
-        normalization = Normalization.chosen_for(agent, spec)
-        return cls(agent, with_rules(spec, agent.network), normalization, replay_for(agent, replay))
+        ruled = with_rules(spec, agent.network, linear=isinstance(agent, LinearBandit) and agent.standardize)
+        return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
 
     def description(self) -> dict[str, Any]:
         return {
@@ -40,6 +43,7 @@ class Setup:
             "spec": self.spec.to_json(),
             "rules": to_table(self.spec.rules),
             "normalizers": to_table(self.normalization),
+            "warm": self.warm,
         }
 
     def continuing(self, snapshot: Snapshot) -> "Setup":
@@ -50,7 +54,9 @@ class Setup:
         if found := differences(snapshot["agent"], description(agent)):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
         spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec.ordered_like(saved))
-        setup = Setup(agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay)
+        setup = Setup(
+            agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay, warm=snapshot["warm"]
+        )
         if self.replay is None or snapshot["replay"] is None:
             return setup
         stored = snapshot["replay"]["settings"]

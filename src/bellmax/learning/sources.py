@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +17,8 @@ from bellmax.data.experience import Rollout, Span
 from bellmax.errors import BellmaxError, WaitError
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
-from bellmax.learning.updates import ReplayUpdate, Update, window_of
+from bellmax.learning.statistics import Statistics
+from bellmax.learning.updates import ReplayUpdate, Update, update_for, window_of
 from bellmax.maths.schedules import split_count
 from bellmax.replay.ring import Drawn
 from bellmax.replay.store import Inlet, Loan, ReplayStore
@@ -100,12 +102,17 @@ class DistantSource(BatchSource, abc.ABC):
     @abc.abstractmethod
     def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
+    def _heard(self, own: Statistics, leaves: list[Any]) -> Statistics:
+        """The statistics to learn with, given those that came with a draw."""
+        return own
+
     def _learn_drawn(self, packed: Packed, windows: Rollout, weights: Any, news: Any) -> tuple[Packed, Any, Report]:
         state = self._packing.unpack(packed)
         if news is not None:
             words, leaves = news
-            statistics = jax.tree.unflatten(jax.tree.structure(state.statistics), leaves)
-            state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
+            state = state._replace(
+                statistics=self._heard(state.statistics, leaves), clock=state.clock._replace(words=words)
+            )
         state, priorities, report = self._update.learn_drawn(state, windows, weights)
         return self._packing.pack(state), priorities, report
 
@@ -156,9 +163,20 @@ class HostSource(DistantSource):
 class ServerSource(DistantSource):
     def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, server: Server) -> None:
         super().__init__(update, packing, devices)
-        if found := differences(_held_by_server(server.setup), _held_by_server(update.setup)):
+        if found := differences(*(_held_by_server(each, update.setup) for each in (server.setup, update.setup))):
             raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
         self._server = server
+        self._measured = jax.tree.structure(jax.eval_shape(update_for(server.setup).fresh_statistics))
+
+    def _heard(self, own: Statistics, leaves: list[Any]) -> Statistics:
+        """A policy that was started from keeps the scale of its inputs, since the server's would change it."""
+        theirs: Statistics = jax.tree.unflatten(self._measured, leaves)
+        if not self._update.setup.warm:
+            return theirs
+        returns = theirs if own.reward_normalizer else own
+        return dataclasses.replace(
+            own, return_moments=returns.return_moments, running_returns=returns.running_returns, tally=theirs.tally
+        )
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
         raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
@@ -170,16 +188,17 @@ class ServerSource(DistantSource):
         self._server.reprioritize(keys, priorities)
 
 
-def _held_by_server(setup: Setup) -> dict[str, Any]:
+def _held_by_server(setup: Setup, learner: Setup) -> dict[str, Any]:
     """The settings on which a server's windows and statistics depend."""
     agent: Any = setup.agent
     memory = to_table(agent.network.memory), agent.network.memory_size if agent.network.memory else None
-    returns = (agent.gamma, agent.reward_clip) if setup.normalization.reward else None
+    returns = (agent.gamma, agent.reward_clip, to_table(setup.normalization.reward))
     return {
         "window": window_of(agent),
         "memory": memory,
-        "normalizers": to_table(setup.normalization),
-        "gamma and reward_clip": returns,
+        "fit_gamma": to_table(setup.normalization.horizon),
+        "normalizers": None if learner.warm else to_table(setup.normalization.observation),
+        "gamma, reward_clip and the normalizer of rewards": returns if learner.normalization.reward else None,
     }
 
 

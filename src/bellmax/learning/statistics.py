@@ -14,13 +14,18 @@ from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Rollout
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.learning.horizon import Horizon, Tally
 from bellmax.maths import returns
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.preprocessor import Normalizers, Preprocessor, normalizers_for
+from bellmax.networks.rules import with_rules
 from bellmax.settings import Settings
 
-REWARD_NORMALIZER = Normalizer(epsilon=1e-12)
+REWARD_NORMALIZER = Normalizer(limit=returns.NORMALIZED_LIMIT)
+HORIZON = Horizon()
 RUNNING_RETURNS = 64
+SENTINEL = 9.9e29
+"""No quantity is this large in any units. Such a value stands for "none" or "never", and would drown all others."""
 
 
 class Normalization(Settings):
@@ -28,11 +33,18 @@ class Normalization(Settings):
 
     observation: Normalizers
     reward: Normalizer | None
+    horizon: Horizon | None
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec) -> "Normalization":
-        observation = normalizers_for(spec.observation, agent.normalize_observations)
-        return cls(observation=observation, reward=REWARD_NORMALIZER if agent.normalize_rewards else None)
+        observation = normalizers_for(with_rules(spec, agent.network), agent.network)
+        if not agent.normalize_observations:
+            observation = (None,) * len(observation)
+        return cls(
+            observation=observation,
+            reward=REWARD_NORMALIZER if agent.normalize_rewards else None,
+            horizon=HORIZON if agent.fit_gamma else None,
+        )
 
 
 class RewardSettings(NamedTuple):
@@ -41,37 +53,69 @@ class RewardSettings(NamedTuple):
     clip: float | None
 
 
-@stored_as("running_returns", preprocessor="observation", return_moments="returns")
+@stored_as("running_returns", "tally", preprocessor="observation", return_moments="returns")
 class Statistics(eqx.Module):
     rewards: RewardSettings = eqx.field(static=True)
     reward_normalizer: Normalizer | None = eqx.field(static=True)
+    horizon: Horizon | None = eqx.field(static=True)
     preprocessor: Preprocessor
     return_moments: Moments
     running_returns: Float[Array, " RUNNING_RETURNS"]
     """The discounted return under way in each column. It only feeds a statistic, so columns may share one."""
+    tally: Tally | None
 
     @classmethod
     def fresh(cls, agent: Agent, spec: EnvSpec, normalization: Normalization) -> "Statistics":
         preprocessor = Preprocessor.fresh(spec.observation, agent.network.frames, normalization.observation)
         running = jnp.zeros(RUNNING_RETURNS if normalization.reward else 0)
         rewards = RewardSettings(agent.gamma, agent.reward_scale, agent.reward_clip)
-        return cls(rewards, normalization.reward, preprocessor, Moments.empty(()), running)
+        moments = Moments.empty((), normalization.reward)
+        tally = Tally.empty() if normalization.horizon else None
+        return cls(rewards, normalization.reward, normalization.horizon, preprocessor, moments, running, tally)
 
     @in_32_bits
     def updated(self, rollout: Rollout) -> "Statistics":
         observations = trees.rows(rollout.steps.observation, slice(-1))
         statistics = dataclasses.replace(self, preprocessor=self.preprocessor.updated(observations, rollout.valid))
+        if self.tally and self.horizon:
+            statistics = dataclasses.replace(statistics, tally=self.tally.updated(rollout, self.horizon))
         if self.reward_normalizer is None:
             return statistics
-        reward, _, valid = transitions_of(rollout, self.rewards.gamma, 1.0, self.rewards.clip)
-        decay = self.rewards.gamma * valid
+        reward, _, valid = transitions_of(rollout, statistics.gamma, 1.0, self.rewards.clip)
+        decay = statistics.gamma * valid
         reward = reward.at[0].add(decay[0] * jnp.resize(self.running_returns, reward.shape[1:]))
         sums = returns.discounted_sums(reward, decay, reverse=False)
         running = jnp.resize(sums[-1], self.running_returns.shape)
         moments = self.return_moments.updated(sums, valid)
         return dataclasses.replace(statistics, return_moments=moments, running_returns=running)
 
+    @property
+    def gamma(self) -> Float[Array, ""] | float:
+        if self.tally is None or self.horizon is None:
+            return self.rewards.gamma
+        return self.tally.gamma(self.horizon, self.rewards.gamma)
+
+    @property
+    def reward_unit(self) -> Float[Array, ""] | None:
+        """The environment's reward that learning sees as 1, if that is measured."""
+        if self.reward_normalizer is None:
+            return None
+        return self.return_moments.magnitude(self.reward_normalizer) / self.rewards.scale
+
+    def with_reward_unit(self, unit: Float[Array, ""]) -> "Statistics":
+        """As if one return had been seen that gives this unit."""
+        if self.reward_normalizer is None or self.reward_normalizer.limit is None:
+            return self
+        largest = unit * self.rewards.scale * self.reward_normalizer.limit
+        return dataclasses.replace(self, return_moments=self.return_moments.updated(largest[None], largest[None] > 0))
+
     def transitions(self, rollout: Rollout) -> returns.Transitions:
         """With the rewards that learning sees."""
         size = 1.0 if self.reward_normalizer is None else self.return_moments.magnitude(self.reward_normalizer)
-        return transitions_of(rollout, self.rewards.gamma, self.rewards.scale / size, self.rewards.clip)
+        return transitions_of(rollout, self.gamma, self.rewards.scale / size, self.rewards.clip)
+
+    def extremes(self) -> dict[str, Float[Array, " numbers"]]:
+        """The ends of each range that is measured, by what it is the range of."""
+        names = [*(leaf.name for leaf in self.preprocessor.space.leaves), "the sum of rewards"]
+        measured = zip(names, [*self.preprocessor.moments, self.return_moments], strict=True)
+        return {name: jnp.append(each.low, each.high) for name, each in measured if each and each.low is not None}

@@ -77,6 +77,10 @@ class Normal(NamedTuple):
     squashed: Bool[np.ndarray, " C"] | np.bool_ = np.False_
     radius: Float[np.ndarray, " C"] | float = 1.0
 
+    def scaled(self) -> "Normal":
+        """In units of half of each amount's range."""
+        return self._replace(radius=1.0)
+
     def sample(self, key: PRNGKeyArray) -> Float[Array, "... C"]:
         return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
 

@@ -10,6 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+NORMALIZED_LIMIT = 4.0
+"""Normalized rewards keep every discounted return that was earned within this."""
+NORMALIZED_REACH = 5.0
+"""What values must be able to express, since a policy may soon do better than it ever did."""
+
 
 class Transitions(NamedTuple):
     reward: Float[Array, "T B"]
@@ -36,6 +41,19 @@ def advantages(transitions: Transitions, values: Float[Array, "T+1 B"], decay: f
     reward, discount, valid = transitions
     errors = jnp.where(valid, reward + discount * values[1:] - values[:-1], 0)
     return discounted_sums(errors, decay * discount * valid)
+
+
+def value_metrics(
+    value: Float[Array, "T B"], advantage: Float[Array, "T B"], valid: Bool[Array, "T B"]
+) -> dict[str, Float[Array, ""]]:
+    """The mean value, and 1 - Var(target - value) / Var(target), which is held above -1."""
+
+    def variance(values: Array) -> Array:
+        return masked_mean((values - masked_mean(values, valid)) ** 2, valid)
+
+    total = variance(value + advantage)
+    explained = jnp.where(total > 0, 1 - jnp.minimum(variance(advantage) / total, 2), 0)
+    return {"value": masked_mean(value, valid), "explained_variance": explained}
 
 
 def n_step(transitions: Transitions, n: int) -> tuple[Transitions, Int[Array, "T-n+1 B"]]:

@@ -27,8 +27,8 @@ class Network(Settings):
     """The widths of the torso's layers. None takes the agent's choice."""
     activation: Activation | None = None
     """None takes the agent's choice."""
-    layer_norm: bool = False
-    """Normalizes each layer of the torso before its activation."""
+    layer_norm: bool | None = None
+    """Normalizes each layer of the torso before its activation. None takes the agent's choice."""
     memory: Literal["lstm", "gru"] | Factory | None = None
     """A recurrent cell. In Python also a factory of your own, which has `initial_carry()`."""
     memory_size: Width = 64
@@ -49,5 +49,5 @@ class Network(Settings):
 
     def completed_by(self, chosen: "Network") -> "Network":
         """With the `chosen` values wherever it leaves the choice to the agent."""
-        names = [name for name in ("hidden", "activation") if getattr(self, name) is None]
-        return with_defaults(self, **{name: getattr(chosen, name) for name in names})
+        choices = {"hidden": chosen.hidden, "activation": chosen.activation, "layer_norm": bool(chosen.layer_norm)}
+        return with_defaults(self, **{name: value for name, value in choices.items() if getattr(self, name) is None})

@@ -11,19 +11,19 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.compute.keys import split
-from bellmax.data import spaces
 from bellmax.data.naming import stored_as
 from bellmax.data.spaces import ArraySpec, Space
 from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
 from bellmax.networks.custom import custom, output_shape
 from bellmax.networks.layers import Dense, orthogonal
-from bellmax.networks.rules import Encoding, ModelSpec, image_size, label_count
+from bellmax.networks.rules import Convolution, Encoding, ModelSpec, encoder_paths, label_count
 
 
 def _scaled(values: Array, spec: ArraySpec, scaling: str) -> Float[Array, "..."]:
+    is_normalized = jnp.issubdtype(values.dtype, jnp.floating)
     values = values.astype(jnp.float32)
-    if scaling == "none":
+    if scaling == "none" or is_normalized:
         return values
     if scaling == "log":
         return jnp.sign(values) * jnp.log1p(jnp.abs(values))
@@ -80,6 +80,12 @@ def convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "side side C outpu
     return x @ kernel.reshape(-1, kernel.shape[-1])
 
 
+def _padded(x: Float[Array, "N H W C"], layer: Convolution) -> Array:
+    covered = ((length - 1) * layer.stride + layer.side for length in layer.output_size(x.shape[1:3]))
+    extra = [max(needed - length, 0) for needed, length in zip(covered, x.shape[1:3], strict=True)]
+    return jnp.pad(x, [(0, 0), (0, extra[0]), (0, extra[1]), (0, 0)]) if any(extra) else x
+
+
 @stored_as("kernels", "biases", "projection")
 class Image(eqx.Module):
     """Convolutions, and then a dense layer."""
@@ -97,7 +103,7 @@ class Image(eqx.Module):
         self.encoding = encoding
         self.kernels = []
         self.biases = []
-        size = image_size(spec.shape, encoding.channels_first)
+        size = spec.shape[encoding.height_axis :][:2]
         channels = frames * spec.size // math.prod(size)
         *keys, last_key = split(key, len(encoding.convolutions) + 1)
         for layer, own in zip(encoding.convolutions, keys, strict=True):
@@ -105,17 +111,19 @@ class Image(eqx.Module):
             self.kernels.append(kernel.reshape(layer.side, layer.side, channels, layer.channels))
             self.biases.append(jnp.zeros(layer.channels, jnp.float32))
             channels = layer.channels
-            size = tuple((length - layer.side) // layer.stride + 1 for length in size)
+            size = layer.output_size(size)
         self.projection = Dense(channels * math.prod(size), encoding.width, last_key)
 
     def __call__(self, pixels: Array) -> Float[Array, "N features"]:
-        shape = self.spec.shape + (1,) * (3 - len(self.spec.shape))
-        x = _scaled(pixels, self.spec, self.encoding.scaling).reshape(pixels.shape[0], -1, *shape)
-        # Frames join the channels, which go last.
-        x = x.transpose((0, 3, 4, 1, 2) if self.encoding.channels_first else (0, 2, 3, 1, 4))
-        x = x.reshape(*x.shape[:3], x.shape[3] * x.shape[4])
+        height, width, *trailing = self.spec.shape[self.encoding.height_axis :]
+        x = _scaled(pixels, self.spec, self.encoding.scaling).reshape(
+            pixels.shape[0], -1, height, width, math.prod(trailing)
+        )
+        x = jnp.moveaxis(x, 1, 3).reshape(
+            pixels.shape[0], height, width, -1
+        )  # Frames join the channels, which go last.
         for kernel, bias, layer in zip(self.kernels, self.biases, self.encoding.convolutions, strict=True):
-            x = jax.nn.relu(convolve(x, kernel, layer.stride) + bias)
+            x = jax.nn.relu(convolve(_padded(x, layer), kernel, layer.stride) + bias)
         return jax.nn.relu(self.projection(_flat(x)))
 
 
@@ -141,7 +149,7 @@ class Encoder(eqx.Module):
     parts: list[Any]
 
     def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray) -> None:
-        names = [path or "observation" for path in spaces.paths(spec.observation)]
+        names = encoder_paths(spec.observation)
         for name in network.encoders:
             if name not in names:
                 raise BellmaxError(

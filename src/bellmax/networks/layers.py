@@ -1,6 +1,7 @@
 """Dense layers, and the part of a network that follows its memory."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.compute.keys import split
+from bellmax.compute.keys import branch, split
 from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Network
@@ -43,13 +44,25 @@ class Torso(eqx.Module):
         keys = split(key, len(widths) - 1)
         self.layers = tuple(Dense(*pair, own) for pair, own in zip(pairwise(widths), keys, strict=True))
         self.activation = network.activation or "relu"
-        self.layer_norm = network.layer_norm
+        self.layer_norm = bool(network.layer_norm)
+        if self.layer_norm and self.layers:
+            self.layers = (_with_random_bias(self.layers[0], branch(key, len(widths))), *self.layers[1:])
 
     def __call__(self, x: Float[Array, "N inputs"]) -> Float[Array, "N width"]:
+        return [x, *self.activations(x)][-1]
+
+    def activations(self, x: Float[Array, "N inputs"]) -> Iterator[Float[Array, "N width"]]:
         for layer in self.layers:
             x = layer(x)
             x = getattr(jax.nn, self.activation)(jax.nn.standardize(x) if self.layer_norm else x)
-        return x
+            yield x
+
+
+def _with_random_bias(layer: Dense, key: PRNGKeyArray) -> Dense:
+    """It weighs as much as one input. Without it, layer normalization would erase the size of the inputs."""
+    size = jnp.sqrt((layer.weight**2).sum(0).mean() / max(min(layer.weight.shape), 1))
+    biased: Dense = eqx.tree_at(lambda layer: layer.bias, layer, size * jax.random.normal(key, layer.bias.shape))
+    return biased
 
 
 @stored_as("torso", "output")

@@ -5,23 +5,40 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data import spaces
 from bellmax.data.naming import stored_as
-from bellmax.data.spaces import Space
+from bellmax.data.spaces import ArraySpec, Space
 from bellmax.maths.moments import Moments, Normalizer
+from bellmax.maths.returns import masked_mean
+from bellmax.networks.config import Network
+from bellmax.networks.rules import Encoding, ModelSpec, encoder_paths
 
-OBSERVATION_NORMALIZER = Normalizer(epsilon=1e-8, limit=10.0)
+LIMIT = 10.0
+PIXEL_LIMIT = 1.0
+"""Most of a picture is background, so its deviation would make giants of the rest."""
 
 Normalizers = tuple[Normalizer | None, ...]
 """For each array of the observation."""
 
 
-def normalizers_for(space: Space, normalize: bool) -> Normalizers:
+def normalizers_for(spec: ModelSpec, network: Network) -> Normalizers:
     """Today's choice, which a stored policy does not depend on."""
-    return tuple(OBSERVATION_NORMALIZER if normalize and leaf.storage.kind == "f" else None for leaf in space.leaves)
+    space = spec.observation
+    own = (path in network.encoders for path in encoder_paths(space))
+    return tuple(map(_normalizer, space.leaves, spec.rules.encodings, own))
+
+
+def _normalizer(leaf: ArraySpec, encoding: Encoding, has_own_encoder: bool) -> Normalizer | None:
+    if leaf.categorical or (has_own_encoder and leaf.storage.kind != "f"):  # It may take integers for indices.
+        return None
+    if encoding.encoder != "image":
+        return Normalizer(limit=LIMIT)
+    may_be_a_table = len(leaf.shape) == 2 and leaf.dtype.itemsize > 1  # whose columns have units of their own
+    plane = () if may_be_a_table else (encoding.height_axis, encoding.height_axis + 1)
+    return Normalizer(limit=PIXEL_LIMIT, shared_axes=plane)
 
 
 @stored_as(moments="")
@@ -35,13 +52,24 @@ class Preprocessor(eqx.Module):
     @classmethod
     def fresh(cls, space: Space, frames: int, normalizers: Normalizers) -> "Preprocessor":
         pairs = zip(space.leaves, normalizers, strict=True)
-        moments = [None if normalizer is None else Moments.empty(leaf.shape) for leaf, normalizer in pairs]
+        moments = [None if each is None else Moments.empty(leaf.shape, each) for leaf, each in pairs]
         return cls(space, frames, normalizers, moments)
 
     def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
         pairs = zip(self.moments, self.space.flatten(observation), strict=True)
         moments = [None if old is None else old.updated(values, valid) for old, values in pairs]
         return Preprocessor(self.space, self.frames, self.normalizers, moments)
+
+    def clipped_share(self, observation: Any, valid: Bool[Array, "T B"]) -> Float[Array, ""] | None:
+        """Of the normalized numbers in these observations."""
+        arrays = zip(self.normalizers, self.moments, self.space.flatten(observation), strict=True)
+        clips = [
+            moments.clips(values, each).reshape(*valid.shape, -1)
+            for each, moments, values in arrays
+            if each and moments
+        ]
+        size = sum(part.shape[-1] for part in clips)
+        return masked_mean(sum(part.sum(-1) for part in clips) / size, valid) if size else None
 
     def blank_history(self, count: int) -> Any:
         return spaces.zeros(self.space, (count, self.frames - 1)) if self.frames > 1 else None
@@ -53,7 +81,7 @@ class Preprocessor(eqx.Module):
         values = []
         arrays = self.space.flatten(observation)
         for normalizer, moments, value in zip(self.normalizers, self.moments, arrays, strict=True):
-            value = value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value
+            value = value.astype(jnp.float32) if normalizer or jnp.issubdtype(value.dtype, jnp.floating) else value
             values.append(moments.normalize(value, normalizer) if moments and normalizer else value)
         return self.space.unflatten(values), history
 

@@ -1,31 +1,46 @@
 """What Bellmax decides about a model from the spec alone. Files state it, so a stored model keeps its own."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
+from bellmax.data import spaces
 from bellmax.data.actions import WIDEST_RANGE, ActionLayout
-from bellmax.data.spaces import ArraySpec
+from bellmax.data.spaces import ArraySpec, Space
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Network
-from bellmax.settings import Count, Positive, Settings
+from bellmax.settings import Count, Natural, Positive, Settings
 
 MAX_ONE_HOT = 512
 """Labels with more values than this are embedded."""
 EMBEDDING_WIDTH = 32
 PART_WIDTH = 64
 """A wider part of a nested observation is projected to this, so that it cannot drown the narrow ones."""
+MAX_LINEAR_FEATURES = 1024
 WIDEST_SCALED_RANGE = 2**16
+SHORTEST_SIDE = 5
+SHORTEST_GREY_SIDE = 16
+"""A smaller array of two axes is more likely a table than an image."""
+MAX_IMAGE_FEATURES = 2**14
+"""A larger image is halved until its dense layer has no more inputs than this."""
 
 
 class Convolution(Settings):
     channels: Count
     side: Count
     stride: Count
+    padded: bool = True
+    """Adds zeros after the last row and column, where the stride would otherwise leave those out."""
+
+    def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        rounded = math.ceil if self.padded else math.floor
+        return tuple(max(rounded((length - self.side) / self.stride), 0) + 1 for length in size)
 
 
 NATURE = (
@@ -43,10 +58,11 @@ class Encoding(Settings):
 
     encoder: Literal["numbers", "labels", "image"]
     scaling: Literal["none", "bounds", "log"] = "none"
-    """Of integers: to [0, 1] by their bounds, or by a signed logarithm."""
+    """Of integers that are not normalized: to [0, 1] by their bounds, or by a signed logarithm."""
     width: Count | None = None
     """Of a last dense layer, or of each label's embedding. None leaves numbers as they are, and labels one-hot."""
-    channels_first: bool = False
+    height_axis: Natural = 0
+    """Of an image. Its width follows, and all other axes are channels."""
     convolutions: tuple[Convolution, ...] = ()
 
 
@@ -61,9 +77,15 @@ class Rules(Settings):
     """Whether a critic takes amounts as an environment would get them, and so as replay holds them."""
 
     @classmethod
-    def chosen_for(cls, spec: EnvSpec, network: Network) -> "Rules":
+    def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False) -> "Rules":
+        """A `linear` model gets numbers as they are, since no later layer could undo a scaling or a projection."""
         leaves = spec.observation.leaves
         encodings = tuple(_encoding(leaf, network.frames, alone=len(leaves) == 1) for leaf in leaves)
+        if linear:
+            plain = [not leaf.categorical and network.frames * leaf.size <= MAX_LINEAR_FEATURES for leaf in leaves]
+            encodings = tuple(
+                Encoding(encoder="numbers") if flag else each for flag, each in zip(plain, encodings, strict=True)
+            )
         return cls(encodings=encodings, widest_range=WIDEST_RANGE)
 
 
@@ -91,9 +113,9 @@ class ModelSpec(EnvSpec):
         return ActionLayout(self.action, self.rules.widest_range)
 
 
-def with_rules(spec: EnvSpec, network: Network) -> ModelSpec:
+def with_rules(spec: EnvSpec, network: Network, linear: bool = False) -> ModelSpec:
     """A spec that has no rules yet gets today's."""
-    return spec if isinstance(spec, ModelSpec) else ModelSpec.ruled_by(Rules.chosen_for(spec, network), spec)
+    return spec if isinstance(spec, ModelSpec) else ModelSpec.ruled_by(Rules.chosen_for(spec, network, linear), spec)
 
 
 def _fields(spec: EnvSpec) -> dict[str, Any]:
@@ -105,19 +127,19 @@ def label_count(leaf: ArraySpec) -> int:
     return int((high.astype(np.int64) - low).max(initial=0)) + 1
 
 
-def image_size(shape: tuple[int, ...], channels_first: bool) -> tuple[int, ...]:
-    """Height and width."""
-    return shape[1:] if channels_first else shape[:2]
+def encoder_paths(space: Space) -> list[str]:
+    """The name of each array in `Network.encoders`."""
+    return [path or "observation" for path in spaces.paths(space)]
 
 
 def _encoding(leaf: ArraySpec, frames: int, alone: bool) -> Encoding:
     if leaf.categorical and (min(leaf.low), max(leaf.high)) != (0, 1):
         return Encoding(encoder="labels", width=EMBEDDING_WIDTH if label_count(leaf) > MAX_ONE_HOT else None)
     scaling = _scaling(leaf)
-    if _is_image(leaf):
-        first = _has_channels_first(leaf.shape)
-        layers, width = (NATURE, 512) if min(image_size(leaf.shape, first)) >= 36 else (MINATAR, 128)
-        return Encoding(encoder="image", scaling=scaling, width=width, channels_first=first, convolutions=layers)
+    if (axis := _height_axis(leaf)) is not None:
+        layers = _convolutions(leaf.shape[axis : axis + 2])
+        width = 512 if len(layers) >= len(NATURE) else 128
+        return Encoding(encoder="image", scaling=scaling, width=width, height_axis=axis, convolutions=layers)
     wide = not alone and frames * leaf.size > PART_WIDTH
     return Encoding(encoder="numbers", scaling=scaling, width=PART_WIDTH if wide else None)
 
@@ -128,15 +150,21 @@ def _scaling(leaf: ArraySpec) -> Literal["none", "bounds", "log"]:
     return "log" if max(leaf.high) - min(leaf.low) >= WIDEST_SCALED_RANGE else "bounds"
 
 
-def _has_channels_first(shape: tuple[int, ...]) -> bool:
-    if len(shape) != 3:
-        return False
-    return (shape[0] < shape[2] and shape[0] <= 4 < shape[1]) or shape[1] == shape[2] != shape[0]
+def _height_axis(leaf: ArraySpec) -> int | None:
+    """Of an image: the two neighbouring axes that make a square, or else the largest plane."""
+    shape = leaf.shape
+    if not 2 <= len(shape) <= 4 or not leaf.size or max(leaf.high) <= min(leaf.low):
+        return None
+    shortest = SHORTEST_GREY_SIDE if len(shape) == 2 else SHORTEST_SIDE
+    planes = {axis: sides for axis, sides in enumerate(pairwise(shape)) if min(sides) >= shortest}
+    return max(planes, key=lambda axis: (planes[axis][0] == planes[axis][1], math.prod(planes[axis])), default=None)
 
 
-def _is_image(leaf: ArraySpec) -> bool:
-    if len(leaf.shape) == 2:
-        return leaf.dtype == np.uint8 and min(leaf.shape) >= 16
-    if len(leaf.shape) != 3 or not leaf.size or max(leaf.high) <= min(leaf.low):
-        return False
-    return min(image_size(leaf.shape, _has_channels_first(leaf.shape))) >= 5
+def _convolutions(size: tuple[int, ...]) -> tuple[Convolution, ...]:
+    layers = NATURE if min(size) >= 36 else MINATAR
+    for layer in layers:
+        size = layer.output_size(size)
+    while math.prod(size) * layers[-1].channels > MAX_IMAGE_FEATURES:
+        layers += (Convolution(channels=layers[-1].channels, side=3, stride=2),)
+        size = layers[-1].output_size(size)
+    return layers

@@ -15,7 +15,7 @@ from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.maths.distributions import Categorical, masked_scores
 from bellmax.networks.preprocessor import Preprocessor
-from bellmax.networks.trunk import Trunk
+from bellmax.networks.trunk import Features, Trunk
 from bellmax.policies.models import Draw, Legal, Model
 from bellmax.settings.tables import to_table
 
@@ -44,7 +44,7 @@ class Decision(NamedTuple):
     """Whatever else the model wants learning to know of this decision."""
 
 
-@stored_as("model", "exploration", "critic_trunks", preprocessor="observation")
+@stored_as("model", "exploration", "critic_trunks", "reward_unit", preprocessor="observation")
 class PolicyFunction(eqx.Module):
     """Everything that acts: the preprocessor, the model, and how it explores."""
 
@@ -54,9 +54,11 @@ class PolicyFunction(eqx.Module):
     """None is greedy."""
     critic_trunks: tuple[Trunk, ...] = ()
     """Trunks of critics. Their memory runs along during collection, so that learning can start from any row."""
+    reward_unit: Float[Array, ""] | None = None
+    """If rewards were normalized, the environment's reward that learning saw as 1. It is 0 where that is not known."""
 
     def greedy(self) -> "PolicyFunction":
-        return PolicyFunction(self.preprocessor, self.model)
+        return PolicyFunction(self.preprocessor, self.model, reward_unit=self.reward_unit)
 
     def description(self) -> dict[str, Any]:
         """What, besides the spec, gives the weights their meaning."""
@@ -86,23 +88,26 @@ class PolicyFunction(eqx.Module):
         carry = {}
         for trunk in (self.model.trunk, *self.critic_trunks):
             features[trunk.name], carry[trunk.name] = trunk.unroll(inputs, first[None], state.carry[trunk.name])
-        now = trees.rows(features["policy"], 0)
-        if self.exploration is None or key is None:
-            draw = Draw(self.model.greedy(now, legal))
-            chosen = self.model.squash(draw.sample)
-        else:
-            epsilon, scale = self.exploration
-            keys = split(key)
-            noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
-            draw = self.model.explore(now, legal, scale, noise, keys[0])
-            chosen = self.model.squash(draw.sample)
-            if epsilon is not None:
-                chosen = self._sometimes_uniform(chosen, legal, epsilon, keys[1])
-                draw = draw._replace(sample=chosen, log_prob=None)
+        noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
+        draw, chosen = self.choose(trees.rows(features["policy"], 0), legal, noise, key)
         action = self.model.spec.layout.decode(chosen, jnp)
         return Decision(action, draw.sample, draw.log_prob, draw.extras), PolicyState(history, carry, draw.noise)
 
-    def _sometimes_uniform(self, sample: Sample, legal: Legal, epsilon: Array, key: PRNGKeyArray) -> Sample:
+    def choose(self, features: Features, legal: Legal, noise: Any, key: PRNGKeyArray | None) -> tuple[Draw, Sample]:
+        """What the model drew, and the scaled action that comes of it."""
+        if self.exploration is None or key is None:
+            draw = Draw(self.model.greedy(features, legal))
+            return draw, self.model.squash(draw.sample)
+        epsilon, scale = self.exploration
+        keys = split(key)
+        draw = self.model.explore(features, legal, scale, noise, keys[0])
+        chosen = self.model.squash(draw.sample)
+        if epsilon is None:
+            return draw, chosen
+        chosen = self.sometimes_uniform(chosen, legal, epsilon, keys[1])
+        return draw._replace(sample=chosen, log_prob=None), chosen
+
+    def sometimes_uniform(self, sample: Sample, legal: Legal, epsilon: Any, key: PRNGKeyArray) -> Sample:
         layout = self.model.spec.layout
         count = len(sample.discrete)
         keys = split(key, 3)

@@ -1,9 +1,11 @@
 """Policy files: a spec, a description of the model, and named weights."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bellmax.compute.precision import in_32_bits
@@ -72,8 +74,10 @@ def score_in(path: PathLike) -> float | None:
 
 
 def holds(path: PathLike, function: PolicyFunction) -> bool:
+    """The units of reward are left out, since not every file states them."""
     stored = POLICY.read(path)["weights"]
-    return all(np.array_equal(stored.get(name, ()), array) for name, array in named_arrays(function).items())
+    arrays = named_arrays(PolicyFunction(function.preprocessor, function.model))
+    return all(np.array_equal(stored.get(name, ()), array) for name, array in arrays.items())
 
 
 def load(path: PathLike, network: Network | None) -> PolicyFunction:
@@ -98,14 +102,15 @@ def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
 
     def build() -> PolicyFunction:
         preprocessor = Preprocessor.fresh(spec.observation, network.frames, normalizers)
-        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options))
+        unit = jnp.zeros(()) if "reward_unit" in content["weights"] else None
+        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options), reward_unit=unit)
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])
     if content["exploration"] is None:
         return greedy
     exploration = Exploration(**jax.tree.map(np.float32, content["exploration"]))
-    return PolicyFunction(greedy.preprocessor, greedy.model, exploration)
+    return dataclasses.replace(greedy, exploration=exploration)
 
 
 def _with_code(table: dict[str, Any], given: Network) -> Network:

@@ -90,6 +90,10 @@ class QModel(NeuralModel):
     def _combinations(self) -> Int[np.ndarray, "K D"]:
         return np.indices(self.spec.layout.sizes, np.int32).reshape(-1, *self.sizes).T
 
+    def expected(self, values: Array) -> Array:
+        """The mean return, from what `QValues.of` gives."""
+        return (jax.nn.softmax(values) * self.atoms).sum(-1) if self.support else values
+
     def to_table(self, action: Int[Array, "... D"]) -> Array:
         if not self.joint:
             return action

@@ -17,6 +17,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "checkpoint": [from_version_1.checkpoint],
     "configuration": [version_1_settings.configuration],
     "dataset": [],
+    "verdict": [],
 }
 """For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on."""
 

@@ -2,19 +2,23 @@
 
 from typing import Any
 
+import numpy as np
+
 from bellmax.storage.migrations import version_1_names as names
 from bellmax.storage.migrations import version_1_rules as rules
+from bellmax.storage.migrations import version_1_settings as settings
 
 Content = dict[str, Any]
 
 
 def policy(content: Content) -> Content:
     spec = content["spec"]
+    normalized = content["model"].get("support") and content["model"]["support"][:2] == [-10, 10]  # by an unknown unit
     kept = {key: content[key] for key in ("spec", "network", "model", "exploration", "score")}
     return kept | {
         "rules": rules.model_rules(spec, content["network"]["frames"]),
         "normalizers": rules.observation_normalizers(spec, content["normalized"]),
-        "weights": names.policy(content["weights"]),
+        "weights": names.policy(content["weights"]) | ({"reward_unit": np.zeros((), np.float32)} if normalized else {}),
     }
 
 
@@ -35,13 +39,14 @@ def _part(part: Content) -> Content:
         return {"kind": "actors", "posts": posts}
     if "envs" in part:
         return {"kind": "actor", **_actor(part)}
-    return {"kind": "meter", **part}
+    return {"kind": "meter", "extremes": {}, **part}
 
 
 def _learner(part: Content) -> Content:
-    agent = part["description"]
+    agent = settings.agent(part["description"])
     return {
         "agent": agent,
+        "warm": False,
         "spec": part["spec"],
         "rules": rules.model_rules(part["spec"], agent["network"]["frames"]),
         "normalizers": rules.normalizers(part["spec"], agent),

@@ -23,6 +23,7 @@ def normalizers(spec: Content, agent: Content) -> Content:
     return {
         "observation": observation_normalizers(spec, agent.get("normalize_observations", False)),
         "reward": {"epsilon": 1e-12, "limit": "none"} if agent.get("normalize_rewards") else "none",
+        "horizon": "none",
     }
 
 
@@ -57,7 +58,7 @@ def _is_float(array: Content) -> bool:
 
 def _encoding(array: Content, frames: int, alone: bool) -> Content:
     low, high = _bounds(array)
-    plain = {"scaling": "none", "width": "none", "channels_first": False, "convolutions": []}
+    plain = {"scaling": "none", "width": "none", "height_axis": 0, "convolutions": []}
     if array["categorical"] and (min(low), max(high)) != (0, 1):
         values = np.max(np.subtract(high, low)) + 1
         return plain | {"encoder": "labels", "width": 32 if values > 512 else "none"}
@@ -81,4 +82,5 @@ def _image(array: Content, varies: bool) -> Content | None:
     if min(size) < 5:
         return None
     convolutions, width = (NATURE, 512) if min(size) >= 36 else (MINATAR, 128)
-    return {"encoder": "image", "width": width, "channels_first": first, "convolutions": convolutions}
+    convolutions = [layer | {"padded": False} for layer in convolutions]
+    return {"encoder": "image", "width": width, "height_axis": int(first), "convolutions": convolutions}

@@ -1,0 +1,51 @@
+"""The discount follows short time limits, and only those."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import SMALL, learner_and_actor
+from tasks import Shift
+
+import bellmax as bx
+
+
+def discounts(agent, make, length):
+    learner, actor = learner_and_actor(agent, make, num_envs=3)
+    rollout = actor.run(learner.collect_policy, length=length)
+    statistics = learner._engine.state.statistics
+    transitions = jax.jit(lambda rollout: statistics.updated(rollout).transitions(rollout))(
+        learner._engine.update.prepare(rollout)
+    )
+    return np.asarray(transitions.discount).max()
+
+
+@pytest.mark.parametrize(
+    ("make", "length", "gamma"),
+    [
+        (lambda: Shift(200), 201, 1 - 5 / 200),
+        (lambda: Shift(10), 201, 0.95),
+        (lambda: Shift(600), 601, 0.99),
+        (lambda: Shift(300), 201, 0.99),
+        (lambda: Shift(10, terminates=True), 201, 0.99),
+        (lambda: Shift(10, pay=lambda time, _: time == 10), 201, 0.99),
+        (lambda: Shift(10, pay=lambda *_: -1), 201, 0.99),
+    ],
+    ids=["a fifth", "the shortest", "long", "no end yet", "terminated", "rare rewards", "a constant cost"],
+)
+def test_the_discount(make, length, gamma):
+    assert discounts(bx.DQN(network=SMALL), make, length) == pytest.approx(gamma)
+
+
+@pytest.mark.parametrize(
+    ("options", "gamma"), [({"gamma": 0.99}, 0.99), ({"fit_gamma": False}, 0.99), ({"gamma": 0.9, "fit_gamma": True}, 0.9)]
+)
+def test_a_given_gamma_is_never_lowered_unasked_or_raised(options, gamma):
+    assert discounts(bx.DQN(network=SMALL, **options), lambda: Shift(10), 201) == pytest.approx(gamma)
+
+
+def test_a_run_logs_it_and_values_come_to_what_was_earned():
+    agent = bx.PPO(network=SMALL, rollout_steps=22, learning_rate=0.02, gae_lambda=1)
+    metrics = bx.train(agent, lambda: Shift(10), steps=6_000, log_every=2_000, progress=False).metrics
+    assert metrics["gamma"] == pytest.approx(0.95)
+    assert metrics["earned_value"] == pytest.approx(0.5 / 0.05, rel=0.05)
+    assert metrics["value"] == pytest.approx(0.5 / 0.05, rel=0.1)

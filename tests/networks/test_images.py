@@ -1,0 +1,59 @@
+"""Every pixel counts, at any size and in any layout."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from tasks import Quiz
+
+import bellmax as bx
+from bellmax.data.specs import EnvSpec
+from bellmax.networks.encoders import Encoder
+from bellmax.networks.rules import with_rules
+
+
+def spec_of(shape, dtype=np.float32):
+    return with_rules(EnvSpec.of(Box(0, 1, shape, dtype), Discrete(2), "action_mask", False, ()), bx.Network())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "height_axis"),
+    [
+        ((64, 64, 3), np.uint8, 0),
+        ((3, 64, 48), np.float32, 1),
+        ((4, 84, 84), np.uint8, 1),
+        ((4, 96, 96, 3), np.uint8, 1),
+        ((4, 3, 40, 50), np.uint8, 2),
+        ((32, 20), np.float64, 0),
+        ((7, 7, 20), np.uint8, 0),
+        ((20, 9, 9), bool, 1),
+    ],
+)
+def test_the_layout_is_found(shape, dtype, height_axis):
+    (encoding,) = spec_of(shape, dtype).rules.encodings
+    assert (encoding.encoder, encoding.height_axis) == ("image", height_axis)
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 1), (2, 37, 83), (2, 41, 36, 3), (17, 16), (35, 150)])
+def test_every_pixel_reaches_the_output(shape):
+    @jax.jit
+    def gradient():
+        encoder = Encoder(bx.Network(), spec_of(shape), jax.random.key(0))
+        positive = jax.tree.map(jnp.ones_like, encoder)  # So no ReLU hides a path.
+        return jax.grad(lambda pixels: positive(pixels, (1,)).sum())(jnp.ones((1, *shape)))
+
+    assert (gradient() > 0).all()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("shape", "dtype", "bright"), [((64, 64, 1), np.uint8, 3), ((42, 42), np.float32, 1e-6)])
+def test_a_faint_mark_in_the_last_rows_is_learned(shape, dtype, bright, optimized):
+    def show(answer):
+        image = np.zeros(shape)
+        image[-2:, 10 * answer : 10 * answer + 8] = bright
+        return image
+
+    agent = bx.DQN(warmup_steps=200, batch_size=16)
+    run = bx.train(agent, lambda: Quiz(Box(0, 255, shape, dtype), show), steps=1_500, progress=False)
+    assert run.policy.act_batch(np.array([show(answer) for answer in range(4)], dtype))[0].tolist() == [0, 1, 2, 3]
