@@ -60,7 +60,7 @@ def test_sac_finds_a_mixed_action_and_holds_its_entropy():
     agent = bx.SAC(network=bx.Network(hidden=(32, 32)), batch_size=64, warmup_steps=500, learning_rate=3e-3)
     action, metrics = best_action(agent, Dict(tool=Discrete(4), force=Box(-2, 2, ())), score, steps=5000)
     assert action["tool"] == 2 and action["force"] == pytest.approx(1, abs=0.15)
-    assert metrics["entropy"] == pytest.approx(0.3 * np.log(4) - 1, abs=0.15)
+    assert metrics["entropy"] == pytest.approx(0.3 * np.log(4) + agent.entropy_per_amount, abs=0.15)
 
 
 @pytest.mark.parametrize("agent", [bx.DQN(network=SMALL, joint=True), bx.C51(network=SMALL)])
@@ -85,9 +85,10 @@ def test_values_converge_to_the_true_ones(agent, terminates, value, optimized):
             return np.float32([0]), *super().step(action)[1:]
 
     run = bx.train(agent, lambda: Still(1, terminates), steps=12_000, num_envs=16, replay=REPLAY, progress=False)
-    values = run.policy._engine.function.model(Inputs(np.zeros((1, 1, 1), np.float32), np.ones((1, 1), bool), {}), None)
+    function = run.policy._engine.function
+    values = function.model(Inputs(np.zeros((1, 1, 1), np.float32), np.ones((1, 1), bool), {}), None)
     expected = values.scores if isinstance(agent, bx.C51) else values.of(values.best())
-    np.testing.assert_allclose(expected, value, atol=0.1)
+    np.testing.assert_allclose(expected * (function.reward_unit or 1), value, atol=0.1)
 
 
 def test_prioritized_recurrent_dqn_remembers():
@@ -123,6 +124,7 @@ def test_the_kl_penalty_adapts(target, weights):
 def test_the_ppo_loss_matches_its_formula():
     agent = bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, initial_kl_weight=0.7).resolved()
     learner, actor = learner_and_actor(agent, "CartPole-v1")
+    learner.learn(actor.run(learner.collect_policy, length=64))  # Until then the normalizer knows no inputs.
     rollout, old = actor.run(learner.collect_policy, length=64), learner._engine.state
     rng = np.random.default_rng(0)
     new = jax.tree.map(lambda leaf: leaf + 0.3 * rng.standard_normal(leaf.shape, np.float32), old.agent.networks.model)
@@ -140,7 +142,7 @@ def test_the_ppo_loss_matches_its_formula():
     scaled, target = (advantage - advantage.mean()) / advantage.std(), before + advantage
     gain = np.minimum(ratio * scaled, ratio.clip(0.8, 1.2) * scaled)
     error = np.maximum((value - target) ** 2, (value.clip(before - 0.05, before + 0.05) - target) ** 2)
-    expected = -gain + 0.5 * error + 0.1 * (q * np.log(q)).sum(-1) + 0.7 * (p * np.log(p / q)).sum(-1)
+    expected = -gain + 0.5 * error + 0.1 * (q * np.log(q)).sum(-1) + old.agent.kl_weight * (p * np.log(p / q)).sum(-1)
     assert loss == pytest.approx(expected.mean(), rel=1e-4) and 0 < metrics["clip_share"] < 1
 
 
@@ -169,7 +171,7 @@ def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
         learner.learn(actor.run(learner.collect_policy, length=length))
     running = np.cumsum(0.9 ** np.arange(24))
     assert learner._engine.state.statistics.return_moments.magnitude(REWARD_NORMALIZER) == pytest.approx(
-        np.sqrt(np.mean(running**2)), rel=1e-4
+        max(running.std(), running.max() / 4), rel=1e-4
     )
 
 
@@ -222,7 +224,7 @@ def test_counters_pass_32_bits_and_schedules_hold():
         before = learner.policy
         assert sum(learner.learn(actor.run(learner.collect_policy, length=50))["updates"] for _ in range(10)) == 250
         assert learner.steps == start + 1000 and learner._engine.state.exploration.epsilon == 0.125
-        assert_same(learner.policy, before)
+        assert_same(*(policy._engine.function.model for policy in (learner.policy, before)))
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def fitted_with_closed_form(agent):
 
 
 def test_linucb_is_ridge_regression_plus_its_confidence_bound():
-    learner, posterior = fitted_with_closed_form(bx.LinUCB(ridge=2, exploration_scale=1.5))
+    learner, posterior = fitted_with_closed_form(bx.LinUCB(ridge=2, exploration_scale=1.5, standardize=False))
     contexts = np.random.default_rng(1).uniform(-1, 1, (200, 3)).astype(np.float32)
     (means, deviations), model, legal = (
         posterior(contexts),
@@ -59,8 +59,25 @@ def test_linucb_is_ridge_regression_plus_its_confidence_bound():
         assert (policy.act_batch(contexts, mask=legal)[0] == 1 + np.where(legal, scores, -np.inf).argmax(1)).all()
 
 
+def test_standardizing_gives_the_regression_on_all_rows_in_the_newest_units():
+    learner, actor = learner_and_actor(bx.LinUCB(ridge=2), Linear, num_envs=3)
+    rows, arms = [], []
+    for _ in range(20):
+        learner.learn(rollout := actor.run(learner.collect_policy, length=2))
+        valid = rollout.valid
+        rows += [*np.column_stack([rollout.steps.observation[:-1][valid], rollout.steps.reward[1:][valid]])]
+        arms += [*rollout.action[valid] - 1]
+    model = learner._engine.state.agent
+    standard = (np.array(rows) - model.scales.basis.mean) / model.scales.basis.deviation
+    features, targets = np.column_stack([standard[:, :3], np.ones(len(rows))]), standard[:, 3]
+    for arm in range(4):
+        own = np.equal(arms, arm)
+        weights = np.linalg.solve(2 * np.eye(4) + features[own].T @ features[own], features[own].T @ targets[own])
+        np.testing.assert_allclose(model.fit.weights[arm], weights, atol=1e-3)
+
+
 def test_thompson_sampling_takes_each_arm_as_often_as_it_is_best_under_the_posterior():
-    learner, posterior = fitted_with_closed_form(bx.LinearThompson(exploration_scale=2))
+    learner, posterior = fitted_with_closed_form(bx.LinearThompson(exploration_scale=2, standardize=False))
     contexts = np.tile(np.float32([0.1, -0.2, 0.1]), (20_000, 1))
     means, deviations = posterior(contexts)
     expected = np.bincount(np.random.default_rng(0).normal(means, 2 * deviations).argmax(1)) / 20_000

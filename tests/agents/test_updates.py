@@ -205,7 +205,7 @@ def test_sac_on_amounts():
 
 def test_cql_estimates_the_integral_over_amounts():
     """Where Q is 0 everywhere, the logarithm of the integral of exp Q is that of the area of [-1, 1]^2."""
-    agent = bx.CQL(**PLAIN, action_samples=2000).resolved()
+    agent = bx.CQL(**PLAIN, penalty=1, action_samples=2000).resolved()
     state, batch = jax.tree.map(np.zeros_like, random_state(agent, AMOUNTS)), random_batch(AMOUNTS)
     loss, plain = jax.jit(agent.critic_loss)(state.critic.model, state.actor.model, batch, np.zeros((1, N)), KEY)
     assert loss - plain.loss == pytest.approx(mean(batch, np.full(N, np.log(4))), rel=0.02)

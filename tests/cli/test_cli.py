@@ -59,7 +59,7 @@ def test_a_matching_preset_is_named_and_flags_override_it(command, plan_of, monk
     plans = []
     monkeypatch.setattr("bellmax.cli.train.run", lambda plan, resume: plans.append(plan))
     assert "Using the preset sac-Pendulum-v1" in command("train sac Pendulum-v1 --steps 7 --network.memory gru")[2]
-    assert (plans[0].steps, plans[0].agent.network) == (7, bx.Network(hidden=(64, 64), memory="gru"))
+    assert (plans[0].steps, plans[0].agent.network) == (7, bx.Network(memory="gru"))
     assert "Using the preset dqn-ALE" in command("train dqn ALE/Pong-v5")[2]
     assert "Did you mean 'ppo-2017'" in command("train ppo Hopper-v5 --preset ppo-2071")[2]
 
@@ -68,7 +68,7 @@ def test_a_matching_preset_is_named_and_flags_override_it(command, plan_of, monk
 def test_every_preset_loads_and_is_named_after_its_task(name):
     table = presets.table(name)
     assert "env" not in table or presets.matching(table["agent"], table["env"]["make"]) == name
-    assert bx.preset(name, env="Other-v0", gamma=0.5)["agent"].gamma == 0.5
+    assert bx.preset(name, env="Other-v0", network={"frames": 3})["agent"].network.frames == 3
 
 
 @pytest.mark.thorough

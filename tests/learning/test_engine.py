@@ -32,7 +32,7 @@ def batch_from(agent, spec, rollout):
     engine = learner._engine
     windows, _, weights = engine.source.store.draw(50)
     batch = engine.update.batch(engine.state.statistics, windows, weights)
-    return batch, np.asarray(batch.inputs.observation[0, :, 0], int)
+    return batch, np.asarray(windows.steps.observation[0, :, 0], int)
 
 
 @pytest.mark.parametrize("normalize", [False, True])

@@ -65,7 +65,8 @@ def episode(spec, length):
 @pytest.mark.parametrize("length", [1, 6])
 def test_each_transition_of_a_lone_episode_is_drawn_with_its_true_target(network, length):
     spec = spec_of(Discrete(2))
-    learner = bx.Learner(bx.DQN(network=network, gamma=0.5), spec, replay=bx.Replay(capacity=99))
+    agent = bx.DQN(network=network, gamma=0.5, normalize_observations=False, normalize_rewards=False)
+    learner = bx.Learner(agent, spec, replay=bx.Replay(capacity=99))
     learner.learn(episode(spec, length))
     engine = learner._engine
     windows, _, weights = engine.source.store.draw(200)
@@ -119,7 +120,7 @@ def test_a_rollout_of_an_earlier_policy_is_mentioned_once(kind):
 
 
 def test_a_critic_sees_amounts_as_replay_holds_them_and_its_slope_leads_only_inward():
-    spec = spec_of(Dict([("up", Box(0, np.inf, ())), ("count", Box(0, 2**40, (), np.int64))]))
+    spec = spec_of(Dict([("up", Box(0, np.inf, ())), ("count", Box(0, 2**63 - 1, (), np.int64))]))
     critic = ActionCritic(bx.Network(hidden=()), spec, jax.random.key(0), count=1)
     features, raw = np.ones(1, np.float32), np.float32([-3, 6.7])
     held = spec.layout.encode(spec.layout.decode(Sample(np.zeros(0, int), raw), np), (), np)

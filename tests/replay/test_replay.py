@@ -244,6 +244,7 @@ def test_priorities_help_with_one_rare_reward():
             dueling=False,
             learning_rate=0.01,
             target_period=20,
+            normalize_rewards=False,
         )
         learner = bx.Learner(agent, spec, replay=bx.Replay(capacity=5000, prioritized=prioritized), seed=seed)
         learner.learn(rollout)

@@ -1,25 +1,25 @@
 """Contextual bandits with linear rewards: LinUCB (Li et al. 2010) and Thompson sampling (Agrawal and Goyal 2013)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jaxtyping import PRNGKeyArray
 
-from bellmax.agents.base import Collection, Metrics, OnPolicyAgent
+from bellmax.agents.base import RETURN_SETTINGS, Collection, Metrics, OnPolicyAgent
 from bellmax.agents.batches import Trajectories
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.maths.distributions import pick
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.policies.linear import LinearModel
+from bellmax.policies.models import Model
 from bellmax.settings import NonNegative, Positive
 from bellmax.settings.limits import Rows
 
 MAX_ARMS = 4096
-# Nothing descends a gradient or looks ahead, and a moving scale would spoil the sums of earlier rows.
-MEANINGLESS = ("learning_rate", "optimizer", "max_grad_norm", "gamma", "normalize_observations", "normalize_rewards")
+# Nothing descends a gradient or looks ahead, and the model standardizes for itself.
+MEANINGLESS = ("learning_rate", "optimizer", "max_grad_norm", "normalize_observations", *RETURN_SETTINGS)
 
 
 class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
@@ -27,10 +27,12 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
     """How many deviations of an arm's estimate exploring adds to it."""
     ridge: Positive = 1.0
     """The precision of the prior on each weight."""
+    standardize: bool = True
+    """Measures features and rewards in their own deviations, and so `ridge` and `exploration_scale` too."""
     rollout_steps: Rows = 2
     """Steps in each environment between rounds of learning."""
 
-    normalize_observations = normalize_rewards = needs_own_rollouts = False
+    fit_gamma = normalize_observations = normalize_rewards = needs_own_rollouts = False
     default_network = Network(hidden=(), activation="relu")
     default_num_envs = 1
     sampled: ClassVar[bool]
@@ -48,7 +50,12 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
         return None if is_one_choice else f"It needs an action that is one choice among at most {MAX_ARMS:,}"
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> LinearModel:
-        return LinearModel(self.network, spec, key, sampled=self.sampled, ridge=self.ridge)
+        return LinearModel(
+            self.network, spec, key, sampled=self.sampled, standardized=self.standardize, ridge=self.ridge
+        )
+
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        return {"standardize": model.standardized} if isinstance(model, LinearModel) else {}
 
     def model(self, state: LinearModel) -> LinearModel:
         return state
@@ -62,8 +69,8 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
         reward, _, valid = (part.ravel() for part in trajectories.transitions)
         features = state.trunk(trajectories.inputs)[:-1].reshape(len(valid), -1)
         arm = trajectories.sample.discrete.ravel()
-        errors = reward - pick(state.means(features), arm)
-        return state.fitted(features, arm, reward, valid), {"value_loss": masked_mean(errors**2, valid)}
+        state, errors = state.fitted(features, arm, reward, valid, self.ridge)
+        return state, {"value_loss": masked_mean(errors**2, valid)}
 
 
 class LinUCB(LinearBandit):

@@ -17,7 +17,7 @@ from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import Model
+from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import Count, Natural, NonNegative, Positive, Range, Settings, Share, checked
 from bellmax.settings.given import with_defaults
 from bellmax.settings.limits import Period, Rows, at_most
@@ -27,6 +27,8 @@ Metrics = dict[str, Float[Array, ""]]
 
 ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
 """Those of an off-policy agent that have no meaning for a dataset."""
+RETURN_SETTINGS = ("gamma", "fit_gamma", "normalize_rewards")
+"""Those that have no meaning for an agent that does not look ahead."""
 OFF_POLICY_ROUND = 32
 """Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
 MAX_UPDATES_PER_STEP = 10_000
@@ -55,10 +57,12 @@ class Agent(Settings, abc.ABC):
     """Clips the gradient to this norm."""
     gamma: Share = 0.99
     """The discount for each step."""
-    normalize_observations: bool = False
-    """Scales float observations by their running mean and deviation, which become part of the policy."""
-    normalize_rewards: bool = False
-    """Divides rewards by the running size of the discounted return."""
+    fit_gamma: bool | None = None
+    """Lowers gamma where short time limits end all episodes and rewards are dense. None does, unless gamma is given."""
+    normalize_observations: bool = True
+    """Scales each observed number by its running mean and deviation, which become part of the policy."""
+    normalize_rewards: bool | None = False
+    """Divides rewards by the running size of the discounted return. None does, unless a setting is in their units."""
     reward_clip: Positive | None = None
     """Clips rewards to this size for learning."""
     reward_scale: Positive = 1.0
@@ -93,7 +97,16 @@ class Agent(Settings, abc.ABC):
 
     def resolved(self) -> Self:
         """The same agent with every "None takes the default" filled in."""
-        return with_defaults(self, network=self.network.completed_by(self.default_network))
+        agent = with_defaults(self, network=self.network.completed_by(self.default_network))
+        choices = {
+            "fit_gamma": "gamma" not in self.given_names and self.gamma == Agent.gamma,
+            "normalize_rewards": not self.counts_on_reward_units(),
+        }
+        return with_defaults(agent, **{name: value for name, value in choices.items() if getattr(self, name) is None})
+
+    def counts_on_reward_units(self) -> bool:
+        """Whether some setting would lose its meaning if rewards were normalized."""
+        return self.reward_scale != 1
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         """The values of this agent's settings, beyond the network, that would build such a model."""
@@ -107,16 +120,30 @@ class Agent(Settings, abc.ABC):
         self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
     ) -> tuple[Trainable[Weights], Any]:
         """One step of the optimizer. `loss` returns a scalar, and anything else, which is passed on."""
+        return self.descend_and_measure(trainable, loss, clock)[:2]
+
+    def descend_and_measure(
+        self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
+    ) -> tuple[Trainable[Weights], Any, Float[Array, ""]]:
+        """`descend`, with the gradient's norm before clipping."""
         gradient, passed_on = eqx.filter_grad(loss, has_aux=True)(trainable.model)
         optimizer = optimizer_for(self.optimizer, clock.read(self.learning_rate), self.max_grad_norm)
         weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
-        return Trainable(eqx.apply_updates(trainable.model, updates), optimizer_state), passed_on
+        model = eqx.apply_updates(trainable.model, updates)
+        return Trainable(model, optimizer_state), passed_on, optax.tree.norm(gradient)
 
 
 def description(agent: Agent) -> dict[str, Any]:
     """Its kind and settings, as files hold them."""
     return {"agent": type(agent).__name__, **to_table(agent)}
+
+
+def stochastic_settings(model: Model) -> dict[str, Any]:
+    """Those that give a stochastic model its form."""
+    if not isinstance(model, StochasticModel):
+        return {}
+    return {"squash": model.squashed, "state_dependent_std": model.state_dependent_std}
 
 
 class BatchedAgent(Agent):
@@ -155,8 +182,7 @@ class BatchedAgent(Agent):
 class OnPolicyAgent(Agent):
     """Learns from each rollout once, straight after collecting it."""
 
-    normalize_observations: bool = True
-    normalize_rewards: bool = True
+    normalize_rewards: bool | None = True
 
     default_network = Network(hidden=(64, 64), activation="tanh")
     default_num_envs = 8

@@ -23,7 +23,7 @@ class BatchShape(NamedTuple):
     burn_in: int
 
 
-def transitions_of(rollout: Rollout, gamma: float, scale: Any, limit: float | None = None) -> Transitions:
+def transitions_of(rollout: Rollout, gamma: Any, scale: Any, limit: float | None = None) -> Transitions:
     arrival = rollout.steps[1:]
     reward = arrival.reward if limit is None else jnp.clip(arrival.reward, -limit, limit)
     return Transitions(jnp.where(rollout.valid, reward * scale, 0), gamma * ~arrival.terminated, rollout.valid)

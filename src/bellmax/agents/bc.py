@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent
+from bellmax.agents.base import ONLINE_SETTINGS, RETURN_SETTINGS, Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.data.specs import EnvSpec
@@ -11,7 +11,7 @@ from bellmax.networks.config import Network
 from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative
 
-VALUE_SETTINGS = ("gamma", "normalize_rewards", "reward_clip", "reward_scale", "n_step", "target_rate", "target_period")
+VALUE_SETTINGS = (*RETURN_SETTINGS, "reward_clip", "reward_scale", "n_step", "target_rate", "target_period")
 
 
 class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
@@ -21,8 +21,8 @@ class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
     """
 
     learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
-    normalize_observations: bool = True
 
+    fit_gamma = False
     offline = True
     default_network = Network(hidden=(256, 256), activation="relu")
     default_batch_sizes = (256, 512)
@@ -42,5 +42,5 @@ class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
             # A density's logarithm has either sign, so priorities follow how far the action is from the likeliest.
             return surprise, (surprise, policy.log_prob(policy.mode()) - policy.log_prob(batch.action))
 
-        state, (surprise, errors) = self.descend(state, loss, clock)
-        return state, {"policy_loss": surprise}, errors
+        state, (surprise, errors), norm = self.descend_and_measure(state, loss, clock)
+        return state, {"policy_loss": surprise, "gradient_norm": norm}, errors

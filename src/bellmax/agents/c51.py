@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bellmax.agents.base import Metrics
 from bellmax.agents.batches import Batch
 from bellmax.agents.dqn import QLearner
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths import returns
+from bellmax.maths.returns import NORMALIZED_REACH
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings.given import with_defaults
@@ -24,11 +26,9 @@ class C51(QLearner):
     Minimizes the cross-entropy to the distribution of reward + discount * Z'(s', a'), projected on the atoms.
     """
 
-    normalize_rewards: bool | None = None  # type: ignore[assignment]
-    """Divides rewards by the running size of the discounted return. None does so unless `min_return` is given."""
     atoms: Annotated[int, at_most(65_536, least=2)] = 51
     min_return: float | None = None
-    """The lowest atom. Returns beyond the atoms are clipped. None spans -10 to 10."""
+    """The lowest atom. Returns beyond the atoms are clipped. None spans all that normalized rewards reach."""
     max_return: float | None = None
     """The highest atom."""
 
@@ -39,22 +39,35 @@ class C51(QLearner):
             raise BellmaxError(f"C51 needs a min_return below its max_return, or neither, but has {low} and {high}.")
 
     def resolved(self) -> Self:
-        has_range = self.min_return is not None
         agent = super().resolved()
-        if self.normalize_rewards is None:
-            agent = with_defaults(agent, normalize_rewards=not has_range)
-        return agent if has_range else with_defaults(agent, min_return=-10, max_return=10)
+        if self.min_return is not None:
+            return agent
+        reach = NORMALIZED_REACH if agent.normalize_rewards else 10
+        return with_defaults(agent, min_return=-reach, max_return=reach)
+
+    def counts_on_reward_units(self) -> bool:
+        return self.min_return is not None
 
     def objection(self, spec: EnvSpec) -> str | None:
         return super().objection(spec) or too_large_for_joint_head(spec)
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
-        return {"dueling": model.dueling, "atoms": len(model.atoms)} if isinstance(model, QModel) else {}
+        if not isinstance(model, QModel) or model.support is None:
+            return {}
+        return {
+            "dueling": model.dueling,
+            **dict(zip(("min_return", "max_return", "atoms"), model.support, strict=True)),
+        }
 
     def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
         assert self.min_return is not None and self.max_return is not None
         support = (self.min_return, self.max_return, self.atoms)
         return QModel(self.network, spec, key, dueling=self.dueling, support=support)
+
+    def target_metrics(self, later: Float[Array, "L N atoms"], batch: Batch, model: QModel) -> Metrics:
+        target = batch.reward + batch.discount * model.expected(later)
+        beyond = (target < model.atoms[0]) | (target > model.atoms[-1])
+        return {"clipped_targets": returns.masked_mean(beyond, batch.valid)}
 
     def compare(
         self, predicted: Float[Array, "L N atoms"], later: Float[Array, "L N atoms"], batch: Batch, model: QModel

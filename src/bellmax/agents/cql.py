@@ -1,7 +1,7 @@
 """Conservative Q-learning (Kumar et al. 2020), on top of SAC."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from bellmax.agents.sac import SAC
 from bellmax.compute.keys import branch, split
 from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative
+from bellmax.settings.given import with_defaults
 from bellmax.settings.limits import at_most
 
 
@@ -25,18 +26,28 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     which the data never tried are not overrated. Its targets hold no entropy.
     """
 
-    normalize_observations: bool = True
-    penalty: NonNegative = 1.0
-    """The weight of the conservative term, in units of reward. More stays closer to the data."""
+    penalty: NonNegative | None = None
+    """The weight of the conservative term, in units of reward. More stays closer to the data. None is a weight that
+    suits normalized rewards."""
     action_samples: Annotated[int, at_most(65_536)] = 4
     """Amounts to draw uniformly, and as many from the policy, to estimate that sum. Choices are summed exactly."""
 
     offline = True
     entropy_in_targets = False
 
+    def counts_on_reward_units(self) -> bool:
+        return super().counts_on_reward_units() or self.penalty is not None
+
+    def resolved(self) -> Self:
+        agent = super().resolved()
+        if self.penalty is not None:
+            return agent
+        return with_defaults(agent, penalty=0.05 if agent.normalize_rewards else 1.0)
+
     def critic_loss(
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
     ) -> tuple[Array, CriticOutputs]:
+        assert self.penalty is not None
         loss, outputs = critic.loss(batch, later)
         amounts, log_density = self._proposals(actor, batch, key)
         features = jax.tree.map(lambda part: jnp.broadcast_to(part, (len(amounts), *part.shape)), outputs.features)
@@ -54,7 +65,7 @@ class CQL(SAC, without=ONLINE_SETTINGS):
             return batch.action.continuous[None], jnp.zeros((1, *batch.valid.shape))
         normal = actor(batch.inputs, batch.legal).continuous
         latent = jax.vmap(normal.sample)(branch(keys[0], np.arange(count)))
-        own = normal.log_prob(latent) + np.log(layout.scaling[1]).sum()
+        own = normal.scaled().log_prob(latent)
         uniform = jax.random.uniform(keys[1], latent.shape, minval=-1, maxval=1)
         log_density = jnp.concatenate([own, jnp.full(own.shape, -layout.amounts * math.log(2))])
         return jnp.concatenate([normal.squash(latent), uniform]), log_density + math.log(2 * count)

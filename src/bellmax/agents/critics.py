@@ -13,6 +13,7 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.amounts import applied
 from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
+from bellmax.maths.returns import masked_mean
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
@@ -97,3 +98,6 @@ class CriticOutputs(NamedTuple):
     values: Float[Array, "count L N"]
     features: Features
     """Of the batch's states, so that scoring the actor's actions needs no second unroll."""
+
+    def metrics(self, batch: Batch) -> dict[str, Float[Array, ""]]:
+        return {"value_loss": self.loss, "value": masked_mean(self.values.mean(0), batch.valid)}

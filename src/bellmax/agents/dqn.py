@@ -11,6 +11,7 @@ from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
@@ -29,6 +30,7 @@ class State(NamedTuple):
 class QLearner(OffPolicyAgent):
     learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
     max_grad_norm: Positive | None = 10.0
+    normalize_rewards: bool | None = None
     n_step: Lookahead = 3
     updates_per_step: Rate = 0.25
     target_rate: Share = 1.0
@@ -42,7 +44,7 @@ class QLearner(OffPolicyAgent):
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
 
-    default_network = Network(hidden=(128, 128), activation="relu")
+    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
 
     @abc.abstractmethod
     def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel: ...
@@ -51,8 +53,14 @@ class QLearner(OffPolicyAgent):
     def compare(self, predicted: Array, later: Array, batch: Batch, model: QModel) -> tuple[Array, Array]:
         """Each transition's loss and error, given what the target network says of the best next action."""
 
+    def target_metrics(self, later: Array, batch: Batch, model: QModel) -> Metrics:
+        return {}
+
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs discrete actions, and this action has continuous parts" if spec.layout.amounts else None
+
+    def counts_on_reward_units(self) -> bool:
+        return super().counts_on_reward_units() or self.temperature is not None
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         model = self.build(spec, key)
@@ -74,9 +82,11 @@ class QLearner(OffPolicyAgent):
         def loss(model: QModel) -> tuple[Array, tuple[Metrics, Array]]:
             predicted = model(batch.inputs, batch.legal).of(batch.action.discrete)
             losses, errors = self.compare(predicted, later.of(best), batch, model)
-            return batch.mean(losses), ({"value_loss": batch.mean(losses)}, errors)
+            value = masked_mean(model.expected(predicted), batch.valid)
+            return batch.mean(losses), ({"value_loss": batch.mean(losses), "value": value}, errors)
 
-        online, (metrics, errors) = self.descend(state.online, loss, clock)
+        online, (metrics, errors), norm = self.descend_and_measure(state.online, loss, clock)
+        metrics |= {"gradient_norm": norm, **self.target_metrics(later.of(best), batch, state.target)}
         return State(online, self.follow(state.target, online.model, clock)), metrics, errors
 
 

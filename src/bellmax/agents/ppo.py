@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.base import BatchedAgent, Collection, Metrics, OnPolicyAgent
+from bellmax.agents.base import BatchedAgent, Collection, Metrics, OnPolicyAgent, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
 from bellmax.agents.optimizers import Trainable
@@ -48,11 +48,11 @@ class PPO(OnPolicyAgent, BatchedAgent):
     Maximizes min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A) - kl_weight * KL(old, new).
     """
 
-    learning_rate: NonNegative | Schedule = Schedule(start=1e-3)
+    learning_rate: NonNegative | Schedule = Schedule(start=5e-4)
     max_grad_norm: Positive | None = 0.5
-    rollout_steps: Rows = 128
+    rollout_steps: Rows = 256
     """Steps in each environment between rounds of learning."""
-    epochs: Repeats = 5
+    epochs: Repeats = 10
     """Passes over each rollout."""
     gae_lambda: Share = 0.95
     """From 0, one-step advantages, to 1, whole returns."""
@@ -74,22 +74,31 @@ class PPO(OnPolicyAgent, BatchedAgent):
     """To mean 0 and deviation 1 in each batch."""
     squash: bool = False
     """Brings bounded amounts into range with a tanh, rather than by clipping."""
-    initial_log_std: float = 0.0
+    state_dependent_std: bool = False
+    """Lets the network choose each amount's deviation."""
+    initial_log_std: float = -0.7
     """Of amounts, in units of half their range."""
 
-    default_batch_sizes = (256, 256)
+    default_batch_sizes = (128, 256)
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(length=self.rollout_steps)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)
-        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
+        actor = StochasticModel(
+            self.network,
+            spec,
+            keys[0],
+            squashed=self.squash,
+            state_dependent_std=self.state_dependent_std,
+            initial_log_std=self.initial_log_std,
+        )
         critic = StateCritic(self.network, spec, keys[1])
         return State(self.trainable(Networks(actor, critic)), jnp.float32(self.initial_kl_weight))
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
-        return {"squash": model.squashed} if isinstance(model, StochasticModel) else {}
+        return stochastic_settings(model)
 
     def model(self, state: State) -> StochasticModel:
         return state.networks.model.actor
@@ -108,10 +117,14 @@ class PPO(OnPolicyAgent, BatchedAgent):
         def learn(networks: Trainable[Networks], index: Int[Array, " N"]) -> tuple[Trainable[Networks], Metrics]:
             batch, estimates = spread(trees.rows(sequences, (slice(None), index)), axis=1)
             valid = batch.transitions.valid & (index >= 0)
-            return self.descend(networks, lambda new: self.loss(new, state, batch, estimates, valid, clock), clock)
+            networks, metrics, norm = self.descend_and_measure(
+                networks, lambda new: self.loss(new, state, batch, estimates, valid, clock), clock
+            )
+            return networks, metrics | {"gradient_norm": norm}
 
         networks, history, done, kept = self._until_too_far(learn, state.networks, order)
         metrics = {name: masked_mean(values, done) for name, values in history.items()}
+        metrics |= returns.value_metrics(*estimates, trajectories.transitions.valid)
         kl_weight = state.kl_weight
         if self.initial_kl_weight:
             last_epoch = done & (jnp.arange(len(done)) >= done.sum() - len(done) // self.epochs)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Collection, Metrics, OnPolicyAgent
+from bellmax.agents.base import Collection, Metrics, OnPolicyAgent, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import StateCritic
 from bellmax.agents.optimizers import Trainable
@@ -44,6 +44,8 @@ class REINFORCE(OnPolicyAgent):
     """The weight of the entropy bonus."""
     squash: bool = False
     """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    state_dependent_std: bool = False
+    """Lets the network choose each amount's deviation."""
     initial_log_std: float = 0.0
     """Of amounts, in units of half their range."""
 
@@ -52,11 +54,18 @@ class REINFORCE(OnPolicyAgent):
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[Networks]:
         keys = split(key)
-        actor = StochasticModel(self.network, spec, keys[0], squashed=self.squash, initial_log_std=self.initial_log_std)
+        actor = StochasticModel(
+            self.network,
+            spec,
+            keys[0],
+            squashed=self.squash,
+            state_dependent_std=self.state_dependent_std,
+            initial_log_std=self.initial_log_std,
+        )
         return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
-        return {"squash": model.squashed} if isinstance(model, StochasticModel) else {}
+        return stochastic_settings(model)
 
     def model(self, state: Trainable[Networks]) -> StochasticModel:
         return state.model.actor
@@ -67,7 +76,8 @@ class REINFORCE(OnPolicyAgent):
     def update(
         self, state: Trainable[Networks], trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
     ) -> tuple[Trainable[Networks], Metrics]:
-        return self.descend(state, lambda networks: self.loss(networks, trajectories, clock), clock)
+        state, metrics, norm = self.descend_and_measure(state, lambda new: self.loss(new, trajectories, clock), clock)
+        return state, metrics | {"gradient_norm": norm}
 
     def loss(self, networks: Networks, trajectories: Trajectories, clock: Clock) -> tuple[Array, Metrics]:
         inputs = trajectories.inputs
@@ -86,4 +96,5 @@ class REINFORCE(OnPolicyAgent):
         metrics = {"policy_loss": policy_loss, "entropy": masked_mean(entropy, whole)}
         if networks.baseline:
             metrics["value_loss"] = masked_mean((values[:-1] - fixed[:-1] - advantage) ** 2, whole)
+            metrics |= returns.value_metrics(fixed[:-1], advantage, whole)
         return policy_loss + metrics.get("value_loss", 0), metrics

@@ -1,13 +1,12 @@
 """Soft actor-critic (Haarnoja et al. 2018), with discrete choices summed exactly (Christodoulou 2019)."""
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent
+from bellmax.agents.base import Metrics, OffPolicyAgent, stochastic_settings
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, CriticOutputs
 from bellmax.agents.optimizers import Trainable
@@ -18,7 +17,7 @@ from bellmax.maths.distributions import ILLEGAL, ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.networks.trunk import Features, Trunk
-from bellmax.policies.models import StochasticModel
+from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
 
 
@@ -37,23 +36,37 @@ class SAC(OffPolicyAgent):
     Maximizes min(Q1, Q2) + temperature * entropy, and moves the temperature to hold a target entropy.
     """
 
-    learning_rate: NonNegative | Schedule = 1e-3
-    initial_temperature: Positive = 0.2
+    learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
+    normalize_rewards: bool | None = None
+    target_rate: Share = 0.02
+    initial_temperature: Positive = 0.01
     """The first weight of the entropy."""
     learn_temperature: bool = True
     """Moves the temperature so as to hold the target entropy."""
-    entropy_per_amount: float = -1.0
+    entropy_per_amount: float = -0.5
     """The target entropy of each continuous element, scaled to the range from -1 to 1."""
     entropy_share: Share = 0.3
     """The target entropy of the choices, as a share of the most that the mask allows."""
+    squash: bool = True
+    """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    state_dependent_std: bool = True
+    """Lets the network choose each amount's deviation."""
 
-    default_network = Network(hidden=(256, 256), activation="relu")
+    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     default_batch_sizes = (256, 512)
     entropy_in_targets: ClassVar[bool] = True
 
+    def counts_on_reward_units(self) -> bool:
+        return super().counts_on_reward_units() or not self.learn_temperature
+
+    def settings_behind(self, model: Model) -> dict[str, Any]:
+        return stochastic_settings(model)
+
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)
-        actor = StochasticModel(self.network, spec, keys[0], squashed=True, state_dependent_std=True)
+        actor = StochasticModel(
+            self.network, spec, keys[0], squashed=self.squash, state_dependent_std=self.state_dependent_std
+        )
         critic = ActionCritic(self.network, spec, keys[1])
         log_temperatures = jnp.full(2, math.log(self.initial_temperature), jnp.float32)
         return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
@@ -78,7 +91,7 @@ class SAC(OffPolicyAgent):
             critic: ActionCritic, features: Features, policy: ActionDistribution, key: Array, soft: bool = True
         ) -> tuple[Array, Array]:
             latent = policy.continuous.sample(key)
-            surprise = -policy.continuous.log_prob(latent) - np.log(layout.scaling[1]).sum()
+            surprise = -policy.continuous.scaled().log_prob(latent)
             entropies = jnp.stack([policy.discrete.entropy(), surprise], -1)
             value = critic(features, policy.continuous.squash(latent), policy.discrete).min(0)
             return value + (entropies * temperatures).sum(-1) if soft else value, entropies
@@ -86,7 +99,7 @@ class SAC(OffPolicyAgent):
         next_policy = state.actor.model(batch.next_inputs, batch.next_legal)
         next_features = state.target.trunk.features(batch.next_inputs)
         later, _ = soft_value(state.target, next_features, next_policy, keys[0], self.entropy_in_targets)
-        critic, outputs = self.descend(
+        critic, outputs, norm = self.descend_and_measure(
             state.critic, lambda critic: self.critic_loss(critic, state.actor.model, batch, later, keys[2]), clock
         )
 
@@ -104,7 +117,7 @@ class SAC(OffPolicyAgent):
             excess = jnp.stack([batch.mean(entropies[..., part] - wanted[part]) for part in (0, 1)])
             log_temperatures, _ = self.descend(log_temperatures, lambda logs: ((logs * excess).sum(), None), clock)
 
-        metrics = {"value_loss": outputs.loss, "policy_loss": policy_loss}
+        metrics = outputs.metrics(batch) | {"policy_loss": policy_loss, "gradient_norm": norm}
         metrics["entropy"] = batch.mean(entropies.sum(-1))
         if layout.sizes:
             metrics["choice_temperature"] = temperatures[0]

@@ -37,7 +37,9 @@ class TD3(OffPolicyAgent):
     Noise is in units of half the action's range. Targets move after every update; the paper's `target_period` is 2.
     """
 
-    learning_rate: NonNegative | Schedule = 1e-3
+    learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
+    normalize_rewards: bool | None = None
+    target_rate: Share = 0.02
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     noise_scale: NonNegative | Schedule = 0.1
     """The deviation of each step's fresh exploration noise."""
@@ -52,7 +54,7 @@ class TD3(OffPolicyAgent):
     target_noise_clip: NonNegative = 0.5
     """The largest size of that noise."""
 
-    default_network = Network(hidden=(256, 256), activation="relu")
+    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     default_batch_sizes = (256, 512)
 
     def objection(self, spec: EnvSpec) -> str | None:
@@ -85,7 +87,9 @@ class TD3(OffPolicyAgent):
         action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
         next_features = state.target_critic.trunk.features(batch.next_inputs)
         later = state.target_critic(next_features, state.target_actor.clip(action))
-        critic, outputs = self.descend(state.critic, lambda critic: critic.loss(batch, later.min(0)), clock)
+        critic, outputs, norm = self.descend_and_measure(
+            state.critic, lambda critic: critic.loss(batch, later.min(0)), clock
+        )
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
             return -batch.mean(state.critic.model(outputs.features, actor(batch.inputs))[0]), None
@@ -96,7 +100,7 @@ class TD3(OffPolicyAgent):
             lambda: state.actor,
         )
         targets = self.follow((state.target_actor, state.target_critic), (actor.model, critic.model), clock)
-        metrics = {"value_loss": outputs.loss, "value": batch.mean(later.min(0))}
+        metrics = outputs.metrics(batch) | {"gradient_norm": norm}
         return State(actor, critic, *targets), metrics, outputs.errors
 
 

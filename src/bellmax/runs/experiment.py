@@ -90,7 +90,9 @@ class Experiment(Settings):
     """From Python, in their order. They follow `evaluate` and `export`."""
 
     @classmethod
-    def from_table(cls, table: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> "Experiment":
+    def from_table(
+        cls, table: Mapping[str, Any], preset: Mapping[str, Any] | None = None, *, needs_task: bool = True
+    ) -> "Experiment":
         """`table` is what the user gave. It is laid over the preset, whose values count as defaults."""
         given = spelt_out(table)
         table = merged(spelt_out(preset or {}), given)
@@ -98,7 +100,7 @@ class Experiment(Settings):
             del table["triggers"]
             warn("The run had triggers that only its Python program can give. This one goes without them.")
         for name, example in (("agent", "ppo"), ("env", "CartPole-v1")):
-            if name not in table and not (name == "env" and "dataset" in table):
+            if name not in table and not (name == "env" and ("dataset" in table or not needs_task)):
                 known = {key: None for each in (cls, *catalog.AGENTS.values()) for key in hints(each)}
                 check_names(table, known, "A run")
                 raise BellmaxError(f'No {name} is named. Give one on the command line, or as {name} = "{example}".')

@@ -9,10 +9,21 @@ from bellmax.settings.tables import spelt_out
 from bellmax.storage.configurations import read_table
 
 FOLDER = Path(__file__).parent
+STEPS_ONLY = {
+    "ddpg-Pendulum-v1": 20_000,
+    "dqn-CartPole-v1": 100_000,
+    "ppo-HalfCheetah-v5": 1_000_000,
+    "ppo-Hopper-v5": 1_000_000,
+    "ppo-LunarLander-v3": 1_000_000,
+    "ppo-Walker2d-v5": 1_000_000,
+    "sac-Pendulum-v1": 20_000,
+    "td3-Pendulum-v1": 20_000,
+}
+"""Released names for tasks on which the defaults do as well as tuned settings."""
 
 
 def names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+    return sorted({path.stem for path in FOLDER.glob("*.toml")} | STEPS_ONLY.keys())
 
 
 def matching(agent: str, env: str) -> str | None:
@@ -24,16 +35,19 @@ def matching(agent: str, env: str) -> str | None:
 def table(name: str) -> dict[str, Any]:
     if name not in names():
         raise BellmaxError(f"There is no preset {name!r}. {suggest(name, names())}")
+    if name in STEPS_ONLY:
+        agent, _, env = name.partition("-")
+        return spelt_out({"agent": agent, "env": env, "steps": STEPS_ONLY[name]})
     return spelt_out(read_table(FOLDER / f"{name}.toml"))
 
 
 def preset(name: str, /, **changes: Any) -> dict[str, Any]:
-    """The arguments of `train` that a preset holds: `train(**preset("ppo-Hopper-v5"), seed=1)`.
+    """The arguments of `train` that a preset holds: `train(**preset("ppo-2017", env="Hopper-v5"), seed=1)`.
 
     Args:
-        name: Such as "ppo-Hopper-v5".
+        name: Such as "dqn-textbook".
         changes: Settings of the run or of its agent, as a configuration file would give them.
     """
     own = table(name)
-    arguments = Experiment.from_table(changes, preset=own).arguments()
+    arguments = Experiment.from_table(changes, preset=own, needs_task=False).arguments()
     return {key: value for key, value in arguments.items() if key in own | changes or (key == "triggers" and value)}
