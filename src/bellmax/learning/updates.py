@@ -20,15 +20,18 @@ from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout
 from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
-from bellmax.learning import pacing
-from bellmax.learning.report import Report, all_finite
+from bellmax.learning import handover, pacing, vitals
+from bellmax.learning.report import MEASURED, Report, all_finite
 from bellmax.learning.setup import Setup
-from bellmax.learning.statistics import Statistics
+from bellmax.learning.statistics import SENTINEL, Statistics
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, split_count
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
 from bellmax.replay.store import Inlet
+
+VITALS_PERIOD = 64
+"""Updates from replay for each look at the policy."""
 
 
 @stored_as("agent", "statistics", "exploration", "clock", "owed", "key")
@@ -82,7 +85,10 @@ class Update(abc.ABC):
         return dict(self.shapes(lambda state: trees.rows(self.exploring(state).blank_state(1).carry, 0)))
 
     def greedy(self, state: LearnerState) -> PolicyFunction:
-        return PolicyFunction(state.statistics.preprocessor, self.agent.model(state.agent))
+        statistics = state.statistics
+        return PolicyFunction(
+            statistics.preprocessor, self.agent.model(state.agent), reward_unit=statistics.reward_unit
+        )
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
         model = self.agent.model(state.agent)
@@ -90,7 +96,7 @@ class Update(abc.ABC):
         if len({trunk.name for trunk in (model.trunk, *trunks)}) <= len(trunks):
             raise BellmaxError("Two critics would share one memory. Give each its own ActionCritic(name=).")
         remembering = tuple(trunk for trunk in trunks if trunk.cell)
-        return PolicyFunction(state.statistics.preprocessor, model, state.exploration, remembering)
+        return dataclasses.replace(self.greedy(state), exploration=state.exploration, critic_trunks=remembering)
 
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
@@ -98,9 +104,21 @@ class Update(abc.ABC):
             return Rollout(rollout.steps, rollout.action, carry=rollout.carry)
         return checks.conform(self.spec, rollout, self.carry)
 
+    def _clipping(self, before: Statistics, rollout: Rollout) -> Metrics:
+        """Of the inputs as the policy that acted saw them."""
+        share = before.preprocessor.clipped_share(trees.rows(rollout.steps.observation, slice(-1)), rollout.valid)
+        return {} if share is None else {"clipped_inputs": share}
+
     def _conclude(self, state: LearnerState, metrics: Metrics) -> tuple[LearnerState, Report]:
+        statistics = state.statistics
+        if "value" in metrics:  # in the environment's own units
+            unit = 1 / self.agent.reward_scale if statistics.reward_unit is None else statistics.reward_unit
+            metrics = metrics | {"value": metrics["value"] * unit}
+        if statistics.horizon:
+            metrics = metrics | {"gamma": jnp.asarray(statistics.gamma)}
         values = jnp.stack([jnp.float32(value) for value in metrics.values()])
-        finite = all_finite((values, state.agent, state.statistics.preprocessor, state.statistics.return_moments))
+        extremes = [jnp.where(jnp.abs(ends) < SENTINEL, 0, jnp.nan) for ends in statistics.extremes().values()]
+        finite = all_finite((values, state.agent, statistics.preprocessor, statistics.return_moments, extremes))
         state = state._replace(exploration=self.exploration(state.clock))
         return state, Report(tuple(metrics), jnp.append(values, finite))
 
@@ -133,7 +151,15 @@ class OnPolicyUpdate(Update):
         clock = state.clock.advanced(rollout.valid.sum())
         # With the preprocessor that acted, so that every ratio starts at 1.
         acted = dataclasses.replace(statistics, preprocessor=state.statistics.preprocessor)
-        agent_state, metrics = self.agent.update(state.agent, self.trajectories(acted, rollout), state.clock, key)
+        trajectories = self.trajectories(acted, rollout)
+        agent_state, metrics = self.agent.update(state.agent, trajectories, state.clock, key)
+        metrics = metrics | vitals.of_trajectories(self.exploring(state), trajectories, key)
+        metrics |= self._clipping(state.statistics, rollout)
+        if self.setup.warm:
+            share = handover.share(state.clock.updates, handover.ROUNDS)
+            agent_state = handover.eased(state.agent, agent_state, share)
+            statistics = handover.eased_statistics(state.statistics, statistics, share)
+            clock = clock._replace(updates=clock.updates + 1)
         state = state._replace(agent=agent_state, statistics=statistics, clock=clock, key=kept)
         state, report = self._conclude(state, {"updates": jnp.ones(()), **metrics})
         return state, None, report
@@ -169,9 +195,9 @@ class ReplayUpdate(Update):
 
     def exploration(self, clock: Clock) -> Exploration:
         exploration = self.agent.exploration(clock)
-        warm = clock.reached(split_count(self.agent.warmup_steps))
         epsilon = 0.0 if exploration.epsilon is None else exploration.epsilon
-        return exploration._replace(epsilon=jnp.where(warm, epsilon, 1.0))
+        own_turn = clock.reached(split_count(self.agent.warmup_steps)) | self.setup.warm
+        return exploration._replace(epsilon=jnp.where(own_turn, epsilon, 1.0))
 
     @in_32_bits
     def learn(
@@ -179,6 +205,10 @@ class ReplayUpdate(Update):
     ) -> tuple[LearnerState, Inlet | None, Report]:
         kept, key = next_key(state.key)
         statistics = state.statistics.updated(rollout)
+        if self.setup.warm:
+            share = handover.share(state.clock.updates, handover.UPDATES)
+            statistics = handover.eased_statistics(state.statistics, statistics, share)
+        clipping = self._clipping(state.statistics, rollout)
         clock = state.clock.advanced(rollout.valid.sum())
         owed = pacing.earned(state.owed, state.clock, clock, self.agent.warmup_steps, self.agent.updates_per_step)
         state = state._replace(statistics=statistics, clock=clock, owed=owed, key=kept)
@@ -187,7 +217,7 @@ class ReplayUpdate(Update):
             ring, tail = self.ring.add(inlet.ring, rollout, inlet.tail, inlet.continues)
             state, ring, metrics = self._updates(state, ring, state.owed[0], key)
             inlet = Inlet(ring, tail, jnp.ones_like(inlet.continues))
-        state, report = self._conclude(state, metrics)
+        state, report = self._conclude(state, metrics | clipping)
         return state, inlet, report
 
     @in_32_bits
@@ -241,8 +271,19 @@ class ReplayUpdate(Update):
     ) -> tuple[LearnerState, Array, Metrics]:
         batch = self.batch(state.statistics, windows, weights)
         agent_state, metrics, errors = self.agent.update(state.agent, batch, state.clock, key)
+        metrics = metrics | self._vitals_if_due(state, batch, key)
+        if self.setup.warm:
+            agent_state = handover.eased(
+                state.agent, agent_state, handover.share(state.clock.updates, handover.UPDATES)
+            )
         clock = state.clock._replace(updates=state.clock.updates + 1)
         return state._replace(agent=agent_state, clock=clock), self.ring.priorities(errors, batch.valid), metrics
+
+    def _vitals_if_due(self, state: LearnerState, batch: Batch, key: PRNGKeyArray) -> Metrics:
+        measure = jax.jit(lambda: vitals.measure(self.exploring(state), batch.inputs, batch.legal, batch.valid, key))
+        nothing = trees.zeros_like(jax.eval_shape(measure))
+        due = state.clock.updates % VITALS_PERIOD == 0
+        return {**jax.lax.cond(due, measure, lambda: nothing), MEASURED: due.astype(jnp.float32)}
 
 
 def update_for(setup: Setup) -> Update:

@@ -3,17 +3,21 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 from bellmax.agents.base import Agent
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
+from bellmax.learning import handover
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import LearnerState, Update, update_for
 from bellmax.networks.rules import ModelSpec
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.models import Model
+from bellmax.policies.values import QModel
 from bellmax.settings.given import continuing, with_defaults
 from bellmax.settings.tables import differences, to_table
 from bellmax.storage.names import fill, named_arrays
@@ -23,8 +27,10 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
     """The agent with the policy's network and normalizing, wherever the user gave nothing else."""
     spec = source.model.spec
     stored = agent.settings_behind(source.model)
-    if any(leaf.storage.kind == "f" for leaf in spec.observation.leaves):
+    if _could_be_normalized(source):
         stored["normalize_observations"] = any(source.preprocessor.normalizers)
+    if isinstance(source.model, QModel):  # Its outputs are in the units that it learned in.
+        stored["normalize_rewards"] = source.reward_unit is not None
     agent = continuing(agent, stored)
     if agent.objection(spec):
         return agent
@@ -40,33 +46,45 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     """The setup with the policy's rules, which give its weights their meaning."""
     source.model.spec.require_same(setup.spec, "the policy to start from", "The environment", any_order=True)
     normalizers = source.preprocessor.normalizers
-    flags = ({"normalize_observations": any(each)} for each in (normalizers, setup.normalization.observation))
-    _require_same(*flags)
+    if _could_be_normalized(source):
+        _require_same(
+            *({"normalize_observations": each} for each in (any(normalizers), setup.agent.normalize_observations))
+        )
     # Critics start fresh, and so by today's rule.
     rules = dataclasses.replace(source.model.spec.rules, critic_amounts=setup.spec.rules.critic_amounts)
     spec = ModelSpec.ruled_by(rules, setup.spec.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
-    return dataclasses.replace(setup, spec=spec, normalization=normalization)
+    setup = dataclasses.replace(setup, spec=spec, normalization=normalization)
+    return dataclasses.replace(setup, warm=handover.is_needed(update_for(setup).shapes(lambda state: state.agent)))
+
+
+def _could_be_normalized(source: PolicyFunction) -> bool:
+    """Otherwise the policy does not tell what the setting was."""
+    has_floats = any(leaf.storage.kind == "f" for leaf in source.model.spec.observation.leaves)
+    return has_floats or any(source.preprocessor.normalizers)
 
 
 @in_32_bits
 def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> LearnerState:
     own = update.greedy(state)
     _require_same(*({key: each.description()[key] for key in ("network", "model")} for each in (source, own)))
-    loaded = fill(own, named_arrays(source.greedy()))
+    bare = PolicyFunction(own.preprocessor, own.model)
+    loaded = fill(bare, named_arrays(PolicyFunction(source.preprocessor, source.model)))
 
     def adopt(node: Any) -> Any:
-        """Replaces the model wherever it stands, as a target network too."""
+        """Replaces the acting model and its copies, such as a target network."""
         if isinstance(node, Trainable):
             return update.agent.trainable(adopt(node.model))
         if isinstance(node, Model):
-            return loaded.model
+            return loaded.model if eqx.tree_equal(node, own.model) else node
         parts, structure = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
         if jax.tree_util.treedef_is_leaf(structure):
             return node
         return jax.tree.unflatten(structure, map(adopt, parts))
 
     statistics = dataclasses.replace(state.statistics, preprocessor=loaded.preprocessor)
+    if source.reward_unit is not None and isinstance(source.model, QModel):
+        statistics = statistics.with_reward_unit(jnp.asarray(source.reward_unit))
     return state._replace(agent=adopt(state.agent), statistics=statistics)
 
 
