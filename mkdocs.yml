@@ -31,9 +31,11 @@ nav:
       - environments.md
       - suites.md
       - agents.md
+      - units.md
       - networks.md
       - replay.md
       - runs.md
+      - diagnosis.md
       - export.md
       - scaling.md
       - offline.md

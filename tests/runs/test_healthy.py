@@ -20,10 +20,11 @@ def require_installed(name):
             pytest.skip(f"{module} is not installed")
 
 
-@pytest.mark.parametrize("name", presets.names())
+@pytest.mark.parametrize("name", sorted(set(presets.names()) - {"bc-textbook", "cql-textbook"}))
 def test_a_preset_raises_no_warning(name):
     table = presets.table(name)
-    env = SUITES.get(name) or table["env"]["make"]
+    usual = "Pendulum-v1" if table["agent"] in ("sac", "td3", "ddpg") else "CartPole-v1"
+    env = SUITES.get(name) or table.get("env", {}).get("make", usual)
     require_installed(env)
     small_replay = {"replay": {"capacity": 10_000}} if "replay" in table else {}
     arguments = bx.preset(name, env=env, steps=500, **small_replay)

@@ -22,7 +22,7 @@ class EpisodeTracker:
         """The return and length of each episode under way."""
 
     def add(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
-        """Takes the next `[T, B]` time steps, and returns the episodes that ended in them, and each step's regret.
+        """Takes the next `[T, B]` time steps, and returns the episodes that ended in them, and facts of each step.
 
         An episode that was broken off never ends, and so is never counted.
         """
@@ -37,4 +37,6 @@ class EpisodeTracker:
         info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
         if BEST_REWARD in (arrivals.info or {}):
             info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]
-        return {"return": running[ended, 0], "length": running[ended, 1], **info}
+        by_time = (arrivals.truncated & ~arrivals.terminated)[ended]
+        steps = {"reward": gains[~first, 0], "age": running[~first, 1]}
+        return {"return": running[ended, 0], "length": running[ended, 1], "by_time": by_time, **steps, **info}

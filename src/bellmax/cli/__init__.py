@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "train an agent, into a new run folder",
     "resume": "continue or extend a run",
     "eval": "score a run's policy",
+    "diagnose": "say why a run did not learn",
     "plot": "draw learning curves, and compare runs",
     "record": "film a policy playing",
     "export": "write a policy as StableHLO or ONNX",
@@ -38,7 +39,7 @@ examples:
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "help"):
-        print(HELP.format(commands="\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())))
+        print(HELP.format(commands="\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items())))
         return 0
     if command == "--version":
         print(importlib.import_module("importlib.metadata").version("bellmax"))

@@ -20,7 +20,7 @@ from bellmax.learning import footprint, warm_start
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import Server, source_for
-from bellmax.learning.statistics import Statistics
+from bellmax.learning.statistics import SENTINEL, Statistics
 from bellmax.learning.updates import LearnerState, OnPolicyUpdate, update_for
 from bellmax.maths.schedules import Clock
 from bellmax.policies.engine import PolicyEngine
@@ -210,6 +210,13 @@ class LearnerEngine:
         return metrics
 
     def _divergence(self, state: LearnerState, metrics: dict[str, float], step: int) -> BellmaxError:
+        for name, ends in state.statistics.extremes().items():
+            if not (sound := np.abs(ends) < SENTINEL).all():
+                return BellmaxError(
+                    f"By step {step:,}, {name} has reached {np.asarray(ends)[~sound][0]:.3g}, which would drown every "
+                    "other value. Where it stands for something missing or forbidden, use a number near the usual "
+                    "ones, with a flag beside it or an action mask. For rewards there is also reward_clip."
+                )
         arrays = named_arrays({"agent": optimizers.by_weight(state.agent), "normalizer": state.statistics})
         values: dict[str, Any] = {**metrics, **arrays}
         names = [name for name, value in values.items() if not np.isfinite(value).all()]

@@ -11,6 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from bellmax.compute.packing import SMALL
+from bellmax.learning import vitals
+
+MEASURED = "vitals_measured"
+"""The share of updates that measured the vitals. The others report 0 for them."""
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +29,9 @@ class Report:
     def read(self) -> tuple[dict[str, float], bool]:
         *values, finite = np.asarray(self.values).tolist()
         metrics = dict(zip(self.names, values, strict=True))
+        if (share := metrics.pop(MEASURED, 1.0)) != 1:
+            rare = {name: metrics.pop(name) for name in vitals.NAMES if name in metrics}
+            metrics |= {name: total / share for name, total in rare.items() if share}
         return metrics if metrics["updates"] else {"updates": 0.0}, bool(finite)
 
     @property

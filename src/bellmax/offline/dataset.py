@@ -94,6 +94,11 @@ class Dataset:
                 rows -= self.piece
                 position += self.piece
 
+    def rewards(self) -> np.ndarray:
+        """Of the first episodes, which show their size."""
+        episodes = itertools.islice(self.data.iterate_episodes(), 100)
+        return np.concatenate([episode.rewards for episode in episodes], dtype=np.float64)
+
     def _idle(self, rows: int) -> tuple[TimeStep, Any]:
         return self.spec.blank_step((rows,)), spaces.zeros(self.spec.action, (rows,))
 

@@ -12,6 +12,7 @@ from bellmax.offline.dataset import Dataset
 from bellmax.replay.config import Replay
 from bellmax.replay.store import same_transitions
 from bellmax.settings.given import with_defaults
+from bellmax.settings.schema import hints
 from bellmax.storage.checkpoints import Checkpoint
 
 ROUND = 50
@@ -28,11 +29,17 @@ def replay_holding(dataset: Dataset, agent: Agent, replay: Replay | None) -> Rep
 
 
 class OfflineDriver(Driver):
+    def __init__(self, dataset: Dataset, learner: LearnerEngine) -> None:
+        super().__init__(learner)
+        self._dataset = dataset
+
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
+        reads_rewards = self.learner.steps == 0 and "gamma" in hints(type(self.learner.setup.agent))
+        samples = {"reward": self._dataset.rewards()} if reads_rewards else {}
         metrics = self.learner.learn_stored(ROUND, steps=ROUND)
         self._seconds["learning"] += time.perf_counter() - start
-        yield Round({}, metrics)
+        yield Round(samples, metrics)
 
 
 def offline_driver(dataset: Dataset, learner: LearnerEngine, resumed: Checkpoint | None) -> OfflineDriver:
@@ -46,4 +53,4 @@ def offline_driver(dataset: Dataset, learner: LearnerEngine, resumed: Checkpoint
                     f"{dataset.name} has changed since, and the run would go on with the old data. "
                     "Put that back, or start a new run from this one's policy with start_from."
                 )
-    return OfflineDriver(learner)
+    return OfflineDriver(dataset, learner)

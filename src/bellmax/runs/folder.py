@@ -34,6 +34,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def findings(self) -> Path:
+        return self.path / "findings.json"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
@@ -92,7 +96,7 @@ class RunFolder:
 
     @property
     def _files(self) -> tuple[Path, ...]:
-        return self.configuration, self.metrics, self.best_policy, self.last_policy
+        return self.configuration, self.metrics, self.best_policy, self.last_policy, self.findings
 
     @property
     def _folders(self) -> tuple[Path, ...]:

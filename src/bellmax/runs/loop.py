@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from bellmax.diagnosis.findings import Finding
 from bellmax.drivers.base import Driver
 from bellmax.errors import BellmaxError
+from bellmax.runs import verdict
 from bellmax.runs.display import Display
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.folder import Row
@@ -16,6 +18,7 @@ from bellmax.runs.signals import Signals
 from bellmax.runs.triggers import Action
 from bellmax.runs.writer import RunWriter
 from bellmax.storage.checkpoints import Restorable
+from bellmax.storage.names import named_arrays
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.05
@@ -34,7 +37,9 @@ class Loop:
         self.total = plan.steps
         self._log_every = plan.log_every or min(max(plan.steps // 100, 1), 10_000)
         self._checkpoint_every = plan.checkpoint_every
-        self._meter = Meter()
+        self._meter = Meter(plan.agent.gamma)
+        self._plan = plan
+        self._rows: list[Row] = []
         self._log: Log | None = None
         self._stopping = False
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
@@ -50,10 +55,17 @@ class Loop:
     def run_dir(self) -> Path | None:
         return self._writer.folder.path if self._writer else None
 
+    def findings(self) -> list[Finding]:
+        policy = self.learner.policy.function
+        folder = self._writer.folder if self._writer else None
+        return verdict.of_run(self._rows, self._plan.to_table(), policy.model.spec, named_arrays(policy), folder)
+
     def stop(self) -> None:
         self._stopping = True
 
     def go(self, display: Display, signals: Signals, started: float) -> None:
+        if self._writer:
+            self._rows = [row for row in self._writer.folder.rows() if row["steps"] <= self.learner.steps]
         if self.learner.steps >= self.total:
             if self._writer:
                 self._writer.mend_last_policy(self.learner.policy.function)
@@ -67,6 +79,8 @@ class Loop:
         seconds = {"start-up": start_up, **self._driver.take_seconds()}
         self.seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
         display.summarize(self.learner.steps, self._meter.recent_returns, self.seconds)
+        for finding in self.findings():
+            display.say(f"Finding: {finding}")
 
     def _rounds(self, display: Display, signals: Signals, started: float) -> float:
         """Returns the seconds until the first round had ended."""
@@ -108,8 +122,11 @@ class Loop:
         finished = steps >= self.total or self._stopping
         if extra or finished or due(self._log_every):
             row = self._meter.take_row(steps, extra)
+            self._rows.append(row)
             if self._log:
                 self._log.write(row)
+        if finished and self._writer:  # Before the last checkpoint, after which a crash would leave nothing to resume.
+            verdict.record(self._writer.folder, steps, self.findings())
         ending = finished or interrupted
         if ending or (due(self._checkpoint_every) if self._checkpoint_every else time.monotonic() > self._save_at):
             self._save(steps)

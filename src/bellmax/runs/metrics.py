@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.drivers.base import Round
+from bellmax.runs import rewards
 from bellmax.runs.folder import Row
 
 RECENT_EPISODES = 20
@@ -18,7 +19,9 @@ class Meter:
 
     kind = "meter"
 
-    def __init__(self) -> None:
+    def __init__(self, gamma: float) -> None:
+        self._gamma = gamma
+        self._extremes: Row = {}
         self._sums: dict[str, list[float]] = {}
         self._counts: Row = {"episodes": 0, "updates": 0}
         self.latest: Row = {}
@@ -37,9 +40,15 @@ class Meter:
         self._counts["episodes"] += len(samples.get("return", ()))
         self.recent_returns.extend(samples.get("return", ())[-RECENT_EPISODES:])
         for name, values in samples.items():
-            if len(values):
+            if len(values) and name not in rewards.RAW:
                 given = values[~np.isnan(values)]
                 self._include(name, float(given.sum()), len(given))
+        if "gamma" in metrics:
+            self._counts["gamma"] = metrics.pop("gamma")
+        for name, (total, count) in rewards.sums(samples, self._counts.get("gamma", self._gamma)).items():
+            self._include(name, total, count)
+        for name, value in rewards.extremes(samples).items():
+            self._extremes[name] = max(value, self._extremes.get(name, value))
         if "regret" in samples:
             self._counts["total_regret"] = self._counts.get("total_regret", 0) + float(np.nansum(samples["regret"]))
         for name, value in metrics.items():
@@ -53,18 +62,21 @@ class Meter:
     def take_row(self, steps: int, extra: Row) -> Row:
         rate = (steps - self._since[0]) / (time.perf_counter() - self._since[1])
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
+        means = rewards.finished(means, self._extremes)
         place = {"steps": steps, "time": time.time()}
         row = {**place, **self._counts, **means, "steps_per_second": rate, **extra} | place
         row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no NaN.
         self._sums = {}
+        self._extremes = {}
         self.latest = self.latest | row
         self.start(steps)
         return row
 
     def snapshot(self) -> dict[str, Any]:
-        return {"sums": self._sums, "counts": self._counts, "latest": self.latest}
+        return {"sums": self._sums, "extremes": self._extremes, "counts": self._counts, "latest": self.latest}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._sums = snapshot["sums"]
+        self._extremes = snapshot["extremes"]
         self._counts = snapshot["counts"]
         self.latest = snapshot["latest"]

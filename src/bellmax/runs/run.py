@@ -31,6 +31,11 @@ class Run:
         return self._loop.metrics
 
     @property
+    def findings(self) -> list[str]:
+        """What has gone wrong so far, each in plain words with one thing to try. A healthy run has none."""
+        return list(map(str, self._loop.findings()))
+
+    @property
     def run_dir(self) -> Path | None:
         return self._loop.run_dir
 

@@ -1,0 +1,58 @@
+"""`bellmax diagnose`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bellmax.acting.evaluation import DEFAULT_EPISODES, evaluate
+from bellmax.cli import stored_env
+from bellmax.cli.flags import Parser, value
+from bellmax.data.specs import EnvSpec
+from bellmax.diagnosis.evidence import Scores
+from bellmax.errors import BellmaxError
+from bellmax.policies.storage import POLICY
+from bellmax.runs import verdict
+from bellmax.runs.folder import RunFolder
+from bellmax.runs.loading import load_policy
+from bellmax.settings import Natural, checked
+
+
+def main(arguments: Sequence[str]) -> None:
+    about = "Says what went wrong in a run, with the evidence and one thing to try. It changes nothing."
+    parser = Parser("diagnose", about, usage="%(prog)s RUN [flags]")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
+    words = "greedy episodes to compare with training; 0 reads only the log (default: %(default)s)"
+    parser.add_argument("--episodes", type=value, default=DEFAULT_EPISODES, metavar="N", help=words)
+    stored_env.add_environment(parser)
+    flags = parser.read(arguments)
+    episodes = checked(flags["episodes"], Natural, "--episodes")
+    for folder in RunFolder(flags["run"].expanduser()).runs():
+        _report(folder, flags.get("env", {}), episodes)
+
+
+def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None:
+    if not folder.configuration.exists() or not (rows := folder.rows()):
+        raise BellmaxError(f"{folder.path} is not the folder of a run that has logged anything.")
+    spec = arrays = played = None
+    if folder.last_policy.exists():
+        content = POLICY.read(folder.last_policy)
+        spec, arrays = EnvSpec.from_json(content["spec"]), content["weights"]
+        played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
+    found = verdict.of_run(rows, folder.settings(), spec, arrays, folder, played)
+    greedy = f" The greedy policy scores {played.mean:,.5g}." if played else ""
+    count = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)}"
+    print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {count}.{greedy}")
+    for finding in found:
+        print(f"- {finding}")
+
+
+def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> Scores | None:
+    """The log is worth reading even where the run's environment or network is only in its program."""
+    try:
+        env = stored_env.environment(folder.path, env_flags)
+        returns = evaluate(load_policy(folder.path), env, episodes=episodes, workers="auto").returns
+    except BellmaxError as error:
+        print(f"The greedy policy was not played. {error}", file=sys.stderr)
+        return None
+    return Scores(returns.mean(), returns.std(), len(returns))

@@ -1,0 +1,142 @@
+"""A run's log, as stretches that can be compared."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.data.specs import EnvSpec
+from bellmax.settings.tags import NONE
+
+Row = Mapping[str, float]
+
+CONFIDENCE = 0.99
+ENOUGH = 4
+"""Episodes in a stretch."""
+
+
+class Scores(NamedTuple):
+    mean: float
+    deviation: float
+    size: float
+    step: float = 0
+    """Where the stretch ends."""
+
+    def exceeds(self, other: "Scores") -> bool:
+        """By more than chance, in Welch's test."""
+        from scipy.special import stdtrit  # slow to import
+
+        freedoms = np.array([max(each.size - 1, 1) for each in (self, other)])
+        variances = np.array([self.deviation, other.deviation]) ** 2 / freedoms
+        rounding = 1e-6 * max(abs(self.mean), abs(other.mean))
+        if not variances.any():
+            return self.mean - other.mean > rounding
+        freedom = 1 / ((variances / variances.sum()) ** 2 / freedoms).sum()
+        return bool(self.mean - other.mean > stdtrit(freedom, CONFIDENCE) * math.sqrt(variances.sum()) + rounding)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rows: Sequence[Row]
+    settings: Mapping[str, Any]
+    """As in the run's configuration, with the agent's among them."""
+    spec: EnvSpec | None = None
+    arrays: Mapping[str, np.ndarray] | None = None
+    """Of the last policy, by their stored names."""
+    played: Scores | None = None
+    """By the last greedy policy, in the training environment."""
+    best_policy: str | None = None
+
+    @property
+    def steps(self) -> float:
+        return self.rows[-1]["steps"]
+
+    @property
+    def gamma(self) -> float | None:
+        """The run logs it where it may be lower than the setting."""
+        return self.rows[-1].get("gamma", self.settings.get("gamma"))
+
+    def values(self, name: str, start: float = 0, end: float = 1) -> np.ndarray:
+        """Of a metric, between two shares of the run."""
+        inside = (row for row in self.rows if start * self.steps < row["steps"] <= end * self.steps)
+        return np.array([row[name] for row in inside if name in row])
+
+    def mean(self, name: str, start: float = 0, end: float = 1) -> float:
+        """NaN if it was not logged there, which no comparison holds for."""
+        values = self.values(name, start, end)
+        return float(values.mean()) if len(values) else math.nan
+
+    @cached_property
+    def largest_reward(self) -> float:
+        ends = np.concatenate([self.values("min_reward"), self.values("max_reward")])
+        return float(ends[np.abs(ends).argmax()]) if len(ends) else math.nan
+
+    @cached_property
+    def reward_delay(self) -> float:
+        """The steps between rewards, or from an episode's start to them if that is less. Large rewards count most."""
+        paid = [row for row in self.rows if "reward_age" in row]
+        if not paid:
+            return math.nan
+        squares = np.array([row["reward"] ** 2 + row["reward_deviation"] ** 2 for row in paid])
+        sizes = self.values("reward_size")
+        interval = squares.sum() / len(sizes) / sizes.mean() ** 2  # 1 if all steps pay alike, n if one in n pays
+        return float(min(interval, np.average([row["reward_age"] for row in paid], weights=squares)))
+
+    @property
+    def measure(self) -> str:
+        return "return" if self.rows[-1]["episodes"] else "reward of a step"
+
+    @cached_property
+    def _scores(self) -> list[Scores]:
+        """Of each row. Where no episode ends, a row's mean reward stands in for one."""
+        if self.measure != "return":
+            return [Scores(row["reward"], 0, 1, row["steps"]) for row in self.rows if "reward" in row]
+        counts = np.diff([row["episodes"] for row in self.rows], prepend=0)
+        ended = ((row, count) for row, count in zip(self.rows, counts, strict=True) if count and "return" in row)
+        return [Scores(row["return"], row.get("return_deviation", 0), count, row["steps"]) for row, count in ended]
+
+    def stretch(self, start: float, end: float) -> Scores | None:
+        """Between two shares of the run, if enough episodes ended there."""
+        inside = [each for each in self._scores if start * self.steps < each.step <= end * self.steps]
+        if not inside:
+            return None
+        means, deviations, sizes, steps = np.array(inside).T
+        mean = np.average(means, weights=sizes)
+        deviation = math.sqrt(np.average(deviations**2 + (means - mean) ** 2, weights=sizes))
+        return Scores(float(mean), deviation, sizes.sum(), steps[-1]) if sizes.sum() >= ENOUGH else None
+
+    @cached_property
+    def starts(self) -> list[Scores]:
+        """A short one shows quick learning, and a long one shows learning under much noise."""
+        return list(filter(None, (self.stretch(0, end) for end in (0.0125, 0.025, 0.05, 0.1, 0.25, 0.5))))
+
+    @cached_property
+    def end(self) -> Scores | None:
+        return self.stretch(0.9, 1) or self.stretch(0.75, 1) or self.stretch(0.5, 1)
+
+    @cached_property
+    def is_stuck(self) -> bool:
+        """Whether the run is long enough to tell, and ends no better than it began.
+
+        For a policy that it started from, staying as good is no fault.
+        """
+        if not self.starts or self.end is None:
+            return False
+        ends = list(filter(None, (self.end, self.stretch(0.5, 1))))
+        if self.settings.get("start_from", "none") != "none":
+            return self.starts[0].exceeds(self.end)
+        steady = [end for end in ends if not end.exceeds(self.end)]
+        return not any(end.exceeds(start) for end in steady for start in self.starts)
+
+    @cached_property
+    def greedy(self) -> Scores | None:
+        """From the end of the run. The log has no spread of evaluations, so that of training stands in."""
+        trigger = self.settings.get("evaluate")
+        if self.played or self.end is None or not isinstance(trigger, Mapping):
+            return self.played
+        is_alike = trigger["env"] in ("none", NONE) and trigger["max_episode_steps"] == "none"
+        scores = self.values("eval_return", 0.9)
+        return Scores(scores[-1], self.end.deviation, trigger["episodes"]) if is_alike and len(scores) else None

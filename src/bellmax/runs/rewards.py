@@ -1,0 +1,63 @@
+"""What the rewards of training say about the task, as sums that any number of rounds can share."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from bellmax.runs.folder import Row
+
+RAW = ("reward", "age", "by_time")
+"""Samples that go into these sums, and are no metrics by themselves."""
+HIDDEN = ("_square", "_log_size", "_square_of_return")
+
+
+def sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tuple[float, float]]:
+    """Totals with their counts. `age` is each step's number in its episode, from 1 on."""
+    if not len(reward := samples.get("reward", ())):
+        return {}
+    size = np.abs(reward)
+    paid = size[size > 0]
+    found = {
+        "reward": (np.sum(reward), len(size)),
+        "reward_size": (size.sum(), len(size)),
+        "_square": ((size**2).sum(), len(size)),
+        "_log_size": (np.log(paid).sum(), len(paid)),
+    }
+    if "age" in samples:
+        found["reward_age"] = ((size**2 * samples["age"]).sum(), (size**2).sum())
+        found["_square_of_return"] = ((samples["return"] ** 2).sum(), len(samples["return"]))
+        found["earned_value"] = (_returns_to_go(samples, gamma), len(size))
+    return {name: (float(total), float(count)) for name, (total, count) in found.items()}
+
+
+def _returns_to_go(samples: Mapping[str, np.ndarray], gamma: float) -> float:
+    """Summed over states. Each reward counts for all earlier states of its episode.
+
+    Values look past a time limit, so such an episode is taken to go on at its mean reward.
+    """
+    if gamma == 1:
+        return float((samples["reward"] * samples["age"]).sum())
+    total = (samples["reward"] * (1 - gamma ** samples["age"])).sum()
+    returns, lengths = (samples[name][samples["by_time"]] for name in ("return", "length"))
+    total += (returns / lengths / (1 - gamma) * gamma * (1 - gamma**lengths)).sum()
+    return float(total / (1 - gamma))
+
+
+def extremes(samples: Mapping[str, np.ndarray]) -> Row:
+    """Each is the largest so far of its name, once the sign of a minimum is turned."""
+    ends = {"max_return": (1, "return"), "max_reward": (1, "reward"), "min_reward": (-1, "reward")}
+    return {name: float((sign * samples[of]).max()) for name, (sign, of) in ends.items() if len(samples.get(of, ()))}
+
+
+def finished(means: Row, largest: Row) -> Row:
+    """The metrics of one row, from the means of `sums` among others."""
+    row = {name: value for name, value in means.items() if name not in HIDDEN}
+    row |= {name: -value if name == "min_reward" else value for name, value in largest.items()}
+    if "_square_of_return" in means:
+        row["return_deviation"] = math.sqrt(max(means["_square_of_return"] - means["return"] ** 2, 0))
+    if "_log_size" in means:
+        row["typical_reward"] = math.exp(means["_log_size"])
+    if "_square" in means:
+        row["reward_deviation"] = math.sqrt(max(means["_square"] - means["reward"] ** 2, 0))
+    return row

@@ -1,0 +1,178 @@
+"""Each finding, on a run that is broken in that way."""
+
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from helpers import SMALL, assert_same, read_rows
+from tasks import LatePay, Quiz, Shift
+
+import bellmax as bx
+from bellmax.cli import main
+from bellmax.diagnosis.evidence import Evidence
+from bellmax.diagnosis.findings import findings
+
+thorough = pytest.mark.thorough
+QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs": 2}
+
+
+def diagnosed(agent, env, steps, **options):
+    run = bx.train(agent, env, steps=steps, run_dir="run", **options)
+    record = json.loads(Path("run/findings.json").read_text())
+    assert record["version"] == 1 and run.findings == [f"{each['verdict']} {each['advice']}" for each in record["findings"]]
+    return {each["name"]: text for each, text in zip(record["findings"], run.findings, strict=True)}
+
+
+class Corridor(gym.Env):
+    """Three cells that look alike, and the middle one swaps left and right. Only chance gets through."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.cell = max(self.cell + (1 if action != (self.cell == 1) else -1), 0)
+        self.time += 1
+        return np.float32([0]), -1.0, self.cell == 3, self.time == 100, {}
+
+
+class Fickle(Quiz):
+    """Nothing can be earned after the step `until`."""
+
+    def __init__(self, until):
+        super().__init__()
+        self.left = until
+
+    def step(self, action):
+        self.left -= 1
+        return super().step(action if self.left > 0 else -1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_healthy_run_gets_none_and_logs_its_vitals(capsys):
+    assert not diagnosed(bx.PPO(**QUICK), Quiz, 6_000)
+    assert "Finding" not in capsys.readouterr().err
+    last = read_rows("run")[-1]
+    assert last["value"] == pytest.approx(last["earned_value"], abs=0.1) and last["gradient_norm"] > 0
+    assert last["clipped_inputs"] == last["dead_units"] == 0 and last["exploration"] < 0.1
+    assert main(["diagnose", "run", "--env", "tasks:Quiz"]) == 0
+    assert "no findings. The greedy policy scores 1." in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_reward_is_a_line_of_the_summary_and_of_the_command(capsys):
+    found = diagnosed(bx.PPO(**QUICK), lambda: Quiz(pay=lambda *_: 0), 500)
+    assert list(found) == ["no_reward"] and f"Finding: {found['no_reward']}" in capsys.readouterr().err
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    assert main(["diagnose", "run"]) == 0
+    assert f"- {found['no_reward']}" in capsys.readouterr().out
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_no_updates():
+    assert list(diagnosed(bx.DQN(network=SMALL), Quiz, 100)) == ["no_updates"]
+
+
+def test_no_progress():
+    found = diagnosed(bx.PPO(**QUICK), lambda: Quiz(show=lambda _: [0]), 6_000)
+    assert "check that the observation shows what matters" in found["no_progress"]
+
+
+def test_collapse_says_where_the_best_policy_is():
+    found = diagnosed(bx.PPO(**QUICK), lambda: Fickle(500), 6_000, triggers=[bx.Evaluate(1_000)])
+    assert list(found) == ["collapse"] and "The best policy is run/best.policy" in found["collapse"]
+
+
+@thorough
+def test_runaway_values(optimized):
+    """The deadly triad: the trained network is its own target, at a high rate."""
+    options = {"network": bx.Network(layer_norm=False), "normalize_rewards": False, "double": False, "n_step": 1}
+    agent = bx.DQN(**options, target_period=1, learning_rate=0.01, normalize_observations=False)
+    assert "was really earned" in diagnosed(agent, "CartPole-v1", 10_000)["runaway_values"]
+
+
+def test_exploration_died():
+    agent = bx.PPO(**QUICK | {"learning_rate": 3.0})
+    assert "Raise entropy_weight" in diagnosed(agent, lambda: Quiz(show=lambda _: [0]), 6_000)["exploration_died"]
+
+
+def test_actions_at_bounds():
+    def make():
+        return Quiz(action_space=Box(0, 1, ()), pay=lambda action, answer: -abs(action - 5 - answer))
+
+    assert "Widen the bounds" in diagnosed(bx.PPO(**QUICK), make, 6_000)["actions_at_bounds"]
+
+
+def test_greedy_is_worse(capsys):
+    assert not diagnosed(bx.PPO(**QUICK), Corridor, 6_000).keys() - {"no_progress", "greedy_is_worse"}
+    assert main(["diagnose", "run", "--env", f"{__name__}:Corridor"]) == 0
+    assert "The greedy policy scores -100, far below" in capsys.readouterr().out
+
+
+def test_so_says_the_end_of_a_run_that_evaluates():
+    assert "greedy_is_worse" in diagnosed(bx.PPO(**QUICK), Corridor, 6_000, triggers=[bx.Evaluate(3_000)])
+
+
+def test_short_gamma():
+    found = diagnosed(bx.PPO(**QUICK, gamma=0.5), lambda: LatePay(40, deciding=1), 8_000)
+    assert "after about 40 steps" in found["short_gamma"] and "gamma=0.99" in found["short_gamma"]
+
+
+def test_dwarfed_rewards():
+    def make():
+        return Shift(10, lambda _, random: -1e9 if random.random() < 0.01 else 1, terminates=True)
+
+    assert "A reward of -1e+09 dwarfs" in diagnosed(bx.PPO(**QUICK), make, 3_000)["dwarfed_rewards"]
+
+
+def test_clipped_targets():
+    agent = bx.C51(network=SMALL, min_return=0, max_return=0.5, warmup_steps=100)
+    assert "Widen min_return" in diagnosed(agent, Quiz, 1_000)["clipped_targets"]
+
+
+def test_coarse_inputs():
+    def make():
+        return Quiz(Box(0, np.inf, (1,), np.float64), lambda answer: [1.7e9 + answer])
+
+    assert "subtract that offset" in diagnosed(bx.PPO(**QUICK), make, 500)["coarse_inputs"]
+
+
+def test_asking_for_findings_changes_no_bits():
+    def train(*triggers):
+        return bx.train(bx.PPO(**QUICK), Quiz, steps=500, triggers=triggers, progress=False).policy
+
+    assert_same(train(), train(bx.Every(100, lambda run: {"found": len(run.findings)})))
+
+
+def test_a_folder_that_is_no_run_is_named(capsys):
+    Path("empty").mkdir()
+    assert main(["diagnose", "empty"]) != 0 and "empty" in capsys.readouterr().err
+
+
+def log_of(means, noise):
+    """A hundred rows of ten episodes each."""
+    returns = means[:, None] + noise
+    rows = [{"return": each.mean(), "return_deviation": each.std()} for each in returns]
+    return [row | {"steps": 100 * n, "episodes": 10 * n, "updates": n} for n, row in enumerate(rows, 1)]
+
+
+@pytest.mark.parametrize(
+    ("means", "expected"),
+    [
+        (np.zeros(100), ["no_progress"]),
+        (np.linspace(0, 2, 100), []),
+        (np.minimum(np.arange(100.0), 3), []),
+        (np.interp(np.arange(100), [0, 50, 80], [0, 5, 0]), ["collapse"]),
+    ],
+    ids=["flat", "slow", "quick", "collapsed"],
+)
+def test_noise_seldom_changes_the_verdict(means, expected):
+    noises = np.random.default_rng(0).normal(size=(100, 100, 10))
+    verdicts = [[each.name for each in findings(Evidence(log_of(means, noise), {}))] for noise in noises]
+    assert verdicts.count(expected) >= 90
