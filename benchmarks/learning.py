@@ -1,15 +1,18 @@
 """Trains each row of docs/results.md over its seeds, and writes the row. An interrupted row goes on where it was.
 
-Defaults, presets and the settings below were chosen on seeds from 100 up, and for rows that start at 20 also
-on 10 to 14.
+Defaults, presets and the settings below were chosen on seeds from 100 up.
 """
 
 import argparse
+import subprocess
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from contenders import odd_units
+from run import python_of
 from tables import write_row
 
 import bellmax as bx
@@ -18,6 +21,7 @@ from bellmax.runs.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RUNS = ROOT / "docs/results.md", ROOT / "runs/results"
+FIRST_SEED = 10
 
 
 def cartpole_without_velocities() -> gymnasium.Env:
@@ -26,72 +30,110 @@ def cartpole_without_velocities() -> gymnasium.Env:
 
 
 class Row(NamedTuple):
-    arguments: dict[str, Any]
-    seeds: int
+    agent: Any
+    env: Any
+    steps: int
     published: str = "-"
-    first_seed: int = 10
+    seeds: int = 3
 
 
-def on(env: Any, agent: Any, steps: int, **more: Any) -> dict[str, Any]:
-    return {"agent": agent, "env": env, "steps": steps, **more}
-
-
-RECURRENT_PPO = bx.PPO(network=bx.Network(memory="lstm"), epochs=10)
-RECURRENT_DQN = bx.DQN(
-    network=bx.Network(hidden=(64, 64), memory="lstm", memory_size=32),
-    batch_size=128,
-    sequence_length=8,
-    updates_per_step=0.1,
-    normalize_observations=True,
-)
-MUJOCO = {
-    "HalfCheetah": "TF-Agents 4,239; CleanRL 1,443; RL Zoo 5,819",
-    "Hopper": "TF-Agents 2,530; CleanRL 2,383",
-    "Walker2d": "TF-Agents 2,971; CleanRL 2,288; RL Zoo 3,479",
+STOCK = {
+    "dqn-cartpole": Row(bx.DQN(), "CartPole-v1", 100_000, "RL Zoo 500", seeds=5),
+    "c51-cartpole": Row(bx.C51(), "CartPole-v1", 100_000, seeds=5),
+    "dqn-acrobot": Row(bx.DQN(), "Acrobot-v1", 100_000, "RL Zoo -77"),
+    "dqn-lunarlander": Row(bx.DQN(), "LunarLander-v3", 300_000, "RL Zoo 154, at 100k"),
+    "dqn-taxi": Row(bx.DQN(), "Taxi-v4", 200_000),
+    "dqn-breakout": Row(bx.DQN(), "MinAtar/Breakout-v1", 1_000_000, "MinAtar about 10, at 5M", seeds=1),
+    "dqn-no-velocities": Row(bx.DQN(network=bx.Network(memory="gru")), cartpole_without_velocities, 50_000),
+    "ppo-cartpole": Row(bx.PPO(), "CartPole-v1", 100_000, "RL Zoo 500", seeds=5),
+    "ppo-acrobot": Row(bx.PPO(), "Acrobot-v1", 200_000),
+    "ppo-pendulum": Row(bx.PPO(), "Pendulum-v1", 200_000),
+    "ppo-lunarlander": Row(bx.PPO(), "LunarLander-v3", 1_000_000, "RL Zoo 242"),
+    "ppo-balance": Row(bx.PPO(), "dm_control/cartpole-balance-v0", 300_000),
+    "ppo-halfcheetah": Row(bx.PPO(), "HalfCheetah-v5", 1_000_000, "TF-Agents 4,239; CleanRL 1,443; RL Zoo 5,819"),
+    "ppo-hopper": Row(bx.PPO(), "Hopper-v5", 1_000_000, "TF-Agents 2,530; CleanRL 2,383"),
+    "ppo-walker2d": Row(bx.PPO(), "Walker2d-v5", 1_000_000, "TF-Agents 2,971; CleanRL 2,288; RL Zoo 3,479"),
+    "ppo-no-velocities": Row(bx.PPO(network=bx.Network(memory="lstm")), cartpole_without_velocities, 200_000),
+    "ppo-repeat": Row(bx.PPO(network=bx.Network(memory="gru")), "popgym-RepeatPreviousEasy-v0", 500_000),
+    "reinforce-cartpole": Row(bx.REINFORCE(), "CartPole-v1", 500_000),
+    "sac-pendulum": Row(bx.SAC(), "Pendulum-v1", 10_000, "RL Zoo -157"),
+    "td3-pendulum": Row(bx.TD3(), "Pendulum-v1", 10_000, "RL Zoo -152"),
+    "ddpg-pendulum": Row(bx.DDPG(), "Pendulum-v1", 10_000),
+    "sac-halfcheetah": Row(bx.SAC(), "HalfCheetah-v5", 100_000, "SAC 6,156; XQC 8,597", seeds=2),
+    "sac-hopper": Row(bx.SAC(), "Hopper-v5", 100_000, "SAC 1,103; XQC 2,828", seeds=2),
+    "sac-walker2d": Row(bx.SAC(), "Walker2d-v5", 100_000, "SAC 690; XQC 3,612", seeds=2),
 }
-ROWS = {
-    "ppo-cartpole": Row(on("CartPole-v1", bx.PPO(), 100_000), 5, "RL Zoo 500"),
-    "dqn-cartpole": Row(bx.preset("dqn-CartPole-v1"), 5, "RL Zoo 500", first_seed=20),
-    "dqn-cartpole-defaults": Row(on("CartPole-v1", bx.DQN(), 100_000), 5),
-    "c51-cartpole": Row(on("CartPole-v1", bx.C51(), 200_000, num_envs=4), 5),
-    "reinforce-cartpole": Row(on("CartPole-v1", bx.REINFORCE(), 500_000), 5),
-    "ppo-no-velocities": Row(on(cartpole_without_velocities, RECURRENT_PPO, 200_000), 3, "RL Zoo 500"),
-    "dqn-no-velocities": Row(on(cartpole_without_velocities, RECURRENT_DQN, 200_000, num_envs=4), 3),
-    "sac-pendulum": Row(bx.preset("sac-Pendulum-v1"), 3, "RL Zoo -157"),
-    "td3-pendulum": Row(bx.preset("td3-Pendulum-v1"), 3, "RL Zoo -152"),
-    "ddpg-pendulum": Row(bx.preset("ddpg-Pendulum-v1"), 3),
-    "ppo-lunarlander": Row(bx.preset("ppo-LunarLander-v3"), 3, "RL Zoo 242"),
-    "ppo-halfcheetah": Row(bx.preset("ppo-HalfCheetah-v5"), 5, MUJOCO["HalfCheetah"]),
-    "ppo-hopper": Row(bx.preset("ppo-Hopper-v5"), 5, MUJOCO["Hopper"], first_seed=20),
-    "ppo-walker2d": Row(bx.preset("ppo-Walker2d-v5"), 5, MUJOCO["Walker2d"]),
-    **{f"ppo-2017-{task.lower()}": Row(bx.preset("ppo-2017", env=f"{task}-v5"), 5, MUJOCO[task]) for task in MUJOCO},
-    "sac-halfcheetah": Row(bx.preset("sac-HalfCheetah-v5"), 1, "TF-Agents 12,096; CleanRL 9,635"),
-    "dqn-breakout": Row(bx.preset("dqn-MinAtar", env="MinAtar/Breakout-v1"), 1, "MinAtar about 10, at 5M steps"),
-    "sac-minitaur": Row(bx.preset("sac-MinitaurBulletEnv-v0"), 1),
+ODD_UNITS = {
+    "dqn-odd-cartpole": Row(bx.DQN(), "cartpole", 100_000),
+    "sac-odd-pendulum": Row(bx.SAC(), "pendulum", 10_000, seeds=2),
+    "ppo-heating": Row(bx.PPO(), "heating", 100_000),
+    "dqn-servers": Row(bx.DQN(), "servers", 50_000),
+    "ppo-tickets": Row(bx.PPO(), "tickets", 100_000),
 }
 
 
-def score_and_minutes(row: Row, seed: int, folder: Path) -> tuple[float, float]:
-    run = bx.train(**row.arguments, seed=seed, run_dir=folder, resume=True, progress=False)
-    score = bx.evaluate(run.policy, row.arguments["env"], episodes=20, num_envs=20, seed=1000 + seed).returns.mean()
-    steps, rates = np.array([(each["steps"], each["steps_per_second"]) for each in RunFolder(folder).rows()]).T
-    return float(score), float((np.diff(steps, prepend=0) / rates).sum() / 60)
+def seeds_of(row: Row) -> range:
+    return range(FIRST_SEED, FIRST_SEED + row.seeds)
+
+
+def trained(name: str, row: Row, score: Callable[[bx.Policy, int], float]) -> tuple[list[float], str]:
+    """Each seed's score, and the median minutes."""
+    scores, minutes = [], []
+    for seed in seeds_of(row):
+        folder = RunFolder(RUNS / name).of_seed(seed)
+        run = bx.train(row.agent, row.env, steps=row.steps, seed=seed, run_dir=folder.path, resume=True, progress=False)
+        for finding in run.findings:
+            print(f"{name}, seed {seed}: {finding}")
+        steps, rates = np.array([(each["steps"], each["steps_per_second"]) for each in folder.rows()]).T
+        minutes.append((np.diff(steps, prepend=0) / rates).sum() / 60)
+        scores.append(score(run.policy, seed))
+    return scores, f"{np.median(minutes):.1f}"
+
+
+def figure(score: float) -> str:
+    return f"{score:.0f}" if abs(score) >= 100 else f"{score:.3g}"
+
+
+def each_seed(scores: Sequence[float]) -> str:
+    return ", ".join(map(figure, scores))
+
+
+def stock_row(name: str, row: Row) -> list[str]:
+    def score(policy: bx.Policy, seed: int) -> float:
+        return float(bx.evaluate(policy, row.env, episodes=20, num_envs=20, seed=1000 + seed).returns.mean())
+
+    scores, minutes = trained(name, row, score)
+    bounds = " to ".join(map(figure, interval(np.array(scores)))) if row.seeds > 1 else "-"
+    return [f"**{figure(np.mean(scores))}**", bounds, each_seed(scores), minutes, row.published]
+
+
+def baselines_score(name: str, row: Row, seed: int, wrapper: str) -> float:
+    kept = RUNS / name / f"sb3-{wrapper}-{seed}.txt"
+    if not kept.exists():
+        script = [python_of("peers"), ROOT / "benchmarks/contenders/stock_baselines.py"]
+        arguments = map(str, (type(row.agent).__name__, row.env, row.steps, seed, wrapper))
+        kept.write_text(subprocess.check_output([*script, *arguments], text=True))
+    return float(kept.read_text())
+
+
+def odd_row(name: str, row: Row) -> list[str]:
+    def score(policy: bx.Policy, seed: int) -> float:
+        return odd_units.score(lambda observation: policy.act(observation)[0], row.env)
+
+    task = odd_units.TASKS[row.env]
+    ours, minutes = trained(name, row._replace(env=task), score)
+    theirs = [[baselines_score(name, row, seed, each) for seed in seeds_of(row)] for each in ("plain", "VecNormalize")]
+    cells = [f"**{figure(np.mean(scores))}** ({each_seed(scores)})" for scores in (ours, *theirs)]
+    return [cells[0], minutes, *cells[1:], figure(odd_units.score(task.rule, row.env)) if hasattr(task, "rule") else "-"]
 
 
 def main() -> None:
+    rows = STOCK | ODD_UNITS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
-    for name in parser.parse_args().rows or ROWS:
-        row = ROWS[name]
-        chosen = range(row.first_seed, row.first_seed + row.seeds)
-        scores, minutes = np.array(
-            [score_and_minutes(row, seed, RunFolder(RUNS / name).of_seed(seed).path) for seed in chosen]
-        ).T
-        form = ".1f" if np.abs(scores).max() < 100 else ".0f"
-        bounds = " to ".join(format(bound, form) for bound in interval(scores)) if row.seeds > 1 else "-"
-        cells = [f"**{scores.mean():{form}}**", bounds]
-        cells += [", ".join(format(score, form) for score in scores), f"{np.median(minutes):.1f}", row.published]
-        write_row(PAGE, "results", name, [f"{row.arguments['steps']:,}", *cells])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; default: all")
+    for name in parser.parse_args().rows or rows:
+        table, cells_of = ("stock", stock_row) if name in STOCK else ("odd-units", odd_row)
+        write_row(PAGE, table, name, [f"{rows[name].steps:,}", *cells_of(name, rows[name])])
 
 
 if __name__ == "__main__":

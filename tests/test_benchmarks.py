@@ -76,7 +76,7 @@ def test_growth(part, script):
 
 
 def test_learning(script):
-    assert script("learning.py ppo-no-velocities", (r"200_000\), 3", "200_000), 2")) == ["ppo-no-velocities"]
+    assert script("learning.py ppo-no-velocities", ("seeds: int = 3", "seeds: int = 2")) == ["ppo-no-velocities"]
 
 
 def test_offline(script):

@@ -26,16 +26,20 @@ from common import (
 import bellmax as bx
 
 
+def textbook(agent: str, **changes: Any) -> Any:
+    return bx.preset(f"{agent}-textbook", **changes)["agent"]
+
+
 def agent_for(work: Training) -> "bx.PPO | bx.DQN | bx.SAC":
-    network = bx.Network(hidden=work.hidden, memory="lstm" if work.lstm else None)
+    network = {"hidden": work.hidden, "memory": "lstm" if work.lstm else None}
     shared = {"learning_rate": work.learning_rate, "batch_size": work.batch_size, "rollout_steps": work.rollout_steps}
     if work.agent == "ppo":
-        return bx.PPO(network=network, epochs=work.epochs, **shared)
+        return textbook("ppo", network=network, epochs=work.epochs, **shared)
     shared |= {"network": network, "warmup_steps": work.warmup_steps, "updates_per_step": 1, "n_step": 1}
     if work.agent == "sac":
-        return bx.SAC(**shared)
+        return textbook("sac", **shared)
     epsilon = bx.Schedule(start=1, end=0.05, steps=DQN_EPSILON_STEPS)
-    return bx.DQN(double=False, dueling=False, epsilon=epsilon, target_period=DQN_TARGET_PERIOD, **shared)
+    return textbook("dqn", double=False, dueling=False, epsilon=epsilon, target_period=DQN_TARGET_PERIOD, **shared)
 
 
 def training(workload: str, seed: int) -> dict[str, float]:
@@ -57,9 +61,10 @@ def solve(env: str, seed: int) -> dict[str, float]:
     """With the same settings as Stable-Baselines3 gets."""
     if env == "CartPole-v1":
         tuned = {"rollout_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "epochs": 20}
-        agent, every = bx.PPO(learning_rate=1e-3, normalize_observations=False, normalize_rewards=False, **tuned), 2048
+        raw = {"normalize_observations": False, "normalize_rewards": False}
+        agent, every = textbook("ppo", learning_rate=1e-3, **raw, **tuned), 2048
     else:
-        agent, every = bx.SAC(learning_rate=1e-3, warmup_steps=100), 512
+        agent, every = textbook("sac", warmup_steps=100), 512
     stop = bx.Every(
         every, lambda run: bx.evaluate(run.policy, env, seed=1_000_003).returns.mean() < SOLVED[env] or run.stop()
     )
