@@ -3,10 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from helpers import SMALL, learner_and_actor
+from helpers import SMALL, learner_and_actor, random_steps
 from tasks import Shift
 
 import bellmax as bx
+from bellmax.learning.setup import Setup
+from bellmax.learning.updates import update_for
 
 
 def discounts(agent, make, length):
@@ -37,7 +39,8 @@ def test_the_discount(make, length, gamma):
 
 
 @pytest.mark.parametrize(
-    ("options", "gamma"), [({"gamma": 0.99}, 0.99), ({"fit_gamma": False}, 0.99), ({"gamma": 0.9, "fit_gamma": True}, 0.9)]
+    ("options", "gamma"),
+    [({"gamma": 0.99}, 0.99), ({"fit_gamma": False}, 0.99), ({"gamma": 0.9, "fit_gamma": True}, 0.9)],
 )
 def test_a_given_gamma_is_never_lowered_unasked_or_raised(options, gamma):
     assert discounts(bx.DQN(network=SMALL, **options), lambda: Shift(10), 201) == pytest.approx(gamma)
@@ -49,3 +52,19 @@ def test_a_run_logs_it_and_values_come_to_what_was_earned():
     assert metrics["gamma"] == pytest.approx(0.95)
     assert metrics["earned_value"] == pytest.approx(0.5 / 0.05, rel=0.05)
     assert metrics["value"] == pytest.approx(0.5 / 0.05, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("length", "given", "decay"), [(50, None, 0.8), (100, None, 0.9), (400, None, 0.95), (50, 1, 1)]
+)
+def test_ppo_trusts_values_sooner_in_short_episodes(length, given, decay):
+    agent = bx.PPO(gae_lambda=given)
+    update = update_for(Setup.chosen_for(agent, (envs := bx.make_envs(lambda: Shift(length))).spec))
+    steps = random_steps(envs, length)
+    rollout = bx.Rollout(steps, np.zeros((length, 1), np.int32))
+
+    @jax.jit
+    def chosen(rollout):
+        return agent._decay(update.trajectories(update.fresh_statistics().updated(rollout), rollout))
+
+    assert chosen(rollout) == pytest.approx(decay)

@@ -20,6 +20,9 @@ class Horizon(Settings):
     share: Positive = 0.2
     """Of an episode's length."""
     shortest: Positive = 20.0
+    trace_share: Positive = 0.1
+    """Of an episode's length, over which advantages sum real rewards before they trust a value."""
+    shortest_trace: Positive = 5.0
     density: Share = 0.5
     """The least share of steps whose reward differs from the one before. Rarer rewards may need all of gamma."""
     episodes: Count = 100
@@ -49,8 +52,14 @@ class Tally(NamedTuple):
         )
 
     def gamma(self, horizon: Horizon, most: float) -> Float[Array, ""]:
+        return self._decay(horizon, horizon.share, horizon.shortest, most)
+
+    def trace_decay(self, horizon: Horizon) -> Float[Array, ""]:
+        return self._decay(horizon, horizon.trace_share, horizon.shortest_trace, most=1.0)
+
+    def _decay(self, horizon: Horizon, share: float, shortest: float, most: float) -> Float[Array, ""]:
         """1 - 1 / (share * length), if only time limits end episodes and rewards are dense."""
         length = self.steps / jnp.maximum(self.truncations, 1)
-        fitted = 1 - 1 / jnp.maximum(horizon.share * length, horizon.shortest)
+        fitted = 1 - 1 / jnp.maximum(share * length, shortest)
         applies = (self.truncations > 0) & ~self.has_terminated & (self.changes > horizon.density * self.steps)
         return jnp.where(applies, jnp.minimum(fitted, most), most)
