@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, UInt32
 
 from bellmax.agents.critics import ActionCritic, StateCritic
 from bellmax.agents.optimizers import Trainable
+from bellmax.compute import trees
 from bellmax.learning.statistics import Statistics
 from bellmax.policies.values import QModel
 
@@ -18,18 +19,19 @@ UPDATES = 2_000
 ROUNDS = 3
 """The same for an on-policy agent."""
 RAMP = 4
-"""The rest then takes this many times as long to reach its full pace."""
+"""The rest then takes this many times as long to reach its pace."""
+PACE = 0.25
+"""Of the steps that a fresh policy takes. Those suit one that has nothing to lose."""
 
 
 def is_needed(state: Any) -> bool:
     """Whether the agent acts on values that it learns."""
-    kinds = (ActionCritic, StateCritic, QModel)
-    return any(isinstance(node, kinds) for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds)))
+    return bool(trees.nodes(ActionCritic | StateCritic | QModel, state))
 
 
 def share(done: UInt32[Array, ""], held: int) -> Float[Array, ""]:
     """How much of each change is taken."""
-    return jnp.clip((done / held - 1) / RAMP, 0, 1) ** 2
+    return PACE * jnp.clip((done / held - 1) / RAMP, 0, 1) ** 2
 
 
 def eased(old: Any, new: Any, share: Float[Array, ""]) -> Any:
