@@ -57,3 +57,14 @@ def scrambled(policy, scale=0.5):
         return np.asarray(leaf + ends.get(name, noise))
 
     return bx.Policy(PolicyEngine.of(jax.tree.map_with_path(scramble, policy._engine.function)))
+
+
+def runner(path):
+    """An export as a function of its named inputs."""
+    if path.endswith(".stablehlo"):
+        return jax.export.deserialize(bytearray(Path(path).read_bytes())).call, None
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True)), session

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from environments import Counter
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
-from helpers import SMALL, learner_and_actor, random_steps, scrambled, small
+from helpers import SMALL, learner_and_actor, random_steps, runner, scrambled, small
 
 import bellmax as bx
 from bellmax.data import spaces
@@ -28,16 +28,6 @@ CASES = {
     "td3": (bx.TD3(network=small("gru")), Box(-1, 1, (3,), np.float64), Box(0, 1, (2,))),
     "ddpg": (bx.DDPG(network=SMALL), Box(-1, 1, ()), Box(0, 1, (1,))),
 }
-
-
-def runner(path):
-    if path.endswith(".stablehlo"):
-        return jax.export.deserialize(bytearray(Path(path).read_bytes())).call, None
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True)), session
 
 
 def assert_alike(leaf, found, expected):

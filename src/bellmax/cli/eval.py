@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate
-from bellmax.cli import stored_env
+from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate, mean_info
+from bellmax.cli import stored_env, stored_policy
 from bellmax.cli.flags import Parser, value
 from bellmax.cli.streams import output_reserved
 from bellmax.maths.intervals import interval
 from bellmax.runs.folder import RunFolder
-from bellmax.runs.loading import load_policy
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("eval", "Plays whole episodes with the greedy policy.", usage="%(prog)s RUN [flags]")
+    parser = Parser("eval", "Plays whole episodes with a policy.", usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, a folder of seeds, or a policy file")
     parser.add_argument("--episodes", type=value, default=DEFAULT_EPISODES, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--num-envs", type=value, metavar="N", help="episodes played at once (default: 4)")
@@ -25,6 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, metavar="N", help="cuts longer episodes")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
+    stored_policy.add_sampling(parser)
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     folder = RunFolder(flags.pop("run"))
@@ -48,15 +48,20 @@ def report_seeds(runs: Sequence[RunFolder], env_flags: dict[str, Any], options: 
 
 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    policy = load_policy(path)
+    options = dict(options)
+    policy = stored_policy.policy(path, options.pop("sampled", False))
     env = stored_env.environment(path, env_flags)
     result = evaluate(policy, env, **options)
     returns = result.returns
     length = result.lengths.mean()
-    summary = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}
+    summary: dict[str, Any] = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}
     spread = f"deviation {returns.std():,.4g}, from {returns.min():,.5g} to {returns.max():,.5g}"
     words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {returns.mean():,.5g}"
-    words += f" ({spread}){_unfinished(RunFolder(path))}"
+    words += f" ({spread})"
+    if info := mean_info(result):
+        summary["info"] = info
+        words += "".join(f", mean {key} {mean:,.4g}" for key, mean in info.items())
+    words += _unfinished(RunFolder(path))
     return summary | {"episodes": len(returns), "returns": returns.tolist()}, words
 
 

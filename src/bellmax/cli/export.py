@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from bellmax.cli import stored_policy
 from bellmax.cli.flags import Parser
 from bellmax.policies import export
 from bellmax.policies.policy import engine_of
-from bellmax.runs.loading import load_policy
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser(
-        "export", "Writes the greedy policy as a program that runs without Bellmax.", usage="%(prog)s RUN [flags]"
-    )
+    parser = Parser("export", "Writes a policy as a program that runs without Bellmax.", usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
     words = ".stablehlo or .onnx (default: policy.stablehlo)"
     parser.add_argument("--out", type=Path, default=Path("policy.stablehlo"), metavar="FILE", help=words)
+    stored_policy.add_sampling(parser)
     flags = parser.read(arguments)
-    policy = load_policy(flags["run"])
+    policy = stored_policy.policy(flags["run"], flags["sampled"])
     policy.export(flags["out"])
     print(f"Wrote {flags['out']}")
     for side, arrays in export.signature(engine_of(policy).function).items():

@@ -13,12 +13,11 @@ import gymnasium
 import numpy as np
 
 from bellmax.acting.evaluation import DEFAULT_SEED, evaluate
-from bellmax.cli import stored_env
+from bellmax.cli import stored_env, stored_policy
 from bellmax.cli.flags import Parser, value
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
 from bellmax.runs.folder import RunFolder
-from bellmax.runs.loading import load_policy
 from bellmax.storage import files
 
 GIF_RATE = 25
@@ -28,7 +27,7 @@ ENDING_SECONDS = 0.5
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("record", "Films the greedy policy playing.", usage="%(prog)s RUN [flags]")
+    parser = Parser("record", "Films a policy playing.", usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
     parser.add_argument(
         "--out", type=Path, default=Path("play.gif"), metavar="FILE", help=".gif or .mp4 (default: play.gif)"
@@ -36,6 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--episodes", type=value, default=1, metavar="N", help="(default: 1)")
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
+    stored_policy.add_sampling(parser)
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     run = RunFolder(flags.pop("run")).runs()[0].path
@@ -47,7 +47,8 @@ def main(arguments: Sequence[str]) -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
-    policy, source = load_policy(run), stored_env.environment(run, flags.pop("env", {}))
+    policy = stored_policy.policy(run, flags.pop("sampled"))
+    source = stored_env.environment(run, flags.pop("env", {}))
     with _rendering(source) as env, files.replacing(out) as partial:
         rate = env.metadata.get("render_fps") or GIF_RATE
         stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1

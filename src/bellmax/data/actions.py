@@ -135,6 +135,15 @@ class ActionLayout:
         centre, radius = self.scaling
         return Sample(xp.concatenate(discrete, -1), (xp.concatenate(continuous, -1) - centre) / radius)
 
+    def nested(self, table: np.ndarray) -> Any:
+        """A `[D, K]` table as one array `[*shape, options]` for each array of the action, and None for amounts."""
+        parts: list[np.ndarray | None] = []
+        for leaf in self.space.leaves:
+            sizes = _sizes(leaf)
+            own, table = np.split(table, [len(sizes)])
+            parts.append(own[:, : max(sizes)].reshape(*leaf.shape, -1) if sizes else None)
+        return self.space.unflatten(parts)
+
     def random(self, rng: np.random.Generator, count: int, legal: np.ndarray | None = None) -> Any:
         """`count` uniform legal actions, for probing an environment."""
         scores = rng.random((count, self.choices)) + (0 if legal is None else legal)

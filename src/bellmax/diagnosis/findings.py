@@ -129,7 +129,7 @@ def greedy_is_worse(run: Evidence) -> Words:
         return None
     return (
         f"The greedy policy scores {run.greedy.mean:,.4g}, far below the {run.end.mean:,.4g} of the one that trained.",
-        "It may need chance to leave states that look alike: show it more, or add a memory.",
+        "It may need chance to leave states that look alike: show it more, add a memory, or use policy.sampled().",
     )
 
 

@@ -120,6 +120,11 @@ class ActionDistribution(NamedTuple):
         keys = split(key)
         return Sample(self.discrete.sample(keys[0]), self.continuous.sample(keys[1]))
 
+    def sample_with(self, gumbel: Float[Array, "... D K"], normal: Float[Array, "... C"]) -> Sample:
+        """A sample, given standard numbers of these two distributions. Zeros give the mode."""
+        amounts = self.continuous.mean + jnp.exp(self.continuous.log_std) * normal
+        return Sample((self.discrete.logits + gumbel).argmax(-1), amounts)
+
     def mode(self) -> Sample:
         return Sample(self.discrete.mode(), self.continuous.mean)
 

@@ -1,4 +1,4 @@
-"""The greedy policy as a self-contained program with flat, named inputs and outputs."""
+"""A policy as a self-contained program with flat, named inputs and outputs."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,10 @@ import numpy as np
 
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
+from bellmax.data.experience import Sample
 from bellmax.errors import BellmaxError, import_extra
+from bellmax.maths.distributions import by_choice
+from bellmax.networks.trunk import Features
 from bellmax.policies.function import PolicyFunction
 from bellmax.storage import files
 
@@ -28,7 +31,7 @@ def export(function: PolicyFunction, path: files.PathLike) -> None:
 
 @in_32_bits
 def serialized(function: PolicyFunction, suffix: str) -> bytes:
-    return serializer(suffix)(*_program(function.greedy()))
+    return serializer(suffix)(*_program(function))
 
 
 def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]:
@@ -41,6 +44,7 @@ def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]
 
 def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
     """The program, and an example of its inputs with a batch of one."""
+    function = function if function.is_sampled else function.greedy()
     spec = function.model.spec
     observed = spaces.paths(spec.observation, "observation")
     acted = spaces.paths(spec.action, "action")
@@ -49,6 +53,9 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
     example = dict(zip(observed, spec.observation.flatten(spaces.zeros(spec.observation, (1,))), strict=True))
     if spec.masked:
         example["action_mask"] = np.ones((1, spec.layout.choices), bool)
+    if function.is_sampled:
+        sizes = {"gumbel": spec.layout.choices, "normal": spec.layout.amounts}
+        example |= {name: np.zeros((1, size), np.float32) for name, size in sizes.items() if size}
     if blank:
         example |= {"first": np.ones(1, bool), **dict(zip(remembered, blank, strict=True))}
 
@@ -56,12 +63,22 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
         first = inputs["first"] if blank else jnp.ones(next(iter(inputs.values())).shape[0], bool)
         observation = spec.observation.unflatten([inputs[name] for name in observed])
         state = jax.tree.unflatten(structure, [inputs[name] for name in remembered])
-        decision, state = function(observation, inputs.get("action_mask"), first, state, None)
-        outputs = dict(zip(acted, spec.action.flatten(decision.action), strict=True))
+        features, state = function.perceive(observation, first, state)
+        action = spec.layout.decode(_chosen(function, features, inputs), jnp)
+        outputs = dict(zip(acted, spec.action.flatten(action), strict=True))
         return outputs | {f"next_{name}": leaf for name, leaf in zip(remembered, jax.tree.leaves(state), strict=True)}
 
     program.__name__ = f"bellmax_policy_v{VERSION}"
     return program, example
+
+
+def _chosen(function: PolicyFunction, features: Features, inputs: dict[str, Any]) -> Sample:
+    legal = inputs.get("action_mask")
+    if not function.is_sampled:
+        return function.choose(features, legal, None, None)[1]
+    model = function.stochastic_model("sample from")
+    gumbel = by_choice(inputs["gumbel"], model.spec.layout.sizes) if "gumbel" in inputs else jnp.zeros(())
+    return model.squash(model.distribution(features, legal).sample_with(gumbel, inputs.get("normal", jnp.zeros(()))))
 
 
 def _stablehlo(program: Program, example: dict[str, np.ndarray]) -> bytes:
@@ -97,5 +114,5 @@ def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
 @in_32_bits
 def signature(function: PolicyFunction) -> dict[str, dict[str, Any]]:
     """The shapes and dtypes of an export's inputs and outputs, for a batch of one."""
-    program, example = _program(function.greedy())
+    program, example = _program(function)
     return {"input": example, "output": jax.eval_shape(program, example)}

@@ -1,5 +1,6 @@
 """Acting as a pure function of one pytree. Collection, evaluation and export all run this."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,10 +14,11 @@ from bellmax.compute.keys import split
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
+from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import Categorical, masked_scores
 from bellmax.networks.preprocessor import Preprocessor
 from bellmax.networks.trunk import Features, Trunk
-from bellmax.policies.models import Draw, Legal, Model
+from bellmax.policies.models import Draw, Legal, Model, StochasticModel
 from bellmax.settings.tables import to_table
 
 
@@ -44,7 +46,7 @@ class Decision(NamedTuple):
     """Whatever else the model wants learning to know of this decision."""
 
 
-@stored_as("model", "exploration", "critic_trunks", "reward_unit", preprocessor="observation")
+@stored_as("model", "exploration", "critic_trunks", "reward_unit", "reward_scale", preprocessor="observation")
 class PolicyFunction(eqx.Module):
     """Everything that acts: the preprocessor, the model, and how it explores."""
 
@@ -56,9 +58,24 @@ class PolicyFunction(eqx.Module):
     """Trunks of critics. Their memory runs along during collection, so that learning can start from any row."""
     reward_unit: Float[Array, ""] | None = None
     """If rewards were normalized, the environment's reward that learning saw as 1. It is 0 where that is not known."""
+    reward_scale: Float[Array, ""] | None = None
+    """What rewards were multiplied by for learning, where that is known."""
+    is_sampled: bool = eqx.field(static=True, default=False)
+    """Whether chance is part of the policy itself, and so of its export, rather than a way to explore."""
 
     def greedy(self) -> "PolicyFunction":
-        return PolicyFunction(self.preprocessor, self.model, reward_unit=self.reward_unit)
+        return dataclasses.replace(self, exploration=None, critic_trunks=(), is_sampled=False)
+
+    def sampled(self) -> "PolicyFunction":
+        self.stochastic_model("sample from")
+        return dataclasses.replace(self.greedy(), exploration=Exploration(), is_sampled=True)
+
+    def stochastic_model(self, purpose: str) -> StochasticModel:
+        if not isinstance(self.model, StochasticModel):
+            raise BellmaxError(
+                f"This policy has no distribution to {purpose}. Those of PPO, REINFORCE, SAC, BC and CQL have one."
+            )
+        return self.model
 
     def description(self) -> dict[str, Any]:
         """What, besides the spec, gives the weights their meaning."""
@@ -83,15 +100,21 @@ class PolicyFunction(eqx.Module):
     def __call__(
         self, observation: Any, legal: Legal, first: Bool[Array, " B"], state: PolicyState, key: PRNGKeyArray | None
     ) -> tuple[Decision, PolicyState]:
+        features, state = self.perceive(observation, first, state)
+        draw, chosen = self.choose(features, legal, state.noise, key)
+        action = self.model.spec.layout.decode(chosen, jnp)
+        return Decision(action, draw.sample, draw.log_prob, draw.extras), state._replace(noise=draw.noise)
+
+    @in_32_bits
+    def perceive(self, observation: Any, first: Bool[Array, " B"], state: PolicyState) -> tuple[Features, PolicyState]:
+        """What the model decides on, and the state that has taken this observation in."""
         inputs, history = self.preprocessor(trees.rows(observation, None), first[None], state.history)
         features = {}
         carry = {}
         for trunk in (self.model.trunk, *self.critic_trunks):
             features[trunk.name], carry[trunk.name] = trunk.unroll(inputs, first[None], state.carry[trunk.name])
         noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
-        draw, chosen = self.choose(trees.rows(features["policy"], 0), legal, noise, key)
-        action = self.model.spec.layout.decode(chosen, jnp)
-        return Decision(action, draw.sample, draw.log_prob, draw.extras), PolicyState(history, carry, draw.noise)
+        return trees.rows(features["policy"], 0), PolicyState(history, carry, noise)
 
     def choose(self, features: Features, legal: Legal, noise: Any, key: PRNGKeyArray | None) -> tuple[Draw, Sample]:
         """What the model drew, and the scaled action that comes of it."""

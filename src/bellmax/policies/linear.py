@@ -107,6 +107,13 @@ class LinearModel(Model):
         rebased: LinearModel = eqx.tree_at(lambda model: (model.fit, model.scales), self, (fit, Scales(seen, basis)))
         return rebased
 
+    def option_values(self, features: Features, legal: Legal) -> Float[Array, "... 1 arms"]:
+        means = self.means(features.pooled)
+        if self.scales is not None:
+            basis = self.scales.basis
+            means = basis.mean[-1] + basis.scale(STANDARD, basis.mean)[-1] * means
+        return masked_scores(means, legal, self.spec.layout.sizes)
+
     def greedy(self, features: Features, legal: Legal) -> Sample:
         return self._best(self.means(features.pooled), legal)
 

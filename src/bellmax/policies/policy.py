@@ -1,5 +1,6 @@
 """A policy as its users hold it: raw observations in, members of the action space out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from bellmax.compute.keys import as_key, seed_key
 from bellmax.data import checks, spaces
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.policies import export, storage
+from bellmax.policies import export, questions, storage
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.settings import Natural, checked
@@ -40,7 +41,7 @@ class Policy:
             observation: As the environment gave it.
             state: None on an episode's first step, and after that the state that the last call returned.
             mask: The action mask, unless the observation holds it.
-            seed: Fixes an exploring policy's noise, which is otherwise fresh.
+            seed: Fixes the chance in a sampled or exploring policy, which is otherwise fresh.
         """
         observation, legal = trees.rows(self._read(observation, mask, ()), None)
         action, state = self._decide(observation, legal, np.array([state is None]), state, seed)
@@ -58,12 +59,31 @@ class Policy:
             raise BellmaxError(f"first must have shape ({count},), like the batch, but has {first.shape}.")
         return self._decide(*self._read(observations, mask, (count,)), first | (state is None), state, seed)
 
+    def sampled(self) -> "Policy":
+        """The policy that draws each action from the learned distribution, where this one takes the likeliest."""
+        return Policy(PolicyEngine.of(self._engine.function.sampled()))
+
+    def probabilities(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
+        """The chance that the sampled policy takes each option, and 0 for an illegal one. Arguments are as for `act`.
+
+        The result is nested like the action. Each array gains a last axis of options, and amounts are None.
+        """
+        return self.spec.layout.nested(self._ask(questions.probabilities, observation, state, mask))
+
+    def values(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
+        """Each option's discounted return in the environment's units, and -inf for an illegal one.
+
+        The result is nested as for `probabilities`. With several choices, the others are taken to be the best.
+        """
+        table = self._ask(questions.values, observation, state, mask)
+        return self.spec.layout.nested(table * questions.unit_of_values(self._engine.function))
+
     def save(self, path: PathLike) -> None:
         """Writes a policy file, whole or not at all."""
         storage.save(self._engine.function, path)
 
     def export(self, path: PathLike) -> None:
-        """Writes the greedy policy as a program that runs without Bellmax: `*.stablehlo` or `*.onnx`."""
+        """Writes a program that runs without Bellmax: `*.stablehlo` or `*.onnx`. It is greedy, unless `sampled`."""
         export.export(self._engine.function, path)
 
     def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
@@ -75,11 +95,20 @@ class Policy:
             raise BellmaxError("This policy was trained with action masks. Pass mask=, or it could act illegally.")
         return accepted, None if mask is None else checks.read_legal(spec, mask, batch=batch)
 
-    def _decide(self, observation: Any, legal: Any, first: np.ndarray, state: Any, seed: int | None) -> tuple[Any, Any]:
+    def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> np.ndarray:
+        seen = trees.rows(self._read(observation, mask, ()), None)
+        first = np.array([state is None])
+        return np.array(self._engine.program(question)(self._engine.arrays, *seen, first, self._state(state, 1)))[0]
+
+    def _state(self, state: Any, count: int) -> PolicyState:
         if state is None:
-            state = self._engine.function.blank_state(len(first))
-        elif not isinstance(state, PolicyState) or any(len(leaf) != len(first) for leaf in jax.tree.leaves(state)):
-            raise BellmaxError(f"state must be None, or what the last call returned for {len(first)} observations.")
+            return self._engine.function.blank_state(count)
+        if not isinstance(state, PolicyState) or any(len(leaf) != count for leaf in jax.tree.leaves(state)):
+            raise BellmaxError(f"state must be None, or what the last call returned for {count} observations.")
+        return state
+
+    def _decide(self, observation: Any, legal: Any, first: np.ndarray, state: Any, seed: int | None) -> tuple[Any, Any]:
+        state = self._state(state, len(first))
         exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
         action, state = self._engine.program(_act)(self._engine.arrays, observation, legal, first, state, key)

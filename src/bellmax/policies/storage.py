@@ -63,6 +63,7 @@ def _content(function: PolicyFunction, score: float | None) -> dict[str, Any]:
         "spec": model.spec.to_json(),
         **function.description(),
         "exploration": None if exploration is None else jax.tree.map(float, exploration._asdict()),
+        "sampled": function.is_sampled,
         "score": score,
         "weights": named_arrays(function.greedy()),
     }
@@ -102,11 +103,13 @@ def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
 
     def build() -> PolicyFunction:
         preprocessor = Preprocessor.fresh(spec.observation, network.frames, normalizers)
-        unit = jnp.zeros(()) if "reward_unit" in content["weights"] else None
-        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options), reward_unit=unit)
+        units: Any = {name: jnp.zeros(()) for name in ("reward_unit", "reward_scale") if name in content["weights"]}
+        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options), **units)
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])
+    if content["sampled"]:
+        return greedy.sampled()
     if content["exploration"] is None:
         return greedy
     exploration = Exploration(**jax.tree.map(np.float32, content["exploration"]))

@@ -122,6 +122,20 @@ class QModel(NeuralModel):
             table = table - (table * shares[..., None, :, :]).sum(-1, keepdims=True)
         return QValues(self, outputs[..., choices] if self.dueling else jnp.zeros(outputs.shape[:-1]), table, legal)
 
+    def option_values(self, features: Features, legal: Legal) -> Float[Array, "... D K"]:
+        """For each option, the value of the best legal action that takes it."""
+        values = self.values(features, legal)
+        scores = values.scores
+        if not self.support:
+            best = scores.max(-1, keepdims=True)
+            scores = values.base[..., None] + (best.sum(-2, keepdims=True) - best) + scores
+        if not self.joint:
+            return scores
+        sizes = self.spec.layout.sizes
+        grid = scores.reshape(*scores.shape[:-2], *sizes)
+        axes = set(range(-len(sizes), 0))
+        return by_choice(jnp.concatenate([grid.max(tuple(axes - {axis})) for axis in sorted(axes)], -1), sizes, ILLEGAL)
+
     def greedy(self, features: Features, legal: Legal) -> Sample:
         return self._sample(self.values(features, legal).best())
 

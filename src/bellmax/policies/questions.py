@@ -1,0 +1,55 @@
+"""What a policy thinks of each option, as `[B, D, K]` tables."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from bellmax.compute.precision import in_32_bits
+from bellmax.errors import BellmaxError, warn
+from bellmax.maths.distributions import ILLEGAL
+from bellmax.policies.function import PolicyFunction, PolicyState
+from bellmax.policies.linear import LinearModel
+from bellmax.policies.models import Legal
+from bellmax.policies.values import QModel
+
+
+@in_32_bits
+def probabilities(
+    function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
+) -> Float[Array, "B D K"]:
+    model = function.stochastic_model("take probabilities from")
+    if not model.spec.layout.sizes:
+        raise BellmaxError("This action is only amounts, which have no options. Draw some with policy.sampled().")
+    features, _ = function.perceive(observation, first, state)
+    return jnp.exp(model.distribution(features, legal).discrete.log_probs)
+
+
+@in_32_bits
+def values(
+    function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
+) -> Float[Array, "B D K"]:
+    """In the units that the policy learned in."""
+    model = function.model
+    if not isinstance(model, QModel | LinearModel):
+        raise BellmaxError("This policy holds no values of actions. Those of DQN, C51, LinUCB and LinearThompson do.")
+    table = model.option_values(function.perceive(observation, first, state)[0], legal)
+    return jnp.where(table > ILLEGAL / 2, table, -jnp.inf)
+
+
+def unit_of_values(function: PolicyFunction) -> float:
+    """The environment's reward that learning saw as 1."""
+    if function.reward_unit is not None:
+        if function.reward_unit == 0:
+            raise BellmaxError(
+                "This policy learned from normalized rewards, and its file does not state their unit. "
+                "Resume its run for one more step, which writes a file that does."
+            )
+        return float(function.reward_unit)
+    if function.reward_scale is None:
+        warn(
+            "This policy's file does not state how rewards were scaled for learning. If its run had reward_scale or "
+            "normalize_rewards, these values are not in the environment's units."
+        )
+        return 1.0
+    return 1 / float(function.reward_scale)
