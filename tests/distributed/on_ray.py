@@ -83,6 +83,14 @@ class TestOnTwoNodes:
         assert_same(train(**options, run_dir="run", resume=True).policy, whole.policy)
         assert whole.metrics["policy_lag"] == 0 and whole.metrics["actor/1/steps_per_second"] > 0
 
+    def test_a_curriculum_reaches_actors_and_outlives_a_resume_with_more_of_them(self):
+        hook = bx.Every(100, lambda run: (run.envs.set_attr("length", 2), run.stop()))
+        train(env=Counter, actors=1, run_dir="run", triggers=[hook])
+        seen = []
+        hook = bx.Every(100, lambda run: seen.append(run.envs.call("length")))
+        assert train(env=Counter, run_dir="run", resume=True, triggers=[hook]).metrics["length"] == 2
+        assert seen[0] == [2] * 4
+
     def test_ray_address_is_joined_once_the_versions_agree(self, cluster, monkeypatch):
         monkeypatch.setenv("RAY_ADDRESS", cluster.address)
         script = """
@@ -193,3 +201,12 @@ def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
             for rollout in sent:
                 queue.add(rollout)
             assert_same([queue.take(), queue.take()], sent)
+
+
+@pytest.mark.thorough
+def test_the_page_on_trackers(monkeypatch):
+    for name, value in {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "HOME": "."}.items():
+        monkeypatch.setenv(name, value)
+    subprocess.run([sys.executable, "-c", python_of(ROOT / "docs/tracking.md")], check=True)
+    (sent,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert b"value_loss" in sent.read_bytes()

@@ -95,7 +95,7 @@ def test_a_restored_vector_environment_starts_episodes_of_its_own_seed():
         envs = bx.make_envs(gym.make_vec("CartPole-v1", 2, "sync"))
         envs.reset(seed)
         with pytest.warns(bx.BellmaxWarning, match="starts new episodes"):
-            envs.restore({"steps": 7})
+            envs.restore({"steps": 7, "attributes": []})
         return envs.step(np.zeros(2, int)).observation.tolist()
 
     assert start_after_restoring(1) == start_after_restoring(1) != start_after_restoring(2)

@@ -27,9 +27,14 @@ class Delivery(NamedTuple):
 class RemoteCollector:
     """It hands its warnings back, since they belong in the user's own process."""
 
-    def __init__(self, make_envs: Callable[[], Envs], seed: int, collection: Collection) -> None:
+    def __init__(
+        self, make_envs: Callable[[], Envs], attributes: dict[str, Any], seed: int, collection: Collection
+    ) -> None:
         with kept_warnings() as self._opening_warnings:
-            self._collector = collector_for(make_envs(), seed)
+            envs = make_envs()
+            for name, value in attributes.items():
+                envs.set_attr(name, value)
+            self._collector = collector_for(envs, seed)
         self._collection = collection
 
     def collect(self, weights: Weights, epsilon: float | None) -> Delivery:
@@ -39,6 +44,14 @@ class RemoteCollector:
             episodes = self._collector.episodes_in(arrivals_of(rollout.steps))
         messages, self._opening_warnings = self._opening_warnings + messages, []
         return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start), messages)
+
+    def set_attr(self, name: str, value: Any) -> list[str]:
+        with kept_warnings() as messages:
+            self._collector.envs.set_attr(name, value)
+        return messages
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self._collector.envs.call(name, *args, **kwargs)
 
     def snapshot(self) -> dict[str, Any]:
         return self._collector.snapshot()

@@ -22,7 +22,7 @@ from bellmax.learning.engine import LearnerEngine
 
 class RemoteDriver(Driver):
     def __init__(self, fleet: Fleet, learner: LearnerEngine) -> None:
-        super().__init__(learner, actors=fleet)
+        super().__init__(learner, fleet, actors=fleet)
         self.fleet = fleet
         self.updates = 0
         self.published = None

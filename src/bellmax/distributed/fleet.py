@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import math
 import time
@@ -13,6 +14,7 @@ from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery, RemoteCollector
 from bellmax.distributed.config import Actors
+from bellmax.envs import attributes
 from bellmax.envs.base import member_seed
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.make import make_envs
@@ -54,6 +56,8 @@ class Fleet:
         self.seed = seed
         self.collection = collection
         self.doubts = Doubts()
+        self.attributes: dict[str, Any] = {}
+        """For an actor that takes another's place."""
         self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)
         self.cpus = 0 if connection.is_local else max(workers, 1) if settings.cpus is None else settings.cpus
         self.posts = [Post(index) for index in range(settings.count)]
@@ -62,7 +66,7 @@ class Fleet:
 
     def _fill(self, post: Post) -> None:
         seed = member_seed(self.seed, post.index, post.generation)
-        build = functools.partial(RemoteCollector, self.make_envs, seed, self.collection)
+        build = functools.partial(RemoteCollector, self.make_envs, self.attributes, seed, self.collection)
         post.handle = hosting.start(hosting.Host, build, num_cpus=self.cpus, scheduling_strategy="SPREAD")
         post.running, post.heard = False, time.monotonic()
         post.orders.clear()
@@ -129,11 +133,25 @@ class Fleet:
                 answers[index] = hosting.result(reference)
         return answers
 
+    def set_attr(self, name: str, value: Any) -> None:
+        for messages in self._ask({post.index: ("set_attr", name, value) for post in self.posts}).values():
+            for message in messages:
+                self.doubts(message)
+        self.attributes[name] = copy.deepcopy(value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        answers = self._ask({post.index: ("call", name, args, kwargs) for post in self.posts})
+        return [result for results in answers.values() for result in results]
+
     def snapshot(self) -> dict[str, Any]:
         saved = self._ask({post.index: ("snapshot",) for post in self.posts if post.running})
-        return {"posts": [{"generation": post.generation, "actor": saved.get(post.index)} for post in self.posts]}
+        posts = [{"generation": post.generation, "actor": saved.get(post.index)} for post in self.posts]
+        return {"posts": posts, "attributes": attributes.to_data(self.attributes.items())}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        self.attributes = dict(attributes.from_data(snapshot["attributes"]))
+        for name, value in self.attributes.items():  # Saved actors set them again at the right steps.
+            self._ask({post.index: ("set_attr", name, value) for post in self.posts[len(snapshot["posts"]) :]})
         requests = {}
         for post, saved in zip(self.posts, snapshot["posts"], strict=False):  # The count may have changed.
             post.generation = saved["generation"]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bellmax.envs.attributes import Steerable
 from bellmax.learning.engine import LearnerEngine
 from bellmax.storage.checkpoints import Restorable
 
@@ -18,8 +19,9 @@ class Round(NamedTuple):
 
 
 class Driver(abc.ABC):
-    def __init__(self, learner: LearnerEngine, **sources: Restorable) -> None:
+    def __init__(self, learner: LearnerEngine, envs: Steerable | None, **sources: Restorable) -> None:
         self.learner = learner
+        self.envs = envs
         self.parts: dict[str, Restorable] = {"learner": learner, **sources}
         self._seconds: dict[str, float] = defaultdict(float)
 

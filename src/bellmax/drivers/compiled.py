@@ -38,7 +38,7 @@ class Progress(NamedTuple):
 
 class CompiledDriver(Driver):
     def __init__(self, collector: CompiledCollector, learner: LearnerEngine, length: int) -> None:
-        super().__init__(learner, actor=collector)
+        super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
         self._length = length
         self._most = min(max(MAX_ROWS // (length * collector.envs.num_envs), 1), MAX_ROUNDS)

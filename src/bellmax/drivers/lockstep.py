@@ -25,7 +25,7 @@ class LockstepDriver(Driver):
     """
 
     def __init__(self, collector: PythonCollector, learner: LearnerEngine) -> None:
-        super().__init__(learner, actor=collector)
+        super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
         self._packing = Packing(collector.envs.spec.blank_step((collector.envs.num_envs,)))
         self._program: Program | None = None

@@ -11,7 +11,7 @@ from bellmax.learning.engine import LearnerEngine
 
 class TurnDriver(Driver):
     def __init__(self, collector: Collector, learner: LearnerEngine) -> None:
-        super().__init__(learner, actor=collector)
+        super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
         self._collection = learner.setup.agent.collection(collector.envs.num_envs)
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import attributes
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.source import Env
 from bellmax.envs.watch import BrokenOffWatch, InfoWatch, TimeLimitWatch
+from bellmax.settings import checked
 
 
 class Envs(abc.ABC):
@@ -49,6 +51,25 @@ class Envs(abc.ABC):
         With `players`, only that many environments play, for one episode each. One that does not
         play idles, and all its rows are `first`.
         """
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Gives each environment's attribute a copy of `value`, which outlives a worker's restart and a resume.
+
+        The attribute must exist, on the environment or on a wrapper.
+        """
+        self._set_attr(checked(name, str, "An attribute's name"), value)
+        if not attributes.is_data(value):
+            self.doubts(f"The value of {name} is a Python object, which no checkpoint holds. Set it again on resuming.")
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Each environment's result of a method, or its value of an attribute. A resume does not repeat the call."""
+        return self._call(checked(name, str, "An attribute's name"), args, kwargs)
+
+    @abc.abstractmethod
+    def _set_attr(self, name: str, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
 
     def watch(self, arrivals: TimeStep) -> None:
         """Takes the next `[T, B]` steps that are learned from, and warns of what only many of them show."""

@@ -74,7 +74,7 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
             )
         return PythonEnvs(source, doubts, build, 1, 0)
     if workers == "auto" and source.has_own_timeout:  # Only a worker can be ended in the middle of a step.
-        workers = _cores()
+        workers = cores()
     first: Any = None
     if workers not in (0, "auto") and not source.is_known_batch:
         try:
@@ -99,7 +99,7 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
     return PythonEnvs(source, doubts, build, count, *chosen)
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -111,11 +111,10 @@ def _with_count(envs: Envs, num_envs: int | None) -> Envs:
 
 def useful_workers(probe: Envs, num_envs: int) -> tuple[int, bool]:
     """How many workers to start, and whether this process steps a share beside them."""
-    cores = _cores()
-    if min(cores, num_envs) == 1:
+    if min(cores(), num_envs) == 1:
         return 0, False
     seconds = seconds_per_step(probe) * num_envs
-    processes = max(min(cores, num_envs, int(seconds / WORTH_A_PROCESS)), 1)
+    processes = max(min(cores(), num_envs, int(seconds / WORTH_A_PROCESS)), 1)
     helping = seconds / processes < WORTH_A_SWITCH
     return processes - helping, helping
 

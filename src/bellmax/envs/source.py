@@ -1,5 +1,6 @@
 """How to make an environment: from an id, an import path or a factory, with its options."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -27,6 +28,8 @@ class Env(Settings):
     """Keyword arguments for the environment."""
     wrappers: tuple[str | Callable[..., Any], ...] = ()
     """Applied in order: "TimeLimit(100)" from Gymnasium, "module:Name(key=value)", or in Python a function."""
+    reset_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The `options` of every reset."""
     mask_key: str = "action_mask"
     """The key of the action mask in the observation or in info."""
     info: tuple[str, ...] = ()
@@ -95,7 +98,7 @@ class Env(Settings):
 
         def build() -> Any:
             try:
-                return _wrapped(resolved.make(**resolved.args), resolved.wrappers)
+                return _wrapped(resolved.make(**resolved.args), resolved.wrappers, resolved.reset_options)
             except BellmaxError:
                 raise
             except gymnasium.error.DependencyNotInstalled as error:
@@ -107,12 +110,27 @@ class Env(Settings):
         return build
 
 
-def _wrapped(env: Any, wrappers: tuple[Any, ...]) -> Any:
+class ResetOptions(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, reset_options: dict[str, Any]) -> None:
+        super().__init__(env)
+        self.reset_options = reset_options
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        # A copy, since environments pop from their options.
+        return self.env.reset(seed=seed, options=copy.deepcopy(self.reset_options) | (options or {}))
+
+
+def _wrapped(env: Any, wrappers: tuple[Any, ...], reset_options: dict[str, Any]) -> Any:
+    if isinstance(env, CompiledEnv) and wrappers:
+        raise BellmaxError("Gymnasium's wrappers cannot wrap a compiled environment. Subclass it instead.")
+    if reset_options and not isinstance(env, gymnasium.Env):
+        raise BellmaxError(
+            f"reset_options need a single Gymnasium environment, and a {type(env).__name__} is none. "
+            "Give it arguments with Env(args=) instead."
+        )
     if isinstance(env, CompiledEnv):
-        if wrappers:
-            raise BellmaxError("Gymnasium's wrappers cannot wrap a compiled environment. Subclass it instead.")
         return env
     env = as_gymnasium(env)
     for wrapper in wrappers:
         env = wrapper(env)
-    return env
+    return ResetOptions(env, reset_options) if reset_options else env

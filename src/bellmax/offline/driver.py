@@ -30,7 +30,7 @@ def replay_holding(dataset: Dataset, agent: Agent, replay: Replay | None) -> Rep
 
 class OfflineDriver(Driver):
     def __init__(self, dataset: Dataset, learner: LearnerEngine) -> None:
-        super().__init__(learner)
+        super().__init__(learner, envs=None)
         self._dataset = dataset
 
     def advance(self, until: int) -> Iterator[Round]:

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from bellmax.errors import BellmaxError
-from bellmax.settings.schema import Settings, SomeSettings, hints, with_given_names
-from bellmax.settings.tables import to_table
+from bellmax.settings.schema import Settings, SomeSettings, check_names, hints, with_given_names
+from bellmax.settings.tables import to_table, with_one_length
 from bellmax.settings.tags import is_code
 
 
@@ -16,6 +16,18 @@ def _replaced(settings: SomeSettings, values: Mapping[str, Any]) -> SomeSettings
 def with_given(settings: SomeSettings, **values: Any) -> SomeSettings:
     """A copy with values of the user's."""
     return with_given_names(_replaced(settings, values), {*settings.given_names, *values})
+
+
+def with_changes(settings: SomeSettings, table: Mapping[str, Any]) -> SomeSettings:
+    """`with_given`, where a table changes only a part of the settings or the dict that it stands for."""
+    check_names(table, hints(type(settings)), type(settings).__name__)
+
+    def changed(old: Any, change: Any) -> Any:
+        if isinstance(change, Mapping) and isinstance(old, Settings):
+            return with_changes(old, with_one_length(change) if "share" in hints(type(old)) else change)
+        return {**old, **change} if isinstance(change, Mapping) and isinstance(old, dict) else change
+
+    return with_given(settings, **{name: changed(getattr(settings, name), part) for name, part in table.items()})
 
 
 def with_defaults(settings: SomeSettings, **values: Any) -> SomeSettings:

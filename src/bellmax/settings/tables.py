@@ -1,13 +1,18 @@
 """Settings as plain tables, which can be stored, compared, and laid over each other."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bellmax.settings.schema import Settings, hints
 from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE
 
 SHORT_FORMS = {"env": "make", "actors": "count"}
+USERS_KEYS = ("args", "reset_options", "encoders", "encoder_rates")
+"""Tables whose keys are the user's own text, and no settings."""
 
 
 def to_table(value: Any) -> Any:
@@ -15,30 +20,38 @@ def to_table(value: Any) -> Any:
     if isinstance(value, Settings):
         untyped = (Any, dict[str, Any])
         return {
-            name: (_tagged if hint in untyped else to_table)(getattr(value, name))
+            name: (tagged if hint in untyped else to_table)(getattr(value, name))
             for name, hint in hints(type(value)).items()
         }
     if type(value) is tuple:
         return [to_table(part) for part in value]
     if isinstance(value, Path):
         return str(value)
-    return "none" if value is None else _tagged(value)
+    return "none" if value is None else tagged(value)
 
 
-def _tagged(value: Any) -> Any:
-    """A value of no declared type, in a form that comes back from TOML as it was."""
+def tagged(value: Any, keeps_arrays: bool = False) -> Any:
+    """A value of no declared type, in a form that comes back from a file as it was. TOML holds no arrays."""
+    inner = functools.partial(tagged, keeps_arrays=keeps_arrays)
     if type(value) in (list, tuple):
-        parts = [_tagged(part) for part in value]
+        parts = list(map(inner, value))
         return {TUPLE: parts} if type(value) is tuple else parts
     if type(value) is dict:
         if all(type(key) is str for key in value):
-            return {key: _tagged(part) for key, part in value.items()}
-        return {ITEMS: [[_tagged(key), _tagged(part)] for key, part in value.items()]}
+            return {key: inner(part) for key, part in value.items()}
+        return {ITEMS: [[inner(key), inner(part)] for key, part in value.items()]}
     if isinstance(value, Settings):
         return to_table(value)
+    if keeps_arrays and isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return value
     if value is None:
         return NONE
     return value if type(value) in (bool, int, float, str) else CODE
+
+
+def listed(tables: Any) -> list[Any]:
+    """A setting that holds one table, several or none, as a list."""
+    return [tables] if isinstance(tables, Mapping) else tables if isinstance(tables, list) else []
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -47,6 +60,16 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in table.items():
         values |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return values
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flattened`."""
+    table: dict[str, Any] = {}
+    for path, value in values.items():
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        table = merged(table, value)
+    return table
 
 
 def differences(before: Any, after: Any, path: str = "") -> list[str]:
@@ -64,7 +87,9 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     result = dict(base)
     for key, value in changes.items():
         if isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
-            value = {**result[key], **value} if key == "args" else merged(result[key], with_one_length(value))
+            value = {**result[key], **value} if key in USERS_KEYS else merged(result[key], with_one_length(value))
+        elif isinstance(value, Mapping) and key == "evaluate" and isinstance(result.get(key), list):
+            value = [merged(each, value) for each in result[key]]
         result[key] = value
     return result
 

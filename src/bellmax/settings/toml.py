@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.errors import BellmaxError, FileError
+from bellmax.settings.tables import USERS_KEYS
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
@@ -115,7 +116,5 @@ def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         if (name := key.replace("-", "_")) in result:
             raise BellmaxError(f"{name} is set twice, with dashes and with underscores.")
-        result[name] = (
-            _with_underscores(value) if isinstance(value, dict) and key not in ("args", "encoders") else value
-        )
+        result[name] = _with_underscores(value) if isinstance(value, dict) and name not in USERS_KEYS else value
     return result

@@ -13,6 +13,7 @@ from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import attributes
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.doubts import Doubts
@@ -161,6 +162,15 @@ class CompiledEnvs(Envs):
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         key = self.state.key if seed is None else seed_key(seed, "environments")
         self.state = BatchState(self.state.members, np.ones(self.num_envs, bool), self._limits(players), key)
+
+    def _set_attr(self, name: str, value: Any) -> None:
+        raise BellmaxError(
+            f"A compiled environment's attributes are constants of its program, so {name} cannot change. "
+            "Keep it in the state, or train a new run with start_from."
+        )
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [attributes.call_on(self.env, name, args, kwargs)] * self.num_envs
 
     def snapshot(self) -> Any:
         return {"state": named_arrays(self.state), "steps": self.steps}

@@ -75,6 +75,12 @@ class PythonEnvs(Envs):
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)
 
+    def _set_attr(self, name: str, value: Any) -> None:
+        self.group.set_attr(name, value)
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self.group.call(name, args, kwargs)
+
     def info_keys(self) -> list[str]:
         return self.group.info_keys()
 

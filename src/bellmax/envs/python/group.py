@@ -69,6 +69,13 @@ class Group:
             own_seed = None if seed is None else member_seed(seed, runner.index, generation)
             runner.restart(own_seed, math.inf if players is None else int(runner.index < players))
 
+    def set_attr(self, name: str, value: Any) -> None:
+        for runner in self.runners:
+            runner.set_attr(name, value)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [runner.call(name, args, kwargs) for runner in self.runners]
+
     def snapshot(self) -> list[Any]:
         return [runner.snapshot() for runner in self.runners]
 

@@ -1,25 +1,20 @@
 """Groups of environments in worker processes, which are restarted when they die or hang."""
 
-import contextlib
-import functools
 import os
-import signal
-import socket
-import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import attributes
 from bellmax.envs.failures import NotForWorkers
-from bellmax.envs.python.channel import Channel, map_memory, new_memory
+from bellmax.envs.python.channel import map_memory, new_memory
 from bellmax.envs.python.group import Group
+from bellmax.envs.python.process import Process
 from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.envs.source import DEFAULT_TIMEOUT, Env
 from bellmax.errors import BellmaxError, EnvError, warn
@@ -28,58 +23,10 @@ FIRST_RESET_SECONDS = 20.0
 """On top of the timeout, since a simulator may load its world only then."""
 
 
-@functools.cache
-def _launcher(process: int) -> ThreadPoolExecutor:
-    """Linux ends a worker with the thread that started it, so they all start from one that lasts."""
-    return ThreadPoolExecutor(1, f"bellmax-launcher-{process}")
-
-
-class Worker:
+class Worker(Process):
     def __init__(self, indices: range, memory: int | str) -> None:
+        super().__init__("bellmax.envs.python.worker", f"The worker of environments {list(indices)}", memory)
         self.indices = indices
-        ours, theirs = socket.socketpair()
-        # The workers are the parallelism; a thread pool in each would only fight the others.
-        variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ}
-        package_home = str(Path(__file__).parents[3])
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), package_home]))
-        python = sys.executable
-        if sys.platform == "win32" and sys.prefix != sys.base_prefix:
-            # A venv's python.exe only launches the real one, which must get the socket. So does multiprocessing.
-            variables["__PYVENV_LAUNCHER__"] = python
-            python = getattr(sys, "_base_executable", python)
-        command = [python, "-P", "-m", "bellmax.envs.python.worker", str(os.getpid()), str(theirs.fileno())]
-        inherited = () if sys.platform == "win32" else (theirs.fileno(), int(memory))
-        with theirs:
-            options: Any = {"stdin": subprocess.PIPE, "pass_fds": inherited, "env": variables, "process_group": 0}
-            self.process = _launcher(os.getpid()).submit(lambda: subprocess.Popen(command, **options)).result()
-            assert self.process.stdin
-            with self.process.stdin:
-                if sys.platform == "win32":
-                    self.process.stdin.write(theirs.share(self.process.pid))
-        self.channel = Channel(ours)
-
-    def send(self, request: Any) -> None:
-        try:  # noqa: SIM105 (this runs on every step)
-            self.channel.send(request)
-        except OSError:
-            pass  # The wait for its reply finds that it is dead.
-
-    def end(self, patience: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
-        if sys.platform != "win32":
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)  # with whatever its simulators started
-        self.process.kill()
-        self.process.wait()
-        self.channel.close()
-
-    def fate(self, error: OSError, timeout: float | None) -> str:
-        """Ends a worker that failed to reply, and says what became of it."""
-        hung = isinstance(error, TimeoutError)
-        self.end(0 if hung else 1)
-        what = f"gave no answer in {timeout:g} s" if hung else f"died with exit code {self.process.returncode}"
-        return f"The worker of environments {list(self.indices)} {what}"
 
 
 class Pool:
@@ -89,6 +36,8 @@ class Pool:
         self.source, self.num_envs = source, num_envs
         self.seed = self.restarts = 0
         self.players: int | None = None
+        self.attributes: dict[str, Any] = {}
+        """For a worker that takes another's place."""
         try:
             self.build = cloudpickle.dumps(source.builder())
         except BellmaxError:
@@ -152,7 +101,13 @@ class Pool:
         return [item for reply in replies for item in reply or ()]
 
     def _call(self, method: str, *arguments: Any, patient: bool = False) -> list[Any]:
-        return self._ask((method, *arguments), lambda: getattr(self.own, method)(*arguments), patient)
+        def own_part() -> Any:
+            try:
+                return getattr(self.own, method)(*arguments)
+            except BellmaxError as error:  # As a worker's reply, it leaves the environments open for a last save.
+                return error
+
+        return self._ask((method, *arguments), own_part, patient)
 
     def _reply(self, index: int, request: Any, timeout: float | None) -> Any:
         while True:
@@ -169,7 +124,8 @@ class Pool:
         warn(f"{fate}. Restart {self.restarts} of {self.source.restarts}: their episodes begin anew.")
         worker = self.workers[index] = Worker(self.workers[index].indices, self.memory)
         self._open([worker])
-        for request in (self.attachment, ("restart", self.seed, self.players, self.restarts)):
+        settings = [("set_attr", *pair) for pair in self.attributes.items()]
+        for request in (self.attachment, *settings, ("restart", self.seed, self.players, self.restarts)):
             worker.send(request)
             self._expect(worker, DEFAULT_TIMEOUT)
 
@@ -199,11 +155,29 @@ class Pool:
         self.players = None if players is None else 0  # A replaced worker sits the round out.
         self._call("restart", seed, players)
 
+    def set_attr(self, name: str, value: Any) -> None:
+        sent = _sendable(value, name)
+        self._call("set_attr", name, value)
+        self.attributes[name] = sent
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        _sendable((args, kwargs), name)
+        return self._call("call", name, args, kwargs)
+
     def snapshot(self) -> list[Any]:
         return self._call("snapshot")
 
     def restore(self, snapshots: Sequence[Any]) -> list[str | None]:
+        self.attributes = dict(pair for _, each in snapshots[0]["attributes"] for pair in attributes.from_data(each))
         return self._call("restore", snapshots, patient=True)
+
+
+def _sendable(value: Any, name: str) -> Any:
+    """A copy, as a worker would get it."""
+    try:
+        return cloudpickle.loads(cloudpickle.dumps(value))
+    except Exception as error:
+        raise BellmaxError(f"What is given for {name} cannot be sent to a worker: {error}.") from None
 
 
 def _close(workers: Sequence[Worker], memory: int | str) -> None:

@@ -1,6 +1,7 @@
 """One Gymnasium environment at its row of the buffer: stepped, checked, and journalled for exact resume."""
 
 import contextlib
+import copy
 import functools
 import math
 import zlib
@@ -13,6 +14,7 @@ from bellmax.data import checks
 from bellmax.data.actions import Doubt
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import attributes
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.python import layers
 from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
@@ -20,12 +22,13 @@ from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
 """A longer episode is not stepped again on resume."""
+BEFORE_RESET = -1
 FLAG_TYPES = frozenset({bool, np.bool_})
 
 
 class EnvRunner:
     """Simulators lose their state when pickled, so a snapshot is the way back instead: the random state
-    before the episode's reset, the actions since, and a running hash of what they led to.
+    before the episode's reset, the actions and attributes given since, and a running hash of what they led to.
     """
 
     def __init__(self, env: Any, index: int, mask_key: str, info: tuple[str, ...], doubt: Doubt) -> None:
@@ -37,6 +40,8 @@ class EnvRunner:
         self.seed_is_due = False
         self.random_state: Any = None
         self.journal = bytearray()
+        self.attributes: dict[int, dict[str, Any]] = {}
+        """What was set after so many of the episode's steps."""
         self.episode_steps = 0
         self.needs_reset = True
         self.episodes_left = math.inf
@@ -110,6 +115,8 @@ class EnvRunner:
         generator = getattr(self.env, "np_random", None) if seed is None else None
         self.random_state = generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
         self.journal.clear()
+        if self.attributes:
+            self.attributes = {BEFORE_RESET: dict(pair for each in self.attributes.values() for pair in each.items())}
         self.episode_steps = self.digest = 0
         self.needs_reset = False
         self._write(*checks.unpack(self.env.reset(seed=seed), "reset", checks.RESET))
@@ -131,25 +138,49 @@ class EnvRunner:
             self.info_keys.update(info)
         self.digest = zlib.crc32(self.row, self.digest)
 
+    def set_attr(self, name: str, value: Any) -> None:
+        try:
+            attributes.set_on(self.env, name, value)
+        except FAILURES as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+        self.attributes.setdefault(self.episode_steps, {})[name] = copy.deepcopy(value)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return attributes.call_on(self.env, name, args, kwargs)
+        except FAILURES as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+
     def _failure(self, error: BaseException) -> EnvError:
         return failure(f"Environment {self.index}, step {self.steps}", error)
 
     def snapshot(self) -> dict[str, Any]:
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
         journal = np.frombuffer(bytes(self.journal), np.uint8)
-        return {name: getattr(self, name) for name in names} | {"journal": journal, "ended": bool(self.needs_reset)}
+        given = [[step, attributes.to_data(each.items())] for step, each in self.attributes.items()]
+        episode = {"journal": journal, "attributes": given, "ended": bool(self.needs_reset)}
+        return {name: getattr(self, name) for name in names} | episode
 
     def restore(self, snapshot: Mapping[str, Any]) -> str | None:
         """Steps the episode again. Returns why that did not lead to the same place, if it did not."""
         self.restart(snapshot["seed"], math.inf)
-        problem = None if snapshot["seed_is_due"] else self._retrace(snapshot)
+        self.attributes = {}
+        due = {step: attributes.from_data(each) for step, each in snapshot["attributes"]}
+        problem = None if snapshot["seed_is_due"] else self._retrace(snapshot, due)
+        for step in list(due):
+            self._set_due(due, step)
         self.steps = snapshot["steps"]
         self.needs_reset = self.needs_reset or snapshot["ended"] or problem is not None
         return problem
 
-    def _retrace(self, snapshot: Mapping[str, Any]) -> str | None:
+    def _set_due(self, due: dict[int, list[tuple[str, Any]]], step: int) -> None:
+        for name, value in due.pop(step, ()):
+            self.set_attr(name, value)
+
+    def _retrace(self, snapshot: Mapping[str, Any], due: dict[int, list[tuple[str, Any]]]) -> str | None:
         journal, width = snapshot["journal"].tobytes(), len(self.action_row)
         try:
+            self._set_due(due, BEFORE_RESET)
             self.step()  # The seeded reset also restores whatever else the environment derives from its seed.
             if snapshot["random_state"] is not None:
                 self.env.np_random.bit_generator.state = snapshot["random_state"]
@@ -157,6 +188,7 @@ class EnvRunner:
             if snapshot["episode_steps"] > MAX_JOURNAL_STEPS:
                 return f"its episode is longer than {MAX_JOURNAL_STEPS:,} steps"
             for start in range(0, len(journal), width):
+                self._set_due(due, self.episode_steps)
                 self.action_row[:] = journal[start : start + width]
                 self.step()
         except EnvError as error:

@@ -1,6 +1,7 @@
 """A ready Gymnasium vector environment, or EnvPool."""
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep, map_arrays
 from bellmax.data.specs import EnvSpec
-from bellmax.envs import failures
+from bellmax.envs import attributes, failures
 from bellmax.envs.base import Envs, member_seed
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.python import layers
@@ -45,6 +46,7 @@ class VectorEnvs(Envs):
         self._tenancy = Tenancy([vector], self._start_anew)
         self.restart()
         self._info_keys: set[Any] = set()
+        self._attributes: dict[str, Any] = {}
         with self._naming_failures():
             _, info = checks.unpack(vector.reset(), "reset", checks.RESET)
             in_info = source.mask_key in self._member_info(info, 0, kept=()) or source.mask_key in _keys(info)
@@ -188,10 +190,26 @@ class VectorEnvs(Envs):
     def info_keys(self) -> list[str]:
         return list(map(str, self._info_keys))
 
+    def _set_attr(self, name: str, value: Any) -> None:
+        with self._naming_failures():
+            if self._members_have(name):
+                self.vector.unwrapped.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
+            else:
+                attributes.set_on(self.vector, name, value)
+        self._attributes[name] = copy.deepcopy(value)
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        with self._naming_failures():
+            if self._members_have(name):
+                return list(self.vector.unwrapped.call(name, *args, **kwargs))
+            return [attributes.call_on(self.vector, name, args, kwargs)]
+
     def snapshot(self) -> Any:
-        return {"steps": self.steps}
+        return {"steps": self.steps, "attributes": attributes.to_data(self._attributes.items())}
 
     def restore(self, snapshot: Any) -> None:
+        for name, value in attributes.from_data(snapshot["attributes"]):
+            self._set_attr(name, value)
         warn(
             "A ready vector environment cannot return to its place. It starts new episodes, "
             "so this run will differ from an uninterrupted one."

@@ -1,0 +1,52 @@
+"""Attributes that a program sets on running environments, and how a checkpoint holds them."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from bellmax.envs.python.layers import layers
+from bellmax.errors import BellmaxError, suggest
+from bellmax.settings.tables import tagged
+from bellmax.settings.tags import is_code, untagged
+
+
+class Steerable(Protocol):
+    """Running environments, wherever they are."""
+
+    def set_attr(self, name: str, value: Any) -> None: ...
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]: ...
+
+
+def set_on(env: Any, name: str, value: Any) -> None:
+    """Each environment gets a copy, as it would in a worker."""
+    setattr(_owner(env, name), name, copy.deepcopy(value))
+
+
+def call_on(env: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    found = getattr(_owner(env, name), name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+def _owner(env: Any, name: str) -> Any:
+    """The outermost layer that has it. A wrapper that only passes names on would hide a new value."""
+    missing = object()
+    for layer in layers(env):
+        if inspect.getattr_static(layer, name, missing) is not missing:
+            return layer
+    known = sorted({each for layer in layers(env) for each in dir(layer) if not each.startswith("__")})
+    raise BellmaxError(f"Neither the environment nor a wrapper has the attribute {name!r}. {suggest(name, known):.200}")
+
+
+def to_data(attributes: Iterable[tuple[str, Any]]) -> list[list[Any]]:
+    return [[name, tagged(value, keeps_arrays=True)] for name, value in attributes]
+
+
+def from_data(stored: Iterable[Sequence[Any]]) -> list[tuple[str, Any]]:
+    """Without those that no file could hold."""
+    return [(name, untagged(value)) for name, value in stored if not is_code(value)]
+
+
+def is_data(value: Any) -> bool:
+    return not is_code(tagged(value, keeps_arrays=True))
