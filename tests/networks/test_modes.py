@@ -1,12 +1,15 @@
 """A model's call in training mode, with a key and state."""
 
+import functools
+
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
 from environments import Counter
-from helpers import learner_and_actor
+from helpers import assert_same, learner_and_actor, runner
 from numpy.testing import assert_allclose
+from tasks import Quiz
 
 import bellmax as bx
 from bellmax.networks.custom import Custom, in_training
@@ -47,6 +50,71 @@ def test_a_call_in_training_leaves_its_statistics_in_the_model():
     assert jax.tree.structure(trained) == jax.tree.structure(model)
 
 
-def test_a_module_whose_state_no_agent_would_update_is_refused():
-    with pytest.raises(bx.BellmaxError, match="The torso has state of its own"):
-        learner_and_actor(bx.PPO(network=bx.Network(torso=batch_norm)), Counter)
+def regularized(spec, key):
+    layers = [eqx.nn.Linear(spec.shape[0], 16, key=key), eqx.nn.BatchNorm(16, "batch", mode="batch")]
+    return eqx.nn.Sequential([*layers, eqx.nn.Lambda(jax.nn.relu), eqx.nn.Dropout(0.1)])
+
+
+OWN = bx.Network(torso=regularized)
+OFF = {"network": OWN, "warmup_steps": 64, "batch_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("agent", "options"),
+    [
+        (bx.DQN(**OFF, target_period=1, target_rate=0.1, learning_rate=0.01), {"replay": bx.Replay(capacity=999)}),
+        (bx.PPO(network=OWN, rollout_steps=32, learning_rate=3e-3), {}),
+    ],
+    ids=["DQN", "PPO"],
+)
+def test_they_learn_resume_and_export(agent, options):
+    train = functools.partial(bx.train, agent, Quiz, steps=4_000, num_envs=8, resume=True, progress=False, **options)
+    whole = train(run_dir="whole")
+    train(run_dir="cut", triggers=[bx.Every(2_000, lambda run: run.stop())])
+    assert_same(train(run_dir="cut").policy, whole.policy)
+
+    policy = bx.load_policy("whole", network=OWN)
+    counts = [leaf for leaf in jax.tree.leaves(policy._engine.function.model.head.torso.state) if leaf.ndim == 0]
+    assert counts == [whole.metrics["updates"]]
+    for path in ("policy.stablehlo", "policy.onnx"):
+        policy.export(path)
+        assert runner(path)[0]({"observation": np.float32([[0], [1], [2], [3]])})["action"].tolist() == [0, 1, 2, 3]
+    if isinstance(agent, bx.DQN):
+        state = whole._loop.learner.state.agent
+        assert_same(state.target.head.torso.state, state.online.model.head.torso.state)
+
+
+def test_each_step_of_the_optimizer_drops_other_units():
+    """A weight behind a unit that was dropped in every step would keep its first value."""
+
+    class Probe(bx.agents.OnPolicyAgent):
+        def init(self, spec, key):
+            return self.trainable(bx.agents.StochasticModel(self.network, spec, key))
+
+        def model(self, state):
+            return state.model
+
+        def update(self, state, trajectories, clock, key):
+            def loss(model, batch, _):
+                return model.head(np.ones((1, 1), np.float32)).sum(), {}
+
+            return self.descend_in_batches(state, loss, trajectories, None, clock, key)
+
+    def torso(spec, key):
+        return eqx.nn.Sequential([eqx.nn.Lambda(lambda x: x.repeat(400)), eqx.nn.Dropout(0.5)])
+
+    learner, actor = learner_and_actor(Probe(network=bx.Network(torso=torso), epochs=2), Counter)
+    before = learner.policy._engine.function.model.head.output.weight
+    learner.learn(actor.run(learner.collect_policy, length=4))
+    assert np.mean(learner.policy._engine.function.model.head.output.weight == before) == pytest.approx(0.25, abs=0.07)
+
+
+def test_dropout_that_gets_no_key_is_mentioned():
+    class Keyless(eqx.Module):
+        dropout: eqx.nn.Dropout
+
+        def __call__(self, x):
+            return self.dropout(x)
+
+    with pytest.warns(bx.BellmaxWarning, match="The torso has dropout, which stays off"):
+        learner_and_actor(bx.PPO(network=bx.Network(torso=lambda spec, key: Keyless(eqx.nn.Dropout()))), Counter)

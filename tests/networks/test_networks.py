@@ -184,8 +184,8 @@ def test_own_modules_are_trained_saved_and_asked_for():
         order: jax.Array
         layers: eqx.nn.Sequential
 
-        def __call__(self, x):
-            return self.layers(x[self.order])
+        def __call__(self, x, key=None):
+            return self.layers(x[self.order], key=key)
 
     def encoder(spec, key):
         layers = [eqx.nn.Linear(3, 4, key=key), eqx.nn.Dropout(), eqx.nn.Lambda(jnp.tanh)]

@@ -117,12 +117,12 @@ def test_a_loop_by_hand_goes_on_as_it_would_have(path, later_release):
 
 def test_todays_run_resumes_to_the_same_bits_and_says_what_it_keeps(later_release, capsys):
     def train(folder, steps, **options):
-        agent = bx.SAC(batch_size=4, warmup_steps=8, network=bx.Network(hidden=(3,)), **options.pop("agent", {}))
+        agent = bx.SAC(batch_size=4, warmup_steps=8, network=bx.Network(hidden=(3,)))
         return bx.train(agent, interrupted.mixed, steps=steps, run_dir=folder, resume=True, **options).policy
 
     options = {"seed": 5, "replay": bx.Replay(capacity=99)}
-    train("cut", 20, agent={"normalize_observations": True}, **options)
-    whole = train("whole", 80, agent={"normalize_observations": True}, **options)
+    train("cut", 80, triggers=[bx.Every(20, lambda run: run.stop())], **options)
+    whole = train("whole", 80, **options)
     later_release()
     assert_same(train("cut", 80), whole)
     assert "The run keeps its own seed = 5, replay.capacity = 99" in capsys.readouterr().err

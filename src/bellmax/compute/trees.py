@@ -1,5 +1,6 @@
 """Operations on whole pytrees."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,28 @@ def where(condition: Array, chosen: Any, other: Tree) -> Tree:
         return jnp.where(condition.reshape(condition.shape + (1,) * (b.ndim - condition.ndim)), a, b)
 
     return jax.tree.map(select, chosen, other)
+
+
+def replaced(module: Tree, **fields: Any) -> Tree:
+    """Like `dataclasses.replace`, for a module whose `__init__` takes other arguments than its fields."""
+    changed = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+def nodes(kind: Any, tree: Any) -> list[Any]:
+    """The outermost nodes of this type."""
+    return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
+
+
+def map_nodes(kind: Any, function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
+    """`jax.tree.map` over the outermost nodes of this type. All else stays as it is in `tree`."""
+
+    def change(node: Any, *alike: Any) -> Any:
+        return function(node, *alike) if isinstance(node, kind) else node
+
+    return jax.tree.map(change, tree, *others, is_leaf=lambda node: isinstance(node, kind))
 
 
 def rows(tree: Tree, index: Any) -> Tree:

@@ -15,7 +15,7 @@ from bellmax.compute.packing import Packed, Packing
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
-from bellmax.errors import BellmaxError, warn
+from bellmax.errors import BellmaxError, DivergenceError, warn
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
@@ -221,7 +221,7 @@ class LearnerEngine:
         values: dict[str, Any] = {**metrics, **arrays}
         names = [name for name, value in values.items() if not np.isfinite(value).all()]
         remedies = [name for name in REMEDIES_FOR_NAN if name in hints(type(self.setup.agent))]
-        return BellmaxError(
+        return DivergenceError(
             f"Learning gave NaN or infinity at step {step:,}, in {', '.join(names[:3])}. "
             f"The weights remain those of step {self._steps:,}. Look at the settings {', '.join(remedies)}."
         )

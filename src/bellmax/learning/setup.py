@@ -10,7 +10,7 @@ from bellmax.agents.base import Agent, OffPolicyAgent, description
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.learning.statistics import Normalization
-from bellmax.networks.rules import ModelSpec, Rules, with_rules
+from bellmax.networks.rules import ModelSpec, Rules, require_encoder_paths, with_rules
 from bellmax.replay.config import Replay
 from bellmax.settings.given import continuing
 from bellmax.settings.schema import from_table
@@ -34,6 +34,7 @@ class Setup:
         """With today's defaults and rules."""
         agent = agent.resolved()
         catalog.require_fit(agent, spec)
+        require_encoder_paths(agent.encoder_rates, spec.observation, "encoder_rates")
         ruled = with_rules(spec, agent.network, linear=isinstance(agent, LinearBandit) and agent.standardize)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
 

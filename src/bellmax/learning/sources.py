@@ -163,7 +163,8 @@ class HostSource(DistantSource):
 class ServerSource(DistantSource):
     def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, server: Server) -> None:
         super().__init__(update, packing, devices)
-        if found := differences(*(_held_by_server(each, update.setup) for each in (server.setup, update.setup))):
+        theirs, own = (_held_by_server(each, update.setup) for each in (server.setup, update.setup))
+        if found := differences(theirs, own):
             raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
         self._server = server
         self._measured = jax.tree.structure(jax.eval_shape(update_for(server.setup).fresh_statistics))

@@ -18,7 +18,7 @@ from bellmax.learning.horizon import Horizon, Tally
 from bellmax.maths import returns
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.preprocessor import Normalizers, Preprocessor, normalizers_for
-from bellmax.networks.rules import with_rules
+from bellmax.networks.rules import encoder_paths, with_rules
 from bellmax.settings import Settings
 
 REWARD_NORMALIZER = Normalizer(limit=returns.NORMALIZED_LIMIT)
@@ -38,10 +38,10 @@ class Normalization(Settings):
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec) -> "Normalization":
         observation = normalizers_for(with_rules(spec, agent.network), agent.network)
-        if not agent.normalize_observations:
-            observation = (None,) * len(observation)
+        pretrained = agent.pretrained_paths
+        wanted = (agent.normalize_observations and path not in pretrained for path in encoder_paths(spec.observation))
         return cls(
-            observation=observation,
+            observation=tuple(each if is_wanted else None for each, is_wanted in zip(observation, wanted, strict=True)),
             reward=REWARD_NORMALIZER if agent.normalize_rewards else None,
             horizon=HORIZON if agent.fit_gamma else None,
         )
@@ -96,6 +96,10 @@ class Statistics(eqx.Module):
         return self.tally.gamma(self.horizon, self.rewards.gamma)
 
     @property
+    def trace_decay(self) -> Float[Array, ""] | None:
+        return None if self.tally is None or self.horizon is None else self.tally.trace_decay(self.horizon)
+
+    @property
     def reward_unit(self) -> Float[Array, ""] | None:
         """The environment's reward that learning sees as 1, if that is measured."""
         if self.reward_normalizer is None:
@@ -118,4 +122,7 @@ class Statistics(eqx.Module):
         """The ends of each range that is measured, by what it is the range of."""
         names = [*(leaf.name for leaf in self.preprocessor.space.leaves), "the sum of rewards"]
         measured = zip(names, [*self.preprocessor.moments, self.return_moments], strict=True)
-        return {name: jnp.append(each.low, each.high) for name, each in measured if each and each.low is not None}
+        ranges = {name: (each.low, each.high) for name, each in measured if each}
+        return {
+            name: jnp.append(low, high) for name, (low, high) in ranges.items() if low is not None and high is not None
+        }

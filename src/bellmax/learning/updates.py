@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, OnPolicyAgent
+from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, RolloutAgent
 from bellmax.agents.batches import Batch, Trajectories
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
@@ -30,6 +31,8 @@ from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
 from bellmax.replay.store import Inlet
 
+MODULES_BRANCH = 2**31
+"""Far from the branches that an agent takes of the same key."""
 VITALS_PERIOD = 64
 """Updates from replay for each look at the policy."""
 
@@ -87,14 +90,17 @@ class Update(abc.ABC):
     def greedy(self, state: LearnerState) -> PolicyFunction:
         statistics = state.statistics
         return PolicyFunction(
-            statistics.preprocessor, self.agent.model(state.agent), reward_unit=statistics.reward_unit
+            statistics.preprocessor,
+            self.agent.model(state.agent),
+            reward_unit=statistics.reward_unit,
+            reward_scale=np.asarray(self.agent.reward_scale, np.float32),  # type: ignore[arg-type]
         )
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
         model = self.agent.model(state.agent)
         trunks = self.agent.critic_trunks(state.agent)
         if len({trunk.name for trunk in (model.trunk, *trunks)}) <= len(trunks):
-            raise BellmaxError("Two critics would share one memory. Give each its own ActionCritic(name=).")
+            raise BellmaxError("Two critics would share one memory. Give each a name= of its own.")
         remembering = tuple(trunk for trunk in trunks if trunk.cell)
         return dataclasses.replace(self.greedy(state), exploration=state.exploration, critic_trunks=remembering)
 
@@ -103,6 +109,11 @@ class Update(abc.ABC):
         if trusted:
             return Rollout(rollout.steps, rollout.action, carry=rollout.carry)
         return checks.conform(self.spec, rollout, self.carry)
+
+    def _clock(self, state: LearnerState, key: PRNGKeyArray) -> Clock:
+        """As the agent gets it."""
+        is_training = self.spec.rules.module_mode == "training"
+        return state.clock._replace(key=branch(key, MODULES_BRANCH)) if is_training else state.clock
 
     def _clipping(self, before: Statistics, rollout: Rollout) -> Metrics:
         """Of the inputs as the policy that acted saw them."""
@@ -124,7 +135,7 @@ class Update(abc.ABC):
 
 
 class OnPolicyUpdate(Update):
-    agent: OnPolicyAgent
+    agent: RolloutAgent
 
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         agent = self.agent
@@ -152,7 +163,7 @@ class OnPolicyUpdate(Update):
         # With the preprocessor that acted, so that every ratio starts at 1.
         acted = dataclasses.replace(statistics, preprocessor=state.statistics.preprocessor)
         trajectories = self.trajectories(acted, rollout)
-        agent_state, metrics = self.agent.update(state.agent, trajectories, state.clock, key)
+        agent_state, metrics = self.agent.update(state.agent, trajectories, self._clock(state, key), key)
         metrics = metrics | vitals.of_trajectories(self.exploring(state), trajectories, key)
         metrics |= self._clipping(state.statistics, rollout)
         if self.setup.warm:
@@ -175,7 +186,8 @@ class OnPolicyUpdate(Update):
 
     def trajectories(self, statistics: Statistics, rollout: Rollout) -> Trajectories:
         transitions = statistics.transitions(rollout)
-        return spread(Trajectories.of(rollout, self.spec, statistics.preprocessor, transitions), axis=1)
+        trajectories = spread(Trajectories.of(rollout, self.spec, statistics.preprocessor, transitions), axis=1)
+        return dataclasses.replace(trajectories, trace_decay=statistics.trace_decay)
 
 
 class ReplayUpdate(Update):
@@ -270,7 +282,7 @@ class ReplayUpdate(Update):
         self, state: LearnerState, windows: Rollout, weights: Array, key: PRNGKeyArray
     ) -> tuple[LearnerState, Array, Metrics]:
         batch = self.batch(state.statistics, windows, weights)
-        agent_state, metrics, errors = self.agent.update(state.agent, batch, state.clock, key)
+        agent_state, metrics, errors = self.agent.update(state.agent, batch, self._clock(state, key), key)
         metrics = metrics | self._vitals_if_due(state, batch, key)
         if self.setup.warm:
             agent_state = handover.eased(

@@ -27,7 +27,7 @@ NEAR_A_BOUND = 0.02
 def of_trajectories(function: PolicyFunction, trajectories: Trajectories, key: PRNGKeyArray) -> Metrics:
     sequences, _ = trajectories.cut(min(LENGTH, len(trajectories.last)), None)
     sample = trees.rows(sequences, (slice(None), slice(None, None, max(sequences.last.shape[1] // SEQUENCES, 1))))
-    return measure(function, sample.inputs, sample.legal, sample.transitions.valid, key)
+    return measure(function, sample.inputs, sample.legal, sample.valid, key)
 
 
 def measure(

@@ -1,6 +1,7 @@
 """Starting a learner from a saved policy's weights."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import equinox as eqx
@@ -8,13 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from bellmax.agents.base import Agent
+from bellmax.agents.critics import ActionCritic, StateCritic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
 from bellmax.learning import handover
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import LearnerState, Update, update_for
-from bellmax.networks.rules import ModelSpec
+from bellmax.networks import transfer
+from bellmax.networks.rules import ModelSpec, encoder_paths
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel
@@ -27,7 +30,7 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
     """The agent with the policy's network and normalizing, wherever the user gave nothing else."""
     spec = source.model.spec
     stored = agent.settings_behind(source.model)
-    if _could_be_normalized(source):
+    if _could_be_normalized(source, agent.pretrained_paths):
         stored["normalize_observations"] = any(source.preprocessor.normalizers)
     if isinstance(source.model, QModel):  # Its outputs are in the units that it learned in.
         stored["normalize_rewards"] = source.reward_unit is not None
@@ -46,21 +49,25 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     """The setup with the policy's rules, which give its weights their meaning."""
     source.model.spec.require_same(setup.spec, "the policy to start from", "The environment", any_order=True)
     normalizers = source.preprocessor.normalizers
-    if _could_be_normalized(source):
+    if _could_be_normalized(source, setup.agent.pretrained_paths):
         _require_same(
             *({"normalize_observations": each} for each in (any(normalizers), setup.agent.normalize_observations))
         )
-    # Critics start fresh, and so by today's rule.
-    rules = dataclasses.replace(source.model.spec.rules, critic_amounts=setup.spec.rules.critic_amounts)
+    today = setup.spec.rules  # These two are rules of learning, and leave the policy as it is.
+    rules = dataclasses.replace(
+        source.model.spec.rules, critic_amounts=today.critic_amounts, module_mode=today.module_mode
+    )
     spec = ModelSpec.ruled_by(rules, setup.spec.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     setup = dataclasses.replace(setup, spec=spec, normalization=normalization)
     return dataclasses.replace(setup, warm=handover.is_needed(update_for(setup).shapes(lambda state: state.agent)))
 
 
-def _could_be_normalized(source: PolicyFunction) -> bool:
+def _could_be_normalized(source: PolicyFunction, pretrained: Container[str]) -> bool:
     """Otherwise the policy does not tell what the setting was."""
-    has_floats = any(leaf.storage.kind == "f" for leaf in source.model.spec.observation.leaves)
+    space = source.model.spec.observation
+    built_in = (leaf for path, leaf in zip(encoder_paths(space), space.leaves, strict=True) if path not in pretrained)
+    has_floats = any(leaf.storage.kind == "f" for leaf in built_in)
     return has_floats or any(source.preprocessor.normalizers)
 
 
@@ -72,7 +79,9 @@ def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> L
     loaded = fill(bare, named_arrays(PolicyFunction(source.preprocessor, source.model)))
 
     def adopt(node: Any) -> Any:
-        """Replaces the acting model and its copies, such as a target network."""
+        """Replaces the acting model and its copies, such as a target network. Critics get its encoder."""
+        if isinstance(node, ActionCritic | StateCritic):
+            return transfer.with_encoder(node, loaded.model.trunk.encoder)
         if isinstance(node, Trainable):
             return update.agent.trainable(adopt(node.model))
         if isinstance(node, Model):

@@ -36,7 +36,7 @@ def discounted_sums(values: Float[Array, "T B"], decay: Float[Array, "T B"], rev
     return jax.lax.scan(step, jnp.zeros_like(values[0]), (values, decay), reverse=reverse)[1]
 
 
-def advantages(transitions: Transitions, values: Float[Array, "T+1 B"], decay: float) -> Float[Array, "T B"]:
+def advantages(transitions: Transitions, values: Float[Array, "T+1 B"], decay: float | Array) -> Float[Array, "T B"]:
     """GAE (Schulman et al. 2016): the sum over k of (gamma * decay)^k * (r + gamma * V(s') - V(s))."""
     reward, discount, valid = transitions
     errors = jnp.where(valid, reward + discount * values[1:] - values[:-1], 0)

@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from bellmax.compute.keys import branch
 from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, NonNegative, Positive, Settings, checked
@@ -41,7 +42,7 @@ class Schedule(Settings):
         return super().adjusted_by(with_one_length(table))
 
 
-@stored_as("total", "updates", words="steps")
+@stored_as("total", "updates", "key", words="steps")
 class Clock(NamedTuple):
     """How far a run has come."""
 
@@ -51,6 +52,8 @@ class Clock(NamedTuple):
     """The steps of the whole run; infinite when unknown."""
     updates: UInt32[Array, ""]
     """The replay batches learned from so far. It wraps, so use it for periods only."""
+    key: PRNGKeyArray | None = None
+    """During an update, for modules in training. It rides here since every step of an optimizer gets the clock."""
 
     @classmethod
     def at(cls, steps: int, total: int | None = None) -> "Clock":
@@ -65,6 +68,10 @@ class Clock(NamedTuple):
     def advanced(self, steps: Int[Array, ""]) -> "Clock":
         low = self.words[0] + steps.astype(jnp.uint32)
         return self._replace(words=jnp.stack([low, self.words[1] + (low < self.words[0])]))
+
+    def branched(self, index: Any) -> "Clock":
+        """For one of several steps of an optimizer in one update."""
+        return self if self.key is None else self._replace(key=branch(self.key, index))
 
     def reached(self, words: UInt32[Array | np.ndarray, "2"]) -> Array:
         return (self.words[1] > words[1]) | ((self.words[1] == words[1]) & (self.words[0] >= words[0]))

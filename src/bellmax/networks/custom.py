@@ -1,7 +1,7 @@
 """The holder that lets a user's module pass through plain `jax.jit`, and the mode in which it is called."""
 
-import copy
 import inspect
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bellmax.compute import trees
 from bellmax.compute.keys import branch
 from bellmax.data.experience import Tree
 from bellmax.data.naming import stored_as
 from bellmax.data.spaces import ArraySpec
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, warn
 from bellmax.networks.config import Factory
 
 Result = TypeVar("Result")
@@ -24,10 +25,12 @@ Result = TypeVar("Result")
 
 @dataclass(eq=False)
 class Training:
-    """What one module has for the length of `in_training`. Each call of it moves both on."""
+    """What one module has for the length of `in_training`. Each call of it moves that on."""
 
     key: PRNGKeyArray
     state: eqx.nn.State | None
+    calls: int = 0
+    """Counted in Python, so that a call inside a scan of the user's leaves no traced value behind."""
 
 
 @stored_as("state", arrays="own")
@@ -43,8 +46,12 @@ class Custom(eqx.Module):
     """None is inference."""
 
     def __init__(self, module: Any) -> None:
-        has_state = any(map(_is_state_index, jax.tree.leaves(module, is_leaf=_is_state_index)))
-        module, self.state = eqx.nn.make_with_state(lambda: module)() if has_state else (module, None)
+        if isinstance(module, tuple):  # as from `make_with_state`, and perhaps trained
+            module, self.state = module
+        elif trees.nodes(eqx.nn.StateIndex, module):
+            module, self.state = eqx.nn.make_with_state(lambda: module)()
+        else:
+            self.state = None
         self.arrays, rest = eqx.partition(eqx.nn.inference_mode(module), _is_array)
         self.rest = tuple(jax.tree.leaves(rest, is_leaf=_is_gap))
         self.training = None
@@ -57,51 +64,67 @@ class Custom(eqx.Module):
         training = self.training
         if training is None:
             return _call(self.module, batch, self.state, None)[0]
-        keys = branch(training.key, 1 + np.arange(len(batch)))
-        outputs, training.state = _call(eqx.nn.inference_mode(self.module, False), batch, training.state, keys)
-        training.key = branch(training.key, 0)
+        training.calls += 1
+        keys = branch(branch(training.key, training.calls), np.arange(len(batch)))
+        # Without a key or a state there is nothing that it could do differently, and its dropout would fail.
+        can_train = _takes_key(self.module) or self.state is not None
+        outputs, training.state = _call(eqx.nn.inference_mode(self.module, not can_train), batch, training.state, keys)
         return outputs
 
-    def changed(self, **fields: Any) -> "Custom":
-        layer = copy.copy(self)
-        for name, value in fields.items():
-            object.__setattr__(layer, name, value)
-        return layer
 
-
-def in_training(model: Tree, key: PRNGKeyArray, function: Callable[[Tree], Result]) -> tuple[Result, Tree]:
+def in_training(model: Tree, key: PRNGKeyArray | None, function: Callable[[Tree], Result]) -> tuple[Result, Tree]:
     """Calls `function(model)` in training mode. Returns its result, and the model with the state that this left.
 
     Mode, key and state ride on the model rather than in its arguments, so that a loss reads the same in either
-    mode, also in a user's agent. A memory's cell runs inside a scan, and stays in inference.
+    mode, also in a user's agent. A memory's cell runs inside a scan, and stays in inference. So does all without a key.
     """
-    nodes, structure = jax.tree.flatten(model, is_leaf=lambda node: isinstance(node, Custom))
-    modules = {index: node for index, node in enumerate(nodes) if isinstance(node, Custom)}
-    modes = {index: Training(branch(key, index), module.state) for index, module in modules.items()}
+    if key is None:
+        return function(model), model
+    numbers = itertools.count()
 
-    def with_modules(change: Callable[[Custom, Training], Custom]) -> Any:
-        changed = [change(node, modes[index]) if index in modes else node for index, node in enumerate(nodes)]
-        return jax.tree.unflatten(structure, changed)
+    def begin(module: Custom) -> Custom:
+        return trees.replaced(module, training=Training(branch(key, next(numbers)), module.state))
 
-    result = function(with_modules(lambda module, mode: module.changed(training=mode)))
-    return result, with_modules(lambda module, mode: module.changed(state=jax.lax.stop_gradient(mode.state)))
+    def end(module: Custom) -> Custom:
+        assert module.training is not None
+        return trees.replaced(module, state=module.training.state, training=None)
+
+    learning = trees.map_nodes(Custom, begin, model)
+    return function(learning), trees.map_nodes(Custom, end, learning)
+
+
+def in_inference(model: Tree) -> Tree:
+    return trees.map_nodes(Custom, lambda module: trees.replaced(module, training=None), model)
+
+
+def with_state_of(source: Tree, model: Tree) -> Tree:
+    """State is measured, so it is neither descended nor averaged."""
+    return trees.map_nodes(Custom, lambda module, other: trees.replaced(module, state=other.state), model, source)
 
 
 def _call(module: Any, batch: Array, state: Any, keys: PRNGKeyArray | None) -> tuple[Array, Any]:
     """By Equinox's convention: `module(x, state, key=key)`, with only those arguments that the module has."""
-    takes_key = keys is not None and "key" in inspect.signature(module.__call__).parameters
-    state = jax.tree.map(lambda leaf: leaf, state)  # Equinox voids the object that a module was given.
+    takes_key = keys is not None and _takes_key(module)
+    state = jax.lax.stop_gradient(state)  # Also a copy, since Equinox voids the object that a module was given.
 
     def one(x: Array, key: PRNGKeyArray | None) -> Any:
         options = {"key": key} if takes_key else {}
         return (module(x, **options), None) if state is None else module(x, state, **options)
 
-    outputs, new_state = jax.vmap(one, out_axes=(0, None), axis_name="batch")(batch, keys)
+    try:
+        outputs, new_state = jax.vmap(one, out_axes=(0, None), axis_name="batch")(batch, keys)
+    except Exception as error:
+        if keys is None:
+            raise
+        raise BellmaxError(
+            f"Your module {type(module).__name__} works in inference, but not in training: {error!r:.300}. "
+            'For dropout, its __call__ must take key= and pass it on. Batch normalization needs axis_name="batch".'
+        ) from error
     return outputs, new_state
 
 
-def _is_state_index(node: Any) -> bool:
-    return isinstance(node, eqx.nn.StateIndex)
+def _takes_key(module: Any) -> bool:
+    return "key" in inspect.signature(module.__call__).parameters
 
 
 def _is_array(node: Any) -> bool:
@@ -123,8 +146,8 @@ def custom(role: str, factory: Factory, spec: ArraySpec, *arguments: Any) -> Cus
         shape = output_shape(layer, spec)
     except Exception as error:
         raise BellmaxError(f"{role} failed on one input of shape {spec.shape} and {spec.dtype}: {error!r}") from error
-    if layer.state is not None:
-        raise BellmaxError(f"{role} has state of its own, such as batch normalization, which no agent would update.")
+    if trees.nodes(eqx.nn.Dropout, layer.module) and not _takes_key(layer.module):
+        warn(f"{role} has dropout, which stays off: its __call__ must take key= and pass it on.")
     if len(shape) != 1:
         raise BellmaxError(f"{role} must return a vector for one input, but returns shape {shape}. Ravel it.")
     return layer

@@ -13,11 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.spaces import ArraySpec, Space
-from bellmax.errors import BellmaxError, suggest
+from bellmax.errors import BellmaxError
 from bellmax.networks.config import Network
 from bellmax.networks.custom import custom, output_shape
 from bellmax.networks.layers import Dense, orthogonal
-from bellmax.networks.rules import Convolution, Encoding, ModelSpec, encoder_paths, label_count
+from bellmax.networks.rules import Convolution, Encoding, ModelSpec, encoder_paths, label_count, require_encoder_paths
 
 
 def _scaled(values: Array, spec: ArraySpec, scaling: str) -> Float[Array, "..."]:
@@ -150,11 +150,7 @@ class Encoder(eqx.Module):
 
     def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray) -> None:
         names = encoder_paths(spec.observation)
-        for name in network.encoders:
-            if name not in names:
-                raise BellmaxError(
-                    f"Network.encoders names {name!r}, which is no array of the observation. {suggest(name, names)}"
-                )
+        require_encoder_paths(network.encoders, spec.observation, "Network.encoders")
         self.space = spec.observation
         self.parts = []
         size = 0

@@ -69,7 +69,7 @@ class Preprocessor(eqx.Module):
             if each and moments
         ]
         size = sum(part.shape[-1] for part in clips)
-        return masked_mean(sum(part.sum(-1) for part in clips) / size, valid) if size else None
+        return masked_mean(jnp.stack([part.sum(-1) for part in clips]).sum(0) / size, valid) if size else None
 
     def blank_history(self, count: int) -> Any:
         return spaces.zeros(self.space, (count, self.frames - 1)) if self.frames > 1 else None

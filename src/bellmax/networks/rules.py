@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -13,7 +14,7 @@ from bellmax.data import spaces
 from bellmax.data.actions import WIDEST_RANGE, ActionLayout
 from bellmax.data.spaces import ArraySpec, Space
 from bellmax.data.specs import EnvSpec
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
 from bellmax.settings import Count, Natural, Positive, Settings
 
@@ -75,6 +76,8 @@ class Rules(Settings):
     """The options over which advantages sum to 0. With "legal", a value changes with a mask that no network sees."""
     critic_amounts: Literal["applied", "raw"] = "applied"
     """Whether a critic takes amounts as an environment would get them, and so as replay holds them."""
+    module_mode: Literal["training", "inference"] = "training"
+    """That of a user's modules while they learn."""
 
     @classmethod
     def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False) -> "Rules":
@@ -132,6 +135,15 @@ def encoder_paths(space: Space) -> list[str]:
     return [path or "observation" for path in spaces.paths(space)]
 
 
+def require_encoder_paths(names: Iterable[str], space: Space, setting: str) -> None:
+    known = encoder_paths(space)
+    for name in names:
+        if name not in known:
+            raise BellmaxError(
+                f"{setting} names {name!r}, which is no array of the observation. {suggest(name, known)}"
+            )
+
+
 def _encoding(leaf: ArraySpec, frames: int, alone: bool) -> Encoding:
     if leaf.categorical and (min(leaf.low), max(leaf.high)) != (0, 1):
         return Encoding(encoder="labels", width=EMBEDDING_WIDTH if label_count(leaf) > MAX_ONE_HOT else None)
@@ -161,7 +173,7 @@ def _height_axis(leaf: ArraySpec) -> int | None:
 
 
 def _convolutions(size: tuple[int, ...]) -> tuple[Convolution, ...]:
-    layers = NATURE if min(size) >= 36 else MINATAR
+    layers: tuple[Convolution, ...] = NATURE if min(size) >= 36 else MINATAR
     for layer in layers:
         size = layer.output_size(size)
     while math.prod(size) * layers[-1].channels > MAX_IMAGE_FEATURES:

@@ -18,6 +18,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "configuration": [version_1_settings.configuration],
     "dataset": [],
     "verdict": [],
+    "study": [],
 }
 """For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on."""
 

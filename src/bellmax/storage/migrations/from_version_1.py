@@ -16,6 +16,7 @@ def policy(content: Content) -> Content:
     normalized = content["model"].get("support") and content["model"]["support"][:2] == [-10, 10]  # by an unknown unit
     kept = {key: content[key] for key in ("spec", "network", "model", "exploration", "score")}
     return kept | {
+        "sampled": False,
         "rules": rules.model_rules(spec, content["network"]["frames"]),
         "normalizers": rules.observation_normalizers(spec, content["normalized"]),
         "weights": names.policy(content["weights"]) | ({"reward_unit": np.zeros((), np.float32)} if normalized else {}),
@@ -36,7 +37,7 @@ def _part(part: Content) -> Content:
         return {"kind": "table", **_table(part)}
     if "posts" in part:
         posts = [post | {"actor": post["actor"] and _actor(post["actor"])} for post in part["posts"]]
-        return {"kind": "actors", "posts": posts}
+        return {"kind": "actors", "posts": posts, "attributes": []}
     if "envs" in part:
         return {"kind": "actor", **_actor(part)}
     return {"kind": "meter", "extremes": {}, **part}
@@ -63,7 +64,9 @@ def _replay(part: Content) -> Content:
 
 def _actor(part: Content) -> Content:
     history, carry, noise = part["policy"]
-    return part | {"policy": {"history": history, "carry": carry, "noise": noise}}
+    envs = part["envs"]
+    envs = [runner | {"attributes": []} for runner in envs] if isinstance(envs, list) else envs | {"attributes": []}
+    return part | {"envs": envs, "policy": {"history": history, "carry": carry, "noise": noise}}
 
 
 def _table(part: Content) -> Content:
@@ -83,7 +86,7 @@ def _table(part: Content) -> Content:
 
 def _agent_of_table(part: Content) -> Content:
     """A table did not state its agent. These are the settings that its arrays betray."""
-    agent: Content = {"normalize_rewards": part["intake"]["accrued"].size > 0}
+    agent: Content = {"normalize_rewards": part["intake"]["accrued"].size > 0, "fit_gamma": False}
     if rules.has_floats(part["spec"]):
         agent["normalize_observations"] = any(name.startswith("senses.") for name in part["intake"])
     has_memory = any(name.startswith("rows.arrival.4.") for name in part["replay"]["ring"])

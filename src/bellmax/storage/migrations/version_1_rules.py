@@ -16,7 +16,8 @@ MINATAR = [{"channels": 16, "side": 3, "stride": 1}]
 def model_rules(spec: Content, frames: int) -> Content:
     arrays = list(_arrays(spec["observation"]))
     encodings = [_encoding(array, frames, alone=len(arrays) == 1) for array in arrays]
-    return {"encodings": encodings, "widest_range": 1e9, "dueling_centre": "legal", "critic_amounts": "raw"}
+    learning = {"critic_amounts": "raw", "module_mode": "inference"}
+    return {"encodings": encodings, "widest_range": 1e9, "dueling_centre": "legal", **learning}
 
 
 def normalizers(spec: Content, agent: Content) -> Content:

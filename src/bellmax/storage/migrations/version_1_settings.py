@@ -3,13 +3,24 @@
 from typing import Any
 
 LATER_SETTINGS: dict[tuple[str, ...], dict[str, Any]] = {
-    ("gae_lambda", "initial_kl_weight", "squash"): {"state_dependent_std": False},
-    ("episodes", "baseline", "squash"): {"state_dependent_std": False},
+    ("gae_lambda", "initial_kl_weight", "squash"): {"state_dependent_std": False, "share_encoder": False},
+    ("episodes", "baseline", "squash"): {"state_dependent_std": False, "share_encoder": False},
+    ("learn_temperature", "entropy_per_amount", "initial_temperature"): {"share_encoder": False},
+    ("policy_period", "target_noise", "noise_damping"): {"share_encoder": False},
+    ("optimizer", "max_grad_norm"): {"encoder_rates": {}},
     ("learn_temperature", "entropy_per_amount", "entropy_share"): {"squash": True, "state_dependent_std": True},
     ("gamma", "normalize_rewards"): {"fit_gamma": False},
     ("exploration_scale", "ridge", "rollout_steps"): {"standardize": False},
 }
 """By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
+LATER_OF_EVALUATE = {
+    "name": "eval",
+    "sampled": False,
+    "score": "return",
+    "minimize": False,
+    "stop_at": "none",
+    "patience": "none",
+}
 
 
 def agent(table: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +35,9 @@ def configuration(table: dict[str, Any]) -> dict[str, Any]:
     if isinstance(table.get("agent"), dict):
         table["agent"] = agent(table["agent"])
     if isinstance(table.get("evaluate"), dict):
-        table["evaluate"] = _with_env(table["evaluate"])
+        table["evaluate"] = LATER_OF_EVALUATE | _with_env(table["evaluate"])
+    if isinstance(table.get("export"), dict):
+        table["export"] = {"sampled": False, **table["export"]}
     return table
 
 
@@ -32,4 +45,4 @@ def _with_env(owner: dict[str, Any]) -> dict[str, Any]:
     env = owner.get("env")
     if not isinstance(env, dict):
         return dict(owner)
-    return owner | {"env": {"truncation_is_terminal": "none", **env}}
+    return owner | {"env": {"truncation_is_terminal": "none", "reset_options": {}, **env}}
