@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from helpers import SMALL, assert_same, learner_and_actor, small, trajectories_of
 
 import bellmax as bx
+from bellmax.agents import on_policy
 from bellmax.agents.ppo import Estimates
 from bellmax.envs import CartPole
 from bellmax.learning.statistics import REWARD_NORMALIZER
@@ -148,7 +149,7 @@ def test_the_ppo_loss_matches_its_formula():
 
 @pytest.mark.parametrize("count", [1, 7, 256, 257, 1000])
 def test_each_epoch_sees_each_sequence_once(count):
-    order = np.asarray(jax.jit(bx.PPO(epochs=3)._shuffle, static_argnums=0)(count, jax.random.key(0)))
+    order = np.asarray(jax.jit(on_policy._shuffled, static_argnums=(0, 1, 2))(count, 256, 3, jax.random.key(0)))
     assert order.shape[1] <= 256
     for epoch in order.reshape(3, -1):
         assert sorted(epoch[epoch >= 0]) == list(range(count))

@@ -9,7 +9,7 @@ from helpers import assert_same
 from numpy.testing import assert_allclose
 
 import bellmax as bx
-from bellmax.agents import Batch
+from bellmax.agents import Batch, on_policy
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
@@ -282,7 +282,7 @@ def test_ppo_counts_each_transition_once_toward_its_gae_return():
     actor, critic = state.networks.model
     advantage = advantages(stream, critic.head(stream.observation[:, 0])[:, 0], 0.6)
     logs = jax.nn.log_softmax(actor.head(stream.observation[:-1, 0]))[np.arange(9), stream.sample.discrete.ravel()]
-    batches = [[row for row in rows if row not in (-1, 3, 6)] for rows in np.asarray(agent._shuffle(9, KEY))]
+    batches = [[row for row in rows if row not in (-1, 3, 6)] for rows in np.asarray(on_policy._shuffled(9, 5, 3, KEY))]
     for name, terms in {"value_loss": advantage**2, "policy_loss": -np.exp(logs + 1) * advantage}.items():
         assert metrics[name] == pytest.approx(np.mean([terms[rows].mean() for rows in batches]), rel=1e-3)
 

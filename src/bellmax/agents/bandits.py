@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from jaxtyping import PRNGKeyArray
 
-from bellmax.agents.base import RETURN_SETTINGS, Collection, Metrics, OnPolicyAgent
+from bellmax.agents.base import RETURN_SETTINGS, Collection, Metrics, RolloutAgent
 from bellmax.agents.batches import Trajectories
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -19,10 +19,17 @@ from bellmax.settings.limits import Rows
 
 MAX_ARMS = 4096
 # Nothing descends a gradient or looks ahead, and the model standardizes for itself.
-MEANINGLESS = ("learning_rate", "optimizer", "max_grad_norm", "normalize_observations", *RETURN_SETTINGS)
+MEANINGLESS = (
+    "learning_rate",
+    "optimizer",
+    "encoder_rates",
+    "max_grad_norm",
+    "normalize_observations",
+    *RETURN_SETTINGS,
+)
 
 
-class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
+class LinearBandit(RolloutAgent, without=MEANINGLESS):
     exploration_scale: NonNegative | Schedule = 1.0
     """How many deviations of an arm's estimate exploring adds to it."""
     ridge: Positive = 1.0
@@ -35,6 +42,7 @@ class LinearBandit(OnPolicyAgent, without=MEANINGLESS):
     fit_gamma = normalize_observations = normalize_rewards = needs_own_rollouts = False
     default_network = Network(hidden=(), activation="relu")
     default_num_envs = 1
+    encoder_rates = {}  # noqa: RUF012
     sampled: ClassVar[bool]
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """An agent is frozen hyperparameters and pure functions. It sees no environment, buffer or loop."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -14,7 +15,9 @@ from bellmax.agents.optimizers import Trainable, Weights, optimizer_for
 from bellmax.compute import trees
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.networks import transfer
 from bellmax.networks.config import Network
+from bellmax.networks.custom import in_training, with_state_of
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model, StochasticModel
@@ -53,6 +56,8 @@ class Agent(Settings, abc.ABC):
     learning_rate: NonNegative | Schedule = 3e-4
     optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] | optax.GradientTransformation | Callable[..., Any] = "adam"
     """In Python also a function from the learning rate to an Optax optimizer, or a ready one with its own rate."""
+    encoder_rates: dict[str, NonNegative] = dataclasses.field(default_factory=dict, hash=False)
+    """Multiples of the learning rate, by observation key as in Network.encoders. 0 freezes that encoder."""
     max_grad_norm: Positive | None = None
     """Clips the gradient to this norm."""
     gamma: Share = 0.99
@@ -85,8 +90,9 @@ class Agent(Settings, abc.ABC):
     def collection(self, num_envs: int) -> Collection: ...
 
     def critic_trunks(self, state: Any) -> tuple[Trunk, ...]:
-        """Trunks outside the acting model whose carry is to be stored with the experience."""
-        return ()
+        """Trunks outside the acting model whose carry is stored with the experience: by default, all that learn."""
+        trunks = trees.nodes(Trunk, [trainable.model for trainable in trees.nodes(Trainable, state)])
+        return tuple(trunk for trunk in trunks if trunk.cell and trunk.name != "policy")
 
     def exploration(self, clock: Clock) -> Exploration:
         return Exploration()
@@ -103,6 +109,11 @@ class Agent(Settings, abc.ABC):
             "normalize_rewards": not self.counts_on_reward_units(),
         }
         return with_defaults(agent, **{name: value for name, value in choices.items() if getattr(self, name) is None})
+
+    @property
+    def pretrained_paths(self) -> set[str]:
+        """Of the user's encoders that have a rate of their own. Their weights expect inputs as they come."""
+        return self.encoder_rates.keys() & self.network.encoders.keys()
 
     def counts_on_reward_units(self) -> bool:
         """Whether some setting would lose its meaning if rewards were normalized."""
@@ -126,11 +137,19 @@ class Agent(Settings, abc.ABC):
         self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
     ) -> tuple[Trainable[Weights], Any, Float[Array, ""]]:
         """`descend`, with the gradient's norm before clipping."""
-        gradient, passed_on = eqx.filter_grad(loss, has_aux=True)(trainable.model)
+
+        def partly_frozen(model: Weights) -> tuple[Array, Any]:
+            return loss(transfer.frozen(model, self.encoder_rates))
+
+        def training(model: Weights) -> tuple[Array, Any]:
+            result, left = in_training(model, clock.key, partly_frozen)
+            return result[0], (result[1], left)
+
+        gradient, (passed_on, left) = eqx.filter_grad(training, has_aux=True)(trainable.model)
         optimizer = optimizer_for(self.optimizer, clock.read(self.learning_rate), self.max_grad_norm)
         weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
-        model = eqx.apply_updates(trainable.model, updates)
+        model = with_state_of(left, eqx.apply_updates(trainable.model, transfer.scaled(updates, self.encoder_rates)))
         return Trainable(model, optimizer_state), passed_on, optax.tree.norm(gradient)
 
 
@@ -179,7 +198,7 @@ class BatchedAgent(Agent):
         return with_defaults(super().resolved(), batch_size=self.default_batch_sizes[self.network.memory is not None])
 
 
-class OnPolicyAgent(Agent):
+class RolloutAgent(Agent):
     """Learns from each rollout once, straight after collecting it."""
 
     normalize_rewards: bool | None = True
@@ -237,7 +256,7 @@ class OffPolicyAgent(BatchedAgent):
         def move(old: Array, new: Array) -> Array:
             return old + self.target_rate * (new - old) if self.target_rate < 1 and eqx.is_inexact_array(old) else new
 
-        moved: Weights = jax.tree.map(move, target, trained)
+        moved: Weights = with_state_of(trained, jax.tree.map(move, target, trained))
         if self.target_period == 1:
             return moved
         return trees.where((clock.updates + 1) % self.target_period == 0, moved, target)

@@ -1,5 +1,6 @@
 """Experience as agents see it: normalized, stacked, and with every invalid row made harmless."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -114,6 +115,10 @@ class Trajectories(eqx.Module):
     last: Bool[Array, "T B"]
     extras: dict[str, Float[Array, "T B"]]
     """Of each decision, and of the step that it led to."""
+    info: dict[str, Float[Array, "T B"]] = eqx.field(default_factory=dict)
+    """What `Env(info=)` keeps of the step that each action led to; 0 where that gave none."""
+    trace_decay: Float[Array, ""] | None = None
+    """The largest lambda that suits the episodes so far, where that is measured. A batch has none."""
 
     @classmethod
     def of(
@@ -125,8 +130,9 @@ class Trajectories(eqx.Module):
         sample, log_prob = _blank_invalid(rollout.valid, (drawn, rollout.log_prob))
         mask = trees.rows(steps.mask, slice(-1))
         extras = _blank_invalid(rollout.valid, _arrival_extras(rollout) | (rollout.extras or {}))
-        last = steps.last[1:]
-        return cls(spec, observation, steps.first, rollout.carry, mask, sample, log_prob, transitions, last, extras)
+        info = {key: jnp.nan_to_num(values[1:]) * rollout.valid for key, values in (steps.info or {}).items()}
+        seen = (observation, steps.first, rollout.carry, mask)
+        return cls(spec, *seen, sample, log_prob, transitions, steps.last[1:], extras, info)
 
     @property
     def inputs(self) -> Inputs:
@@ -135,6 +141,24 @@ class Trajectories(eqx.Module):
     @property
     def legal(self) -> Legal:
         return self.spec.unpack(self.mask, jnp)
+
+    @property
+    def valid(self) -> Bool[Array, "T B"]:
+        return self.transitions.valid
+
+    def mean(self, values: Float[Array, "T B"]) -> Float[Array, ""]:
+        """The mean over real transitions."""
+        return returns.masked_mean(values, self.valid)
+
+    def advantages(
+        self, values: Float[Array, "T+1 B"], decay: float | Array, reward: Float[Array, "T B"] | None = None
+    ) -> Float[Array, "T B"]:
+        """GAE, of the environment's reward or of another one, such as a cost."""
+        transitions = self.transitions if reward is None else self.transitions._replace(reward=reward)
+        return returns.advantages(transitions, values, decay)
+
+    def only(self, columns: Bool[Array, " B"]) -> "Trajectories":
+        return dataclasses.replace(self, transitions=self.transitions._replace(valid=self.valid & columns))
 
     def cut(self, length: int, beside: Any) -> tuple["Trajectories", Any]:
         """Side by side, sequences of `length` transitions without their bootstrap row, and `beside` cut alike."""
@@ -145,5 +169,5 @@ class Trajectories(eqx.Module):
             array = array.reshape(-(-total // length), length, *array.shape[1:]).swapaxes(0, 1)
             return array.reshape(length, array.shape[1] * array.shape[2], *array.shape[3:])
 
-        sequences, beside = jax.tree.map(cut, (self, beside))
+        sequences, beside = jax.tree.map(cut, (dataclasses.replace(self, trace_decay=None), beside))
         return sequences, beside

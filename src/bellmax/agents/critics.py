@@ -8,31 +8,53 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax.agents.batches import Batch
+from bellmax.agents.optimizers import Weights
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.amounts import applied
 from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
 from bellmax.maths.returns import masked_mean
+from bellmax.networks import transfer
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
 from bellmax.networks.trunk import Features, Inputs, Trunk
-from bellmax.policies.models import Legal
+from bellmax.policies.models import Legal, Model
 
 
 @stored_as("trunk", "head")
 class StateCritic(eqx.Module):
-    trunk: Trunk
+    """The value of a state. `name` tells its memory from that of other critics."""
+
+    trunk: Trunk | None
+    """None where it is only a head `on` the actor's."""
     head: Head
 
-    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
+    def __init__(
+        self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, name: str = "critic", on: Trunk | None = None
+    ) -> None:
         keys = split(key)
-        self.trunk = Trunk("critic", network, spec, keys[0])
-        self.head = Head(network, self.trunk.size, 1, keys[1])
+        trunk = on or Trunk(name, network, spec, keys[0])
+        self.trunk = None if on else trunk
+        self.head = Head(network, trunk.size, 1, keys[1])
 
-    def __call__(self, inputs: Inputs) -> Float[Array, "L B"]:
-        return self.head(self.trunk(inputs))[..., 0]
+    def __call__(self, inputs: Inputs, shared: Features | None = None) -> Float[Array, "L B"]:
+        features = shared if self.trunk is None else self.trunk.features(inputs)
+        assert features is not None
+        return self.head(features.pooled)[..., 0]
+
+
+def critic_beside(actor: Model, share_encoder: bool | None, key: PRNGKeyArray) -> StateCritic:
+    """None shares where there is an image, whose encoder is most of the work."""
+    has_image = any(encoding.encoder == "image" for encoding in actor.spec.rules.encodings)
+    shares = has_image if share_encoder is None else share_encoder
+    return StateCritic(actor.network, actor.spec, key, on=actor.trunk if shares else None)
+
+
+def sharing(actor: Weights, critic: "ActionCritic", share_encoder: bool) -> Weights:
+    """The actor with the critic's encoder, which then learns from values alone (Yarats et al. 2021)."""
+    return transfer.with_encoder(actor, critic.trunk.encoder) if share_encoder else actor
 
 
 @stored_as("trunk", "heads")

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from bellmax.compute import trees
 from bellmax.data.experience import Tree
 from bellmax.data.naming import stored_as
 
@@ -88,8 +89,4 @@ def from_by_weight(stored: Tree, template: Tree) -> Tree:
 
 
 def _with_optimizer_states(convert: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    def change(node: Any, *alike: Any) -> Any:
-        return Trainable(node.model, convert(node, *alike)) if isinstance(node, Trainable) else node
-
-    changed: Tree = jax.tree.map(change, tree, *others, is_leaf=lambda node: isinstance(node, Trainable))
-    return changed
+    return trees.map_nodes(Trainable, lambda node, *alike: Trainable(node.model, convert(node, *alike)), tree, *others)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Collection, Metrics, OnPolicyAgent, stochastic_settings
+from bellmax.agents.base import Collection, Metrics, RolloutAgent, stochastic_settings
 from bellmax.agents.batches import Trajectories
-from bellmax.agents.critics import StateCritic
+from bellmax.agents.critics import StateCritic, critic_beside
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.compute.keys import split
@@ -17,7 +17,6 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
-from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative
 from bellmax.settings.limits import Repeats
@@ -29,7 +28,7 @@ class Networks(NamedTuple):
     baseline: StateCritic | None
 
 
-class REINFORCE(OnPolicyAgent):
+class REINFORCE(RolloutAgent):
     """The policy gradient on whole episodes: any action space.
 
     Ascends the mean over episodes of the sum of (return - baseline) * log-probability.
@@ -48,6 +47,8 @@ class REINFORCE(OnPolicyAgent):
     """Lets the network choose each amount's deviation."""
     initial_log_std: float = 0.0
     """Of amounts, in units of half their range."""
+    share_encoder: bool | None = None
+    """Gives actor and critic one encoder and memory. None does where the observation has an image."""
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(episodes=self.episodes)
@@ -62,16 +63,15 @@ class REINFORCE(OnPolicyAgent):
             state_dependent_std=self.state_dependent_std,
             initial_log_std=self.initial_log_std,
         )
-        return self.trainable(Networks(actor, StateCritic(self.network, spec, keys[1]) if self.baseline else None))
+        return self.trainable(
+            Networks(actor, critic_beside(actor, self.share_encoder, keys[1]) if self.baseline else None)
+        )
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         return stochastic_settings(model)
 
     def model(self, state: Trainable[Networks]) -> StochasticModel:
         return state.model.actor
-
-    def critic_trunks(self, state: Trainable[Networks]) -> tuple[Trunk, ...]:
-        return (state.model.baseline.trunk,) if state.model.baseline else ()
 
     def update(
         self, state: Trainable[Networks], trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
@@ -81,14 +81,14 @@ class REINFORCE(OnPolicyAgent):
 
     def loss(self, networks: Networks, trajectories: Trajectories, clock: Clock) -> tuple[Array, Metrics]:
         inputs = trajectories.inputs
-        valid = trajectories.transitions.valid
+        valid = trajectories.valid
         endings = (trajectories.last & valid).astype(jnp.float32)
         whole = returns.discounted_sums(endings, valid.astype(jnp.float32)) > 0  # an unfinished episode has no return
-        values = networks.baseline(inputs) if networks.baseline else jnp.zeros(inputs.first.shape)
+        features = networks.actor.trunk.features(inputs)
+        values = networks.baseline(inputs, features) if networks.baseline else jnp.zeros(inputs.first.shape)
         fixed = jax.lax.stop_gradient(values)
-        advantage = returns.advantages(trajectories.transitions, fixed, decay=1.0)
-        features = trees.rows(networks.actor.trunk.features(inputs), slice(-1))
-        distribution = networks.actor.distribution(features, trajectories.legal)
+        advantage = trajectories.advantages(fixed, decay=1.0)
+        distribution = networks.actor.distribution(trees.rows(features, slice(-1)), trajectories.legal)
         entropy = distribution.entropy()
         gain = advantage * distribution.log_prob(trajectories.sample) + clock.read(self.entropy_weight) * entropy
         # Dividing by the steps instead would give batches of short episodes more say.

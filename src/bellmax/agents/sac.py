@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, OffPolicyAgent, stochastic_settings
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, CriticOutputs
+from bellmax.agents.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
@@ -16,7 +16,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ILLEGAL, ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
-from bellmax.networks.trunk import Features, Trunk
+from bellmax.networks.trunk import Features
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
 
@@ -51,6 +51,8 @@ class SAC(OffPolicyAgent):
     """Brings bounded amounts into range with a tanh, rather than by clipping."""
     state_dependent_std: bool = True
     """Lets the network choose each amount's deviation."""
+    share_encoder: bool = False
+    """Gives the actor the critics' encoder, which only their loss trains."""
 
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     default_batch_sizes = (256, 512)
@@ -68,14 +70,12 @@ class SAC(OffPolicyAgent):
             self.network, spec, keys[0], squashed=self.squash, state_dependent_std=self.state_dependent_std
         )
         critic = ActionCritic(self.network, spec, keys[1])
+        actor = sharing(actor, critic, self.share_encoder)
         log_temperatures = jnp.full(2, math.log(self.initial_temperature), jnp.float32)
         return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
 
     def model(self, state: State) -> StochasticModel:
         return state.actor.model
-
-    def critic_trunks(self, state: State) -> tuple[Trunk, ...]:
-        return (state.critic.model.trunk,)
 
     def critic_loss(
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
@@ -104,12 +104,13 @@ class SAC(OffPolicyAgent):
         )
 
         def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
-            policy = actor(batch.inputs, batch.legal)
+            policy = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs, batch.legal)
             value, entropies = soft_value(state.critic.model, outputs.features, policy, keys[1])
             most = jnp.log(jnp.maximum((policy.discrete.logits > ILLEGAL).sum(-1), 1)).sum(-1)
             return -batch.mean(value), (-batch.mean(value), entropies, most)
 
-        actor, (policy_loss, entropies, most) = self.descend(state.actor, actor_loss, clock)
+        actor, (policy_loss, entropies, most) = self.descend(state.actor, actor_loss, clock.branched(0))
+        actor = actor._replace(model=sharing(actor.model, critic.model, self.share_encoder))
 
         log_temperatures = state.log_temperatures
         if self.learn_temperature:

@@ -8,14 +8,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic
+from bellmax.agents.critics import ActionCritic, sharing
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
-from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import DeterministicModel, Model
 from bellmax.settings import NonNegative, Share
@@ -53,6 +52,8 @@ class TD3(OffPolicyAgent):
     """Smooths the target over nearby actions."""
     target_noise_clip: NonNegative = 0.5
     """The largest size of that noise."""
+    share_encoder: bool = False
+    """Gives the actor the critics' encoder, which only their loss trains."""
 
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     default_batch_sizes = (256, 512)
@@ -65,6 +66,7 @@ class TD3(OffPolicyAgent):
         persistence = 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
         actor = DeterministicModel(self.network, spec, keys[0], persistence=persistence)
         critic = ActionCritic(self.network, spec, keys[1], count=self.critics)
+        actor = sharing(actor, critic, self.share_encoder)
         return State(self.trainable(actor), self.trainable(critic), actor, critic)
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
@@ -74,9 +76,6 @@ class TD3(OffPolicyAgent):
 
     def model(self, state: State) -> DeterministicModel:
         return state.actor.model
-
-    def critic_trunks(self, state: State) -> tuple[Trunk, ...]:
-        return (state.critic.model.trunk,)
 
     def exploration(self, clock: Clock) -> Exploration:
         return Exploration(scale=clock.read(self.noise_scale))
@@ -92,13 +91,15 @@ class TD3(OffPolicyAgent):
         )
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
-            return -batch.mean(state.critic.model(outputs.features, actor(batch.inputs))[0]), None
+            action = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs)
+            return -batch.mean(state.critic.model(outputs.features, action)[0]), None
 
         actor = jax.lax.cond(
             (clock.updates + 1) % self.policy_period == 0,
-            lambda: self.descend(state.actor, actor_loss, clock)[0],
+            lambda: self.descend(state.actor, actor_loss, clock.branched(0))[0],
             lambda: state.actor,
         )
+        actor = actor._replace(model=sharing(actor.model, critic.model, self.share_encoder))
         targets = self.follow((state.target_actor, state.target_critic), (actor.model, critic.model), clock)
         metrics = outputs.metrics(batch) | {"gradient_norm": norm}
         return State(actor, critic, *targets), metrics, outputs.errors

@@ -1,0 +1,121 @@
+"""Learning from a rollout in several passes of shuffled batches."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from bellmax.agents.base import BatchedAgent, Collection, Metrics, RolloutAgent
+from bellmax.agents.batches import Trajectories
+from bellmax.agents.optimizers import Trainable, Weights
+from bellmax.compute import trees
+from bellmax.compute.devices import spread
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.schedules import Clock, Schedule
+from bellmax.settings import NonNegative, Positive
+from bellmax.settings.limits import Repeats, Rows
+
+Loss = Callable[[Weights, Trajectories, Any], tuple[Array, Metrics]]
+
+
+class Passes(NamedTuple):
+    """What became of each batch of each epoch."""
+
+    history: Metrics
+    tried: Bool[Array, " updates"]
+    kept: Bool[Array, " updates"]
+
+    def metrics(self) -> Metrics:
+        means = {name: masked_mean(values, self.tried) for name, values in self.history.items()}
+        return means | {"updates": self.kept.sum()}
+
+
+class OnPolicyAgent(RolloutAgent, BatchedAgent):
+    """Learns from each fresh rollout. A subclass gets memory, masks, workers and every kind of environment."""
+
+    learning_rate: NonNegative | Schedule = Schedule(start=5e-4)
+    max_grad_norm: Positive | None = 0.5
+    rollout_steps: Rows = 256
+    """Steps in each environment between rounds of learning."""
+    epochs: Repeats = 10
+    """Passes over each rollout."""
+
+    default_batch_sizes = (128, 256)
+
+    def collection(self, num_envs: int) -> Collection:
+        return Collection(length=self.rollout_steps)
+
+    def descend_in_batches(
+        self,
+        trainable: Trainable[Weights],
+        loss: Loss[Weights],
+        trajectories: Trajectories,
+        targets: Any,
+        clock: Clock,
+        key: PRNGKeyArray,
+    ) -> tuple[Trainable[Weights], Metrics]:
+        """Descends `loss(model, batch, targets) -> (scalar, metrics)` for `epochs` passes. Returns the mean metrics.
+
+        `targets` is any pytree of `[T, B]` arrays, which are cut into batches with the trajectories.
+        """
+        trainable, passes = self.descend_while(None, trainable, loss, trajectories, targets, clock, key)
+        return trainable, passes.metrics()
+
+    def descend_while(
+        self,
+        is_near: Callable[[Metrics], Array] | None,
+        trainable: Trainable[Weights],
+        loss: Loss[Weights],
+        trajectories: Trajectories,
+        targets: Any,
+        clock: Clock,
+        key: PRNGKeyArray,
+    ) -> tuple[Trainable[Weights], Passes]:
+        """`descend_in_batches`, up to the first batch whose metrics are not near."""
+        sequences = trajectories.cut(self.batch_shape.length, targets)
+        order = _shuffled(sequences[0].last.shape[1], self.batch_shape.sequences, self.epochs, key)
+
+        def learn(trainable: Trainable[Weights], turn: tuple[Array, Array]) -> tuple[Trainable[Weights], Metrics]:
+            number, index = turn
+            batch, own = spread(trees.rows(sequences, (slice(None), index)), axis=1)
+            batch = batch.only(index >= 0)
+            trainable, metrics, norm = self.descend_and_measure(
+                trainable, lambda model: loss(model, batch, own), clock.branched(number)
+            )
+            return trainable, metrics | {"gradient_norm": norm}
+
+        turns = (jnp.arange(len(order)), order)
+        if is_near is not None:
+            return _while_near(is_near, learn, trainable, turns)
+        trainable, history = jax.lax.scan(learn, trainable, turns)
+        return trainable, Passes(history, *jnp.ones((2, len(order)), bool))
+
+
+def _shuffled(count: int, most: int, epochs: int, key: PRNGKeyArray) -> Int[Array, "updates N"]:
+    """Each epoch holds each sequence once, in batches of even size that are filled up with -1."""
+    batches = -(-count // most)
+    size = -(-count // batches)
+    # Sorting plain numbers is several times quicker than argsort, so each index rides in the low bits of its key.
+    low_bits = np.uint32(2 ** count.bit_length() - 1)
+    keys = jax.random.bits(key, (epochs, count), jnp.uint32) & ~low_bits | jnp.arange(count, dtype=jnp.uint32)
+    order = (jnp.sort(keys, stable=False) & low_bits).astype(jnp.int32)
+    order = jnp.pad(order, ((0, 0), (0, batches * size - count)), constant_values=-1)
+    return order.reshape(epochs, size, batches).swapaxes(1, 2).reshape(-1, size)
+
+
+def _while_near(
+    is_near: Callable[[Metrics], Array], learn: Callable[..., Any], trainable: Trainable[Weights], turns: Any
+) -> tuple[Trainable[Weights], Passes]:
+    blank = trees.zeros_like(jax.eval_shape(learn, trainable, trees.rows(turns, 0))[1])
+
+    def step(carry: tuple[Any, Array], turn: Any) -> tuple[Any, Passes]:
+        trainable, going = carry
+        learned, metrics = jax.lax.cond(going, learn, lambda trainable, _: (trainable, blank), trainable, turn)
+        near = going & is_near(metrics)
+        return (trees.where(near, learned, trainable), near), Passes(metrics, going, near)
+
+    (trainable, _), passes = jax.lax.scan(step, (trainable, jnp.bool(True)), turns)
+    return trainable, passes
