@@ -22,7 +22,9 @@ QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs":
 def diagnosed(agent, env, steps, **options):
     run = bx.train(agent, env, steps=steps, run_dir="run", **options)
     record = json.loads(Path("run/findings.json").read_text())
-    assert record["version"] == 1 and run.findings == [f"{each['verdict']} {each['advice']}" for each in record["findings"]]
+    assert record["version"] == 1 and run.findings == [
+        f"{each['verdict']} {each['advice']}" for each in record["findings"]
+    ]
     return {each["name"]: text for each, text in zip(record["findings"], run.findings, strict=True)}
 
 

@@ -1,6 +1,6 @@
 """Scoring a policy without favouring short episodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +24,8 @@ class Evaluation:
     returns: np.ndarray
     """The undiscounted return of each episode."""
     lengths: np.ndarray
+    info: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each key that `Env(info=)` keeps, its value at the end of each episode; NaN where that step gave none."""
 
 
 def evaluate(
@@ -44,7 +46,7 @@ def evaluate(
         episodes: How many.
         num_envs: How many are played at once; by default up to four.
         workers: As for `make_envs`.
-        seed: Fixes the environments, and an exploring policy's noise.
+        seed: Fixes the environments, and the chance in a sampled or exploring policy.
         max_episode_steps: Cuts longer episodes. Without it they are cut at 100,000 steps, with a warning.
     """
     episodes = checked(episodes, Repeats, "episodes")
@@ -54,7 +56,17 @@ def evaluate(
         pieces = collector.play(engine_of(policy), episodes, limit)
         tracker = EpisodeTracker(envs.num_envs)
         ended = [tracker.add(arrivals_of(piece.steps)) for piece in pieces]
-    returns, lengths = (np.concatenate([part[name] for part in ended]) for name in ("return", "length"))
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([part[name] for part in ended])
+
+    lengths = joined("length").astype(np.int64)
     if max_episode_steps is None and (lengths == limit).any():
         warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")
-    return Evaluation(returns, lengths.astype(np.int64))
+    return Evaluation(joined("return"), lengths, {key: joined(f"info/{key}") for key in envs.spec.info})
+
+
+def mean_info(result: Evaluation) -> dict[str, float]:
+    """Over the episodes that gave a number."""
+    given = {key: values[np.isfinite(values)] for key, values in result.info.items()}
+    return {key: float(values.mean(dtype=np.float64)) for key, values in given.items() if len(values)}

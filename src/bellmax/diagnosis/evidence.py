@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.data.specs import EnvSpec
+from bellmax.settings.tables import listed
 from bellmax.settings.tags import NONE
 
 Row = Mapping[str, float]
@@ -134,9 +135,11 @@ class Evidence:
     @cached_property
     def greedy(self) -> Scores | None:
         """From the end of the run. The log has no spread of evaluations, so that of training stands in."""
-        trigger = self.settings.get("evaluate")
-        if self.played or self.end is None or not isinstance(trigger, Mapping):
+        if self.played or self.end is None:
             return self.played
-        is_alike = trigger["env"] in ("none", NONE) and trigger["max_episode_steps"] == "none"
-        scores = self.values("eval_return", 0.9)
-        return Scores(scores[-1], self.end.deviation, trigger["episodes"]) if is_alike and len(scores) else None
+        for trigger in listed(self.settings.get("evaluate")):
+            is_alike = trigger["env"] in ("none", NONE) and trigger["max_episode_steps"] == "none"
+            scores = self.values(f"{trigger['name']}_return", 0.9)
+            if is_alike and not trigger["sampled"] and len(scores):
+                return Scores(scores[-1], self.end.deviation, trigger["episodes"])
+        return None

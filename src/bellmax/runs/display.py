@@ -13,8 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 BAR_SECONDS = 0.1
 LINE_SECONDS = 10.0
 """Between plain lines. The bar waits as long for the program to end a line that it has begun."""
-SHOWN = {"return": "return {:,g}", "length": "length {:,.0f}", "eval_return": "eval {:,g}"}
-SHOWN |= {"regret": "regret {:,g}"}
+SHOWN = {"return": "return {:,g}", "length": "length {:,.0f}", "regret": "regret {:,g}"}
 SHOWN_WHEN_WIDE = {"value_loss": "value loss {:.2g}", "kl": "KL {:.2g}"}
 ADVICE = {
     "environment": 'more num_envs, with workers="auto"; or a compiled environment',
@@ -46,7 +45,9 @@ class SharedStream:
 
 
 class Display:
-    def __init__(self, title: str, total: int, shown: bool) -> None:
+    def __init__(self, title: str, total: int, shown: bool, scores: Mapping[str, str] | None = None) -> None:
+        """`scores` are further metrics to show, with a label for each."""
+        self._shown = SHOWN | {metric: label + " {:,g}" for metric, label in (scores or {}).items()}
         self._title = title
         self._total = total
         as_typed: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
@@ -121,7 +122,7 @@ class Display:
 
     def _line(self, steps: int, metrics: Mapping[str, float]) -> str:
         wide = SHOWN_WHEN_WIDE if self._console.width >= 120 or not self._live else {}
-        forms = SHOWN | wide | {"steps_per_second": "{:,.0f} steps/s"}
+        forms = self._shown | wide | {"steps_per_second": "{:,.0f} steps/s"}
         parts = [form.format(float(f"{metrics[name]:.4g}")) for name, form in forms.items() if name in metrics]
         return "  ".join([f"{steps:,} steps", *parts])
 

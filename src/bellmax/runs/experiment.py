@@ -1,7 +1,8 @@
 """Everything that defines a run."""
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from bellmax.errors import BellmaxError, warn
 from bellmax.learning.setup import replay_for
 from bellmax.policies.policy import Policy
 from bellmax.replay.config import Replay
-from bellmax.runs.triggers import Evaluate, Export, Trigger
-from bellmax.settings import Count, Natural, Settings
+from bellmax.runs.evaluate import Evaluate
+from bellmax.runs.triggers import Export, Trigger
+from bellmax.settings import Count, Natural, Settings, checked
 from bellmax.settings.given import continuing, given_only, with_defaults
 from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
@@ -84,10 +86,24 @@ class Experiment(Settings):
     """Steps between checkpoints. None is about once a minute."""
     log_every: Count | None = None
     """Steps between rows of metrics. None is a hundredth of the run, and at most 10,000."""
-    evaluate: Evaluate | None = None
+    evaluate: Evaluate | tuple[Evaluate, ...] | None = None
     export: Export | None = None
     triggers: tuple[Trigger, ...] = ()
     """From Python, in their order. They follow `evaluate` and `export`."""
+
+    @classmethod
+    def of(cls, agent: Agent, **arguments: Any) -> "Experiment":
+        """From the arguments of `train`."""
+        given = {name: value for name, value in arguments.items() if value is not None or name == "steps"}
+        if "env" in given and not isinstance(given["env"], Envs):
+            given["env"] = Env.of(given["env"])
+        if (dataset := given.get("dataset")) is not None:
+            given["dataset"] = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else LoadedDataset(dataset)
+        if actors := given.pop("actors", None):
+            given["actors"] = actors if isinstance(actors, Actors) else Actors(actors)
+        if isinstance(given.get("triggers"), Iterable):
+            given["triggers"] = list(given["triggers"])
+        return cls(agent=checked(agent, Agent, "agent"), **given)
 
     @classmethod
     def from_table(
@@ -112,11 +128,13 @@ class Experiment(Settings):
 
     def to_table(self) -> dict[str, Any]:
         """What the run folder stores."""
-        filed = {"evaluate": self._trigger(Evaluate), "export": self._trigger(Export)}
-        table = to_table(dataclasses.replace(self, env=self.source, triggers=(), **filed))  # type: ignore[arg-type]
+        evaluations = self.evaluations
+        evaluate = evaluations[0] if len(evaluations) == 1 else evaluations or None
+        export = next((trigger for trigger in self.all_triggers if isinstance(trigger, Export)), None)
+        table = to_table(dataclasses.replace(self, env=self.source, triggers=(), evaluate=evaluate, export=export))
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
         del table["triggers"]
-        if any(trigger not in filed.values() for trigger in self.all_triggers):
+        if any(trigger not in (*evaluations, export) for trigger in self.all_triggers):
             table["triggers"] = CODE
         if self.source:
             table["env"] |= {"make": self.source.name, "wrappers": list(map(names.name_of, self.source.wrappers))}
@@ -144,18 +162,18 @@ class Experiment(Settings):
 
     @property
     def all_triggers(self) -> tuple[Trigger, ...]:
-        return (*filter(None, (self.evaluate, self.export)), *self.triggers)
+        evaluations = self.evaluate if isinstance(self.evaluate, tuple) else (self.evaluate,)
+        return (*filter(None, (*evaluations, self.export)), *self.triggers)
 
-    def _trigger(self, kind: type[Trigger]) -> Trigger | None:
-        return next((trigger for trigger in self.all_triggers if isinstance(trigger, kind)), None)
+    @property
+    def evaluations(self) -> tuple[Evaluate, ...]:
+        return tuple(trigger for trigger in self.all_triggers if isinstance(trigger, Evaluate))
 
     def require_runnable(self, resume: bool) -> None:
         if self.run_dir is None and (resume or self.checkpoint_every):
             raise BellmaxError(f"{'resume' if resume else 'checkpoint_every'} needs a run_dir.")
-        if sum(isinstance(trigger, Evaluate) for trigger in self.all_triggers) > 1:
-            raise BellmaxError(
-                "Two of Evaluate would log under one name. For a second score, call evaluate from Every."
-            )
+        if len({trigger.name.lower() for trigger in self.evaluations}) < len(self.evaluations):
+            raise BellmaxError("Two of Evaluate would log under one name. Give each its own, as in name='validation'.")
         if self.dataset is None and self.agent.offline:
             raise BellmaxError(f"{type(self.agent).__name__} learns from logged data. Give it a dataset.")
         if self.dataset is None and self.env is None:

@@ -10,6 +10,8 @@ from bellmax.errors import FileError, warn
 from bellmax.storage.configurations import read_table
 
 Row = dict[str, float]
+UNNAMED = "eval"
+"""The name of an `Evaluate` that was given none."""
 EVENTS = "events.out.tfevents.bellmax"
 
 
@@ -46,10 +48,6 @@ class RunFolder:
         return self.path / "last.policy"
 
     @property
-    def best_policy(self) -> Path:
-        return self.path / "best.policy"
-
-    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -60,6 +58,13 @@ class RunFolder:
     @property
     def lock(self) -> Path:
         return self.path / ".lock"
+
+    def best_policy(self, name: str = UNNAMED) -> Path:
+        """By the `Evaluate` of this name, which may be a pattern."""
+        return self.path / ("best.policy" if name == UNNAMED else f"best-{name}.policy")
+
+    def best_policies(self) -> list[Path]:
+        return [path for path in (self.best_policy(), *sorted(self.path.glob("best-*.policy"))) if path.exists()]
 
     def checkpoint(self, steps: int) -> Path:
         return self.checkpoints / f"{steps:015d}.checkpoint"
@@ -96,7 +101,7 @@ class RunFolder:
 
     @property
     def _files(self) -> tuple[Path, ...]:
-        return self.configuration, self.metrics, self.best_policy, self.last_policy, self.findings
+        return self.configuration, self.metrics, self.best_policy(), self.last_policy, self.findings
 
     @property
     def _folders(self) -> tuple[Path, ...]:
@@ -108,7 +113,7 @@ class RunFolder:
 
     def patterns(self) -> list[Path]:
         """Of all that a run writes. Anything else here may belong to another run or program."""
-        return [*self._files, *(folder / "*" for folder in self._folders)]
+        return [*self._files, self.best_policy("*"), *(folder / "*" for folder in self._folders)]
 
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -117,7 +122,7 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         """Without any, a resumed run starts over, and so may have other settings."""
-        policies = (self.last_policy, self.best_policy, *self.exports.glob("*.policy"))
+        policies = (self.last_policy, *self.best_policies(), *self.exports.glob("*.policy"))
         return bool(self.saved_checkpoints()) or any(path.exists() for path in policies)
 
     def settings(self) -> dict[str, Any]:

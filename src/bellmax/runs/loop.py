@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bellmax.diagnosis.findings import Finding
 from bellmax.drivers.base import Driver
+from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
 from bellmax.runs import verdict
 from bellmax.runs.display import Display
@@ -39,9 +40,12 @@ class Loop:
         self._checkpoint_every = plan.checkpoint_every
         self._meter = Meter(plan.agent.gamma)
         self._plan = plan
-        self._rows: list[Row] = []
+        self.rows: list[Row] = []
+        self._extra: Row | None = None
+        """While triggers fire, what those so far have given."""
         self._log: Log | None = None
         self._stopping = False
+        self._reason: str | None = None
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
         self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter}
         self.seconds: dict[str, float] = {}
@@ -49,7 +53,14 @@ class Loop:
 
     @property
     def metrics(self) -> Row:
-        return dict(self._meter.latest)
+        present = {} if self._extra is None else self._meter.row(self.learner.steps, self._extra)
+        return self._meter.latest | present
+
+    @property
+    def envs(self) -> Steerable:
+        if self._driver.envs is None:
+            raise BellmaxError("A run that learns from a dataset steps no environments.")
+        return self._driver.envs
 
     @property
     def run_dir(self) -> Path | None:
@@ -58,14 +69,15 @@ class Loop:
     def findings(self) -> list[Finding]:
         policy = self.learner.policy.function
         folder = self._writer.folder if self._writer else None
-        return verdict.of_run(self._rows, self._plan.to_table(), policy.model.spec, named_arrays(policy), folder)
+        return verdict.of_run(self.rows, self._plan.to_table(), policy.model.spec, named_arrays(policy), folder)
 
-    def stop(self) -> None:
+    def stop(self, reason: str | None) -> None:
         self._stopping = True
+        self._reason = self._reason or reason
 
     def go(self, display: Display, signals: Signals, started: float) -> None:
         if self._writer:
-            self._rows = [row for row in self._writer.folder.rows() if row["steps"] <= self.learner.steps]
+            self.rows = [row for row in self._writer.folder.rows() if row["steps"] <= self.learner.steps]
         if self.learner.steps >= self.total:
             if self._writer:
                 self._writer.mend_last_policy(self.learner.policy.function)
@@ -78,6 +90,8 @@ class Loop:
             return
         seconds = {"start-up": start_up, **self._driver.take_seconds()}
         self.seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
+        if self._reason:
+            display.say(f"Stopped early: {self._reason}")
         display.summarize(self.learner.steps, self._meter.recent_returns, self.seconds)
         for finding in self.findings():
             display.say(f"Finding: {finding}")
@@ -109,6 +123,7 @@ class Loop:
             return steps // every > before // every
 
         extra: Row = {}
+        self._extra = extra
         try:
             for every, action in self._actions:
                 if due(every):
@@ -119,10 +134,11 @@ class Loop:
         return self._record(steps, extra, due, interrupted=signals.received is not None)
 
     def _record(self, steps: int, extra: Row, due: Callable[[int], bool], interrupted: bool) -> bool:
+        self._extra = None
         finished = steps >= self.total or self._stopping
         if extra or finished or due(self._log_every):
             row = self._meter.take_row(steps, extra)
-            self._rows.append(row)
+            self.rows.append(row)
             if self._log:
                 self._log.write(row)
         if finished and self._writer:  # Before the last checkpoint, after which a crash would leave nothing to resume.

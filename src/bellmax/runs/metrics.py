@@ -59,13 +59,17 @@ class Meter:
         sums[0] += total
         sums[1] += count
 
-    def take_row(self, steps: int, extra: Row) -> Row:
+    def row(self, steps: int, extra: Row) -> Row:
+        """The row that would be logged now."""
         rate = (steps - self._since[0]) / (time.perf_counter() - self._since[1])
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
         means = rewards.finished(means, self._extremes)
         place = {"steps": steps, "time": time.time()}
         row = {**place, **self._counts, **means, "steps_per_second": rate, **extra} | place
-        row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no NaN.
+        return {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no NaN.
+
+    def take_row(self, steps: int, extra: Row) -> Row:
+        row = self.row(steps, extra)
         self._sums = {}
         self._extremes = {}
         self.latest = self.latest | row

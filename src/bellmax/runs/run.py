@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bellmax.envs.attributes import Steerable
 from bellmax.policies.policy import Policy
 
 if TYPE_CHECKING:
@@ -27,8 +28,18 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The last logged value of each metric."""
+        """The newest value of each metric. A trigger sees this round's, and those of the triggers before it."""
         return self._loop.metrics
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The rows logged so far, oldest first, with those from before a resume."""
+        return [dict(row) for row in self._loop.rows]
+
+    @property
+    def envs(self) -> Steerable:
+        """The training environments, wherever they run, for their `set_attr` and `call`."""
+        return self._loop.envs
 
     @property
     def findings(self) -> list[str]:
@@ -39,9 +50,9 @@ class Run:
     def run_dir(self) -> Path | None:
         return self._loop.run_dir
 
-    def stop(self) -> None:
-        """Saves and returns after this round. Resuming the run later goes on toward its steps."""
-        self._loop.stop()
+    def stop(self, reason: str | None = None) -> None:
+        """Saves and returns after this round, with `reason` in the summary. Resuming goes on toward the steps."""
+        self._loop.stop(reason)
 
     def __repr__(self) -> str:
         return f"Run(steps={self.steps}, run_dir={self.run_dir})"

@@ -9,7 +9,7 @@ from bellmax.policies import export, storage
 from bellmax.replay.ring import BOOKKEEPING_BYTES, row_bytes
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.folder import RunFolder
-from bellmax.runs.triggers import Every, Export
+from bellmax.runs.triggers import Export
 from bellmax.storage import checkpoints
 
 
@@ -21,7 +21,7 @@ def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None
     _require_disk(first_save, folder, "Choose another run_dir, or make room")
 
     # A hook may stop the run long before its end, so what only comes later is no reason to refuse it.
-    may_stop_early = any(isinstance(trigger, Every) for trigger in plan.all_triggers)
+    may_stop_early = any(trigger.may_stop for trigger in plan.all_triggers)
 
     def foresee(check: Callable[..., object], *arguments: object) -> None:
         try:
@@ -35,7 +35,7 @@ def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None
         foresee(_require_disk, first_save + growth, folder, "Choose another run_dir, or lower replay.capacity")
     for trigger in plan.all_triggers:
         if isinstance(trigger, Export) and plan.steps // trigger.every > learner.steps // trigger.every:
-            foresee(export.serialized, policy, f".{trigger.format}")
+            foresee(export.serialized, policy.sampled() if trigger.sampled else policy, f".{trigger.format}")
 
 
 def _growth_of_replay(plan: Experiment, driver: Driver) -> float:

@@ -1,39 +1,33 @@
 """`train`: a short loop over the actor, the learner, triggers and checkpoints."""
 
 import contextlib
-import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal
 
 from bellmax.agents.base import Agent
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
-from bellmax.envs.source import Env
-from bellmax.errors import FileError
 from bellmax.learning import warm_start
-from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
-from bellmax.runs.experiment import Experiment, LoadedDataset
+from bellmax.runs.experiment import Experiment
 from bellmax.runs.folder import RunFolder
 from bellmax.runs.loading import load_policy
 from bellmax.runs.loop import Loop
+from bellmax.runs.rescoring import scored_anew
 from bellmax.runs.run import Run
 from bellmax.runs.saving import require_savable
 from bellmax.runs.signals import Signals
-from bellmax.runs.triggers import Context, Evaluate, Trigger
-from bellmax.runs.writer import Rescored, RunWriter
-from bellmax.settings import checked
+from bellmax.runs.triggers import Context, Trigger
+from bellmax.runs.writer import RunWriter
 from bellmax.settings.given import given_only, with_defaults
 from bellmax.settings.schema import Default
-from bellmax.settings.tables import differences, to_table
-from bellmax.settings.tags import CODE, is_code
+from bellmax.settings.tags import CODE
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.files import PathLike
 
@@ -82,28 +76,24 @@ def train(
         log_every: Steps between rows of metrics. The default is a hundredth of the run, and at most 10,000.
         progress: Shows progress and a summary on standard error.
     """
-    if dataset is not None:
-        dataset = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else LoadedDataset(dataset)
-    if actors and not isinstance(actors, Actors):
-        actors = Actors(actors)
-    arguments = {
-        "env": env if env is None or isinstance(env, Envs) else Env.of(env),
-        "dataset": dataset,
-        "steps": steps,
-        "num_envs": num_envs,
-        "workers": workers,
-        "seed": seed,
-        "devices": devices,
-        "replay": replay,
-        "actors": actors or None,
-        "run_dir": run_dir,
-        "start_from": start_from,
-        "checkpoint_every": checkpoint_every,
-        "log_every": log_every,
-        "triggers": list(triggers) if isinstance(triggers, Iterable) else triggers,
-    }
-    given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None or name == "steps"}
-    return run_experiment(Experiment(agent=checked(agent, Agent, "agent"), **given), resume, progress)
+    plan = Experiment.of(
+        agent,
+        env=env,
+        dataset=dataset,
+        steps=steps,
+        num_envs=num_envs,
+        workers=workers,
+        seed=seed,
+        devices=devices,
+        replay=replay,
+        actors=actors,
+        run_dir=run_dir,
+        start_from=start_from,
+        checkpoint_every=checkpoint_every,
+        log_every=log_every,
+        triggers=triggers,
+    )
+    return run_experiment(plan, resume, progress)
 
 
 def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run:
@@ -112,7 +102,8 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
         loop, title = _set_up(plan, writer, stack)
-        with Signals() as signals, Display(title, loop.total, progress) as display:
+        scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
+        with Signals() as signals, Display(title, loop.total, progress, scores) as display:
             loop.go(display, signals, started)
     signals.pass_on()
     return loop.run
@@ -133,8 +124,8 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
 
     checkpoint = writer.newest_checkpoint() if writer else None
     driver = stack.enter_context(sources.driver(plan, envs, checkpoint or policy))
-    context = Context(driver.learner.setup.spec, envs, writer)
-    best = _best_scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else None
+    context = Context(driver.learner.policy.function, envs, writer)
+    best = scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else []
     actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
     loop = Loop(plan, driver, actions, writer)
     if writer and checkpoint:
@@ -147,29 +138,6 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
 
 def _steps_in(checkpoint: Checkpoint | None) -> int:
     return int(Path(checkpoint.path).stem) if checkpoint else 0
-
-
-def _best_scored_anew(plan: Experiment, stored: Mapping[str, Any], context: Context) -> Rescored | None:
-    """The score in best.policy holds only for the `Evaluate` that gave it. None means that it still does."""
-    trigger = next((each for each in plan.all_triggers if isinstance(each, Evaluate)), None)
-    if trigger is None or context.writer is None:
-        return None
-    before = stored.get("evaluate")
-    now = to_table(trigger)
-    changes = differences(before | {"every": trigger.every}, now) if isinstance(before, dict) else []
-    if isinstance(before, dict) and not changes and not is_code(now):  # A change in code shows only in the score.
-        return None
-    path = context.writer.folder.best_policy
-    try:
-        old_score = storage.score_in(path)
-        policy = load_policy(path, network=plan.agent.network)
-    except FileError:  # There is none to beat.
-        return None
-    with trigger.opened(context._replace(writer=None)) as evaluate:
-        score = float(evaluate(SimpleNamespace(policy=policy))["eval_return"])  # type: ignore[arg-type]
-    if old_score is None or (score == old_score and not changes):
-        return None
-    return Rescored(engine_of(policy).function, old_score, score, changes)
 
 
 def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:

@@ -23,7 +23,7 @@ def of_run(
 ) -> list[Finding]:
     """`table` is the run's configuration, and `arrays` are its last policy's."""
     own_agent = table["agent"] if isinstance(table["agent"], Mapping) else {}
-    best = str(folder.best_policy) if folder and folder.best_policy.exists() else None
+    best = " or ".join(map(str, folder.best_policies())) if folder else None
     return findings(Evidence(rows, {**table, **own_agent}, spec, arrays, played, best))
 
 

@@ -1,7 +1,7 @@
 """Writing a run's folder: one writer at a time, and nothing in it is ever lost."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,32 +22,40 @@ KEPT_CHECKPOINTS = 3
 class Rescored(NamedTuple):
     """A run's best policy, as another `Evaluate` scores it."""
 
+    path: Path
     policy: PolicyFunction
     old_score: float
     score: float
     changes: list[str]
 
 
+def locked(folder: RunFolder) -> contextlib.AbstractContextManager[Any]:
+    """Makes the folder and takes it at once, until the result is left as a context."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder.lock, timeout=0).acquire()
+    except filelock.Timeout:
+        raise BellmaxError(
+            f"Another process is training in {folder.path}. Stop it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise FileError(f"Cannot use {folder.path} as a run folder: {error.strerror}.") from None
+
+
 class RunWriter:
     def __init__(self, folder: RunFolder, resume: bool) -> None:
         self.folder = folder
         self._resume = resume
-        self._lock = filelock.FileLock(folder.lock, timeout=0)
+        self._lock = contextlib.ExitStack()
         self._is_new = not folder.path.exists()
         self._damaged: dict[Path, FileError] = {}
 
     def __enter__(self) -> Self:
         path = self.folder.path
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise BellmaxError(f"Another process is training in {path}. Stop it, or choose another folder.") from None
-        except OSError as error:
-            raise FileError(f"Cannot use {path} as a run folder: {error.strerror}.") from None
+        self._lock.enter_context(locked(self.folder))
         resumable = self.folder.configuration.exists()
         if (taken := self.folder.contents()) and not (self._resume and resumable):
-            self._lock.release()
+            self._lock.close()
             way_on = f"Continue it with {self.way_to_resume}, or choose" if resumable else "Choose"
             raise BellmaxError(f"{path} already holds a run ({taken[0].name}). {way_on} another folder.")
         for pattern in self.folder.patterns():
@@ -55,7 +63,7 @@ class RunWriter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._lock.close()
         if self._is_new and not self.folder.configuration.exists():  # A run that never began leaves nothing behind.
             with contextlib.suppress(OSError):
                 self.folder.lock.unlink(missing_ok=True)
@@ -88,23 +96,23 @@ class RunWriter:
             warn(f"{problem} Resuming from {Path(checkpoint.path).name} instead.")
             path.replace(path.with_suffix(".damaged"))
 
-    def save_settings(self, table: Mapping[str, Any], best: Rescored | None) -> None:
+    def save_settings(self, table: Mapping[str, Any], rescored: Sequence[Rescored]) -> None:
         """In an order that never leaves a score beside settings that did not give it, wherever a crash comes."""
-        if best:
+        for best in rescored:
             self._set_best_aside(best)
         write_table(self.folder.configuration, table)
-        if best:
-            storage.save(best.policy, self.folder.best_policy, best.score)
+        for best in rescored:
+            storage.save(best.policy, best.path, best.score)
 
     def _set_best_aside(self, best: Rescored) -> None:
         place = self.folder.next_earlier_best()
         cause = "; ".join(best.changes) or "it, or its environment, gives another result"
         warn(
-            f"Evaluate is not what it was: {cause:.300}. {self.folder.best_policy} scored {best.old_score:,.6g}, "
+            f"Evaluate is not what it was: {cause:.300}. {best.path} scored {best.old_score:,.6g}, "
             f"and scores {best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
         )
         try:
-            self.folder.best_policy.rename(place)
+            best.path.rename(place)
         except OSError as error:
             raise FileError(f"Cannot write {place}: {error.strerror}.") from None
 
@@ -121,10 +129,11 @@ class RunWriter:
                 return
         storage.save(policy, self.folder.last_policy)
 
-    def keep_if_best(self, policy: PolicyFunction, score: float) -> None:
+    def keep_if_best(self, name: str, policy: PolicyFunction, score: float, sign: int) -> None:
         """The score to beat lives in the file itself, so a resumed run cannot replace a better policy."""
+        path = self.folder.best_policy(name)
         with contextlib.suppress(FileError):
-            best = storage.score_in(self.folder.best_policy)
-            if best is not None and best >= score:
+            best = storage.score_in(path)
+            if best is not None and sign * best >= sign * score:
                 return
-        storage.save(policy, self.folder.best_policy, score)
+        storage.save(policy, path, score)
