@@ -32,19 +32,21 @@ if TYPE_CHECKING:
     from bellmax.policies.policy import Policy
     from bellmax.replay.buffer import ReplayBuffer
     from bellmax.replay.config import Replay
+    from bellmax.runs.evaluate import Evaluate
     from bellmax.runs.loading import load_policy
     from bellmax.runs.presets import preset
     from bellmax.runs.run import Run
     from bellmax.runs.train import train
-    from bellmax.runs.triggers import Evaluate, Every, Export
+    from bellmax.runs.triggers import Every, Export
     from bellmax.storage.checkpoints import restore_checkpoint, save_checkpoint
+    from bellmax.tuning.tune import tune
 
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
     "Actor", "Actors", "BellmaxError", "BellmaxWarning", "CompiledEnv", "DatasetWriter", "Env", "Evaluate", "Every",
     "Export", "Learner", "LinUCB", "LinearThompson", "Network", "Policy", "Replay", "ReplayBuffer", "ReplayClient",
     "ReplayServer", "Rollout", "Run", "Schedule", "TimeStep",
-    "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train",
+    "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train", "tune",
 ]  # fmt: skip
 
 __getattr__ = lazy_names(
@@ -79,9 +81,11 @@ __getattr__ = lazy_names(
         "acting.evaluation": "evaluate",
         "learning.learner": "Learner",
         "runs.run": "Run",
-        "runs.triggers": "Evaluate Every Export",
+        "runs.evaluate": "Evaluate",
+        "runs.triggers": "Every Export",
         "maths.schedules": "Schedule",
         "runs.train": "train",
+        "tuning.tune": "tune",
     },
     subpackages=("agents", "envs", "tf_agents"),
 )

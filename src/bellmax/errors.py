@@ -27,6 +27,10 @@ class NewerFileError(FileError):
     """A file is whole, but only a later release can read it."""
 
 
+class DivergenceError(BellmaxError):
+    """Learning gave NaN or infinity."""
+
+
 class WaitError(BellmaxError, TimeoutError):
     """A replay server did not become ready in time."""
 

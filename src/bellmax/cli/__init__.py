@@ -14,7 +14,8 @@ from bellmax.errors import BellmaxError, BellmaxWarning, suggest, with_traceback
 
 COMMANDS = {
     "train": "train an agent, into a new run folder",
-    "resume": "continue or extend a run",
+    "tune": "search for settings that beat the stock ones",
+    "resume": "continue or extend a run or a study",
     "eval": "score a run's policy",
     "diagnose": "say why a run did not learn",
     "plot": "draw learning curves, and compare runs",

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings import schema, toml
-from bellmax.settings.tables import merged
+from bellmax.settings.tables import nested
 from bellmax.settings.tags import NONE
 
 ELSEWHERE = {
@@ -57,19 +57,14 @@ class Parser(argparse.ArgumentParser):
             if flag.startswith("--") and near.startswith("Did"):
                 raise BellmaxError(f"Unknown argument {flag!r:.80}. {near}")
             self.error(f"Unknown argument {flag!r:.80}")
-        table: dict[str, Any] = {}
-        for name, given in vars(values).items():
-            if given is not None:
-                for key in reversed(name.split(".")):
-                    given = {key: given}
-                table = merged(table, given)
-        return table
+        return nested({name: given for name, given in vars(values).items() if given is not None})
 
     def add_settings(
         self, cls: Any, title: str | None, skip: Container[str] = (), prefix: str = "", example: Any = None
     ) -> None:
         """A flag for each field. Without a title they are left out of the help; `example` gives its defaults."""
-        group, nested = self.add_argument_group(title) if title else self, []
+        group = self.add_argument_group(title) if title else self
+        inner = []
         for name, hint in schema.hints(cls).items():
             options = [option for option in schema.alternatives(hint) if not _is_code(option)]
             if prefix + name in skip:
@@ -77,13 +72,13 @@ class Parser(argparse.ArgumentParser):
             tables = [option for option in options if schema.is_settings(option)]
             plain = [option for option in options if option not in (*tables, type(None))]
             default = getattr(example, name, schema.default(cls, name))
-            nested += [(table, None if plain else title and name, f"{prefix}{name}.", default) for table in tables]
+            inner += [(table, None if plain else title and name, f"{prefix}{name}.", default) for table in tables]
             if plain:
                 flag = "--" + (prefix + name).replace("_", "-")
                 shown = default if self.shows_defaults else dataclasses.MISSING
                 words = _help(cls, name, flag if tables else None, shown) if title else argparse.SUPPRESS
                 group.add_argument(flag, dest=prefix + name, help=words, **_form(plain[0]))
-        for table, inner_title, inner_prefix, default in nested:
+        for table, inner_title, inner_prefix, default in inner:
             self.add_settings(table, inner_title, skip, inner_prefix, default)
 
 
@@ -160,9 +155,9 @@ def _form(hint: Any) -> dict[str, Any]:
 
 
 def _is_code(hint: Any) -> bool:
-    """Whether only a Python program can give such a value."""
+    """Whether only a Python program or a file can give such a value."""
     if origin := typing.get_origin(hint):
-        return origin is Callable
+        return origin is Callable or schema.is_settings(typing.get_args(hint)[0])
     return hint not in (Any, type(None), bool, int, float, str, Path) and not schema.is_settings(hint)
 
 

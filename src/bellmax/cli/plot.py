@@ -9,14 +9,13 @@ import numpy as np
 from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, import_extra, suggest
 from bellmax.maths.intervals import interval
+from bellmax.runs.figures import drawing, tidy
 from bellmax.runs.folder import RunFolder
 from bellmax.settings import Count, checked
-from bellmax.storage import files
 
 POINTS = 100
 EPISODES_A_POINT = 10
 FORMATS = (".png", ".svg", ".pdf")
-AS_TYPED = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 
 
 class Line(NamedTuple):
@@ -55,18 +54,20 @@ def main(arguments: Sequence[str]) -> None:
         runs = RunFolder(path).runs()
         seeds = f" ({len(runs)} seeds)" if len(runs) > 1 else ""
         lines.append(Line(path, runs, logged_metrics(runs), label + seeds, f"C{index}"))
-    with import_extra("matplotlib", "plot").rc_context(AS_TYPED):
-        figure = _figure(lines, flags["metrics"], points, flags["title"])
-        with files.replacing(out) as partial:
-            figure.savefig(partial, dpi=130)
+    columns, rows = _grid(len(flags["metrics"]))
+    with drawing(out, (1.5 + 5 * columns, 4 * rows), extra="plot") as figure:
+        figure.suptitle(flags["title"])
+        _fill(figure, lines, flags["metrics"], points)
     print(f"Wrote {out}")
 
 
-def _figure(lines: Sequence[Line], metrics: Sequence[str], points: int | None, title: str) -> Any:
-    columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
-    rows = -(-len(metrics) // columns)
-    figure = import_extra("matplotlib.figure", "plot").Figure((1.5 + 5 * columns, 4 * rows), layout="constrained")
-    figure.suptitle(title)
+def _grid(panels: int) -> tuple[int, int]:
+    columns = 2 if panels == 4 else min(panels, 3)
+    return columns, -(-panels // columns)
+
+
+def _fill(figure: Any, lines: Sequence[Line], metrics: Sequence[str], points: int | None) -> None:
+    columns, rows = _grid(len(metrics))
     drawn = {}
     for place, metric in enumerate(metrics, 1):
         if not any(metric in line.metrics for line in lines):
@@ -80,10 +81,8 @@ def _figure(lines: Sequence[Line], metrics: Sequence[str], points: int | None, t
                 print(f"{line.path} logs no {metric!r}, and is left out of that panel.")
         panel.set(xlabel="steps", ylabel=metric)
         panel.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(alpha=0.25)
+        tidy(panel)
     _add_legend(figure.axes[0], [(drawn[index], lines[index].label) for index in sorted(drawn)])
-    return figure
 
 
 def _add_legend(panel: Any, entries: Sequence[tuple[Any, str]]) -> None:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.cli.flags import Parser
-from bellmax.cli.train import add_actor_count, run, run_seeds
+from bellmax.cli.plans import add_actor_count
+from bellmax.cli.train import run, run_seeds
+from bellmax.cli.tune import budget_in
 from bellmax.distributed.config import Actors
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
@@ -15,12 +17,15 @@ from bellmax.runs.folder import RunFolder
 from bellmax.settings.schema import hints
 from bellmax.settings.tables import merged
 from bellmax.settings.tags import CODE
+from bellmax.storage.configurations import read_table
+from bellmax.tuning.folder import StudyFolder
+from bellmax.tuning.tune import Budget, run_study
 
 
 def main(arguments: Sequence[str]) -> None:
     about = "Continues a run from its last checkpoint. Settings stay as they were; --steps is the new total."
     parser = Parser("resume", about, usage="%(prog)s RUN [flags]", shows_defaults=False)
-    parser.add_argument("run_dir", metavar="RUN", help="a run folder, or a folder of seeds")
+    parser.add_argument("run_dir", metavar="RUN", help="a run folder, a folder of seeds, or a study")
     nested = {"env": Env, "replay": Replay, "actors": Actors}
     names = [name for name in hints(Experiment) if name not in nested]
     names += [f"{name}.{inner}" for name, settings in nested.items() for inner in hints(settings)]
@@ -29,8 +34,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_settings(
         Experiment, "run", skip=(*fixed, "run_dir", "start_from", "triggers", "actors.count", "evaluate.env")
     )
+    parser.add_settings(Budget, "study")
     flags = parser.read(arguments)
+    budget = budget_in(flags)
     path = Path(flags["run_dir"]).expanduser()
+    if (study := StudyFolder(path)).record.exists():
+        run_study(Experiment.from_table(merged(read_table(study.stock), flags)), budget, space=None, resume=True)
+        return
+    if budget.given_names:
+        raise BellmaxError(f"--{min(budget.given_names)} is for a study, and {path} holds none.")
     plans = [_plan(folder, flags) for folder in RunFolder(path).runs()]
     if plans[0].run_dir == path:
         run(plans[0], resume=True)

@@ -1,0 +1,81 @@
+"""From a command's words, file and preset to an experiment."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bellmax.agents import catalog
+from bellmax.cli.flags import Parser, value
+from bellmax.errors import BellmaxError
+from bellmax.runs import presets
+from bellmax.runs.experiment import Experiment
+from bellmax.settings.tables import merged, spelt_out
+from bellmax.storage.configurations import read_table
+
+AGENTS = """{about}
+
+agents:
+{agents}
+
+`bellmax {command} AGENT --help` adds that agent's settings. Each setting is also a key of the TOML file."""
+
+
+class Request(NamedTuple):
+    """What the user typed. The command takes its own flags out of `flags`."""
+
+    flags: dict[str, Any]
+    file: dict[str, Any] | None
+    preset: dict[str, Any] | None
+    resume: bool
+
+    def plan(self, usual_preset: dict[str, Any] | None = None) -> Experiment:
+        plan = Experiment.from_table(merged(self.file or {}, self.flags), self.preset or usual_preset)
+        if self.resume and plan.run_dir is None:
+            raise BellmaxError("--resume needs --run-dir.")
+        return plan
+
+
+def read(command: str, about: str, add_own: Callable[[Parser], None], arguments: Sequence[str]) -> Request:
+    # The flags depend on the agent, which is the first word or stands in the file.
+    early = Parser(command, "", add_help=False)
+    early.add_argument("--config", type=Path)
+    early.add_argument("--preset")
+    given = early.parse_known_args(arguments)[0]
+    preset = None if given.preset is None else {} if given.preset == "none" else presets.table(given.preset)
+    file = spelt_out(read_table(given.config)) if given.config else None
+    words = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    name = words[0] if words else ((preset or {}) | (file or {})).get("agent")
+    if name is None and not given.config and not {"-h", "--help"} & set(arguments):
+        raise BellmaxError(f"Name the agent and the environment first, as in `bellmax {command} ppo CartPole-v1`.")
+    flags = _parser(command, about, add_own, name and catalog.named(name)).read(arguments)
+    resume = flags.pop("resume")
+    return Request({key: flags[key] for key in flags if key not in ("config", "preset")}, file, preset, resume)
+
+
+def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: Any) -> Parser:
+    agents = "\n".join(f"  {key:16}{(each.__doc__ or '').splitlines()[0]}" for key, each in catalog.AGENTS.items())
+    usage = "%(prog)s AGENT ENV [flags]\n       %(prog)s --config FILE [flags]"
+    parser = Parser(command, AGENTS.format(about=about, agents=agents, command=command), usage=usage)
+    parser.add_argument("agent", nargs="?", metavar="AGENT", help="one of the above")
+    parser.add_argument("env.make", nargs="?", metavar="ENV", help="a Gymnasium id, or module:name")
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
+    parser.add_argument("--preset", metavar="NAME", help=f"named settings: none, {', '.join(presets.names())}")
+    parser.add_argument("--resume", action="store_true", help="continue what is in --run-dir, if anything")
+    add_own(parser)
+    if agent:
+        parser.add_settings(agent, agent.__name__, example=agent().resolved())
+    parser.add_settings(Experiment, "run", skip=("agent", "triggers", "env.make", "actors.count", "evaluate.env"))
+    return parser
+
+
+def add_actor_count(parser: Parser) -> None:
+    words = "actors that collect on Ray, each from --num-envs environments"
+    parser.add_argument("--actors", dest="actors.count", type=value, metavar="N", help=words)
+
+
+def new_folder(plan: Experiment, prefix: str = "") -> Path:
+    task = plan.source.name if plan.source else Path(plan.task_name).name
+    stem = re.sub(r"[^\w.-]+", "-", f"{prefix}{type(plan.agent).__name__.lower()}-{task}")
+    return next(path for number in itertools.count(1) if not (path := Path("runs", f"{stem}-{number}")).exists())

@@ -1,0 +1,33 @@
+"""`bellmax tune`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bellmax.cli import plans
+from bellmax.cli.flags import Parser
+from bellmax.settings.given import with_given
+from bellmax.settings.schema import from_table, hints
+from bellmax.tuning.tune import Budget, run_study
+
+ABOUT = """Searches for settings that beat the stock ones, and checks the best on fresh seeds.
+--steps is that of each trial, and a setting that you give stays as it is."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    request = plans.read("tune", ABOUT, _add_flags, arguments)
+    budget = budget_in(request.flags)
+    space = request.flags.pop("space", None)
+    plan = request.plan()
+    run_study(with_given(plan, run_dir=plan.run_dir or plans.new_folder(plan, "tune-")), budget, space, request.resume)
+
+
+def _add_flags(parser: Parser) -> None:
+    words = "a TOML file of the settings to vary, in place of the agent's default space"
+    parser.add_argument("--space", type=Path, metavar="FILE", help=words)
+    parser.add_settings(Budget, "study")
+
+
+def budget_in(flags: dict[str, object]) -> Budget:
+    """Takes its flags out."""
+    budget: Budget = from_table(Budget, {name: flags.pop(name) for name in hints(Budget) if name in flags})
+    return budget

@@ -1,0 +1,1 @@
+"""Searching for settings that beat the stock ones, on Optuna."""

@@ -1,0 +1,55 @@
+"""What a study has found so far, and its file."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from bellmax.errors import FileError
+from bellmax.storage import files, migrations
+from bellmax.tuning.space import Space, Values
+
+STOCK = 0
+"""The number of the trial that changes nothing."""
+
+
+@dataclass
+class Trial:
+    number: int
+    values: Values
+    state: Literal["complete", "pruned", "failed"] = "complete"
+    evaluations: list[tuple[int, float]] = field(default_factory=list)
+    """Each one's number and score."""
+    error: str | None = None
+    repeats: dict[str, float | None] = field(default_factory=dict)
+    """The score on each fresh seed, and None where that run failed."""
+
+    @property
+    def score(self) -> float:
+        return self.evaluations[-1][1]
+
+
+@dataclass
+class Record:
+    """Only trials that have ended. One that a kill cuts short is begun again."""
+
+    space: Space
+    wanted: int
+    repeats: int
+    trials: list[Trial] = field(default_factory=list)
+
+    def write(self, path: Path) -> None:
+        content = {"version": migrations.version_of("study"), **dataclasses.asdict(self)}
+        with files.replacing(path) as partial:
+            partial.write_text(json.dumps(content, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        try:
+            content = json.loads(path.read_bytes())
+            content = migrations.migrated(content, "study", content.pop("version"), path)
+            content["trials"] = [Trial(**each) for each in content["trials"]]
+            return cls(**content)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise FileError(f"{path} is not a whole record of a study ({error!r:.200}).") from None

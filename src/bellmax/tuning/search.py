@@ -1,0 +1,74 @@
+"""What to try next, and what to give up, as Optuna sees it. It is told the whole record each time."""
+
+from typing import Any
+
+from bellmax.errors import import_extra
+from bellmax.tuning.record import Record, Trial
+from bellmax.tuning.space import Values
+
+RANDOM_TRIALS = 8
+UNPRUNED_TRIALS = 4
+"""So many must be complete before their median means anything."""
+FIRST_PRUNING = 2
+"""The first evaluation comes too early to tell a slow start from a bad one."""
+
+
+class Search:
+    """`sign` times a score is larger where that is better."""
+
+    def __init__(self, record: Record, sign: int) -> None:
+        self._optuna = import_extra("optuna", "tune")
+        self._record = record
+        self._sign = sign
+        self._distributions = {path: self._distribution(entry) for path, entry in record.space.items()}
+
+    def suggest(self, seed: int) -> Values:
+        drawn = self._study(seed).ask(self._distributions).params
+        return {path: self._value(path, drawn[path]) for path in self._record.space}
+
+    def is_hopeless(self, trial: Trial) -> bool:
+        asked = self._study(seed=0).ask()
+        for number, score in trial.evaluations:
+            asked.report(self._sign * score, number)
+        return bool(asked.should_prune())
+
+    def _value(self, path: str, drawn: Any) -> Any:
+        entry = self._record.space[path]
+        if isinstance(entry, list):
+            return entry[drawn]
+        return drawn if entry["whole"] else min(max(float(f"{drawn:.3g}"), entry["low"]), entry["high"])
+
+    def _distribution(self, entry: Any) -> Any:
+        kinds = self._optuna.distributions
+        if isinstance(entry, list):  # by index, since a choice may be a list or a table
+            return kinds.CategoricalDistribution(range(len(entry)))
+        if entry["whole"]:
+            return kinds.IntDistribution(int(entry["low"]), int(entry["high"]), log=entry["log"])
+        return kinds.FloatDistribution(entry["low"], entry["high"], log=entry["log"])
+
+    def _study(self, seed: int) -> Any:
+        optuna = self._optuna
+        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=RANDOM_TRIALS, multivariate=False)
+        pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, FIRST_PRUNING)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+        optuna.logging.set_verbosity(verbosity)
+        study.add_trials(map(self._told, self._record.trials))
+        return study
+
+    def _told(self, trial: Trial) -> Any:
+        """A failure is told as pruned, which the sampler steers away from. It would ignore a failed one."""
+        space, states = self._record.space, self._optuna.trial.TrialState
+        is_complete = trial.state == "complete"
+        evaluations = [] if trial.state == "failed" else trial.evaluations
+        return self._optuna.trial.create_trial(
+            state=states.COMPLETE if is_complete else states.PRUNED,
+            value=self._sign * trial.score if is_complete else None,
+            params={
+                path: space[path].index(value) if isinstance(space[path], list) else value
+                for path, value in trial.values.items()
+            },
+            distributions={path: self._distributions[path] for path in trial.values},
+            intermediate_values={number: self._sign * score for number, score in evaluations},
+        )

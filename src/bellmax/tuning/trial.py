@@ -1,0 +1,37 @@
+"""One training run of a study."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bellmax.envs.doubts import kept_warnings
+from bellmax.errors import BellmaxError, with_traceback
+from bellmax.runs.experiment import Experiment
+from bellmax.runs.run import Run
+from bellmax.runs.train import run_experiment
+from bellmax.runs.triggers import Every
+from bellmax.settings.given import with_given
+
+Report = Callable[[int, float], bool]
+"""Takes an evaluation's number and its score, and returns whether to go on."""
+
+
+class Outcome(NamedTuple):
+    error: BellmaxError | None
+    warnings: list[str]
+
+
+def run_trial(plan: Experiment, report: Report) -> Outcome:
+    """The plan's first `Evaluate` gives the scores."""
+    evaluation = plan.evaluations[0]
+
+    def ask(run: Run) -> None:
+        if not report(run.steps // evaluation.every, run.metrics[evaluation.metric]):
+            run.stop()
+
+    watched = with_given(plan, triggers=(*plan.triggers, Every(evaluation.every, ask)))
+    with kept_warnings() as messages:
+        try:
+            run_experiment(watched, resume=False, progress=False)
+        except BellmaxError as error:
+            return Outcome(type(error)(with_traceback(error)), messages)
+    return Outcome(None, messages)

@@ -1,0 +1,174 @@
+"""`tune`: checks a study's arguments, opens its folder, and reports what it found."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from bellmax.agents.base import Agent
+from bellmax.envs.make import cores
+from bellmax.errors import BellmaxError, import_extra, shell_word
+from bellmax.runs.experiment import Experiment
+from bellmax.settings import Settings, checked
+from bellmax.settings.limits import at_most
+from bellmax.settings.schema import Default, check_names, hints
+from bellmax.settings.tables import differences
+from bellmax.storage.configurations import read_table, write_table
+from bellmax.storage.files import PathLike
+from bellmax.tuning import finals, picture
+from bellmax.tuning.folder import StudyFolder
+from bellmax.tuning.record import Record
+from bellmax.tuning.space import Space, applied, default_space, read_space, require_usable
+from bellmax.tuning.study import MAX_TRIALS, StudyEngine, in_words
+
+DEFAULT_TRIALS = Default(30)
+DEFAULT_REPEATS = Default(5)
+
+
+class Budget(Settings):
+    trials: Annotated[int, at_most(MAX_TRIALS, least=2)] = int(DEFAULT_TRIALS)
+    """Settings to try, of which the first is the stock one."""
+    repeats: Annotated[int, at_most(1_000, least=2)] = int(DEFAULT_REPEATS)
+    """Fresh seeds on which the stock setting and the best three are trained again."""
+    processes: Annotated[int, at_most(1_024, least=0)] | Literal["auto"] = "auto"
+    """Trials at once; 0 runs them in this process, and auto takes one for each core."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """What `tune` returns."""
+
+    arguments: dict[str, Any]
+    """Those of `train` with the best settings, without a seed or a folder."""
+    values: dict[str, Any]
+    """The settings that tuning chose. It is empty if nothing beat the stock ones."""
+    scores: np.ndarray
+    """Of those settings, on each fresh seed."""
+    stock_scores: np.ndarray
+    """On the same seeds."""
+
+
+def tune(
+    agent: Agent,
+    env: Any = None,
+    *,
+    steps: int,
+    trials: int = DEFAULT_TRIALS,
+    space: Mapping[str, Any] | PathLike | None = None,
+    repeats: int = DEFAULT_REPEATS,
+    processes: int | Literal["auto"] = "auto",
+    run_dir: PathLike | None = None,
+    resume: bool = False,
+    progress: bool = True,
+    **arguments: Any,
+) -> Study:
+    """Searches for settings that beat the agent's own. It needs the `tune` extra.
+
+    Args:
+        agent: The first trial. The default space leaves the settings that you give it alone.
+        env: As for `train`.
+        steps: Of each trial.
+        trials: How many settings to try.
+        space: A table or TOML file of the settings to vary, in place of the agent's default space.
+        repeats: Fresh seeds on which the stock setting and the best three are trained again.
+        processes: Trials at once; 0 runs them in this process, and "auto" takes one for each core.
+        run_dir: Where the study, `best.toml` and `trials.png` go. Without it nothing is written.
+        resume: Continues the study in `run_dir`, or starts one. More `trials` or `repeats` extend it.
+        progress: Shows each trial and a summary on standard error.
+        arguments: Others of `train`. The first `Evaluate` among the triggers gives a trial's score.
+    """
+    check_names(arguments, {name: None for name in hints(Experiment) if name not in ("evaluate", "export")}, "tune")
+    plan = Experiment.of(agent, env=env, steps=steps, run_dir=run_dir, **arguments)
+    budget = Budget(trials=trials, repeats=repeats, **{} if processes == "auto" else {"processes": processes})
+    return run_study(plan, budget, space, resume, progress)
+
+
+def run_study(plan: Experiment, budget: Budget, space: Any, resume: bool, progress: bool = True) -> Study:
+    for module in ("optuna", "matplotlib"):
+        import_extra(module, "tune")
+    plan.require_runnable(resume)
+    if plan.actors:
+        raise BellmaxError("Trials run side by side, each in one process. Leave out actors, and set processes.")
+    given = None if space is None else read_space(checked(space, Path | dict[str, Any], "space"))
+    folder = StudyFolder(plan.run_dir) if plan.run_dir else None
+
+    def say(text: str) -> None:
+        if progress:
+            print(text, file=sys.stderr, flush=True)
+
+    with folder.opened(resume) if folder else contextlib.nullcontext():
+        stock, record = _set_up(plan, budget, given, folder)
+        engine = StudyEngine(stock, record, lambda: record.write(folder.record) if folder else None, say)
+        processes = min(cores() if budget.processes == "auto" else budget.processes, record.wanted)
+        say(_title(stock, record, engine.evaluation.metric))
+        try:
+            results = engine.run(processes)
+        except KeyboardInterrupt:
+            say("Stopped." + (f" Continue with {folder.way_to_resume}." if folder else ""))
+            raise
+        return _conclude(stock, record, results, engine, folder, say)
+
+
+def _set_up(
+    plan: Experiment, budget: Budget, space: Space | None, folder: StudyFolder | None
+) -> tuple[Experiment, Record]:
+    stock = plan.resolved()
+    if folder and folder.record.exists() and (record := Record.read(folder.record)).trials:
+        stored = read_table(folder.stock)
+        stock = stock.continuing(stored)
+        _require_same_study(stock, stored, space, record, folder)
+        record.wanted = budget.trials if "trials" in budget.given_names else record.wanted
+        record.repeats = budget.repeats if "repeats" in budget.given_names else record.repeats
+    else:
+        record = Record(default_space(plan.agent) if space is None else space, budget.trials, budget.repeats)
+    require_usable(record.space, stock)
+    if folder:
+        write_table(folder.stock, stock.to_table())
+        record.write(folder.record)
+    return stock, record
+
+
+def _require_same_study(
+    stock: Experiment, stored: dict[str, Any], space: Space | None, record: Record, folder: StudyFolder
+) -> None:
+    """Scores can be compared only for the same steps and evaluation, which a single run may change."""
+    stock.require_unchanged(stored, folder.path)
+    now = stock.to_table()
+    found = [change for name in ("steps", "evaluate") for change in differences(stored[name], now[name], f"{name}.")]
+    if found := found + differences(record.space, space or record.space, "space."):
+        raise BellmaxError(f"The study in {folder.path} cannot go on with other settings: {'; '.join(found):.600}.")
+
+
+def _title(stock: Experiment, record: Record, metric: str) -> str:
+    done = f", of which {len(record.trials)} have ended" if record.trials else ""
+    trials = f"{record.wanted} trials of {stock.steps:,} steps{done}"
+    return f"Tuning {type(stock.agent).__name__} for {metric}: {trials}, over {', '.join(record.space)}."
+
+
+def _conclude(
+    stock: Experiment,
+    record: Record,
+    results: list[finals.Final],
+    engine: StudyEngine,
+    folder: StudyFolder | None,
+    say: Callable[[str], None],
+) -> Study:
+    sign = engine.evaluation.sign
+    best = finals.winner(results, sign)
+    tuned = applied(stock, best.trial.values)
+    for final in results:
+        say(f"  {final.name:10}{final}")
+    say(finals.verdict(best, results[0], sign))
+    if best.trial.values:
+        say(f"Its settings: {in_words(best.trial.values)}")
+    if folder:
+        write_table(folder.best, tuned.to_table())
+        picture.draw(record, results, engine.evaluation.metric, folder.picture)
+        say(f"Wrote {folder.picture}. Train with: bellmax train --config {shell_word(folder.best)}")
+    named = {"agent", "env", "steps", *tuned.given_names, "triggers"} - {"seed", "run_dir"}
+    arguments = {name: value for name, value in tuned.arguments().items() if name in named and value not in (None, [])}
+    return Study(arguments, best.trial.values, best.scores, results[0].scores)
