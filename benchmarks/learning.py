@@ -122,9 +122,16 @@ def odd_row(name: str, row: Row) -> list[str]:
 
     task = odd_units.TASKS[row.env]
     ours, minutes = trained(name, row._replace(env=task), score)
-    theirs = [[baselines_score(name, row, seed, each) for seed in seeds_of(row)] for each in ("plain", "VecNormalize")]
+    theirs = [
+        [baselines_score(name, row, seed, each) for seed in seeds_of(row)[:2]] for each in ("plain", "VecNormalize")
+    ]
     cells = [f"**{figure(np.mean(scores))}** ({each_seed(scores)})" for scores in (ours, *theirs)]
-    return [cells[0], minutes, *cells[1:], figure(odd_units.score(task.rule, row.env)) if hasattr(task, "rule") else "-"]
+    return [
+        cells[0],
+        minutes,
+        *cells[1:],
+        figure(odd_units.score(task.rule, row.env)) if hasattr(task, "rule") else "-",
+    ]
 
 
 def main() -> None:
