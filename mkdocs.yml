@@ -35,12 +35,16 @@ nav:
       - networks.md
       - replay.md
       - runs.md
+      - hooks.md
       - diagnosis.md
+      - tuning.md
+      - tracking.md
       - export.md
       - scaling.md
       - offline.md
       - bandits.md
       - migration.md
+      - stable-baselines.md
       - limits.md
   - Evidence:
       - results.md

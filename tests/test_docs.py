@@ -15,8 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def here(paths):
-    """Without those that start Ray, which on_ray.py runs."""
-    return [path for path in paths if path.name not in ("scaling.md", "three_programs.py")]
+    """Without those that start Ray or a tracker, which on_ray.py runs."""
+    return [path for path in paths if path.name not in ("scaling.md", "tracking.md", "three_programs.py")]
 
 
 def python_of(page):

@@ -22,7 +22,7 @@ from bellmax.settings.tables import to_table
 PINNED = Path(__file__).parent / "data/interface.txt"
 TF_AGENTS = [f"bellmax.tf_agents.{module}" for module in ("array_spec", "py_environment", "time_step")]
 PACKAGES = ["bellmax", "bellmax.agents", "bellmax.envs", *TF_AGENTS]
-ONLY_RECEIVED = ("Policy", "Run", "Batch", "StepType")
+ONLY_RECEIVED = ("Policy", "Run", "Batch", "Trajectories", "StepType")
 
 
 def exported():

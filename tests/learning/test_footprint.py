@@ -65,7 +65,12 @@ def test_a_small_run_is_not_traced_for_this(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "agent", [bx.DQN(batch_size=10_000, network=bx.Network(layer_norm=False)), bx.PPO(network=bx.Network(memory="lstm", frames=2))], ids=["replay", "rollout"]
+    "agent",
+    [
+        bx.DQN(batch_size=10_000, network=bx.Network(layer_norm=False)),
+        bx.PPO(network=bx.Network(memory="lstm", frames=2)),
+    ],
+    ids=["replay", "rollout"],
 )
 def test_the_estimate_is_below_what_the_compiler_asks_for_and_near_it(agent):
     update = update_for(Setup.chosen_for(agent, SPEC))
