@@ -147,9 +147,12 @@ with connection.to(None):
     def test_recurrent_dqn_learns_through_a_killed_actor_and_a_lost_node(self, cluster):
         agent = bx.DQN(network=small("gru"), batch_size=64, sequence_length=4, burn_in=0, warmup_steps=200, n_step=1)
         marker, lost = Path("died").absolute(), []
+        marker.touch()
 
         def lose_the_node(run):
-            if marker.exists() and not lost and run.steps > 2000:
+            """First, while an actor is sure to be on it. The one that takes its place then dies."""
+            if not lost and run.steps > 2000 and all(f"actor/{i}/steps_per_second" in run.metrics for i in (0, 1)):
+                marker.unlink()
                 lost.extend(cluster.worker_nodes)
                 cluster.remove_node(lost[0], allow_graceful=False)
 
