@@ -32,7 +32,6 @@ nav:
       - suites.md
       - agents.md
       - units.md
-      - sets.md
       - networks.md
       - replay.md
       - runs.md

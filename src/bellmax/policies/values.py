@@ -11,16 +11,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bellmax.data.experience import Sample
-from bellmax.data.options import Options
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import ILLEGAL, by_choice, pick
 from bellmax.networks.config import Network
 from bellmax.networks.rules import with_rules
-from bellmax.networks.scorer import scored
-from bellmax.networks.things import Features
-from bellmax.networks.trunk import Inputs
-from bellmax.policies.chained_values import ChainedValues
+from bellmax.networks.trunk import Features, Inputs
 from bellmax.policies.models import Draw, Legal, NeuralModel
 
 MAX_JOINT_ACTIONS = 4096
@@ -54,23 +50,6 @@ class QValues:
         """The legal action of the highest value."""
         return self.model.from_table(self.scores.argmax(-1))
 
-    def soft_best(self, temperature: Any, key: PRNGKeyArray) -> Int[Array, "... D"]:
-        scores = self.scores
-        return self.model.from_table((scores + temperature * jax.random.gumbel(key, scores.shape)).argmax(-1))
-
-    def by_option(self) -> Float[Array, "... D K"]:
-        """For each option, the value of the best legal action that takes it."""
-        scores = self.scores
-        if not self.model.support:
-            best = scores.max(-1, keepdims=True)
-            scores = self.base[..., None] + (best.sum(-2, keepdims=True) - best) + scores
-        if not self.model.joint:
-            return scores
-        sizes = self.model.spec.layout.sizes
-        grid = scores.reshape(*scores.shape[:-2], *sizes)
-        axes = set(range(-len(sizes), 0))
-        return by_choice(jnp.concatenate([grid.max(tuple(axes - {axis})) for axis in sorted(axes)], -1), sizes, ILLEGAL)
-
 
 class QModel(NeuralModel):
     """Action values for discrete actions. `support` is the low end, high end and count of a return's atoms."""
@@ -93,16 +72,15 @@ class QModel(NeuralModel):
     ) -> None:
         self.spec = with_rules(spec, network)
         self.dueling = dueling
-        self.joint = (joint or bool(support)) and len(spec.layout.sizes) > 1 and not spec.choices
+        self.joint = (joint or bool(support)) and len(spec.layout.sizes) > 1
         self.support = (float(support[0]), float(support[1]), int(support[2])) if support else None
         if self.joint and (objection := too_large_for_joint_head(spec)):
             raise BellmaxError(f"{objection}.")
-        atoms = len(self.atoms)
-        self._build(network, self.spec, (self._own_outputs + dueling) * atoms, 0.1, key, per_option=atoms)
+        self._build(network, self.spec, (sum(self.sizes) + dueling) * (support[2] if support else 1), 0.1, key)
 
     @property
-    def _own_outputs(self) -> int:
-        return math.prod(self.spec.layout.sizes) if self.joint else self.spec.options.own_outputs
+    def sizes(self) -> tuple[int, ...]:
+        return (math.prod(self.spec.layout.sizes),) if self.joint else self.spec.layout.sizes
 
     @property
     def atoms(self) -> Float[np.ndarray, " atoms"]:
@@ -110,7 +88,7 @@ class QModel(NeuralModel):
 
     @property
     def _combinations(self) -> Int[np.ndarray, "K D"]:
-        return np.indices(self.spec.layout.sizes, np.int32).reshape(-1, self._own_outputs).T
+        return np.indices(self.spec.layout.sizes, np.int32).reshape(-1, *self.sizes).T
 
     def expected(self, values: Array) -> Array:
         """The mean return, from what `QValues.of` gives."""
@@ -124,37 +102,39 @@ class QModel(NeuralModel):
     def from_table(self, index: Array) -> Int[Array, "... D"]:
         return jnp.asarray(self._combinations)[index[..., 0]] if self.joint else index
 
-    def __call__(self, inputs: Inputs, legal: Legal) -> QValues | ChainedValues:
+    def __call__(self, inputs: Inputs, legal: Legal) -> QValues:
         return self.values(self.trunk.features(inputs), legal)
 
-    def values(self, features: Features, legal: Legal) -> QValues | ChainedValues:
-        own = self._own_outputs
+    def values(self, features: Features, legal: Legal) -> QValues:
+        choices = sum(self.sizes)
         outputs = self.head(features.pooled)
-        outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), own + self.dueling)
-        base = outputs[..., own] if self.dueling else jnp.zeros(outputs.shape[:-1])
-        scores = scored(
-            self.scorers, Options((own,)) if self.joint else self.spec.options, features, outputs[..., :own]
-        )
-        options = scores.options
-        seen = options.playable(None, features.present, base.shape[:-1], jnp) if options.parts else jnp.ones(own, bool)
+        outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), choices + self.dueling)
         if legal is None:
-            legal = seen
+            legal = jnp.ones(choices, bool)
         elif self.joint:
             legal = legal[..., self.spec.layout.offsets + self._combinations].all(-1)
-
-        table = by_choice(scores.own, options.sizes)
-        centres = jnp.zeros(table.shape[:-1])
+        table = by_choice(outputs[..., :choices], self.sizes)
+        legal = by_choice(legal, self.sizes)
         if self.dueling:  # Wang et al. (2016)
-            counted = seen if self.spec.rules.dueling_centre == "all" else legal
-            counted = by_choice(counted[..., : sum(options.sizes)], options.sizes)
+            options = by_choice(jnp.ones(choices, bool), self.sizes)
+            counted = options if self.spec.rules.dueling_centre == "all" else legal
             shares = counted / jnp.maximum(counted.sum(-1, keepdims=True), 1)
-            centres = (table * shares[..., None, :, :]).sum(-1)
-        if options.parents or (self.support and len(options.sizes) > 1):
-            return ChainedValues(self.atoms if self.support else None, base - centres.sum(-1), scores, legal)
-        return QValues(self, base, table - centres[..., None], by_choice(legal, options.sizes))
+            table = table - (table * shares[..., None, :, :]).sum(-1, keepdims=True)
+        return QValues(self, outputs[..., choices] if self.dueling else jnp.zeros(outputs.shape[:-1]), table, legal)
 
     def option_values(self, features: Features, legal: Legal) -> Float[Array, "... D K"]:
-        return self.values(features, legal).by_option()
+        """For each option, the value of the best legal action that takes it."""
+        values = self.values(features, legal)
+        scores = values.scores
+        if not self.support:
+            best = scores.max(-1, keepdims=True)
+            scores = values.base[..., None] + (best.sum(-2, keepdims=True) - best) + scores
+        if not self.joint:
+            return scores
+        sizes = self.spec.layout.sizes
+        grid = scores.reshape(*scores.shape[:-2], *sizes)
+        axes = set(range(-len(sizes), 0))
+        return by_choice(jnp.concatenate([grid.max(tuple(axes - {axis})) for axis in sorted(axes)], -1), sizes, ILLEGAL)
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
         return self._sample(self.values(features, legal).best())
@@ -163,7 +143,8 @@ class QModel(NeuralModel):
         """Boltzmann exploration at the temperature `scale`, if there is one."""
         if scale is None:
             return Draw(self.greedy(features, legal))
-        return Draw(self._sample(self.values(features, legal).soft_best(scale, key)))
+        scores = self.values(features, legal).scores
+        return Draw(self._sample(self.from_table((scores + scale * jax.random.gumbel(key, scores.shape)).argmax(-1))))
 
     def _sample(self, action: Int[Array, "... D"]) -> Sample:
         return Sample(action, jnp.zeros((*action.shape[:-1], 0)))
@@ -171,7 +152,7 @@ class QModel(NeuralModel):
 
 def too_large_for_joint_head(spec: EnvSpec) -> str | None:
     sizes = spec.layout.sizes
-    if len(sizes) > 1 and not spec.choices and math.prod(sizes) > MAX_JOINT_ACTIONS:
+    if len(sizes) > 1 and math.prod(sizes) > MAX_JOINT_ACTIONS:
         return (
             f"A joint head has an output for each combination of choices, up to {MAX_JOINT_ACTIONS:,}, "
             f"and choices of sizes {list(sizes)!s:.60} make more"
