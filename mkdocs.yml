@@ -32,6 +32,7 @@ nav:
       - suites.md
       - agents.md
       - units.md
+      - sets.md
       - networks.md
       - replay.md
       - runs.md

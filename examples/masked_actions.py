@@ -9,38 +9,44 @@ import numpy as np
 
 import bellmax as bx
 
-NODES = 65_536
-
 
 class Routing(gym.Env):
-    """Each of two packets can go to four nodes, which depend on the request. The first of them is right."""
+    """Send two packets to different nodes that are up. A node pays its capacity less its load."""
 
-    observation_space = gym.spaces.Discrete(2)
-    action_space = gym.spaces.MultiDiscrete([NODES, NODES])
-    reachable = np.random.default_rng(0).choice(NODES, (2, 2, 4), replace=False)
+    def __init__(self, nodes):
+        self.nodes = nodes
+        self.observation_space = gym.spaces.Box(0, 1, (nodes, 2))
+        self.action_space = gym.spaces.MultiDiscrete([nodes, nodes])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.request = self.np_random.integers(2)
-        return self.request, {}
+        self.table = self.np_random.random((self.nodes, 2), np.float32)
+        self.up = (self.np_random.random(self.nodes) < 0.5) | (np.arange(self.nodes) < 2)
+        return self.table, {}
 
     def action_masks(self):
-        return [np.isin(np.arange(NODES), nodes) for nodes in self.reachable[self.request]]
+        return self.up
 
     def step(self, action):
-        return self.request, np.mean(action == self.reachable[self.request, :, 0]), True, False, {}
+        assert self.up[action].all() and action[0] != action[1]
+        return self.table, np.mean(self.table[action] @ [1, -1]), True, False, {}
 
 
-def torso(spec, key):
-    return eqx.nn.MLP(spec.shape[0], 16, width_size=16, depth=1, final_activation=jax.nn.tanh, key=key)
+def routing(nodes):
+    choices = {"action": bx.Choice(among="observation", distinct=True)}
+    return bx.Env(Routing, args={"nodes": nodes}, sets={"observation": bx.Set()}, choices=choices)
 
 
-network = bx.Network(torso=torso)
-agent = bx.PPO(network=network, learning_rate=0.02, rollout_steps=32, epochs=2, batch_size=64)
+def node(spec, key):
+    return eqx.nn.MLP(spec.shape[0], 16, width_size=16, depth=1, activation=jax.nn.tanh, key=key)
+
+
+network = bx.Network(encoders={"observation": node})
+agent = bx.PPO(network=network, rollout_steps=64, learning_rate=2e-3)
 with tempfile.TemporaryDirectory() as folder:
-    run = bx.train(agent, Routing, steps=512, num_envs=4, run_dir=folder, triggers=[bx.Export(every=256)])
+    run = bx.train(agent, routing(12), steps=3_072, run_dir=folder, triggers=[bx.Export(every=3_072)])
     policy = bx.load_policy(f"{folder}/exports/{run.steps}.policy", network=network)
 
-score = bx.evaluate(policy, Routing).returns.mean()
-print("the loaded policy scores", score)
-assert score == 1
+score = bx.evaluate(policy, routing(65_536), episodes=4, num_envs=1).returns.mean()
+print(f"Trained on 12 nodes, the loaded policy scores {score:.3f} of 1 among 65,536.")
+assert score > 0.9

@@ -83,7 +83,7 @@ class CompiledNoise(bx.CompiledEnv):
 
 
 def spec_of(action):
-    return EnvSpec.of(Dict(OBSERVED), ACTIONS[action], "action_mask", False, ())
+    return EnvSpec.of(Dict(OBSERVED), ACTIONS[action])
 
 
 def fits(agent, action):

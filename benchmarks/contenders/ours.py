@@ -86,7 +86,7 @@ def replay_rows(length: int, position: int) -> tuple[Any, "bx.Rollout"]:
     from bellmax.data.specs import EnvSpec
 
     observed = gymnasium.spaces.Box(0, 1, (REPLAY_FLOATS - 2,))
-    spec = EnvSpec.of(observed, gymnasium.spaces.Box(0, 1, ()), "action_mask", False, ())
+    spec = EnvSpec.of(observed, gymnasium.spaces.Box(0, 1, ()))
     rollout = spec.blank_rollout(length, REPLAY_ADD)
     rollout.steps.observation[:] = np.random.default_rng(0).random(rollout.steps.observation.shape)
     rollout.steps.first[:] = False

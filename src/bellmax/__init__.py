@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bellmax.agents.reinforce import REINFORCE
     from bellmax.agents.sac import SAC
     from bellmax.agents.td3 import DDPG, TD3
+    from bellmax.data.declarations import Choice, Set
     from bellmax.data.experience import Rollout, TimeStep
     from bellmax.distributed.client import ReplayClient
     from bellmax.distributed.config import Actors
@@ -43,9 +44,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
-    "Actor", "Actors", "BellmaxError", "BellmaxWarning", "CompiledEnv", "DatasetWriter", "Env", "Evaluate", "Every",
-    "Export", "Learner", "LinUCB", "LinearThompson", "Network", "Policy", "Replay", "ReplayBuffer", "ReplayClient",
-    "ReplayServer", "Rollout", "Run", "Schedule", "TimeStep",
+    "Actor", "Actors", "BellmaxError", "BellmaxWarning", "Choice", "CompiledEnv", "DatasetWriter", "Env", "Evaluate",
+    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Network", "Policy", "Replay", "ReplayBuffer",
+    "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
     "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train", "tune",
 ]  # fmt: skip
 
@@ -68,6 +69,7 @@ __getattr__ = lazy_names(
         "envs.compiled.protocol": "CompiledEnv",
         "envs.source": "Env",
         "errors": "BellmaxError BellmaxWarning",
+        "data.declarations": "Choice Set",
         "data.experience": "Rollout TimeStep",
         "networks.config": "Network",
         "offline.writer": "DatasetWriter",

@@ -22,8 +22,8 @@ from bellmax.networks.trunk import Inputs
 N, RATE = 12, 0.1
 PLAIN = {"network": bx.Network(hidden=(5,)), "optimizer": "sgd", "learning_rate": RATE, "max_grad_norm": None}
 SOFT = {"target_rate": 0.25, "target_period": 1}
-CHOICE = EnvSpec.of(Box(-1, 1, (3,)), Discrete(4), "action_mask", True, ())
-AMOUNTS = EnvSpec.of(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "action_mask", False, ())
+CHOICE = EnvSpec.of(Box(-1, 1, (3,)), Discrete(4), masked=True)
+AMOUNTS = EnvSpec.of(Box(-1, 1, (3,)), Box(-1, 1, (2,)))
 KEY = jax.random.key(1)
 ROWS = np.arange(N)
 

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 import bellmax as bx
 from bellmax.data.specs import EnvSpec
 
-SPEC = EnvSpec.of(Box(0, 1, (1,)), Box(0, 9, (2,), np.int32), "action_mask", True, ())
+SPEC = EnvSpec.of(Box(0, 1, (1,)), Box(0, 9, (2,), np.int32), masked=True)
 TAKERS = {
     "learner": lambda: bx.Learner(bx.DQN(network=bx.Network(hidden=())), SPEC, replay=bx.Replay(capacity=99)).learn,
     "buffer": lambda: bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=99)).add,

@@ -119,7 +119,7 @@ def test_a_squashed_mean_of_zero_is_the_middle_of_the_range():
 @pytest.mark.parametrize("space", [Text(5), Sequence(Discrete(2)), Graph(Box(0, 1), None)])
 def test_a_space_of_no_fixed_size_is_refused_by_its_path(space):
     with pytest.raises(bx.BellmaxError, match=r'observation\["a"\]\[1\] is a .*FilterObservation'):
-        EnvSpec.of(Dict(a=Tuple([Discrete(2), space])), Discrete(2), "action_mask", False, ())
+        EnvSpec.of(Dict(a=Tuple([Discrete(2), space])), Discrete(2))
 
 
 @pytest.mark.parametrize(

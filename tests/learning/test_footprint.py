@@ -18,7 +18,7 @@ from bellmax.learning.setup import Setup
 from bellmax.learning.updates import ReplayUpdate, update_for, window_of
 from bellmax.runs.loop import Loop
 
-SPEC = EnvSpec.of(Box(0, 1, (4,)), Discrete(2), "action_mask", False, ())
+SPEC = EnvSpec.of(Box(0, 1, (4,)), Discrete(2))
 WIDE = bx.Network(hidden=(256, 256))
 REMEMBERING = bx.Network(memory="gru")
 

@@ -24,7 +24,7 @@ ONE_ROW = Inputs(np.ones((1, 1, 1), np.float32), np.ones((1, 1), bool), {})
 
 
 def spec_of(action, masked=False):
-    return EnvSpec.of(Box(0, 1000, (1,)), action, "action_mask", masked, ())
+    return EnvSpec.of(Box(0, 1000, (1,)), action, masked=masked)
 
 
 @pytest.mark.parametrize("agent", [bx.DQN(network=SMALL), bx.DQN(network=SMALL, joint=True), bx.C51(network=SMALL)])
@@ -87,7 +87,7 @@ PROGRAMS = {}
 )
 @settings(max_examples=20)
 def test_each_stored_transition_leads_one_window_of_its_own_stream(pieces):
-    spec, context = EnvSpec.of(Box(0, 2**20, (), np.int32), Discrete(2), "action_mask", False, ()), 2
+    spec, context = EnvSpec.of(Box(0, 2**20, (), np.int32), Discrete(2)), 2
     store = ReplayStore(Ring(bx.Replay(), 400, window=7, context=context, whole=False), spec)
     store._add = PROGRAMS.setdefault("add", store._add)
     read = PROGRAMS.setdefault("read", jax.jit(store.ring.read))

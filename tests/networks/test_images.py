@@ -14,7 +14,7 @@ from bellmax.networks.rules import with_rules
 
 
 def spec_of(shape, dtype=np.float32):
-    return with_rules(EnvSpec.of(Box(0, 1, shape, dtype), Discrete(2), "action_mask", False, ()), bx.Network())
+    return with_rules(EnvSpec.of(Box(0, 1, shape, dtype), Discrete(2)), bx.Network())
 
 
 @pytest.mark.parametrize(

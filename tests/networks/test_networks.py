@@ -21,7 +21,7 @@ from bellmax.networks.trunk import Inputs, Trunk
 
 
 def spec_of(space):
-    return EnvSpec.of(space, Discrete(2), "action_mask", False, ())
+    return EnvSpec.of(space, Discrete(2))
 
 
 def noise():

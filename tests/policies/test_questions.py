@@ -29,7 +29,7 @@ SEEN = np.float32([0.3, -0.5])
 
 
 def policy_for(agent, action):
-    spec = EnvSpec.of(Box(-1, 1, (2,)), action, "action_mask", True, ())
+    spec = EnvSpec.of(Box(-1, 1, (2,)), action, masked=True)
     return scrambled(
         bx.Learner(agent, spec, replay=bx.Replay(capacity=50) if hasattr(agent, "n_step") else None).policy
     )
@@ -117,7 +117,7 @@ def test_a_refusal_names_exactly_the_agents_that_answer(question):
     answering, messages = set(), set()
     for kind in AGENTS.values():
         action = Box(0, 1) if issubclass(kind, bx.TD3) else Discrete(2)
-        update = update_for(Setup.chosen_for(kind(), EnvSpec.of(Box(0, 1), action, "action_mask", False, ())))
+        update = update_for(Setup.chosen_for(kind(), EnvSpec.of(Box(0, 1), action)))
 
         def ask(state, update=update):
             function = update.greedy(state)

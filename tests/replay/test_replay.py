@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 import bellmax as bx
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import RandomEnv
-from bellmax.networks.trunk import Features
 from bellmax.replay import tree
 from bellmax.replay.ring import Ring
 from bellmax.replay.store import ReplayStore
 
-SPEC = EnvSpec.of(Box(0, 2**20, (2,), np.int32), Box(0, 2**20, (), np.int32), "action_mask", False, ())
+SPEC = EnvSpec.of(Box(0, 2**20, (2,), np.int32), Box(0, 2**20, (), np.int32))
 
 
 def tagged(streams, position, length, period=10**6):
@@ -180,7 +179,7 @@ def test_pixels_and_stacked_frames_take_one_byte_each():
 
 
 def test_a_capacity_beyond_memory_is_refused_with_its_size():
-    spec = EnvSpec.of(Box(0, 255, (1000, 1000), np.uint8), Discrete(2), "action_mask", False, ())
+    spec = EnvSpec.of(Box(0, 255, (1000, 1000), np.uint8), Discrete(2))
     with pytest.raises(bx.BellmaxError, match=r"needs 93,13\d.\d GiB.*rows fit"):
         bx.ReplayBuffer(spec, replay=bx.Replay(capacity=10**8))
 
@@ -229,7 +228,7 @@ def test_updates_keep_pace_with_real_steps(num_envs, rate):
 
 def test_priorities_help_with_one_rare_reward():
     """Schaul et al.'s blind cliffwalk: one paying episode among many, and the same number of updates."""
-    spec, depth = EnvSpec.of(Discrete(7), Discrete(2), "action_mask", False, ()), 6
+    spec, depth = EnvSpec.of(Discrete(7), Discrete(2)), 6
     rollout = spec.blank_rollout(depth, 600)
     rollout.steps.first[1:], rollout.steps.observation[:] = False, np.arange(depth + 1)[:, None]
     rollout.action[:], rollout.steps.terminated[-1] = 0, True
@@ -249,7 +248,7 @@ def test_priorities_help_with_one_rare_reward():
         learner = bx.Learner(agent, spec, replay=bx.Replay(capacity=5000, prioritized=prioritized), seed=seed)
         learner.learn(rollout)
         model = learner.policy._engine.function.model
-        values = model.values(Features(model.trunk.encoder(np.arange(depth), (depth,)), {}), None).scores[:, 0].max(-1)
+        values = model.values(model.trunk.encoder(np.arange(depth), (depth,)), None).scores[:, 0].max(-1)
         return np.abs(values - 0.99 ** np.arange(depth)[::-1]).mean()
 
     with_priorities, without = ([error(prioritized, seed) for seed in range(3)] for prioritized in (True, False))

@@ -112,7 +112,7 @@ class Collector(abc.ABC):
             )
         if policy.rebuild is self._structure:
             return False
-        policy.function.model.spec.require_same(self.envs.spec, "the policy", "The environment", any_order=True)
+        policy.function.model.spec.require_playable(self.envs.spec, "the policy", "The environment")
         old = self._acting.policy
         blank = policy.function.blank_state(self.envs.num_envs)
         carry = {name: _kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}

@@ -51,7 +51,7 @@ class Stepper:
     def __init__(self, envs: Envs, policy: PolicyEngine, step: TimeStep, state: ActingState) -> None:
         shapes, _ = jax.eval_shape(_record, policy.function, state, step.observation, step.mask, step.first)
         self._envs = envs
-        self._action_space = policy.function.model.spec.action
+        self._action_space = policy.function.model.spec.resized(envs.spec.counts).action
         self._packing = Packing(shapes)
         self._no_decision = trees.zeros_like(shapes.decision)
         self._choose = policy.program(choose, self._packing)

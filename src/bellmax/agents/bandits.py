@@ -54,6 +54,8 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
         return Collection(length=self.rollout_steps)
 
     def objection(self, spec: EnvSpec) -> str | None:
+        if spec.sets:
+            return "It is linear in fixed features, and a set has none"
         is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.layout.choices <= MAX_ARMS
         return None if is_one_choice else f"It needs an action that is one choice among at most {MAX_ARMS:,}"
 

@@ -13,6 +13,7 @@ from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, CriticOutputs
 from bellmax.agents.sac import SAC
 from bellmax.compute.keys import branch, split
+from bellmax.data.specs import EnvSpec
 from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative
 from bellmax.settings.given import with_defaults
@@ -34,6 +35,9 @@ class CQL(SAC, without=ONLINE_SETTINGS):
 
     offline = True
     entropy_in_targets = False
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        return "Its penalty sums over choices that are independent of each other" if spec.options.parents else None
 
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.penalty is not None

@@ -1,6 +1,7 @@
 """Networks that judge states and actions."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,17 +10,21 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Weights
-from bellmax.compute.keys import split
+from bellmax.compute.keys import branch, split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
 from bellmax.maths.amounts import applied
-from bellmax.maths.distributions import Categorical, by_choice, masked_scores, pick
+from bellmax.maths.chains import Chain, Scores
+from bellmax.maths.distributions import Categorical, Choices, by_choice, masked_scores, pick
 from bellmax.maths.returns import masked_mean
 from bellmax.networks import transfer
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
-from bellmax.networks.trunk import Features, Inputs, Trunk
+from bellmax.networks.scorer import Scorers, scored, scorers_for
+from bellmax.networks.things import Features
+from bellmax.networks.trunk import Inputs, Trunk
 from bellmax.policies.models import Legal, Model
 
 
@@ -46,9 +51,9 @@ class StateCritic(eqx.Module):
 
 
 def critic_beside(actor: Model, share_encoder: bool | None, key: PRNGKeyArray) -> StateCritic:
-    """None shares where there is an image, whose encoder is most of the work."""
+    """None shares where there is an image or a set, whose encoder is most of the work."""
     has_image = any(encoding.encoder == "image" for encoding in actor.spec.rules.encodings)
-    shares = has_image if share_encoder is None else share_encoder
+    shares = has_image or bool(actor.spec.sets) if share_encoder is None else share_encoder
     return StateCritic(actor.network, actor.spec, key, on=actor.trunk if shares else None)
 
 
@@ -57,7 +62,7 @@ def sharing(actor: Weights, critic: "ActionCritic", share_encoder: bool) -> Weig
     return transfer.with_encoder(actor, critic.trunk.encoder) if share_encoder else actor
 
 
-@stored_as("trunk", "heads")
+@stored_as("trunk", "heads", "scorers")
 class ActionCritic(eqx.Module):
     """Several estimates of Q on one trunk. The action enters after the memory, so one unroll scores many.
 
@@ -67,6 +72,7 @@ class ActionCritic(eqx.Module):
     spec: ModelSpec = eqx.field(static=True)
     trunk: Trunk
     heads: list[Head]
+    scorers: list[Scorers]
 
     def __init__(
         self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2, name: str = "critic"
@@ -75,35 +81,50 @@ class ActionCritic(eqx.Module):
         layout = spec.layout
         self.spec = with_rules(spec, network)
         self.trunk = Trunk(name, network, self.spec, keys[0])
-        self.heads = [Head(network, self.trunk.size + layout.amounts, 1 + layout.choices, own, 0.1) for own in keys[1:]]
+        inputs = self.trunk.size + layout.amounts
+        self.heads = [Head(network, inputs, 1 + layout.options.own_outputs, own, 0.1) for own in keys[1:]]
+        self.scorers = [scorers_for(network, layout.options, inputs, 1, 0.1, branch(own, 2)) for own in keys[1:]]
 
     def __call__(
         self,
         features: Features | Float[Array, "... size"],
         amounts: Float[Array, "... C"],
-        choices: Int[Array, "... D"] | Categorical | None = None,
+        choices: Int[Array, "... D"] | Choices | None = None,
     ) -> Float[Array, "count ..."]:
         """Each head's value of the action; given a distribution of choices, its expected value."""
-        outputs = self._outputs(features, amounts)
-        if choices is None or not self.spec.layout.sizes:
-            return outputs[..., 0]
-        table = by_choice(outputs[..., 1:], self.spec.layout.sizes)
-        advantage = choices.expect(table) if isinstance(choices, Categorical) else pick(table, choices).sum(-1)
-        return outputs[..., 0] + advantage
+
+        def advantage(scores: Scores) -> Any:
+            def table(index: Any) -> Float[Array, "... D K"]:
+                return by_choice(scores.given(index)[..., 0, :], scores.options.sizes)
+
+            if choices is None or not self.spec.layout.sizes:
+                return 0.0
+            if isinstance(choices, Categorical | Chain):
+                return choices.mean(lambda picks, index: picks.expect(table(index)))
+            return pick(table(choices), choices).sum(-1)  # type: ignore[arg-type]
+
+        return jnp.stack([value + advantage(scores) for value, scores in self._outputs(features, amounts)])
 
     def soft_maximum(self, features: Features, amounts: Float[Array, "... C"], legal: Legal) -> Array:
-        """Each head's logarithm of the sum of exp Q over all legal choices."""
-        outputs = self._outputs(features, amounts)
-        return outputs[..., 0] + jax.nn.logsumexp(
-            masked_scores(outputs[..., 1:], legal, self.spec.layout.sizes), -1
-        ).sum(-1)
+        """Each head's logarithm of the sum of exp Q over all legal choices, which must be independent."""
 
-    def _outputs(self, features: Features | Array, amounts: Array) -> Float[Array, "count ... 1+choices"]:
-        pooled = features.pooled if isinstance(features, Features) else features
+        def overall(scores: Scores) -> Array:
+            return jax.nn.logsumexp(masked_scores(scores.own[..., 0, :], legal, scores.options.sizes), -1).sum(-1)
+
+        return jnp.stack([value + overall(scores) for value, scores in self._outputs(features, amounts)])
+
+    def _outputs(self, features: Features | Array, amounts: Array) -> Iterator[tuple[Array, Scores]]:
+        """Each head's value, and its advantages."""
+        if not isinstance(features, Features):
+            if any(part.among for part in self.spec.options.parts):
+                raise BellmaxError("To value a choice among a set, pass a critic its trunk.features(inputs).")
+            features = Features(features, {})
         if self.spec.rules.critic_amounts == "applied":
             amounts = applied(amounts, self.spec.layout)
-        inputs = jnp.concatenate([pooled, amounts], -1)
-        return jnp.stack([head(inputs) for head in self.heads])
+        features = features._replace(pooled=jnp.concatenate([features.pooled, amounts], -1))
+        for head, scorers in zip(self.heads, self.scorers, strict=True):
+            outputs = head(features.pooled)
+            yield outputs[..., 0], scored(scorers, self.spec.options, features, outputs[..., None, 1:])
 
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
         """Each head's squared error against reward + discount * `later`."""

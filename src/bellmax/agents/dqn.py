@@ -16,7 +16,7 @@ from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
-from bellmax.policies.values import QModel, QValues, too_large_for_joint_head
+from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings import NonNegative, Positive, Share
 from bellmax.settings.limits import Period
 
@@ -76,7 +76,7 @@ class QLearner(OffPolicyAgent):
 
     def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
         later = state.target(batch.next_inputs, batch.next_legal)
-        chooser: QValues = state.online.model(batch.next_inputs, batch.next_legal) if self.double else later
+        chooser = state.online.model(batch.next_inputs, batch.next_legal) if self.double else later
         best: Int[Array, "L N D"] = chooser.best()
 
         def loss(model: QModel) -> tuple[Array, tuple[Metrics, Array]]:
@@ -101,6 +101,8 @@ class DQN(QLearner):
     """Gives each combination of several choices its own value, rather than summing one value for each choice."""
 
     def objection(self, spec: EnvSpec) -> str | None:
+        if self.joint and spec.choices:
+            return "A joint head cannot follow Env(choices=). Leave joint out, and tie choices with Choice(after=)"
         too_large = self.joint and too_large_for_joint_head(spec)
         return super().objection(spec) or (f"{too_large}. Set joint=False" if too_large else None)
 

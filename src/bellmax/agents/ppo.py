@@ -74,7 +74,7 @@ class PPO(OnPolicyAgent):
     initial_log_std: float = -0.7
     """Of amounts, in units of half their range."""
     share_encoder: bool | None = None
-    """Gives actor and critic one encoder and memory. None does where the observation has an image."""
+    """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)

@@ -48,7 +48,7 @@ class REINFORCE(RolloutAgent):
     initial_log_std: float = 0.0
     """Of amounts, in units of half their range."""
     share_encoder: bool | None = None
-    """Gives actor and critic one encoder and memory. None does where the observation has an image."""
+    """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(episodes=self.episodes)

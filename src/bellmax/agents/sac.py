@@ -13,10 +13,10 @@ from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
-from bellmax.maths.distributions import ILLEGAL, ActionDistribution
+from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
-from bellmax.networks.trunk import Features
+from bellmax.networks.things import Features
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
 
@@ -106,7 +106,7 @@ class SAC(OffPolicyAgent):
         def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
             policy = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs, batch.legal)
             value, entropies = soft_value(state.critic.model, outputs.features, policy, keys[1])
-            most = jnp.log(jnp.maximum((policy.discrete.logits > ILLEGAL).sum(-1), 1)).sum(-1)
+            most = policy.discrete.mean(lambda picks, _: picks.most_entropy())
             return -batch.mean(value), (-batch.mean(value), entropies, most)
 
         actor, (policy_loss, entropies, most) = self.descend(state.actor, actor_loss, clock.branched(0))

@@ -8,6 +8,7 @@ import numpy as np
 
 from bellmax.acting.episodes import EpisodeTracker
 from bellmax.agents import catalog
+from bellmax.cli import hints
 from bellmax.cli.flags import Parser, value
 from bellmax.data import experience, spaces
 from bellmax.data.experience import TimeStep
@@ -54,6 +55,8 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
         for heading, space in (("Observation", spec.observation), ("Action", spec.action)):
             for index, leaf in enumerate(space.leaves):
                 yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
+        for hint in hints.likely_sets(spec):
+            yield "Sets", hint
         steps = _play(envs, envs.reset(seed=0), most)
         envs.watch(steps)
         if env.truncation_is_terminal is None:
@@ -72,7 +75,7 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
 def _masks(envs: Envs, steps: TimeStep) -> str:
     spec = envs.spec
     if spec.masked:
-        legal = spec.unpack(steps.mask).sum(-1).mean()
+        legal = spec.unpack(steps.mask)[..., : spec.layout.choices].sum(-1).mean()
         return f"from {envs.mask_source}; on average {legal:.3g} of {spec.layout.choices:,} choices are legal"
     if spec.layout.sizes:
         return f'none from action_masks(), or as "{envs.source.mask_key}" in observation or info (see --env.mask-key)'

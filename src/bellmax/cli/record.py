@@ -59,7 +59,7 @@ def main(arguments: Sequence[str]) -> None:
         )
         with imageio.get_writer(partial, **timing) as writer:
             hold = math.ceil(ENDING_SECONDS * rate / stride)
-            filmed = Env(Filmed(env, writer.append_data, stride, hold), mask_key=source.mask_key)
+            filmed = Env(Filmed(env, writer.append_data, stride, hold), **source.declarations._asdict())
             returns = evaluate(policy, filmed, **flags).returns
     print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 

@@ -1,14 +1,16 @@
 """The rules for valid experience, whether it comes from an environment, a dataset or the user's own rollout."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from bellmax.data import spaces
-from bellmax.data.actions import Doubt
+from bellmax.data import padding, spaces
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
+from bellmax.data.masks import Doubt
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -82,35 +84,57 @@ def read_kept(info: Any, key: str) -> Any:
         return one_number(value, f'info["{key}"]', "one number to be kept").astype(np.float32)
 
 
-def read_legal(spec: EnvSpec, mask: Any, last: Any = False, batch: tuple[int, ...] = ()) -> np.ndarray:
-    """A raw mask as `bool[*batch, choices]`. A final observation may allow nothing; it then allows all."""
-    return _playable(spec, spec.layout.read_mask(mask, batch), last)
+def read_legal(
+    spec: EnvSpec, observation: Any, mask: Any, last: Any = False, batch: tuple[int, ...] = ()
+) -> np.ndarray:
+    """A raw mask as a flat one. A final observation may allow nothing; it then allows all."""
+    return _playable(spec, spec.legal(observation, mask, batch), last)
+
+
+def mask_faults(spec: EnvSpec, legal: Any, xp: Any = np) -> Faults:
+    """Where no action is possible."""
+    shortages = spec.options.shortages(legal, xp) if spec.choices else {}
+    return {**shortages, NOTHING_IS_LEGAL: spec.layout.stuck(legal, xp)}
+
+
+def is_stuck(faults: Faults) -> Any:
+    return functools.reduce(operator.or_, faults.values())
 
 
 def _playable(spec: EnvSpec, legal: np.ndarray, last: Any) -> np.ndarray:
-    stuck = spec.layout.stuck(legal)
+    faults = mask_faults(spec, legal)
+    stuck = is_stuck(faults)
     if not stuck.any():
         return legal
-    if (stuck & np.logical_not(last)).any():
-        raise BellmaxError(f"{NOTHING_IS_LEGAL.capitalize()}. Allow an action, or end it.")
+    for rule, where in faults.items():
+        if (where & np.logical_not(last)).any():
+            raise BellmaxError(f"{rule[0].upper()}{rule[1:]}. Allow an action, or end the episode.")
     return legal | stuck[..., None]
+
+
+def require_links(spec: EnvSpec, observation: Any, batch: int = 0) -> None:
+    for rule, where in padding.stray_links(spec.observation, spec.sets, observation, batch).items():
+        if where.any():
+            raise BellmaxError(f"In the observation, {rule}.")
 
 
 def read_mask(
     spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: bool, doubt: Doubt
 ) -> np.ndarray | None:
-    """One environment's mask as bits. `method` gives it where neither the observation nor info does."""
+    """One environment's mask as bits. `method` gives it where neither the padded observation nor info does."""
+    mask = None
     if not spec.masked:
         if info and key in info:
             raise BellmaxError(f'info["{key}"] came from step but not from reset. Give it in both.')
-        return None
-    if spec.mask_key:
+    elif spec.mask_key:
         mask = spec.mask_in(observation)
     elif method:
         mask = method()
     elif (mask := info.get(key)) is None and not last:
         raise BellmaxError(f'info["{key}"] is missing. Give it on every step that does not end an episode.')
-    return np.packbits(_playable(spec, spec.layout.read_mask(mask, doubt=doubt), last))
+    if not spec.mask_bytes:
+        return None
+    return np.packbits(_playable(spec, spec.legal(observation, mask, (), doubt=doubt), last))
 
 
 def mask_source(spec: EnvSpec, key: str, has_method: bool) -> str | None:
@@ -134,8 +158,10 @@ def step_faults(spec: EnvSpec, steps: TimeStep, xp: Any = np) -> Faults:
         wrong = leaf.unfit(values, xp).reshape(*steps.first.shape, leaf.size)
         faults[f"{leaf.name} must be {leaf if leaf.categorical else 'finite'}"] = wrong.any(-1)
     faults["the reward must be finite"] = REWARD.unfit(steps.reward, xp)
-    if spec.masked:
-        faults[NOTHING_IS_LEGAL] = spec.layout.stuck(spec.unpack(steps.mask, xp), xp) & ~steps.last
+    faults |= padding.stray_links(spec.observation, spec.sets, steps.observation, steps.first.ndim)
+    if spec.mask_bytes:
+        stuck = mask_faults(spec, spec.unpack(steps.mask, xp), xp)
+        faults |= {rule: where & ~steps.last for rule, where in stuck.items()}
     return faults
 
 
@@ -151,8 +177,11 @@ def transition_faults(spec: EnvSpec, rollout: Rollout) -> Faults:
     for leaf, values in spaces.pairs(spec.action, rollout.action):
         outside = leaf.outside(values).reshape(*rollout.valid.shape, leaf.size).any(-1)
         faults[f"{leaf.name} is outside its space, {leaf}"] = outside
-    if spec.masked:
-        places = layout.offsets + np.where(inside, choices, 0)
+    places = layout.offsets.astype(int) + np.where(inside, choices, 0)
+    if spec.options.parents:
+        legal = spec.options.given(spec.unpack(steps[:-1].mask), choices, np)
+        faults["the action is masked out, or repeats a distinct pick"] = ~np.take_along_axis(legal, places, -1).all(-1)
+    elif spec.mask_bytes:
         bytes_ = np.take_along_axis(steps.mask[:-1], places // 8, -1)
         faults["the action is masked out"] = (bytes_ & 128 >> places % 8 == 0).any(-1)
     return {rule: where & rollout.valid for rule, where in faults.items()}

@@ -1,7 +1,8 @@
 """Small hashable descriptions of Gymnasium spaces, and the checks that values must pass."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -125,16 +126,8 @@ class NestSpec:
         return tuple(leaf for part in self.parts for leaf in part.leaves)
 
     def flatten(self, value: Any) -> list[Any]:
-        if self.is_dict and not isinstance(value, Mapping):
-            raise BellmaxError(f"{self.name} must be a dict with the keys {list(self.keys)}, but is {value!r:.80}.")
-        if not self.is_dict and not (hasattr(value, "__len__") and len(value) == len(self.keys)):
-            raise BellmaxError(f"{self.name} must be a tuple of {len(self.keys)} parts, but is {value!r:.80}.")
-        leaves = []
-        for key, part in zip(self.keys, self.parts, strict=True):
-            if self.is_dict and key not in value:
-                raise BellmaxError(f"{part.name} is missing; the keys that came are {list(value)}.")
-            leaves += part.flatten(value[key])
-        return leaves
+        require_parts(self, value)
+        return [leaf for key, part in zip(self.keys, self.parts, strict=True) for leaf in part.flatten(value[key])]
 
     def unflatten(self, values: Iterable[Any]) -> Any:
         remaining: Iterator[Any] = iter(values)
@@ -143,6 +136,29 @@ class NestSpec:
 
 
 Space = ArraySpec | NestSpec
+
+
+def require_parts(space: NestSpec, value: Any) -> None:
+    if not space.is_dict:
+        if not (hasattr(value, "__len__") and len(value) == len(space.keys)):
+            raise BellmaxError(f"{space.name} must be a tuple of {len(space.keys)} parts, but is {value!r:.80}.")
+        return
+    if not isinstance(value, Mapping):
+        raise BellmaxError(f"{space.name} must be a dict with the keys {list(space.keys)}, but is {value!r:.80}.")
+    for key, part in zip(space.keys, space.parts, strict=True):
+        if key not in value:
+            raise BellmaxError(f"{part.name} is missing; the keys that came are {list(value)}.")
+
+
+def with_leaves(space: Space, leaves: Iterable[ArraySpec]) -> Space:
+    remaining = iter(leaves)
+    if isinstance(space, ArraySpec):
+        return next(remaining)
+    return dataclasses.replace(space, parts=tuple(with_leaves(part, remaining) for part in space.parts))
+
+
+def child_path(path: str, key: str | int) -> str:
+    return f"{path}.{key}" if path else str(key)
 
 
 def pairs(space: Space, value: Any) -> Iterator[tuple[ArraySpec, Any]]:
@@ -154,7 +170,7 @@ def paths(space: Space, root: str = "") -> list[str]:
     if isinstance(space, ArraySpec):
         return [root]
     children = zip(space.keys, space.parts, strict=True)
-    return [path for key, part in children for path in paths(part, f"{root}.{key}" if root else str(key))]
+    return [path for key, part in children for path in paths(part, child_path(root, key))]
 
 
 def to_storage(space: Space, value: Any, batch: tuple[int, ...] = ()) -> Any:
@@ -169,11 +185,18 @@ def _child_name(name: str, key: str | int) -> str:
     return f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]"
 
 
-def from_gymnasium(space: Any, name: str) -> Space:
+def from_gymnasium(
+    space: Any, name: str, special: Callable[[Any, str, str], Space | None] | None = None, path: str = ""
+) -> Space:
+    """`special(space, name, path)` may convert any part in its own way."""
+    if special and (converted := special(space, name, path)):
+        return converted
     if isinstance(space, spaces.Dict | spaces.Tuple):
         is_dict = isinstance(space, spaces.Dict)
         parts = dict(space.spaces) if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
-        children = tuple(from_gymnasium(part, _child_name(name, key)) for key, part in parts.items())
+        children = tuple(
+            from_gymnasium(part, _child_name(name, key), special, child_path(path, key)) for key, part in parts.items()
+        )
         return NestSpec(name, tuple(parts), children, is_dict)
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
@@ -184,9 +207,9 @@ def from_gymnasium(space: Any, name: str) -> Space:
     elif isinstance(space, spaces.MultiBinary):
         low, high = np.asarray(0), np.asarray(1)
     else:
-        raise BellmaxError(_refusal(space, name))
+        raise BellmaxError(_refusal(space, name, path))
     labels = not isinstance(space, spaces.Box)
-    leaf = ArraySpec(name, tuple(map(int, space.shape)), np.dtype(space.dtype), _compact(low), _compact(high), labels)
+    leaf = ArraySpec(name, tuple(map(int, space.shape)), np.dtype(space.dtype), compact(low), compact(high), labels)
     if labels and leaf.storage.kind == "f":
         raise BellmaxError(f"{name} is {space}, whose values do not fit in 32 bits. Renumber them in a wrapper.")
     return leaf
@@ -206,12 +229,20 @@ def to_gymnasium(space: Space) -> spaces.Space:
     return spaces.MultiDiscrete(high - low + 1, space.dtype.type, start=low)
 
 
-def _compact(bound: np.ndarray) -> tuple[float, ...]:
+def compact(bound: np.ndarray) -> tuple[float, ...]:
     flat = bound.ravel()
     return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist()) or (0,)
 
 
-def _refusal(space: Any, name: str) -> str:
+def _refusal(space: Any, name: str, path: str) -> str:
+    if isinstance(space, spaces.Sequence | spaces.Graph) and not name.startswith("action"):
+        limits = ["limit", "edge_limit"][: 1 + isinstance(space, spaces.Graph)]
+        path = path or "observation"
+        return (
+            f"{name} is a {type(space).__name__} space, which needs its largest size. Declare it with "
+            f'Env(sets={{"{path}": Set({", ".join(f"{each}=N" for each in limits)})}}), or '
+            f"--env.sets '{path}={{{', '.join(f'{each}=N' for each in limits)}}}'."
+        )
     if name.startswith("action"):
         remedy = "Replace it with gymnasium.wrappers.TransformAction."
     else:

@@ -9,12 +9,18 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
-from bellmax.data import spaces
+from bellmax.data import choices, padding, sets, spaces
 from bellmax.data.actions import ActionLayout
+from bellmax.data.declarations import MASK_KEY, Choice, Declarations
 from bellmax.data.experience import Rollout, TimeStep, blank_carry
+from bellmax.data.masks import Doubt, sizes_of
+from bellmax.data.options import Options
+from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, suggest
 from bellmax.settings.tables import differences
+
+NOTHING = Declarations()
 
 
 @dataclass(frozen=True)
@@ -25,30 +31,113 @@ class EnvSpec:
     """Without the mask, so that no encoder or normalizer can touch it."""
     action: Space
     masked: bool = False
+    """Whether the environment gives masks."""
     mask_key: str | None = None
     """The key of the mask in raw observations, if they hold it."""
     info: tuple[str, ...] = ()
     extras: tuple[str, ...] = ()
     """The names in `TimeStep.extras`."""
+    sets: tuple[SetSpec, ...] = ()
+    choices: tuple[tuple[str, Choice], ...] = ()
 
     def __post_init__(self) -> None:
         if not self.layout.sizes and self.masked:
             raise BellmaxError("The environment gives an action mask, but no part of its action is discrete.")
+        for part in (part for part in self.options.parts if part.among):
+            if part.among not in self.rows:
+                advice = suggest(part.among, self.rows) if self.rows else "Declare it with Env(sets=)."
+                raise BellmaxError(f"The choice {part.path!r} is among {part.among!r}, which is no set. {advice}")
+            if self.options.size(part) != self.rows[part.among]:
+                raise BellmaxError(
+                    f"The choice {part.path!r} has {self.options.size(part):,} options, and the set {part.among!r} "
+                    f"has room for {self.rows[part.among]:,} things. They must be the same."
+                )
 
     @classmethod
-    def of(cls, observation: Any, action: Any, mask_key: str, masked: bool, info: tuple[str, ...]) -> "EnvSpec":
+    def of(cls, observation: Any, action: Any, masked: bool = False, declared: Declarations = NOTHING) -> "EnvSpec":
         """The spec of two Gymnasium spaces. `masked` tells of a mask outside the observation."""
-        inside = isinstance(observation, gymnasium.spaces.Dict) and mask_key in observation.spaces
+        key = declared.mask_key
+        inside = isinstance(observation, gymnasium.spaces.Dict) and key in observation.spaces
         if inside:
-            observation = gymnasium.spaces.Dict([(key, part) for key, part in observation.items() if key != mask_key])
-        elif not masked and mask_key != "action_mask":
-            raise BellmaxError(f"mask_key is {mask_key!r}, but neither the observation nor info has that key.")
-        converted = spaces.from_gymnasium(observation, "observation"), spaces.from_gymnasium(action, "action")
-        return cls(*converted, masked or inside, mask_key if inside else None, info)
+            observation = gymnasium.spaces.Dict([(name, part) for name, part in observation.items() if name != key])
+        elif not masked and key != MASK_KEY:
+            raise BellmaxError(f"mask_key is {key!r}, but neither the observation nor info has that key.")
+        action = spaces.from_gymnasium(action, "action")
+        options = choices.options_of(action, declared.choices, masked=False)
+        limits = {part.among: options.size(part) for part in options.parts if part.among}
+        observation, found = sets.read_space(observation, declared.sets, limits)
+        chosen = tuple(sorted(declared.choices.items()))
+        return cls(observation, action, masked or inside, key if inside else None, declared.info, (), found, chosen)
+
+    @cached_property
+    def options(self) -> Options:
+        return choices.options_of(self.action, dict(self.choices), self.masked)
 
     @cached_property
     def layout(self) -> ActionLayout:
-        return ActionLayout(self.action)
+        return ActionLayout(self.action, declared=self.options)
+
+    @cached_property
+    def mask_bytes(self) -> int:
+        """Of `TimeStep.mask`, which a choice among a set has even where the environment gives none."""
+        has_mask = self.masked or any(part.among for part in self.options.parts)
+        return -(-self.options.mask_size // 8) * has_mask
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """The rows of each array that belongs to a set."""
+        leaves = dict(zip(sets.array_paths(self.observation), self.observation.leaves, strict=True))
+        return {path: leaves[path].shape[0] for each in self.sets for path in (*each.by_row, *each.by_link)}
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """Of each set."""
+        return {each.path: self.counts[each.rows[0]] for each in self.sets}
+
+    def resized(self, counts: Mapping[str, int]) -> Self:
+        """With other `counts`. No weight belongs to a row, so the same policy serves."""
+        if counts == self.counts:
+            return self
+        rows = {each.path: counts[each.rows[0]] for each in self.sets}
+        sizes = {part.path: rows[part.among] for part in self.options.parts if part.among}
+        resized = sets.resized(self.observation, counts), choices.with_sizes(self.action, sizes)
+        return dataclasses.replace(self, observation=resized[0], action=resized[1])
+
+    def fitted_to(self, observation: Any, batch: int) -> Self:
+        """With the sizes of the sets in a padded observation, which has `batch` leading axes."""
+        if not self.sets:
+            return self
+        arrays = sets.by_path(self.observation, observation)
+        counts = {}
+        for group in (paths for each in self.sets for paths in (each.by_row, each.by_link) if paths):
+            shape = np.shape(arrays[group[0]])
+            counts |= dict.fromkeys(group, max(shape[batch], 1) if len(shape) > batch else self.counts[group[0]])
+        return self.resized(counts)
+
+    def padded(self, observation: Any, is_limited: bool = True) -> Any:
+        return padding.padded(self.observation, self.sets, observation, is_limited)
+
+    def present(self, observation: Any, batch: int, xp: Any = np) -> dict[str, Any]:
+        """For each set, which rows of a padded observation are in use."""
+        arrays = {path: xp.asarray(part) for path, part in sets.by_path(self.observation, observation).items()}
+        return {each.path: each.flags(arrays, batch, xp) for each in self.sets}
+
+    def loose_counts(self, observation: Any) -> dict[str, int]:
+        """The things in each `Sequence` and `Graph` of one padded observation."""
+        loose = [each for each in self.sets if each.form != "arrays"]
+        arrays = sets.by_path(self.observation, observation) if loose else {}
+        return {each.path: int(np.flatnonzero(each.flags(arrays, 0, np)).max(initial=-1)) + 1 for each in loose}
+
+    def legal(
+        self, observation: Any, mask: Any, batch: tuple[int, ...], xp: Any = np, doubt: Doubt | None = None
+    ) -> Any:
+        """A mask in any accepted form, or None, as a flat one that also knows the rows of the padded observation."""
+        if not self.choices:
+            return self.layout.read_mask(mask, batch, xp, doubt)
+        present = self.present(observation, len(batch), xp)
+        counts = {} if batch else self.loose_counts(observation)
+        flat = choices.read_mask(self.action, self.options, mask, counts, batch, xp, doubt)
+        return self.options.playable(flat, present, batch, xp)
 
     def mask_in(self, observation: Any) -> Any:
         """The mask inside a raw observation."""
@@ -60,7 +149,7 @@ class EnvSpec:
 
     def unpack(self, mask: Any, xp: Any = np) -> Any:
         """`TimeStep.mask` as `bool[..., choices]`."""
-        return None if mask is None else xp.unpackbits(mask, axis=-1, count=self.layout.choices).astype(bool)
+        return None if mask is None else xp.unpackbits(mask, axis=-1, count=self.options.mask_size).astype(bool)
 
     def blank_step(self, batch: tuple[int, ...]) -> TimeStep:
         return TimeStep(
@@ -69,7 +158,7 @@ class EnvSpec:
             np.ones(batch, bool),
             np.zeros(batch, bool),
             np.zeros(batch, bool),
-            np.full((*batch, -(-self.layout.choices // 8)), 255, np.uint8) if self.masked else None,
+            np.full((*batch, self.mask_bytes), 255, np.uint8) if self.mask_bytes else None,
             {key: np.zeros(batch, np.float32) for key in self.info} or None,
             {key: np.zeros(batch, np.float32) for key in self.extras} or None,
         )
@@ -88,28 +177,52 @@ class EnvSpec:
         if found := differences(_summary(self, any_order), _summary(other, any_order)):
             raise BellmaxError(f"{theirs} does not fit {mine}: {'; '.join(found):.600}.")
 
+    def require_playable(self, other: "EnvSpec", mine: str, theirs: str) -> None:
+        """`require_same`, for keys in any order and sets of any size."""
+        if self.counts.keys() == other.counts.keys() and self.sets == other.sets and self.sets:
+            size = dict.fromkeys(self.counts, max(*self.counts.values(), *other.counts.values()) + 1)
+            self.resized(size).require_same(other.resized(size), mine, theirs, any_order=True)
+        else:
+            self.require_same(other, mine, theirs, any_order=True)
+
     def ordered_like(self, other: "EnvSpec") -> Self:
         """With the keys in the order of a spec that is otherwise the same."""
+        other = other.resized(self.counts)
         return dataclasses.replace(self, observation=other.observation, action=other.action)
 
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
         extras = {"extras": list(self.extras)} if self.extras else {}
+        extras |= _declarations(self) if self.sets or self.choices else {}
         return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | extras
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
         observation, action = (spaces.from_json(data[name], name) for name in ("observation", "action"))
-        return cls(
-            observation, action, data["masked"], data["mask_key"], tuple(data["info"]), tuple(data.get("extras", ()))
+        tables = (
+            {name: tuple(part) if isinstance(part, list) else part for name, part in each.items()}
+            for each in data.get("sets", ())
         )
+        found = tuple(SetSpec(**table) for table in tables)
+        chosen = tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items())
+        kept = tuple(data["info"]), tuple(data.get("extras", ()))
+        return cls(observation, action, data["masked"], data["mask_key"], *kept, found, chosen)
+
+
+def _declarations(spec: EnvSpec) -> dict[str, Any]:
+    found = [
+        {name: list(part) if isinstance(part, tuple) else part for name, part in vars(each).items()}
+        for each in spec.sets
+    ]
+    return {"sets": found, "choices": {path: vars(choice) for path, choice in spec.choices}}
 
 
 def _summary(spec: EnvSpec, any_order: bool) -> dict[str, Any]:
     leaves = (*spec.observation.leaves, *spec.action.leaves)
     summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
-    masked = [leaf for leaf in spec.action.leaves if spec.masked and ActionLayout(leaf).sizes]
+    masked = [leaf for leaf in spec.action.leaves if spec.mask_bytes and sizes_of(leaf)]
     return summary | {
         "the order of keys": [leaf.name for leaf in (masked if any_order else leaves)],
         "masked": spec.masked,
+        **_declarations(spec),
     }

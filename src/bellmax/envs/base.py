@@ -13,6 +13,7 @@ from bellmax.envs import attributes
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.source import Env
 from bellmax.envs.watch import BrokenOffWatch, InfoWatch, TimeLimitWatch
+from bellmax.errors import BellmaxError
 from bellmax.settings import checked
 
 
@@ -120,3 +121,9 @@ def member_seed(seed: int, index: int, generation: int = 0) -> int:
     """A seed that depends on the environment's index alone, never on which worker holds it."""
     # Some simulators take only 31 bits.
     return int(np.random.SeedSequence(seed, spawn_key=(index, generation)).generate_state(1)[0] >> 1)
+
+
+def require_fixed_sets(spec: EnvSpec, kind: str) -> None:
+    for each in spec.sets:
+        if each.form != "arrays":
+            raise BellmaxError(f"{kind} needs its set {each.path!r} as padded arrays, with Set(present=).")

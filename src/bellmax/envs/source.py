@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import gymnasium
 
+from bellmax.data.declarations import Choice, Declarations, Set
 from bellmax.envs import names
 from bellmax.envs.adapters import ids, suites
 from bellmax.envs.adapters.interfaces import as_gymnasium
@@ -34,6 +35,10 @@ class Env(Settings):
     """The key of the action mask in the observation or in info."""
     info: tuple[str, ...] = ()
     """Keys of numbers in info to keep in rollouts. Their values at the end of episodes are logged."""
+    sets: dict[str, Set] = dataclasses.field(default_factory=dict)
+    """Parts of the observation that are sets of things, by path. As a flag: 'items={present="left"}'."""
+    choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
+    """Choices among such things, or that depend on each other, by path. As a flag: 'action={among="items"}'."""
     timeout: Seconds | None = DEFAULT_TIMEOUT
     """Seconds that a worker may take over one step before it is restarted."""
     restarts: Natural = 10
@@ -44,6 +49,10 @@ class Env(Settings):
     @classmethod
     def of(cls, env: Any) -> "Env":
         return env if isinstance(env, Env) else cls(env)
+
+    @property
+    def declarations(self) -> Declarations:
+        return Declarations(self.mask_key, self.info, self.sets, self.choices)
 
     @property
     def is_factory(self) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bellmax.data.actions import Doubt
 from bellmax.data.experience import TimeStep
+from bellmax.data.masks import Doubt
 from bellmax.errors import suggest
 
 ENOUGH_ENDS = 20

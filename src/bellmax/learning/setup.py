@@ -34,7 +34,7 @@ class Setup:
         """With today's defaults and rules."""
         agent = agent.resolved()
         catalog.require_fit(agent, spec)
-        require_encoder_paths(agent.encoder_rates, spec.observation, "encoder_rates")
+        require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
         ruled = with_rules(spec, agent.network, linear=isinstance(agent, LinearBandit) and agent.standardize)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
 

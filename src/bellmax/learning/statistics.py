@@ -39,7 +39,7 @@ class Normalization(Settings):
     def chosen_for(cls, agent: Agent, spec: EnvSpec) -> "Normalization":
         observation = normalizers_for(with_rules(spec, agent.network), agent.network)
         pretrained = agent.pretrained_paths
-        wanted = (agent.normalize_observations and path not in pretrained for path in encoder_paths(spec.observation))
+        wanted = (agent.normalize_observations and path not in pretrained for path in encoder_paths(spec))
         return cls(
             observation=tuple(each if is_wanted else None for each, is_wanted in zip(observation, wanted, strict=True)),
             reward=REWARD_NORMALIZER if agent.normalize_rewards else None,
@@ -66,7 +66,7 @@ class Statistics(eqx.Module):
 
     @classmethod
     def fresh(cls, agent: Agent, spec: EnvSpec, normalization: Normalization) -> "Statistics":
-        preprocessor = Preprocessor.fresh(spec.observation, agent.network.frames, normalization.observation)
+        preprocessor = Preprocessor.fresh(spec, agent.network.frames, normalization.observation)
         running = jnp.zeros(RUNNING_RETURNS if normalization.reward else 0)
         rewards = RewardSettings(agent.gamma, agent.reward_scale, agent.reward_clip)
         moments = Moments.empty((), normalization.reward)

@@ -47,7 +47,7 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
 
 def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     """The setup with the policy's rules, which give its weights their meaning."""
-    source.model.spec.require_same(setup.spec, "the policy to start from", "The environment", any_order=True)
+    source.model.spec.require_playable(setup.spec, "the policy to start from", "The environment")
     normalizers = source.preprocessor.normalizers
     if _could_be_normalized(source, setup.agent.pretrained_paths):
         _require_same(
@@ -65,8 +65,10 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
 
 def _could_be_normalized(source: PolicyFunction, pretrained: Container[str]) -> bool:
     """Otherwise the policy does not tell what the setting was."""
-    space = source.model.spec.observation
-    built_in = (leaf for path, leaf in zip(encoder_paths(space), space.leaves, strict=True) if path not in pretrained)
+    spec = source.model.spec
+    built_in = (
+        leaf for path, leaf in zip(encoder_paths(spec), spec.observation.leaves, strict=True) if path not in pretrained
+    )
     has_floats = any(leaf.storage.kind == "f" for leaf in built_in)
     return has_floats or any(source.preprocessor.normalizers)
 

@@ -1,7 +1,10 @@
 """Action distributions. Log-probabilities, entropies and divergences are summed over an action's elements."""
 
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +20,24 @@ ILLEGAL = -1e20
 
 def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0) -> Array:
     """Splits one value for each option of each choice into `[..., D, K]`, filling where sizes are uneven."""
-    widest = max(sizes, default=1)
-    if len(sizes) * widest == flat.shape[-1]:
-        return flat.reshape(*flat.shape[:-1], len(sizes), widest)
+    if len(set(sizes)) <= 1:
+        return flat.reshape(*flat.shape[:-1], len(sizes), sizes[0] if sizes else 1)
+    if not all(isinstance(size, int) for size in sizes):  # an export, in which a set has any size
+        return _padded_choices(flat, sizes, fill)
+    widest = max(sizes)
     real = np.arange(widest) < np.array(sizes)[:, None]
     spread = flat[..., real.cumsum().reshape(real.shape) - 1]
     return spread & real if flat.dtype == bool else jnp.where(real, spread, fill)  # ONNX cannot select booleans
+
+
+def _padded_choices(flat: Array, sizes: tuple[Any, ...], fill: float) -> Array:
+    widest = functools.reduce(jax.core.max_dim, sizes)
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    parts = (jax.lax.slice_in_dim(flat, start, end, axis=-1) for start, end in edges)
+    before = [(0, 0)] * (flat.ndim - 1)
+    return jnp.stack(
+        [jnp.pad(part, [*before, (0, widest - part.shape[-1])], constant_values=fill) for part in parts], -2
+    )
 
 
 def masked_scores(scores: Float[Array, "... N"], legal: Bool[Array, "... N"] | None, sizes: tuple[int, ...]) -> Array:
@@ -38,6 +53,23 @@ def squash(latent: Float[Array, "... C"], squashed: Bool[np.ndarray, " C"] | np.
     return jnp.where(squashed, jnp.tanh(latent), latent) if squashed.any() else latent
 
 
+class Choices(Protocol):
+    """A distribution over all D choices of an action."""
+
+    def sample(self, key: PRNGKeyArray) -> Int[Array, "... D"]: ...
+
+    def sample_with(self, gumbel: Any) -> Int[Array, "... D"]: ...
+
+    def log_prob(self, index: Int[Array, "... D"]) -> Float[Array, "..."]: ...
+
+    def entropy(self) -> Float[Array, "..."]: ...
+
+    def kl(self, other: Any) -> Float[Array, "..."]: ...
+
+    def mean(self, function: Callable[["Categorical", Any], Array], accurate: bool = False) -> Array:
+        """Of `function(each pick's distribution given the earlier picks, those picks)`."""
+
+
 class Categorical(NamedTuple):
     """D independent choices."""
 
@@ -50,8 +82,14 @@ class Categorical(NamedTuple):
     def sample(self, key: PRNGKeyArray) -> Int[Array, "... D"]:
         return jax.random.categorical(key, self.logits)
 
-    def mode(self) -> Int[Array, "... D"]:
-        return self.logits.argmax(-1)
+    def sample_with(self, gumbel: Any) -> Int[Array, "... D"]:
+        return (self.logits + gumbel).argmax(-1)
+
+    def mean(self, function: Callable[["Categorical", Any], Array], accurate: bool = False) -> Array:
+        return function(self, None)
+
+    def most_entropy(self) -> Float[Array, "..."]:
+        return jnp.log(jnp.maximum((self.logits > ILLEGAL).sum(-1), 1)).sum(-1)
 
     def log_prob(self, index: Int[Array, "... D"]) -> Float[Array, "..."]:
         return pick(self.log_probs, index).sum(-1)
@@ -113,7 +151,7 @@ class Normal(NamedTuple):
 class ActionDistribution(NamedTuple):
     """The product over a whole nested action. Either part may have no elements."""
 
-    discrete: Categorical
+    discrete: Choices
     continuous: Normal
 
     def sample(self, key: PRNGKeyArray) -> Sample:
@@ -123,10 +161,10 @@ class ActionDistribution(NamedTuple):
     def sample_with(self, gumbel: Float[Array, "... D K"], normal: Float[Array, "... C"]) -> Sample:
         """A sample, given standard numbers of these two distributions. Zeros give the mode."""
         amounts = self.continuous.mean + jnp.exp(self.continuous.log_std) * normal
-        return Sample((self.discrete.logits + gumbel).argmax(-1), amounts)
+        return Sample(self.discrete.sample_with(gumbel), amounts)
 
     def mode(self) -> Sample:
-        return Sample(self.discrete.mode(), self.continuous.mean)
+        return Sample(self.discrete.sample_with(0.0), self.continuous.mean)
 
     def log_prob(self, sample: Sample) -> Float[Array, "..."]:
         return self.discrete.log_prob(sample.discrete) + self.continuous.log_prob(sample.continuous)

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, Settings
 from bellmax.settings.given import with_defaults
-from bellmax.settings.limits import Width
+from bellmax.settings.limits import Width, at_most
 
 Activation = Literal["tanh", "relu", "silu", "elu"]
 Factory = Callable[..., Any]
@@ -35,8 +35,13 @@ class Network(Settings):
     """The units of the LSTM or GRU."""
     frames: Count = 1
     """How many of the last observations are stacked, on a new first axis."""
+    set_width: Width = 32
+    """The size of each thing's vector, where the observation has a set."""
+    set_rounds: Annotated[int, at_most(MAX_LAYERS)] = 2
+    """How often things hear of each other, and so how far along links they see."""
     encoders: dict[str, Factory] = dataclasses.field(default_factory=dict, hash=False)
-    """Factories `(spec, key)` by observation key: "lidar", "arm.joints", or "observation" for a bare array."""
+    """Factories `(spec, key)` by observation key: "lidar", "arm.joints", or "observation" for a bare array.
+    That of a set takes one row."""
     torso: Factory | None = None
     """A factory `(spec, key)` in place of the hidden layers."""
     head: Factory | None = None

@@ -10,14 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.compute.keys import split
+from bellmax.compute import trees
+from bellmax.compute.keys import branch, split
 from bellmax.data.naming import stored_as
-from bellmax.data.spaces import ArraySpec, Space
+from bellmax.data.sets import array_paths, by_path, stacked
+from bellmax.data.spaces import ArraySpec
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Network
 from bellmax.networks.custom import custom, output_shape
 from bellmax.networks.layers import Dense, orthogonal
-from bellmax.networks.rules import Convolution, Encoding, ModelSpec, encoder_paths, label_count, require_encoder_paths
+from bellmax.networks.rules import (
+    Convolution,
+    Encoding,
+    ModelSpec,
+    encoded_leaves,
+    encoder_paths,
+    label_count,
+    require_encoder_paths,
+)
+from bellmax.networks.things import Features, Links, Mixer, Things, Widths
 
 
 def _scaled(values: Array, spec: ArraySpec, scaling: str) -> Float[Array, "..."]:
@@ -127,47 +138,85 @@ class Image(eqx.Module):
         return jax.nn.relu(self.projection(_flat(x)))
 
 
-ENCODERS = {"numbers": Numbers, "labels": Labels, "image": Image}
+ENCODERS: dict[str, Any] = {"numbers": Numbers, "labels": Labels, "image": Image, "structure": lambda *_: None}
 
 
-def _stacked(spec: ArraySpec, frames: int) -> ArraySpec:
+def _received(spec: ArraySpec, frames: int) -> ArraySpec:
     """The spec of what an encoder receives."""
     if frames > 1:
-        low, high = (bound * frames if len(bound) > 1 else bound for bound in (spec.low, spec.high))
-        spec = dataclasses.replace(spec, shape=(frames, *spec.shape), low=low, high=high)
+        spec = stacked(spec, frames)
     if spec.storage.kind == "f":
         return dataclasses.replace(spec, dtype=np.dtype(np.float32), low=(-math.inf,), high=(math.inf,))
     return dataclasses.replace(spec, dtype=spec.storage)
 
 
-@stored_as(parts="")
+@stored_as(parts="", mixer="sets")
 class Encoder(eqx.Module):
-    """Encodes each array of the observation, and sets the results side by side."""
+    """Encodes each array of the observation, or each row of a set, and sets the results side by side."""
 
-    space: Space = eqx.field(static=True)
+    spec: ModelSpec = eqx.field(static=True)
     size: int = eqx.field(static=True)
     parts: list[Any]
+    mixer: Mixer | None
 
     def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray) -> None:
-        names = encoder_paths(spec.observation)
-        require_encoder_paths(network.encoders, spec.observation, "Network.encoders")
-        self.space = spec.observation
+        require_encoder_paths(network.encoders, spec, "Network.encoders")
+        if spec.sets and network.frames > 1:
+            raise BellmaxError("Things may change rows between steps, so sets cannot stack frames. Use a memory.")
+        self.spec = spec
         self.parts = []
-        size = 0
-        keys = split(key, len(names))
-        for name, leaf, encoding, own in zip(names, self.space.leaves, spec.rules.encodings, keys, strict=True):
-            received = _stacked(leaf, network.frames)
+        widths = {}
+        paths = array_paths(spec.observation)
+        arrays = zip(paths, encoder_paths(spec), encoded_leaves(spec), spec.rules.encodings, strict=True)
+        for (path, name, leaf, encoding), own in zip(arrays, split(key, len(paths)), strict=True):
+            received = _received(leaf, network.frames)
             if name in network.encoders:
-                self.parts.append(custom(f"The encoder of {leaf.name}", network.encoders[name], received, own))
+                part = custom(f"The encoder of {leaf.name}", network.encoders[name], received, own)
             else:
-                self.parts.append(ENCODERS[encoding.encoder](leaf, encoding, network.frames, own))
-            size += output_shape(self.parts[-1], received)[0]
-        self.size = max(size, 1)
+                part = ENCODERS[encoding.encoder](leaf, encoding, network.frames, own)
+            self.parts.append(part)
+            widths[path] = 0 if part is None else output_shape(part, received)[0]
 
-    def __call__(self, observation: Any, batch: tuple[int, ...]) -> Float[Array, "*batch size"]:
+        context = max(sum(width for path, width in widths.items() if path not in spec.counts), 1)
+        sets = {
+            each.path: Widths(
+                sum(widths[path] for path in each.rows),
+                sum(widths[path] for path in each.link_features) if each.links else None,
+            )
+            for each in spec.sets
+        }
+        self.mixer = Mixer(network, context, sets, branch(key, len(paths))) if sets else None
+        self.size = self.mixer.size if self.mixer else context
+
+    def __call__(self, observation: Any, batch: tuple[int, ...]) -> Features:
         count = math.prod(batch)
-        values = (value.reshape(count, *value.shape[len(batch) :]) for value in self.space.flatten(observation))
-        features = [part(value) for part, value in zip(self.parts, values, strict=True)]
-        if not any(part.shape[-1] for part in features):  # the observation is nothing but a mask
-            return jnp.ones((*batch, 1))
-        return jnp.concatenate(features, -1).astype(jnp.float32).reshape(*batch, self.size)
+        arrays = by_path(self.spec.observation, observation)
+        arrays = {path: value.reshape(count, *value.shape[len(batch) :]) for path, value in arrays.items()}
+        parts = dict(zip(arrays, self.parts, strict=True))
+        encoded = [parts[path](value) for path, value in arrays.items() if path not in self.spec.counts]
+        if any(each.shape[-1] for each in encoded):
+            features = Features(jnp.concatenate(encoded, -1).astype(jnp.float32), {})
+        else:  # There is nothing but a mask, or sets.
+            features = Features(jnp.ones((count, 1)), {})
+        if self.mixer is not None:
+            features = self.mixer(features.pooled, *self._sets(arrays, parts))
+        return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), features)
+
+    def _sets(self, arrays: dict[str, Array], parts: dict[str, Any]) -> tuple[dict[str, Things], dict[str, Links]]:
+        def by_row(paths: tuple[str, ...], present: Array) -> Float[Array, "N rows width"]:
+            """Whatever padding holds must not reach an encoder, where it could overflow."""
+            used = (trees.where(present, arrays[path], jnp.zeros_like(arrays[path])) for path in paths)
+            encoded = [parts[path](each.reshape(-1, *each.shape[2:])) for path, each in zip(paths, used, strict=True)]
+            joined = jnp.concatenate(encoded, -1) if encoded else jnp.zeros((present.size, 0))
+            return joined.astype(jnp.float32).reshape(*present.shape, joined.shape[-1])
+
+        rows, links = {}, {}
+        for each in self.spec.sets:
+            present = each.flags(arrays, 1, jnp)
+            rows[each.path] = Things(by_row(each.rows, present), present)
+            if each.links:
+                linked = each.link_flags(arrays, 1, jnp)
+                links[each.path] = Links(
+                    arrays[each.links].astype(jnp.int32), by_row(each.link_features, linked), linked
+                )
+        return rows, links

@@ -1,5 +1,6 @@
 """Dense layers, and the part of a network that follows its memory."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -17,6 +18,8 @@ from bellmax.networks.custom import Custom, custom, output_shape, vector_spec
 
 
 def orthogonal(key: PRNGKeyArray, inputs: int, outputs: int, gain: float) -> Float[Array, "inputs outputs"]:
+    if not inputs * outputs:
+        return jnp.zeros((inputs, outputs), jnp.float32)
     return jax.nn.initializers.orthogonal(gain)(key, (inputs, outputs), jnp.float32)
 
 
@@ -46,7 +49,7 @@ class Torso(eqx.Module):
         self.activation = network.activation or "relu"
         self.layer_norm = bool(network.layer_norm)
         if self.layer_norm and self.layers:
-            self.layers = (_with_random_bias(self.layers[0], branch(key, len(widths))), *self.layers[1:])
+            self.layers = (with_random_bias(self.layers[0], branch(key, len(widths))), *self.layers[1:])
 
     def __call__(self, x: Float[Array, "N inputs"]) -> Float[Array, "N width"]:
         return [x, *self.activations(x)][-1]
@@ -58,7 +61,7 @@ class Torso(eqx.Module):
             yield x
 
 
-def _with_random_bias(layer: Dense, key: PRNGKeyArray) -> Dense:
+def with_random_bias(layer: Dense, key: PRNGKeyArray) -> Dense:
     """It weighs as much as one input. Without it, layer normalization would erase the size of the inputs."""
     size = jnp.sqrt((layer.weight**2).sum(0).mean() / max(min(layer.weight.shape), 1))
     biased: Dense = eqx.tree_at(lambda layer: layer.bias, layer, size * jax.random.normal(key, layer.bias.shape))
@@ -75,6 +78,8 @@ class Head(eqx.Module):
     def __init__(self, network: Network, inputs: int, outputs: int, key: PRNGKeyArray, gain: float = 1.0) -> None:
         keys = split(key)
         spec = vector_spec(inputs)
+        if not outputs:  # All options are rows of a set.
+            network = dataclasses.replace(network, hidden=(), torso=None, head=None)
         if network.torso is None:
             self.torso = Torso(network, inputs, keys[0])
         else:

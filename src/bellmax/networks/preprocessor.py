@@ -1,5 +1,6 @@
 """What happens to raw observations before any network sees them: normalizing, and stacking frames."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -10,11 +11,12 @@ from jaxtyping import Array, Bool, Float
 from bellmax.compute import trees
 from bellmax.data import spaces
 from bellmax.data.naming import stored_as
+from bellmax.data.sets import SetSpec, by_path
 from bellmax.data.spaces import ArraySpec, Space
+from bellmax.data.specs import EnvSpec
 from bellmax.maths.moments import Moments, Normalizer
-from bellmax.maths.returns import masked_mean
 from bellmax.networks.config import Network
-from bellmax.networks.rules import Encoding, ModelSpec, encoder_paths
+from bellmax.networks.rules import Encoding, ModelSpec, encoded_leaves, encoder_paths
 
 LIMIT = 10.0
 PIXEL_LIMIT = 1.0
@@ -26,13 +28,13 @@ Normalizers = tuple[Normalizer | None, ...]
 
 def normalizers_for(spec: ModelSpec, network: Network) -> Normalizers:
     """Today's choice, which a stored policy does not depend on."""
-    space = spec.observation
-    own = (path in network.encoders for path in encoder_paths(space))
-    return tuple(map(_normalizer, space.leaves, spec.rules.encodings, own))
+    own = (path in network.encoders for path in encoder_paths(spec))
+    return tuple(map(_normalizer, encoded_leaves(spec), spec.rules.encodings, own))
 
 
 def _normalizer(leaf: ArraySpec, encoding: Encoding, has_own_encoder: bool) -> Normalizer | None:
-    if leaf.categorical or (has_own_encoder and leaf.storage.kind != "f"):  # It may take integers for indices.
+    may_be_indices = has_own_encoder and leaf.storage.kind != "f"
+    if leaf.categorical or may_be_indices or encoding.encoder == "structure":
         return None
     if encoding.encoder != "image":
         return Normalizer(limit=LIMIT)
@@ -44,32 +46,42 @@ def _normalizer(leaf: ArraySpec, encoding: Encoding, has_own_encoder: bool) -> N
 @stored_as(moments="")
 class Preprocessor(eqx.Module):
     space: Space = eqx.field(static=True)
+    sets: tuple[SetSpec, ...] = eqx.field(static=True)
     frames: int = eqx.field(static=True)
     normalizers: Normalizers = eqx.field(static=True)
     moments: list[Moments | None]
-    """For each array that has a normalizer."""
+    """For each array that has a normalizer. All rows of a set have theirs in common."""
 
     @classmethod
-    def fresh(cls, space: Space, frames: int, normalizers: Normalizers) -> "Preprocessor":
-        pairs = zip(space.leaves, normalizers, strict=True)
+    def fresh(cls, spec: EnvSpec, frames: int, normalizers: Normalizers) -> "Preprocessor":
+        pairs = zip(encoded_leaves(spec), normalizers, strict=True)
         moments = [None if each is None else Moments.empty(leaf.shape, each) for leaf, each in pairs]
-        return cls(space, frames, normalizers, moments)
+        return cls(spec.observation, spec.sets, frames, normalizers, moments)
 
     def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
-        pairs = zip(self.moments, self.space.flatten(observation), strict=True)
-        moments = [None if old is None else old.updated(values, valid) for old, values in pairs]
-        return Preprocessor(self.space, self.frames, self.normalizers, moments)
+        pairs = zip(self.moments, self._in_use(observation, valid), strict=True)
+        return dataclasses.replace(self, moments=[None if old is None else old.updated(*seen) for old, seen in pairs])
 
     def clipped_share(self, observation: Any, valid: Bool[Array, "T B"]) -> Float[Array, ""] | None:
         """Of the normalized numbers in these observations."""
-        arrays = zip(self.normalizers, self.moments, self.space.flatten(observation), strict=True)
-        clips = [
-            moments.clips(values, each).reshape(*valid.shape, -1)
-            for each, moments, values in arrays
-            if each and moments
-        ]
-        size = sum(part.shape[-1] for part in clips)
-        return masked_mean(jnp.stack([part.sum(-1) for part in clips]).sum(0) / size, valid) if size else None
+        clipped, counts = [], []
+        arrays = zip(self.normalizers, self.moments, self._in_use(observation, valid), strict=True)
+        for normalizer, moments, (values, used) in arrays:
+            if normalizer and moments:
+                clips = moments.clips(values, normalizer).reshape(*used.shape, -1)
+                clipped.append((clips & used[..., None]).sum(dtype=jnp.float32))
+                counts.append(used.sum(dtype=jnp.float32) * clips.shape[-1])
+        return jnp.stack(clipped).sum() / jnp.maximum(jnp.stack(counts).sum(), 1) if counts else None
+
+    def _in_use(self, observation: Any, valid: Bool[Array, "T B"]) -> list[tuple[Array, Array]]:
+        """Each array, with flags for its steps or rows that count."""
+        arrays = by_path(self.space, observation)
+        flags: dict[str, Array] = {}
+        for each in self.sets:
+            flags |= dict.fromkeys(each.rows, valid[..., None] & each.flags(arrays, valid.ndim, jnp))
+            if each.link_features:
+                flags |= dict.fromkeys(each.link_features, valid[..., None] & each.link_flags(arrays, valid.ndim, jnp))
+        return [(values, flags.get(path, valid)) for path, values in arrays.items()]
 
     def blank_history(self, count: int) -> Any:
         return spaces.zeros(self.space, (count, self.frames - 1)) if self.frames > 1 else None

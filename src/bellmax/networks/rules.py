@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bellmax.data import spaces
 from bellmax.data.actions import WIDEST_RANGE, ActionLayout
-from bellmax.data.spaces import ArraySpec, Space
+from bellmax.data.sets import array_paths, row_of
+from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
@@ -57,7 +57,8 @@ MINATAR = (Convolution(channels=16, side=3, stride=1),)
 class Encoding(Settings):
     """How one array of the observation becomes a vector, unless the user brings an encoder for it."""
 
-    encoder: Literal["numbers", "labels", "image"]
+    encoder: Literal["numbers", "labels", "image", "structure"]
+    """A set's flags and links are structure, and no input. Its other arrays are encoded row by row."""
     scaling: Literal["none", "bounds", "log"] = "none"
     """Of integers that are not normalized: to [0, 1] by their bounds, or by a signed logarithm."""
     width: Count | None = None
@@ -82,8 +83,14 @@ class Rules(Settings):
     @classmethod
     def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False) -> "Rules":
         """A `linear` model gets numbers as they are, since no later layer could undo a scaling or a projection."""
-        leaves = spec.observation.leaves
-        encodings = tuple(_encoding(leaf, network.frames, alone=len(leaves) == 1) for leaf in leaves)
+        leaves = encoded_leaves(spec)
+        structure = {path for each in spec.sets for path in (each.present, each.links)}
+        encodings = tuple(
+            Encoding(encoder="structure")
+            if path in structure
+            else _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts)
+            for path, leaf in zip(array_paths(spec.observation), leaves, strict=True)
+        )
         if linear:
             plain = [not leaf.categorical and network.frames * leaf.size <= MAX_LINEAR_FEATURES for leaf in leaves]
             encodings = tuple(
@@ -113,7 +120,7 @@ class ModelSpec(EnvSpec):
 
     @cached_property
     def layout(self) -> ActionLayout:
-        return ActionLayout(self.action, self.rules.widest_range)
+        return ActionLayout(self.action, self.rules.widest_range, self.options)
 
 
 def with_rules(spec: EnvSpec, network: Network, linear: bool = False) -> ModelSpec:
@@ -130,13 +137,20 @@ def label_count(leaf: ArraySpec) -> int:
     return int((high.astype(np.int64) - low).max(initial=0)) + 1
 
 
-def encoder_paths(space: Space) -> list[str]:
-    """The name of each array in `Network.encoders`."""
-    return [path or "observation" for path in spaces.paths(space)]
+def encoded_leaves(spec: EnvSpec) -> list[ArraySpec]:
+    """What each encoder takes: an array, or one row of a set's."""
+    named = zip(array_paths(spec.observation), spec.observation.leaves, strict=True)
+    return [row_of(leaf) if path in spec.counts else leaf for path, leaf in named]
 
 
-def require_encoder_paths(names: Iterable[str], space: Space, setting: str) -> None:
-    known = encoder_paths(space)
+def encoder_paths(spec: EnvSpec) -> list[str]:
+    """The name of each array in `Network.encoders`. A set's only array of rows has the set's."""
+    names = {each.rows[0]: each.path for each in spec.sets if len(each.rows) == 1 and each.form != "arrays"}
+    return [names.get(path, path) for path in array_paths(spec.observation)]
+
+
+def require_encoder_paths(names: Iterable[str], spec: EnvSpec, setting: str) -> None:
+    known = encoder_paths(spec)
     for name in names:
         if name not in known:
             raise BellmaxError(

@@ -1,6 +1,6 @@
 """Encoders and memory: the part of a network that turns a history into features."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from bellmax.networks.config import Network
 from bellmax.networks.encoders import Encoder
 from bellmax.networks.memory import Cell, make_cell, output_size
 from bellmax.networks.rules import with_rules
+from bellmax.networks.things import Features
 
 
 class Inputs(eqx.Module):
@@ -28,14 +29,6 @@ class Inputs(eqx.Module):
     """Rows that only refresh the carry. They give no output and no gradient."""
     wanted: Int[Array, "L B"] | None = None
     """Which of the other rows to give outputs for, if not all."""
-
-
-class Features(NamedTuple):
-    """What a trunk makes of the history so far."""
-
-    pooled: Float[Array, "... size"]
-    things: dict[str, Float[Array, "... things width"]]
-    """For each set in the observation, by its path, a vector for each thing in it."""
 
 
 @stored_as(encoder="encoders", cell="memory")
@@ -74,7 +67,7 @@ class Trunk(eqx.Module):
 
     def unroll(self, observation: Any, first: Bool[Array, "T B"], carry: Any) -> tuple[Features, Any]:
         """Features for each row, and the carry after the last. The carry starts anew wherever `first` is set."""
-        encoded = Features(self.encoder(observation, first.shape), things={})
+        encoded = self.encoder(observation, first.shape)
         cell = self.cell
         if cell is None:
             return encoded, carry

@@ -14,6 +14,7 @@ import numpy as np
 
 from bellmax.compute import trees
 from bellmax.data import checks, experience, spaces
+from bellmax.data.declarations import Declarations
 from bellmax.data.experience import Rollout, TimeStep
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.doubts import Doubts
@@ -59,7 +60,7 @@ class Dataset:
         if left_out:
             warn(f"{self.name}: {', '.join(left_out)} is no array of a fixed size, so the policy will not see it.")
         masked = self.mask_key in (self.data[0].infos or {})
-        return EnvSpec.of(observation, self.data.action_space, self.mask_key, masked, ())
+        return EnvSpec.of(observation, self.data.action_space, masked, Declarations(self.mask_key))
 
     def _arrays_with_other_bounds(self) -> set[str]:
         """A value may leave its bounds. But where the dataset declares other bounds, that means other units."""
@@ -118,8 +119,9 @@ class Dataset:
             steps.first[1:] = False
             steps.terminated[1:] = episode.terminations
             steps.truncated[1:] = episode.truncations
-            if spec.masked:
-                legal = checks.read_legal(spec, self._mask(episode), np.arange(length + 1) == length, (length + 1,))
+            if spec.mask_bytes:
+                mask = self._mask(episode) if spec.masked else None
+                legal = checks.read_legal(spec, steps.observation, mask, np.arange(length + 1) == length, (length + 1,))
                 steps.mask = np.packbits(legal, axis=-1)
             action = self._clipped(spaces.to_storage(spec.action, episode.actions, (length,)))
             checks.require_transitions(spec, Rollout(*trees.rows((steps, action), (slice(None), None))))

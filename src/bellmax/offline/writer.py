@@ -48,7 +48,7 @@ class DatasetWriter:
         _require_plain_keys(spec.action)
         observation: Any = spaces.to_gymnasium(spec.observation)
         if spec.mask_key:
-            observation[spec.mask_key] = gymnasium.spaces.MultiBinary(spec.layout.choices)
+            observation[spec.mask_key] = gymnasium.spaces.MultiBinary(spec.options.mask_size)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._storage = self._minari.dataset.minari_storage.MinariStorage.new(

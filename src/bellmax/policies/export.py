@@ -13,9 +13,11 @@ import numpy as np
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Sample
+from bellmax.data.sets import array_paths
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, import_extra
 from bellmax.maths.distributions import by_choice
-from bellmax.networks.trunk import Features
+from bellmax.networks.things import Features
 from bellmax.policies.function import PolicyFunction
 from bellmax.storage import files
 
@@ -31,10 +33,10 @@ def export(function: PolicyFunction, path: files.PathLike) -> None:
 
 @in_32_bits
 def serialized(function: PolicyFunction, suffix: str) -> bytes:
-    return serializer(suffix)(*_program(function))
+    return serializer(suffix)(*_program(function), function.model.spec)
 
 
-def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray]], bytes]:
+def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray], EnvSpec], bytes]:
     if suffix == ".onnx":
         import_extra("jax2onnx", "onnx")
     elif suffix != ".stablehlo":
@@ -52,7 +54,7 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
     remembered = [f"state.{index}" for index in range(len(blank))]
     example = dict(zip(observed, spec.observation.flatten(spaces.zeros(spec.observation, (1,))), strict=True))
     if spec.masked:
-        example["action_mask"] = np.ones((1, spec.layout.choices), bool)
+        example["action_mask"] = np.ones((1, spec.options.mask_size), bool)
     if function.is_sampled:
         sizes = {"gumbel": spec.layout.choices, "normal": spec.layout.amounts}
         example |= {name: np.zeros((1, size), np.float32) for name, size in sizes.items() if size}
@@ -73,24 +75,46 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
 
 
 def _chosen(function: PolicyFunction, features: Features, inputs: dict[str, Any]) -> Sample:
+    options = function.model.spec.options.among(features.rows)
     legal = inputs.get("action_mask")
+    if options.parts:
+        legal = options.playable(legal, features.present, features.pooled.shape[:1], jnp)
     if not function.is_sampled:
         return function.choose(features, legal, None, None)[1]
     model = function.stochastic_model("sample from")
-    gumbel = by_choice(inputs["gumbel"], model.spec.layout.sizes) if "gumbel" in inputs else jnp.zeros(())
+    gumbel = by_choice(inputs["gumbel"], options.sizes) if "gumbel" in inputs else jnp.zeros(())
     return model.squash(model.distribution(features, legal).sample_with(gumbel, inputs.get("normal", jnp.zeros(()))))
 
 
-def _stablehlo(program: Program, example: dict[str, np.ndarray]) -> bytes:
-    (batch,) = jax.export.symbolic_shape("batch")
-    shapes = {name: jax.ShapeDtypeStruct((batch, *array.shape[1:]), array.dtype) for name, array in example.items()}
+def _free_shapes(example: dict[str, np.ndarray], spec: EnvSpec) -> dict[str, jax.ShapeDtypeStruct]:
+    """With a symbol for the batch, and for the rows and the links of each set."""
+    scope = jax.export.SymbolicScope()
+    counts = {}
+    for number, each in enumerate(spec.sets):
+        rows, links = jax.export.symbolic_shape(f"rows{number}, links{number}", scope=scope)
+        counts |= dict.fromkeys(each.by_row, rows) | dict.fromkeys(each.by_link, links)
+    options = spec.options.among({each.path: counts[each.rows[0]] for each in spec.sets})
+    names = zip(spaces.paths(spec.observation, "observation"), array_paths(spec.observation), strict=True)
+    second = {name: counts[path] for name, path in names if path in counts}
+    second |= {"action_mask": options.mask_size, "gumbel": sum(options.sizes)}
+    (batch,) = jax.export.symbolic_shape("batch", scope=scope)
+    return {
+        name: jax.ShapeDtypeStruct(
+            (batch, second[name], *array.shape[2:]) if name in second else (batch, *array.shape[1:]), array.dtype
+        )
+        for name, array in example.items()
+    }
+
+
+def _stablehlo(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
+    shapes = _free_shapes(example, spec)
     try:
         return bytes(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "rocm", "tpu"))(shapes).serialize())
     except Exception as error:  # such as a callback into Python in a module of the user's
         raise BellmaxError(f"JAX cannot export this policy: {error!r:.400}.") from error
 
 
-def _onnx(program: Program, example: dict[str, np.ndarray]) -> bytes:
+def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
     outputs = list(jax.eval_shape(program, example))
 
     def positional(*arrays: Any) -> tuple[Any, ...]:

@@ -15,9 +15,10 @@ from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
-from bellmax.maths.distributions import Categorical, masked_scores
+from bellmax.maths.chains import Scores, distribution_of
 from bellmax.networks.preprocessor import Preprocessor
-from bellmax.networks.trunk import Features, Trunk
+from bellmax.networks.things import Features
+from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Draw, Legal, Model, StochasticModel
 from bellmax.settings.tables import to_table
 
@@ -127,15 +128,17 @@ class PolicyFunction(eqx.Module):
         chosen = self.model.squash(draw.sample)
         if epsilon is None:
             return draw, chosen
-        chosen = self.sometimes_uniform(chosen, legal, epsilon, keys[1])
+        chosen = self.sometimes_uniform(chosen, features, legal, epsilon, keys[1])
         return draw._replace(sample=chosen, log_prob=None), chosen
 
-    def sometimes_uniform(self, sample: Sample, legal: Legal, epsilon: Any, key: PRNGKeyArray) -> Sample:
-        layout = self.model.spec.layout
+    def sometimes_uniform(
+        self, sample: Sample, features: Features, legal: Legal, epsilon: Any, key: PRNGKeyArray
+    ) -> Sample:
+        options = self.model.spec.options.among(features.rows)
         count = len(sample.discrete)
         keys = split(key, 3)
         uniform = Sample(
-            Categorical(masked_scores(jnp.zeros((count, layout.choices)), legal, layout.sizes)).sample(keys[0]),
+            distribution_of(Scores(options, jnp.zeros((count, 1, sum(options.sizes)))), legal).sample(keys[0]),
             jax.random.uniform(keys[1], sample.continuous.shape, minval=-1, maxval=1),
         )
         return trees.where(jax.random.uniform(keys[2], (count,)) < epsilon, uniform, sample)

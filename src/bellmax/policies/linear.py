@@ -15,7 +15,8 @@ from bellmax.maths.moments import Moments, Normalizer
 from bellmax.maths.ridge import Fit, included, rescaled
 from bellmax.networks.config import Network
 from bellmax.networks.rules import with_rules
-from bellmax.networks.trunk import Features, Trunk
+from bellmax.networks.things import Features
+from bellmax.networks.trunk import Trunk
 from bellmax.policies.models import Draw, Legal, Model
 
 Vectors = Float[Array, "... F"]

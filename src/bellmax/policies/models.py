@@ -14,11 +14,14 @@ from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.amounts import scaled_limits
-from bellmax.maths.distributions import ActionDistribution, Categorical, Normal, masked_scores, squash
+from bellmax.maths.chains import distribution_of
+from bellmax.maths.distributions import ActionDistribution, Normal, squash
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
-from bellmax.networks.trunk import Features, Inputs, Trunk
+from bellmax.networks.scorer import Scorers, scored, scorers_for
+from bellmax.networks.things import Features
+from bellmax.networks.trunk import Inputs, Trunk
 
 Legal = Bool[Array, "... choices"] | None
 
@@ -59,18 +62,22 @@ class Model(eqx.Module):
         return False
 
 
-@stored_as("head")
+@stored_as("head", "scorers")
 class NeuralModel(Model):
     """A model whose rule is a torso and a last layer."""
 
     head: Head
+    scorers: Scorers
 
-    def _build(self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray) -> None:
-        keys = split(key)
+    def _build(
+        self, network: Network, spec: EnvSpec, outputs: int, gain: float, key: PRNGKeyArray, per_option: int = 1
+    ) -> None:
+        keys = split(key, 3)
         self.network = network
         self.spec = with_rules(spec, network)
         self.trunk = Trunk("policy", network, self.spec, keys[0])
         self.head = Head(network, self.trunk.size, outputs, keys[1], gain)
+        self.scorers = scorers_for(network, spec.options, self.trunk.size, per_option, gain, keys[2])
 
 
 @stored_as("log_std")
@@ -95,7 +102,7 @@ class StochasticModel(NeuralModel):
     ) -> None:
         layout = spec.layout
         # A small last layer starts the policy near uniform, whatever the observations.
-        self._build(network, spec, layout.choices + layout.amounts * (1 + state_dependent_std), 0.01, key)
+        self._build(network, spec, spec.options.own_outputs + layout.amounts * (1 + state_dependent_std), 0.01, key)
         self.squashed = squashed
         self.state_dependent_std = state_dependent_std
         self.log_std = jnp.full(layout.amounts, initial_log_std, jnp.float32)
@@ -106,10 +113,12 @@ class StochasticModel(NeuralModel):
     def distribution(self, features: Features, legal: Legal) -> ActionDistribution:
         layout = self.spec.layout
         outputs = self.head(features.pooled)
-        logits, mean, spread = jnp.split(outputs, [layout.choices, layout.choices + layout.amounts], -1)
+        own = layout.options.own_outputs
+        logits, mean, spread = jnp.split(outputs, [own, own + layout.amounts], -1)
         log_std = jnp.clip(self.log_std + spread, -10, 2) if self.state_dependent_std else self.log_std
         normal = Normal(mean, jnp.broadcast_to(log_std, mean.shape), layout.bounded & self.squashed, layout.scaling[1])
-        return ActionDistribution(Categorical(masked_scores(logits, legal, layout.sizes)), normal)
+        scores = scored(self.scorers, layout.options, features, logits[..., None, :])
+        return ActionDistribution(distribution_of(scores, legal), normal)
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
         return self.distribution(features, legal).mode()

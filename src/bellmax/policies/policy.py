@@ -43,15 +43,18 @@ class Policy:
             mask: The action mask, unless the observation holds it.
             seed: Fixes the chance in a sampled or exploring policy, which is otherwise fresh.
         """
-        observation, legal = trees.rows(self._read(observation, mask, ()), None)
-        action, state = self._decide(observation, legal, np.array([state is None]), state, seed)
-        space = self.spec.action
+        spec, seen = self._read(observation, mask, ())
+        action, state = self._decide(spec, trees.rows(seen, None), np.array([state is None]), state, seed)
+        space = spec.action
         return space.unflatten([leaf.member(value[0, ...]) for leaf, value in spaces.pairs(space, action)]), state
 
     def act_batch(
         self, observations: Any, state: Any = None, *, first: Any = None, mask: Any = None, seed: int | None = None
     ) -> tuple[Any, Any]:
-        """`act` with a leading batch axis on every array. `first` marks the rows that start a new episode."""
+        """`act` with a leading batch axis on every array. `first` marks the rows that start a new episode.
+
+        A `Sequence` or `Graph` comes in its padded form, as in a rollout.
+        """
         sources = [*self.spec.observation.flatten(observations), *jax.tree.leaves(observations)]
         count = len(np.atleast_1d(sources[0]))
         first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
@@ -68,15 +71,16 @@ class Policy:
 
         The result is nested like the action. Each array gains a last axis of options, and amounts are None.
         """
-        return self.spec.layout.nested(self._ask(questions.probabilities, observation, state, mask))
+        return self._ask(questions.probabilities, observation, state, mask)
 
     def values(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
         """Each option's discounted return in the environment's units, and -inf for an illegal one.
 
         The result is nested as for `probabilities`. With several choices, the others are taken to be the best.
         """
-        table = self._ask(questions.values, observation, state, mask)
-        return self.spec.layout.nested(table * questions.unit_of_values(self._engine.function))
+        values = self._ask(questions.values, observation, state, mask)
+        unit = questions.unit_of_values(self._engine.function)
+        return jax.tree.map(lambda array: array * unit, values)
 
     def save(self, path: PathLike) -> None:
         """Writes a policy file, whole or not at all."""
@@ -86,19 +90,24 @@ class Policy:
         """Writes a program that runs without Bellmax: `*.stablehlo` or `*.onnx`. It is greedy, unless `sampled`."""
         export.export(self._engine.function, path)
 
-    def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
-        spec = self.spec
+    def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, tuple[Any, Any]]:
+        """The spec with the sizes of these sets, and the observation and mask as the policy takes them."""
+        observation = self.spec.padded(observation, is_limited=False)
+        spec = self.spec.fitted_to(observation, len(batch))
         accepted = spaces.to_storage(spec.observation, observation, batch)
+        checks.require_links(spec, accepted, len(batch))
         if mask is None and spec.mask_key:
             mask = spec.mask_in(observation)
         if mask is None and spec.masked:
             raise BellmaxError("This policy was trained with action masks. Pass mask=, or it could act illegally.")
-        return accepted, None if mask is None else checks.read_legal(spec, mask, batch=batch)
+        is_free = mask is None and not spec.mask_bytes
+        return spec, (accepted, None if is_free else checks.read_legal(spec, accepted, mask, batch=batch))
 
-    def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> np.ndarray:
-        seen = trees.rows(self._read(observation, mask, ()), None)
-        first = np.array([state is None])
-        return np.array(self._engine.program(question)(self._engine.arrays, *seen, first, self._state(state, 1)))[0]
+    def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> Any:
+        spec, seen = self._read(observation, mask, ())
+        arguments = (*trees.rows(seen, None), np.array([state is None]), self._state(state, 1))
+        table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
+        return spec.layout.nested(table, spec.loose_counts(seen[0]))
 
     def _state(self, state: Any, count: int) -> PolicyState:
         if state is None:
@@ -107,12 +116,14 @@ class Policy:
             raise BellmaxError(f"state must be None, or what the last call returned for {count} observations.")
         return state
 
-    def _decide(self, observation: Any, legal: Any, first: np.ndarray, state: Any, seed: int | None) -> tuple[Any, Any]:
+    def _decide(
+        self, spec: EnvSpec, seen: tuple[Any, Any], first: np.ndarray, state: Any, seed: int | None
+    ) -> tuple[Any, Any]:
         state = self._state(state, len(first))
         exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        action, state = self._engine.program(_act)(self._engine.arrays, observation, legal, first, state, key)
-        return self.spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
+        action, state = self._engine.program(_act)(self._engine.arrays, *seen, first, state, key)
+        return spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
 
 
 def engine_of(policy: Policy) -> PolicyEngine:

@@ -22,7 +22,7 @@ def probabilities(
     if not model.spec.layout.sizes:
         raise BellmaxError("This action is only amounts, which have no options. Draw some with policy.sampled().")
     features, _ = function.perceive(observation, first, state)
-    return jnp.exp(model.distribution(features, legal).discrete.log_probs)
+    return model.distribution(features, legal).discrete.mean(lambda picks, _: jnp.exp(picks.log_probs), accurate=True)
 
 
 @in_32_bits

@@ -102,7 +102,7 @@ def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
     model = MODELS[options.pop("kind")]
 
     def build() -> PolicyFunction:
-        preprocessor = Preprocessor.fresh(spec.observation, network.frames, normalizers)
+        preprocessor = Preprocessor.fresh(spec, network.frames, normalizers)
         units: Any = {name: jnp.zeros(()) for name in ("reward_unit", "reward_scale") if name in content["weights"]}
         return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options), **units)
 

@@ -11,12 +11,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bellmax.data.experience import Sample
+from bellmax.data.options import Options
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import ILLEGAL, by_choice, pick
 from bellmax.networks.config import Network
 from bellmax.networks.rules import with_rules
-from bellmax.networks.trunk import Features, Inputs
+from bellmax.networks.scorer import scored
+from bellmax.networks.things import Features
+from bellmax.networks.trunk import Inputs
+from bellmax.policies.chained_values import ChainedValues
 from bellmax.policies.models import Draw, Legal, NeuralModel
 
 MAX_JOINT_ACTIONS = 4096
@@ -50,6 +54,23 @@ class QValues:
         """The legal action of the highest value."""
         return self.model.from_table(self.scores.argmax(-1))
 
+    def soft_best(self, temperature: Any, key: PRNGKeyArray) -> Int[Array, "... D"]:
+        scores = self.scores
+        return self.model.from_table((scores + temperature * jax.random.gumbel(key, scores.shape)).argmax(-1))
+
+    def by_option(self) -> Float[Array, "... D K"]:
+        """For each option, the value of the best legal action that takes it."""
+        scores = self.scores
+        if not self.model.support:
+            best = scores.max(-1, keepdims=True)
+            scores = self.base[..., None] + (best.sum(-2, keepdims=True) - best) + scores
+        if not self.model.joint:
+            return scores
+        sizes = self.model.spec.layout.sizes
+        grid = scores.reshape(*scores.shape[:-2], *sizes)
+        axes = set(range(-len(sizes), 0))
+        return by_choice(jnp.concatenate([grid.max(tuple(axes - {axis})) for axis in sorted(axes)], -1), sizes, ILLEGAL)
+
 
 class QModel(NeuralModel):
     """Action values for discrete actions. `support` is the low end, high end and count of a return's atoms."""
@@ -72,15 +93,16 @@ class QModel(NeuralModel):
     ) -> None:
         self.spec = with_rules(spec, network)
         self.dueling = dueling
-        self.joint = (joint or bool(support)) and len(spec.layout.sizes) > 1
+        self.joint = (joint or bool(support)) and len(spec.layout.sizes) > 1 and not spec.choices
         self.support = (float(support[0]), float(support[1]), int(support[2])) if support else None
         if self.joint and (objection := too_large_for_joint_head(spec)):
             raise BellmaxError(f"{objection}.")
-        self._build(network, self.spec, (sum(self.sizes) + dueling) * (support[2] if support else 1), 0.1, key)
+        atoms = len(self.atoms)
+        self._build(network, self.spec, (self._own_outputs + dueling) * atoms, 0.1, key, per_option=atoms)
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        return (math.prod(self.spec.layout.sizes),) if self.joint else self.spec.layout.sizes
+    def _own_outputs(self) -> int:
+        return math.prod(self.spec.layout.sizes) if self.joint else self.spec.options.own_outputs
 
     @property
     def atoms(self) -> Float[np.ndarray, " atoms"]:
@@ -88,7 +110,7 @@ class QModel(NeuralModel):
 
     @property
     def _combinations(self) -> Int[np.ndarray, "K D"]:
-        return np.indices(self.spec.layout.sizes, np.int32).reshape(-1, *self.sizes).T
+        return np.indices(self.spec.layout.sizes, np.int32).reshape(-1, self._own_outputs).T
 
     def expected(self, values: Array) -> Array:
         """The mean return, from what `QValues.of` gives."""
@@ -102,39 +124,37 @@ class QModel(NeuralModel):
     def from_table(self, index: Array) -> Int[Array, "... D"]:
         return jnp.asarray(self._combinations)[index[..., 0]] if self.joint else index
 
-    def __call__(self, inputs: Inputs, legal: Legal) -> QValues:
+    def __call__(self, inputs: Inputs, legal: Legal) -> QValues | ChainedValues:
         return self.values(self.trunk.features(inputs), legal)
 
-    def values(self, features: Features, legal: Legal) -> QValues:
-        choices = sum(self.sizes)
+    def values(self, features: Features, legal: Legal) -> QValues | ChainedValues:
+        own = self._own_outputs
         outputs = self.head(features.pooled)
-        outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), choices + self.dueling)
+        outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), own + self.dueling)
+        base = outputs[..., own] if self.dueling else jnp.zeros(outputs.shape[:-1])
+        scores = scored(
+            self.scorers, Options((own,)) if self.joint else self.spec.options, features, outputs[..., :own]
+        )
+        options = scores.options
+        seen = options.playable(None, features.present, base.shape[:-1], jnp) if options.parts else jnp.ones(own, bool)
         if legal is None:
-            legal = jnp.ones(choices, bool)
+            legal = seen
         elif self.joint:
             legal = legal[..., self.spec.layout.offsets + self._combinations].all(-1)
-        table = by_choice(outputs[..., :choices], self.sizes)
-        legal = by_choice(legal, self.sizes)
+
+        table = by_choice(scores.own, options.sizes)
+        centres = jnp.zeros(table.shape[:-1])
         if self.dueling:  # Wang et al. (2016)
-            options = by_choice(jnp.ones(choices, bool), self.sizes)
-            counted = options if self.spec.rules.dueling_centre == "all" else legal
+            counted = seen if self.spec.rules.dueling_centre == "all" else legal
+            counted = by_choice(counted[..., : sum(options.sizes)], options.sizes)
             shares = counted / jnp.maximum(counted.sum(-1, keepdims=True), 1)
-            table = table - (table * shares[..., None, :, :]).sum(-1, keepdims=True)
-        return QValues(self, outputs[..., choices] if self.dueling else jnp.zeros(outputs.shape[:-1]), table, legal)
+            centres = (table * shares[..., None, :, :]).sum(-1)
+        if options.parents or (self.support and len(options.sizes) > 1):
+            return ChainedValues(self.atoms if self.support else None, base - centres.sum(-1), scores, legal)
+        return QValues(self, base, table - centres[..., None], by_choice(legal, options.sizes))
 
     def option_values(self, features: Features, legal: Legal) -> Float[Array, "... D K"]:
-        """For each option, the value of the best legal action that takes it."""
-        values = self.values(features, legal)
-        scores = values.scores
-        if not self.support:
-            best = scores.max(-1, keepdims=True)
-            scores = values.base[..., None] + (best.sum(-2, keepdims=True) - best) + scores
-        if not self.joint:
-            return scores
-        sizes = self.spec.layout.sizes
-        grid = scores.reshape(*scores.shape[:-2], *sizes)
-        axes = set(range(-len(sizes), 0))
-        return by_choice(jnp.concatenate([grid.max(tuple(axes - {axis})) for axis in sorted(axes)], -1), sizes, ILLEGAL)
+        return self.values(features, legal).by_option()
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
         return self._sample(self.values(features, legal).best())
@@ -143,8 +163,7 @@ class QModel(NeuralModel):
         """Boltzmann exploration at the temperature `scale`, if there is one."""
         if scale is None:
             return Draw(self.greedy(features, legal))
-        scores = self.values(features, legal).scores
-        return Draw(self._sample(self.from_table((scores + scale * jax.random.gumbel(key, scores.shape)).argmax(-1))))
+        return Draw(self._sample(self.values(features, legal).soft_best(scale, key)))
 
     def _sample(self, action: Int[Array, "... D"]) -> Sample:
         return Sample(action, jnp.zeros((*action.shape[:-1], 0)))
@@ -152,7 +171,7 @@ class QModel(NeuralModel):
 
 def too_large_for_joint_head(spec: EnvSpec) -> str | None:
     sizes = spec.layout.sizes
-    if len(sizes) > 1 and math.prod(sizes) > MAX_JOINT_ACTIONS:
+    if len(sizes) > 1 and not spec.choices and math.prod(sizes) > MAX_JOINT_ACTIONS:
         return (
             f"A joint head has an output for each combination of choices, up to {MAX_JOINT_ACTIONS:,}, "
             f"and choices of sizes {list(sizes)!s:.60} make more"

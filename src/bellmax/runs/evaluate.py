@@ -98,7 +98,7 @@ class Evaluate(Trigger):
         count = min(self.episodes, DEFAULT_NUM_ENVS)
         workers = min(context.envs.workers, count) if context.envs else 0
         with opened(self._keeping_score(self._env_beside(context.envs)), None, workers, count, context.envs) as envs:
-            spec.require_same(envs.spec, "the training one", "The environment to evaluate in", any_order=True)
+            spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
             yield functools.partial(self._row, envs)
 
     def _row(self, envs: Envs, function: PolicyFunction) -> Row:

@@ -11,7 +11,7 @@ from bellmax.settings.schema import Settings, hints
 from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE
 
 SHORT_FORMS = {"env": "make", "actors": "count"}
-USERS_KEYS = ("args", "reset_options", "encoders", "encoder_rates")
+USERS_KEYS = ("args", "reset_options", "sets", "choices", "encoders", "encoder_rates")
 """Tables whose keys are the user's own text, and no settings."""
 
 

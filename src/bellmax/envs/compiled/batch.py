@@ -14,7 +14,7 @@ from bellmax.data.experience import TimeStep
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
-from bellmax.envs.base import Envs
+from bellmax.envs.base import Envs, require_fixed_sets
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.failures import FAILURES, what_it_did
@@ -41,7 +41,8 @@ class CompiledEnvs(Envs):
             raise BellmaxError(f"A compiled environment has no info, so {list(source.info)} cannot be kept.")
         super().__init__(source, num_envs, doubts)
         self.env = env
-        self.spec = EnvSpec.of(env.observation_space, env.action_space, source.mask_key, False, ())
+        self.spec = EnvSpec.of(env.observation_space, env.action_space, declared=source.declarations)
+        require_fixed_sets(self.spec, "A compiled environment")
         self.mask_source = checks.mask_source(self.spec, source.mask_key, has_method=False)
         self.steps = 0
         self._generator: str | None = None
@@ -55,7 +56,7 @@ class CompiledEnvs(Envs):
             raise EnvError(f"In the compiled environment, {error}") from None
         except FAILURES as error:
             raise EnvError(f"Tracing the compiled environment {what_it_did(error):.300}.") from error
-        if self.spec.masked:
+        if self.spec.masked and not self.spec.choices:
             self._doubt_masks()
         self._transition = jax.jit(self.transition)
         self._find_fault = jax.jit(self.find_fault)
@@ -124,9 +125,9 @@ class CompiledEnvs(Envs):
         step = TimeStep(spec.observation.unflatten(values), jnp.asarray(reward, jnp.float32), *map(jnp.bool, flags))
         if self.source.truncation_is_terminal:
             checks.make_terminal(step)
-        if spec.masked:
-            legal = spec.layout.read_mask(spec.mask_in(observation), xp=jnp)
-            step.mask = jnp.packbits(legal | (step.last & spec.layout.stuck(legal, jnp)))
+        if spec.mask_bytes:
+            legal = spec.legal(step.observation, spec.mask_in(observation) if spec.masked else None, (), jnp)
+            step.mask = jnp.packbits(legal | (step.last & checks.is_stuck(checks.mask_faults(spec, legal, jnp))))
         return step
 
     def transition(self, state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:

@@ -30,7 +30,7 @@ class PythonEnvs(Envs):
         if workers:
             self.group = Pool(source, num_envs, workers, helping)
         else:
-            self.group = Group(build, range(num_envs), source.mask_key, source.info)
+            self.group = Group(build, range(num_envs), source.declarations)
         try:
             self.spec, *others = self.group.specs()
             for index, other in enumerate(others, 1):

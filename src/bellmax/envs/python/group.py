@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bellmax.data.declarations import Declarations
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import failures
 from bellmax.envs.adapters.interfaces import Adapter
@@ -16,13 +17,13 @@ from bellmax.errors import BellmaxError
 
 
 class Group:
-    def __init__(self, build: Callable[[], Any], indices: range, mask_key: str, info: tuple[str, ...]) -> None:
+    def __init__(self, build: Callable[[], Any], indices: range, declared: Declarations) -> None:
         self.runners: list[EnvRunner] = []
         self._news: list[str] = []
         doubts = Doubts(self._news.append)  # A worker's own warnings would never reach the user's filters.
         try:
             for index in indices:
-                self.runners.append(EnvRunner(build(), index, mask_key, info, doubts))
+                self.runners.append(EnvRunner(build(), index, declared, doubts))
             if len({id(_innermost(runner.env)) for runner in self.runners}) < len(indices):
                 raise BellmaxError(
                     "The same environment object was given for several environments. "

@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
-from bellmax.data.actions import Doubt
+from bellmax.data.masks import Doubt
 
 RUNNING_STATISTICS = {
     "obs_rms": ("observations", "normalize_observations"),

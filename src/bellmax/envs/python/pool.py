@@ -50,11 +50,11 @@ class Pool:
         self.memory = new_memory()
         self.workers: list[Worker] = []
         self._end_workers = weakref.finalize(self, _close, self.workers, self.memory)
-        self.own = Group(source.builder(), range(0), source.mask_key, source.info)
+        self.own = Group(source.builder(), range(0), source.declarations)
         try:
             edges = [num_envs * index // (workers + helping) for index in range(workers + helping + 1)]
             self.workers += [Worker(range(*pair), self.memory) for pair in pairwise(edges[helping:])]
-            self.own = Group(source.builder(), range(edges[helping]), source.mask_key, source.info)
+            self.own = Group(source.builder(), range(edges[helping]), source.declarations)
             self._open(self.workers)
         except BaseException:
             self.close()
@@ -70,7 +70,7 @@ class Pool:
             worker.send(("make", sys.path, self.build, len(worker.indices)))
         for worker in workers:
             self._expect(worker, self.source.timeout and max(self.source.timeout, DEFAULT_TIMEOUT))
-            worker.send(("open", worker.indices, self.source.mask_key, self.source.info))
+            worker.send(("open", worker.indices, self.source.declarations))
         for worker in workers:
             self._expect(worker, self.source.timeout and self.source.timeout + FIRST_RESET_SECONDS)
 

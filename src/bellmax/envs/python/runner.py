@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from bellmax.data import checks
-from bellmax.data.actions import Doubt
+from bellmax.data.declarations import Declarations
+from bellmax.data.masks import Doubt
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
@@ -31,7 +32,8 @@ class EnvRunner:
     before the episode's reset, the actions and attributes given since, and a running hash of what they led to.
     """
 
-    def __init__(self, env: Any, index: int, mask_key: str, info: tuple[str, ...], doubt: Doubt) -> None:
+    def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
+        mask_key = declared.mask_key
         self.env, self.index, self.mask_key = env, index, mask_key
         self.doubt = doubt
         self.info_keys: set[Any] = set()
@@ -56,11 +58,13 @@ class EnvRunner:
             raise self._failure(error)  # noqa: B904 (it sets the cause)
         in_info = isinstance(first_info, Mapping) and mask_key in first_info
         self.mask_method, masked = None if in_info else method, in_info or method is not None
-        self.spec = EnvSpec.of(env.observation_space, env.action_space, mask_key, masked, info)
+        self.spec = EnvSpec.of(env.observation_space, env.action_space, masked, declared)
         self.mask_source = checks.mask_source(self.spec, mask_key, self.mask_method is not None)
         layers.doubt_statistics(layers.running_statistics(env), doubt)
         with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
-            checks.read_mask(self.spec, mask_key, observation, first_info, self.mask_method, False, doubt)
+            checks.read_mask(
+                self.spec, mask_key, self.spec.padded(observation), first_info, self.mask_method, False, doubt
+            )
 
     def attach(self, buffer: StepBuffer) -> None:
         index, spec = self.index, self.spec
@@ -68,6 +72,7 @@ class EnvRunner:
         self.mask, self.info = buffer.steps["mask"][index], buffer.steps["info"][index]
         columns = zip(spec.observation.leaves, buffer.observation, strict=True)
         self.writers = [_writer(leaf, column[index, ...]) for leaf, column in columns]
+        self.written = spec.observation.unflatten([column[index, ...] for column in buffer.observation])
         self.is_bare = isinstance(spec.observation, ArraySpec)
         inputs = [(leaf, column[index, ...]) for leaf, column in zip(spec.action.leaves, buffer.action, strict=True)]
         self.action: Callable[[], Any] = lambda: spec.action.unflatten([leaf.member(cell) for leaf, cell in inputs])
@@ -123,11 +128,15 @@ class EnvRunner:
 
     def _write(self, observation: Any, info: Any) -> None:
         spec = self.spec
+        if spec.sets:
+            observation = spec.padded(observation)
         if self.is_bare:
             self.writers[0](observation)
         else:
             for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
                 write(value)
+        if spec.sets:
+            checks.require_links(spec, self.written)
         if type(info) is not dict:
             info = checks.read_info(info, spec.info, self.doubt)
         mask = checks.read_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset, self.doubt)

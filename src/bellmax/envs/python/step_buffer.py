@@ -34,7 +34,7 @@ class StepBuffer:
             self.spec.observation.unflatten([column.copy() for column in self.observation]),
             *[column.copy() for column in self.head],
         )
-        if self.spec.masked:
+        if self.spec.mask_bytes:
             step.mask = self.steps["mask"].copy()
         if self.spec.info:
             step.info = dict(zip(self.spec.info, self.steps["info"].T.copy(), strict=True))
@@ -48,7 +48,7 @@ def row_bytes(table: np.ndarray, index: int) -> memoryview:
 def _row_types(spec: EnvSpec) -> tuple[np.dtype, np.dtype]:
     step: list[Any] = [("reward", "f4"), ("first", "?"), ("terminated", "?"), ("truncated", "?")]
     step += [(f"o{index}", leaf.storage, leaf.shape) for index, leaf in enumerate(spec.observation.leaves)]
-    step += [("mask", "u1", (-(-spec.layout.choices // 8) * spec.masked,)), ("info", "f4", (len(spec.info),))]
+    step += [("mask", "u1", (spec.mask_bytes,)), ("info", "f4", (len(spec.info),))]
     action = [(f"a{index}", leaf.dtype, leaf.shape) for index, leaf in enumerate(spec.action.leaves)]
     return np.dtype(step, align=True), np.dtype(action, align=True)
 

@@ -14,7 +14,7 @@ from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep, map_arrays
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
-from bellmax.envs.base import Envs, member_seed
+from bellmax.envs.base import Envs, member_seed, require_fixed_sets
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.python import layers
 from bellmax.envs.python.sharing import Tenancy
@@ -55,9 +55,8 @@ class VectorEnvs(Envs):
             if isinstance(vector.unwrapped, AsyncVectorEnv):
                 statistics += self._members_statistics()
         masked = in_info or self.has_mask_method
-        self.spec = EnvSpec.of(
-            vector.single_observation_space, vector.single_action_space, source.mask_key, masked, source.info
-        )
+        self.spec = EnvSpec.of(vector.single_observation_space, vector.single_action_space, masked, source.declarations)
+        require_fixed_sets(self.spec, "A ready vector environment")
         self.mask_source = checks.mask_source(self.spec, source.mask_key, self.has_mask_method)
         layers.doubt_statistics(statistics, doubts)
 
@@ -174,6 +173,7 @@ class VectorEnvs(Envs):
                 step.reward[index] = checks.read_reward(reward[index])
                 for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
                     column[index] = leaf.to_storage(value)
+                checks.require_links(self.spec, self.spec.observation.unflatten([column[index] for column in columns]))
                 method = functools.partial(masks.__getitem__, index) if masks and not was_reset else None
                 mask = checks.read_mask(
                     self.spec, self.source.mask_key, row, row_info, method, last[index], self.doubts

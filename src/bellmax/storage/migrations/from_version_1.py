@@ -14,8 +14,9 @@ Content = dict[str, Any]
 def policy(content: Content) -> Content:
     spec = content["spec"]
     normalized = content["model"].get("support") and content["model"]["support"][:2] == [-10, 10]  # by an unknown unit
-    kept = {key: content[key] for key in ("spec", "network", "model", "exploration", "score")}
+    kept = {key: content[key] for key in ("spec", "model", "exploration", "score")}
     return kept | {
+        "network": settings.network(content["network"]),
         "sampled": False,
         "rules": rules.model_rules(spec, content["network"]["frames"]),
         "normalizers": rules.observation_normalizers(spec, content["normalized"]),

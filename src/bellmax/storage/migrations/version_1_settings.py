@@ -27,7 +27,11 @@ def agent(table: dict[str, Any]) -> dict[str, Any]:
     for marks, settings in LATER_SETTINGS.items():
         if all(name in table for name in marks):
             table = settings | table
-    return table
+    return table | {"network": network(table["network"])} if isinstance(table.get("network"), dict) else table
+
+
+def network(table: dict[str, Any]) -> dict[str, Any]:
+    return {"set_width": 32, "set_rounds": 2, **table}
 
 
 def configuration(table: dict[str, Any]) -> dict[str, Any]:
@@ -45,4 +49,4 @@ def _with_env(owner: dict[str, Any]) -> dict[str, Any]:
     env = owner.get("env")
     if not isinstance(env, dict):
         return dict(owner)
-    return owner | {"env": {"truncation_is_terminal": "none", "reset_options": {}, **env}}
+    return owner | {"env": {"truncation_is_terminal": "none", "reset_options": {}, "sets": {}, "choices": {}, **env}}

@@ -1,0 +1,139 @@
+"""Reading what is declared about an action's choices, and masks that follow it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.data import masks, spaces
+from bellmax.data.declarations import Choice
+from bellmax.data.options import MAX_TABLE, Options, Part
+from bellmax.data.spaces import ArraySpec, Space
+from bellmax.errors import BellmaxError, suggest
+
+MAX_DISTINCT = 64
+
+
+def action_paths(action: Space) -> list[str]:
+    return [path or "action" for path in spaces.paths(action)]
+
+
+def options_of(action: Space, declared: Mapping[str, Choice], masked: bool) -> Options:
+    sizes = {
+        path: own
+        for path, leaf in zip(action_paths(action), action.leaves, strict=True)
+        if (own := masks.sizes_of(leaf))
+    }
+    plain = Options(tuple(size for own in sizes.values() for size in own))
+    if not declared:
+        return plain
+    for path, choice in declared.items():
+        _require_sound(path, choice, sizes, declared)
+    parts, start = [], 0
+    for path, own in sizes.items():
+        choice = declared.get(path, Choice())
+        after = None if choice.after is None else list(sizes).index(choice.after)
+        parts.append(Part(path, range(start, start + len(own)), choice.among, choice.distinct and len(own) > 1, after))
+        start += len(own)
+    tables = [masked and part.after is not None and len(part.picks) == 1 for part in parts]
+    return Options(plain.sizes, tuple(parts)).with_tables(tables)
+
+
+def _require_sound(
+    path: str, choice: Choice, sizes: Mapping[str, tuple[int, ...]], declared: Mapping[str, Choice]
+) -> None:
+    for name in filter(None, (path, choice.after)):
+        if name not in sizes:
+            raise BellmaxError(
+                f"Env(choices=) names {name!r}, which is no discrete array of the action. {suggest(name, sizes)}"
+            )
+    own = sizes[path]
+    if len(set(own)) > 1:
+        raise BellmaxError(f"The picks of the choice {path!r} must have one size, but have {list(own)!s:.80}.")
+    if choice.distinct and len(own) > min(own[0], MAX_DISTINCT):
+        raise BellmaxError(
+            f"The choice {path!r} has {len(own):,} distinct picks among {own[0]:,} options; the limit is "
+            f"{min(own[0], MAX_DISTINCT)}. Take fewer in each step."
+        )
+    if choice.after and len(sizes[choice.after]) > 1:
+        raise BellmaxError(f"The choice {path!r} comes after {choice.after!r}, which must be a single choice.")
+    chain = [path]
+    while (earlier := declared.get(chain[-1], Choice()).after) is not None:
+        if earlier in chain:
+            raise BellmaxError(
+                f"Choices cannot come after each other in a circle: {' after '.join([*chain, earlier])}."
+            )
+        chain.append(earlier)
+
+
+def with_sizes(action: Space, sizes: Mapping[str, int]) -> Space:
+    """With so many options in the arrays at these paths."""
+
+    def resized(leaf: ArraySpec, size: int) -> ArraySpec:
+        high = tuple(low + size - 1 for low in leaf.low)
+        fits = leaf.dtype.kind in "iu" and max(high) <= np.iinfo(leaf.dtype).max
+        return dataclasses.replace(leaf, high=high, dtype=leaf.dtype if fits else np.dtype(np.int32), categorical=True)
+
+    named = zip(action_paths(action), action.leaves, strict=True)
+    return spaces.with_leaves(action, [resized(leaf, sizes[path]) if path in sizes else leaf for path, leaf in named])
+
+
+def read_mask(
+    action: Space, options: Options, mask: Any, counts: Mapping[str, int], batch: tuple[int, ...], xp: Any, doubt: Any
+) -> Any:
+    """A mask in any accepted form as a flat one. For a set in `counts`, it may leave the padding out."""
+    if mask is None:
+        return None
+    parts = masks.by_leaf(action, mask, batch)
+    if parts is None and not isinstance(mask, list | tuple) and np.shape(mask) == (*batch, options.mask_size):
+        return masks.as_flags(mask, batch, xp, action.name)
+    if parts is None:
+        flat = masks.read(action, mask, batch, xp, doubt)
+        return xp.concatenate([flat, xp.ones((*batch, options.mask_size - flat.shape[-1]), bool)], -1)
+
+    given = dict(zip(action_paths(action), zip(action.leaves, parts, strict=True), strict=True))
+    entries, tables = [], []
+    for part in options.parts:
+        leaf, own = given[part.path]
+        if own is None or not (part.among or part.is_dependent):
+            entries.append(masks.read(leaf, own, batch, xp, doubt))
+            table = None
+        else:
+            flat, table = _read_declared(options, part, masks.as_flags(own, batch, xp, leaf.name), counts, batch, xp)
+            entries.append(flat)
+        if part.has_table:
+            tables.append(
+                (xp.ones((*batch, *options.table_shape(part)), bool) if table is None else table).reshape(*batch, -1)
+            )
+    return xp.concatenate([*entries, *tables], -1)
+
+
+def _read_declared(
+    options: Options, part: Part, flags: Any, counts: Mapping[str, int], batch: tuple[int, ...], xp: Any
+) -> tuple[Any, Any]:
+    """The part's entries, and its table if it was given one."""
+    shape = flags.shape[len(batch) :]
+    picks, size = len(part.picks), options.size(part)
+
+    def lengths(each: Part) -> tuple[int, ...]:
+        return options.size(each), counts.get(each.among or "", options.size(each))
+
+    def padded(*wanted: int) -> Any:
+        return xp.pad(flags, [(0, 0)] * len(batch) + [(0, end - now) for end, now in zip(wanted, shape, strict=True)])
+
+    if len(shape) == 1 and shape[0] in lengths(part):
+        return xp.concatenate([padded(size)] * picks, -1), None
+    if shape == (picks * size,):
+        return flags, None
+    is_grid = len(shape) == 2 and shape[1] in lengths(part)
+    if is_grid and part.after is not None and picks == 1 and shape[0] in lengths(options.parts[part.after]):
+        if not part.has_table:
+            raise BellmaxError(f"A table for the choice {part.path!r} may have at most {MAX_TABLE:,} entries.")
+        table = padded(*options.table_shape(part))
+        return table.any(-2), table
+    if is_grid and shape[0] == picks:
+        return padded(picks, size).reshape(*batch, -1), None
+    forms = f"{size:,} entries" + f", or a row of them for each of its {picks} picks" * (picks > 1)
+    forms += f", or a row of them for each option of {options.parts[part.after or 0].path!r}" * part.has_table
+    raise BellmaxError(f"The mask for the choice {part.path!r} must have {forms}, but has the shape {shape}.")

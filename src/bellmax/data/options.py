@@ -1,0 +1,159 @@
+"""The options of an action's choices: which are rows of a set, and which depend on earlier picks.
+
+A flat mask has an entry for each option of each pick, and then each table of legal pairs, row by row.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAX_TABLE = 2**22
+
+
+class Part(NamedTuple):
+    """One discrete array of the action."""
+
+    path: str
+    picks: range
+    among: str | None = None
+    distinct: bool = False
+    after: int | None = None
+    """The number of the part that it sees."""
+    has_table: bool = False
+
+    @property
+    def is_dependent(self) -> bool:
+        return self.distinct or self.after is not None
+
+
+@dataclass(frozen=True)
+class Options:
+    """Where a method takes `xp`, that is `numpy` or `jax.numpy`."""
+
+    sizes: tuple[Any, ...]
+    """Of each pick. In an export, that of a set is a symbol."""
+    parts: tuple[Part, ...] = ()
+    """Empty where nothing is declared."""
+
+    def among(self, rows: Mapping[str, Any]) -> "Options":
+        """For sets with these numbers of rows."""
+        if not self.parts:
+            return self
+        sizes = tuple(
+            rows[part.among] if part.among else self.sizes[pick] for part in self.parts for pick in part.picks
+        )
+        return dataclasses.replace(self, sizes=sizes).with_tables([part.has_table for part in self.parts])
+
+    def with_tables(self, wanted: list[bool]) -> "Options":
+        def fits(part: Part) -> bool:
+            size = math.prod(self.table_shape(part))
+            return not isinstance(size, int) or size <= MAX_TABLE
+
+        parts = (part._replace(has_table=flag and fits(part)) for part, flag in zip(self.parts, wanted, strict=True))
+        return dataclasses.replace(self, parts=tuple(parts))
+
+    def size(self, part: Part) -> Any:
+        """Of each pick of a declared part."""
+        return self.sizes[part.picks[0]]
+
+    def width(self, part: Part) -> Any:
+        return sum(self.sizes[part.picks.start : part.picks.stop])
+
+    def table_shape(self, part: Part) -> tuple[Any, Any]:
+        assert part.after is not None
+        return self.size(self.parts[part.after]), self.size(part)
+
+    @cached_property
+    def mask_size(self) -> Any:
+        return sum(self.sizes) + sum(math.prod(self.table_shape(part)) for part in self.parts if part.has_table)
+
+    @cached_property
+    def own_outputs(self) -> int:
+        """The options that are no rows of a set, and so have an output each."""
+        return int(sum(self.sizes) - sum(self.width(part) for part in self.parts if part.among))
+
+    @cached_property
+    def parents(self) -> tuple[int, ...]:
+        """The picks that others depend on."""
+        seen = [self.parts[part.after].picks[0] for part in self.parts if part.after is not None]
+        return tuple(sorted({*seen, *(pick for part in self.parts if part.distinct for pick in part.picks[:-1])}))
+
+    def depth_of(self, part: Part) -> int:
+        """After so many rounds of choosing, each given the one before, its picks are settled."""
+        return (len(part.picks) if part.distinct else 1) + (
+            0 if part.after is None else self.depth_of(self.parts[part.after])
+        )
+
+    @cached_property
+    def depth(self) -> int:
+        return max(map(self.depth_of, self.parts), default=1)
+
+    def split(self, flat: Any) -> list[Any]:
+        """The entries of each part."""
+        edges = itertools.pairwise(itertools.accumulate(map(self.width, self.parts), initial=0))
+        return [flat[..., start:end] for start, end in edges]
+
+    def by_pick(self, part: Part, entries: Any) -> Any:
+        return entries.reshape(*entries.shape[:-1], len(part.picks), self.size(part))
+
+    def tables(self, legal: Any) -> dict[Part, Any]:
+        found, start = {}, sum(self.sizes)
+        for part in (part for part in self.parts if part.has_table):
+            shape = self.table_shape(part)
+            found[part] = legal[..., start : start + math.prod(shape)].reshape(*legal.shape[:-1], *shape)
+            start += math.prod(shape)
+        return found
+
+    def given(self, legal: Any, index: Any, xp: Any) -> Any:
+        """`[..., choices]`: what each pick may be, given the picks `index` that come before it."""
+        if not self.parents:
+            return legal
+        batch = index.shape[:-1]
+        legal = xp.broadcast_to(True if legal is None else legal, (*batch, self.mask_size))
+        tables = self.tables(legal)
+        entries = []
+        for part, own in zip(self.parts, self.split(legal), strict=True):
+            if part in tables:
+                own = own & (tables[part] & self.taken(self.parts[part.after or 0], index, xp)[..., 0, :, None]).any(-2)
+            if part.distinct:
+                taken = self.taken(part, index, xp).astype(np.int32)
+                own = own & (xp.cumsum(taken, -2) == taken).reshape(own.shape)
+            entries.append(own)
+        return xp.concatenate(entries, -1)
+
+    def taken(self, part: Part, index: Any, xp: Any) -> Any:
+        """`[..., picks, options]`, one-hot."""
+        return index[..., part.picks.start : part.picks.stop, None] == xp.arange(self.size(part))
+
+    def playable(self, legal: Any, present: Mapping[str, Any], batch: tuple[Any, ...], xp: Any) -> Any:
+        """The mask without absent rows, and without options after which a later choice has none."""
+        legal = xp.broadcast_to(True if legal is None else legal, (*batch, self.mask_size))
+        entries = dict(zip(self.parts, self.split(legal), strict=True))
+        for part in (part for part in self.parts if part.among):
+            entries[part] = entries[part] & xp.concatenate([present[part.among or ""]] * len(part.picks), -1)
+        tables = self.tables(legal)
+        for part in sorted(tables, key=self.depth_of, reverse=True):
+            parent = self.parts[part.after or 0]
+            entries[parent] = entries[parent] & (tables[part] & entries[part][..., None, :]).any(-1)
+        return xp.concatenate([*entries.values(), legal[..., sum(self.sizes) :]], -1)
+
+    def shortages(self, legal: Any, xp: Any) -> dict[str, Any]:
+        """For each rule in words, where a declared choice has too few options."""
+        found = {}
+        for part, entries in zip(self.parts, self.split(legal), strict=True):
+            if part.among or part.is_dependent:
+                own = self.by_pick(part, entries)
+                cause = f"the set {part.among!r} is empty or all masked out" if part.among else "all is masked out"
+                found[f"the choice {part.path!r} has no legal option: {cause}"] = ~own.any(-1).all(-1)
+            if part.distinct:  # A pick is safe with more options than picks before it, or with one that they lack.
+                has_its_own = (own & (xp.cumsum(own, -2) == 1)).any(-1)
+                is_safe = has_its_own | (own.sum(-1) > xp.arange(len(part.picks)))
+                rule = f"the choice {part.path!r} has fewer legal options than its {len(part.picks)} distinct picks"
+                found[rule] = ~is_safe.all(-1)
+        return found

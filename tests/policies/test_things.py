@@ -1,0 +1,212 @@
+"""Sets and dependent choices, against enumeration."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiDiscrete, Sequence
+from helpers import SMALL, assert_same, random_steps, runner, scrambled, small
+from numpy.testing import assert_allclose
+from workshop import Shows, Workshop, workshop
+
+import bellmax as bx
+from bellmax.cli import main
+from bellmax.data import spaces
+from bellmax.maths import chains
+from bellmax.networks.trunk import Inputs
+
+TINY = small(set_width=8, set_rounds=1)
+
+
+@functools.cache
+def policy_of(kind, scale=0.3):
+    spec = bx.make_envs(workshop()).spec
+    replay = bx.Replay(capacity=50) if issubclass(kind, bx.agents.OffPolicyAgent) else None
+    return scrambled(bx.Learner(kind(network=TINY), spec, replay=replay).policy, scale)
+
+
+def situation(seed, **sizes):
+    env = Workshop(**sizes)
+    return env.reset(seed=seed)[0], env.action_masks()
+
+
+def legal_actions(observation, mask):
+    """In the order of the space: two helpers, a job, a machine."""
+    helpers = itertools.permutations(range(len(observation["helpers"])), 2)
+    pairs = np.argwhere(mask["machine"] & observation["waiting"][:, None]).tolist()
+    return np.array([[*two, *pair] for two, pair in itertools.product(helpers, pairs)])
+
+
+def output_of(policy, observation, mask, count=1):
+    """The model's, for so many copies of the situation."""
+    _, (seen, legal) = policy._read(observation, mask, ())
+    seen, legal = jax.tree.map(lambda array: np.broadcast_to(array, (1, count, *array.shape)), (seen, legal))
+    function, first = policy._engine.function, np.ones((1, count), bool)
+    return function.model(Inputs(function.preprocessor(seen, first, None)[0], first, {}), legal)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_probabilities_entropy_and_divergence_are_those_of_the_joint_choice(seed):
+    observation, mask = situation(seed)
+    actions, policy = legal_actions(observation, mask), policy_of(bx.PPO)
+    one, other = (
+        output_of(each, observation, mask, len(actions)).discrete for each in (policy, policy_of(bx.PPO, 0.2))
+    )
+    p, q = (np.exp(each.log_prob(actions[None])[0]) for each in (one, other))
+    assert p.sum() == pytest.approx(1, abs=1e-4) and p.max() > 1.5 * p.min()
+    assert one.entropy()[0, 0] == pytest.approx(-p @ np.log(p), abs=1e-3)
+    assert one.kl(other)[0, 0] == pytest.approx(p @ np.log(p / q), abs=1e-3)
+    stated = policy.probabilities(observation, mask=mask)
+    for column, chances in enumerate([*stated["helpers"], stated["job"], stated["machine"]]):
+        assert_allclose(np.bincount(actions[:, column], p, len(chances)), chances, atol=1e-4)
+
+    drawn = np.asarray(output_of(policy, observation, mask, 8_000).discrete.sample(jax.random.key(0))[0])
+    shares = (drawn[:, None] == actions).all(-1).mean(0)
+    assert shares.sum() == pytest.approx(1) and np.abs(shares - p).max() < 0.02
+
+
+def test_beyond_enumeration_the_entropy_is_right_on_average(monkeypatch):
+    joint = output_of(policy_of(bx.PPO), *situation(0), 1_000).discrete
+    exact = joint.entropy()[0, 0]
+    monkeypatch.setattr(chains, "MOST_ENUMERATED", 1)
+    assert joint.entropy().std() > 0 and joint.entropy().mean() == pytest.approx(exact, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", [bx.DQN, bx.C51])
+def test_the_best_action_and_each_options_value_are_those_of_all_legal_combinations(kind):
+    (observation, mask), policy = situation(1), policy_of(kind)
+    actions = legal_actions(observation, mask)
+    values = output_of(policy, observation, mask, len(actions))
+    each = np.asarray(policy._engine.function.model.expected(values.of(actions[None])))[0]
+    assert np.asarray(values.best())[0, 0].tolist() == actions[each.argmax()].tolist()
+    expected = [each[actions[:, 2] == job].max(initial=-np.inf) for job in range(4)]
+    unit = policy._engine.function.reward_unit
+    assert_allclose(policy.values(observation, mask=mask)["job"] / unit, expected, atol=1e-4)
+
+
+def test_order_and_padding_change_nothing():
+    (observation, mask), policy = situation(3), policy_of(bx.PPO)
+    graph = observation["machines"]
+    jobs, machines = np.array([2, 0, 3, 1]), np.arange(len(graph.nodes))[::-1]
+    changed = observation | {
+        "jobs": np.concatenate([observation["jobs"][jobs], np.full((3, 2), 1e20)]),
+        "waiting": np.concatenate([observation["waiting"][jobs], [False] * 3]),
+        "machines": GraphInstance(graph.nodes[machines], graph.edges[::-1], machines[graph.edge_links[::-1]]),
+    }
+    table = np.pad(mask["machine"][jobs][:, machines], [(0, 3), (0, 0)])
+    before, after = policy.probabilities(observation, mask=mask), policy.probabilities(changed, mask={"machine": table})
+    assert len(graph.edge_links) and np.ptp(before["helpers"]) > 0.01
+    assert_allclose(after["job"], [*before["job"][jobs], 0, 0, 0], atol=1e-5)
+    assert_allclose(after["machine"], before["machine"][machines], atol=1e-5)
+    assert_allclose(after["helpers"], before["helpers"], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [bx.PPO, bx.DQN])
+def test_a_stored_policy_and_its_export_take_larger_sets(kind):
+    policy_of(kind).save("policy")
+    policy, larger = bx.load_policy("policy"), workshop(jobs=30, machines=9, helpers=20)
+    assert len(bx.evaluate(policy, larger, episodes=4).returns) == 4  # The environment asserts that all is legal.
+    policy.export("policy.stablehlo")
+    with bx.make_envs(larger, num_envs=5) as envs:
+        step, spec = envs.reset(seed=0), envs.spec
+    inputs = dict(
+        zip(spaces.paths(spec.observation, "observation"), spec.observation.flatten(step.observation), strict=True)
+    )
+    exported = runner("policy.stablehlo")[0](inputs | {"action_mask": spec.unpack(step.mask)})
+    for name, action in policy.act_batch(step.observation, mask=spec.unpack(step.mask))[0].items():
+        assert (exported[f"action.{name}"] == action).all()
+
+
+OFF = {"warmup_steps": 40, "batch_size": 8, "sequence_length": 2, "burn_in": 1, "updates_per_step": 0.25}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "agent",
+    [
+        bx.PPO(network=small("gru", set_width=8), rollout_steps=16, epochs=1),
+        bx.REINFORCE(network=TINY),
+        bx.DQN(network=small("lstm", set_width=8), **OFF),
+        bx.C51(network=TINY, atoms=5, **OFF),
+        bx.SAC(network=TINY, **OFF),
+    ],
+    ids=lambda agent: type(agent).__name__,
+)
+def test_it_combines_with_memory_workers_priorities_and_exact_resume(agent):
+    replay = bx.Replay(capacity=200, prioritized=True) if isinstance(agent, bx.agents.OffPolicyAgent) else None
+    env = workshop(speed=not isinstance(agent, bx.DQN | bx.C51))
+    train = functools.partial(bx.train, agent, env, steps=150, num_envs=2, replay=replay, resume=True, progress=False)
+    train(run_dir="cut", workers=2, triggers=[bx.Every(70, lambda run: run.stop())])
+    assert_same(train(run_dir="cut").policy, train(run_dir="whole").policy)
+
+
+@pytest.mark.thorough
+def test_cloning_learns_a_choice_among_things():
+    with bx.make_envs(workshop(), num_envs=8) as envs, bx.DatasetWriter("data", envs.spec) as writer:
+        rollout = bx.Actor(envs, observers=[writer]).run(policy_of(bx.PPO), length=200)
+    clone = bx.train(bx.BC(network=SMALL, batch_size=64), dataset="data", steps=1_000, progress=False).policy
+    step = rollout.steps[0]
+    assert (
+        np.mean(
+            clone.act_batch(step.observation, mask=envs.spec.unpack(step.mask))[0]["job"] == rollout.action["job"][0]
+        )
+        > 0.7
+    )
+
+
+ROWS, NODES = Sequence(Box(0, 1, (1,)), stack=True), Graph(Box(0, 1, (1,)), None)
+AMONG = {"action": bx.Choice(among="observation", distinct=True)}
+
+
+@pytest.mark.parametrize(
+    ("space", "shown", "mask", "message"),
+    [
+        (ROWS, np.zeros((4, 1)), None, "observation has 4 things, and its Set's limit is 3"),
+        (ROWS, np.zeros((0, 1)), None, "choice 'action' has no legal option: the set 'observation' is empty"),
+        (ROWS, np.zeros((1, 1)), None, "choice 'action' has fewer legal options than its 2 distinct picks"),
+        (ROWS, np.zeros((3, 1)), [0, 1, 0], "fewer legal options"),
+        (ROWS, np.zeros((3, 1)), [1] * 5, r"mask for the choice 'action' must have 3 entries.*\(5,\)"),
+        (NODES, GraphInstance(np.zeros((2, 1)), None, np.array([[0, 2]])), None, "link to node 2, and only 2 nodes"),
+        (NODES, GraphInstance(np.zeros((2, 1)), None, np.zeros((3, 2), int)), None, "3 edges.*edge_limit is 2"),
+    ],
+)
+def test_bad_input_names_the_environment_and_the_path(space, shown, mask, message):
+    sets = {"observation": bx.Set(edge_limit=2 if space is NODES else None)}
+    env = bx.Env(lambda: Shows(space, MultiDiscrete([3, 3]), shown, mask), sets=sets, choices=AMONG)
+    with pytest.raises(bx.BellmaxError, match=f"Environment 0, step 0: .*{message}"):
+        random_steps(bx.make_envs(env), 1)
+
+
+def test_an_empty_set_that_is_only_observed_is_fine():
+    env = bx.Env(lambda: Shows(ROWS, Box(0, 1), np.zeros((0, 1))), sets={"observation": bx.Set(limit=3)})
+    assert np.isfinite(bx.train(bx.PPO(network=TINY, rollout_steps=4), env, steps=64, progress=False).policy.act([])[0])
+
+
+@pytest.mark.parametrize(
+    ("sets", "choices", "message"),
+    [
+        ({"tabel": {}}, {}, "names 'tabel'.*Did you mean 'table'"),
+        ({"table": {"present": "used"}}, {}, "names 'used', which is no array"),
+        ({"table": {"limit": 9}}, {}, "has a fixed size, so it takes no limit="),
+        ({}, {"one": {"among": "table"}}, "which is no set"),
+        ({"table": {}}, {"two": {"among": "table"}}, "has 3 options, and the set 'table' has room for 5"),
+        ({}, {"one": {"after": "two"}, "two": {"after": "one"}}, "in a circle"),
+    ],
+)
+def test_a_wrong_declaration_is_named(sets, choices, message):
+    spaces = Dict(table=Box(0, 1, (5, 2))), Dict(one=Discrete(5), two=Discrete(3))
+    with pytest.raises(bx.BellmaxError, match=message):
+        bx.make_envs(bx.Env(lambda: Shows(*spaces, {"table": np.zeros((5, 2))}), sets=sets, choices=choices))
+
+
+def test_check_prints_flags_that_work_and_a_run_keeps_them(capsys):
+    assert main(["check", "knapsack:Knapsack", "--steps", "1"]) == 0
+    flags = ["--env.sets", 'items={present="fits"}', "--env.choices", 'action={among="items"}']
+    assert "{} '{}' {} '{}'".format(*flags) in capsys.readouterr().out
+    words = "train ppo knapsack:Knapsack --env.args count=6 --steps 1 --rollout-steps 4 --workers 0 --run-dir run"
+    assert main([*words.split(), *flags]) == 0 and main(["resume", "run", "--steps", "60"]) == 0
+    assert 'among = "items"' in Path("run/config.toml").read_text()
+    assert main(["check", "workshop:Workshop"]) == 2 and "--env.sets 'helpers={limit=N}'" in capsys.readouterr().err
