@@ -109,12 +109,21 @@ def test_each_step_of_the_optimizer_drops_other_units():
     assert np.mean(learner.policy._engine.function.model.head.output.weight == before) == pytest.approx(0.25, abs=0.07)
 
 
-def test_dropout_that_gets_no_key_is_mentioned():
-    class Keyless(eqx.Module):
-        dropout: eqx.nn.Dropout
+class Keyless(eqx.Module):
+    dropout: eqx.nn.Dropout
 
-        def __call__(self, x):
-            return self.dropout(x)
+    def __call__(self, x):
+        return self.dropout(x)
 
+
+class KeepsTheKey(Keyless):
+    def __call__(self, x, key=None):
+        return self.dropout(x)
+
+
+@pytest.mark.parametrize("module", [Keyless, KeepsTheKey])
+def test_dropout_that_gets_no_key_stays_off_and_is_mentioned(module):
+    agent = bx.PPO(network=bx.Network(torso=lambda spec, key: module(eqx.nn.Dropout())), epochs=1)
     with pytest.warns(bx.BellmaxWarning, match="The torso has dropout, which stays off"):
-        learner_and_actor(bx.PPO(network=bx.Network(torso=lambda spec, key: Keyless(eqx.nn.Dropout()))), Counter)
+        learner, actor = learner_and_actor(agent, Counter)
+        assert learner.learn(actor.run(learner.collect_policy, length=4))["updates"] == 1

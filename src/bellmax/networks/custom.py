@@ -42,6 +42,8 @@ class Custom(eqx.Module):
     """Such as the running moments of batch normalization. It travels with the weights."""
     rest: tuple[Any, ...] = eqx.field(static=True)
     """What stands in each gap among the arrays. Equinox's structure is not kept, since it cannot be pickled."""
+    can_train: bool = eqx.field(static=True)
+    """Otherwise it stays in inference while it learns."""
     training: Training | None = eqx.field(static=True)
     """None is inference."""
 
@@ -54,6 +56,7 @@ class Custom(eqx.Module):
             self.state = None
         self.arrays, rest = eqx.partition(eqx.nn.inference_mode(module), _is_array)
         self.rest = tuple(jax.tree.leaves(rest, is_leaf=_is_gap))
+        self.can_train = _takes_key(module) or self.state is not None
         self.training = None
 
     @property
@@ -66,9 +69,8 @@ class Custom(eqx.Module):
             return _call(self.module, batch, self.state, None)[0]
         training.calls += 1
         keys = branch(branch(training.key, training.calls), np.arange(len(batch)))
-        # Without a key or a state there is nothing that it could do differently, and its dropout would fail.
-        can_train = _takes_key(self.module) or self.state is not None
-        outputs, training.state = _call(eqx.nn.inference_mode(self.module, not can_train), batch, training.state, keys)
+        module = eqx.nn.inference_mode(self.module, not self.can_train)
+        outputs, training.state = _call(module, batch, training.state, keys)
         return outputs
 
 
@@ -146,11 +148,20 @@ def custom(role: str, factory: Factory, spec: ArraySpec, *arguments: Any) -> Cus
         shape = output_shape(layer, spec)
     except Exception as error:
         raise BellmaxError(f"{role} failed on one input of shape {spec.shape} and {spec.dtype}: {error!r}") from error
-    if trees.nodes(eqx.nn.Dropout, layer.module) and not _takes_key(layer.module):
+    if layer.state is None and trees.nodes(eqx.nn.Dropout, layer.module) and not _passes_key_on(layer, spec):
         warn(f"{role} has dropout, which stays off: its __call__ must take key= and pass it on.")
+        layer = trees.replaced(layer, can_train=False)
     if len(shape) != 1:
         raise BellmaxError(f"{role} must return a vector for one input, but returns shape {shape}. Ravel it.")
     return layer
+
+
+def _passes_key_on(layer: Custom, spec: ArraySpec) -> bool:
+    try:
+        output_shape(lambda x: in_training(layer, jax.random.key(0), lambda training: training(x))[0], spec)
+    except BellmaxError:
+        return False
+    return layer.can_train
 
 
 def output_shape(layer: Callable[[Array], Array], spec: ArraySpec) -> tuple[int, ...]:
