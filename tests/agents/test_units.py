@@ -134,6 +134,8 @@ def test_a_value_that_stands_for_infinity_is_named(options, words):
         (bx.DQN(), True),
         (bx.DQN(temperature=0.5), False),
         (bx.C51(min_return=0, max_return=9), False),
+        (bx.C51(reward_scale=10), False),
+        (bx.C51(temperature=0.5), False),
         (bx.SAC(reward_scale=10), False),
         (bx.SAC(learn_temperature=False), False),
         (bx.CQL(penalty=5), False),

@@ -46,7 +46,7 @@ class C51(QLearner):
         return with_defaults(agent, min_return=-reach, max_return=reach)
 
     def counts_on_reward_units(self) -> bool:
-        return self.min_return is not None
+        return super().counts_on_reward_units() or self.min_return is not None
 
     def objection(self, spec: EnvSpec) -> str | None:
         return super().objection(spec) or too_large_for_joint_head(spec)
