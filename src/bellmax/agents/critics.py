@@ -32,29 +32,36 @@ from bellmax.policies.models import Legal, Model
 class StateCritic(eqx.Module):
     """The value of a state. `name` tells its memory from that of other critics."""
 
-    trunk: Trunk | None
-    """None where it is only a head `on` the actor's."""
+    trunk: Trunk
     head: Head
 
-    def __init__(
-        self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, name: str = "critic", on: Trunk | None = None
-    ) -> None:
+    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, name: str = "critic") -> None:
         keys = split(key)
-        trunk = on or Trunk(name, network, spec, keys[0])
-        self.trunk = None if on else trunk
-        self.head = Head(network, trunk.size, 1, keys[1])
+        self.trunk = Trunk(name, network, spec, keys[0])
+        self.head = Head(network, self.trunk.size, 1, keys[1])
 
-    def __call__(self, inputs: Inputs, shared: Features | None = None) -> Float[Array, "L B"]:
-        features = shared if self.trunk is None else self.trunk.features(inputs)
-        assert features is not None
-        return self.head(features.pooled)[..., 0]
+    def __call__(self, inputs: Inputs) -> Float[Array, "L B"]:
+        return self.head(self.trunk(inputs))[..., 0]
 
 
-def critic_beside(actor: Model, share_encoder: bool | None, key: PRNGKeyArray) -> StateCritic:
+@stored_as("head")
+class SharedCritic(eqx.Module):
+    """The value of a state, from the actor's features."""
+
+    head: Head
+
+
+def critic_beside(actor: Model, share_encoder: bool | None, key: PRNGKeyArray) -> StateCritic | SharedCritic:
     """None shares where there is an image or a set, whose encoder is most of the work."""
     has_image = any(encoding.encoder == "image" for encoding in actor.spec.rules.encodings)
     shares = has_image or bool(actor.spec.sets) if share_encoder is None else share_encoder
-    return StateCritic(actor.network, actor.spec, key, on=actor.trunk if shares else None)
+    if shares:
+        return SharedCritic(Head(actor.network, actor.trunk.size, 1, split(key)[1]))
+    return StateCritic(actor.network, actor.spec, key)
+
+
+def state_values(critic: StateCritic | SharedCritic, inputs: Inputs, of_actor: Features) -> Float[Array, "L B"]:
+    return critic.head(of_actor.pooled)[..., 0] if isinstance(critic, SharedCritic) else critic(inputs)
 
 
 def sharing(actor: Weights, critic: "ActionCritic", share_encoder: bool) -> Weights:
@@ -133,6 +140,9 @@ class ActionCritic(eqx.Module):
         errors = values - (batch.reward + batch.discount * later)
         loss = batch.mean((errors**2).mean(0))
         return loss, CriticOutputs(loss, jnp.abs(errors).mean(0), values, features)
+
+
+Critic = StateCritic | SharedCritic | ActionCritic
 
 
 class CriticOutputs(NamedTuple):

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, stochastic_settings
 from bellmax.agents.batches import Trajectories
-from bellmax.agents.critics import StateCritic, critic_beside
+from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.on_policy import OnPolicyAgent
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
@@ -26,10 +26,10 @@ GAE_LAMBDA = 0.95
 @stored_as("actor", "critic")
 class Networks(NamedTuple):
     actor: StochasticModel
-    critic: StateCritic
+    critic: StateCritic | SharedCritic
 
     def values(self, inputs: Inputs) -> Float[Array, "T B"]:
-        return self.critic(inputs, self.actor.trunk.features(inputs))
+        return state_values(self.critic, inputs, self.actor.trunk.features(inputs))
 
 
 @stored_as("networks", "kl_weight")
@@ -135,7 +135,7 @@ class PPO(OnPolicyAgent):
         if self.clip is not None:
             clipped = jnp.clip(ratio, 1 - clock.read(self.clip), 1 + clock.read(self.clip))
 
-        value = networks.critic(batch.inputs, features)
+        value = state_values(networks.critic, batch.inputs, features)
         target = estimates.value + estimates.advantage
         value_error = (value - target) ** 2
         if self.value_clip:

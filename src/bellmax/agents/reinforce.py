@@ -8,7 +8,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bellmax.agents.base import Collection, Metrics, RolloutAgent, stochastic_settings
 from bellmax.agents.batches import Trajectories
-from bellmax.agents.critics import StateCritic, critic_beside
+from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.compute.keys import split
@@ -25,7 +25,7 @@ from bellmax.settings.limits import Repeats
 @stored_as("actor", "baseline")
 class Networks(NamedTuple):
     actor: StochasticModel
-    baseline: StateCritic | None
+    baseline: StateCritic | SharedCritic | None
 
 
 class REINFORCE(RolloutAgent):
@@ -85,7 +85,7 @@ class REINFORCE(RolloutAgent):
         endings = (trajectories.last & valid).astype(jnp.float32)
         whole = returns.discounted_sums(endings, valid.astype(jnp.float32)) > 0  # an unfinished episode has no return
         features = networks.actor.trunk.features(inputs)
-        values = networks.baseline(inputs, features) if networks.baseline else jnp.zeros(inputs.first.shape)
+        values = state_values(networks.baseline, inputs, features) if networks.baseline else jnp.zeros(inputs.first.shape)
         fixed = jax.lax.stop_gradient(values)
         advantage = trajectories.advantages(fixed, decay=1.0)
         distribution = networks.actor.distribution(trees.rows(features, slice(-1)), trajectories.legal)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
-from bellmax.agents.critics import ActionCritic, StateCritic
+from bellmax.agents.critics import Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.learning.statistics import Statistics
@@ -26,7 +26,7 @@ PACE = 0.25
 
 def is_needed(state: Any) -> bool:
     """Whether the agent acts on values that it learns."""
-    return bool(trees.nodes(ActionCritic | StateCritic | QModel, state))
+    return bool(trees.nodes(Critic | QModel, state))
 
 
 def share(done: UInt32[Array, ""], held: int) -> Float[Array, ""]:
@@ -42,7 +42,7 @@ def eased(old: Any, new: Any, share: Float[Array, ""]) -> Any:
             return Trainable(eased(before.model, after.model, share), after.optimizer_state)
         return before + share * (after - before) if eqx.is_inexact_array(after) else after
 
-    return jax.tree.map(ease, old, new, is_leaf=lambda node: isinstance(node, Trainable | ActionCritic | StateCritic))
+    return jax.tree.map(ease, old, new, is_leaf=lambda node: isinstance(node, Trainable | Critic))
 
 
 def eased_statistics(old: Statistics, new: Statistics, share: Float[Array, ""]) -> Statistics:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from bellmax.agents.base import Agent
-from bellmax.agents.critics import ActionCritic, StateCritic
+from bellmax.agents.critics import Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
@@ -82,7 +82,7 @@ def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> L
 
     def adopt(node: Any) -> Any:
         """Replaces the acting model and its copies, such as a target network. Critics get its encoder."""
-        if isinstance(node, ActionCritic | StateCritic):
+        if isinstance(node, Critic):
             return transfer.with_encoder(node, loaded.model.trunk.encoder)
         if isinstance(node, Trainable):
             return update.agent.trainable(adopt(node.model))
