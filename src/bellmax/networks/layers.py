@@ -33,7 +33,10 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(outputs, jnp.float32)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        return x @ self.weight + self.bias
+        # With several batch axes, XLA copies and transposes them for the weight's gradient, at twice the cost.
+        *batch, inputs = x.shape
+        flat = x.reshape(math.prod(batch), inputs) @ self.weight
+        return flat.reshape(*batch, len(self.bias)) + self.bias
 
 
 @stored_as(layers="")
