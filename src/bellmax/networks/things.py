@@ -13,6 +13,8 @@ from bellmax.data.naming import stored_as
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Dense, with_random_bias
 
+IN_BOUNDS = "promise_in_bounds"
+
 
 class Things(NamedTuple):
     vectors: Float[Array, "... rows width"]
@@ -50,24 +52,34 @@ class Widths(NamedTuple):
 
 @stored_as("sender", "link")
 class Messages(eqx.Module):
-    """Along the links in one direction."""
+    """Half of what a thing hears comes along its links, and half against them."""
 
     sender: Dense
     link: Dense
 
     def __init__(self, width: int, features: int, key: PRNGKeyArray) -> None:
-        self.sender = Dense(width, width, branch(key, 0), gain=1.0)
-        self.link = Dense(features + 1, width, branch(key, 1), gain=0.5)
+        even = width + width % 2
+        self.sender = Dense(width, even, branch(key, 0), gain=1.0)
+        self.link = Dense(features + 1, even, branch(key, 1), gain=0.5)
 
-    def __call__(self, vectors: Float[Array, "N rows width"], links: Links, start: int) -> Array:
+    def __call__(self, vectors: Float[Array, "N rows width"], links: Links) -> Float[Array, "N rows width"]:
         """Their sum, over the root of their number, so that a hub neither drowns nor looks like a leaf."""
-        source, target = (jnp.where(links.present, links.ends[..., end], 0) for end in (start, 1 - start))
-        sent = jax.vmap(lambda rows, index: rows[index])(self.sender(vectors), source)
+        count, rows, width = vectors.shape
+        half = (width + 1) // 2
+        # The whole batch is one graph, with a slot for each row and direction. A batched scatter is three times slower.
+        ends = jnp.where(links.present[..., None], links.ends, 0) + rows * jnp.arange(count)[:, None, None]
+        source = (2 * ends + jnp.arange(2)).ravel()
+        target = (2 * ends[..., ::-1] + jnp.arange(2)).ravel()
         used = links.present[..., None].astype(jnp.float32)
-        sent = jax.nn.relu(sent + self.link(jnp.concatenate([links.features, used], -1)))
-        counted = jnp.concatenate([sent * used, used], -1)
-        sums = jax.vmap(lambda each, index: jax.ops.segment_sum(each, index, vectors.shape[1]))(counted, target)
-        return sums[..., :-1] * jax.lax.rsqrt(jnp.maximum(sums[..., -1:], 1))
+        along = self.link(jnp.concatenate([links.features, used], -1)).reshape(-1, half)
+        used = jnp.concatenate([used, used], -1).reshape(-1, 1)
+
+        def received(sent: Array) -> Array:
+            return jnp.zeros((2 * count * rows, sent.shape[1])).at[target].add(sent, mode=IN_BOUNDS)
+
+        sent = self.sender(vectors).reshape(-1, half).at[source].get(mode=IN_BOUNDS)
+        heard = received(jax.nn.relu(sent + along) * used) * jax.lax.rsqrt(jnp.maximum(received(used), 1))
+        return heard.reshape(count, rows, 2 * half)[..., :width]
 
 
 @stored_as("own", "summary", "messages")
@@ -76,20 +88,18 @@ class Round(eqx.Module):
 
     own: Dense
     summary: Dense
-    messages: list[Messages]
-    """Along links and against them."""
+    messages: Messages | None
 
     def __init__(self, width: int, summary: int, link: int | None, key: PRNGKeyArray) -> None:
-        keys = split(key, 4)
+        keys = split(key, 3)
         self.own = Dense(width, width, keys[0], gain=1.0)
         self.summary = Dense(summary, width, keys[1], gain=0.5)
-        self.messages = [] if link is None else [Messages(width, link, own) for own in keys[2:]]
+        self.messages = None if link is None else Messages(width, link, keys[2])
 
     def __call__(self, things: Things, summary: Float[Array, "N summary"], links: Links | None) -> Things:
         heard = self.own(things.vectors) + self.summary(summary)[:, None]
-        for start, messages in enumerate(self.messages):
-            assert links is not None
-            heard += messages(things.vectors, links, start)
+        if self.messages is not None and links is not None:
+            heard += self.messages(things.vectors, links)
         return things._replace(vectors=things.vectors + jax.nn.relu(heard) * things.present[..., None])
 
 
