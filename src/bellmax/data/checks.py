@@ -102,14 +102,13 @@ def is_stuck(faults: Faults) -> Any:
 
 
 def _playable(spec: EnvSpec, legal: np.ndarray, last: Any) -> np.ndarray:
-    faults = mask_faults(spec, legal)
-    stuck = is_stuck(faults)
-    if not stuck.any():
+    if not spec.options.parents and not spec.layout.stuck(legal).any():  # This spares naming the rules.
         return legal
+    faults = mask_faults(spec, legal)
     for rule, where in faults.items():
         if (where & np.logical_not(last)).any():
             raise BellmaxError(f"{rule[0].upper()}{rule[1:]}. Allow an action, or end the episode.")
-    return legal | stuck[..., None]
+    return legal | is_stuck(faults)[..., None]
 
 
 def require_links(spec: EnvSpec, observation: Any, batch: int = 0) -> None:

@@ -120,7 +120,12 @@ def _read_declared(
         return options.size(each), counts.get(each.among or "", options.size(each))
 
     def padded(*wanted: int) -> Any:
-        return xp.pad(flags, [(0, 0)] * len(batch) + [(0, end - now) for end, now in zip(wanted, shape, strict=True)])
+        result = flags
+        for axis, missing in enumerate((end - now for end, now in zip(wanted, shape, strict=True)), len(batch)):
+            if missing:  # np.pad would cost as much as a simple environment's step.
+                blank = xp.zeros((*result.shape[:axis], missing, *result.shape[axis + 1 :]), bool)
+                result = xp.concatenate([result, blank], axis)
+        return result
 
     if len(shape) == 1 and shape[0] in lengths(part):
         return xp.concatenate([padded(size)] * picks, -1), None

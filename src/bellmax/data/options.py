@@ -94,10 +94,14 @@ class Options:
     def depth(self) -> int:
         return max(map(self.depth_of, self.parts), default=1)
 
+    @cached_property
+    def _spans(self) -> list[slice]:
+        edges = itertools.accumulate(map(self.width, self.parts), initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(edges)]
+
     def split(self, flat: Any) -> list[Any]:
         """The entries of each part."""
-        edges = itertools.pairwise(itertools.accumulate(map(self.width, self.parts), initial=0))
-        return [flat[..., start:end] for start, end in edges]
+        return [flat[..., span] for span in self._spans]
 
     def by_pick(self, part: Part, entries: Any) -> Any:
         return entries.reshape(*entries.shape[:-1], len(part.picks), self.size(part))
@@ -133,10 +137,11 @@ class Options:
 
     def playable(self, legal: Any, present: Mapping[str, Any], batch: tuple[Any, ...], xp: Any) -> Any:
         """The mask without absent rows, and without options after which a later choice has none."""
-        legal = xp.broadcast_to(True if legal is None else legal, (*batch, self.mask_size))
+        legal = xp.ones((*batch, self.mask_size), bool) if legal is None else legal
         entries = dict(zip(self.parts, self.split(legal), strict=True))
-        for part in (part for part in self.parts if part.among):
-            entries[part] = entries[part] & xp.concatenate([present[part.among or ""]] * len(part.picks), -1)
+        for part in self.parts:
+            if part.among:
+                entries[part] = entries[part] & xp.concatenate([present[part.among]] * len(part.picks), -1)
         tables = self.tables(legal)
         for part in sorted(tables, key=self.depth_of, reverse=True):
             parent = self.parts[part.after or 0]

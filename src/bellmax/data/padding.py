@@ -37,7 +37,7 @@ def _padded_set(spec: SetSpec, space: NestSpec, value: Any, is_limited: bool) ->
     columns = _columns(parts[key], value.nodes if spec.form == "graph" else value, is_stacked=spec.form != "sequence")
     count = len(columns[0])
     room = _room(count, parts["present"].leaves[0].size, is_limited, f"{space.name} has {count:,} things", "limit")
-    result = {key: _filled(parts[key], columns, room), "present": (np.arange(room) < count).astype(np.int8)}
+    result = {key: _filled(parts[key], columns, room), "present": np.arange(room) < count}
     if spec.form != "graph":
         return result
 
@@ -91,11 +91,11 @@ def _filled(space: Space, columns: list[np.ndarray], room: int, blank: int = 0) 
 
 def stray_links(space: Space, sets: Sequence[SetSpec], observation: Any, batch: int) -> dict[str, Any]:
     """For each rule in words, where a link leads beyond the rows."""
-    arrays = by_path(space, observation)
+    linked = [each for each in sets if each.links]
+    arrays = by_path(space, observation) if linked else {}
     return {
         f"the set {each.path!r} has a link to a row that it does not have": (
-            arrays[each.links] >= np.shape(arrays[each.rows[0]])[batch]
+            arrays[each.links or ""] >= np.shape(arrays[each.rows[0]])[batch]
         ).any((-2, -1))
-        for each in sets
-        if each.links
+        for each in linked
     }

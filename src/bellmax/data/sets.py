@@ -41,7 +41,7 @@ class SetSpec:
     def flags(self, arrays: Mapping[str, Any], batch: int, xp: Any) -> Any:
         """`[*batch, rows]`: which rows are in use. `batch` counts the leading axes."""
         if self.present is None:
-            return xp.ones(arrays[self.rows[0]].shape[: batch + 1], bool)
+            return xp.ones(np.shape(arrays[self.rows[0]])[: batch + 1], bool)
         return xp.asarray(arrays[self.present]) != 0
 
     def link_flags(self, arrays: Mapping[str, Any], batch: int, xp: Any) -> Any:
@@ -54,7 +54,7 @@ class SetSpec:
 
 
 def array_paths(space: Space) -> list[str]:
-    return [path or ROOT for path in spaces.paths(space)]
+    return [ROOT] if isinstance(space, ArraySpec) else list(space.paths)
 
 
 def by_path(space: Space, value: Any) -> dict[str, Any]:

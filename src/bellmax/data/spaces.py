@@ -125,6 +125,10 @@ class NestSpec:
     def leaves(self) -> tuple[ArraySpec, ...]:
         return tuple(leaf for part in self.parts for leaf in part.leaves)
 
+    @cached_property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(paths(self))
+
     def flatten(self, value: Any) -> list[Any]:
         require_parts(self, value)
         return [leaf for key, part in zip(self.keys, self.parts, strict=True) for leaf in part.flatten(value[key])]
@@ -143,7 +147,7 @@ def require_parts(space: NestSpec, value: Any) -> None:
         if not (hasattr(value, "__len__") and len(value) == len(space.keys)):
             raise BellmaxError(f"{space.name} must be a tuple of {len(space.keys)} parts, but is {value!r:.80}.")
         return
-    if not isinstance(value, Mapping):
+    if type(value) is not dict and not isinstance(value, Mapping):
         raise BellmaxError(f"{space.name} must be a dict with the keys {list(space.keys)}, but is {value!r:.80}.")
     for key, part in zip(space.keys, space.parts, strict=True):
         if key not in value:

@@ -119,14 +119,13 @@ class EnvSpec:
 
     def present(self, observation: Any, batch: int, xp: Any = np) -> dict[str, Any]:
         """For each set, which rows of a padded observation are in use."""
-        arrays = {path: xp.asarray(part) for path, part in sets.by_path(self.observation, observation).items()}
+        arrays = sets.by_path(self.observation, observation)
         return {each.path: each.flags(arrays, batch, xp) for each in self.sets}
 
-    def loose_counts(self, observation: Any) -> dict[str, int]:
-        """The things in each `Sequence` and `Graph` of one padded observation."""
-        loose = [each for each in self.sets if each.form != "arrays"]
-        arrays = sets.by_path(self.observation, observation) if loose else {}
-        return {each.path: int(np.flatnonzero(each.flags(arrays, 0, np)).max(initial=-1)) + 1 for each in loose}
+    def loose_counts(self, present: Mapping[str, np.ndarray]) -> dict[str, int]:
+        """The things in each `Sequence` and `Graph` of one observation."""
+        loose = (each.path for each in self.sets if each.form != "arrays")
+        return {path: int(present[path].nonzero()[0].max(initial=-1)) + 1 for path in loose}
 
     def legal(
         self, observation: Any, mask: Any, batch: tuple[int, ...], xp: Any = np, doubt: Doubt | None = None
@@ -135,7 +134,7 @@ class EnvSpec:
         if not self.choices:
             return self.layout.read_mask(mask, batch, xp, doubt)
         present = self.present(observation, len(batch), xp)
-        counts = {} if batch else self.loose_counts(observation)
+        counts = {} if batch or mask is None else self.loose_counts(present)
         flat = choices.read_mask(self.action, self.options, mask, counts, batch, xp, doubt)
         return self.options.playable(flat, present, batch, xp)
 

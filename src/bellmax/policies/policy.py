@@ -107,7 +107,7 @@ class Policy:
         spec, seen = self._read(observation, mask, ())
         arguments = (*trees.rows(seen, None), np.array([state is None]), self._state(state, 1))
         table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
-        return spec.layout.nested(table, spec.loose_counts(seen[0]))
+        return spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0)))
 
     def _state(self, state: Any, count: int) -> PolicyState:
         if state is None:

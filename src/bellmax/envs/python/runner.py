@@ -207,13 +207,17 @@ class EnvRunner:
 
 def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:
     """Copies a value into its cell. The batch checks floats for NaN all at once, so here their form suffices."""
-    harmless = leaf.storage.kind == "f" or (leaf.dtype == leaf.storage and not leaf.categorical)
-    shape, dtype = leaf.shape, leaf.dtype if harmless else None
+    shape = leaf.shape
+    harmless = {leaf.dtype} if leaf.dtype == leaf.storage and not leaf.categorical else set()
+    if leaf.storage.kind == "f":
+        harmless |= {leaf.dtype, np.dtype(np.float32), np.dtype(np.float64)}
+    if max(leaf.low, default=0) <= 0 and min(leaf.high, default=1) >= 1:
+        harmless.add(np.dtype(bool))
     labels = range(int(leaf.low[0]), int(leaf.high[0]) + 1) if leaf.categorical and not shape else ()
 
     def write(value: Any) -> None:
         if type(value) is np.ndarray:
-            cell[...] = value if value.shape == shape and value.dtype is dtype else leaf.to_storage(value)
+            cell[...] = value if value.shape == shape and value.dtype in harmless else leaf.to_storage(value)
         else:
             cell[...] = (
                 value if isinstance(value, int | np.integer) and int(value) in labels else leaf.to_storage(value)
