@@ -85,18 +85,25 @@ def read_space(
 ) -> tuple[Space, tuple[SetSpec, ...]]:
     """The padded form of a Gymnasium space, and its sets."""
     forms: dict[str, Any] = {}
+    lacking: dict[str, list[str]] = {}
 
     def pad(part: Any, name: str, path: str) -> Space | None:
-        path = path or ROOT
-        if path not in declared:
+        if not isinstance(part, gymnasium.spaces.Sequence | gymnasium.spaces.Graph):
             return None
-        limit = declared[path].limit or usual_limits.get(path)
-        if isinstance(part, gymnasium.spaces.Sequence | gymnasium.spaces.Graph):
-            forms[path] = "graph" if isinstance(part, gymnasium.spaces.Graph) else "stack" if part.stack else "sequence"
-            return _padded_space(part, name, limit, declared[path].edge_limit)
-        return None
+        path = path or ROOT
+        is_graph = isinstance(part, gymnasium.spaces.Graph)
+        own = declared.get(path, Set())
+        limits = {"limit": own.limit or (usual_limits.get(path) if path in declared else None)}
+        if is_graph and part.edge_space is not None:
+            limits["edge_limit"] = own.edge_limit
+        if not all(limits.values()):
+            lacking[path] = [f"{key}={limit or 'N'}" for key, limit in limits.items()]
+        forms[path] = "graph" if is_graph else "stack" if part.stack else "sequence"
+        return _padded_space(part, name, limits["limit"] or 1, own.edge_limit)
 
     padded = spaces.from_gymnasium(space, ROOT, pad)
+    if lacking:
+        raise BellmaxError(_request_for_limits(lacking))
     found = tuple(_set_spec(padded, path, each, forms.get(path, "arrays")) for path, each in sorted(declared.items()))
     used = [path for each in found for path in (*each.rows, *each.by_link)]
     if twice := [path for path in used if used.count(path) > 1]:
@@ -104,10 +111,18 @@ def read_space(
     return padded, found
 
 
-def _padded_space(part: Any, name: str, limit: int | None, edge_limit: int | None) -> NestSpec:
+def _request_for_limits(lacking: Mapping[str, list[str]]) -> str:
+    settings = {path: ", ".join(limits) for path, limits in lacking.items()}
+    in_python = ", ".join(f'"{path}": Set({each})' for path, each in settings.items())
+    flags = " ".join(f"'{path}={{{each}}}'" for path, each in settings.items())
+    return (
+        f"A Sequence or Graph needs its largest size, and none is given for {' or '.join(map(repr, lacking))}. "
+        f"Declare Env(sets={{{in_python}}}), or --env.sets {flags}."
+    )
+
+
+def _padded_space(part: Any, name: str, limit: int, edge_limit: int | None) -> NestSpec:
     is_graph = isinstance(part, gymnasium.spaces.Graph)
-    if limit is None or (is_graph and part.edge_space is not None and edge_limit is None):
-        raise BellmaxError(f"{name} has no fixed size. Give its Set a limit={' and an edge_limit=' * is_graph}.")
 
     def rows(space: Any, key: str, count: int) -> Space:
         row = spaces.from_gymnasium(space, f'{name}["{key}"]')

@@ -211,7 +211,7 @@ def from_gymnasium(
     elif isinstance(space, spaces.MultiBinary):
         low, high = np.asarray(0), np.asarray(1)
     else:
-        raise BellmaxError(_refusal(space, name, path))
+        raise BellmaxError(_refusal(space, name))
     labels = not isinstance(space, spaces.Box)
     leaf = ArraySpec(name, tuple(map(int, space.shape)), np.dtype(space.dtype), compact(low), compact(high), labels)
     if labels and leaf.storage.kind == "f":
@@ -238,15 +238,7 @@ def compact(bound: np.ndarray) -> tuple[float, ...]:
     return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist()) or (0,)
 
 
-def _refusal(space: Any, name: str, path: str) -> str:
-    if isinstance(space, spaces.Sequence | spaces.Graph) and not name.startswith("action"):
-        limits = ["limit", "edge_limit"][: 1 + isinstance(space, spaces.Graph)]
-        path = path or "observation"
-        return (
-            f"{name} is a {type(space).__name__} space, which needs its largest size. Declare it with "
-            f'Env(sets={{"{path}": Set({", ".join(f"{each}=N" for each in limits)})}}), or '
-            f"--env.sets '{path}={{{', '.join(f'{each}=N' for each in limits)}}}'."
-        )
+def _refusal(space: Any, name: str) -> str:
     if name.startswith("action"):
         remedy = "Replace it with gymnasium.wrappers.TransformAction."
     else:
