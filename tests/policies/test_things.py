@@ -4,6 +4,7 @@ import functools
 import itertools
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -21,11 +22,14 @@ from bellmax.networks.trunk import Inputs
 TINY = small(set_width=8, set_rounds=1)
 
 
+def untrained(kind, env, scale=0.3):
+    replay = bx.Replay(capacity=50) if issubclass(kind, bx.agents.OffPolicyAgent) else None
+    return scrambled(bx.Learner(kind(network=TINY), bx.make_envs(env).spec, replay=replay).policy, scale)
+
+
 @functools.cache
 def policy_of(kind, scale=0.3):
-    spec = bx.make_envs(workshop()).spec
-    replay = bx.Replay(capacity=50) if issubclass(kind, bx.agents.OffPolicyAgent) else None
-    return scrambled(bx.Learner(kind(network=TINY), spec, replay=replay).policy, scale)
+    return untrained(kind, workshop(), scale)
 
 
 def situation(seed, **sizes):
@@ -48,40 +52,53 @@ def output_of(policy, observation, mask, count=1):
     return function.model(Inputs(function.preprocessor(seen, first, None)[0], first, {}), legal)
 
 
+def distribution_of(*arguments):
+    return eqx.filter_jit(lambda: output_of(*arguments).discrete)()
+
+
+def ask(output, method, *arguments):
+    """As one program, since compiling each operation by itself takes ten times as long."""
+    return np.asarray(eqx.filter_jit(getattr(type(output), method))(output, *arguments))
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_probabilities_entropy_and_divergence_are_those_of_the_joint_choice(seed):
     observation, mask = situation(seed)
-    actions, policy = legal_actions(observation, mask), policy_of(bx.PPO)
-    one, other = (
-        output_of(each, observation, mask, len(actions)).discrete for each in (policy, policy_of(bx.PPO, 0.2))
-    )
-    p, q = (np.exp(each.log_prob(actions[None])[0]) for each in (one, other))
+    actions, policy = legal_actions(observation, mask), policy_of(bx.PPO, 0.4)
+    one, other = (distribution_of(each, observation, mask, len(actions)) for each in (policy, policy_of(bx.PPO, 0.2)))
+    p, q = (np.exp(ask(each, "log_prob", actions[None])[0]) for each in (one, other))
     assert p.sum() == pytest.approx(1, abs=1e-4) and p.max() > 1.5 * p.min()
-    assert one.entropy()[0, 0] == pytest.approx(-p @ np.log(p), abs=1e-3)
-    assert one.kl(other)[0, 0] == pytest.approx(p @ np.log(p / q), abs=1e-3)
+    assert ask(one, "entropy")[0, 0] == pytest.approx(-p @ np.log(p), abs=1e-3)
+    assert ask(one, "kl", other)[0, 0] == pytest.approx(p @ np.log(p / q), abs=1e-3)
     stated = policy.probabilities(observation, mask=mask)
     for column, chances in enumerate([*stated["helpers"], stated["job"], stated["machine"]]):
         assert_allclose(np.bincount(actions[:, column], p, len(chances)), chances, atol=1e-4)
 
-    drawn = np.asarray(output_of(policy, observation, mask, 8_000).discrete.sample(jax.random.key(0))[0])
+    drawn = ask(distribution_of(policy, observation, mask, 8_000), "sample", jax.random.key(0))[0]
     shares = (drawn[:, None] == actions).all(-1).mean(0)
     assert shares.sum() == pytest.approx(1) and np.abs(shares - p).max() < 0.02
 
 
 def test_beyond_enumeration_the_entropy_is_right_on_average(monkeypatch):
-    joint = output_of(policy_of(bx.PPO), *situation(0), 1_000).discrete
-    exact = joint.entropy()[0, 0]
+    joint = distribution_of(policy_of(bx.PPO), *situation(0), 1_000)
+    exact = ask(joint, "entropy")[0, 0]
     monkeypatch.setattr(chains, "MOST_ENUMERATED", 1)
-    assert joint.entropy().std() > 0 and joint.entropy().mean() == pytest.approx(exact, abs=0.02)
+    drawn = np.asarray(jax.jit(lambda: joint.entropy())())  # traced anew
+    assert drawn.std() > 0.001 and drawn.mean() == pytest.approx(exact, abs=0.02)
 
 
 @pytest.mark.parametrize("kind", [bx.DQN, bx.C51])
 def test_the_best_action_and_each_options_value_are_those_of_all_legal_combinations(kind):
     (observation, mask), policy = situation(1), policy_of(kind)
     actions = legal_actions(observation, mask)
-    values = output_of(policy, observation, mask, len(actions))
-    each = np.asarray(policy._engine.function.model.expected(values.of(actions[None])))[0]
-    assert np.asarray(values.best())[0, 0].tolist() == actions[each.argmax()].tolist()
+
+    @jax.jit
+    def values_and_best():
+        values = output_of(policy, observation, mask, len(actions))
+        return policy._engine.function.model.expected(values.of(actions[None]))[0], values.best()[0, 0]
+
+    each, best = map(np.asarray, values_and_best())
+    assert best.tolist() == actions[each.argmax()].tolist()
     expected = [each[actions[:, 2] == job].max(initial=-np.inf) for job in range(4)]
     unit = policy._engine.function.reward_unit
     assert_allclose(policy.values(observation, mask=mask)["job"] / unit, expected, atol=1e-4)
@@ -104,20 +121,35 @@ def test_order_and_padding_change_nothing():
     assert_allclose(after["helpers"], before["helpers"], atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [bx.PPO, bx.DQN])
-def test_a_stored_policy_and_its_export_take_larger_sets(kind):
-    policy_of(kind).save("policy")
-    policy, larger = bx.load_policy("policy"), workshop(jobs=30, machines=9, helpers=20)
-    assert len(bx.evaluate(policy, larger, episodes=4).returns) == 4  # The environment asserts that all is legal.
-    policy.export("policy.stablehlo")
-    with bx.make_envs(larger, num_envs=5) as envs:
+def assert_export_acts_alike(policy, path, env):
+    policy.export(path)
+    with bx.make_envs(env, num_envs=5) as envs:
         step, spec = envs.reset(seed=0), envs.spec
     inputs = dict(
         zip(spaces.paths(spec.observation, "observation"), spec.observation.flatten(step.observation), strict=True)
     )
-    exported = runner("policy.stablehlo")[0](inputs | {"action_mask": spec.unpack(step.mask)})
-    for name, action in policy.act_batch(step.observation, mask=spec.unpack(step.mask))[0].items():
-        assert (exported[f"action.{name}"] == action).all()
+    exported = runner(path)[0](inputs | {"action_mask": spec.unpack(step.mask)})
+    actions = spec.action.flatten(policy.act_batch(step.observation, mask=spec.unpack(step.mask))[0])
+    for name, action in zip(spaces.paths(spec.action, "action"), actions, strict=True):
+        assert (exported[name] == action).all()
+
+
+@pytest.mark.parametrize("kind", [bx.PPO, pytest.param(bx.DQN, marks=pytest.mark.thorough)])
+def test_a_stored_policy_and_its_export_take_larger_sets(kind):
+    policy_of(kind).save("policy")
+    policy, larger = bx.load_policy("policy"), workshop(jobs=30, machines=9, helpers=20)
+    assert len(bx.evaluate(policy, larger, episodes=4).returns) == 4  # The environment asserts that all is legal.
+    assert_export_acts_alike(policy, "policy.stablehlo", larger)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [bx.PPO, bx.DQN])
+def test_onnx_takes_larger_sets_for_one_choice_and_the_trained_sizes_for_several(kind, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    from job_shop import declared
+
+    assert_export_acts_alike(untrained(kind, declared(3, 2)), "one.onnx", declared(5, 4))
+    assert_export_acts_alike(policy_of(kind), "several.onnx", workshop())
 
 
 OFF = {"warmup_steps": 40, "batch_size": 8, "sequence_length": 2, "burn_in": 1, "updates_per_step": 0.25}
@@ -209,4 +241,10 @@ def test_check_prints_flags_that_work_and_a_run_keeps_them(capsys):
     words = "train ppo knapsack:Knapsack --env.args count=6 --steps 1 --rollout-steps 4 --workers 0 --run-dir run"
     assert main([*words.split(), *flags]) == 0 and main(["resume", "run", "--steps", "60"]) == 0
     assert 'among = "items"' in Path("run/config.toml").read_text()
-    assert main(["check", "workshop:Workshop"]) == 2 and "--env.sets 'helpers={limit=N}'" in capsys.readouterr().err
+
+
+def test_check_asks_for_all_limits_at_once(capsys):
+    assert main(["check", "workshop:Workshop"]) == 2
+    flags = ["--env.sets", "machines={limit=N, edge_limit=N}", "helpers={limit=N}"]
+    assert "{} '{}' '{}'".format(*flags) in capsys.readouterr().err
+    assert main(["check", "workshop:Workshop", *(flag.replace("N", "4") for flag in flags)]) != 2

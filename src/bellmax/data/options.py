@@ -127,7 +127,7 @@ class Options:
                 own = own & (tables[part] & self.taken(self.parts[part.after or 0], index, xp)[..., 0, :, None]).any(-2)
             if part.distinct:
                 taken = self.taken(part, index, xp).astype(np.int32)
-                own = own & (xp.cumsum(taken, -2) == taken).reshape(own.shape)
+                own = own & (xp.cumsum(taken, axis=-2) == taken).reshape(own.shape)
             entries.append(own)
         return xp.concatenate(entries, -1)
 

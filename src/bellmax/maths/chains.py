@@ -42,7 +42,7 @@ class Scores(eqx.Module):
             part = parts[number]
             seen = 0.0 if part.after is None else picked[part.after]
             if part.distinct:
-                seen += picked[number].cumsum(-2) - picked[number]
+                seen += picked[number].cumsum(axis=-2) - picked[number]
             seen = jnp.broadcast_to(seen, (*keys.shape[:-2], len(part.picks), keys.shape[-1]))
             weighted = seen[..., None, :, :] * self.mixes[number].T[:, None, :]
             scores[number] += (weighted @ keys.swapaxes(-1, -2)[..., None, :, :]).reshape(scores[number].shape)

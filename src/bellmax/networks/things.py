@@ -67,7 +67,8 @@ class Messages(eqx.Module):
         count, rows, width = vectors.shape
         half = (width + 1) // 2
         # The whole batch is one graph, with a slot for each row and direction. A batched scatter is three times slower.
-        ends = jnp.where(links.present[..., None], links.ends, 0) + rows * jnp.arange(count)[:, None, None]
+        example = jax.lax.broadcasted_iota(int, (count, 1, 1), 0)  # jax2onnx has no arange of a free size.
+        ends = jnp.where(links.present[..., None], links.ends, 0) + rows * example
         source = (2 * ends + jnp.arange(2)).ravel()
         target = (2 * ends[..., ::-1] + jnp.arange(2)).ravel()
         used = links.present[..., None].astype(jnp.float32)
@@ -78,7 +79,7 @@ class Messages(eqx.Module):
             return jnp.zeros((2 * count * rows, sent.shape[1])).at[target].add(sent, mode=IN_BOUNDS)
 
         sent = self.sender(vectors).reshape(-1, half).at[source].get(mode=IN_BOUNDS)
-        heard = received(jax.nn.relu(sent + along) * used) * jax.lax.rsqrt(jnp.maximum(received(used), 1))
+        heard = received(jax.nn.relu(sent + along) * used) * jax.lax.rsqrt(jnp.maximum(received(used), 1.0))
         return heard.reshape(count, rows, 2 * half)[..., :width]
 
 
@@ -140,5 +141,5 @@ def _summary(context: Array, things: Mapping[str, Things]) -> Array:
     parts = [context]
     for _, (vectors, present) in sorted(things.items()):
         count = present.astype(jnp.float32).sum(-1, keepdims=True)
-        parts += [vectors.sum(1) / jnp.maximum(count, 1), vectors.max(1), jnp.log1p(count)]
+        parts += [vectors.sum(1) / jnp.maximum(count, 1.0), vectors.max(1), jnp.log1p(count)]
     return jnp.concatenate(parts, -1)

@@ -123,6 +123,12 @@ def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> by
         return tuple(results[name] for name in outputs)
 
     shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in example.values()]
+    # jax2onnx 0.17 miscounts when it joins axes of free sizes, as the options of several choices are joined.
+    if len(spec.options.sizes) == 1 or not any(part.among for part in spec.options.parts):
+        shapes = [
+            jax.ShapeDtypeStruct([size if isinstance(size, int) else str(size) for size in each.shape], each.dtype)
+            for each in _free_shapes(example, spec).values()
+        ]
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # It remarks on every shape constant.
     try:
         model = import_extra("jax2onnx", "onnx").to_onnx(

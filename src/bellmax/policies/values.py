@@ -146,8 +146,8 @@ class QModel(NeuralModel):
         centres = jnp.zeros(table.shape[:-1])
         if self.dueling:  # Wang et al. (2016)
             counted = seen if self.spec.rules.dueling_centre == "all" else legal
-            counted = by_choice(counted[..., : sum(options.sizes)], options.sizes)
-            shares = counted / jnp.maximum(counted.sum(-1, keepdims=True), 1)
+            counted = by_choice(counted[..., : sum(options.sizes)], options.sizes).astype(jnp.float32)
+            shares = counted / jnp.maximum(counted.sum(-1, keepdims=True), 1.0)
             centres = (table * shares[..., None, :, :]).sum(-1)
         if options.parents or (self.support and len(options.sizes) > 1):
             return ChainedValues(self.atoms if self.support else None, base - centres.sum(-1), scores, legal)
