@@ -1,4 +1,4 @@
-"""Every combination of agent, action, memory, mask, replay and environment."""
+"""Every combination of agent, action, memory, mask, set, replay and environment."""
 
 import dataclasses
 import functools
@@ -23,8 +23,8 @@ from bellmax.replay.store import Inlet
 
 
 @functools.cache
-def envs_of(action, masked, kind):
-    with support.Cell("", action, "", masked, None, kind).make_envs() as envs:
+def envs_of(action, masked, kind, sets):
+    with support.Cell("", action, "", masked, None, kind, sets).make_envs() as envs:
         return envs
 
 
@@ -33,12 +33,12 @@ def envs_of(action, masked, kind):
 def test_every_cell_traces(cell):
     """Programs depend on an environment through its spec alone, so one trace stands for all four kinds."""
     envs, agent, key = (
-        envs_of(cell.action, cell.masked, "compiled"),
+        envs_of(cell.action, cell.masked, "compiled", cell.sets),
         cell.make_agent().resolved(),
         seed_key(0, ""),
     )
     for kind in support.KINDS:
-        envs.spec.require_same(envs_of(cell.action, cell.masked, kind).spec, "compiled", kind)
+        envs.spec.require_same(envs_of(cell.action, cell.masked, kind, cell.sets).spec, "compiled", kind)
     update = update_for(Setup.chosen_for(agent, envs.spec, cell.make_replay()))
 
     def one_round():
@@ -83,6 +83,21 @@ def test_a_pairing_without_meaning_names_the_agents_that_fit(agent, action):
 def test_a_joint_head_that_is_too_large_is_refused(agent):
     with pytest.raises(bx.BellmaxError, match=r"joint head.*4,096.*Agents that fit: PPO, REINFORCE, DQN, SAC"):
         bx.train(agent, lambda: RandomEnv(Box(0, 1), MultiDiscrete([65536, 65536])), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("agent", "words"),
+    [
+        (bx.LinUCB(), "linear in fixed features, and a set has none"),
+        (bx.LinearThompson(), "linear in fixed features, and a set has none"),
+        (bx.DQN(joint=True), r"joint head cannot follow Env\(choices=\)"),
+        (bx.PPO(network=bx.Network(frames=2)), "sets cannot stack frames"),
+        (bx.TD3(), "TD3 does not fit"),
+    ],
+)
+def test_what_has_no_meaning_for_a_choice_among_things_is_refused(agent, words):
+    with pytest.raises(bx.BellmaxError, match=words):
+        bx.Learner(agent, support.spec_of("one choice", sets=True))
 
 
 def test_the_manual_shows_this_table():

@@ -16,6 +16,7 @@ import stored
 from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
 from test_docs import ROOT, python_of
+from workshop import workshop
 
 import bellmax as bx
 from bellmax.distributed.cluster import connection
@@ -204,6 +205,15 @@ def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
             for rollout in sent:
                 queue.add(rollout)
             assert_same([queue.take(), queue.take()], sent)
+
+
+@pytest.mark.thorough
+def test_choices_among_things_work_on_ray():
+    network = small(set_width=8)
+    with connection.to(None):
+        for agent in (bx.PPO(network=network, rollout_steps=16), bx.DQN(network=network, warmup_steps=50)):
+            run = train(agent, workshop(), steps=200)  # The environment asserts that all is legal.
+            assert run.metrics["updates"] > 0 and run.metrics["length"] == 3
 
 
 @pytest.mark.thorough
