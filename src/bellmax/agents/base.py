@@ -169,7 +169,7 @@ class BatchedAgent(Agent):
     """An agent whose updates take batches of sequences."""
 
     batch_size: Count | None = None
-    """Transitions in one update. None takes the agent's choice, which is larger with memory."""
+    """Transitions in one update. None takes the agent's choice, which may be larger with memory."""
     sequence_length: Count = 16
     """With memory, the transitions in each sequence of a batch."""
 

@@ -43,7 +43,7 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
     epochs: Repeats = 10
     """Passes over each rollout."""
 
-    default_batch_sizes = (128, 256)
+    default_batch_sizes = (128, 128)
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(length=self.rollout_steps)
