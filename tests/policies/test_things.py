@@ -248,3 +248,14 @@ def test_check_asks_for_all_limits_at_once(capsys):
     flags = ["--env.sets", "machines={limit=N, edge_limit=N}", "helpers={limit=N}"]
     assert "{} '{}' '{}'".format(*flags) in capsys.readouterr().err
     assert main(["check", "workshop:Workshop", *(flag.replace("N", "4") for flag in flags)]) != 2
+
+
+def jobs_or_waiting():
+    return Shows(Box(0, 1, (6, 2)), Discrete(7), np.zeros((6, 2), np.float32))
+
+
+def test_an_option_beside_the_things_is_asked_to_have_a_row(capsys):
+    assert main(["check", f"{__name__}:jobs_or_waiting"]) == 0 and "add a row for none" in capsys.readouterr().out
+    declared = {"sets": {"observation": bx.Set()}, "choices": {"action": bx.Choice(among="observation")}}
+    with pytest.raises(bx.BellmaxError, match="such as waiting, needs a row too"):
+        bx.make_envs(bx.Env(jobs_or_waiting, **declared))

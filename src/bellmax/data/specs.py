@@ -50,7 +50,8 @@ class EnvSpec:
             if self.options.size(part) != self.rows[part.among]:
                 raise BellmaxError(
                     f"The choice {part.path!r} has {self.options.size(part):,} options, and the set {part.among!r} "
-                    f"has room for {self.rows[part.among]:,} things. They must be the same."
+                    f"has room for {self.rows[part.among]:,} things. They must be the same. An option that is no "
+                    "thing, such as waiting, needs a row too, with a feature that marks it."
                 )
 
     @classmethod
