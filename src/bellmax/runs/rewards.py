@@ -16,17 +16,17 @@ def sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tuple[flo
     """Totals with their counts. `age` is each step's number in its episode, from 1 on."""
     if not len(reward := samples.get("reward", ())):
         return {}
-    size = np.abs(reward)
-    paid = size[size > 0]
+    size, square = np.abs(reward), reward * reward
+    paid, squares = size[size > 0], square.sum()
     found = {
-        "reward": (np.sum(reward), len(size)),
+        "reward": (reward.sum(), len(size)),
         "reward_size": (size.sum(), len(size)),
-        "_square": ((size**2).sum(), len(size)),
+        "_square": (squares, len(size)),
         "_log_size": (np.log(paid).sum(), len(paid)),
     }
     if "age" in samples:
-        found["reward_age"] = ((size**2 * samples["age"]).sum(), (size**2).sum())
-        found["_square_of_return"] = ((samples["return"] ** 2).sum(), len(samples["return"]))
+        found["reward_age"] = (square.dot(samples["age"]), squares)
+        found["_square_of_return"] = (samples["return"].dot(samples["return"]), len(samples["return"]))
         found["earned_value"] = (_returns_to_go(samples, gamma), len(size))
     return {name: (float(total), float(count)) for name, (total, count) in found.items()}
 
@@ -37,17 +37,18 @@ def _returns_to_go(samples: Mapping[str, np.ndarray], gamma: float) -> float:
     Values look past a time limit, so such an episode is taken to go on at its mean reward.
     """
     if gamma == 1:
-        return float((samples["reward"] * samples["age"]).sum())
-    total = (samples["reward"] * (1 - gamma ** samples["age"])).sum()
-    returns, lengths = (samples[name][samples["by_time"]] for name in ("return", "length"))
-    total += (returns / lengths / (1 - gamma) * gamma * (1 - gamma**lengths)).sum()
+        return float(samples["reward"].dot(samples["age"]))
+    total = samples["reward"].dot(1 - gamma ** samples["age"])
+    if np.count_nonzero(samples["by_time"]):
+        returns, lengths = (samples[name][samples["by_time"]] for name in ("return", "length"))
+        total += (returns / lengths / (1 - gamma) * gamma * (1 - gamma**lengths)).sum()
     return float(total / (1 - gamma))
 
 
 def extremes(samples: Mapping[str, np.ndarray]) -> Row:
     """Each is the largest so far of its name, once the sign of a minimum is turned."""
-    ends = {"max_return": (1, "return"), "max_reward": (1, "reward"), "min_reward": (-1, "reward")}
-    return {name: float((sign * samples[of]).max()) for name, (sign, of) in ends.items() if len(samples.get(of, ()))}
+    found = {f"max_{of}": float(samples[of].max()) for of in ("return", "reward") if len(samples.get(of, ()))}
+    return found | {"min_reward": -float(samples["reward"].min())} if "max_reward" in found else found
 
 
 def finished(means: Row, largest: Row) -> Row:
