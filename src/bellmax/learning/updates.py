@@ -283,13 +283,14 @@ class ReplayUpdate(Update):
     ) -> tuple[LearnerState, Array, Metrics]:
         batch = self.batch(state.statistics, windows, weights)
         agent_state, metrics, errors = self.agent.update(state.agent, batch, self._clock(state, key), key)
-        metrics = metrics | self._vitals_if_due(state, batch, key)
         if self.setup.warm:
             agent_state = handover.eased(
                 state.agent, agent_state, handover.share(state.clock.updates, handover.UPDATES)
             )
+        state = state._replace(agent=agent_state)
+        metrics = metrics | self._vitals_if_due(state, batch, key)  # Reading the old weights would cost a copy of them.
         clock = state.clock._replace(updates=state.clock.updates + 1)
-        return state._replace(agent=agent_state, clock=clock), self.ring.priorities(errors, batch.valid), metrics
+        return state._replace(clock=clock), self.ring.priorities(errors, batch.valid), metrics
 
     def _vitals_if_due(self, state: LearnerState, batch: Batch, key: PRNGKeyArray) -> Metrics:
         measure = jax.jit(lambda: vitals.measure(self.exploring(state), batch.inputs, batch.legal, batch.valid, key))
