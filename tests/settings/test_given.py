@@ -34,7 +34,7 @@ def test_a_default_that_is_given_counts_as_given():
 
 
 def test_a_presets_values_are_defaults_and_its_changes_are_given():
-    agent = bx.preset("dqn-MinAtar", env="X", warmup_steps=5, learning_rate={"end": 1e-5})["agent"]
-    agent = continuing(agent, STORED | {"learning_rate": to_table(bx.Schedule(start=0.5))})
+    agent = bx.preset("dqn-ALE", env="X", warmup_steps=5, epsilon={"end": 0.02})["agent"]
+    agent = continuing(agent, STORED | {"epsilon": to_table(bx.Schedule(start=0.5))})
     assert (agent.network.hidden, agent.target_period, agent.warmup_steps) == ((9,), 100, 5)
-    assert agent.learning_rate == bx.Schedule(start=0.5, end=1e-5)
+    assert agent.epsilon == bx.Schedule(start=0.5, end=0.02)
