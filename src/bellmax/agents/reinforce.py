@@ -85,7 +85,9 @@ class REINFORCE(RolloutAgent):
         endings = (trajectories.last & valid).astype(jnp.float32)
         whole = returns.discounted_sums(endings, valid.astype(jnp.float32)) > 0  # an unfinished episode has no return
         features = networks.actor.trunk.features(inputs)
-        values = state_values(networks.baseline, inputs, features) if networks.baseline else jnp.zeros(inputs.first.shape)
+        values = (
+            state_values(networks.baseline, inputs, features) if networks.baseline else jnp.zeros(inputs.first.shape)
+        )
         fixed = jax.lax.stop_gradient(values)
         advantage = trajectories.advantages(fixed, decay=1.0)
         distribution = networks.actor.distribution(trees.rows(features, slice(-1)), trajectories.legal)

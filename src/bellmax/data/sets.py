@@ -91,14 +91,13 @@ def read_space(
         if not isinstance(part, gymnasium.spaces.Sequence | gymnasium.spaces.Graph):
             return None
         path = path or ROOT
-        is_graph = isinstance(part, gymnasium.spaces.Graph)
+        forms[path] = "graph" if isinstance(part, gymnasium.spaces.Graph) else "stack" if part.stack else "sequence"
         own = declared.get(path, Set())
         limits = {"limit": own.limit or (usual_limits.get(path) if path in declared else None)}
-        if is_graph and part.edge_space is not None:
+        if isinstance(part, gymnasium.spaces.Graph) and part.edge_space is not None:
             limits["edge_limit"] = own.edge_limit
         if not all(limits.values()):
             lacking[path] = [f"{key}={limit or 'N'}" for key, limit in limits.items()]
-        forms[path] = "graph" if is_graph else "stack" if part.stack else "sequence"
         return _padded_space(part, name, limits["limit"] or 1, own.edge_limit)
 
     padded = spaces.from_gymnasium(space, ROOT, pad)

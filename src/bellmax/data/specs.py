@@ -1,7 +1,7 @@
 """The one declaration of shapes. Everything else derives its own from an `EnvSpec`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -109,7 +109,7 @@ class EnvSpec:
         if not self.sets:
             return self
         arrays = sets.by_path(self.observation, observation)
-        counts = {}
+        counts: dict[str, int] = {}
         for group in (paths for each in self.sets for paths in (each.by_row, each.by_link) if paths):
             shape = np.shape(arrays[group[0]])
             counts |= dict.fromkeys(group, max(shape[batch], 1) if len(shape) > batch else self.counts[group[0]])
@@ -199,7 +199,7 @@ class EnvSpec:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
         observation, action = (spaces.from_json(data[name], name) for name in ("observation", "action"))
-        tables = (
+        tables: Iterator[dict[str, Any]] = (
             {name: tuple(part) if isinstance(part, list) else part for name, part in each.items()}
             for each in data.get("sets", ())
         )

@@ -89,7 +89,7 @@ def _chosen(function: PolicyFunction, features: Features, inputs: dict[str, Any]
 def _free_shapes(example: dict[str, np.ndarray], spec: EnvSpec) -> dict[str, jax.ShapeDtypeStruct]:
     """With a symbol for the batch, and for the rows and the links of each set."""
     scope = jax.export.SymbolicScope()
-    counts = {}
+    counts: dict[str, Any] = {}
     for number, each in enumerate(spec.sets):
         rows, links = jax.export.symbolic_shape(f"rows{number}, links{number}", scope=scope)
         counts |= dict.fromkeys(each.by_row, rows) | dict.fromkeys(each.by_link, links)

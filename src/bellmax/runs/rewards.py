@@ -14,7 +14,7 @@ HIDDEN = ("_square", "_log_size", "_square_of_return")
 
 def sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tuple[float, float]]:
     """Totals with their counts. `age` is each step's number in its episode, from 1 on."""
-    if not len(reward := samples.get("reward", ())):
+    if not len(reward := samples.get("reward", np.zeros(0))):
         return {}
     size, square = np.abs(reward), reward * reward
     paid, squares = size[size > 0], square.sum()
