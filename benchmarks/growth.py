@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import psutil
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from tables import write_row
 
 import bellmax as bx
@@ -62,6 +63,24 @@ def growth() -> None:
     tenfold("Observation size (DQN on a random environment)", 100, wide)
     small, large = (ours.replay_scanned(capacity)["rate"] for capacity in (10_000, 1_000_000))
     write_row(PAGE, "memory", "A replay round at capacity 1M, over one at 10k", [f"{small / large:.2f}", "3"])
+
+
+def on_a_set(rows: int, links: int) -> float:
+    observed = Dict(things=Box(0, 1, (rows, 4)))
+    if links:
+        observed["links"] = Box(0, rows - 1, (links, 2), np.int32)
+    env = bx.Env(
+        RandomEnv,
+        args={"observation_space": observed, "action_space": Discrete(rows)},
+        sets={"things": bx.Set(links="links" if links else None)},
+        choices={"action": bx.Choice(among="things")},
+    )
+    return steps_a_second(bx.PPO(), env, 8, 16)
+
+
+def sets() -> None:
+    tenfold("Rows of a set (PPO on a random environment)", 50, lambda rows: on_a_set(rows, 0))
+    tenfold("Links among 50 rows (the same)", 100, lambda links: on_a_set(50, links))
 
 
 def replay_bytes() -> None:
@@ -119,7 +138,7 @@ def saving() -> None:
     write_row(PAGE, "memory", f"Added by saving a replay of {buffer.nbytes / MB:,.0f} MB", [added, "no second copy"])
 
 
-PARTS = {part.__name__: part for part in (growth, replay_bytes, long_run, masked_choices, worker, saving)}
+PARTS = {part.__name__: part for part in (growth, sets, replay_bytes, long_run, masked_choices, worker, saving)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
