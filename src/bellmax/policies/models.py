@@ -116,7 +116,8 @@ class StochasticModel(NeuralModel):
         own = layout.options.own_outputs
         logits, mean, spread = jnp.split(outputs, [own, own + layout.amounts], -1)
         log_std = jnp.clip(self.log_std + spread, -10, 2) if self.state_dependent_std else self.log_std
-        normal = Normal(mean, jnp.broadcast_to(log_std, mean.shape), layout.bounded & self.squashed, layout.scaling[1])
+        log_std = jnp.broadcast_to(log_std, mean.shape) if layout.amounts else mean  # ONNX cannot broadcast nothing.
+        normal = Normal(mean, log_std, layout.bounded & self.squashed, layout.scaling[1])
         scores = scored(self.scorers, layout.options, features, logits[..., None, :])
         return ActionDistribution(distribution_of(scores, legal), normal)
 
