@@ -118,7 +118,8 @@ def test_a_squashed_mean_of_zero_is_the_middle_of_the_range():
 
 @pytest.mark.parametrize("space", [Text(5), Sequence(Discrete(2)), Graph(Box(0, 1), None)])
 def test_a_space_of_no_fixed_size_is_refused_by_its_path(space):
-    with pytest.raises(bx.BellmaxError, match=r'observation\["a"\]\[1\] is a .*FilterObservation'):
+    path = r'observation\["a"\]\[1\] is a ' if isinstance(space, Text) else r'"a.1": Set\(limit=N\)'
+    with pytest.raises(bx.BellmaxError, match=path + ".*FilterObservation"):
         EnvSpec.of(Dict(a=Tuple([Discrete(2), space])), Discrete(2))
 
 

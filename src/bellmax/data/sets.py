@@ -116,7 +116,8 @@ def _request_for_limits(lacking: Mapping[str, list[str]]) -> str:
     flags = " ".join(f"'{path}={{{each}}}'" for path, each in settings.items())
     return (
         f"A Sequence or Graph needs its largest size, and none is given for {' or '.join(map(repr, lacking))}. "
-        f"Declare Env(sets={{{in_python}}}), or --env.sets {flags}."
+        f"Declare Env(sets={{{in_python}}}), or --env.sets {flags}. "
+        "To leave it out, use gymnasium.wrappers.FilterObservation."
     )
 
 
