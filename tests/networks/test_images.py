@@ -41,7 +41,7 @@ def test_every_pixel_reaches_the_output(shape):
     def gradient():
         encoder = Encoder(bx.Network(), spec_of(shape), jax.random.key(0))
         positive = jax.tree.map(jnp.ones_like, encoder)  # So no ReLU hides a path.
-        return jax.grad(lambda pixels: positive(pixels, (1,)).sum())(jnp.ones((1, *shape)))
+        return jax.grad(lambda pixels: positive(pixels, (1,)).pooled.sum())(jnp.ones((1, *shape)))
 
     assert (gradient() > 0).all()
 

@@ -164,7 +164,7 @@ def test_default_encoders(space, kind, width):
         lambda: Encoder(small(frames=2), with_rules(spec_of(space), small(frames=2)), jax.random.key(0))
     )()
     frames = spec.to_storage([[space.sample() for _ in range(2)] for _ in range(3)], (3, 2))
-    features = np.asarray(jax.jit(lambda encoder: encoder(frames, (3,)))(encoder))
+    features = np.asarray(jax.jit(lambda encoder: encoder(frames, (3,)).pooled)(encoder))
     assert isinstance(encoder.parts[0], kind) and features.shape == (3, width)
     assert len(np.unique(features, axis=0)) == 3 and 0.01 < np.abs(features).max() < 10
 
