@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from learning import PAGE, ROOT, Row, trained
+from learning import FIRST_SEED, PAGE, ROOT, RUNS, Row, trained
+from matplotlib.figure import Figure
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse.csgraph import connected_components
 from tables import write_row
 
 import bellmax as bx
+from bellmax.runs.folder import RunFolder
 
 sys.path.append(str(ROOT / "examples"))
 import job_shop
@@ -40,7 +42,9 @@ def best_schedule(env: job_shop.JobShop) -> float:
     is_order = unit[len(times) : -1].sum(0)
     rows, least = map(np.array, zip(*rules, strict=True))
     bounds = Bounds(0, np.where(is_order, 1, long))
-    return -milp(unit[-1], constraints=LinearConstraint(rows, least), integrality=is_order, bounds=bounds).fun
+    options = {"presolve": False}  # With it, HiGHS fails on an instance.
+    constraints = LinearConstraint(rows, least)
+    return -milp(unit[-1], constraints=constraints, integrality=is_order, bounds=bounds, options=options).fun
 
 
 def best_tour(env: salesman.Salesman) -> float:
@@ -74,8 +78,10 @@ TASKS = {
     "knapsack": Task(
         Row(bx.PPO(), knapsack.declared(), 300_000), {"best ratio": knapsack.Knapsack.best_ratio}, best_packing
     ),
-    "job-shop": Task(Row(bx.PPO(), job_shop.declared(), 1_500_000), DISPATCHING, best_schedule),
-    "salesman": Task(Row(bx.PPO(), salesman.declared(), 3_000_000), {"nearest": salesman.Salesman.nearest}, best_tour),
+    "job-shop": Task(Row(bx.PPO(), job_shop.declared(), 1_500_000, seeds=1), DISPATCHING, best_schedule),
+    "salesman": Task(
+        Row(bx.PPO(), salesman.declared(), 3_000_000, seeds=2), {"nearest": salesman.Salesman.nearest}, best_tour
+    ),
 }
 
 
@@ -118,8 +124,23 @@ def cells(name: str, task: Task) -> list[str]:
     ]
 
 
+def draw_a_tour() -> None:
+    """The first instance, by the policy of the first seed and by the rule."""
+    policy, env = bx.load_policy(RunFolder(RUNS / "salesman").of_seed(FIRST_SEED).path), salesman.Salesman()
+    deciders = {"Trained policy": lambda seen: policy.act(seen)[0], "Nearest city first": lambda _: env.nearest()}
+    figure = Figure((7, 3.7), layout="constrained")
+    for panel, (name, decide) in zip(figure.subplots(1, 2), deciders.items(), strict=True):
+        length = -played(env, decide, INSTANCES[0])
+        panel.plot(*env.cities[[*env.tour, 0]].T, "o-")
+        panel.plot(*env.cities[0], "ks", markersize=9)
+        panel.set(title=f"{name}: {length:.2f}", aspect="equal", xticks=[], yticks=[])
+    figure.savefig(ROOT / "docs/tour.png", dpi=110)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(TASKS)}; default: all")
     for name in parser.parse_args().rows or TASKS:
         write_row(PAGE, "things", name, [f"{TASKS[name].row.steps:,}", *cells(name, TASKS[name])])
+        if name == "salesman":
+            draw_a_tour()
