@@ -16,6 +16,7 @@ STEPS_ONLY = {
     "ppo-Hopper-v5": 1_000_000,
     "ppo-LunarLander-v3": 1_000_000,
     "ppo-Walker2d-v5": 1_000_000,
+    "sac-MinitaurBulletEnv-v0": 100_000,
     "sac-Pendulum-v1": 20_000,
     "td3-Pendulum-v1": 20_000,
 }
