@@ -70,13 +70,27 @@ def script(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("part", ["growth", "replay_bytes", "long_run", "masked_choices", "worker", "saving"])
+@pytest.mark.parametrize("part", ["growth", "sets", "replay_bytes", "long_run", "masked_choices", "worker", "saving"])
 def test_growth(part, script):
     assert script(f"growth.py {part}", ("65536", "8"), (r"10 \* usual", "usual"), ("10_000, 1_000_000", "4000, 4000"))
 
 
 def test_learning(script):
     assert script("learning.py ppo-no-velocities", ("seeds: int = 3", "seeds: int = 2")) == ["ppo-no-velocities"]
+
+
+def test_things(script, monkeypatch):
+    Path("docs/tour.png").unlink()
+    shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.syspath_prepend("benchmarks")  # So that it imports the copy of learning.py, and writes beside that.
+    monkeypatch.delitem(sys.modules, "learning", raising=False)
+    assert script("things.py salesman", ("5_200", "5_002"), (", seeds=2", ", seeds=1")) == ["salesman"]
+    assert Path("docs/tour.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_vitals(script):
+    only_ppo = (r'    "(DQN|SAC), .*\n', "")
+    assert script("vitals.py", ("SECONDS = 20", "SECONDS = 0.01"), only_ppo) == ["PPO, CartPole"]
 
 
 def test_offline(script):
