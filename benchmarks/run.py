@@ -28,6 +28,8 @@ PACKAGES = {
         "envpool",
         "cpprb",
         "gymnasium[mujoco]",
+        "ale-py",
+        "opencv-python-headless",
         "six",
         "ml-dtypes!=0.7.0",
     ],
@@ -59,6 +61,8 @@ WORKLOADS = {
     "dqn-bursts": [OURS, SB3, SBX],
     "sac-cheetah": [OURS, SB3, SBX],
     "ppo-compiled": [OURS, Contender("rejax", "others", ("rejax",))],
+    "ppo-pixels": [OURS, SB3],
+    "dqn-pixels": [OURS, SB3],
     "envs-cheetah": [OURS, Contender("EnvPool", "others", ("envpool",)), SYNC, ASYNC],
     "envs-cartpole": [OURS, SYNC, ASYNC],
     "replay": [

@@ -2,13 +2,25 @@
 
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
-from common import DQN_EPSILON_STEPS, DQN_TARGET_PERIOD, SOLVED, TRAINING, Stopwatch, Training, serve, since_start
+from common import (
+    DQN_EPSILON_STEPS,
+    DQN_TARGET_PERIOD,
+    FRAMES,
+    PIXEL_CAPACITY,
+    SOLVED,
+    TRAINING,
+    Stopwatch,
+    Training,
+    serve,
+    since_start,
+)
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 
 class Marks(BaseCallback):
@@ -37,21 +49,38 @@ def library(name: str) -> Any:
     return __import__({"sb3": "stable_baselines3", "contrib": "sb3_contrib"}.get(name, name))
 
 
+def atari(name: str) -> gymnasium.Env:
+    """Prepared as Bellmax prepares it."""
+    env = gymnasium.make(f"ale_py:{name}", frameskip=1)
+    return gymnasium.wrappers.AtariPreprocessing(env, grayscale_newaxis=True)
+
+
+def environments(work: Training, seed: int) -> Any:
+    if work.pixels:
+        return VecFrameStack(make_vec_env(lambda: atari(work.env), work.num_envs, seed=seed), FRAMES)
+    envs = make_vec_env(work.env, work.num_envs, seed=seed)
+    return VecNormalize(envs) if work.agent == "ppo" else envs
+
+
 def build(name: str, work: Training, seed: int) -> Any:
-    envs, hidden = make_vec_env(work.env, work.num_envs, seed=seed), list(work.hidden)
+    envs, hidden = environments(work, seed), list(work.hidden)
+    policy = "CnnPolicy" if work.pixels else "MlpPolicy"
     shared = {"batch_size": work.batch_size, "learning_rate": work.learning_rate, "seed": seed}
     if work.agent == "ppo":
         shared |= {"n_steps": work.rollout_steps, "n_epochs": work.epochs}
         network = {"net_arch": {"pi": hidden, "vf": hidden}}
         if work.lstm:
             network |= {"lstm_hidden_size": 64}
-            return library(name).RecurrentPPO("MlpLstmPolicy", VecNormalize(envs), policy_kwargs=network, **shared)
-        return library(name).PPO("MlpPolicy", VecNormalize(envs), policy_kwargs=network, **shared)
-    shared |= {"train_freq": work.rollout_steps, "gradient_steps": work.rollout_steps}
+            return library(name).RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=network, **shared)
+        return library(name).PPO(policy, envs, policy_kwargs=network, **shared)
+    shared |= {"train_freq": work.rollout_steps, "gradient_steps": round(work.rollout_steps * work.updates_per_step)}
     shared |= {"learning_starts": work.warmup_steps, "policy_kwargs": {"net_arch": hidden}}
+    if work.pixels:
+        shared["buffer_size"] = PIXEL_CAPACITY
     if work.agent == "dqn":
-        shared |= {"target_update_interval": DQN_TARGET_PERIOD, "exploration_fraction": DQN_EPSILON_STEPS / work.steps}
-    return getattr(library(name), work.agent.upper())("MlpPolicy", envs, **shared)
+        shared["target_update_interval"] = round(DQN_TARGET_PERIOD / work.updates_per_step)
+        shared["exploration_fraction"] = DQN_EPSILON_STEPS / work.steps
+    return getattr(library(name), work.agent.upper())(policy, envs, **shared)
 
 
 def solve(name: str, env: str, seed: int) -> dict[str, float]:

@@ -22,6 +22,11 @@ class Training:
     epochs: int = 1
     warmup_steps: int = 0
     lstm: bool = False
+    updates_per_step: float = 1
+
+    @property
+    def pixels(self) -> bool:
+        return self.env.startswith("ALE/")
 
 
 TRAINING = {
@@ -32,7 +37,10 @@ TRAINING = {
     "dqn-bursts": Training("dqn", "CartPole-v1", 1, 32, 64, (64, 64), 1e-3, 6_000, warmup_steps=500),
     "sac-cheetah": Training("sac", "HalfCheetah-v5", 1, 1, 256, (256, 256), 3e-4, 1_000, warmup_steps=200),
     "ppo-compiled": Training("ppo", "CartPole-v1", 64, 128, 2048, (64, 64), 1e-3, 1_000_000, epochs=4),
+    "ppo-pixels": Training("ppo", "ALE/Pong-v5", 8, 128, 256, (), 2.5e-4, 5_120, epochs=4),
+    "dqn-pixels": Training("dqn", "ALE/Pong-v5", 1, 4, 32, (), 1e-4, 1_500, warmup_steps=500, updates_per_step=0.25),
 }
+FRAMES, PIXEL_CAPACITY = 4, 20_000
 DQN_TARGET_PERIOD, DQN_EPSILON_STEPS = 100, 3_000
 REPLAY_CAPACITY, REPLAY_FLOATS, REPLAY_ADD, REPLAY_SAMPLE = 1_000_000, 42, 16, 256
 SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}

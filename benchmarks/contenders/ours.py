@@ -10,6 +10,8 @@ import numpy as np
 from common import (
     DQN_EPSILON_STEPS,
     DQN_TARGET_PERIOD,
+    FRAMES,
+    PIXEL_CAPACITY,
     REPLAY_ADD,
     REPLAY_CAPACITY,
     REPLAY_FLOATS,
@@ -33,9 +35,13 @@ def textbook(agent: str, **changes: Any) -> Any:
 def agent_for(work: Training) -> "bx.PPO | bx.DQN | bx.SAC":
     network = {"hidden": work.hidden, "memory": "lstm" if work.lstm else None}
     shared = {"learning_rate": work.learning_rate, "batch_size": work.batch_size, "rollout_steps": work.rollout_steps}
+    if work.pixels:
+        network["frames"] = FRAMES
+        shared |= {"normalize_observations": False, "normalize_rewards": False}
     if work.agent == "ppo":
         return textbook("ppo", network=network, epochs=work.epochs, **shared)
-    shared |= {"network": network, "warmup_steps": work.warmup_steps, "updates_per_step": 1, "n_step": 1}
+    shared |= {"network": network, "warmup_steps": work.warmup_steps, "n_step": 1}
+    shared["updates_per_step"] = work.updates_per_step
     if work.agent == "sac":
         return textbook("sac", **shared)
     epsilon = bx.Schedule(start=1, end=0.05, steps=DQN_EPSILON_STEPS)
@@ -47,10 +53,12 @@ def training(workload: str, seed: int) -> dict[str, float]:
     env = "bellmax.envs:CartPole" if workload == "ppo-compiled" else work.env
 
     # Often enough that the first mark follows the first update.
-    every = work.warmup_steps + 1 if work.warmup_steps else work.num_envs * work.rollout_steps // 2
-    marks = bx.Every(every, lambda run: watch.mark(run.steps))
+    every = work.warmup_steps // 5 + 1 if work.warmup_steps else work.num_envs * work.rollout_steps // 2
+    marks = bx.Every(every, lambda run: run.steps > work.warmup_steps and watch.mark(run.steps))
     with tempfile.TemporaryDirectory() as folder:
         options = {"num_envs": work.num_envs, "workers": "auto", "seed": seed, "run_dir": folder}
+        if work.pixels and work.agent == "dqn":
+            options["replay"] = bx.Replay(capacity=PIXEL_CAPACITY)
         run = bx.train(agent_for(work), env, steps=work.steps, triggers=[marks], **options)
     spent = {name: seconds for name, seconds in run._loop.seconds.items() if name != "start-up"}
     shares = {f"share/{name}": seconds / sum(spent.values()) for name, seconds in spent.items()}
