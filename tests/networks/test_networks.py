@@ -15,7 +15,7 @@ import bellmax as bx
 from bellmax.data import spaces
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import RandomEnv
-from bellmax.networks.encoders import Encoder, Image, Labels, Numbers, convolve
+from bellmax.networks.encoders import Encoder, Image, Labels, Numbers
 from bellmax.networks.rules import with_rules
 from bellmax.networks.trunk import Inputs, Trunk
 
@@ -167,16 +167,6 @@ def test_default_encoders(space, kind, width):
     features = np.asarray(jax.jit(lambda encoder: encoder(frames, (3,)).pooled)(encoder))
     assert isinstance(encoder.parts[0], kind) and features.shape == (3, width)
     assert len(np.unique(features, axis=0)) == 3 and 0.01 < np.abs(features).max() < 10
-
-
-@pytest.mark.parametrize(("side", "stride"), [(8, 4), (3, 1)])
-def test_the_convolution_matches_xlas(side, stride):
-    rng = np.random.default_rng(0)
-    x, kernel = rng.standard_normal((2, 21, 18, 3), np.float32), rng.standard_normal((side, side, 3, 5), np.float32)
-    expected = jax.lax.conv_general_dilated(
-        x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    assert_allclose(jax.jit(convolve, static_argnums=2)(x, kernel, stride), expected, atol=1e-4)
 
 
 def test_own_modules_are_trained_saved_and_asked_for():

@@ -2,11 +2,9 @@
 
 import jax
 
+from bellmax.compute import platforms
 from bellmax.data.experience import Rollout, TimeStep
 
-# On a CPU, handing a small program to another thread costs several times more than running it, and
-# acting waits for every result anyway. JAX reads this once, on its first computation.
-jax.config.update("jax_cpu_enable_async_dispatch", False)
-
+platforms.set_up()
 jax.tree_util.register_dataclass(TimeStep)
 jax.tree_util.register_dataclass(Rollout)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.compute import trees
+from bellmax.compute.convolution import with_own_convolutions
 from bellmax.compute.keys import branch
 from bellmax.data.experience import Tree
 from bellmax.data.naming import stored_as
@@ -113,8 +114,9 @@ def _call(module: Any, batch: Array, state: Any, keys: PRNGKeyArray | None) -> t
         options = {"key": key} if takes_key else {}
         return (module(x, **options), None) if state is None else module(x, state, **options)
 
+    on_batch = jax.vmap(one, out_axes=(0, None), axis_name="batch")
     try:
-        outputs, new_state = jax.vmap(one, out_axes=(0, None), axis_name="batch")(batch, keys)
+        outputs, new_state = with_own_convolutions(lambda: on_batch(batch, keys))
     except Exception as error:
         if keys is None:
             raise

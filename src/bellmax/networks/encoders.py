@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.compute import trees
+from bellmax.compute.convolution import convolve
 from bellmax.compute.keys import branch, split
 from bellmax.data.naming import stored_as
 from bellmax.data.sets import array_paths, by_path, stacked
@@ -80,15 +81,6 @@ class Labels(eqx.Module):
         if self.embedding is not None:
             return _flat(self.embedding[index])
         return _flat((index[..., None] == np.arange(label_count(self.spec))).astype(jnp.float32))
-
-
-def convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "side side C outputs"], stride: int) -> Array:
-    """As a product with patches. Inside a loop on the CPU, XLA's own convolution learns five times slower."""
-    side = len(kernel)
-    for axis in (2, 1):
-        span = (x.shape[axis] - side) // stride * stride + 1
-        x = jnp.concatenate([jax.lax.slice_in_dim(x, at, at + span, stride, axis) for at in range(side)], -1)
-    return x @ kernel.reshape(-1, kernel.shape[-1])
 
 
 def _padded(x: Float[Array, "N H W C"], layer: Convolution) -> Array:

@@ -10,6 +10,7 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 
+from bellmax.compute import platforms
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Sample
@@ -33,7 +34,8 @@ def export(function: PolicyFunction, path: files.PathLike) -> None:
 
 @in_32_bits
 def serialized(function: PolicyFunction, suffix: str) -> bytes:
-    return serializer(suffix)(*_program(function), function.model.spec)
+    with platforms.exporting():
+        return serializer(suffix)(*_program(function), function.model.spec)
 
 
 def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray], EnvSpec], bytes]:

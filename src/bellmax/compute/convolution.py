@@ -1,0 +1,91 @@
+"""Convolutions as the platform does them best, also those in a user's module."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jaxtyping import Array, Float
+
+from bellmax.compute import platforms
+from bellmax.data.experience import Tree
+
+
+def convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "height width C outputs"], stride: int) -> Array:
+    if platforms.current().convolves_by_products:
+        return _by_product(x, kernel, (stride, stride))
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def _by_product(
+    x: Float[Array, "N *size C"], kernel: Float[Array, "*window C outputs"], strides: tuple[int, ...]
+) -> Array:
+    """Gathers each place's patch as a row, and multiplies those with the kernel."""
+    count, *size, channels = x.shape
+    *window, _, outputs = kernel.shape
+    places = [(length - side) // stride + 1 for length, side, stride in zip(size, window, strides, strict=True)]
+    # The last axis joins the channels, so that what is copied are long runs.
+    x = x.reshape(count, *size[:-1], size[-1] * channels)
+    steps = (*strides[:-1], strides[-1] * channels)
+    corners = jnp.stack([step * index for step, index in zip(steps, jnp.indices(places), strict=True)], -1)
+    # XLA gathers with the places first, and would copy all patches to have them otherwise.
+    axes = tuple(range(1, x.ndim))
+    numbers = jax.lax.GatherDimensionNumbers(tuple(len(places) + axis for axis in (0, *axes)), (), axes)
+    patch = (count, *window[:-1], window[-1] * channels)
+    patches = jax.lax.gather(x, corners, numbers, patch, mode="promise_in_bounds")
+    kernel = kernel.reshape(-1, outputs)
+    return jnp.moveaxis((patches.reshape(-1, len(kernel)) @ kernel).reshape(*places, count, outputs), -2, 0)
+
+
+def with_own_convolutions(function: Callable[[], Tree]) -> Tree:
+    """The function's result, with `convolve` in place of JAX's operation wherever that does the same."""
+    if not platforms.current().convolves_by_products or jax.config.jax_disable_jit:
+        return function()
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    result: Tree = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
+    return result
+
+
+def _rewritten(part: Any) -> Any:
+    if not isinstance(part, Jaxpr | ClosedJaxpr):
+        return part
+    equations = list(map(_equation, part.eqns))
+    if all(new is old for new, old in zip(equations, part.eqns, strict=True)):
+        return part
+    return (
+        part.replace(eqns=equations)
+        if isinstance(part, Jaxpr)
+        else part.replace(jaxpr=part.jaxpr.replace(eqns=equations))
+    )
+
+
+def _equation(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name == "conv_general_dilated" and _is_plain(equation):
+        operands = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in equation.invars]
+        (call,) = jax.make_jaxpr(jax.jit(functools.partial(_general, equation.params)))(*operands).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+    inner = {name: _rewritten(value) for name, value in equation.params.items()}
+    is_same = all(inner[name] is value for name, value in equation.params.items())
+    return equation if is_same else equation.replace(params=inner)
+
+
+def _is_plain(convolution: JaxprEqn) -> bool:
+    """Neither grouped, dilated nor transposed, and in single precision."""
+    options = convolution.params
+    counts = (options["feature_group_count"], options["batch_group_count"])
+    arrays: Any = [each.aval for each in (*convolution.invars, *convolution.outvars)]
+    is_dense = {*counts, *options["lhs_dilation"], *options["rhs_dilation"]} == {1}
+    return is_dense and all(each.dtype == jnp.float32 and each.size and each.ndim > 2 for each in arrays)
+
+
+def _general(options: dict[str, Any], x: Array, kernel: Array) -> Array:
+    """With the axes and padding that JAX's operation was given."""
+    (batch, channel, *size), (outputs, inputs, *window), result = options["dimension_numbers"]
+    edges = [(0, 0, 0), *((before, after, 0) for before, after in options["padding"]), (0, 0, 0)]
+    x = jax.lax.pad(x.transpose(batch, *size, channel), jnp.float32(0), edges)
+    y = _by_product(x, kernel.transpose(*window, inputs, outputs), options["window_strides"])
+    return jnp.moveaxis(y, range(y.ndim), (result[0], *result[2:], result[1]))

@@ -1,0 +1,68 @@
+"""All that Bellmax does differently on a CPU and on an accelerator."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Platform(NamedTuple):
+    convolves_by_products: bool
+    """On a CPU, XLA's own convolution learns half as fast, and inside a loop ten times slower."""
+    packed_size: int
+    """Arrays of a learner's state up to this size cross compiled calls as one. On an accelerator each would cost a
+    kernel instead."""
+    host_acts_up_to: int
+    """The weights of a policy that Python environments had better run on the host, which spares each step two
+    transfers."""
+
+
+CPU = Platform(convolves_by_products=True, packed_size=4096, host_acts_up_to=0)
+ACCELERATOR = Platform(convolves_by_products=False, packed_size=1, host_acts_up_to=1_000_000)
+
+_is_exporting = contextvars.ContextVar("is_exporting", default=False)
+
+
+def set_up() -> None:
+    """JAX reads this before its platform is known, and only its CPUs heed it.
+
+    There, handing a small program to another thread costs several times more than running it.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def of(device: Any) -> Platform:
+    return CPU if device.platform == "cpu" else ACCELERATOR
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def current() -> Platform:
+    """That of the programs being traced."""
+    return ACCELERATOR if _is_exporting.get() else of(default_device())
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Other runtimes get standard operations, and have their own kernels for them."""
+    token = _is_exporting.set(True)
+    try:
+        yield
+    finally:
+        _is_exporting.reset(token)
+
+
+def acting_device(arrays: Any, weights: int) -> Any:
+    """Where a policy with so many weights should act in Python environments. None is where its arrays are."""
+    device = jax.tree.leaves(arrays)[0].device
+    if weights > of(device).host_acts_up_to:
+        return None
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS has left it out.
+        return None
