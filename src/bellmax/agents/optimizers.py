@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -22,10 +23,12 @@ OPTIMIZERS = {
 }
 MOMENTS = {"first_moment": "mu", "second_moment": "nu"}
 """Stored names, and Optax's."""
+LARGEST_JOINED = 2**15
+"""Copying a larger array into the vector costs more than kernels of its own."""
 
 
 class Flat(NamedTuple):
-    """The state of an optimizer that sees all weights as one vector."""
+    """The state of an optimizer that sees all small weights as one vector."""
 
     state: optax.OptState
 
@@ -40,19 +43,41 @@ class Trainable(NamedTuple, Generic[Weights]):
 
 def optimizer_for(choice: Any, rate: Any, max_grad_norm: float | None) -> optax.GradientTransformation:
     """`choice` is a name, a ready optimizer, or a function from the rate to one."""
-    clip = optax.clip_by_global_norm(max_grad_norm) if max_grad_norm else optax.identity()
+    clip = optax.clip_by_global_norm(max_grad_norm) if max_grad_norm is not None else optax.identity()
     if isinstance(choice, optax.GradientTransformation):
         return optax.chain(clip, choice)
     if not isinstance(choice, str):
         return optax.chain(clip, choice(rate))
     # These work element by element, so one flat vector does the same in far fewer kernels.
-    flat = optax.flatten(optax.chain(clip, OPTIMIZERS[choice](rate)))
+    inner = optax.chain(clip, OPTIMIZERS[choice](rate))
 
     def update(gradient: Any, held: Any, weights: Any = None) -> tuple[Any, Flat]:
-        updates, state = flat.update(gradient, held.state, weights)
-        return updates, Flat(state)
+        updates, state = inner.update(_joined(gradient, jnp), held.state, _joined(weights, jnp))
+        return _apart(updates, gradient), Flat(state)
 
-    return optax.GradientTransformation(lambda weights: Flat(flat.init(weights)), update)
+    return optax.GradientTransformation(lambda weights: Flat(inner.init(_joined(weights, jnp))), update)
+
+
+def _joined(weights: Any, xp: Any) -> list[Any]:
+    """The vector of the small arrays, and then the large ones."""
+    arrays = jax.tree.leaves(weights)
+    small = [array.ravel() for array in arrays if array.size <= LARGEST_JOINED]
+    vector = xp.concatenate(small) if small else xp.zeros(0, np.float32)
+    return [vector, *(array for array in arrays if array.size > LARGEST_JOINED)]
+
+
+def _apart(joined: list[Any], like: Tree) -> Tree:
+    vector, *large = joined
+    start = 0
+
+    def take(array: Any) -> Any:
+        nonlocal start
+        if array.size > LARGEST_JOINED:
+            return large.pop(0)
+        start += array.size
+        return vector[start - array.size : start].reshape(array.shape)
+
+    return jax.tree.map(take, like)
 
 
 def by_weight(tree: Tree) -> Tree:
@@ -61,13 +86,11 @@ def by_weight(tree: Tree) -> Tree:
     def convert(trainable: Trainable[Any]) -> Any:
         if not isinstance(trainable.optimizer_state, Flat):
             return trainable.optimizer_state[1]  # The clipping before it has no state.
-        weights, structure = jax.tree.flatten(eqx.filter(trainable.model, eqx.is_inexact_array))
-        edges = np.cumsum([weight.size for weight in weights])[:-1]
+        weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         stored = {"count": optax.tree.get(trainable.optimizer_state, "count")}
         for name, field in MOMENTS.items():
-            if (vector := optax.tree.get(trainable.optimizer_state, field)) is not None:
-                pieces = zip(np.split(np.asarray(vector), edges), weights, strict=False)
-                stored[name] = jax.tree.unflatten(structure, [piece.reshape(like.shape) for piece, like in pieces])
+            if (joined := optax.tree.get(trainable.optimizer_state, field)) is not None:
+                stored[name] = _apart(list(map(np.asarray, joined)), weights)
         return stored
 
     return _with_optimizer_states(convert, tree)
@@ -82,7 +105,7 @@ def from_by_weight(stored: Tree, template: Tree) -> Tree:
             return fresh.optimizer_state[0], state
         fields = {} if state["count"] is None else {"count": state["count"]}
         for name in MOMENTS.keys() & state.keys():
-            fields[MOMENTS[name]] = np.concatenate([piece.ravel() for piece in jax.tree.leaves(state[name])])
+            fields[MOMENTS[name]] = _joined(state[name], np)
         return optax.tree.set(fresh.optimizer_state, **fields)
 
     return _with_optimizer_states(convert, stored, template)

@@ -51,4 +51,6 @@ class Report:
 def all_finite(tree: Any) -> Bool[Array, ""]:
     arrays = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
     small = jnp.concatenate([array.ravel() for array in arrays if array.size <= SMALL])  # one kernel for them all
-    return jnp.stack([jnp.isfinite(array).all() for array in (small, *(a for a in arrays if a.size > SMALL))]).all()
+    # XLA sums numbers much faster than it combines flags.
+    zeros = sum((array - array).sum() for array in (small, *(array for array in arrays if array.size > SMALL)))
+    return jnp.isfinite(zeros)
