@@ -1,6 +1,7 @@
 """Experience as agents see it: normalized, stacked, and with every invalid row made harmless."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -81,19 +82,18 @@ class Batch(eqx.Module):
         start = preprocessor.frames - 1
         context = start + shape.burn_in
         sequence = slice(context, context + shape.length)
-        observation, _ = preprocessor(_seen(window), window.steps.first, preprocessor.blank_history(len(weights)))
-        seen = (observation, window.steps.first)
+        seen = (preprocessor.of_window(_seen(window), window.steps.first), window.steps.first[start:])
         carry = trees.rows(window.carry, start)
         steps = trees.rows(steps, slice(context, None))
         (reward, discount, valid), arrival = returns.n_step(steps, len(steps.valid) - shape.length + 1)
         action = spec.layout.encode(trees.rows(window.action, sequence), valid.shape, jnp)
         return cls(
-            inputs=Inputs(*trees.rows(seen, slice(start, sequence.stop)), carry, shape.burn_in),
+            inputs=Inputs(*trees.rows(seen, slice(sequence.stop - start)), carry, shape.burn_in),
             legal=spec.unpack(trees.rows(window.steps.mask, sequence), jnp),
             action=_blank_invalid(valid, action),
             reward=reward,
             discount=discount,
-            next_inputs=Inputs(*trees.rows(seen, slice(start, None)), carry, shape.burn_in, arrival),
+            next_inputs=Inputs(*seen, carry, shape.burn_in, arrival),
             next_legal=spec.unpack(trees.rows(window.steps.mask, (context + arrival, jnp.arange(len(weights)))), jnp),
             valid=valid,
             weights=weights,
@@ -105,7 +105,9 @@ class Trajectories(eqx.Module):
     """A fresh rollout. Inputs have one row more than the rest, for bootstrapping."""
 
     spec: EnvSpec = eqx.field(static=True)
+    preprocessor: Preprocessor
     observation: Any
+    """Stacked, but as the environment gave it. Images so stay bytes until their batch is learned from."""
     first: Bool[Array, "T+1 B"]
     carry: dict[str, Any]
     mask: Any
@@ -125,18 +127,18 @@ class Trajectories(eqx.Module):
         cls, rollout: Rollout, spec: EnvSpec, preprocessor: Preprocessor, transitions: Transitions
     ) -> "Trajectories":
         steps = rollout.steps
-        observation, _ = preprocessor(_seen(rollout), steps.first, rollout.history)
+        observation, _ = preprocessor.stacked(_seen(rollout), steps.first, rollout.history)
         drawn = rollout.sample or spec.layout.encode(rollout.action, rollout.valid.shape, jnp)
         sample, log_prob = _blank_invalid(rollout.valid, (drawn, rollout.log_prob))
         mask = trees.rows(steps.mask, slice(-1))
         extras = _blank_invalid(rollout.valid, _arrival_extras(rollout) | (rollout.extras or {}))
         info = {key: jnp.nan_to_num(values[1:]) * rollout.valid for key, values in (steps.info or {}).items()}
         seen = (observation, steps.first, rollout.carry, mask)
-        return cls(spec, *seen, sample, log_prob, transitions, steps.last[1:], extras, info)
+        return cls(spec, preprocessor, *seen, sample, log_prob, transitions, steps.last[1:], extras, info)
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.observation, self.first, trees.rows(self.carry, 0))
+        return Inputs(self.preprocessor.normalized(self.observation), self.first, trees.rows(self.carry, 0))
 
     @property
     def legal(self) -> Legal:
@@ -169,5 +171,9 @@ class Trajectories(eqx.Module):
             array = array.reshape(-(-total // length), length, *array.shape[1:]).swapaxes(0, 1)
             return array.reshape(length, array.shape[1] * array.shape[2], *array.shape[3:])
 
-        sequences, beside = jax.tree.map(cut, (dataclasses.replace(self, trace_decay=None), beside))
-        return sequences, beside
+        return self.mapped(cut), jax.tree.map(cut, beside)
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Trajectories":
+        """A part of these trajectories, given what to take of each `[T, B]` array."""
+        rows = trees.replaced(self, preprocessor=None, trace_decay=None)
+        return trees.replaced(jax.tree.map(function, rows), preprocessor=self.preprocessor)

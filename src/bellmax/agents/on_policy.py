@@ -75,13 +75,17 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
         key: PRNGKeyArray,
     ) -> tuple[Trainable[Weights], Passes]:
         """`descend_in_batches`, up to the first batch whose metrics are not near."""
-        sequences = trajectories.cut(self.batch_shape.length, targets)
-        order = _shuffled(sequences[0].last.shape[1], self.batch_shape.sequences, self.epochs, key)
+        sequences, targets = trajectories.cut(self.batch_shape.length, targets)
+        order = _shuffled(sequences.last.shape[1], self.batch_shape.sequences, self.epochs, key)
 
         def learn(trainable: Trainable[Weights], turn: tuple[Array, Array]) -> tuple[Trainable[Weights], Metrics]:
             number, index = turn
-            batch, own = spread(trees.rows(sequences, (slice(None), index)), axis=1)
-            batch = batch.only(index >= 0)
+
+            def chosen(array: Array) -> Array:
+                return spread(array[:, index], axis=1)
+
+            batch = sequences.mapped(chosen).only(index >= 0)
+            own = jax.tree.map(chosen, targets)
             trainable, metrics, norm = self.descend_and_measure(
                 trainable, lambda model: loss(model, batch, own), clock.branched(number)
             )

@@ -186,7 +186,8 @@ class OnPolicyUpdate(Update):
 
     def trajectories(self, statistics: Statistics, rollout: Rollout) -> Trajectories:
         transitions = statistics.transitions(rollout)
-        trajectories = spread(Trajectories.of(rollout, self.spec, statistics.preprocessor, transitions), axis=1)
+        trajectories = Trajectories.of(rollout, self.spec, statistics.preprocessor, transitions)
+        trajectories = trajectories.mapped(lambda array: spread(array, axis=1))
         return dataclasses.replace(trajectories, trace_decay=statistics.trace_decay)
 
 

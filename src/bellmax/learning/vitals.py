@@ -6,7 +6,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bellmax.agents.base import Metrics
 from bellmax.agents.batches import Trajectories
-from bellmax.compute import trees
 from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
 from bellmax.maths.amounts import scaled_limits
@@ -26,7 +25,8 @@ NEAR_A_BOUND = 0.02
 
 def of_trajectories(function: PolicyFunction, trajectories: Trajectories, key: PRNGKeyArray) -> Metrics:
     sequences, _ = trajectories.cut(min(LENGTH, len(trajectories.last)), None)
-    sample = trees.rows(sequences, (slice(None), slice(None, None, max(sequences.last.shape[1] // SEQUENCES, 1))))
+    stride = max(sequences.last.shape[1] // SEQUENCES, 1)
+    sample = sequences.mapped(lambda array: array[:, ::stride])
     return measure(function, sample.inputs, sample.legal, sample.valid, key)
 
 

@@ -88,19 +88,45 @@ class Preprocessor(eqx.Module):
 
     def __call__(self, observation: Any, first: Bool[Array, "T B"], history: Any) -> tuple[Any, Any]:
         """Network inputs for `[T, B]` observations, and the history after the last."""
+        observation, history = self.stacked(observation, first, history)
+        return self.normalized(observation), history
+
+    def of_window(self, observation: Any, first: Bool[Array, "T B"]) -> Any:
+        """Network inputs for all rows but the first `frames - 1`, which only fill the stacks."""
         if self.frames > 1:
-            history, observation = trees.scan(_push, history, (observation, first))
+            observation = jax.tree.map(lambda frames: _stacks(frames, first, self.frames), observation)
+        return self.normalized(observation)
+
+    def stacked(self, observation: Any, first: Bool[Array, "T B"], history: Any) -> tuple[Any, Any]:
+        if self.frames == 1:
+            return observation, history
+        if len(first) == 1:
+            stacks = _pushed(history, observation, first[0])
+        else:
+            window = jax.tree.map(lambda old, new: jnp.concatenate([old.swapaxes(0, 1), new]), history, observation)
+            first = jnp.pad(first, [(self.frames - 1, 0), (0, 0)])
+            stacks = jax.tree.map(lambda frames: _stacks(frames, first, self.frames), window)
+        return stacks, trees.rows(stacks, (-1, slice(None), slice(1, None)))
+
+    def normalized(self, observation: Any) -> Any:
         values = []
         arrays = self.space.flatten(observation)
         for normalizer, moments, value in zip(self.normalizers, self.moments, arrays, strict=True):
             value = value.astype(jnp.float32) if normalizer or jnp.issubdtype(value.dtype, jnp.floating) else value
             values.append(moments.normalize(value, normalizer) if moments and normalizer else value)
-        return self.space.unflatten(values), history
+        return self.space.unflatten(values)
 
 
-def _push(history: Any, row: tuple[Any, Bool[Array, " B"]]) -> tuple[Any, Any]:
-    """An episode's first frame stands in for those before it."""
-    newest = jax.tree.map(lambda frame: frame[:, None], row[0])
-    history = trees.where(row[1], newest, history)
-    stack = jax.tree.map(lambda *frames: jnp.concatenate(frames, 1), history, newest)
-    return trees.rows(stack, (slice(None), slice(1, None))), stack
+def _pushed(history: Any, observation: Any, first: Bool[Array, " B"]) -> Any:
+    """`_stacks` for a single step, in the plain operations that exports need."""
+    newest = jax.tree.map(lambda frame: frame[0][:, None], observation)
+    history = trees.where(first, newest, history)
+    return jax.tree.map(lambda *frames: jnp.concatenate(frames, 1)[None], history, newest)
+
+
+def _stacks(frames: Array, first: Bool[Array, "T B"], count: int) -> Array:
+    """`[T - count + 1, B, count, ...]`. An episode's first frame stands in for those before it."""
+    rows = jnp.arange(len(first))[:, None]
+    start = jax.lax.cummax(jnp.where(first, rows, 0))
+    taken = jnp.maximum(rows[..., None] + jnp.arange(1 - count, 1), start[..., None])[count - 1 :]
+    return jnp.asarray(frames).at[taken, jnp.arange(first.shape[1])[:, None]].get(mode="promise_in_bounds")
