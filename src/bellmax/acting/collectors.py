@@ -19,7 +19,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
 from bellmax.errors import BellmaxError
-from bellmax.policies.engine import PolicyEngine, Rebuild
+from bellmax.policies.engine import PolicyEngine, Structure
 from bellmax.policies.function import PolicyState
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
@@ -39,7 +39,7 @@ class Collector(abc.ABC):
         self._step = envs.reset(seed)
         self._claim = envs.claim()
         self._acting = ActingState(PolicyState(None, {}, None), seed_key(seed, "actor"))
-        self._structure: Rebuild | None = None
+        self._structure: Structure | None = None
         self._stream = experience.new_streams(envs.num_envs)
         self._position = 0
         self._tracker = EpisodeTracker(envs.num_envs)
@@ -110,7 +110,7 @@ class Collector(abc.ABC):
                 "Another actor, or evaluate, has reset this actor's environments. Give each its own: "
                 "pass evaluate the environment itself, its id or its factory."
             )
-        if policy.rebuild is self._structure:
+        if policy.structure is self._structure:
             return False
         policy.function.model.spec.require_playable(self.envs.spec, "the policy", "The environment")
         old = self._acting.policy
@@ -118,7 +118,7 @@ class Collector(abc.ABC):
         carry = {name: _kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
         state = PolicyState(_kept(old.history, blank.history), carry, _kept(old.noise, blank.noise))
         self._acting = self._acting._replace(policy=state)
-        self._structure = policy.rebuild
+        self._structure = policy.structure
         return True
 
     def snapshot(self) -> Snapshot:
@@ -175,6 +175,7 @@ class PythonCollector(Collector):
         self._env_seconds += self._stepper.env_seconds
 
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
+        policy = policy.for_python_environments()
         with self.stepping(policy) as stepper:
             for _ in range(length):
                 stepper.step(policy.arrays)
@@ -195,7 +196,8 @@ class CompiledCollector(Collector):
         self._move_to(state.step, state.acting, rows)
 
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
-        state, rollout, fault = policy.program(collect, self.envs, length)(policy.arrays, self.state_for(policy))
+        program = policy.program(collect, self.envs, length, has_users_code=True)
+        state, rollout, fault = program(policy.arrays, self.state_for(policy))
         self.advance(state, fault, length)
         on_host: Rollout = jax.tree.map(np.array, rollout)
         return on_host

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.batches import Batch, BatchShape, Trajectories
-from bellmax.agents.optimizers import Trainable, Weights, optimizer_for
+from bellmax.agents.optimizers import Trainable, Weights, norm, optimizer_for
 from bellmax.compute import trees
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
@@ -150,7 +150,12 @@ class Agent(Settings, abc.ABC):
         weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
         model = with_state_of(left, eqx.apply_updates(trainable.model, transfer.scaled(updates, self.encoder_rates)))
-        return Trainable(model, optimizer_state), passed_on, optax.tree.norm(gradient)
+        return Trainable(model, optimizer_state), passed_on, norm(gradient)
+
+
+def is_fixed_at(setting: Any, value: float) -> bool:
+    """Whether work can be left out for good. The numbers of a built-in agent are otherwise traced."""
+    return isinstance(setting, int | float) and setting == value
 
 
 def description(agent: Agent) -> dict[str, Any]:
@@ -252,9 +257,10 @@ class OffPolicyAgent(BatchedAgent):
 
     def follow(self, target: Weights, trained: Weights, clock: Clock) -> Weights:
         """The target network after this update."""
+        blends = not is_fixed_at(self.target_rate, 1)
 
         def move(old: Array, new: Array) -> Array:
-            return old + self.target_rate * (new - old) if self.target_rate < 1 and eqx.is_inexact_array(old) else new
+            return old + self.target_rate * (new - old) if blends and eqx.is_inexact_array(old) else new
 
         moved: Weights = with_state_of(trained, jax.tree.map(move, target, trained))
         if self.target_period == 1:

@@ -27,6 +27,10 @@ def named(name: object) -> type[Agent]:
     return AGENTS[str(name).lower()]
 
 
+def is_built_in(agent: Agent) -> bool:
+    return type(agent) in AGENTS.values()
+
+
 def fitting(spec: EnvSpec) -> str:
     """The agents that fit, in words."""
     agents = [agent for agent in AGENTS.values() if agent().objection(spec) is None]

@@ -58,6 +58,11 @@ def optimizer_for(choice: Any, rate: Any, max_grad_norm: float | None) -> optax.
     return optax.GradientTransformation(lambda weights: Flat(inner.init(_joined(weights, jnp))), update)
 
 
+def norm(gradient: Any) -> Any:
+    """As the clipping computes it, so that XLA does so once."""
+    return optax.tree.norm(_joined(gradient, jnp))
+
+
 def _joined(weights: Any, xp: Any) -> list[Any]:
     """The vector of the small arrays, and then the large ones."""
     arrays = jax.tree.leaves(weights)

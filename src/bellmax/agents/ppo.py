@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, stochastic_settings
+from bellmax.agents.base import Metrics, is_fixed_at, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.on_policy import OnPolicyAgent
@@ -108,13 +108,17 @@ class PPO(OnPolicyAgent):
         networks, passes = self.descend_while(is_near, state.networks, loss, trajectories, estimates, clock, key)
         metrics = passes.metrics() | returns.value_metrics(*estimates, trajectories.valid)
         kl_weight = state.kl_weight
-        if self.initial_kl_weight:
+        if self._penalizes:
             tried = passes.tried
             last_epoch = tried & (jnp.arange(len(tried)) >= tried.sum() - len(tried) // self.epochs)
             kl = masked_mean(passes.history["kl"], last_epoch)
             factor = jnp.where(kl > 1.5 * self.kl_target, 2, jnp.where(kl < self.kl_target / 1.5, 0.5, 1))
             kl_weight = metrics["kl_weight"] = jnp.clip(kl_weight * factor, 1e-4, 1e4)
         return State(networks, kl_weight), metrics
+
+    @property
+    def _penalizes(self) -> bool:
+        return not is_fixed_at(self.initial_kl_weight, 0)
 
     def _decay(self, trajectories: Trajectories) -> float | Array:
         if self.gae_lambda is not None:
@@ -138,15 +142,12 @@ class PPO(OnPolicyAgent):
         value = state_values(networks.critic, batch.inputs, features)
         target = estimates.value + estimates.advantage
         value_error = (value - target) ** 2
-        if self.value_clip:
+        if self.value_clip is not None:
             near = estimates.value + jnp.clip(value - estimates.value, -self.value_clip, self.value_clip)
             value_error = jnp.maximum(value_error, (near - target) ** 2)
 
         # The penalty needs the exact divergence. Otherwise an unbiased estimate saves a forward pass.
-        if self.initial_kl_weight:
-            kl = self.model(old)(batch.inputs, batch.legal).kl(distribution)
-        else:
-            kl = ratio - 1 - log_ratio
+        kl = self.model(old)(batch.inputs, batch.legal).kl(distribution) if self._penalizes else ratio - 1 - log_ratio
         terms = {
             "policy_loss": -jnp.minimum(ratio * advantage, clipped * advantage),
             "value_loss": value_error,
@@ -156,8 +157,8 @@ class PPO(OnPolicyAgent):
         }
         metrics = {name: masked_mean(term, valid) for name, term in terms.items()}
         loss = metrics["policy_loss"] + self.value_weight * metrics["value_loss"]
-        if self.entropy_weight:
+        if not is_fixed_at(self.entropy_weight, 0):
             loss -= clock.read(self.entropy_weight) * metrics["entropy"]
-        if self.initial_kl_weight:
+        if self._penalizes:
             loss += old.kl_weight * metrics["kl"]
         return loss, metrics

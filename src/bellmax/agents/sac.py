@@ -1,6 +1,5 @@
 """Soft actor-critic (Haarnoja et al. 2018), with discrete choices summed exactly (Christodoulou 2019)."""
 
-import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -71,7 +70,7 @@ class SAC(OffPolicyAgent):
         )
         critic = ActionCritic(self.network, spec, keys[1])
         actor = sharing(actor, critic, self.share_encoder)
-        log_temperatures = jnp.full(2, math.log(self.initial_temperature), jnp.float32)
+        log_temperatures = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
         return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
 
     def model(self, state: State) -> StochasticModel:

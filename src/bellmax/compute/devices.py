@@ -27,6 +27,12 @@ class Devices:
             jax.config.update("jax_use_shardy_partitioner", False)  # It cannot compile Philox's multiplication.
         self._everywhere = NamedSharding(Mesh(np.array(present[: self.count]), AXIS), PartitionSpec())
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Devices) and self.count == other.count
+
+    def __hash__(self) -> int:
+        return self.count
+
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """`jax.jit`, inside which `spread` takes effect. Arguments and results are whole on every device."""
         if self.count == 1:

@@ -1,7 +1,11 @@
 """How much memory a device has free, and how much a program needs."""
 
 import contextlib
+import ctypes
 import math
+import os
+import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,9 @@ from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
 NEVER_FUSED = ("dot_general", "conv_general_dilated", "sort")
 """Operations whose operands and results lie whole in memory. XLA may avoid storing those of any other."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+MALLOC_OPTIONS = {M_TRIM_THRESHOLD: (2**31 - 1, 2**26), M_MMAP_THRESHOLD: (2**25, 2**25), M_MMAP_MAX: (0, 2**16)}
+"""While learning, and afterwards: what glibc comes to by itself once it has freed a large block."""
 
 
 def available_bytes(device: Any, swapping: bool = False) -> float:
@@ -32,6 +39,25 @@ def _address_space_left() -> float:
     process = psutil.Process()
     limit, _ = process.rlimit(psutil.RLIMIT_AS)
     return math.inf if limit == psutil.RLIM_INFINITY else float(max(limit - process.memory_info().vms, 0))
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """XLA allocates a call's arrays anew each time. glibc would hand large ones back to the system in between, and
+    faulting them in again takes a fifth of an update on images. A user's own settings of it stay.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for option, (value, _) in MALLOC_OPTIONS.items():
+        libc.mallopt(option, value)
+    try:
+        yield
+    finally:
+        for option, (_, value) in MALLOC_OPTIONS.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
 
 
 def bytes_of(shapes: Any) -> int:

@@ -5,7 +5,7 @@ more. With small networks that would be most of a step.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,14 +31,14 @@ class _Slot(NamedTuple):
 class Packing:
     """For trees shaped like `example`. It works inside compiled code, and on the host with NumPy."""
 
-    def __init__(self, example: Any) -> None:
+    def __init__(self, example: Any, small: int = SMALL) -> None:
         leaves, self.structure = jax.tree.flatten(example)
         self.slots: list[_Slot] = []
         self.words = large = 0
         for leaf in leaves:
             dtype, size = np.dtype(leaf.dtype), math.prod(leaf.shape)
             wide = dtype if dtype.itemsize == 4 else np.dtype("f4" if jnp.issubdtype(dtype, jnp.floating) else "i4")
-            if size <= SMALL and dtype.itemsize <= 4:
+            if size <= small and dtype.itemsize <= 4:
                 self.slots.append(_Slot(leaf.shape, dtype, wide, slice(self.words, self.words + size)))
                 self.words += size
             else:
@@ -63,12 +63,31 @@ class Packing:
 
     def pack_on_host(self, tree: Any) -> Packed:
         words, large = np.empty(self.words, np.int32), []
-        for slot, leaf in zip(self.slots, jax.tree.leaves(tree), strict=True):
+        for slot, leaf in zip(self.slots, jax.tree_util.tree_leaves(tree), strict=True):
             if isinstance(slot.place, slice):
                 np.ndarray(slot.shape, slot.wide, words, 4 * slot.place.start)[...] = leaf
             else:
                 large.append(leaf if leaf.dtype == slot.dtype else leaf.astype(slot.dtype))
         return words, *large
+
+    def packer(self) -> Callable[[Any], Packed]:
+        """A quicker `pack_on_host` that writes over its last result, for calls whose results are waited for."""
+        words = np.empty(self.words, np.int32)
+        views = [
+            np.ndarray(slot.shape, slot.wide, words, 4 * slot.place.start) if isinstance(slot.place, slice) else None
+            for slot in self.slots
+        ]
+
+        def pack(leaves: Any) -> Packed:
+            packed = [words]
+            for view, leaf in zip(views, jax.tree_util.tree_leaves(leaves), strict=True):
+                if view is None:
+                    packed.append(leaf)
+                else:
+                    view[...] = leaf
+            return packed
+
+        return pack
 
     def leaves(self, packed: Packed, count: int | None = None) -> list[Any]:
         """The first `count` leaves. Packed trees may be stacked on leading axes."""

@@ -19,7 +19,7 @@ class Platform(NamedTuple):
     transfers."""
 
 
-CPU = Platform(convolves_by_products=True, packed_size=4096, host_acts_up_to=0)
+CPU = Platform(convolves_by_products=True, packed_size=8192, host_acts_up_to=0)
 ACCELERATOR = Platform(convolves_by_products=False, packed_size=1, host_acts_up_to=1_000_000)
 
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
@@ -57,12 +57,9 @@ def exporting() -> Iterator[None]:
         _is_exporting.reset(token)
 
 
-def acting_device(arrays: Any, weights: int) -> Any:
-    """Where a policy with so many weights should act in Python environments. None is where its arrays are."""
-    device = jax.tree.leaves(arrays)[0].device
-    if weights > of(device).host_acts_up_to:
-        return None
+def host() -> Any:
+    """The CPU, unless JAX_PLATFORMS has left it out."""
     try:
         return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS has left it out.
+    except RuntimeError:
         return None

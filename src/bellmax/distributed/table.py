@@ -36,7 +36,6 @@ class Table:
         self.waited = {"add": 0.0, "sample": 0.0}
         self.changed = asyncio.Event()
         self.save_is_due = False
-        self._measure = jax.jit(Statistics.updated)
         if terms.checkpoint is not None and terms.checkpoint.exists():
             with Checkpoint.read(terms.checkpoint).part("table", self.kind) as snapshot:
                 self._set_up(terms.continuing(snapshot))
@@ -56,6 +55,7 @@ class Table:
             update = ReplayUpdate(self._setup)
             self.store = ReplayStore(update.ring, terms.spec, update.carry)
             self.measured = update.fresh_statistics()
+            self._measure = jax.jit(update.measured)
         elif terms.replay is not None:
             self.store = ReplayStore(
                 Ring.holding(terms.spec.blank_rollout(1, 1), terms.replay, terms.length), terms.spec

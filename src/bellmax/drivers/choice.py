@@ -14,6 +14,8 @@ def driver_for(collector: Collector, learner: LearnerEngine) -> Driver:
         return TurnDriver(collector, learner)
     if isinstance(collector, CompiledCollector):
         return CompiledDriver(collector, learner, length)
-    if isinstance(collector, PythonCollector) and length == 1 and learner.setup.replay and learner.devices.count == 1:
+    policy = learner.collect_policy
+    is_in_one_place = learner.devices.count == 1 and policy.for_python_environments() is policy
+    if isinstance(collector, PythonCollector) and length == 1 and learner.setup.replay and is_in_one_place:
         return LockstepDriver(collector, learner)
     return TurnDriver(collector, learner)

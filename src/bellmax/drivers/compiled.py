@@ -17,6 +17,7 @@ from bellmax.compute.packing import Packed
 from bellmax.data.experience import TimeStep
 from bellmax.drivers.base import Driver, Round
 from bellmax.learning.engine import LearnerEngine
+from bellmax.learning.programs import Programs
 from bellmax.learning.report import Report
 from bellmax.maths.schedules import split_count
 from bellmax.replay.store import Inlet
@@ -44,16 +45,20 @@ class CompiledDriver(Driver):
         self._most = min(max(MAX_ROWS // (length * collector.envs.num_envs), 1), MAX_ROUNDS)
         self._rounds = 1
         self._round = jax.jit(self._collect_and_learn, inline=True)
-        self._loop = learner.compile(self._repeat)
+        self._loop = learner.programs.compile(self._repeat, lent=True, has_users_code=True)
 
     def _collect_and_learn(
         self, inlet: Inlet | None, packed: Packed, state: CollectorState
     ) -> tuple[Inlet | None, Progress, TimeStep]:
-        state, rollout, fault = collect(self.learner.exploring(packed), self._collector.envs, self._length, state)
-        inlet, (packed, report) = self.learner.learn_packed(inlet, packed, rollout)
+        state, rollout, fault = collect(
+            self.learner.programs.exploring.rebuild(packed), self._collector.envs, self._length, state
+        )
+        inlet, (packed, report) = self.learner.programs.learn(inlet, packed, rollout)
         return inlet, Progress(packed, state, fault, report), arrivals_of(rollout.steps)
 
-    def _repeat(self, inlet: Inlet | None, packed: Packed, state: CollectorState, until: Any, rounds: Any) -> Any:
+    def _repeat(
+        self, programs: Programs, inlet: Inlet | None, packed: Packed, state: CollectorState, until: Any, rounds: Any
+    ) -> Any:
         _, shapes, arrivals = jax.eval_shape(self._round, inlet, packed, state)
         record = jax.tree.map(lambda leaf: jnp.zeros((self._most, *leaf.shape), leaf.dtype), (arrivals, shapes.report))
         opening = Progress(packed, state, jnp.full(3, -1, jnp.int32), trees.zeros_like(shapes.report))
@@ -61,7 +66,7 @@ class CompiledDriver(Driver):
         def going(carry: Any) -> Any:
             done, progress, *_ = carry
             healthy = (progress.fault[0] < 0) & (progress.report.values[-1] == 1)
-            reached = self.learner.unpack(progress.packed).clock.reached(until)
+            reached = programs.state_in(progress.packed).clock.reached(until)
             return (done == 0) | ((done < rounds) & healthy & ~reached)
 
         def one_more(carry: Any) -> Any:

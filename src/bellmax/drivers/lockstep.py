@@ -1,8 +1,9 @@
 """Learning after every single step of Python environments."""
 
+import functools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,56 +11,100 @@ import numpy as np
 
 from bellmax.acting.collectors import PythonCollector
 from bellmax.acting.episodes import arrivals_of
-from bellmax.acting.stepper import Stepper
+from bellmax.acting.stepper import Records, Stepper
 from bellmax.agents.base import OFF_POLICY_ROUND
+from bellmax.compute import trees
 from bellmax.compute.packing import Packed, Packing
 from bellmax.data import experience
 from bellmax.drivers.base import Driver, Round
-from bellmax.learning.engine import LearnerEngine, Program
-from bellmax.replay.store import Inlet
+from bellmax.learning.engine import LearnerEngine, Transaction
+from bellmax.learning.programs import Program, Programs
+from bellmax.learning.report import Report
+
+ONLY_ACT, LEARN_FIRST = np.int32(0), np.int32(1)
+
+
+class Packings(NamedTuple):
+    inlet: Packing
+    step: Packing
+    given: Packing
+    """Of two packed steps, each with its record, and whether to learn."""
+
+
+def learn_and_choose(
+    programs: Programs, form: Records, packings: Packings, inlet: Packed, packed: Packed, given: Packed, history: Any
+) -> Any:
+    """Adds the transition between two steps, does the updates that are due, and acts on the later step.
+
+    A round's first call only acts. It is the same program, so where rounds begin changes no bits.
+    """
+    before, after, learns = packings.given.unpack(given)
+    steps, records = jax.tree.map(lambda *rows: jnp.stack(rows), before, after)
+    rollout = form.rollout(packings.step.unpack(steps), records)
+
+    @functools.partial(jax.jit, inline=True)
+    def learn(inlet: Packed, packed: Packed) -> tuple[Packed, Packed, Report]:
+        new_inlet, (packed, report) = programs.learn(packings.inlet.unpack(inlet), packed, rollout)
+        return packings.inlet.pack(new_inlet), packed, report
+
+    no_report = trees.zeros_like(learn.eval_shape(inlet, packed)[2])
+    # A loop, since a branch would copy replay.
+    inlet, packed, report = jax.lax.fori_loop(0, learns, lambda _, carry: learn(*carry[:2]), (inlet, packed, no_report))
+    step = rollout.steps[1]
+    choice = form.next(programs.exploring.rebuild(packed), after[1], history, (step.observation, step.mask, step.first))
+    return inlet, (packed, (report, choice))
 
 
 class LockstepDriver(Driver):
-    """Putting a rollout of one step together on the host would cost as much as the update. So the learner's call
-    does it, and the host accounts for many steps at once.
+    """One compiled call for each step, since a call costs as much as a small update. The host accounts for many steps
+    at once.
     """
 
     def __init__(self, collector: PythonCollector, learner: LearnerEngine) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
-        self._packing = Packing(collector.envs.spec.blank_step((collector.envs.num_envs,)))
+        self._of_step = Packing(collector.envs.spec.blank_step((collector.envs.num_envs,)))
         self._program: Program | None = None
-
-    def _program_for(self, stepper: Stepper) -> Program:
-        def learn_from_step(inlet: Inlet, packed: Packed, before: Any, after: Any) -> Any:
-            steps, records = jax.tree.map(lambda *rows: jnp.stack(rows), before, after)
-            return self.learner.learn_packed(inlet, packed, stepper.assemble(self._packing.unpack(steps), records))
-
-        return self.learner.compile(learn_from_step)
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
-        wanted = until - self.learner.steps
+        with self.learner.transaction(self._collector.span()) as transaction:
+            with (
+                transaction.packing_replay() as of_inlet,
+                self._collector.stepping(self.learner.collect_policy) as stepper,
+            ):
+                if self._program is None:
+                    self._set_up(stepper, of_inlet)
+                report, steps = self._steps(transaction, stepper, until - self.learner.steps)
+            metrics = transaction.commit(report, len(stepper.steps) - 1, steps)
+        seconds = time.perf_counter() - start
+        self._account(seconds, stepper.env_seconds, learning=seconds - stepper.env_seconds)
+        yield Round(self._collector.episodes_in(arrivals_of(experience.stack(stepper.steps))), metrics)
+
+    def _set_up(self, stepper: Stepper, of_inlet: Packing) -> None:
+        newest = self._newest(stepper)
+        packings = Packings(of_inlet, self._of_step, Packing((newest, newest, ONLY_ACT)))
+        self._pack = packings.given.packer()
+        self._program = self.learner.programs.compiled(learn_and_choose, stepper.form, packings, lent=True)
+
+    def _newest(self, stepper: Stepper) -> tuple[Packed, Packed]:
+        return self._of_step.pack_on_host(stepper.steps[-1]), stepper.records[-1]
+
+    def _steps(self, transaction: Transaction, stepper: Stepper, wanted: int) -> tuple[Report, int]:
+        """Returns their report, and how many were real transitions."""
+        assert self._program is not None
         reports: list[np.ndarray] = []
         steps = 0
-        learning = 0.0
-        with self.learner.transaction(self._collector.span()) as transaction:
-            with self._collector.stepping(self.learner.collect_policy) as stepper:
-                program = self._program = self._program or self._program_for(stepper)
-                before = (self._packing.pack_on_host(stepper.steps[-1]), stepper.records[-1])
-                for _ in range(OFF_POLICY_ROUND):
-                    stepper.step(transaction.packed)
-                    stepped = time.perf_counter()
-                    step = stepper.steps[-1]
-                    after = (self._packing.pack_on_host(step), stepper.records[-1])
-                    report = transaction.run(program, before, after)
-                    before = after
-                    reports.append(np.asarray(report.values))
-                    steps += len(step.first) - int(np.count_nonzero(step.first))
-                    learning += time.perf_counter() - stepped
-                    finite = reports[-1][-1]
-                    if not finite or steps >= wanted:
-                        break
-            metrics = transaction.commit(report.merged(reports), len(reports), steps)
-        self._account(time.perf_counter() - start, stepper.env_seconds, learning)
-        yield Round(self._collector.episodes_in(arrivals_of(experience.stack(stepper.steps))), metrics)
+        after = self._newest(stepper)
+        _, choice = transaction.run(self._program, self._pack((after, after, ONLY_ACT)), stepper.history)
+        for _ in range(OFF_POLICY_ROUND):
+            stepper.carry_out(*choice)
+            before, after = after, self._newest(stepper)
+            report, choice = transaction.run(self._program, self._pack((before, after, LEARN_FIRST)), stepper.history)
+            reports.append(np.asarray(report.values))
+            first = stepper.steps[-1].first
+            steps += len(first) - int(np.count_nonzero(first))
+            finite = reports[-1][-1]
+            if not finite or steps >= wanted:
+                break
+        return report.merged(reports), steps

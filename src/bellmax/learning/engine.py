@@ -5,23 +5,23 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from bellmax.agents import optimizers
 from bellmax.compute.devices import Devices
-from bellmax.compute.keys import KeyData, seed_key
+from bellmax.compute.keys import seed_key
 from bellmax.compute.packing import Packed, Packing
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
 from bellmax.errors import BellmaxError, DivergenceError, warn
 from bellmax.learning import footprint, warm_start
+from bellmax.learning.programs import Program, Programs, programs_for
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import Server, source_for
 from bellmax.learning.statistics import SENTINEL, Statistics
-from bellmax.learning.updates import LearnerState, OnPolicyUpdate, update_for
+from bellmax.learning.updates import LearnerState, update_for
 from bellmax.maths.schedules import Clock
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
@@ -34,9 +34,6 @@ REMEDIES_FOR_NAN = ("learning_rate", "max_grad_norm", "normalize_observations", 
 STALE = 1e-6
 """Far above rounding, and far below what one update changes."""
 
-Program = Callable[..., tuple[Inlet | None, tuple[Packed, Any]]]
-"""`(inlet, packed, ...)` to `inlet, (packed, result)`."""
-
 
 class Transaction:
     """Compiled calls on a learner's state, which count only once they are committed and found finite."""
@@ -45,6 +42,7 @@ class Transaction:
         self.packed = packed
         self._loan = loan
         self._accept = accept
+        self.packing_replay = loan.packed
 
     def run(self, program: Program, *arguments: Any) -> Any:
         self.packed, result = self._loan.run(program, self.packed, *arguments)
@@ -70,27 +68,17 @@ class LearnerEngine:
         server: Server | None = None,
     ) -> None:
         self.setup = setup
-        self.update = update_for(setup)
         self.devices = Devices(devices)
+        self.programs, values = programs_for(setup, self.devices)
+        self.update = update_for(setup, self.programs.carry)
+        footprint.require_room_for_learner(self.update, self.programs.shapes, self.devices)
         self._steps = 0
-        self._packing, self._packed = self._fresh_state(seed_key(seed, "learner"), Clock.at(0, total))
-        self.source = source_for(self.update, self._packing, self.devices, seed, server)
-        self._programs: dict[tuple[int, ...], tuple[Packing, Program]] = {}
-        self._tick = self.devices.jit(self._ticked)
-        self._staleness: Callable[..., Any] | None = self.devices.jit(self._staleness_of)
-        # Not a method: a policy must not keep the engine, and so its replay, alive.
-        update, packing = self.update, self._packing
-        self.exploring = lambda packed: update.exploring(packing.unpack(packed))
-
-    def _fresh_state(self, key: KeyData, clock: Clock) -> tuple[Packing, Packed]:
-        init = jax.jit(self.update.init, inline=True)
-        shapes = jax.eval_shape(init, key, clock)
-        footprint.require_room_for_learner(self.update, shapes, self.devices)
-        packing = Packing(shapes)
-        # It runs once, so compiling it well would cost more than it saves.
-        options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-        packed = jax.jit(lambda *start: packing.pack(init(*start)), compiler_options=options)(key, clock)
-        return packing, self.devices.everywhere(packed)
+        self._packed = self.devices.everywhere(
+            self.programs.fresh(values, seed_key(seed, "learner"), Clock.at(0, total))
+        )
+        self.source = source_for(self.update, self.programs, self.devices, seed, server)
+        self._learning: dict[tuple[int, ...], tuple[Packing, Program]] = {}
+        self._warns_of_staleness = True
 
     @property
     def steps(self) -> int:
@@ -98,7 +86,7 @@ class LearnerEngine:
 
     @property
     def state(self) -> LearnerState:
-        return self.unpack(self.devices.first(self._packed))
+        return self.programs.state_in(self.devices.first(self._packed))
 
     @property
     def policy(self) -> PolicyEngine:
@@ -106,20 +94,7 @@ class LearnerEngine:
 
     @property
     def collect_policy(self) -> PolicyEngine:
-        return PolicyEngine(self.devices.first(self._packed), self.exploring)
-
-    def unpack(self, packed: Packed) -> LearnerState:
-        state: LearnerState = self._packing.unpack(packed)
-        return state
-
-    def learn_packed(self, inlet: Inlet | None, packed: Packed, rollout: Rollout) -> tuple[Any, tuple[Packed, Report]]:
-        """One round of learning, as a pure function that a driver may build into a larger `Program`."""
-        state, inlet, report = self.update.learn(self.unpack(packed), inlet, rollout)
-        return inlet, (self._packing.pack(state), report)
-
-    def compile(self, program: Program) -> Program:
-        # Only replay is donated. The rest stays, so policies remain valid and a NaN can be turned away.
-        return self.devices.jit(program, donate_argnums=0)
+        return PolicyEngine(self.devices.first(self._packed), self.programs.exploring)
 
     @contextlib.contextmanager
     def transaction(self, span: Span) -> Iterator[Transaction]:
@@ -133,9 +108,9 @@ class LearnerEngine:
             self._warn_if_stale(prepared)
         span = Span.of(rollout)
         first = prepared.steps.first
-        if first.shape not in self._programs:
-            self._programs[first.shape] = self._program_for(prepared)
-        packing, program = self._programs[first.shape]
+        if first.shape not in self._learning:
+            self._learning[first.shape] = self._program_for(prepared)
+        packing, program = self._learning[first.shape]
         with self.transaction(span) as transaction:
             report = transaction.run(program, packing.pack_on_host(prepared))
             metrics = transaction.commit(report, span.length, first[1:].size - int(np.count_nonzero(first[1:])))
@@ -144,67 +119,53 @@ class LearnerEngine:
         return metrics
 
     def _warn_if_stale(self, prepared: Rollout) -> None:
-        if self._staleness is not None and self._staleness(self._packed, prepared) > STALE:
-            self._staleness = None
+        if self._warns_of_staleness and self.programs.compiled(_staleness)(self._packed, prepared) > STALE:
+            self._warns_of_staleness = False
             warn(
                 f"{type(self.setup.agent).__name__} is on-policy, but this rollout comes from an earlier or another "
                 "policy, which biases what it learns. Collect each rollout with a fresh learner.collect_policy. "
                 "To use several actors in step, pass train actors=."
             )
 
-    def _staleness_of(self, packed: Packed, prepared: Rollout) -> Any:
-        assert isinstance(self.update, OnPolicyUpdate)
-        return self.update.staleness(self.unpack(packed), prepared)
-
     def _program_for(self, example: Rollout) -> tuple[Packing, Program]:
         footprint.require_room_for_rollout(self.update, example, self.devices)
         action = spaces.zeros(self.setup.spec.action, example.valid.shape)  # in storage dtypes
         packing = Packing(dataclasses.replace(example, action=action))
-
-        def learn(inlet: Inlet | None, packed: Packed, rollout: Packed) -> Any:
-            return self.learn_packed(inlet, packed, packing.unpack(rollout))
-
-        return packing, self.compile(learn)
+        return packing, self.programs.compiled(_learn, packing, lent=True)
 
     def learn_stored(self, count: int, steps: int = 0) -> dict[str, float]:
         """Updates without new experience. The clock moves on by `steps` afterwards."""
         packed, report = self.source.updates(self._packed, count)
         if steps:
-            packed = self._tick(packed, np.int32(steps))
-        metrics = self._accept(packed, report, self.unpack(packed).clock.steps - self._steps)
+            packed = self.programs.compiled(_tick)(packed, np.int32(steps))
+        metrics = self._accept(packed, report, self.programs.state_in(packed).clock.steps - self._steps)
         if not metrics["updates"]:
             raise BellmaxError("Replay holds nothing to learn from yet. Call learner.learn(rollout) first.")
         return metrics
-
-    @in_32_bits
-    def _ticked(self, packed: Packed, steps: Any) -> Packed:
-        state = self.unpack(packed)
-        return self._packing.pack(state._replace(clock=state.clock.advanced(steps)))
 
     def preload(self, rollouts: Iterable[Rollout]) -> None:
         """Stores and measures checked rollouts, without counting their steps or learning from them."""
         store = self.source.store
         assert store is not None
         statistics = self.state.statistics
-        updated = jax.jit(Statistics.updated)
         for rollout in rollouts:
             carry = blank_carry(self.update.carry, *rollout.steps.first.shape)
             stored = Rollout(rollout.steps, rollout.action, carry=carry)
             store.add(stored, Span.of(rollout))
-            statistics = updated(statistics, stored)
+            statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))
 
     def start_from(self, source: PolicyFunction) -> None:
         self.load(warm_start.state_from(source, self.update, self.state))
 
     def load(self, state: LearnerState) -> None:
-        self._packed = self.devices.everywhere(self._packing.pack_on_host(state))
+        self._packed = self.devices.everywhere(self.programs.with_state(self._packed, state))
         self._steps = state.clock.steps
 
     def _accept(self, packed: Packed, report: Report, steps: int) -> dict[str, float]:
         metrics, finite = report.read()
         if not finite:
-            raise self._divergence(self.unpack(packed), metrics, self._steps + steps)
+            raise self._divergence(self.programs.state_in(packed), metrics, self._steps + steps)
         self._packed = packed
         self._steps += steps
         return metrics
@@ -246,3 +207,23 @@ class LearnerEngine:
                 raise BellmaxError("Its replay was on a server. Pass the learner that server's client as replay=.")
             self.source.store.restore(snapshot["replay"])
         self.load(state._replace(clock=state.clock._replace(total=current.clock.total)))
+
+
+def _learn(programs: Programs, packing: Packing, inlet: Inlet | None, packed: Packed, rollout: Packed) -> Any:
+    return programs.learn(inlet, packed, packing.unpack(rollout))
+
+
+def _staleness(programs: Programs, packed: Packed, prepared: Rollout) -> Any:
+    update, state = programs.opened(packed)
+    return update.staleness(state, prepared)
+
+
+def _measure(programs: Programs, packed: Packed, statistics: Statistics, rollout: Rollout) -> Any:
+    update, _ = programs.opened(packed)
+    return update.measured(statistics, rollout)
+
+
+@in_32_bits
+def _tick(programs: Programs, packed: Packed, steps: Any) -> Packed:
+    state = programs.state_in(packed)
+    return programs.with_state(packed, state._replace(clock=state.clock.advanced(steps)))

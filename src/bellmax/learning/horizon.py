@@ -4,7 +4,7 @@ Values that look far past a time limit hold mostly the noise of a future that ne
 difference between two actions. The rule is that of Hansen et al. (2024), kept to tasks where it cannot hide a goal.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -29,17 +29,18 @@ class Horizon(Settings):
     """After these the length is known, and counting stops."""
 
 
-@stored_as("steps", "changes", "truncations", "has_terminated")
+@stored_as("steps", "changes", "truncations", "ruled_out")
 class Tally(NamedTuple):
     steps: Float[Array, ""]
     changes: Float[Array, ""]
     """Steps whose reward differs from the one before."""
     truncations: Float[Array, ""]
-    has_terminated: Bool[Array, ""]
+    ruled_out: Bool[Array, ""]
+    """By the settings, or by an episode that terminated."""
 
     @classmethod
-    def empty(cls) -> "Tally":
-        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), jnp.zeros((), bool))
+    def empty(cls, is_wanted: Any) -> "Tally":
+        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), jnp.logical_not(is_wanted))
 
     def updated(self, rollout: Rollout, horizon: Horizon) -> "Tally":
         steps = rollout.steps
@@ -48,7 +49,7 @@ class Tally(NamedTuple):
             self.steps + counted.sum(),
             self.changes + (counted & ~steps.first[:-1] & (steps.reward[1:] != steps.reward[:-1])).sum(),
             self.truncations + (counted & steps.truncated[1:]).sum(),
-            self.has_terminated | (rollout.valid & steps.terminated[1:]).any(),
+            self.ruled_out | (rollout.valid & steps.terminated[1:]).any(),
         )
 
     def gamma(self, horizon: Horizon, most: float) -> Float[Array, ""]:
@@ -61,5 +62,5 @@ class Tally(NamedTuple):
         """1 - 1 / (share * length), if only time limits end episodes and rewards are dense."""
         length = self.steps / jnp.maximum(self.truncations, 1)
         fitted = 1 - 1 / jnp.maximum(share * length, shortest)
-        applies = (self.truncations > 0) & ~self.has_terminated & (self.changes > horizon.density * self.steps)
+        applies = (self.truncations > 0) & ~self.ruled_out & (self.changes > horizon.density * self.steps)
         return jnp.where(applies, jnp.minimum(fitted, most), most)

@@ -15,10 +15,11 @@ from bellmax.replay.config import Replay
 from bellmax.settings.given import continuing
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import differences, to_table
+from bellmax.settings.tags import is_code
 from bellmax.storage.checkpoints import Snapshot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Setup:
     agent: Agent
     spec: ModelSpec
@@ -37,6 +38,10 @@ class Setup:
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
         ruled = with_rules(spec, agent.network, linear=isinstance(agent, LinearBandit) and agent.standardize)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
+
+    @property
+    def has_users_code(self) -> bool:
+        return not catalog.is_built_in(self.agent) or is_code(to_table(self.agent))
 
     def description(self) -> dict[str, Any]:
         return {

@@ -11,10 +11,11 @@ import numpy as np
 
 from bellmax.compute import trees
 from bellmax.compute.devices import Devices
-from bellmax.compute.packing import Packed, Packing
+from bellmax.compute.packing import Packed
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Rollout, Span
 from bellmax.errors import BellmaxError, WaitError
+from bellmax.learning.programs import Programs
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import Statistics
@@ -33,6 +34,10 @@ class News(NamedTuple):
 
     steps: int
     statistics: list[np.ndarray]
+
+
+Heard = tuple[np.ndarray, Statistics]
+"""News as a compiled call takes it: the words of the clock, and the statistics."""
 
 
 class Server(NamedTuple):
@@ -68,14 +73,9 @@ class DeviceSource(BatchSource):
 
     store: ReplayStore
 
-    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, seed: int) -> None:
+    def __init__(self, update: ReplayUpdate, programs: Programs, devices: Devices, seed: int) -> None:
         self.store = ReplayStore(update.ring, update.spec, update.carry, seed, devices.placement)
-
-        def learn_stored(inlet: Inlet, packed: Packed, count: Any) -> tuple[Inlet, tuple[Packed, Report]]:
-            state, inlet, report = update.learn_stored(packing.unpack(packed), inlet, count)
-            return inlet, (packing.pack(state), report)
-
-        self._learn = devices.jit(learn_stored, donate_argnums=0)
+        self._learn = programs.compiled(_learn_stored, lent=True)
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
         return self.store.lend(span)
@@ -91,10 +91,9 @@ class DistantSource(BatchSource, abc.ABC):
 
     fuses = False
 
-    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices) -> None:
+    def __init__(self, update: ReplayUpdate, programs: Programs) -> None:
         self._update = update
-        self._packing = packing
-        self._learn = devices.jit(self._learn_drawn)
+        self._programs = programs
 
     @abc.abstractmethod
     def _draw(self, count: int, correction: float) -> tuple[Drawn, News | None]: ...
@@ -102,25 +101,15 @@ class DistantSource(BatchSource, abc.ABC):
     @abc.abstractmethod
     def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
-    def _heard(self, own: Statistics, leaves: list[Any]) -> Statistics:
-        """The statistics to learn with, given those that came with a draw."""
-        return own
-
-    def _learn_drawn(self, packed: Packed, windows: Rollout, weights: Any, news: Any) -> tuple[Packed, Any, Report]:
-        state = self._packing.unpack(packed)
-        if news is not None:
-            words, leaves = news
-            state = state._replace(
-                statistics=self._heard(state.statistics, leaves), clock=state.clock._replace(words=words)
-            )
-        state, priorities, report = self._update.learn_drawn(state, windows, weights)
-        return self._packing.pack(state), priorities, report
+    def _heard(self, news: News | None) -> Heard | None:
+        return None
 
     @in_32_bits
     def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
         replay = self._update.ring.replay
         size = self._update.agent.batch_shape.sequences
-        correction = float(self._packing.unpack(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
+        correction = float(self._programs.state_in(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
+        learn = self._programs.compiled(_learn_drawn)
         reports: list[Report] = []
         while len(reports) < count and (not reports or reports[-1].finite):
             batches = min(count - len(reports), BATCHES_AT_ONCE)
@@ -130,11 +119,11 @@ class DistantSource(BatchSource, abc.ABC):
                 if not reports:
                     raise
                 break  # The updates so far are kept, and the next call raises if the wait goes on.
-            heard = None if news is None else (split_count(news.steps), news.statistics)
+            heard = self._heard(news)
             priorities = []
             for part in (slice(index * size, (index + 1) * size) for index in range(batches)):
                 batch = trees.rows(windows, (slice(None), part))
-                packed, own, report = self._learn(packed, batch, weights[part] / weights[part].max(), heard)
+                packed, own, report = learn(packed, batch, weights[part] / weights[part].max(), heard)
                 reports.append(report)
                 priorities.append(own)
             if replay.prioritized and reports[-1].finite:
@@ -145,8 +134,8 @@ class DistantSource(BatchSource, abc.ABC):
 class HostSource(DistantSource):
     store: ReplayStore
 
-    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, seed: int) -> None:
-        super().__init__(update, packing, devices)
+    def __init__(self, update: ReplayUpdate, programs: Programs, seed: int) -> None:
+        super().__init__(update, programs)
         self.store = ReplayStore(update.ring, update.spec, update.carry, seed)
 
     def receive(self, rollout: Rollout, span: Span) -> bool:
@@ -161,23 +150,17 @@ class HostSource(DistantSource):
 
 
 class ServerSource(DistantSource):
-    def __init__(self, update: ReplayUpdate, packing: Packing, devices: Devices, server: Server) -> None:
-        super().__init__(update, packing, devices)
+    def __init__(self, update: ReplayUpdate, programs: Programs, server: Server) -> None:
+        super().__init__(update, programs)
         theirs, own = (_held_by_server(each, update.setup) for each in (server.setup, update.setup))
         if found := differences(theirs, own):
             raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
         self._server = server
         self._measured = jax.tree.structure(jax.eval_shape(update_for(server.setup).fresh_statistics))
 
-    def _heard(self, own: Statistics, leaves: list[Any]) -> Statistics:
-        """A policy that was started from keeps the scale of its inputs, since the server's would change it."""
-        theirs: Statistics = jax.tree.unflatten(self._measured, leaves)
-        if not self._update.setup.warm:
-            return theirs
-        returns = theirs if own.reward_normalizer else own
-        return dataclasses.replace(
-            own, return_moments=returns.return_moments, running_returns=returns.running_returns, tally=theirs.tally
-        )
+    def _heard(self, news: News | None) -> Heard:
+        assert news is not None
+        return split_count(news.steps), jax.tree.unflatten(self._measured, news.statistics)
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
         raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
@@ -189,6 +172,32 @@ class ServerSource(DistantSource):
         self._server.reprioritize(keys, priorities)
 
 
+def _learn_stored(programs: Programs, inlet: Inlet, packed: Packed, count: Any) -> tuple[Inlet, tuple[Packed, Report]]:
+    update, state = programs.opened(packed)
+    state, inlet, report = update.learn_stored(state, inlet, count)
+    return inlet, (programs.with_state(packed, state), report)
+
+
+def _learn_drawn(
+    programs: Programs, packed: Packed, windows: Rollout, weights: Any, heard: Heard | None
+) -> tuple[Packed, Any, Report]:
+    update, state = programs.opened(packed)
+    if heard is not None:
+        words, theirs = heard
+        statistics = _with_own_inputs(theirs, state.statistics) if update.setup.warm else theirs
+        state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
+    state, priorities, report = update.learn_drawn(state, windows, weights)
+    return programs.with_state(packed, state), priorities, report
+
+
+def _with_own_inputs(theirs: Statistics, own: Statistics) -> Statistics:
+    """A policy that was started from keeps the scale of its inputs, since the server's would change it."""
+    returns = theirs if own.reward_normalizer else own
+    return dataclasses.replace(
+        own, return_moments=returns.return_moments, running_returns=returns.running_returns, tally=theirs.tally
+    )
+
+
 def _held_by_server(setup: Setup, learner: Setup) -> dict[str, Any]:
     """The settings on which a server's windows and statistics depend."""
     agent: Any = setup.agent
@@ -197,15 +206,17 @@ def _held_by_server(setup: Setup, learner: Setup) -> dict[str, Any]:
     return {
         "window": window_of(agent),
         "memory": memory,
-        "fit_gamma": to_table(setup.normalization.horizon),
+        "fit_gamma": agent.fit_gamma and to_table(setup.normalization.horizon),
         "normalizers": None if learner.warm else to_table(setup.normalization.observation),
         "gamma, reward_clip and the normalizer of rewards": returns if learner.normalization.reward else None,
     }
 
 
-def source_for(update: Update, packing: Packing, devices: Devices, seed: int, server: Server | None) -> BatchSource:
+def source_for(update: Update, programs: Programs, devices: Devices, seed: int, server: Server | None) -> BatchSource:
     if not isinstance(update, ReplayUpdate):
         return BatchSource()
     if server is not None:
-        return ServerSource(update, packing, devices, server)
-    return (HostSource if update.ring.replay.host else DeviceSource)(update, packing, devices, seed)
+        return ServerSource(update, programs, server)
+    if update.ring.replay.host:
+        return HostSource(update, programs, seed)
+    return DeviceSource(update, programs, devices, seed)

@@ -1,7 +1,6 @@
 """What is measured of experience as it arrives, by a learner, by a replay server, or from a dataset."""
 
 import dataclasses
-from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -33,7 +32,7 @@ class Normalization(Settings):
 
     observation: Normalizers
     reward: Normalizer | None
-    horizon: Horizon | None
+    horizon: Horizon
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec) -> "Normalization":
@@ -43,80 +42,69 @@ class Normalization(Settings):
         return cls(
             observation=tuple(each if is_wanted else None for each, is_wanted in zip(observation, wanted, strict=True)),
             reward=REWARD_NORMALIZER if agent.normalize_rewards else None,
-            horizon=HORIZON if agent.fit_gamma else None,
+            horizon=HORIZON,
         )
-
-
-class RewardSettings(NamedTuple):
-    gamma: float
-    scale: float
-    clip: float | None
 
 
 @stored_as("running_returns", "tally", preprocessor="observation", return_moments="returns")
 class Statistics(eqx.Module):
-    rewards: RewardSettings = eqx.field(static=True)
     reward_normalizer: Normalizer | None = eqx.field(static=True)
-    horizon: Horizon | None = eqx.field(static=True)
+    horizon: Horizon = eqx.field(static=True)
     preprocessor: Preprocessor
     return_moments: Moments
     running_returns: Float[Array, " RUNNING_RETURNS"]
     """The discounted return under way in each column. It only feeds a statistic, so columns may share one."""
-    tally: Tally | None
+    tally: Tally
 
     @classmethod
     def fresh(cls, agent: Agent, spec: EnvSpec, normalization: Normalization) -> "Statistics":
         preprocessor = Preprocessor.fresh(spec, agent.network.frames, normalization.observation)
         running = jnp.zeros(RUNNING_RETURNS if normalization.reward else 0)
-        rewards = RewardSettings(agent.gamma, agent.reward_scale, agent.reward_clip)
         moments = Moments.empty((), normalization.reward)
-        tally = Tally.empty() if normalization.horizon else None
-        return cls(rewards, normalization.reward, normalization.horizon, preprocessor, moments, running, tally)
+        tally = Tally.empty(is_wanted=agent.fit_gamma)
+        return cls(normalization.reward, normalization.horizon, preprocessor, moments, running, tally)
 
     @in_32_bits
-    def updated(self, rollout: Rollout) -> "Statistics":
+    def updated(self, agent: Agent, rollout: Rollout) -> "Statistics":
         observations = trees.rows(rollout.steps.observation, slice(-1))
-        statistics = dataclasses.replace(self, preprocessor=self.preprocessor.updated(observations, rollout.valid))
-        if self.tally and self.horizon:
-            statistics = dataclasses.replace(statistics, tally=self.tally.updated(rollout, self.horizon))
+        preprocessor = self.preprocessor.updated(observations, rollout.valid)
+        tally = self.tally.updated(rollout, self.horizon)
+        statistics = dataclasses.replace(self, preprocessor=preprocessor, tally=tally)
         if self.reward_normalizer is None:
             return statistics
-        reward, _, valid = transitions_of(rollout, statistics.gamma, 1.0, self.rewards.clip)
-        decay = statistics.gamma * valid
+        gamma = statistics.gamma(agent)
+        reward, _, valid = transitions_of(rollout, gamma, 1.0, agent.reward_clip)
+        decay = gamma * valid
         reward = reward.at[0].add(decay[0] * jnp.resize(self.running_returns, reward.shape[1:]))
         sums = returns.discounted_sums(reward, decay, reverse=False)
         running = jnp.resize(sums[-1], self.running_returns.shape)
         moments = self.return_moments.updated(sums, valid)
         return dataclasses.replace(statistics, return_moments=moments, running_returns=running)
 
-    @property
-    def gamma(self) -> Float[Array, ""] | float:
-        if self.tally is None or self.horizon is None:
-            return self.rewards.gamma
-        return self.tally.gamma(self.horizon, self.rewards.gamma)
+    def gamma(self, agent: Agent) -> Float[Array, ""]:
+        return self.tally.gamma(self.horizon, agent.gamma)
 
     @property
-    def trace_decay(self) -> Float[Array, ""] | None:
-        return None if self.tally is None or self.horizon is None else self.tally.trace_decay(self.horizon)
+    def trace_decay(self) -> Float[Array, ""]:
+        return self.tally.trace_decay(self.horizon)
 
-    @property
-    def reward_unit(self) -> Float[Array, ""] | None:
+    def reward_unit(self, agent: Agent) -> Float[Array, ""] | None:
         """The environment's reward that learning sees as 1, if that is measured."""
         if self.reward_normalizer is None:
             return None
-        return self.return_moments.magnitude(self.reward_normalizer) / self.rewards.scale
+        return self.return_moments.magnitude(self.reward_normalizer) / agent.reward_scale
 
-    def with_reward_unit(self, unit: Float[Array, ""]) -> "Statistics":
+    def with_reward_unit(self, agent: Agent, unit: Float[Array, ""]) -> "Statistics":
         """As if one return had been seen that gives this unit."""
         if self.reward_normalizer is None or self.reward_normalizer.limit is None:
             return self
-        largest = unit * self.rewards.scale * self.reward_normalizer.limit
+        largest = unit * agent.reward_scale * self.reward_normalizer.limit
         return dataclasses.replace(self, return_moments=self.return_moments.updated(largest[None], largest[None] > 0))
 
-    def transitions(self, rollout: Rollout) -> returns.Transitions:
+    def transitions(self, agent: Agent, rollout: Rollout) -> returns.Transitions:
         """With the rewards that learning sees."""
         size = 1.0 if self.reward_normalizer is None else self.return_moments.magnitude(self.reward_normalizer)
-        return transitions_of(rollout, self.gamma, self.rewards.scale / size, self.rewards.clip)
+        return transitions_of(rollout, self.gamma(agent), agent.reward_scale / size, agent.reward_clip)
 
     def extremes(self) -> dict[str, Float[Array, " numbers"]]:
         """The ends of each range that is measured, by what it is the range of."""

@@ -30,11 +30,15 @@ from bellmax.maths.schedules import Clock, split_count
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
 from bellmax.replay.store import Inlet
+from bellmax.settings.schema import hints
 
 MODULES_BRANCH = 2**31
 """Far from the branches that an agent takes of the same key."""
 VITALS_PERIOD = 64
 """Updates from replay for each look at the policy."""
+
+Carry = dict[str, Any]
+"""The shapes of one row of what the memories hold."""
 
 
 @stored_as("agent", "statistics", "exploration", "clock", "owed", "key")
@@ -50,7 +54,8 @@ class LearnerState(NamedTuple):
 class Update(abc.ABC):
     """Everything around an agent's own update. It holds no state."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, carry: Carry | None = None) -> None:
+        self._carry = carry
         self.setup = setup
         self.agent: Agent = setup.agent
         self.spec = setup.spec
@@ -81,19 +86,26 @@ class Update(abc.ABC):
         return jax.eval_shape(lambda *start: function(self.init(*start)), seed_key(0, "shapes"), Clock.at(0))
 
     @cached_property
-    def carry(self) -> dict[str, Any]:
-        """The shapes of one row of what the memories hold."""
+    def carry(self) -> Carry:
         if self.agent.network.memory is None:  # This spares tracing the networks.
             return {"policy": ()}
-        return dict(self.shapes(lambda state: trees.rows(self.exploring(state).blank_state(1).carry, 0)))
+        return self._carry or self.carry_in(self.shapes(lambda state: state))
+
+    def carry_in(self, shapes: LearnerState) -> Carry:
+        if self.agent.network.memory is None:
+            return self.carry
+        return dict(jax.eval_shape(lambda state: trees.rows(self.exploring(state).blank_state(1).carry, 0), shapes))
+
+    def measured(self, statistics: Statistics, rollout: Rollout) -> Statistics:
+        return statistics.updated(self.agent, rollout)
 
     def greedy(self, state: LearnerState) -> PolicyFunction:
-        statistics = state.statistics
+        scale: Any = self.agent.reward_scale
         return PolicyFunction(
-            statistics.preprocessor,
+            state.statistics.preprocessor,
             self.agent.model(state.agent),
-            reward_unit=statistics.reward_unit,
-            reward_scale=np.asarray(self.agent.reward_scale, np.float32),  # type: ignore[arg-type]
+            reward_unit=state.statistics.reward_unit(self.agent),
+            reward_scale=scale if isinstance(scale, jax.Array) else np.asarray(scale, np.float32),
         )
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
@@ -123,10 +135,10 @@ class Update(abc.ABC):
     def _conclude(self, state: LearnerState, metrics: Metrics) -> tuple[LearnerState, Report]:
         statistics = state.statistics
         if "value" in metrics:  # in the environment's own units
-            unit = 1 / self.agent.reward_scale if statistics.reward_unit is None else statistics.reward_unit
-            metrics = metrics | {"value": metrics["value"] * unit}
-        if statistics.horizon:
-            metrics = metrics | {"gamma": jnp.asarray(statistics.gamma)}
+            unit = statistics.reward_unit(self.agent)
+            metrics = metrics | {"value": metrics["value"] * (1 / self.agent.reward_scale if unit is None else unit)}
+        if "gamma" in hints(type(self.agent)):
+            metrics = metrics | {"gamma": statistics.gamma(self.agent)}
         values = jnp.stack([jnp.float32(value) for value in metrics.values()])
         extremes = [jnp.where(jnp.abs(ends) < SENTINEL, 0, jnp.nan) for ends in statistics.extremes().values()]
         finite = all_finite((values, state.agent, statistics.preprocessor, statistics.return_moments, extremes))
@@ -158,7 +170,7 @@ class OnPolicyUpdate(Update):
     @in_32_bits
     def learn(self, state: LearnerState, inlet: Inlet | None, rollout: Rollout) -> tuple[LearnerState, None, Report]:
         kept, key = next_key(state.key)
-        statistics = state.statistics.updated(rollout)
+        statistics = self.measured(state.statistics, rollout)
         clock = state.clock.advanced(rollout.valid.sum())
         # With the preprocessor that acted, so that every ratio starts at 1.
         acted = dataclasses.replace(statistics, preprocessor=state.statistics.preprocessor)
@@ -185,7 +197,7 @@ class OnPolicyUpdate(Update):
         return masked_mean((log_prob - trajectories.log_prob) ** 2, rollout.valid)
 
     def trajectories(self, statistics: Statistics, rollout: Rollout) -> Trajectories:
-        transitions = statistics.transitions(rollout)
+        transitions = statistics.transitions(self.agent, rollout)
         trajectories = Trajectories.of(rollout, self.spec, statistics.preprocessor, transitions)
         trajectories = trajectories.mapped(lambda array: spread(array, axis=1))
         return dataclasses.replace(trajectories, trace_decay=statistics.trace_decay)
@@ -194,8 +206,8 @@ class OnPolicyUpdate(Update):
 class ReplayUpdate(Update):
     agent: OffPolicyAgent
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+    def __init__(self, setup: Setup, carry: Carry | None = None) -> None:
+        super().__init__(setup, carry)
         # Under `jit`, asking for its shapes and then running it trace it only once.
         self._draw_and_update = jax.jit(self._draw_and_update_once, inline=True)
 
@@ -217,7 +229,7 @@ class ReplayUpdate(Update):
         self, state: LearnerState, inlet: Inlet | None, rollout: Rollout
     ) -> tuple[LearnerState, Inlet | None, Report]:
         kept, key = next_key(state.key)
-        statistics = state.statistics.updated(rollout)
+        statistics = self.measured(state.statistics, rollout)
         if self.setup.warm:
             share = handover.share(state.clock.updates, handover.UPDATES)
             statistics = handover.eased_statistics(state.statistics, statistics, share)
@@ -252,7 +264,7 @@ class ReplayUpdate(Update):
 
     def batch(self, statistics: Statistics, windows: Rollout, weights: Float[Array, " N"]) -> Batch:
         windows = spread(windows, axis=1)
-        transitions = statistics.transitions(windows)
+        transitions = statistics.transitions(self.agent, windows)
         return Batch.of(windows, weights, self.spec, statistics.preprocessor, self.agent.batch_shape, transitions)
 
     def _updates(
@@ -300,8 +312,9 @@ class ReplayUpdate(Update):
         return {**jax.lax.cond(due, measure, lambda: nothing), MEASURED: due.astype(jnp.float32)}
 
 
-def update_for(setup: Setup) -> Update:
-    return OnPolicyUpdate(setup) if setup.replay is None else ReplayUpdate(setup)
+def update_for(setup: Setup, carry: Carry | None = None) -> Update:
+    """A `carry` that is known spares tracing the networks for it."""
+    return (OnPolicyUpdate if setup.replay is None else ReplayUpdate)(setup, carry)
 
 
 def window_of(agent: OffPolicyAgent) -> tuple[int, int]:

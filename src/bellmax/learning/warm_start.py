@@ -95,7 +95,7 @@ def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> L
 
     statistics = dataclasses.replace(state.statistics, preprocessor=loaded.preprocessor)
     if source.reward_unit is not None and isinstance(source.model, QModel):
-        statistics = statistics.with_reward_unit(jnp.asarray(source.reward_unit))
+        statistics = statistics.with_reward_unit(update.agent, jnp.asarray(source.reward_unit))
     return state._replace(agent=adopt(state.agent), statistics=statistics)
 
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from bellmax.data.naming import stored_as
@@ -46,12 +47,17 @@ class Moments(NamedTuple):
         return cls(jnp.zeros(()), zeros, zeros, zeros, zeros)
 
     @property
+    def _xp(self) -> Any:
+        """On the host, JAX would compile a program for each operation."""
+        return np if isinstance(self.variance, np.ndarray) else jnp
+
+    @property
     def width(self) -> Any:
         return 1.0 if self.low is None or self.high is None else self.high - self.low
 
     @property
     def deviation(self) -> Float[Array, "*shape"]:
-        return jnp.sqrt(self.variance) * self.width
+        return self._xp.sqrt(self.variance) * self.width
 
     def updated(self, values: Float[Array, "*batch_shape"], valid: Bool[Array, "*batch"]) -> "Moments":
         shape = values.shape[valid.ndim :]
@@ -93,8 +99,8 @@ class Moments(NamedTuple):
     def scale(self, normalizer: Normalizer, centre: Any) -> Float[Array, "*shape"]:
         """The deviation, or more if a value seen would then lie beyond the limit (Lee et al. 2025). It may be 0."""
         assert self.low is not None and self.high is not None
-        reach = jnp.maximum(self.high - centre, centre - self.low)
-        return jnp.maximum(self.deviation, reach / (normalizer.limit or jnp.inf))
+        reach = self._xp.maximum(self.high - centre, centre - self.low)
+        return self._xp.maximum(self.deviation, reach / (normalizer.limit or jnp.inf))
 
     def normalize(self, values: Float[Array, "..."], normalizer: Normalizer) -> Array:
         """(x - mean) / scale. What has never varied reads as 0."""
@@ -120,9 +126,9 @@ class Moments(NamedTuple):
     def magnitude(self, normalizer: Normalizer) -> Float[Array, "*shape"]:
         """What to divide by where 0 must stay 0. Unlike the deviation, it does not vanish for a constant signal."""
         if normalizer.epsilon is not None:
-            return jnp.sqrt(self.variance + self.mean**2 + normalizer.epsilon)
-        return _or_one(self.scale(normalizer, centre=0.0))
+            return self._xp.sqrt(self.variance + self.mean**2 + normalizer.epsilon)
+        return _or_one(self.scale(normalizer, centre=0.0), self._xp)
 
 
-def _or_one(size: Any) -> Array:
-    return jnp.where(size > 0, size, 1.0)
+def _or_one(size: Any, xp: Any = jnp) -> Array:
+    return xp.where(size > 0, size, 1.0)

@@ -1,5 +1,6 @@
 """Values that change over a run, and the clock that they read."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
@@ -42,6 +43,23 @@ class Schedule(Settings):
         return super().adjusted_by(with_one_length(table))
 
 
+class Ramp(NamedTuple):
+    """A constant or a schedule as numbers, which may be arguments of a compiled program."""
+
+    start: Any
+    end: Any
+    share: Any
+    steps: Any
+    """0 where `share` gives the length."""
+    shape: str
+
+    @classmethod
+    def of(cls, value: float | Schedule) -> "Ramp":
+        if isinstance(value, Schedule):
+            return cls(value.start, value.end, value.share, float(value.steps or 0), value.shape)
+        return cls(value, 0.0, math.inf, 0.0, "linear")
+
+
 @stored_as("total", "updates", "key", words="steps")
 class Clock(NamedTuple):
     """How far a run has come."""
@@ -76,15 +94,16 @@ class Clock(NamedTuple):
     def reached(self, words: UInt32[Array | np.ndarray, "2"]) -> Array:
         return (self.words[1] > words[1]) | ((self.words[1] == words[1]) & (self.words[0] >= words[0]))
 
-    def read(self, value: float | Schedule) -> Float[Array, ""]:
+    def read(self, value: float | Schedule | Ramp) -> Float[Array, ""]:
         """The value now of a constant or a schedule."""
-        if not isinstance(value, Schedule):
+        if not isinstance(value, Schedule | Ramp):
             return jnp.float32(value)
-        span = self.total * value.share if value.steps is None else float(value.steps)
+        ramp = value if isinstance(value, Ramp) else Ramp.of(value)
+        span = jnp.where(ramp.steps > 0, ramp.steps, self.total * ramp.share)
         left = 1 - jnp.minimum((self.words[1] * 2.0**32 + self.words[0]) / span, 1)
-        if value.shape == "cosine":
+        if ramp.shape == "cosine":
             left = jnp.sin(left * jnp.pi / 2) ** 2
-        return value.start * left + value.end * (1 - left)
+        return ramp.start * left + ramp.end * (1 - left)
 
 
 def split_count(count: int) -> UInt32[np.ndarray, "2"]:

@@ -6,46 +6,61 @@ from typing import Any
 
 import jax
 
+from bellmax.compute import platforms
 from bellmax.compute.packing import Packed
+from bellmax.compute.programs import Reusing
 from bellmax.policies.function import PolicyFunction
 
-Rebuild = Callable[[Packed], PolicyFunction]
+MAX_STRUCTURES = MAX_PROGRAMS = 16
+
+
+class Structure:
+    """How arrays become a policy function. One that is `private` serves a single learner, with a user's code in it."""
+
+    def __init__(self, rebuild: Callable[[Packed], PolicyFunction], private: bool = False) -> None:
+        @functools.lru_cache(MAX_PROGRAMS)
+        def program(work: Callable[..., Any], *static: Any, has_users_code: bool = private) -> Any:
+            """`work(function, *static, ...)` as a compiled call on `(arrays, ...)`."""
+
+            def call(arrays: Packed, *arguments: Any) -> Any:
+                return work(rebuild(arrays), *static, *arguments)
+
+            call.__name__ = work.__name__
+            return Reusing(jax.jit(call)) if has_users_code else jax.jit(call)
+
+        self.rebuild = rebuild
+        self.program = program
 
 
 class PolicyEngine:
     """It holds bare arrays, since flattening modules on each call would cost more than a small forward pass."""
 
-    def __init__(self, arrays: Packed, rebuild: Rebuild) -> None:
+    def __init__(self, arrays: Packed, structure: Structure) -> None:
         self.arrays = arrays
-        self.rebuild = rebuild
-        """The same object for all policies of one structure."""
+        self.structure = structure
+        self.program = structure.program
 
     @classmethod
-    def of(cls, function: PolicyFunction) -> "PolicyEngine":
-        leaves, structure = jax.tree.flatten(function)
-        return cls(jax.device_put(leaves), _rebuilder(structure))
+    def of(cls, function: PolicyFunction, device: Any = None) -> "PolicyEngine":
+        leaves, definition = jax.tree.flatten(function)
+        return cls(jax.device_put(leaves, device), _structure(definition))
 
     @functools.cached_property
     def function(self) -> PolicyFunction:
-        return self.rebuild(self.arrays)
+        return self.structure.rebuild(self.arrays)
 
-    def program(self, work: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        """`work(function, *static, ...)` as a compiled call on `(arrays, ...)`."""
-        return _compiled(work, self.rebuild, *static)
+    def for_python_environments(self) -> "PolicyEngine":
+        """The same policy, where such environments reach it soonest."""
+        limit = platforms.of(self.arrays[0].device).host_acts_up_to
+        if not limit or sum(leaf.size for leaf in jax.tree.leaves(self.function)) > limit:
+            return self
+        host = platforms.host()
+        return self if host is None else PolicyEngine.of(self.function, host)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PolicyEngine.of, (self.function,)
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(work: Callable[..., Any], rebuild: Rebuild, *static: Any) -> Callable[..., Any]:
-    def call(arrays: Packed, *arguments: Any) -> Any:
-        return work(rebuild(arrays), *static, *arguments)
-
-    call.__name__ = work.__name__
-    return jax.jit(call)
-
-
-@functools.lru_cache(maxsize=64)
-def _rebuilder(structure: Any) -> Rebuild:
-    return lambda arrays: structure.unflatten(arrays)
+@functools.lru_cache(MAX_STRUCTURES)
+def _structure(definition: Any) -> Structure:
+    return Structure(definition.unflatten)

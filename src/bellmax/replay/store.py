@@ -1,6 +1,8 @@
 """The owner of a ring's state, and of the tails that tell which rollout continues which."""
 
 import contextlib
+import dataclasses
+import functools
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,10 +12,12 @@ import numpy as np
 
 from bellmax.compute.keys import KeyData, next_key, seed_key
 from bellmax.compute.memory import available_bytes
+from bellmax.compute.packing import Packing
 from bellmax.data.experience import Rollout, Span
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.schedules import Schedule
+from bellmax.replay.config import Replay
 from bellmax.replay.ring import FIRST, FLAG_BITS, Drawn, Ring, RingState, row_bytes
 from bellmax.settings.tables import differences
 from bellmax.storage.checkpoints import Snapshot
@@ -21,6 +25,18 @@ from bellmax.storage.names import fill, named_arrays
 
 MAX_WRITERS = 4096
 """Beyond this many actors, the one silent for longest is forgotten; its next rollout counts as after a gap."""
+
+
+_empty = jax.jit(Ring.empty, static_argnums=0, keep_unused=True)
+_add = jax.jit(Ring.add, static_argnums=0, donate_argnums=1)
+_reprioritize = jax.jit(Ring.reprioritize, static_argnums=0, donate_argnums=1)
+_can_draw = jax.jit(Ring.can_draw, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(ring: Ring, count: int, state: RingState, correction: Any, key: KeyData) -> tuple[Drawn, Any, Any]:
+    kept, used = next_key(key)
+    return ring.draw(state, count, correction, used), ring.can_draw(state), kept
 
 
 class Inlet(NamedTuple):
@@ -37,13 +53,23 @@ class Loan:
     """The ring, for compiled programs that take it as their donated first argument and return it first."""
 
     def __init__(self, inlet: Inlet | None) -> None:
-        self.inlet = inlet
+        self.inlet: Any = inlet
         self.rows: int | None = None
         """How many rows the programs have added to each stream, once that is known."""
 
     def run(self, program: Callable[..., tuple[Any, Any]], *arguments: Any) -> Any:
         self.inlet, result = program(self.inlet, *arguments)
         return result
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[Packing]:
+        """For many small calls, which then take and return the inlet packed."""
+        packing = Packing(self.inlet)
+        self.inlet = packing.pack_on_host(self.inlet)
+        try:
+            yield packing
+        finally:
+            self.inlet = packing.unpack(self.inlet)
 
 
 class ReplayStore:
@@ -59,14 +85,10 @@ class ReplayStore:
         self._placement = host or placement
         example = spec.blank_rollout(1, 1, carry)
         _require_room(ring.capacity, row_bytes(example), host or jax.local_devices()[0])
-        empty = jax.jit(ring.empty, keep_unused=True)(jax.device_put(example, host))
+        empty = _empty(dataclasses.replace(ring, replay=Replay()), jax.device_put(example, host))
         self._state: RingState = jax.device_put(empty, self._placement)
         self._tails: dict[tuple[int, ...], tuple[np.ndarray, Any]] = {}
         self._key = seed_key(seed, "replay")
-        self._add = jax.jit(ring.add, donate_argnums=0)
-        self._reprioritize = jax.jit(ring.reprioritize, donate_argnums=0)
-        self._draw = jax.jit(self._draw_and_split, static_argnums=1)
-        self._can_draw = jax.jit(ring.can_draw)
 
     @property
     def nbytes(self) -> int:
@@ -76,7 +98,7 @@ class ReplayStore:
         return int(np.count_nonzero(self._state.weights[0]))
 
     def can_draw(self) -> bool:
-        return bool(self._can_draw(self._state))
+        return bool(_can_draw(self.ring, self._state))
 
     def require_room_for(self, streams: int) -> None:
         if (needed := self.ring.window * streams) > self.ring.capacity:
@@ -86,7 +108,7 @@ class ReplayStore:
             )
 
     def add(self, conformed: Rollout, span: Span) -> None:
-        self._state, tail = self._add(self._state, conformed, *self._tail_before(span))
+        self._state, tail = _add(self.ring, self._state, conformed, *self._tail_before(span))
         self._remember(span, tail)
 
     def draw(self, count: int, correction: float | None = None) -> Drawn:
@@ -94,13 +116,13 @@ class ReplayStore:
         if correction is None:
             own = self.ring.replay.correction
             correction = own.start if isinstance(own, Schedule) else own
-        drawn, possible, self._key = self._draw(self._state, count, np.float32(correction), self._key)
+        drawn, possible, self._key = _draw(self.ring, count, self._state, np.float32(correction), self._key)
         if not possible:
             raise BellmaxError(f"Replay holds no window of {self.ring.window} consecutive rows yet. Add more first.")
         return Drawn(*drawn)
 
     def reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._state = self._reprioritize(self._state, keys, priorities)
+        self._state = _reprioritize(self.ring, self._state, keys, priorities)
 
     def renumber(self) -> None:
         """Voids the keys that a predecessor handed out. Only differences of serials matter, so nothing else changes."""
@@ -126,10 +148,6 @@ class ReplayStore:
                 self._remember(span._replace(length=loan.rows), loan.inlet.tail)
             elif span is not None:
                 self._tails.pop(_writer(span), None)
-
-    def _draw_and_split(self, state: RingState, count: int, correction: Any, key: KeyData) -> tuple[Drawn, Any, Any]:
-        kept, used = next_key(key)
-        return self.ring.draw(state, count, correction, used), self.ring.can_draw(state), kept
 
     def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
         """The tail that these streams left, and which of them go on from it without a gap."""

@@ -139,7 +139,7 @@ class Experiment(Settings):
         if self.source:
             table["env"] |= {"make": self.source.name, "wrappers": list(map(names.name_of, self.source.wrappers))}
         agent = table.pop("agent")
-        if type(self.agent) not in catalog.AGENTS.values():  # Kept apart, so that its settings may have any name.
+        if not catalog.is_built_in(self.agent):  # Kept apart, so that its settings may have any name.
             return {**table, "agent": {CODE: type(self.agent).__name__, **agent}}
         return {"agent": type(self.agent).__name__.lower(), **table, **agent}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bellmax.agents.base import Agent
+from bellmax.compute.memory import keeping_freed_memory
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
 from bellmax.learning import warm_start
@@ -103,7 +104,7 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
         loop, title = _set_up(plan, writer, stack)
         scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
-        with Signals() as signals, Display(title, loop.total, progress, scores) as display:
+        with Signals() as signals, Display(title, loop.total, progress, scores) as display, keeping_freed_memory():
             loop.go(display, signals, started)
     signals.pass_on()
     return loop.run

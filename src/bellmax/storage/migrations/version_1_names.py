@@ -27,6 +27,10 @@ ROWS = {
     rf"rows\.arrival\.{index}": f"rows.{name}"
     for index, name in enumerate(["observation", "reward", "mask", "info", "carry"])
 }
+NO_TALLY = {f"tally.{name}": np.zeros((), np.float32) for name in ("steps", "changes", "truncations")} | {
+    "tally.ruled_out": np.ones((), bool)
+}
+"""Version 1 never fitted gamma."""
 FLAT_MOMENT = re.compile(r"(.*)\.optimizer_state\.1\.0\.(mu|nu)")
 
 
@@ -37,7 +41,7 @@ def policy(arrays: Arrays) -> Arrays:
 
 
 def statistics(arrays: Arrays) -> Arrays:
-    return {_renamed(name, STATISTICS): array for name, array in arrays.items()}
+    return {_renamed(name, STATISTICS): array for name, array in arrays.items()} | (NO_TALLY if arrays else {})
 
 
 def ring(arrays: Arrays) -> Arrays:
@@ -45,7 +49,7 @@ def ring(arrays: Arrays) -> Arrays:
 
 
 def learner(arrays: Arrays, has_own_optimizer: bool) -> Arrays:
-    renamed = {}
+    renamed = {f"statistics.{name}": array for name, array in NO_TALLY.items()}
     for name, array in (arrays if has_own_optimizer else _with_moments_by_weight(arrays)).items():
         if name.startswith("agent."):
             name = _renamed(name.replace(".optimizer_state.1", ".optimizer", 1), LAYERS)

@@ -24,7 +24,7 @@ def normalizers(spec: Content, agent: Content) -> Content:
     return {
         "observation": observation_normalizers(spec, agent.get("normalize_observations", False)),
         "reward": {"epsilon": 1e-12, "limit": "none"} if agent.get("normalize_rewards") else "none",
-        "horizon": "none",
+        "horizon": {},
     }
 
 
