@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from bellmax.runs.run import Run
     from bellmax.runs.train import train
     from bellmax.runs.triggers import Every, Export
+    from bellmax.storage.cache import use_compilation_cache
     from bellmax.storage.checkpoints import restore_checkpoint, save_checkpoint
     from bellmax.tuning.tune import tune
 
@@ -48,6 +49,7 @@ __all__ = [
     "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Network", "Policy", "Replay", "ReplayBuffer",
     "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
     "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train", "tune",
+    "use_compilation_cache",
 ]  # fmt: skip
 
 __getattr__ = lazy_names(
@@ -79,6 +81,7 @@ __getattr__ = lazy_names(
         "replay.buffer": "ReplayBuffer",
         "replay.config": "Replay",
         "acting.actor": "Actor",
+        "storage.cache": "use_compilation_cache",
         "storage.checkpoints": "restore_checkpoint save_checkpoint",
         "acting.evaluation": "evaluate",
         "learning.learner": "Learner",

@@ -18,6 +18,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths.returns import Transitions
 from bellmax.maths.schedules import Clock
 from bellmax.networks.preprocessor import Preprocessor
+from bellmax.networks.rules import with_rules
 from bellmax.networks.trunk import Inputs
 
 N, RATE = 12, 0.1
@@ -255,7 +256,7 @@ def one_stream():
     discount = np.float32([0.9, 0.9, 0, 0.9, 0.9, 0.9, 0.9, 0.9, 0.9])[:, None]
     return Trajectories(
         spec=CHOICE,
-        preprocessor=Preprocessor.fresh(CHOICE, 1, (None,)),
+        preprocessor=Preprocessor.fresh(with_rules(CHOICE, bx.Network()), 1, (None,)),
         observation=rng.standard_normal((10, 1, 3), np.float32),
         first=np.concatenate([[[True]], ~valid]),
         carry={},

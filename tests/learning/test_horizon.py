@@ -15,9 +15,9 @@ def discounts(agent, make, length):
     learner, actor = learner_and_actor(agent, make, num_envs=3)
     rollout = actor.run(learner.collect_policy, length=length)
     statistics = learner._engine.state.statistics
-    transitions = jax.jit(lambda rollout: statistics.updated(rollout).transitions(rollout))(
-        learner._engine.update.prepare(rollout)
-    )
+    update = learner._engine.update
+    learned = jax.jit(lambda rollout: update.measured(statistics, rollout).transitions(update.agent, rollout))
+    transitions = learned(update.prepare(rollout))
     return np.asarray(transitions.discount).max()
 
 
@@ -65,6 +65,6 @@ def test_ppo_trusts_values_sooner_in_short_episodes(length, given, decay):
 
     @jax.jit
     def chosen(rollout):
-        return agent._decay(update.trajectories(update.fresh_statistics().updated(rollout), rollout))
+        return agent._decay(update.trajectories(update.measured(update.fresh_statistics(), rollout), rollout))
 
     assert chosen(rollout) == pytest.approx(decay)

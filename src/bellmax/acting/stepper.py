@@ -79,7 +79,7 @@ class Stepper:
         self._choose = policy.program(choose, self.form, given)
 
     def _seen(self, step: TimeStep) -> Seen:
-        return step.observation, step.mask, step.first
+        return self._spec.joins(step.observation), step.mask, step.first
 
     def begin(self, step: TimeStep, state: ActingState) -> None:
         opening = Record(self._no_decision, state.policy.carry, state.policy.noise, state.key)

@@ -31,7 +31,9 @@ def act(
     function: PolicyFunction, observation: Any, mask: Any, first: Any, state: ActingState
 ) -> tuple[Decision, ActingState]:
     kept, key = next_key(state.key)
-    legal = function.model.spec.fitted_to(observation, batch=1).unpack(mask, jnp)
+    spec = function.model.spec
+    observation = spec.joins(observation, jnp)
+    legal = spec.inputs.fitted_to(observation, batch=1).unpack(mask, jnp)
     decision, policy_state = function(observation, legal, first, state.policy, key)
     return decision, ActingState(policy_state, kept)
 

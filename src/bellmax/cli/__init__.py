@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax.cli import cache
 from bellmax.errors import BellmaxError, BellmaxWarning, suggest, with_traceback
+from bellmax.storage import cache
 
 COMMANDS = {
     "train": "train an agent, into a new run folder",

@@ -11,11 +11,13 @@ from bellmax.cli.flags import Parser, value
 from bellmax.data.specs import EnvSpec
 from bellmax.diagnosis.evidence import Scores
 from bellmax.errors import BellmaxError
+from bellmax.networks.rules import ModelSpec, Rules
 from bellmax.policies.storage import POLICY
 from bellmax.runs import verdict
 from bellmax.runs.folder import RunFolder
 from bellmax.runs.loading import load_policy
 from bellmax.settings import Natural, checked
+from bellmax.settings.schema import from_table
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -37,7 +39,8 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
     spec = arrays = played = None
     if folder.last_policy.exists():
         content = POLICY.read(folder.last_policy)
-        spec, arrays = EnvSpec.from_json(content["spec"]), content["weights"]
+        spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
+        arrays = content["weights"]
         played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
     found = verdict.of_run(rows, folder.settings(), spec, arrays, folder, played)
     greedy = f" The greedy policy scores {played.mean:,.5g}." if played else ""

@@ -43,7 +43,7 @@ def _by_product(
 
 def with_own_convolutions(function: Callable[[], Tree]) -> Tree:
     """The function's result, with `convolve` in place of JAX's operation wherever that does the same."""
-    if not platforms.current().convolves_by_products or jax.config.jax_disable_jit:
+    if not platforms.current().convolves_by_products or platforms.config.jax_disable_jit:
         return function()
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
     result: Tree = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rewritten(program))())
@@ -65,7 +65,7 @@ def _rewritten(part: Any) -> Any:
 
 def _equation(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive.name == "conv_general_dilated" and _is_plain(equation):
-        operands = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in equation.invars]
+        operands = [each.aval for each in equation.invars]
         (call,) = jax.make_jaxpr(jax.jit(functools.partial(_general, equation.params)))(*operands).eqns
         return equation.replace(primitive=call.primitive, params=call.params)
     inner = {name: _rewritten(value) for name, value in equation.params.items()}

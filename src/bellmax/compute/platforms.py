@@ -22,6 +22,8 @@ class Platform(NamedTuple):
 CPU = Platform(convolves_by_products=True, packed_size=8192, host_acts_up_to=0)
 ACCELERATOR = Platform(convolves_by_products=False, packed_size=1, host_acts_up_to=1_000_000)
 
+config: Any = jax.config
+"""Its options are attributes that no type checker knows."""
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
 
 
@@ -38,7 +40,7 @@ def of(device: Any) -> Platform:
 
 
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = config.jax_default_device
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 
+from bellmax.compute.platforms import config
+
 MAX_PROGRAMS = 32
 MAX_TEXT = 2**23
 """A longer program holds large constants, which should go when their run does."""
 NOT_IN_THE_TEXT = ("callback", "jax.const")
 """The marks of Python functions and of arrays that a program refers to, but does not spell out."""
 
-_compiled = collections.OrderedDict[Any, Callable[..., Any]]()
+_compiled = collections.OrderedDict[Any, Any]()
 
 
 class Reusing:
@@ -29,12 +31,12 @@ class Reusing:
         self.lower = jitted.lower
 
     def __call__(self, *arguments: Any) -> Any:
-        if jax.config.jax_disable_jit or jax.config.jax_debug_nans:
+        if config.jax_disable_jit or config.jax_debug_nans:
             return self._jitted(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return self._jitted(*arguments)
-        signature = (structure, jax.config.jax_default_device, *map(jax.typeof, leaves))
+        signature = (structure, config.jax_default_device, *map(jax.typeof, leaves))
         if (program := self._by_arguments.get(signature)) is None:
             program = self._by_arguments[signature] = _compile(self._jitted.lower(*arguments), leaves)
         return program(*arguments)
@@ -44,7 +46,7 @@ def _compile(lowered: jax.stages.Lowered, arguments: list[Any]) -> Callable[...,
     text = lowered.as_text()
     if len(text) > MAX_TEXT or any(mark in text for mark in NOT_IN_THE_TEXT):
         return lowered.compile()
-    places = (jax.config.jax_default_device, *(getattr(leaf, "sharding", None) for leaf in arguments))
+    places = (config.jax_default_device, *(getattr(leaf, "sharding", None) for leaf in arguments))
     key = (hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, places)
     program = _compiled[key] = _compiled.pop(key, None) or lowered.compile()
     if len(_compiled) > MAX_PROGRAMS:

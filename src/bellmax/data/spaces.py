@@ -97,6 +97,10 @@ class ArraySpec:
         # A narrow float64 range may hold no float32 at all.
         return np.asarray(np.clip(array, *self.bounds)) if self.dtype.char == "d" else array
 
+    def name_at(self, element: int) -> str:
+        """That of the array which holds this element, for the user."""
+        return self.name
+
     def member(self, array: np.ndarray) -> Any:
         """A copy of one value as Gymnasium gives it: a hashable scalar for `Discrete`, else an array."""
         return array[()] if self.categorical and not self.shape else array.copy()

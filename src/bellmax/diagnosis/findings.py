@@ -173,8 +173,9 @@ def coarse_inputs(run: Evidence) -> Words:
         low, high = (run.arrays[f"observation.{index}.{end}"] for end in ("low", "high"))
         levels = (high - low) / np.spacing(np.abs(high))
         if (coarse := (levels < 16) & ((levels > 0) | (np.abs(high) > 2**24))).any():
+            name = leaf.name_at(int(coarse.argmax()))
             return (
-                f"{leaf.name} has a number that stays so near {high[coarse][0]:.7g} that 32 bits lose its changes.",
+                f"{name} has a number that stays so near {high[coarse][0]:.7g} that 32 bits lose its changes.",
                 "If they matter, subtract that offset in the environment.",
             )
     return None

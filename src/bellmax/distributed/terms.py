@@ -36,7 +36,7 @@ class Terms(Settings):
         """That of the learner which the table is made for."""
         if self.agent is None:
             return None
-        setup = Setup.chosen_for(self.agent, self.spec, self.replay)
+        setup = Setup.chosen_for(self.agent, self.spec, self.replay, served=True)
         normalization = self.normalization or setup.normalization
         return dataclasses.replace(setup, normalization=normalization, whole_windows=self.whole_windows)
 
@@ -54,9 +54,9 @@ class Terms(Settings):
         # An agent that only learns differently may take over a table. One that measures differently may not.
         agent = continuing(self.agent.resolved(), snapshot["agent"])
         normalization = from_table(Normalization, snapshot["normalizers"])
-        if found := differences(
-            self._measured(normalization), self._measured(Normalization.chosen_for(agent, self.spec))
-        ):
+        wanted = Setup.chosen_for(agent, self.spec, self.replay, served=True).normalization
+        measured = self._measured(normalization, snapshot["agent"].get("fit_gamma", False))
+        if found := differences(measured, self._measured(wanted, agent.fit_gamma)):
             raise BellmaxError(f"It was made for another agent: {'; '.join(found)}.")
         return with_defaults(terms, agent=agent, normalization=normalization)
 
@@ -70,12 +70,12 @@ class Terms(Settings):
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return with_defaults(self, agent=agent, **unset)
 
-    def _measured(self, normalization: Normalization) -> dict[str, bool]:
+    def _measured(self, normalization: Normalization, fit_gamma: bool | None) -> dict[str, bool]:
         """Whether integers are normalized is a rule, and no setting."""
         leaves = zip(self.spec.observation.leaves, normalization.observation, strict=True)
         floats = any(normalizer for leaf, normalizer in leaves if leaf.storage.kind == "f")
         return {
             "normalize_observations": floats,
             "normalize_rewards": bool(normalization.reward),
-            "fit_gamma": bool(normalization.horizon),
+            "fit_gamma": bool(fit_gamma),
         }

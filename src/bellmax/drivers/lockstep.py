@@ -63,7 +63,7 @@ class LockstepDriver(Driver):
     def __init__(self, collector: PythonCollector, learner: LearnerEngine) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
-        self._of_step = Packing(collector.envs.spec.blank_step((collector.envs.num_envs,)))
+        self._of_step = Packing(learner.setup.spec.inputs.blank_step((collector.envs.num_envs,)))
         self._program: Program | None = None
 
     def advance(self, until: int) -> Iterator[Round]:
@@ -88,7 +88,8 @@ class LockstepDriver(Driver):
         self._program = self.learner.programs.compiled(learn_and_choose, stepper.form, packings, lent=True)
 
     def _newest(self, stepper: Stepper) -> tuple[Packed, Packed]:
-        return self._of_step.pack_on_host(stepper.steps[-1]), stepper.records[-1]
+        step = self.learner.setup.spec.joins.in_steps(stepper.steps[-1])
+        return self._of_step.pack_on_host(step), stepper.records[-1]
 
     def _steps(self, transaction: Transaction, stepper: Stepper, wanted: int) -> tuple[Report, int]:
         """Returns their report, and how many were real transitions."""

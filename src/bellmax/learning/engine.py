@@ -150,7 +150,7 @@ class LearnerEngine:
         statistics = self.state.statistics
         for rollout in rollouts:
             carry = blank_carry(self.update.carry, *rollout.steps.first.shape)
-            stored = Rollout(rollout.steps, rollout.action, carry=carry)
+            stored = self.update.joined(Rollout(rollout.steps, rollout.action, carry=carry))
             store.add(stored, Span.of(rollout))
             statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))
@@ -171,8 +171,9 @@ class LearnerEngine:
         return metrics
 
     def _divergence(self, state: LearnerState, metrics: dict[str, float], step: int) -> BellmaxError:
-        for name, ends in state.statistics.extremes().items():
+        for leaf, ends in state.statistics.extremes():
             if not (sound := np.abs(ends) < SENTINEL).all():
+                name = leaf.name_at(int(np.argwhere(~sound)[0, 1]))
                 return BellmaxError(
                     f"By step {step:,}, {name} has reached {np.asarray(ends)[~sound][0]:.3g}, which would drown every "
                     "other value. Where it stands for something missing or forbidden, use a number near the usual "

@@ -98,7 +98,7 @@ def _is_small(update: Update, rows: int, held: int = 0) -> bool:
 
 
 def _rollout_shapes(update: Update, length: int, columns: int) -> Rollout:
-    spec = update.spec
+    spec = update.spec.inputs
 
     def resized(example: Any, *leading: int) -> Any:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape[2:]), leaf.dtype), example)

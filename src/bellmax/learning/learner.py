@@ -123,6 +123,6 @@ def _setup_on(server: Server, agent: Agent, spec: EnvSpec, warm: bool) -> Setup:
     agent = continuing(agent, theirs)
     if found := differences(theirs, description(agent)):
         raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
-    setup = Setup.chosen_for(agent, spec, server.setup.replay)
+    setup = Setup.chosen_for(agent, spec, server.setup.replay, served=True)
     reward = server.setup.normalization.reward if agent.normalize_rewards else None
     return dataclasses.replace(setup, normalization=dataclasses.replace(server.setup.normalization, reward=reward))

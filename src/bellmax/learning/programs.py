@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bellmax.compute import platforms
@@ -82,7 +83,7 @@ class Programs:
     def learn(self, inlet: Inlet | None, packed: Packed, rollout: Rollout) -> tuple[Any, tuple[Packed, Report]]:
         """One round of learning, as a pure function that a driver may build into a larger program."""
         update, state = self.opened(packed)
-        state, inlet, report = update.learn(state, inlet, rollout)
+        state, inlet, report = update.learn(state, inlet, update.joined(rollout, jnp))
         return inlet, (self.with_state(packed, state), report)
 
     def _exploring(self, packed: Packed) -> PolicyFunction:

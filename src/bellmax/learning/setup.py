@@ -31,12 +31,13 @@ class Setup:
     """Whether it started from a policy that must be eased into learning."""
 
     @classmethod
-    def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None) -> "Setup":
-        """With today's defaults and rules."""
+    def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
+        """With today's defaults and rules. A `served` replay joins no arrays, since its clients see them."""
         agent = agent.resolved()
         catalog.require_fit(agent, spec)
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
-        ruled = with_rules(spec, agent.network, linear=isinstance(agent, LinearBandit) and agent.standardize)
+        linear = isinstance(agent, LinearBandit) and agent.standardize
+        ruled = with_rules(spec, agent.network, linear, joins=not served)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
 
     @property

@@ -36,7 +36,7 @@ class News(NamedTuple):
     statistics: list[np.ndarray]
 
 
-Heard = tuple[np.ndarray, Statistics]
+Heard = tuple[Any, Statistics]
 """News as a compiled call takes it: the words of the clock, and the statistics."""
 
 
@@ -74,7 +74,7 @@ class DeviceSource(BatchSource):
     store: ReplayStore
 
     def __init__(self, update: ReplayUpdate, programs: Programs, devices: Devices, seed: int) -> None:
-        self.store = ReplayStore(update.ring, update.spec, update.carry, seed, devices.placement)
+        self.store = ReplayStore(update.ring, update.spec.inputs, update.carry, seed, devices.placement)
         self._learn = programs.compiled(_learn_stored, lent=True)
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
@@ -136,7 +136,7 @@ class HostSource(DistantSource):
 
     def __init__(self, update: ReplayUpdate, programs: Programs, seed: int) -> None:
         super().__init__(update, programs)
-        self.store = ReplayStore(update.ring, update.spec, update.carry, seed)
+        self.store = ReplayStore(update.ring, update.spec.inputs, update.carry, seed)
 
     def receive(self, rollout: Rollout, span: Span) -> bool:
         self.store.add(rollout, span)

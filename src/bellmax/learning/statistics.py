@@ -10,18 +10,20 @@ from bellmax.agents.base import Agent
 from bellmax.agents.batches import transitions_of
 from bellmax.compute import trees
 from bellmax.compute.precision import in_32_bits
+from bellmax.data.checks import REWARD
 from bellmax.data.experience import Rollout
 from bellmax.data.naming import stored_as
-from bellmax.data.specs import EnvSpec
+from bellmax.data.spaces import ArraySpec
 from bellmax.learning.horizon import Horizon, Tally
 from bellmax.maths import returns
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.preprocessor import Normalizers, Preprocessor, normalizers_for
-from bellmax.networks.rules import encoder_paths, with_rules
+from bellmax.networks.rules import ModelSpec, encoder_paths
 from bellmax.settings import Settings
 
 REWARD_NORMALIZER = Normalizer(limit=returns.NORMALIZED_LIMIT)
 HORIZON = Horizon()
+RETURN = dataclasses.replace(REWARD, name="the sum of rewards")
 RUNNING_RETURNS = 64
 SENTINEL = 9.9e29
 """No quantity is this large in any units. Such a value stands for "none" or "never", and would drown all others."""
@@ -35,10 +37,10 @@ class Normalization(Settings):
     horizon: Horizon
 
     @classmethod
-    def chosen_for(cls, agent: Agent, spec: EnvSpec) -> "Normalization":
-        observation = normalizers_for(with_rules(spec, agent.network), agent.network)
+    def chosen_for(cls, agent: Agent, spec: ModelSpec) -> "Normalization":
+        observation = normalizers_for(spec, agent.network)
         pretrained = agent.pretrained_paths
-        wanted = (agent.normalize_observations and path not in pretrained for path in encoder_paths(spec))
+        wanted = (agent.normalize_observations and path not in pretrained for path in encoder_paths(spec.inputs))
         return cls(
             observation=tuple(each if is_wanted else None for each, is_wanted in zip(observation, wanted, strict=True)),
             reward=REWARD_NORMALIZER if agent.normalize_rewards else None,
@@ -57,7 +59,7 @@ class Statistics(eqx.Module):
     tally: Tally
 
     @classmethod
-    def fresh(cls, agent: Agent, spec: EnvSpec, normalization: Normalization) -> "Statistics":
+    def fresh(cls, agent: Agent, spec: ModelSpec, normalization: Normalization) -> "Statistics":
         preprocessor = Preprocessor.fresh(spec, agent.network.frames, normalization.observation)
         running = jnp.zeros(RUNNING_RETURNS if normalization.reward else 0)
         moments = Moments.empty((), normalization.reward)
@@ -106,11 +108,13 @@ class Statistics(eqx.Module):
         size = 1.0 if self.reward_normalizer is None else self.return_moments.magnitude(self.reward_normalizer)
         return transitions_of(rollout, self.gamma(agent), agent.reward_scale / size, agent.reward_clip)
 
-    def extremes(self) -> dict[str, Float[Array, " numbers"]]:
-        """The ends of each range that is measured, by what it is the range of."""
-        names = [*(leaf.name for leaf in self.preprocessor.space.leaves), "the sum of rewards"]
-        measured = zip(names, [*self.preprocessor.moments, self.return_moments], strict=True)
-        ranges = {name: (each.low, each.high) for name, each in measured if each}
-        return {
-            name: jnp.append(low, high) for name, (low, high) in ranges.items() if low is not None and high is not None
-        }
+    def extremes(self) -> list[tuple[ArraySpec, Float[Array, "2 numbers"]]]:
+        """The ends of each range that is measured, with what it is the range of."""
+        leaves = [*self.preprocessor.space.leaves, RETURN]
+        measured = zip(leaves, [*self.preprocessor.moments, self.return_moments], strict=True)
+        ranges = [(leaf, each.low, each.high) for leaf, each in measured if each]
+        return [
+            (leaf, jnp.stack([low.ravel(), high.ravel()]))
+            for leaf, low, high in ranges
+            if low is not None and high is not None
+        ]

@@ -101,11 +101,12 @@ class Update(abc.ABC):
 
     def greedy(self, state: LearnerState) -> PolicyFunction:
         scale: Any = self.agent.reward_scale
+        scale = scale if isinstance(scale, jax.Array) else np.asarray(scale, np.float32)
         return PolicyFunction(
             state.statistics.preprocessor,
             self.agent.model(state.agent),
             reward_unit=state.statistics.reward_unit(self.agent),
-            reward_scale=scale if isinstance(scale, jax.Array) else np.asarray(scale, np.float32),
+            reward_scale=scale,
         )
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
@@ -119,8 +120,11 @@ class Update(abc.ABC):
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
         if trusted:
-            return Rollout(rollout.steps, rollout.action, carry=rollout.carry)
-        return checks.conform(self.spec, rollout, self.carry)
+            return self.joined(Rollout(rollout.steps, rollout.action, carry=rollout.carry))
+        return self.joined(checks.conform(self.spec, rollout, self.carry))
+
+    def joined(self, rollout: Rollout, xp: Any = np) -> Rollout:
+        return dataclasses.replace(rollout, steps=self.spec.joins.in_steps(rollout.steps, xp))
 
     def _clock(self, state: LearnerState, key: PRNGKeyArray) -> Clock:
         """As the agent gets it."""
@@ -140,7 +144,7 @@ class Update(abc.ABC):
         if "gamma" in hints(type(self.agent)):
             metrics = metrics | {"gamma": statistics.gamma(self.agent)}
         values = jnp.stack([jnp.float32(value) for value in metrics.values()])
-        extremes = [jnp.where(jnp.abs(ends) < SENTINEL, 0, jnp.nan) for ends in statistics.extremes().values()]
+        extremes = [jnp.where(jnp.abs(ends) < SENTINEL, 0, jnp.nan) for _, ends in statistics.extremes()]
         finite = all_finite((values, state.agent, statistics.preprocessor, statistics.return_moments, extremes))
         state = state._replace(exploration=self.exploration(state.clock))
         return state, Report(tuple(metrics), jnp.append(values, finite))
@@ -161,7 +165,7 @@ class OnPolicyUpdate(Update):
             prepared.log_prob = rollout.log_prob
             prepared.extras = rollout.extras
         elif agent.network.frames > 1 and rollout.history is None:
-            prepared.history = spaces.zeros(self.spec.observation, (columns, agent.network.frames - 1))
+            prepared.history = spaces.zeros(self.spec.inputs.observation, (columns, agent.network.frames - 1))
         if agent.collection(columns).episodes:
             # Lengths vary, and each new one would cost a compilation.
             return experience.padded(prepared, 1 << (len(prepared.valid) - 1).bit_length())
@@ -215,7 +219,7 @@ class ReplayUpdate(Update):
     def ring(self) -> Ring:
         """A replay whose windows are those that the agent learns from."""
         assert self.setup.replay is not None
-        example = self.spec.blank_rollout(1, 1, self.carry)
+        example = self.spec.inputs.blank_rollout(1, 1, self.carry)
         return Ring.holding(example, self.setup.replay, *window_of(self.agent), self.setup.whole_windows)
 
     def exploration(self, clock: Clock) -> Exploration:

@@ -152,14 +152,15 @@ class Encoder(eqx.Module):
     mixer: Mixer | None
 
     def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray) -> None:
-        require_encoder_paths(network.encoders, spec, "Network.encoders")
+        require_encoder_paths(network.encoders, spec.env, "Network.encoders")
         if spec.sets and network.frames > 1:
             raise BellmaxError("Things may change rows between steps, so sets cannot stack frames. Use a memory.")
         self.spec = spec
         self.parts = []
         widths = {}
-        paths = array_paths(spec.observation)
-        arrays = zip(paths, encoder_paths(spec), encoded_leaves(spec), spec.rules.encodings, strict=True)
+        inputs = spec.inputs
+        paths = array_paths(inputs.observation)
+        arrays = zip(paths, encoder_paths(inputs), encoded_leaves(inputs), spec.rules.encodings, strict=True)
         for (path, name, leaf, encoding), own in zip(arrays, split(key, len(paths)), strict=True):
             received = _received(leaf, network.frames)
             if name in network.encoders:
@@ -182,7 +183,7 @@ class Encoder(eqx.Module):
 
     def __call__(self, observation: Any, batch: tuple[int, ...]) -> Features:
         count = math.prod(batch)
-        arrays = by_path(self.spec.observation, observation)
+        arrays = by_path(self.spec.inputs.observation, observation)
         arrays = {path: value.reshape(count, *value.shape[len(batch) :]) for path, value in arrays.items()}
         parts = dict(zip(arrays, self.parts, strict=True))
         encoded = [parts[path](value) for path, value in arrays.items() if path not in self.spec.counts]

@@ -1,4 +1,4 @@
-"""What happens to raw observations before any network sees them: normalizing, and stacking frames."""
+"""What happens to raw observations before any network sees them: joining, stacking frames and normalizing."""
 
 import dataclasses
 from typing import Any
@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data import spaces
+from bellmax.data.joins import Joins
 from bellmax.data.naming import stored_as
 from bellmax.data.sets import SetSpec, by_path
 from bellmax.data.spaces import ArraySpec, Space
-from bellmax.data.specs import EnvSpec
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.config import Network
 from bellmax.networks.rules import Encoding, ModelSpec, encoded_leaves, encoder_paths
@@ -28,8 +28,8 @@ Normalizers = tuple[Normalizer | None, ...]
 
 def normalizers_for(spec: ModelSpec, network: Network) -> Normalizers:
     """Today's choice, which a stored policy does not depend on."""
-    own = (path in network.encoders for path in encoder_paths(spec))
-    return tuple(map(_normalizer, encoded_leaves(spec), spec.rules.encodings, own))
+    own = (path in network.encoders for path in encoder_paths(spec.inputs))
+    return tuple(map(_normalizer, encoded_leaves(spec.inputs), spec.rules.encodings, own))
 
 
 def _normalizer(leaf: ArraySpec, encoding: Encoding, has_own_encoder: bool) -> Normalizer | None:
@@ -45,7 +45,7 @@ def _normalizer(leaf: ArraySpec, encoding: Encoding, has_own_encoder: bool) -> N
 
 @stored_as(moments="")
 class Preprocessor(eqx.Module):
-    space: Space = eqx.field(static=True)
+    joins: Joins = eqx.field(static=True)
     sets: tuple[SetSpec, ...] = eqx.field(static=True)
     frames: int = eqx.field(static=True)
     normalizers: Normalizers = eqx.field(static=True)
@@ -53,10 +53,14 @@ class Preprocessor(eqx.Module):
     """For each array that has a normalizer. All rows of a set have theirs in common."""
 
     @classmethod
-    def fresh(cls, spec: EnvSpec, frames: int, normalizers: Normalizers) -> "Preprocessor":
-        pairs = zip(encoded_leaves(spec), normalizers, strict=True)
+    def fresh(cls, spec: ModelSpec, frames: int, normalizers: Normalizers) -> "Preprocessor":
+        pairs = zip(encoded_leaves(spec.inputs), normalizers, strict=True)
         moments = [None if each is None else Moments.empty(leaf.shape, each) for leaf, each in pairs]
-        return cls(spec.observation, spec.sets, frames, normalizers, moments)
+        return cls(spec.joins, spec.sets, frames, normalizers, moments)
+
+    @property
+    def space(self) -> Space:
+        return self.joins.space
 
     def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
         pairs = zip(self.moments, self._in_use(observation, valid), strict=True)
@@ -75,7 +79,7 @@ class Preprocessor(eqx.Module):
 
     def _in_use(self, observation: Any, valid: Bool[Array, "T B"]) -> list[tuple[Array, Array]]:
         """Each array, with flags for its steps or rows that count."""
-        arrays = by_path(self.space, observation)
+        arrays = by_path(self.space, self.joins(observation, jnp))
         flags: dict[str, Array] = {}
         for each in self.sets:
             flags |= dict.fromkeys(each.rows, valid[..., None] & each.flags(arrays, valid.ndim, jnp))
@@ -93,11 +97,14 @@ class Preprocessor(eqx.Module):
 
     def of_window(self, observation: Any, first: Bool[Array, "T B"]) -> Any:
         """Network inputs for all rows but the first `frames - 1`, which only fill the stacks."""
+        observation = self.joins(observation, jnp)
         if self.frames > 1:
             observation = jax.tree.map(lambda frames: _stacks(frames, first, self.frames), observation)
         return self.normalized(observation)
 
     def stacked(self, observation: Any, first: Bool[Array, "T B"], history: Any) -> tuple[Any, Any]:
+        observation = self.joins(observation, jnp)
+        history = self.joins(history, jnp)
         if self.frames == 1:
             return observation, history
         if len(first) == 1:

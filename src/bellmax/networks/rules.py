@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bellmax.data.actions import WIDEST_RANGE, ActionLayout
+from bellmax.data.joins import Joins
 from bellmax.data.sets import array_paths, row_of
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
@@ -23,6 +24,8 @@ MAX_ONE_HOT = 512
 EMBEDDING_WIDTH = 32
 PART_WIDTH = 64
 """A wider part of a nested observation is projected to this, so that it cannot drown the narrow ones."""
+MOST_APART = 16
+"""More arrays of one kind than this are joined."""
 MAX_LINEAR_FEATURES = 1024
 WIDEST_SCALED_RANGE = 2**16
 SHORTEST_SIDE = 5
@@ -70,7 +73,9 @@ class Encoding(Settings):
 
 class Rules(Settings):
     encodings: tuple[Encoding, ...]
-    """For each array of the observation."""
+    """For each array of the observation, once those that are `joined` count as one."""
+    joined: tuple[tuple[str, ...], ...] = ()
+    """Groups of arrays, by their paths."""
     widest_range: Positive
     """An amount with wider bounds counts as unbounded."""
     dueling_centre: Literal["all", "legal"] = "all"
@@ -81,7 +86,7 @@ class Rules(Settings):
     """That of a user's modules while they learn."""
 
     @classmethod
-    def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False) -> "Rules":
+    def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False, joins: bool = True) -> "Rules":
         """A `linear` model gets numbers as they are, since no later layer could undo a scaling or a projection."""
         leaves = encoded_leaves(spec)
         structure = {path for each in spec.sets for path in (each.present, each.links)}
@@ -96,7 +101,13 @@ class Rules(Settings):
             encodings = tuple(
                 Encoding(encoder="numbers") if flag else each for flag, each in zip(plain, encodings, strict=True)
             )
-        return cls(encodings=encodings, widest_range=WIDEST_RANGE)
+        by_path = dict(zip(array_paths(spec.observation), encodings, strict=True))
+        groups = _groups(spec, network, by_path) if joins else ()
+        if groups:
+            grouped = {path for group in groups for path in group}
+            alone = (each for path, each in by_path.items() if path not in grouped)
+            encodings = (*alone, *(by_path[group[0]] for group in groups))
+        return cls(encodings=encodings, joined=groups, widest_range=WIDEST_RANGE)
 
 
 @dataclass(frozen=True)
@@ -107,7 +118,7 @@ class ModelSpec(EnvSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.rules.encodings) != len(self.observation.leaves):
+        if len(self.rules.encodings) != len(self.joins.space.leaves):
             raise BellmaxError("The rules must give one encoding for each array of the observation.")
 
     @classmethod
@@ -119,13 +130,24 @@ class ModelSpec(EnvSpec):
         return EnvSpec(**_fields(self))
 
     @cached_property
+    def joins(self) -> Joins:
+        return Joins(self.observation, self.rules.joined)
+
+    @cached_property
+    def inputs(self) -> EnvSpec:
+        """As replay and the networks have it."""
+        return dataclasses.replace(self.env, observation=self.joins.space)
+
+    @cached_property
     def layout(self) -> ActionLayout:
         return ActionLayout(self.action, self.rules.widest_range, self.options)
 
 
-def with_rules(spec: EnvSpec, network: Network, linear: bool = False) -> ModelSpec:
+def with_rules(spec: EnvSpec, network: Network, linear: bool = False, joins: bool = True) -> ModelSpec:
     """A spec that has no rules yet gets today's."""
-    return spec if isinstance(spec, ModelSpec) else ModelSpec.ruled_by(Rules.chosen_for(spec, network, linear), spec)
+    if isinstance(spec, ModelSpec):
+        return spec
+    return ModelSpec.ruled_by(Rules.chosen_for(spec, network, linear, joins), spec)
 
 
 def _fields(spec: EnvSpec) -> dict[str, Any]:
@@ -156,6 +178,17 @@ def require_encoder_paths(names: Iterable[str], spec: EnvSpec, setting: str) -> 
             raise BellmaxError(
                 f"{setting} names {name!r}, which is no array of the observation. {suggest(name, known)}"
             )
+
+
+def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> tuple[tuple[str, ...], ...]:
+    """Arrays whose encoders have no weights, and give the same features for them joined."""
+    kinds: dict[Any, list[str]] = {}
+    for path, leaf in dict(zip(array_paths(spec.observation), spec.observation.leaves, strict=True)).items():
+        encoding = encodings[path]
+        if encoding.width is None and path not in spec.counts and path not in network.encoders and leaf.size:
+            labels = label_count(leaf) if leaf.categorical else None
+            kinds.setdefault((leaf.dtype, leaf.storage, labels, encoding), []).append(path)
+    return tuple(tuple(paths) for paths in kinds.values() if len(paths) > MOST_APART)
 
 
 def _encoding(leaf: ArraySpec, frames: int, alone: bool) -> Encoding:

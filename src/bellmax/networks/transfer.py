@@ -42,7 +42,7 @@ def _form(encoder: Encoder) -> Any:
 
 def _with_parts(tree: Tree, paths: Container[str], change: Callable[[str, Any], Any]) -> Tree:
     def changed(encoder: Encoder) -> Encoder:
-        named = zip(encoder_paths(encoder.spec), encoder.parts, strict=True)
+        named = zip(encoder_paths(encoder.spec.inputs), encoder.parts, strict=True)
         return trees.replaced(encoder, parts=[change(path, part) if path in paths else part for path, part in named])
 
     return trees.map_nodes(Encoder, changed, tree) if paths else tree

@@ -105,9 +105,12 @@ class Policy:
 
     def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> Any:
         spec, seen = self._read(observation, mask, ())
-        arguments = (*trees.rows(seen, None), np.array([state is None]), self._state(state, 1))
+        arguments = (*self._joined(*trees.rows(seen, None)), np.array([state is None]), self._state(state, 1))
         table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
         return spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0)))
+
+    def _joined(self, observation: Any, legal: Any) -> tuple[Any, Any]:
+        return self._engine.function.model.spec.joins(observation), legal
 
     def _state(self, state: Any, count: int) -> PolicyState:
         if state is None:
@@ -122,7 +125,7 @@ class Policy:
         state = self._state(state, len(first))
         exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        action, state = self._engine.program(_act)(self._engine.arrays, *seen, first, state, key)
+        action, state = self._engine.program(_act)(self._engine.arrays, *self._joined(*seen), first, state, key)
         return spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
 
 

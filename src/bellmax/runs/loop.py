@@ -69,7 +69,7 @@ class Loop:
     def findings(self) -> list[Finding]:
         policy = self.learner.policy.function
         folder = self._writer.folder if self._writer else None
-        return verdict.of_run(self.rows, self._plan.to_table(), policy.model.spec, named_arrays(policy), folder)
+        return verdict.of_run(self.rows, self._plan.to_table(), policy.model.spec.inputs, named_arrays(policy), folder)
 
     def stop(self, reason: str | None) -> None:
         self._stopping = True

@@ -4,19 +4,43 @@ import contextlib
 import glob
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
+from bellmax.storage.files import PathLike
+
 MAX_BYTES = 512 * 2**20
 VARIABLE = "JAX_COMPILATION_CACHE_DIR"
+THRESHOLD = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
 UNREADABLE = "Error reading persistent compilation cache entry for '(.+?)'"
 """JAX's warning, which names the program but not its file."""
 
 
+def use_compilation_cache(folder: PathLike | None = None) -> None:
+    """Keeps compiled programs on disk, so that later processes start sooner. The command line does so by itself.
+
+    This is JAX's own cache, and so from now on it serves the process's other JAX code too.
+
+    Args:
+        folder: One whose size is yours to limit. By default it is the one that the command line would use.
+    """
+    if folder is not None:
+        os.environ[VARIABLE] = str(Path(folder).expanduser().absolute())
+    set_up()
+    if os.environ.get(VARIABLE) and "jax" in sys.modules:  # It has read the environment already.
+        import jax
+        from jax.experimental.compilation_cache import compilation_cache
+
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", float(os.environ[THRESHOLD]))
+        compilation_cache.set_cache_dir(os.environ[VARIABLE])
+        compilation_cache.reset_cache()
+
+
 def set_up() -> None:
-    """Must come before JAX is imported. A folder that the user chose is theirs to limit."""
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    """Through the environment, which JAX reads on import, here and in the processes that this one starts."""
+    os.environ.setdefault(THRESHOLD, "0")
     if VARIABLE not in os.environ and (folder := _own_folder()):
         os.environ[VARIABLE] = str(folder)
         _trim(folder)

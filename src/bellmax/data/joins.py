@@ -1,0 +1,81 @@
+"""Many small arrays of an observation as one. XLA takes minutes to compile operations on a thousand arrays."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bellmax.data import spaces
+from bellmax.data.experience import TimeStep
+from bellmax.data.sets import array_paths, by_path
+from bellmax.data.spaces import ArraySpec, NestSpec, Space
+from bellmax.errors import BellmaxError
+
+
+@dataclass(frozen=True)
+class JoinedSpec(ArraySpec):
+    """The numbers of several arrays of one dtype, side by side."""
+
+    members: tuple[ArraySpec, ...] = ()
+
+    @classmethod
+    def of(cls, members: list[ArraySpec]) -> "JoinedSpec":
+        first = members[0]
+        low, high = (np.concatenate([each.bounds[end].ravel() for each in members]) for end in (0, 1))
+        name = f"{first.name} to {members[-1].name}"
+        return cls(
+            name, low.shape, first.dtype, spaces.compact(low), spaces.compact(high), first.categorical, tuple(members)
+        )
+
+    def name_at(self, element: int) -> str:
+        ends = np.cumsum([each.size for each in self.members])
+        return self.members[np.searchsorted(ends, element, side="right")].name
+
+
+@dataclass(frozen=True)
+class Joins:
+    """Each group of paths becomes one array. With any group, the observation becomes a flat dict by path."""
+
+    source: Space
+    groups: tuple[tuple[str, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        grouped = [path for group in self.groups for path in group]
+        if grouped and (len(set(grouped)) < len(grouped) or not set(grouped) <= set(array_paths(self.source))):
+            raise BellmaxError("The rules must join arrays of the observation, and each only once.")
+
+    @cached_property
+    def _leaves(self) -> dict[str, ArraySpec]:
+        return dict(zip(array_paths(self.source), self.source.leaves, strict=True))
+
+    @cached_property
+    def _groups(self) -> dict[str, tuple[str, ...]]:
+        return {f"<joined {number}>": group for number, group in enumerate(self.groups)}
+
+    @cached_property
+    def space(self) -> Space:
+        if not self.groups:
+            return self.source
+        parts = dict(self._leaves)
+        for key, group in self._groups.items():
+            parts[key] = JoinedSpec.of([parts.pop(path) for path in group])
+        return NestSpec(self.source.name, tuple(parts), tuple(parts.values()), is_dict=True)
+
+    def __call__(self, observation: Any, xp: Any = np) -> Any:
+        """For arrays with any leading axes. What is joined already stays, so the host can do it ahead of a program."""
+        is_joined = isinstance(observation, dict) and all(key in observation for key in self._groups)
+        if not self.groups or is_joined or observation is None:
+            return observation
+        arrays = by_path(self.source, observation)
+        for key, group in self._groups.items():
+            example = arrays[group[0]]
+            batch = example.shape[: example.ndim - len(self._leaves[group[0]].shape)]
+            arrays[key] = xp.concatenate(
+                [arrays.pop(path).reshape(*batch, self._leaves[path].size) for path in group], -1
+            )
+        return arrays
+
+    def in_steps(self, steps: TimeStep, xp: Any = np) -> TimeStep:
+        return dataclasses.replace(steps, observation=self(steps.observation, xp)) if self.groups else steps
