@@ -45,11 +45,11 @@ def write(tree: SumTree, index: Int[Array, " N"], values: Float[Array, " N"], wa
 def draw(tree: SumTree, count: int, key: PRNGKeyArray) -> Int[Array, " count"]:
     """Leaves in proportion to their values. Whatever the rounding, a leaf of 0 is never drawn."""
     index, positions = jnp.zeros(count, jnp.int32), np.arange(WIDTH, dtype=np.int32)
-    earlier = (positions[:, None] < np.arange(WIDTH + 1)).astype(np.float32)
+    up_to = (positions[:, None] <= positions).astype(np.float32)
     # A number of its own for each level keeps the full precision all the way down.
     for level, uniform in zip(reversed(tree), jax.random.uniform(key, (len(tree), count, 1)), strict=True):
         children = take(level, index) if len(level) > 1 else level
-        edges = jnp.matmul(children, earlier, precision="highest")
-        reached = (children > 0) & (edges[:, :-1] <= uniform * edges[:, -1:])
+        ends = jnp.matmul(children, up_to, precision="highest")
+        reached = (children > 0) & (ends - children <= uniform * ends[:, -1:])
         index = index * WIDTH + jnp.where(reached, positions, 0).max(-1)
     return index
