@@ -13,6 +13,7 @@ import numpy as np
 from tables import write_row
 
 import bellmax as bx
+from bellmax.learning import programs
 from bellmax.runs import rewards
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/diagnosis.md"
@@ -39,7 +40,9 @@ def cost(agent: Any, env: str) -> float:
     """As a share of a round of collecting and learning."""
     with bx.make_envs(env, num_envs=agent.default_num_envs) as envs:
         actor, length = bx.Actor(envs), agent.collection(envs.num_envs).length
-        measuring, plain = (bx.Learner(agent, envs.spec) for _ in range(2))
+        measuring = bx.Learner(agent, envs.spec)
+        programs._shared.cache_clear()  # So that the second learner is traced without them.
+        plain = bx.Learner(agent, envs.spec)
         ones = np.ones(length * envs.num_envs)
         samples = {"reward": ones, "age": ones, "return": ones[:1], "length": ones[:1], "by_time": ones[:1] > 0}
 

@@ -1,10 +1,11 @@
-"""The command line's cache of compiled programs."""
+"""The cache of compiled programs on disk."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from environments import Counter
 from helpers import learner_and_actor
 
@@ -47,3 +48,18 @@ def test_the_entries_longest_unused_go_when_the_cache_is_too_large(monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     main(["eval", "nowhere"])
     assert sorted(path.name for path in folder.iterdir()) == ["a-cache", "c-cache", "notes"]
+
+
+@pytest.mark.parametrize("before", ["pass", "import jax; jax.jit(abs)(1)"])
+def test_python_gets_the_cache_only_when_it_asks(before):
+    variables = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    program = f"""{before}
+import os, bellmax as bx
+def compile(width):
+    bx.Learner(bx.LinUCB(rollout_steps=width), bx.make_envs("CartPole-v1").spec)
+    return os.path.exists("cache/bellmax") and len(os.listdir("cache/bellmax"))
+assert {before == "pass"} or not compile(1)
+bx.use_compilation_cache()
+assert compile(2)
+"""
+    subprocess.run([sys.executable, "-c", program], env=variables | {"XDG_CACHE_HOME": "cache"}, check=True)

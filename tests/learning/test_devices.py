@@ -7,6 +7,8 @@ from environments import Cue
 from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
+from bellmax.acting.stepper import Stepper
+from bellmax.compute import platforms
 from bellmax.drivers.choice import driver_for
 from bellmax.envs import CartPole, Pendulum
 
@@ -54,3 +56,35 @@ def test_replay_can_stay_on_the_host_while_the_learner_is_elsewhere():
         max(run.run_dir.glob("checkpoints/*")).unlink()
         assert_same(bx.train(agent, Cue, steps=3000, run_dir="run", resume=True, **options).policy, run.policy)
     assert bx.evaluate(run.policy, Cue, episodes=40).returns.mean() == 1
+
+
+@pytest.mark.parametrize(
+    ("agent", "most_weights"),
+    [
+        (bx.PPO(network=small("gru", frames=2), rollout_steps=8, sequence_length=4), 10**6),
+        (bx.DQN(network=SMALL, warmup_steps=20, rollout_steps=1, batch_size=8), 10**6),
+        (bx.DQN(network=SMALL, warmup_steps=20, rollout_steps=1, batch_size=8), 10),
+    ],
+    ids=["ppo", "dqn", "too large for the host"],
+)
+def test_python_environments_act_on_the_host_beside_an_accelerator(agent, most_weights, monkeypatch):
+    """The second CPU stands in for the accelerator, with all the choices for one."""
+    host, accelerator = jax.local_devices()
+    options = {"steps": 100, "num_envs": 2, "progress": False}
+    usual = bx.train(agent, "CartPole-v1", **options)
+
+    theirs = platforms.ACCELERATOR._replace(host_acts_up_to=most_weights)
+    monkeypatch.setattr(platforms, "of", lambda device: theirs if device == accelerator else platforms.CPU)
+    places, carry_out = set(), Stepper.carry_out
+    monkeypatch.setattr(
+        Stepper, "carry_out", lambda self, record, rest: places.add(record[0].device) or carry_out(self, record, rest)
+    )
+    options |= {"run_dir": "run", "checkpoint_every": 40}
+    with jax.default_device(accelerator):
+        run = bx.train(agent, "CartPole-v1", **options)
+        assert places == {host if most_weights > 10 else accelerator}
+        assert {leaf.device for leaf in run._loop.learner._packed} == {accelerator}
+        max(run.run_dir.glob("checkpoints/*")).unlink()
+        assert_same(bx.train(agent, "CartPole-v1", resume=True, **options).policy, run.policy)
+    for a, b in zip(*(jax.tree.leaves(each.policy._engine.function) for each in (usual, run)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)

@@ -181,7 +181,8 @@ class ReplayStore:
         }
 
     def restore(self, snapshot: Snapshot) -> None:
-        EnvSpec.from_json(snapshot["spec"]).require_same(self.spec, "the saved one", "The environment")
+        own = EnvSpec.from_json(self.spec.to_json())  # A file names joined arrays by their keys.
+        EnvSpec.from_json(snapshot["spec"]).require_same(own, "the saved one", "The environment")
         if found := differences(snapshot["settings"], self.ring.description()):
             raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
         saved = snapshot["ring"]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from bellmax.compute import trees
 from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
+from bellmax.compute.programs import Reusing
 from bellmax.data import checks, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.naming import stored_as
@@ -58,8 +59,8 @@ class CompiledEnvs(Envs):
             raise EnvError(f"Tracing the compiled environment {what_it_did(error):.300}.") from error
         if self.spec.masked and not self.spec.choices:
             self._doubt_masks()
-        self._transition = jax.jit(self.transition)
-        self._find_fault = jax.jit(self.find_fault)
+        self._transition = Reusing(jax.jit(self.transition))
+        self._find_fault = Reusing(jax.jit(self.find_fault))
 
     def _trace(self) -> None:
         key = seed_key(0, "environments")
