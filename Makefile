@@ -26,6 +26,7 @@ docs: $(VENV)/.installed-dev
 # One workload alone: make bench WORKLOADS=ppo-cartpole
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/run.py $(WORKLOADS)
+	$(if $(WORKLOADS),,$(BIN)/python benchmarks/starting.py)
 	$(if $(WORKLOADS),,$(BIN)/python benchmarks/growth.py)
 	$(BIN)/python benchmarks/pictures.py
 

@@ -8,7 +8,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import equinox as eqx
+import gymnasium
+import jax
 import numpy as np
 import psutil
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
@@ -21,8 +25,27 @@ sys.path.append(str(Path(__file__).parent / "contenders"))
 import ours
 from common import rate
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
+HERE = Path(__file__).resolve().parent
+PAGE = HERE.parent / "docs/performance.md"
 MB = 1e6
+RUNS = 50
+
+
+class Sensors(gymnasium.Env):
+    """Two random numbers under each of so many keys."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, count: int) -> None:
+        self.observation_space = Dict({f"sensor {index}": Box(0, 1, (2,)) for index in range(count)})
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        readings = self.np_random.random((len(self.observation_space), 2), np.float32)
+        return dict(zip(self.observation_space, readings, strict=True)), 0.0, False, False, {}
 
 
 def peak() -> float:
@@ -96,8 +119,6 @@ def replay_bytes() -> None:
 
 
 def long_run() -> None:
-    import jax
-
     compiled, seen = [], []
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append("compile" in event))
     watch = bx.Every(20_000, lambda run: seen.append((psutil.Process().memory_info().rss / MB, sum(compiled))))
@@ -105,6 +126,51 @@ def long_run() -> None:
     bx.train(agent, "CartPole-v1", steps=200_000, num_envs=8, replay=replay, triggers=[watch], progress=False)
     added = f"{seen[-1][0] - seen[0][0]:.1f} MB, {seen[-1][1] - seen[0][1]} compilations"
     write_row(PAGE, "memory", "Added from 20k to 200k steps, with replay full", [added, "none"])
+
+
+def many_runs() -> None:
+    sizes = []
+    for seed in range(RUNS):
+        agent = bx.PPO(learning_rate=1e-4 * (seed + 1), gamma=0.99 - seed / 1000)
+        bx.train(agent, "CartPole-v1", steps=1_000 + seed, seed=seed, progress=False)
+        sizes.append(psutil.Process().memory_info().rss / MB)
+    added = f"{sizes[-1] - sizes[min(4, RUNS - 1)]:.1f} MB"
+    write_row(PAGE, "memory", "Added by fifty calls of `train`, after the fifth", [added, "30 MB"])
+
+
+def with_keys(count: int) -> None:
+    bx.train(bx.PPO(), lambda: Sensors(count), steps=1, progress=False)
+
+
+def keys() -> None:
+    def start(count: int) -> float:
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", f"import growth; growth.with_keys({count})"], cwd=HERE, check=True)
+        return time.perf_counter() - began
+
+    few, many = start(10), start(1_000)
+    write_row(PAGE, "memory", "A process's first update with 1,000 keys, over one with 10", [f"{many / few:.2f}", "5"])
+    tenfold("Keys of the observation (PPO)", 100, lambda count: steps_a_second(bx.PPO(), lambda: Sensors(count), 8, 16))
+
+
+def own_convolutions() -> None:
+    def nature(spec: Any, key: Any) -> eqx.Module:
+        keys = jax.random.split(key, 4)
+        shapes = [(4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]
+        layers = [eqx.nn.Lambda(lambda pixels: pixels / 255)]
+        for shape, own in zip(shapes, keys, strict=False):
+            layers += [eqx.nn.Conv2d(*shape, key=own), eqx.nn.Lambda(jax.nn.relu)]
+        dense = [eqx.nn.Lambda(jax.numpy.ravel), eqx.nn.Linear(3136, 512, key=keys[3]), eqx.nn.Lambda(jax.nn.relu)]
+        return eqx.nn.Sequential(layers + dense)
+
+    def speed(**encoders: Any) -> float:
+        network = bx.Network(hidden=(), encoders=encoders)
+        agent = bx.DQN(network=network, warmup_steps=0, batch_size=32, normalize_observations=False)
+        spaces = {"observation_space": Box(0, 255, (4, 84, 84), np.uint8), "action_space": Discrete(6)}
+        return steps_a_second(agent, bx.Env(RandomEnv, args=spaces), 1, 32, bx.Replay(capacity=1_000))
+
+    cost = f"{speed() / speed(observation=nature):.2f}"
+    write_row(PAGE, "memory", "A step of DQN with your own `Conv` layers, over one with the built-in ones", [cost, "-"])
 
 
 def masked_choices() -> None:
@@ -138,7 +204,21 @@ def saving() -> None:
     write_row(PAGE, "memory", f"Added by saving a replay of {buffer.nbytes / MB:,.0f} MB", [added, "no second copy"])
 
 
-PARTS = {part.__name__: part for part in (growth, sets, replay_bytes, long_run, masked_choices, worker, saving)}
+PARTS = {
+    part.__name__: part
+    for part in (
+        growth,
+        sets,
+        keys,
+        own_convolutions,
+        replay_bytes,
+        long_run,
+        many_runs,
+        masked_choices,
+        worker,
+        saving,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

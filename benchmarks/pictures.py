@@ -14,6 +14,8 @@ TITLES = {
     "dqn-cartpole": "DQN, updating each step",
     "dqn-bursts": "DQN, updating in bursts",
     "sac-cheetah": "SAC, HalfCheetah",
+    "ppo-pixels": "PPO, Pong's pixels",
+    "dqn-pixels": "DQN, Pong's pixels",
     "envs-cartpole": "16 CartPoles",
     "envs-cheetah": "16 HalfCheetahs",
     "replay": "Prioritized replay",
@@ -32,7 +34,7 @@ def ratios() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    figure, bars = Figure((7, 4), layout="constrained"), ratios()
+    figure, bars = Figure((7, 4.5), layout="constrained"), ratios()
     panel = figure.subplots()
     panel.bar_label(panel.barh(list(bars), list(bars.values())), fmt="%.1fx", padding=3)
     panel.axvline(1, color="black", linewidth=1, linestyle="--", label="as fast as the other")

@@ -1,6 +1,7 @@
 """Runs each workload beside its peers, and writes the tables of docs/performance.md. Keep the machine idle."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -27,6 +28,7 @@ PACKAGES = {
         "rejax",
         "envpool",
         "cpprb",
+        "rltools",
         "gymnasium[mujoco]",
         "ale-py",
         "opencv-python-headless",
@@ -49,8 +51,11 @@ class Contender(NamedTuple):
 
 
 OURS = Contender("Bellmax", "ours", ("scanned",))
+WARM = OURS._replace(name="Bellmax warm")
+STOCK = Contender("Bellmax stock", "ours", ("stock",))
 SB3 = Contender("SB3", "baselines", ("sb3:1", "sb3:2"))
 SBX = Contender("SBX", "baselines", ("sbx",))
+RLTOOLS = Contender("RLtools", "others", ("rltools",))
 TFA = Contender("TF-Agents", "tensorflow_agents", ("-",))
 SYNC, ASYNC = (Contender(f"Gymnasium {mode}", "others", (mode,)) for mode in ("sync", "async"))
 WORKLOADS = {
@@ -71,14 +76,16 @@ WORKLOADS = {
         TFA._replace(name="Reverb"),
         Contender("Bellmax call by call", "ours", ("calls",)),
     ],
-    "solve-cartpole": [OURS, OURS._replace(name="Bellmax warm"), SB3._replace(variants=("sb3:1",)), SBX],
-    "solve-pendulum": [OURS, OURS._replace(name="Bellmax warm"), SB3._replace(variants=("sb3:2",)), SBX],
+    "solve-cartpole": [OURS, WARM, STOCK, SB3._replace(variants=("sb3:1",)), SBX],
+    "solve-pendulum": [OURS, WARM, STOCK, SB3._replace(variants=("sb3:2",)), SBX, RLTOOLS],
 }
 Result = dict[str, float]
 
 
 def python_of(environment: str | None) -> Path:
     if environment is None:
+        # As pip does for the peers. Python may have been told to keep no bytecode itself.
+        compileall.compile_dir(HERE.parent / "src", quiet=1)
         return Path(sys.executable)
     folder = HERE.parent / f".venv-{environment}"
     if not (folder / ".installed").exists():
@@ -98,7 +105,7 @@ def run_once(workload: str, contender: Contender, variant: str, seed: int, cache
         str(seed),
     ]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    if contender.script == "ours" and workload.startswith("solve-"):  # The cold run fills the cache for the warm one.
+    if contender in (OURS, WARM) and workload.startswith("solve-"):  # The cold run fills the cache for the warm one.
         variables |= {"JAX_COMPILATION_CACHE_DIR": f"{cache}/{seed}", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     fence = FENCE if contender.environment == "tf-agents" and not is_fenced() else []
     done = subprocess.run(
@@ -136,14 +143,16 @@ def rows_of(workload: str, results: dict[str, Result]) -> dict[str, list[str]]:
     ours, others = results["Bellmax"], list(results)[1:]
     peers = [name for name in others if not name.startswith("Bellmax")]
     if workload.startswith("solve-"):
-        times = [f"{ours['seconds']:.1f}", f"{results['Bellmax warm']['seconds']:.1f}", listed("seconds", ".1f", peers)]
-        return {"solving": [*times, listed("steps", ",.0f", ["Bellmax", *peers])]}
+        own = [f"{results[each.name]['seconds']:.1f}" for each in (OURS, WARM, STOCK)]
+        steps = listed("steps", ",.0f", [OURS.name, STOCK.name, *peers])
+        return {"solving": [*own, listed("seconds", ".1f", peers), steps]}
     ratio = ours["rate"] / max(results[name]["rate"] for name in peers)
     rows = {"rates": [f"{ours['rate']:,.0f}", f"**{ratio:.2f}**", listed("rate", ",.0f", others)]}
     if "cold" in ours:
         rows["starts"] = [listed("cold", ".1f", list(results)), listed("return", ".0f", list(results))]
     if "share/learning" in ours:
-        rows["split"] = [f"{ours[f'share/{part}']:.0%}" for part in ("environment", "acting", "learning", "other")]
+        shares = [ours.get(f"share/{part}") for part in ("environment", "acting", "learning", "other")]
+        rows["split"] = ["-" if share is None else f"{share:.0%}" for share in shares]
     return rows
 
 

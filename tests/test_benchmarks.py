@@ -43,6 +43,9 @@ def tiny(monkeypatch):
     monkeypatch.setattr(bx, "Replay", lambda **options: replay(**options | {"capacity": 4000}))
     monkeypatch.setattr(importlib.import_module("common").rate, "__defaults__", (1, 0.001))
     monkeypatch.setattr("ours.REPLAY_CAPACITY", 4000)
+    workloads = importlib.import_module("common").TRAINING
+    for name, work in list(workloads.items()):
+        monkeypatch.setitem(workloads, name, dataclasses.replace(work, warmup_steps=min(work.warmup_steps, 8)))
 
 
 @pytest.fixture
@@ -70,9 +73,43 @@ def script(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("part", ["growth", "sets", "replay_bytes", "long_run", "masked_choices", "worker", "saving"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        "growth",
+        "sets",
+        "own_convolutions",
+        "replay_bytes",
+        "long_run",
+        "many_runs",
+        "masked_choices",
+        "worker",
+        "saving",
+    ],
+)
 def test_growth(part, script):
-    assert script(f"growth.py {part}", ("65536", "8"), (r"10 \* usual", "usual"), ("10_000, 1_000_000", "4000, 4000"))
+    smaller = [
+        ("65536", "8"),
+        (r"10 \* usual", "usual"),
+        ("10_000, 1_000_000", "4000, 4000"),
+        ("RUNS = 50", "RUNS = 2"),
+    ]
+    assert script(f"growth.py {part}", *smaller)
+
+
+def test_growth_in_keys(script):
+    assert (
+        len(script("growth.py keys", (r"start\(10\), start\(1_000\)", "[start(20)] * 2"), (r"10 \* usual", "usual")))
+        == 2
+    )
+
+
+def test_starting(script, monkeypatch):
+    """Without the peer, and with the tests' own cache."""
+    monkeypatch.syspath_prepend("benchmarks")
+    monkeypatch.delitem(sys.modules, "run", raising=False)
+    alone = [(r'run\("peers", THEIRS.format\(threads=threads\)\)', 'run(None, "")'), ('"JAX_"', '"none"')]
+    assert len(script("starting.py", ("RUNS = 5", "RUNS = 1"), (r"\{folder!r\}", ""), *alone)) == 5
 
 
 def test_learning(script):
@@ -114,6 +151,7 @@ def test_pictures(script):
     [
         ("ppo-cartpole", "-", "split"),
         ("dqn-cartpole", "-", "split"),
+        ("dqn-pixels", "-", "split"),
         ("ppo-compiled", "-", "starts"),
         ("envs-cartpole", "-", "rates"),
         ("replay", "scanned", "rates"),
@@ -123,7 +161,7 @@ def test_pictures(script):
 )
 def test_our_contender_gives_what_the_runner_needs(workload, variant, table):
     result = importlib.import_module("ours").measure(workload, variant, "0")
-    results = dict.fromkeys(["Bellmax", "Bellmax warm", "peer"], result)
+    results = dict.fromkeys(["Bellmax", "Bellmax warm", "Bellmax stock", "peer"], result)
     assert table in importlib.import_module("run").rows_of(workload, results)
 
 

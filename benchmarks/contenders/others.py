@@ -1,9 +1,9 @@
-"""rejax, Gymnasium's vector environments, EnvPool and cpprb."""
+"""rejax, Gymnasium's vector environments, EnvPool, cpprb and RLtools."""
 
 import itertools
 
 import numpy as np
-from common import REPLAY_ADD, REPLAY_CAPACITY, REPLAY_FLOATS, REPLAY_SAMPLE, TRAINING, rate, serve, since_start
+from common import REPLAY_ADD, REPLAY_CAPACITY, REPLAY_FLOATS, REPLAY_SAMPLE, SOLVED, TRAINING, rate, serve, since_start
 
 
 def rejax_ppo(seed: int) -> dict[str, float]:
@@ -62,9 +62,36 @@ def cpprb_rounds() -> dict[str, float]:
     return rate(once)
 
 
+def rltools_sac(seed: int) -> dict[str, float]:
+    """From its own defaults, which have smaller networks and batches than the others'."""
+    import gymnasium
+    import rltools
+
+    def make() -> gymnasium.Env:
+        env = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), np.float32(-1), np.float32(1))
+        env.reset(seed=seed)
+        return env
+
+    def episode(env: gymnasium.Env) -> float:
+        observation, total, truncated = env.reset()[0], 0.0, False
+        while not truncated:
+            observation, reward, _, truncated, _ = env.step(state.action(observation))
+            total += reward
+        return total
+
+    state, judged = rltools.SAC(make, enable_evaluation=False, STEP_LIMIT=100_000).State(seed), make()
+    judged.reset(seed=1_000_003)
+    steps = 1
+    while not state.step() and (steps % 512 or np.mean([episode(judged) for _ in range(10)]) < SOLVED["Pendulum-v1"]):
+        steps += 1
+    return {"seconds": since_start(), "steps": steps}
+
+
 def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
     if workload.startswith("envs-"):
         return environments("HalfCheetah-v5" if "cheetah" in workload else "CartPole-v1", variant)
+    if variant == "rltools":
+        return rltools_sac(int(seed))
     return rejax_ppo(int(seed)) if variant == "rejax" else cpprb_rounds()
 
 

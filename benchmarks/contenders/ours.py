@@ -65,14 +65,14 @@ def training(workload: str, seed: int) -> dict[str, float]:
     return watch.result() | shares | {name: run.metrics[name] for name in ("return",) if name in run.metrics}
 
 
-def solve(env: str, seed: int) -> dict[str, float]:
-    """With the same settings as Stable-Baselines3 gets."""
+def solve(env: str, seed: int, stock: bool) -> dict[str, float]:
+    """From stock settings, or with those that Stable-Baselines3 gets."""
     if env == "CartPole-v1":
         tuned = {"rollout_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "epochs": 20}
         raw = {"normalize_observations": False, "normalize_rewards": False}
-        agent, every = textbook("ppo", learning_rate=1e-3, **raw, **tuned), 2048
+        agent, every = bx.PPO() if stock else textbook("ppo", learning_rate=1e-3, **raw, **tuned), 2048
     else:
-        agent, every = textbook("sac", warmup_steps=100), 512
+        agent, every = bx.SAC() if stock else textbook("sac", warmup_steps=100), 512
     stop = bx.Every(
         every, lambda run: bx.evaluate(run.policy, env, seed=1_000_003).returns.mean() < SOLVED[env] or run.stop()
     )
@@ -156,7 +156,7 @@ def measure(workload: str, variant: str, seed: str) -> dict[str, float]:
         workload.split("-")[-1]
     )
     if workload.startswith("solve-"):
-        return solve(env, int(seed))
+        return solve(env, int(seed), stock=variant == "stock")
     if workload.startswith("envs-"):
         return environments(env)
     if workload == "replay":

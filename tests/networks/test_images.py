@@ -1,5 +1,6 @@
 """Every pixel counts, at any size and in any layout."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,3 +58,40 @@ def test_a_faint_mark_in_the_last_rows_is_learned(shape, dtype, bright, optimize
     agent = bx.DQN(warmup_steps=200, batch_size=16)
     run = bx.train(agent, lambda: Quiz(Box(0, 255, shape, dtype), show), steps=1_500, progress=False)
     assert run.policy.act_batch(np.array([show(answer) for answer in range(4)], dtype))[0].tolist() == [0, 1, 2, 3]
+
+
+class Passing(Quiz):
+    """A square moves for one step, and only the two frames together tell which way."""
+
+    def __init__(self):
+        super().__init__(Box(0, 255, (36, 36), np.uint8))
+
+    def reset(self, *, seed=None, options=None):
+        super(Quiz, self).reset(seed=seed)
+        self.answer, self.place, self.has_moved = self.np_random.integers(4), self.np_random.integers(3, 6, 2), False
+        return self.frame(), {}
+
+    def frame(self):
+        return np.kron(np.outer(*(np.arange(9) == at for at in self.place)), np.full((4, 4), 200)).astype(np.uint8)
+
+    def step(self, action):
+        if self.has_moved:
+            return self.frame(), float(action == self.answer), True, False, {}
+        self.place, self.has_moved = self.place + [(0, 1), (1, 0), (0, -1), (-1, 0)][self.answer], True
+        return self.frame(), 0.0, False, False, {}
+
+
+def own_layers(spec, key):
+    first, second = jax.random.split(key)
+    layers = [eqx.nn.Lambda(lambda x: x / 255), eqx.nn.Conv2d(2, 16, 4, 4, key=first), eqx.nn.Lambda(jax.nn.relu)]
+    return eqx.nn.Sequential(
+        [*layers, eqx.nn.Conv2d(16, 16, 3, key=second), eqx.nn.Lambda(jax.nn.relu), eqx.nn.Lambda(jnp.ravel)]
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("encoders", [{}, {"observation": own_layers}], ids=["ours", "the user's"])
+def test_motion_is_learned_from_stacked_frames(encoders, optimized):
+    agent = bx.PPO(network=bx.Network(frames=2, encoders=encoders), rollout_steps=64, epochs=4, learning_rate=1e-3)
+    run = bx.train(agent, Passing, steps=8_000, progress=False)
+    assert bx.evaluate(run.policy, Passing, episodes=50).returns.mean() > 0.9

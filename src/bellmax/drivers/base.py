@@ -33,8 +33,3 @@ class Driver(abc.ABC):
         """What the time went to since the last call."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
-
-    def _account(self, total: float, environment: float, learning: float) -> None:
-        self._seconds["environment"] += environment
-        self._seconds["acting"] += total - environment - learning
-        self._seconds["learning"] += learning

@@ -77,8 +77,8 @@ class LockstepDriver(Driver):
                     self._set_up(stepper, of_inlet)
                 report, steps = self._steps(transaction, stepper, until - self.learner.steps)
             metrics = transaction.commit(report, len(stepper.steps) - 1, steps)
-        seconds = time.perf_counter() - start
-        self._account(seconds, stepper.env_seconds, learning=seconds - stepper.env_seconds)
+        self._seconds["environment"] += stepper.env_seconds
+        self._seconds["learning"] += time.perf_counter() - start - stepper.env_seconds  # Acting is in the same call.
         yield Round(self._collector.episodes_in(arrivals_of(experience.stack(stepper.steps))), metrics)
 
     def _set_up(self, stepper: Stepper, of_inlet: Packing) -> None:

@@ -22,6 +22,8 @@ class TurnDriver(Driver):
         rollout = collector.run(self.learner.collect_policy, self._collection)
         collected = time.perf_counter()
         metrics = self.learner.learn(rollout, trusted=True)
-        end = time.perf_counter()
-        self._account(end - start, collector.env_seconds - waited, end - collected)
+        in_envs = collector.env_seconds - waited
+        self._seconds["environment"] += in_envs
+        self._seconds["acting"] += collected - start - in_envs
+        self._seconds["learning"] += time.perf_counter() - collected
         yield Round(collector.episodes_in(arrivals_of(rollout.steps)), metrics)
