@@ -189,7 +189,7 @@ def test_your_own_network_travels_and_each_actor_can_explore_at_its_own_rate():
     network = bx.Network(torso=lambda spec, key: eqx.nn.MLP(spec.size, 4, 4, 1, key=key))
     learner, actor = learner_and_actor(bx.DQN(network=network), Counter)
     weights = Weights.of(learner._engine.collect_policy)
-    assert weights.policy().rebuild is weights.policy(0.0).rebuild  # or each version would compile
+    assert weights.policy().structure is weights.policy(0.0).structure  # or each version would compile
     greedy = actor.run(bx.Policy(weights.policy(0.0)), length=40)
     assert (greedy.action.ravel() == learner.policy.act_batch(greedy.steps.observation[:-1].reshape(-1, 1))[0]).all()
 

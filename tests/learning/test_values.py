@@ -89,7 +89,6 @@ PROGRAMS = {}
 def test_each_stored_transition_leads_one_window_of_its_own_stream(pieces):
     spec, context = EnvSpec.of(Box(0, 2**20, (), np.int32), Discrete(2)), 2
     store = ReplayStore(Ring(bx.Replay(), 400, window=7, context=context, whole=False), spec)
-    store._add = PROGRAMS.setdefault("add", store._add)
     read = PROGRAMS.setdefault("read", jax.jit(store.ring.read))
     positions, ends = [0, 0], set()
     for actor, length, gap in pieces:

@@ -62,7 +62,6 @@ class NaiveReplay:
             self.priorities[row], self.largest = priority, max(self.largest, priority)
 
 
-PROGRAMS = {}
 OPERATION = st.tuples(
     st.sampled_from(["add", "add", "gap", "sample", "update"]), st.integers(0, 1), st.sampled_from([1, 4, 21])
 )
@@ -75,8 +74,6 @@ def test_replay_matches_a_naive_list(capacity, length, context, operations, near
     replay = bx.Replay(capacity=capacity, prioritized=True, exponent=1)
     buffer = bx.ReplayBuffer(SPEC, replay=replay)
     buffer._store = ReplayStore(Ring(replay, capacity, length + 1, context), SPEC)
-    for name in ("_add", "_draw", "_reprioritize"):  # Every example would compile its own.
-        setattr(buffer._store, name, PROGRAMS.setdefault((name, capacity), getattr(buffer._store, name)))
     buffer._store._state = buffer._store._state._replace(written=np.uint32(2**32 - 30 if near_wrap else 0))
     naive, actors, positions, held = NaiveReplay(capacity, length, context, 6), [[1], [2, 3]], [None, None], []
     for operation, actor, size in operations:
