@@ -29,6 +29,8 @@ PACKAGES = {
         "envpool",
         "cpprb",
         "rltools",
+        "mkl",
+        "mkl-include",
         "gymnasium[mujoco]",
         "ale-py",
         "opencv-python-headless",
@@ -169,7 +171,7 @@ def write_setup(environments: set[str | None]) -> None:
         wanted = [
             re.split(r"[\[<]", name)[0]
             for name in PACKAGES.get(environment, ["gymnasium"])
-            if name[:3] not in ("six", "ml-")
+            if name[:3] not in ("six", "ml-", "mkl")
         ]
         wanted += ["tensorflow", "dm-reverb"] if environment == "tf-agents" else ["jax"]
         script = "import sys, importlib.metadata as m; print(', '.join(f'{n} {m.version(n)}' for n in sys.argv[1:]))"
