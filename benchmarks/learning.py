@@ -17,7 +17,7 @@ from tables import write_row
 
 import bellmax as bx
 from bellmax.maths.intervals import interval
-from bellmax.runs.folder import RunFolder
+from bellmax.storage.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, RUNS = ROOT / "docs/results.md", ROOT / "runs/results"

@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from tables import write_row
 
 import bellmax as bx
-from bellmax.runs.folder import RunFolder
+from bellmax.storage.folder import RunFolder
 
 sys.path.append(str(ROOT / "examples"))
 import job_shop

@@ -6,7 +6,7 @@ import numpy as np
 import bellmax as bx
 from bellmax.data import experience
 from bellmax.policies.engine import PolicyEngine
-from bellmax.runs.folder import RunFolder
+from bellmax.storage.folder import RunFolder
 
 SMALL = bx.Network(hidden=(16,))
 

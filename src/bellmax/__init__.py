@@ -30,11 +30,11 @@ if TYPE_CHECKING:
     from bellmax.maths.schedules import Schedule
     from bellmax.networks.config import Network
     from bellmax.offline.writer import DatasetWriter
+    from bellmax.policies.loading import load_policy
     from bellmax.policies.policy import Policy
     from bellmax.replay.buffer import ReplayBuffer
     from bellmax.replay.config import Replay
     from bellmax.runs.evaluate import Evaluate
-    from bellmax.runs.loading import load_policy
     from bellmax.runs.presets import preset
     from bellmax.runs.run import Run
     from bellmax.runs.train import train
@@ -76,7 +76,7 @@ __getattr__ = lazy_names(
         "networks.config": "Network",
         "offline.writer": "DatasetWriter",
         "policies.policy": "Policy",
-        "runs.loading": "load_policy",
+        "policies.loading": "load_policy",
         "runs.presets": "preset",
         "replay.buffer": "ReplayBuffer",
         "replay.config": "Replay",

@@ -14,9 +14,9 @@ from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main, plot
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.folder import RunFolder
 from bellmax.settings.schema import hints
 from bellmax.storage.configurations import read_table, write_table
+from bellmax.storage.folder import RunFolder
 
 QUICK = "--steps 1e2 --num-envs 2 --rollout-steps 16 --epochs 2 --network.hidden 16"
 TOML = """# Expérience

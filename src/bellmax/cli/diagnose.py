@@ -12,12 +12,12 @@ from bellmax.data.specs import EnvSpec
 from bellmax.diagnosis.evidence import Scores
 from bellmax.errors import BellmaxError
 from bellmax.networks.rules import ModelSpec, Rules
+from bellmax.policies.loading import load_policy
 from bellmax.policies.storage import POLICY
 from bellmax.runs import verdict
-from bellmax.runs.folder import RunFolder
-from bellmax.runs.loading import load_policy
 from bellmax.settings import Natural, checked
 from bellmax.settings.schema import from_table
+from bellmax.storage.folder import RunFolder
 
 
 def main(arguments: Sequence[str]) -> None:

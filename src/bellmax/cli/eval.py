@@ -12,7 +12,7 @@ from bellmax.cli import stored_env, stored_policy
 from bellmax.cli.flags import Parser, value
 from bellmax.cli.streams import output_reserved
 from bellmax.maths.intervals import interval
-from bellmax.runs.folder import RunFolder
+from bellmax.storage.folder import RunFolder
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -10,8 +10,8 @@ from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, import_extra, suggest
 from bellmax.maths.intervals import interval
 from bellmax.runs.figures import drawing, tidy
-from bellmax.runs.folder import RunFolder
 from bellmax.settings import Count, checked
+from bellmax.storage.folder import RunFolder
 
 POINTS = 100
 EPISODES_A_POINT = 10

@@ -17,8 +17,8 @@ from bellmax.cli import stored_env, stored_policy
 from bellmax.cli.flags import Parser, value
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
-from bellmax.runs.folder import RunFolder
 from bellmax.storage import files
+from bellmax.storage.folder import RunFolder
 
 GIF_RATE = 25
 """Viewers slow down a faster GIF, so frames are left out instead."""

@@ -13,11 +13,11 @@ from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment
-from bellmax.runs.folder import RunFolder
 from bellmax.settings.schema import hints
 from bellmax.settings.tables import merged
 from bellmax.settings.tags import CODE
 from bellmax.storage.configurations import read_table
+from bellmax.storage.folder import RunFolder
 from bellmax.tuning.folder import StudyFolder
 from bellmax.tuning.tune import Budget, run_study
 

@@ -6,10 +6,10 @@ from typing import Any
 from bellmax.cli.flags import Parser
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
-from bellmax.runs.folder import RunFolder
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import merged, spelt_out
 from bellmax.settings.tags import CODE
+from bellmax.storage.folder import RunFolder
 
 
 def add_environment(parser: Parser) -> None:

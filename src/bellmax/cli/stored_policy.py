@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from bellmax.cli.flags import Parser
+from bellmax.policies.loading import load_policy
 from bellmax.policies.policy import Policy
-from bellmax.runs.loading import load_policy
 
 
 def add_sampling(parser: Parser) -> None:

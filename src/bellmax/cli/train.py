@@ -11,9 +11,9 @@ from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.folder import RunFolder
 from bellmax.runs.train import run_experiment
 from bellmax.settings.given import with_given
+from bellmax.storage.folder import RunFolder
 
 ABOUT = "Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy."
 

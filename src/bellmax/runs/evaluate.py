@@ -18,12 +18,12 @@ from bellmax.errors import BellmaxError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.policy import Policy, engine_of
-from bellmax.runs.folder import UNNAMED, Row
 from bellmax.runs.run import Run
 from bellmax.runs.triggers import Action, Context, Trigger
 from bellmax.settings import Count, Natural
 from bellmax.settings.limits import Repeats
 from bellmax.settings.schema import from_table
+from bellmax.storage.folder import UNNAMED, Row
 
 
 class Evaluate(Trigger):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from bellmax.errors import FileError
-from bellmax.runs.folder import Row, RunFolder
 from bellmax.storage import files
+from bellmax.storage.folder import Row, RunFolder
 
 
 class Log:

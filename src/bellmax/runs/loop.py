@@ -11,7 +11,6 @@ from bellmax.errors import BellmaxError
 from bellmax.runs import verdict
 from bellmax.runs.display import Display
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.folder import Row
 from bellmax.runs.log import Log
 from bellmax.runs.metrics import Meter
 from bellmax.runs.run import Run
@@ -19,6 +18,7 @@ from bellmax.runs.signals import Signals
 from bellmax.runs.triggers import Action
 from bellmax.runs.writer import RunWriter
 from bellmax.storage.checkpoints import Restorable
+from bellmax.storage.folder import Row
 from bellmax.storage.names import named_arrays
 
 CHECKPOINT_SECONDS = 60.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from bellmax.drivers.base import Round
 from bellmax.runs import rewards
-from bellmax.runs.folder import Row
+from bellmax.storage.folder import Row
 
 RECENT_EPISODES = 20
 

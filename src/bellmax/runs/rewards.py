@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bellmax.runs.folder import Row
+from bellmax.storage.folder import Row
 
 RAW = ("reward", "age", "by_time")
 """Samples that go into these sums, and are no metrics by themselves."""

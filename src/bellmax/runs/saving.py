@@ -8,9 +8,9 @@ from bellmax.errors import BellmaxError, FileError, warn
 from bellmax.policies import export, storage
 from bellmax.replay.ring import BOOKKEEPING_BYTES, row_bytes
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.folder import RunFolder
 from bellmax.runs.triggers import Export
 from bellmax.storage import checkpoints
+from bellmax.storage.folder import RunFolder
 
 
 def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None:

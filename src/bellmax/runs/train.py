@@ -12,13 +12,12 @@ from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
 from bellmax.learning import warm_start
 from bellmax.policies.function import PolicyFunction
+from bellmax.policies.loading import load_policy
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.folder import RunFolder
-from bellmax.runs.loading import load_policy
 from bellmax.runs.loop import Loop
 from bellmax.runs.rescoring import scored_anew
 from bellmax.runs.run import Run
@@ -31,6 +30,7 @@ from bellmax.settings.schema import Default
 from bellmax.settings.tags import CODE
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.files import PathLike
+from bellmax.storage.folder import RunFolder
 
 DEFAULT_SEED = Default(0)
 

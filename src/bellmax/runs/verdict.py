@@ -9,8 +9,8 @@ import numpy as np
 from bellmax.data.specs import EnvSpec
 from bellmax.diagnosis.evidence import Evidence, Scores
 from bellmax.diagnosis.findings import Finding, findings
-from bellmax.runs.folder import Row, RunFolder
 from bellmax.storage import files, migrations
+from bellmax.storage.folder import Row, RunFolder
 
 
 def of_run(

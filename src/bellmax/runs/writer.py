@@ -10,11 +10,11 @@ import filelock
 from bellmax.errors import BellmaxError, FileError, NewerFileError, shell_word, warn
 from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
-from bellmax.runs.folder import RunFolder
 from bellmax.storage import checkpoints
 from bellmax.storage.checkpoints import Checkpoint, Restorable
 from bellmax.storage.configurations import write_table
 from bellmax.storage.files import remove_partial_files
+from bellmax.storage.folder import RunFolder
 
 KEPT_CHECKPOINTS = 3
 

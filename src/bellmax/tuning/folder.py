@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bellmax.errors import BellmaxError, shell_word
-from bellmax.runs.folder import RunFolder
 from bellmax.runs.writer import locked
 from bellmax.storage.files import remove_partial_files
+from bellmax.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from bellmax.networks.config import Network
 from bellmax.policies import storage
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy
-from bellmax.runs.folder import RunFolder
 from bellmax.settings import checked
 from bellmax.storage.files import PathLike
+from bellmax.storage.folder import RunFolder
 
 
 def load_policy(path: PathLike, *, network: Network | None = None) -> Policy:
