@@ -7,6 +7,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from parlour import InRotation
 
 import bellmax as bx
 from bellmax.agents import OffPolicyAgent
@@ -33,7 +34,7 @@ CHOSEN = {
     "continuous": {},
     "mixed": {"tool": bx.Choice(among="things")},
 }
-KINDS = ("in process", "workers", "vector", "compiled")
+KINDS = ("in process", "workers", "vector", "compiled", "games")
 
 
 class Cell(NamedTuple):
@@ -65,6 +66,7 @@ class Cell(NamedTuple):
             return bx.make_envs(bx.Env(CompiledNoise(self.action, self.masked, self.sets), **declared), num_envs=2)
         make = functools.partial(RandomEnv, *spaces_of(self.action, self.sets, self.masked), masked=self.masked)
         env = gym.vector.SyncVectorEnv([make] * 2) if self.kind == "vector" else make
+        env = functools.partial(InRotation, [make] * 2) if self.kind == "games" else env
         return bx.make_envs(bx.Env(env, **declared), num_envs=2, workers=2 * (self.kind == "workers"))
 
 

@@ -31,7 +31,7 @@ def envs_of(action, masked, kind, sets):
 @pytest.mark.thorough
 @pytest.mark.parametrize("cell", [cell for cell in support.CELLS if cell.kind == "compiled"], ids=str)
 def test_every_cell_traces(cell):
-    """Programs depend on an environment through its spec alone, so one trace stands for all four kinds."""
+    """Programs depend on an environment through its spec alone, so one trace stands for all kinds."""
     envs, agent, key = (
         envs_of(cell.action, cell.masked, "compiled", cell.sets),
         cell.make_agent().resolved(),

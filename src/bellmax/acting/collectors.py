@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
 from bellmax.errors import BellmaxError
 from bellmax.policies.engine import PolicyEngine, Structure
-from bellmax.policies.function import PolicyState
+from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
 
@@ -30,24 +30,31 @@ EPISODE_CHUNK = 32
 
 
 class Collector(abc.ABC):
-    """Seeds and resets its environments. Each rollout goes on where the last one stopped."""
+    """Starts at the `step` of freshly seeded environments. Each rollout goes on where the last one stopped."""
 
     kind = "actor"
 
-    def __init__(self, envs: Envs, seed: int) -> None:
+    def __init__(self, envs: Envs, seed: int, step: TimeStep) -> None:
         self.envs = envs
-        self._step = envs.reset(seed)
+        self.columns = len(step.first)
+        self._step = step
+        self._env_seconds = 0.0
         self._claim = envs.claim()
         self._acting = ActingState(PolicyState(None, {}, None), seed_key(seed, "actor"))
         self._structure: Structure | None = None
-        self._stream = experience.new_streams(envs.num_envs)
+        self._stream = experience.new_streams(self.columns)
         self._position = 0
-        self._tracker = EpisodeTracker(envs.num_envs)
+        self._tracker = EpisodeTracker(self.columns)
 
     @property
     def env_seconds(self) -> float:
         """The time spent in environments so far, where that can be told from acting."""
-        return 0.0
+        return self._env_seconds
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it is a `PureCollector`."""
+        return False
 
     def span(self, length: int = 0) -> Span:
         """The rows that come next."""
@@ -79,7 +86,7 @@ class Collector(abc.ABC):
         """Whole episodes in pieces. They are played in rounds of at most one for each environment."""
         try:
             while episodes > 0:
-                self.envs.restart(players=min(episodes, self.envs.num_envs))
+                self._restart(players=min(episodes, self.envs.num_envs))
                 rows_left = limit + 1
                 playing = True
                 while playing:
@@ -96,7 +103,10 @@ class Collector(abc.ABC):
 
     def _start_anew(self) -> None:
         with contextlib.suppress(BellmaxError):  # Failed environments must not hide the error that says why.
-            self.envs.restart()
+            self._restart()
+
+    def _restart(self, players: int | None = None) -> None:
+        self.envs.restart(players=players)
 
     def _move_to(self, step: TimeStep, acting: ActingState, rows: int) -> None:
         self._step = step
@@ -114,7 +124,7 @@ class Collector(abc.ABC):
             return False
         policy.function.model.spec.require_playable(self.envs.spec, "the policy", "The environment")
         old = self._acting.policy
-        blank = policy.function.blank_state(self.envs.num_envs)
+        blank = policy.function.blank_state(self.columns)
         carry = {name: _kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
         state = PolicyState(_kept(old.history, blank.history), carry, _kept(old.noise, blank.noise))
         self._acting = self._acting._replace(policy=state)
@@ -137,8 +147,9 @@ class Collector(abc.ABC):
 
     def restore(self, snapshot: Snapshot) -> None:
         EnvSpec.from_json(snapshot["spec"]).require_same(self.envs.spec, "the saved one", "The environment")
-        if len(snapshot["stream"]) != self.envs.num_envs:
-            raise BellmaxError(f"num_envs was {len(snapshot['stream'])} and is now {self.envs.num_envs}.")
+        if len(snapshot["stream"]) != self.columns:
+            saved = len(snapshot["stream"]) * self.envs.num_envs // self.columns
+            raise BellmaxError(f"num_envs was {saved} and is now {self.envs.num_envs}.")
         self._step = fill(self._step, snapshot["step"])
         self.envs.restore(snapshot["envs"])
         self._claim = self.envs.claim()
@@ -150,13 +161,23 @@ class Collector(abc.ABC):
         self._tracker.totals = snapshot["totals"]
 
 
+class PureCollector(Protocol):
+    """A collector whose work can be part of a larger compiled program."""
+
+    def state_for(self, policy: PolicyEngine) -> CollectorState:
+        """What `collect_purely` starts from."""
+
+    def collect_purely(
+        self, function: PolicyFunction, length: int, start: CollectorState
+    ) -> tuple[CollectorState, Rollout, Any]:
+        """Returns the new state, the rollout, and the environments' first fault in it."""
+
+    def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
+        """Takes what such calls led to."""
+
+
 class PythonCollector(Collector):
     _stepper: Stepper
-    _env_seconds = 0.0
-
-    @property
-    def env_seconds(self) -> float:
-        return self._env_seconds
 
     @contextlib.contextmanager
     def stepping(self, policy: PolicyEngine) -> Iterator[Stepper]:
@@ -185,13 +206,20 @@ class PythonCollector(Collector):
 class CompiledCollector(Collector):
     envs: CompiledEnvs
 
+    @property
+    def is_compiled(self) -> bool:
+        return True
+
     def state_for(self, policy: PolicyEngine) -> CollectorState:
-        """What `collect` starts from."""
         self._meet(policy)
         return CollectorState(self.envs.state, self._step, self._acting)
 
+    def collect_purely(
+        self, function: PolicyFunction, length: int, start: CollectorState
+    ) -> tuple[CollectorState, Rollout, Any]:
+        return collect(function, self.envs, length, start)
+
     def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
-        """Takes what calls of `collect` led to."""
         self.envs.advance(state.envs, fault, rows)
         self._move_to(state.step, state.acting, rows)
 
@@ -201,10 +229,6 @@ class CompiledCollector(Collector):
         self.advance(state, fault, length)
         on_host: Rollout = jax.tree.map(np.array, rollout)
         return on_host
-
-
-def collector_for(envs: Envs, seed: int) -> Collector:
-    return (CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector)(envs, seed)
 
 
 def _bare(tree: Any) -> list[np.ndarray]:

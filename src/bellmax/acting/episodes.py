@@ -37,6 +37,6 @@ class EpisodeTracker:
         info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
         if BEST_REWARD in (arrivals.info or {}):
             info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]
-        by_time = (arrivals.truncated & ~arrivals.terminated)[ended]
         steps = {"reward": gains[~first, 0], "age": running[~first, 1]}
-        return {"return": running[ended, 0], "length": running[ended, 1], "by_time": by_time, **steps, **info}
+        cut = running[ended & ~arrivals.terminated]
+        return {"return": running[ended, 0], "length": running[ended, 1], "cut": cut, **steps, **info}

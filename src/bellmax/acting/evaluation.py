@@ -1,14 +1,24 @@
 """Scoring a policy without favouring short episodes."""
 
+import collections
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from bellmax.acting.collectors import MAX_EPISODE_STEPS, collector_for
+from bellmax.acting import outcomes
+from bellmax.acting.choice import collector_for
+from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.episodes import EpisodeTracker, arrivals_of
+from bellmax.acting.games import GameCollector
+from bellmax.acting.match import Played
+from bellmax.envs.base import Envs
+from bellmax.envs.games import NO_GAME, POOL, Games
 from bellmax.envs.make import opened
-from bellmax.errors import warn
+from bellmax.envs.source import Env, storable_opponent
+from bellmax.errors import BellmaxError, warn
+from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.settings import Count, Natural, checked
 from bellmax.settings.limits import Repeats
@@ -26,6 +36,10 @@ class Evaluation:
     lengths: np.ndarray
     info: dict[str, np.ndarray] = field(default_factory=dict)
     """For each key that `Env(info=)` keeps, its value at the end of each episode; NaN where that step gave none."""
+    outcomes: dict[str, dict[str, float]] = field(default_factory=dict)
+    """In a game against an opponent: for each seat that the policy took, its shares of "wins", "draws" and "losses"."""
+    opponent_returns: np.ndarray | None = None
+    """In such a game, the mean return of the other seats in each episode."""
 
 
 def evaluate(
@@ -37,6 +51,7 @@ def evaluate(
     workers: int | Literal["auto"] = 0,
     seed: int = DEFAULT_SEED,
     max_episode_steps: int | None = None,
+    opponent: Any = None,
 ) -> Evaluation:
     """Plays exactly `episodes` whole episodes. Every one that starts counts, however long it takes.
 
@@ -48,22 +63,70 @@ def evaluate(
         workers: As for `make_envs`.
         seed: Fixes the environments, and the chance in a sampled or exploring policy.
         max_episode_steps: Cuts longer episodes. Without it they are cut at 100,000 steps, with a warning.
+        opponent: In a game, whatever `Env(opponent=)` takes, or "self". The policy takes each seat in turn.
+            None is the game's own fixed opponent, or else "random" in a zero-sum game and "self" in any other.
+            An episode is then a game, whose return is the mean over the policy's seats.
     """
     episodes = checked(episodes, Repeats, "episodes")
     limit = checked(max_episode_steps, Count | None, "max_episode_steps") or MAX_EPISODE_STEPS
-    with opened(env, num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
-        collector = collector_for(envs, checked(seed, Natural, "seed"))
-        pieces = collector.play(engine_of(policy), episodes, limit)
-        tracker = EpisodeTracker(envs.num_envs)
-        ended = [tracker.add(arrivals_of(piece.steps)) for piece in pieces]
+    seed = checked(seed, Natural, "seed")
+    opponent = storable_opponent(opponent)
+    with opened(against(env, opponent), num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
+        require_opponent(envs, opponent)
+        if isinstance(envs, Games):
+            result, was_cut = _games(engine_of(policy), envs, episodes, limit, seed, opponent)
+        else:
+            result = _episodes(engine_of(policy), envs, episodes, limit, seed)
+            was_cut = bool((result.lengths == limit).any())
+    if max_episode_steps is None and was_cut:
+        warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")
+    return result
+
+
+def against(env: Any, opponent: Any) -> Any:
+    """A game whose policy leaves some seats can only be made with an opponent."""
+    return env if opponent is None or isinstance(env, Envs) else dataclasses.replace(Env.of(env), opponent=opponent)
+
+
+def require_opponent(envs: Envs, opponent: Any) -> None:
+    """Refuses one that nobody can be scored against here."""
+    if opponent is None:
+        return
+    if not isinstance(envs, Games):
+        raise BellmaxError(NO_GAME)
+    if POOL in envs.seating(opponent).opponents.values():
+        raise BellmaxError("A pool exists only within a run. Evaluate against stored policies, such as its exports.")
+
+
+def _episodes(policy: PolicyEngine, envs: Envs, episodes: int, limit: int, seed: int) -> Evaluation:
+    tracker = EpisodeTracker(envs.num_envs)
+    pieces = collector_for(envs, seed).play(policy, episodes, limit)
+    ended = [tracker.add(arrivals_of(piece.steps)) for piece in pieces]
 
     def joined(name: str) -> np.ndarray:
         return np.concatenate([part[name] for part in ended])
 
-    lengths = joined("length").astype(np.int64)
-    if max_episode_steps is None and (lengths == limit).any():
-        warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")
-    return Evaluation(joined("return"), lengths, {key: joined(f"info/{key}") for key in envs.spec.info})
+    info = {key: joined(f"info/{key}") for key in envs.spec.info}
+    return Evaluation(joined("return"), joined("length").astype(np.int64), info)
+
+
+def _games(
+    policy: PolicyEngine, games: Games, episodes: int, limit: int, seed: int, opponent: Any
+) -> tuple[Evaluation, bool]:
+    """Also says whether a game was cut."""
+    collector = GameCollector(games, seed, games.yardstick if opponent is None else opponent)
+    collections.deque(collector.play(policy, episodes, limit), maxlen=0)
+    return _summed_up(collector.ended, games), collector.was_cut
+
+
+def _summed_up(played: list[Played], games: Games) -> Evaluation:
+    returns = np.array([result.returns[own].mean() for result, own in played])
+    lengths = np.array([result.decisions[own].max() for result, own in played])
+    info = {key: np.array([result.info[key][own].mean() for result, own in played]) for key in games.spec.info}
+    if played[0].seats.all():
+        return Evaluation(returns, lengths, info)
+    others = np.array([result.returns[~own].mean() for result, own in played])
+    return Evaluation(returns, lengths, info, outcomes.shares(played, games.seats), others)
 
 
 def mean_info(result: Evaluation) -> dict[str, float]:

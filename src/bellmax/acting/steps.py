@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from bellmax.compute import trees
 from bellmax.compute.devices import spread
 from bellmax.compute.keys import KeyData, next_key
 from bellmax.data.experience import Rollout, TimeStep
-from bellmax.envs.compiled.batch import BatchState, CompiledEnvs
+from bellmax.data.naming import stored_as
+from bellmax.envs.compiled.batch import CompiledEnvs
 from bellmax.policies.function import Decision, PolicyFunction, PolicyState
 
 
+@stored_as("policy", "key")
 class ActingState(NamedTuple):
     """What acting passes from one step to the next."""
 
@@ -22,9 +25,10 @@ class ActingState(NamedTuple):
 class CollectorState(NamedTuple):
     """Where collection from compiled environments stands."""
 
-    envs: BatchState
+    envs: Any
     step: TimeStep
     acting: ActingState
+    backlog: Any = None
 
 
 def act(
@@ -36,6 +40,14 @@ def act(
     legal = spec.inputs.fitted_to(observation, batch=1).unpack(mask, jnp)
     decision, policy_state = function(observation, legal, first, state.policy, key)
     return decision, ActingState(policy_state, kept)
+
+
+def take_turns(
+    function: PolicyFunction, step: TimeStep, has_turn: Any, state: ActingState
+) -> tuple[Decision, ActingState]:
+    """`act`, where a seat that waits keeps its memory."""
+    decision, after = act(function, step.observation, step.mask, step.first, state)
+    return decision, after._replace(policy=trees.where(has_turn, after.policy, state.policy))
 
 
 def collect(

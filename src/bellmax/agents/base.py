@@ -110,6 +110,10 @@ class Agent(Settings, abc.ABC):
         }
         return with_defaults(agent, **{name: value for name, value in choices.items() if getattr(self, name) is None})
 
+    def suited_to(self, spec: EnvSpec) -> Self:
+        """With the defaults that depend on the environment."""
+        return self
+
     @property
     def pretrained_paths(self) -> set[str]:
         """Of the user's encoders that have a rate of their own. Their weights expect inputs as they come."""
@@ -156,6 +160,16 @@ class Agent(Settings, abc.ABC):
 def is_fixed_at(setting: Any, value: float) -> bool:
     """Whether work can be left out for good. The numbers of a built-in agent are otherwise traced."""
     return isinstance(setting, int | float) and setting == value
+
+
+def moved(slow: Weights, trained: Weights, rate: Any) -> Weights:
+    """A slow copy of a model, after it has gone this share of the way."""
+
+    def move(old: Array, new: Array) -> Array:
+        return old + rate * (new - old) if not is_fixed_at(rate, 1) and eqx.is_inexact_array(old) else new
+
+    result: Weights = with_state_of(trained, jax.tree.map(move, slow, trained))
+    return result
 
 
 def description(agent: Agent) -> dict[str, Any]:
@@ -257,12 +271,7 @@ class OffPolicyAgent(BatchedAgent):
 
     def follow(self, target: Weights, trained: Weights, clock: Clock) -> Weights:
         """The target network after this update."""
-        blends = not is_fixed_at(self.target_rate, 1)
-
-        def move(old: Array, new: Array) -> Array:
-            return old + self.target_rate * (new - old) if blends and eqx.is_inexact_array(old) else new
-
-        moved: Weights = with_state_of(trained, jax.tree.map(move, target, trained))
+        followed = moved(target, trained, self.target_rate)
         if self.target_period == 1:
-            return moved
-        return trees.where((clock.updates + 1) % self.target_period == 0, moved, target)
+            return followed
+        return trees.where((clock.updates + 1) % self.target_period == 0, followed, target)

@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al. 2015), and what it shares with its distributional form."""
 
 import abc
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -18,7 +18,11 @@ from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings import NonNegative, Positive, Share
+from bellmax.settings.given import with_other_defaults
 from bellmax.settings.limits import Period
+
+SELF_PLAY = {"epsilon": Schedule(start=1.0, end=0.2, steps=10_000), "n_step": 1}
+"""A greedy player never reaches most positions, and so many random moves would spoil a longer target."""
 
 
 @stored_as("online", "target")
@@ -43,6 +47,8 @@ class QLearner(OffPolicyAgent):
     """The chance of a uniform legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
+    fit_self_play: bool = True
+    """In a game against itself, changes the defaults so as to meet more positions."""
 
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
 
@@ -58,6 +64,9 @@ class QLearner(OffPolicyAgent):
 
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs discrete actions, and this action has continuous parts" if spec.layout.amounts else None
+
+    def suited_to(self, spec: EnvSpec) -> Self:
+        return with_other_defaults(self, **SELF_PLAY) if self.fit_self_play and spec.game == "self-play" else self
 
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.temperature is not None

@@ -1,11 +1,11 @@
 """Proximal policy optimization (Schulman et al. 2017)."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, is_fixed_at, stochastic_settings
+from bellmax.agents.base import Metrics, is_fixed_at, moved, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.on_policy import OnPolicyAgent
@@ -19,8 +19,15 @@ from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
+from bellmax.settings.given import with_other_defaults
 
 GAE_LAMBDA = 0.95
+SELF_PLAY = {
+    "entropy_weight": Schedule(start=0.2, end=0.02),
+    "magnet_weight": 0.5,
+    "gae_lambda": 0.5,
+    "share_encoder": False,
+}
 
 
 @stored_as("actor", "critic")
@@ -32,10 +39,11 @@ class Networks(NamedTuple):
         return state_values(self.critic, inputs, self.actor.trunk.features(inputs))
 
 
-@stored_as("networks", "kl_weight")
+@stored_as("networks", "kl_weight", "magnet")
 class State(NamedTuple):
     networks: Trainable[Networks]
     kl_weight: Float[Array, ""]
+    magnet: StochasticModel | None = None
 
 
 class Estimates(NamedTuple):
@@ -63,6 +71,10 @@ class PPO(OnPolicyAgent):
     """The first weight of the KL penalty, which then adapts toward `kl_target`; 0 turns it off."""
     kl_target: Positive = 0.01
     """The KL divergence of one round that the penalty aims for."""
+    magnet_weight: NonNegative | Schedule = 0.0
+    """The weight of KL(new, magnet), where the magnet is a slow copy of the policy (Sokota et al. 2023)."""
+    magnet_rate: Share = 0.1
+    """How far the magnet moves toward the policy after each round."""
     max_kl: Positive | None = None
     """Ends a round once a batch's KL divergence passes this."""
     normalize_advantages: bool = True
@@ -75,6 +87,11 @@ class PPO(OnPolicyAgent):
     """Of amounts, in units of half their range."""
     share_encoder: bool | None = None
     """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
+    fit_self_play: bool = True
+    """In a game against itself, changes the defaults that would let it go round in circles."""
+
+    def suited_to(self, spec: EnvSpec) -> Self:
+        return with_other_defaults(self, **SELF_PLAY) if self.fit_self_play and spec.game == "self-play" else self
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)
@@ -87,7 +104,8 @@ class PPO(OnPolicyAgent):
             initial_log_std=self.initial_log_std,
         )
         critic = critic_beside(actor, self.share_encoder, keys[1])
-        return State(self.trainable(Networks(actor, critic)), jnp.float32(self.initial_kl_weight))
+        magnet = None if is_fixed_at(self.magnet_weight, 0) else actor
+        return State(self.trainable(Networks(actor, critic)), jnp.float32(self.initial_kl_weight), magnet)
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         return stochastic_settings(model)
@@ -114,7 +132,8 @@ class PPO(OnPolicyAgent):
             kl = masked_mean(passes.history["kl"], last_epoch)
             factor = jnp.where(kl > 1.5 * self.kl_target, 2, jnp.where(kl < self.kl_target / 1.5, 0.5, 1))
             kl_weight = metrics["kl_weight"] = jnp.clip(kl_weight * factor, 1e-4, 1e4)
-        return State(networks, kl_weight), metrics
+        magnet = None if state.magnet is None else moved(state.magnet, networks.model.actor, self.magnet_rate)
+        return State(networks, kl_weight, magnet), metrics
 
     @property
     def _penalizes(self) -> bool:
@@ -161,4 +180,7 @@ class PPO(OnPolicyAgent):
             loss -= clock.read(self.entropy_weight) * metrics["entropy"]
         if self._penalizes:
             loss += old.kl_weight * metrics["kl"]
+        if old.magnet is not None:
+            metrics["magnet_kl"] = masked_mean(distribution.kl(old.magnet(batch.inputs, batch.legal)), valid)
+            loss += clock.read(self.magnet_weight) * metrics["magnet_kl"]
         return loss, metrics

@@ -1,12 +1,16 @@
 """`bellmax check`: what Bellmax makes of an environment, in plain words."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from bellmax.acting import outcomes
 from bellmax.acting.episodes import EpisodeTracker
+from bellmax.acting.match import Played
 from bellmax.agents import catalog
 from bellmax.cli import hints
 from bellmax.cli.flags import Parser, value
@@ -14,8 +18,11 @@ from bellmax.data import experience, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
+from bellmax.envs.compiled.games import CompiledGames
 from bellmax.envs.doubts import kept_warnings
+from bellmax.envs.games import Games
 from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
+from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
 from bellmax.envs.watch import TimeLimitWatch
 from bellmax.errors import EnvError, with_traceback
@@ -52,24 +59,47 @@ def main(arguments: Sequence[str]) -> int:
 def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
     with make_envs(env) as envs:
         spec = envs.spec
+        if isinstance(envs, Games):
+            yield "Seats", ", ".join(envs.seats)
         for heading, space in (("Observation", spec.observation), ("Action", spec.action)):
             for index, leaf in enumerate(space.leaves):
                 yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
         for hint in hints.likely_sets(spec):
             yield "Sets", hint
-        steps = _play(envs, envs.reset(seed=0), most)
+        played = _play(envs, most)
+        steps = _own_turns(envs, played) if isinstance(envs, Games) else experience.stack(played)
         envs.watch(steps)
         if env.truncation_is_terminal is None:
             TimeLimitWatch(envs.doubts, enough=ENOUGH_ENDS).add(steps)
         yield "Masks", _masks(envs, steps)
-        yield "Faults", f"none in {len(steps.first) - 1:,} steps"
+        yield "Faults", f"none in {len(played) - 1:,} steps"
         for leaf, values in spaces.pairs(spec.observation, steps.observation):
             if not leaf.contains(values):
                 yield "", f"{leaf.name} leaves its declared bounds: it ran from {values.min():g} to {values.max():g}"
-        yield "Episodes", _episodes(steps)
-        yield "Determinism", _determinism(envs, steps)
+        yield from _games(envs) if isinstance(envs, Games) else [("Episodes", _episodes(steps))]
+        yield "Determinism", _determinism(envs, played)
         yield "Speed", _speed(envs)
         yield "Agents", catalog.fitting(spec)
+
+
+def _own_turns(games: Games, moves: Sequence[Move]) -> TimeStep:
+    """Those of the seats that learn, one seat after another, as one column."""
+    seats = games.seating(games.source.opponent).candidates
+    return experience.stack([move.steps[seat] for seat in seats for move in moves if move.has_turn[seat, 0]])
+
+
+def _games(games: Games) -> Iterator[tuple[str, str]]:
+    results, moves, is_contest = games.trial
+    if not results:
+        yield "Games", f"none ended in {moves:,.0f} moves"
+        return
+    kind = "one seat's gain is the others' loss" if is_contest else "they are not zero-sum"
+    yield "Games", f"{len(results)} ended, after {moves:,.0f} moves on average; {kind}"
+    played = [Played(result, np.ones(len(games.seats), bool)) for result in results]
+    shares = outcomes.shares(played, games.seats)
+    for seat, mean in zip(games.seats, np.mean([result.returns for result in results], axis=0), strict=True):
+        won = f", and wins {shares[seat]['wins']:.0%}" if is_contest else ""
+        yield "", f"in random play {seat} returns {mean:,.3g}{won}"
 
 
 def _masks(envs: Envs, steps: TimeStep) -> str:
@@ -82,12 +112,15 @@ def _masks(envs: Envs, steps: TimeStep) -> str:
     return "none"
 
 
-def _play(envs: Envs, step: TimeStep, count: int) -> TimeStep:
-    rng, steps, deadline = np.random.default_rng(0), [step], time.monotonic() + SECONDS
-    count = min(count, BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(step)) + 1)
+def _play(envs: Envs, count: int) -> list[Any]:
+    """The steps of random play, or a game's moves."""
+    play = (step for step, _ in envs.random_play(seed=0))
+    steps = [next(play)]
+    deadline = time.monotonic() + SECONDS
+    count = min(count, BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(steps)) + 1)
     while len(steps) <= count and time.monotonic() < deadline:
-        steps.append(envs.step(envs.spec.layout.random(rng, envs.num_envs, envs.spec.unpack(steps[-1].mask))))
-    return experience.stack(steps)
+        steps.append(next(play))
+    return steps
 
 
 def _episodes(steps: TimeStep) -> str:
@@ -100,9 +133,9 @@ def _episodes(steps: TimeStep) -> str:
     )
 
 
-def _determinism(envs: Envs, steps: TimeStep) -> str:
-    again = _play(envs, envs.reset(seed=0), len(steps.first) - 1)
-    pairs = zip(jax.tree.leaves(steps[: len(again.first)]), jax.tree.leaves(again), strict=True)
+def _determinism(envs: Envs, played: list[Any]) -> str:
+    again = _play(envs, len(played) - 1)
+    pairs = zip(*(jax.tree.leaves(list(map(_shown, steps))) for steps in (played[: len(again)], again)), strict=False)
     if not all(np.array_equal(first, second, equal_nan=True) for first, second in pairs):
         return "the same seed and actions gave other results; draw all randomness from self.np_random"
     snapshot = envs.snapshot()
@@ -113,8 +146,12 @@ def _determinism(envs: Envs, steps: TimeStep) -> str:
     return "the same seed gives the same steps, and a run can resume exactly"
 
 
+def _shown(step: TimeStep | Move) -> Any:
+    return step if isinstance(step, TimeStep) else list(itertools.compress(step.steps, step.has_turn[:, 0]))
+
+
 def _speed(envs: Envs) -> str:
-    if isinstance(envs, CompiledEnvs):
+    if isinstance(envs, CompiledEnvs | CompiledGames):
         return "compiled, so it runs in one loop with the learner"
     workers, _ = useful_workers(envs, 8)
     advice = (

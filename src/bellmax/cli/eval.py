@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting import outcomes
 from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate, mean_info
-from bellmax.cli import stored_env, stored_policy
+from bellmax.cli import stored_env, stored_policy, tournament
 from bellmax.cli.flags import Parser, value
 from bellmax.cli.streams import output_reserved
+from bellmax.envs.games import POOL, RANDOM, SELF
 from bellmax.maths.intervals import interval
 from bellmax.storage.folder import RunFolder
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("eval", "Plays whole episodes with a policy.", usage="%(prog)s RUN [flags]")
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, a folder of seeds, or a policy file")
+    parser = Parser("eval", "Plays whole episodes with a policy.", usage="%(prog)s RUN [RUN ...] [flags]")
+    words = "a run folder, a folder of seeds, or a policy file; in a game, several play a tournament"
+    parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help=words)
     parser.add_argument("--episodes", type=value, default=DEFAULT_EPISODES, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--num-envs", type=value, metavar="N", help="episodes played at once (default: 4)")
     parser.add_argument("--workers", type=value, default="auto", metavar="N", help="(default: auto)")
@@ -25,11 +28,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--max-episode-steps", type=value, metavar="N", help="cuts longer episodes")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     stored_policy.add_sampling(parser)
+    stored_env.add_opponent(parser)
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
-    folder = RunFolder(flags.pop("run"))
+    paths = flags.pop("runs")
+    folder = RunFolder(paths[0])
     env_flags = flags.pop("env", {})
-    if flags.pop("json"):
+    if len(paths) > 1:
+        tournament.report(paths, env_flags, flags)
+    elif flags.pop("json"):
         with output_reserved():
             summaries = {run: _score(run.path, env_flags, flags)[0] for run in folder.runs()}
         print(json.dumps(summaries.get(folder) or _over_seeds(summaries)), flush=True)
@@ -61,6 +68,10 @@ def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tu
     if info := mean_info(result):
         summary["info"] = info
         words += "".join(f", mean {key} {mean:,.4g}" for key, mean in info.items())
+    if result.outcomes:
+        summary["outcomes"] = result.outcomes
+        opponent = options.get("opponent") or (RANDOM if env.opponent in (None, SELF, POOL) else env.opponent)
+        words += f". Against {opponent}, {outcomes.in_words(result.outcomes)}"
     words += _unfinished(RunFolder(path))
     return summary | {"episodes": len(returns), "returns": returns.tolist()}, words
 

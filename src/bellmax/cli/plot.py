@@ -32,9 +32,8 @@ def main(arguments: Sequence[str]) -> None:
     about = "Draws learning curves. A folder of seeds gives their mean, in its 95% interval."
     parser = Parser("plot", about, usage="%(prog)s RUN... [flags]")
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
-    parser.add_argument(
-        "--metrics", nargs="+", default=["return"], metavar="NAME", help="a panel each (default: return)"
-    )
+    words = "a panel each (default: return, or eval_margin where a game logs that)"
+    parser.add_argument("--metrics", nargs="+", metavar="NAME", help=words)
     parser.add_argument("--labels", nargs="+", metavar="TEXT", help="one for each RUN (default: its path)")
     parser.add_argument(
         "--points", type=value, metavar="N", help=f"fewer make a smoother curve (default: up to {POINTS})"
@@ -54,10 +53,12 @@ def main(arguments: Sequence[str]) -> None:
         runs = RunFolder(path).runs()
         seeds = f" ({len(runs)} seeds)" if len(runs) > 1 else ""
         lines.append(Line(path, runs, logged_metrics(runs), label + seeds, f"C{index}"))
-    columns, rows = _grid(len(flags["metrics"]))
+    are_games = all("eval_margin" in line.metrics for line in lines)
+    metrics = flags.get("metrics", ["eval_margin" if are_games else "return"])
+    columns, rows = _grid(len(metrics))
     with drawing(out, (1.5 + 5 * columns, 4 * rows), extra="plot") as figure:
         figure.suptitle(flags["title"])
-        _fill(figure, lines, flags["metrics"], points)
+        _fill(figure, lines, metrics, points)
     print(f"Wrote {out}")
 
 

@@ -1,5 +1,6 @@
 """`bellmax record`."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -15,6 +16,9 @@ import numpy as np
 from bellmax.acting.evaluation import DEFAULT_SEED, evaluate
 from bellmax.cli import stored_env, stored_policy
 from bellmax.cli.flags import Parser, value
+from bellmax.envs.adapters.pettingzoo import Game, is_game
+from bellmax.envs.games import Games
+from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
 from bellmax.storage import files
@@ -36,6 +40,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
     stored_policy.add_sampling(parser)
+    stored_env.add_opponent(parser)
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     run = RunFolder(flags.pop("run")).runs()[0].path
@@ -49,8 +54,9 @@ def main(arguments: Sequence[str]) -> None:
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
     policy = stored_policy.policy(run, flags.pop("sampled"))
     source = stored_env.environment(run, flags.pop("env", {}))
-    with _rendering(source) as env, files.replacing(out) as partial:
-        rate = env.metadata.get("render_fps") or GIF_RATE
+    flags.setdefault("opponent", _yardstick(source))
+    with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
+        rate = getattr(env, "metadata", {}).get("render_fps") or GIF_RATE
         stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1
         timing = (
             {"duration": 1000 * stride / rate, "loop": 0}
@@ -59,41 +65,52 @@ def main(arguments: Sequence[str]) -> None:
         )
         with imageio.get_writer(partial, **timing) as writer:
             hold = math.ceil(ENDING_SECONDS * rate / stride)
-            filmed = Env(Filmed(env, writer.append_data, stride, hold), **source.declarations._asdict())
+            camera = Camera(env, writer.append_data, stride, hold)
+            filmed = Env((FilmedGame if is_game(env) else Filmed)(env, camera), **source.declarations._asdict())
             returns = evaluate(policy, filmed, **flags).returns
     print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 
 
-def _rendering(source: Env) -> gymnasium.Env:
+def _yardstick(source: Env) -> Any:
+    """Finding it takes a trial, which must not be filmed."""
+    with make_envs(source) as envs:
+        return envs.yardstick if isinstance(envs, Games) else None
+
+
+def _rendering(source: Env) -> Any:
     try:
         env = dataclasses.replace(source, args={"render_mode": "rgb_array", **source.args}).builder()()
     except (EnvError, TypeError):  # Not every environment takes the argument.
         env = source.builder()()
-    if not isinstance(env, gymnasium.Env):
-        raise BellmaxError(f"{source.name} cannot draw itself. Name a Gymnasium one with the same spaces: --env ID.")
-    return env
+    if not isinstance(env, gymnasium.Env | Game):
+        raise BellmaxError(
+            f"{source.name} cannot draw itself. Name one of Gymnasium or PettingZoo with the same spaces: --env ID."
+        )
+    return env.original if isinstance(env, Game) else env
 
 
-class Filmed(gymnasium.Wrapper):
+class Camera:
     """Keeps one frame in `stride`, and the last of an episode `hold` times."""
 
-    def __init__(self, env: gymnasium.Env, keep: Callable[[np.ndarray], None], stride: int, hold: int) -> None:
-        super().__init__(env)
-        self.keep, self.stride, self.hold, self.count = keep, stride, hold, 0
+    def __init__(self, env: Any, keep: Callable[[np.ndarray], None], stride: int, hold: int) -> None:
+        self._env = env
+        self._keep = keep
+        self._stride = stride
+        self._hold = hold
+        self._count = 0
 
-    def step(self, action: Any) -> Any:
-        if self.count % self.stride == 0:
-            self.keep(self._frame())
-        self.count += 1
-        result = super().step(action)
-        if result[2] or result[3]:
-            for frame in [self._frame()] * self.hold:
-                self.keep(frame)
-        return result
+    def before_step(self) -> None:
+        if self._count % self._stride == 0:
+            self._keep(self._frame())
+        self._count += 1
+
+    def at_end(self) -> None:
+        for frame in [self._frame()] * self._hold:
+            self._keep(frame)
 
     def _frame(self) -> np.ndarray:
         try:
-            frame = np.asarray(self.render())
+            frame = np.asarray(self._env.render())
         except NotImplementedError:
             frame = np.asarray(None)
         if frame.ndim != 3:
@@ -101,3 +118,33 @@ class Filmed(gymnasium.Wrapper):
         frame, zoom = frame * 255 if frame.dtype.kind == "f" else frame, max(SMALLEST_SIDE // min(frame.shape[:2]), 1)
         frame = frame.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
         return np.pad(frame, [(0, side % 2) for side in frame.shape[:2]] + [(0, 0)], "edge")  # Video needs even sides.
+
+
+class Filmed(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, camera: Camera) -> None:
+        super().__init__(env)
+        self._camera = camera
+
+    def step(self, action: Any) -> Any:
+        self._camera.before_step()
+        result = super().step(action)
+        if result[2] or result[3]:
+            self._camera.at_end()
+        return result
+
+
+class FilmedGame:
+    def __init__(self, game: Any, camera: Camera) -> None:
+        self._game = game
+        self._camera = camera
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._game, name)
+
+    def step(self, action: Any) -> Any:
+        if action is not None:  # A finished player's step shows nothing new.
+            self._camera.before_step()
+        result = self._game.step(action)
+        if not self._game.agents:
+            self._camera.at_end()
+        return result

@@ -18,6 +18,11 @@ def add_environment(parser: Parser) -> None:
     parser.add_settings(Env, "env", skip=("env.make",), prefix="env.")
 
 
+def add_opponent(parser: Parser) -> None:
+    words = "in a game: random, self, or a stored policy (default: the run's fixed one, or what shows progress)"
+    parser.add_argument("--opponent", metavar="WHO", help=words)
+
+
 def environment(path: Path, flags: dict[str, Any]) -> Env:
     """The run's own environment, changed by the flags. Another one takes none of its options."""
     folder = RunFolder.around(path)

@@ -44,3 +44,4 @@ class Declarations(NamedTuple):
     info: tuple[str, ...] = ()
     sets: Mapping[str, Set] = {}
     choices: Mapping[str, Choice] = {}
+    seats: tuple[str, ...] = ()

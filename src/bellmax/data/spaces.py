@@ -189,6 +189,12 @@ def zeros(space: Space, batch: tuple[int, ...]) -> Any:
     return space.unflatten([np.zeros(batch + leaf.shape, leaf.storage) for leaf in space.leaves])
 
 
+def nearest_to_zero(space: Space, batch: tuple[int, ...]) -> Any:
+    """A filler that passes the checks of its space."""
+    blanks = pairs(space, zeros(space, batch))
+    return space.unflatten([np.asarray(np.clip(blank, *leaf.bounds), leaf.storage) for leaf, blank in blanks])
+
+
 def _child_name(name: str, key: str | int) -> str:
     return f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]"
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium
 import numpy as np
@@ -39,6 +39,8 @@ class EnvSpec:
     """The names in `TimeStep.extras`."""
     sets: tuple[SetSpec, ...] = ()
     choices: tuple[tuple[str, Choice], ...] = ()
+    game: Literal["self-play", "fixed opponents"] | None = None
+    """For a seat of a game, whom it learns against."""
 
     def __post_init__(self) -> None:
         if not self.layout.sizes and self.masked:
@@ -192,8 +194,9 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
-        extras = {"extras": list(self.extras)} if self.extras else {}
+        extras: dict[str, Any] = {"extras": list(self.extras)} if self.extras else {}
         extras |= _declarations(self) if self.sets or self.choices else {}
+        extras |= {"game": self.game} if self.game else {}
         return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | extras
 
     @classmethod
@@ -206,7 +209,7 @@ class EnvSpec:
         found = tuple(SetSpec(**table) for table in tables)
         chosen = tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items())
         kept = tuple(data["info"]), tuple(data.get("extras", ()))
-        return cls(observation, action, data["masked"], data["mask_key"], *kept, found, chosen)
+        return cls(observation, action, data["masked"], data["mask_key"], *kept, found, chosen, data.get("game"))
 
 
 def _declarations(spec: EnvSpec) -> dict[str, Any]:

@@ -86,13 +86,36 @@ class Evidence:
         interval = squares.sum() / len(sizes) / sizes.mean() ** 2  # 1 if all steps pay alike, n if one in n pays
         return float(min(interval, np.average([row["reward_age"] for row in paid], weights=squares)))
 
+    @cached_property
+    def contest(self) -> Mapping[str, Any] | None:
+        """The evaluation that shows progress where a policy's return is won from itself, and so shows none."""
+        env = self.settings.get("env")
+        if not isinstance(env, Mapping) or env.get("opponent") not in (NONE, "self", "pool"):
+            return None
+        evaluations = listed(self.settings.get("evaluate"))
+        margins = ("margin", "margin_deviation")
+        return next(
+            (each for each in evaluations if any(self.values(f"{each['name']}_{of}").any() for of in margins)), None
+        )
+
+    @property
+    def is_against_random(self) -> bool:
+        """In every seat in turn, so that random play would have a margin of 0."""
+        return bool(self.contest and self.contest["opponent"] in (NONE, "random") and not self.settings["env"]["seats"])
+
     @property
     def measure(self) -> str:
+        if self.contest:
+            return "margin over random play" if self.is_against_random else "margin over the opponent"
         return "return" if self.rows[-1]["episodes"] else "reward of a step"
 
     @cached_property
     def _scores(self) -> list[Scores]:
         """Of each row. Where no episode ends, a row's mean reward stands in for one."""
+        if self.contest:
+            name, episodes = f"{self.contest['name']}_margin", self.contest["episodes"]
+            scored = (row for row in self.rows if name in row)
+            return [Scores(row[name], row[f"{name}_deviation"], episodes, row["steps"]) for row in scored]
         if self.measure != "return":
             return [Scores(row["reward"], 0, 1, row["steps"]) for row in self.rows if "reward" in row]
         counts = np.diff([row["episodes"] for row in self.rows], prepend=0)
@@ -112,6 +135,8 @@ class Evidence:
     @cached_property
     def starts(self) -> list[Scores]:
         """A short one shows quick learning, and a long one shows learning under much noise."""
+        if self.is_against_random:
+            return [Scores(0, 0, ENOUGH)]
         return list(filter(None, (self.stretch(0, end) for end in (0.0125, 0.025, 0.05, 0.1, 0.25, 0.5))))
 
     @cached_property

@@ -93,7 +93,7 @@ def runaway_values(run: Evidence) -> Words:
 
 def exploration_died(run: Evidence) -> Words:
     exploration = run.mean("exploration", 0.25)
-    if not exploration < 0.01 or run.end is None:
+    if not exploration < 0.01 or run.end is None or (run.contest and not run.is_stuck):
         return None
     best, lately = (run.values("max_return", start).max(initial=-math.inf) for start in (0, 0.25))
     knew_better = best - lately > max(

@@ -94,11 +94,11 @@ class RunningAheadDriver(RemoteDriver):
 
 @contextlib.contextmanager
 def remote_driver(
-    actors: Actors, env: Env, num_envs: int, workers: int, seed: int, learner: LearnerEngine
+    actors: Actors, env: Env, num_envs: int, columns: int, workers: int, seed: int, learner: LearnerEngine
 ) -> Iterator[Driver]:
     agent = learner.setup.agent
     off_policy = isinstance(agent, OffPolicyAgent)
-    collection = agent.collection(num_envs)
+    collection = agent.collection(columns)
     if actors.epsilons and not off_policy:
         raise BellmaxError("An on-policy agent must act on its own policy. Leave out the actors' epsilons.")
     if collection.episodes:

@@ -1,6 +1,6 @@
 """The driver with the fewest compiled calls that a collector and a learner allow."""
 
-from bellmax.acting.collectors import Collector, CompiledCollector, PythonCollector
+from bellmax.acting.collectors import Collector, PythonCollector
 from bellmax.drivers.base import Driver
 from bellmax.drivers.compiled import CompiledDriver
 from bellmax.drivers.lockstep import LockstepDriver
@@ -9,10 +9,10 @@ from bellmax.learning.engine import LearnerEngine
 
 
 def driver_for(collector: Collector, learner: LearnerEngine) -> Driver:
-    length = learner.setup.agent.collection(collector.envs.num_envs).length
+    length = learner.setup.agent.collection(collector.columns).length
     if length is None or not learner.source.fuses:
         return TurnDriver(collector, learner)
-    if isinstance(collector, CompiledCollector):
+    if collector.is_compiled:
         return CompiledDriver(collector, learner, length)
     policy = learner.collect_policy
     is_in_one_place = learner.devices.count == 1 and policy.for_python_environments() is policy

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from bellmax.acting.collectors import CompiledCollector
+from bellmax.acting.collectors import Collector, PureCollector
 from bellmax.acting.episodes import arrivals_of
-from bellmax.acting.steps import CollectorState, collect
+from bellmax.acting.steps import CollectorState
 from bellmax.compute import trees
 from bellmax.compute.packing import Packed
 from bellmax.data.experience import TimeStep
@@ -38,11 +38,12 @@ class Progress(NamedTuple):
 
 
 class CompiledDriver(Driver):
-    def __init__(self, collector: CompiledCollector, learner: LearnerEngine, length: int) -> None:
+    def __init__(self, collector: Collector, learner: LearnerEngine, length: int) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
+        self._pure = cast(PureCollector, collector)
         self._length = length
-        self._most = min(max(MAX_ROWS // (length * collector.envs.num_envs), 1), MAX_ROUNDS)
+        self._most = min(max(MAX_ROWS // (length * collector.columns), 1), MAX_ROUNDS)
         self._rounds = 1
         self._round = jax.jit(self._collect_and_learn, inline=True)
         self._loop = learner.programs.compile(self._repeat, lent=True, has_users_code=True)
@@ -50,9 +51,8 @@ class CompiledDriver(Driver):
     def _collect_and_learn(
         self, inlet: Inlet | None, packed: Packed, state: CollectorState
     ) -> tuple[Inlet | None, Progress, TimeStep]:
-        state, rollout, fault = collect(
-            self.learner.programs.exploring.rebuild(packed), self._collector.envs, self._length, state
-        )
+        policy = self.learner.programs.exploring.rebuild(packed)
+        state, rollout, fault = self._pure.collect_purely(policy, self._length, state)
         inlet, (packed, report) = self.learner.programs.learn(inlet, packed, rollout)
         return inlet, Progress(packed, state, fault, report), arrivals_of(rollout.steps)
 
@@ -82,13 +82,13 @@ class CompiledDriver(Driver):
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
-        state = self._collector.state_for(self.learner.collect_policy)
+        state = self._pure.state_for(self.learner.collect_policy)
         with self.learner.transaction(self._collector.span()) as transaction:
             results = transaction.run(self._loop, state, split_count(until), np.int32(self._rounds))
             done, state, fault, report, record = results
             done = int(done)
             arrivals, reports = jax.device_get(record)
-            self._collector.advance(state, fault, done * self._length)
+            self._pure.advance(state, fault, done * self._length)
             transaction.commit(report, done * self._length, int((~arrivals.first[:done]).sum()))
         seconds = time.perf_counter() - start
         self._rounds = min(max(int(done * CALL_SECONDS / seconds), 1), self._most)

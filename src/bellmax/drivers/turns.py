@@ -13,7 +13,7 @@ class TurnDriver(Driver):
     def __init__(self, collector: Collector, learner: LearnerEngine) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
-        self._collection = learner.setup.agent.collection(collector.envs.num_envs)
+        self._collection = learner.setup.agent.collection(collector.columns)
 
     def advance(self, until: int) -> Iterator[Round]:
         collector = self._collector

@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import time
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -44,6 +46,22 @@ class Envs(abc.ABC):
         """Starts a new episode everywhere."""
         self.restart(seed)
         return self.step(self.spec.layout.random(np.random.default_rng(0), self.num_envs))
+
+    @property
+    def columns(self) -> int:
+        """Of the rollouts that come from here."""
+        return self.num_envs
+
+    def random_play(self, seed: int) -> Iterator[tuple[Any, float]]:
+        """A reset and then steps under uniform legal actions, each with its seconds."""
+        rng = np.random.default_rng(seed)
+        step = self.reset(seed)
+        yield step, 0.0
+        while True:
+            action = self.spec.layout.random(rng, self.num_envs, self.spec.unpack(step.mask))
+            start = time.perf_counter()
+            step = self.step(action)
+            yield step, time.perf_counter() - start
 
     @abc.abstractmethod
     def restart(self, seed: int | None = None, players: int | None = None) -> None:

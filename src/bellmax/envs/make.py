@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,8 @@ from bellmax.envs.base import Envs
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.failures import NotForWorkers
-from bellmax.envs.python.batch import PythonEnvs
+from bellmax.envs.games import NO_GAME, Games
+from bellmax.envs.python.batch import python_batch
 from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
@@ -36,7 +36,7 @@ def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["
 
     Args:
         env: A Gymnasium id, "module:name", a class or function that makes one environment, an `Env`,
-            a `CompiledEnv`, or a ready vector environment.
+            a `CompiledEnv`, or a ready vector environment. Each may also be a game of PettingZoo or pgx.
         num_envs: How many. The default is one, or the size of a ready vector environment.
         workers: 0 steps them in this process, n in n processes, and "auto" measures and picks.
             It never changes the result. Compiled and vector environments need none.
@@ -61,6 +61,14 @@ def opened(
 
 
 def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: Doubts) -> Envs:
+    envs = _batch(env, num_envs, workers, default_count, doubts)
+    if not isinstance(envs, Games) and (envs.source.seats or envs.source.opponent is not None):
+        envs.close()
+        raise BellmaxError(NO_GAME)
+    return envs
+
+
+def _batch(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: Doubts) -> Envs:
     num_envs = checked(num_envs, NumEnvs | None, "num_envs")
     workers = checked(workers, Workers, "workers")
     source = Env.of(env)
@@ -72,13 +80,13 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
                 f"One environment object, {source.make!r:.80}, cannot serve as several or move to a worker. "
                 "Pass its class, or a function that makes a new one on each call."
             )
-        return PythonEnvs(source, doubts, build, 1, 0)
+        return python_batch(source, doubts, build, 1, 0)
     if workers == "auto" and source.has_own_timeout:  # Only a worker can be ended in the middle of a step.
         workers = cores()
     first: Any = None
     if workers not in (0, "auto") and not source.is_known_batch:
         try:
-            return PythonEnvs(source, doubts, build, count, min(workers, count))
+            return python_batch(source, doubts, build, count, min(workers, count))
         except NotForWorkers as refusal:
             first = build()
             if not isinstance(first, CompiledEnv | VectorEnv):
@@ -86,17 +94,17 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
                 raise BellmaxError(str(refusal)) from None
     first = build() if first is None else first
     if isinstance(first, CompiledEnv):
-        from bellmax.envs.compiled.batch import CompiledEnvs  # only these need JAX
+        from bellmax.envs.compiled.games import compiled_batch  # only these need JAX
 
-        return CompiledEnvs(source, doubts, first, count)
+        return compiled_batch(source, doubts, first, count)
     if isinstance(first, VectorEnv):
         return _with_count(VectorEnvs(source, doubts, first), num_envs)
     if workers == 0:
         made = [first]
-        return PythonEnvs(source, doubts, lambda: made.pop() if made else build(), count, 0)
-    with PythonEnvs(source, doubts, lambda: first, 1, 0) as probe:
+        return python_batch(source, doubts, lambda: made.pop() if made else build(), count, 0)
+    with python_batch(source, doubts, lambda: first, 1, 0) as probe:
         chosen = useful_workers(probe, count)
-    return PythonEnvs(source, doubts, build, count, *chosen)
+    return python_batch(source, doubts, build, count, *chosen)
 
 
 def cores() -> int:
@@ -121,10 +129,9 @@ def useful_workers(probe: Envs, num_envs: int) -> tuple[int, bool]:
 
 def seconds_per_step(envs: Envs) -> float:
     """The median time of a step under random legal actions."""
-    rng, step, times = np.random.default_rng(0), envs.reset(seed=0), list[float]()
+    play = envs.random_play(seed=0)
+    next(play)  # the reset
+    times: list[float] = []
     while len(times) < 3 or (sum(times) < PROBE_SECONDS and len(times) < 100):
-        action = envs.spec.layout.random(rng, envs.num_envs, envs.spec.unpack(step.mask))
-        start = time.perf_counter()
-        step = envs.step(action)
-        times.append(time.perf_counter() - start)
+        times.append(next(play)[1])
     return float(np.median(times))

@@ -2,14 +2,15 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import gymnasium
 
 from bellmax.data.declarations import Choice, Declarations, Set
 from bellmax.envs import names
-from bellmax.envs.adapters import ids, suites
+from bellmax.envs.adapters import ids, pettingzoo, suites
 from bellmax.envs.adapters.interfaces import as_gymnasium
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.failures import FAILURES, what_it_did
@@ -39,6 +40,10 @@ class Env(Settings):
     """Parts of the observation that are sets of things, by path. As a flag: 'items={present="left"}'."""
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
     """Choices among such things, or that depend on each other, by path. As a flag: 'action={among="items"}'."""
+    opponent: Any = None
+    """Who else plays a game: "random", "pool" for earlier selves, a policy or its path, a function, or one by seat."""
+    seats: tuple[str, ...] = ()
+    """The seats that the policy plays. By default all, or with an opponent one in each game, in turn."""
     timeout: Seconds | None = DEFAULT_TIMEOUT
     """Seconds that a worker may take over one step before it is restarted."""
     restarts: Natural = 10
@@ -46,20 +51,23 @@ class Env(Settings):
     truncation_is_terminal: bool | None = None
     """Takes every time limit for a true end. None does not, but warns where they look like true ends."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "opponent", storable_opponent(self.opponent))
+
     @classmethod
     def of(cls, env: Any) -> "Env":
         return env if isinstance(env, Env) else cls(env)
 
     @property
     def declarations(self) -> Declarations:
-        return Declarations(self.mask_key, self.info, self.sets, self.choices)
+        return Declarations(self.mask_key, self.info, self.sets, self.choices, self.seats)
 
     @property
     def is_factory(self) -> bool:
         """Whether `builder` gives an environment that nobody else is stepping."""
-        return isinstance(self.make, str | type | CompiledEnv) or (
-            callable(self.make) and not hasattr(self.make, "step")
-        )
+        is_function = callable(self.make) and not hasattr(self.make, "step")
+        return is_function or isinstance(self.make, str | type | CompiledEnv) or suites.is_pgx(self.make)
 
     @property
     def has_own_timeout(self) -> bool:
@@ -69,10 +77,11 @@ class Env(Settings):
     @property
     def is_known_batch(self) -> bool:
         """Whether it shows, before anything is made, that Bellmax will not step copies of it one by one."""
-        if isinstance(self.make, str) and self.make.startswith("gymnax/"):
+        if isinstance(self.make, str) and self.make.startswith(("gymnax/", "pgx/")):
             return True
         make = self._named() if isinstance(self.make, str) else self.make
-        return issubclass(make if isinstance(make, type) else type(make), CompiledEnv | gymnasium.vector.VectorEnv)
+        kind = make if isinstance(make, type) else type(make)
+        return issubclass(kind, CompiledEnv | gymnasium.vector.VectorEnv) or suites.is_pgx(kind)
 
     @property
     def name(self) -> str:
@@ -81,7 +90,8 @@ class Env(Settings):
     def factory(self) -> Callable[..., Any]:
         """Resolves a name here, so that workers can make environments that only this process registered."""
         if not isinstance(self.make, str):
-            return self.make if self.is_factory and not isinstance(self.make, CompiledEnv) else lambda: self.make
+            is_ready = isinstance(self.make, CompiledEnv) or not (self.is_factory and callable(self.make))
+            return (lambda: self.make) if is_ready else self.make
         return Env(self._named()).factory()
 
     def _named(self) -> Any:
@@ -103,7 +113,7 @@ class Env(Settings):
 
     def builder(self) -> Callable[[], Any]:
         """A function that makes one environment, and that can be sent to a worker."""
-        resolved = self.portable()
+        resolved = dataclasses.replace(self.portable(), opponent=None)  # Opponents stay in the parent.
 
         def build() -> Any:
             try:
@@ -130,6 +140,9 @@ class ResetOptions(gymnasium.Wrapper):
 
 
 def _wrapped(env: Any, wrappers: tuple[Any, ...], reset_options: dict[str, Any]) -> Any:
+    if pettingzoo.is_game(env):
+        return pettingzoo.as_game(_wrapped_in(wrappers, env), reset_options)
+    env = suites.compiled_pgx(env) if suites.is_pgx(env) else env
     if isinstance(env, CompiledEnv) and wrappers:
         raise BellmaxError("Gymnasium's wrappers cannot wrap a compiled environment. Subclass it instead.")
     if reset_options and not isinstance(env, gymnasium.Env):
@@ -139,7 +152,18 @@ def _wrapped(env: Any, wrappers: tuple[Any, ...], reset_options: dict[str, Any])
         )
     if isinstance(env, CompiledEnv):
         return env
-    env = as_gymnasium(env)
+    env = _wrapped_in(wrappers, as_gymnasium(env))
+    return ResetOptions(env, reset_options) if reset_options else env
+
+
+def _wrapped_in(wrappers: tuple[Any, ...], env: Any) -> Any:
     for wrapper in wrappers:
         env = wrapper(env)
-    return ResetOptions(env, reset_options) if reset_options else env
+    return env
+
+
+def storable_opponent(opponent: Any) -> Any:
+    """Paths as text, which a configuration can hold."""
+    if isinstance(opponent, Mapping):
+        return {str(seat): storable_opponent(each) for seat, each in opponent.items()}
+    return os.fspath(opponent) if isinstance(opponent, os.PathLike) else opponent

@@ -78,7 +78,7 @@ class LearnerEngine:
         )
         self.source = source_for(self.update, self.programs, self.devices, seed, server)
         self._learning: dict[tuple[int, ...], tuple[Packing, Program]] = {}
-        self._warns_of_staleness = True
+        self._warns_of_staleness = not setup.spec.game  # There, some turns always wait for the next rollout.
 
     @property
     def steps(self) -> int:

@@ -33,7 +33,7 @@ class Setup:
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
         """With today's defaults and rules. A `served` replay joins no arrays, since its clients see them."""
-        agent = agent.resolved()
+        agent = agent.resolved().suited_to(spec)
         catalog.require_fit(agent, spec)
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
         linear = isinstance(agent, LinearBandit) and agent.standardize

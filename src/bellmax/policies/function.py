@@ -31,6 +31,7 @@ class Exploration(NamedTuple):
     """The deviation of a deterministic model's noise, or the temperature over action values."""
 
 
+@stored_as("history", "carry", "noise")
 class PolicyState(NamedTuple):
     """What acting remembers within an episode. Its content does not matter on a `first` row."""
 
@@ -39,6 +40,7 @@ class PolicyState(NamedTuple):
     noise: Float[Array | np.ndarray, "B C"] | None
 
 
+@stored_as("action", "sample", "log_prob", "extras")
 class Decision(NamedTuple):
     action: Any
     sample: Sample

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TextIO
 
 from rich.console import Console
@@ -126,11 +126,9 @@ class Display:
         parts = [form.format(float(f"{metrics[name]:.4g}")) for name, form in forms.items() if name in metrics]
         return "  ".join([f"{steps:,} steps", *parts])
 
-    def summarize(self, steps: int, returns: Sequence[float], seconds: Mapping[str, float]) -> None:
+    def summarize(self, steps: int, score: str, seconds: Mapping[str, float]) -> None:
         """`seconds` holds the whole time of the run, by what it went to."""
         total = sum(seconds.values())
-        recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
-        score = f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
         self.say(f"Trained to {steps:,} steps in {total:,.1f} s.{score}")
         self.say("Time: " + ", ".join(f"{name} {spent / total:.0%}" for name, spent in seconds.items()) + ".")
         largest = max(seconds, key=seconds.__getitem__)

@@ -10,10 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_NUM_ENVS, DEFAULT_SEED, evaluate, mean_info
+from bellmax.acting import outcomes
+from bellmax.acting.evaluation import (
+    DEFAULT_EPISODES,
+    DEFAULT_NUM_ENVS,
+    DEFAULT_SEED,
+    against,
+    evaluate,
+    mean_info,
+    require_opponent,
+)
 from bellmax.envs.base import Envs
+from bellmax.envs.games import RANDOM, SELF, Games
 from bellmax.envs.make import opened
-from bellmax.envs.source import Env
+from bellmax.envs.source import Env, storable_opponent
 from bellmax.errors import BellmaxError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
@@ -24,6 +34,12 @@ from bellmax.settings import Count, Natural
 from bellmax.settings.limits import Repeats
 from bellmax.settings.schema import from_table
 from bellmax.storage.folder import UNNAMED, Row
+
+STOCK_EVALUATIONS = 20
+STOCK_SHARE = 0.05
+"""Of a run's steps, in moves of evaluation."""
+MOST_STOCK_EPISODES = 500
+STOCK_MOVES = 10_000
 
 
 class Evaluate(Trigger):
@@ -37,6 +53,8 @@ class Evaluate(Trigger):
     """Cuts longer episodes."""
     env: Any = None
     """Where to evaluate, if not in fresh copies of the training environment."""
+    opponent: Any = None
+    """In a game, as for `evaluate`. Against one, it also logs `eval_wins/SEAT`, draws, losses and `eval_margin`."""
     name: str = UNNAMED
     """Another name logs NAME_return and so on, and keeps best-NAME.policy."""
     sampled: bool = False
@@ -52,6 +70,7 @@ class Evaluate(Trigger):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "opponent", storable_opponent(self.opponent))
         if isinstance(self.env, Mapping):
             object.__setattr__(self, "env", from_table(Env, self.env))
         if not re.fullmatch(r"[\w-]{1,100}", self.name):
@@ -97,15 +116,16 @@ class Evaluate(Trigger):
         spec = self.scored_form(context.policy).model.spec
         count = min(self.episodes, DEFAULT_NUM_ENVS)
         workers = min(context.envs.workers, count) if context.envs else 0
-        with opened(self._keeping_score(self._env_beside(context.envs)), None, workers, count, context.envs) as envs:
+        env = against(self._keeping_score(self._env_beside(context.envs)), self.opponent)
+        with opened(env, None, workers, count, context.envs) as envs:
             spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
+            require_opponent(envs, self.opponent)
             yield functools.partial(self._row, envs)
 
     def _row(self, envs: Envs, function: PolicyFunction) -> Row:
         policy = Policy(PolicyEngine.of(function))
-        result = evaluate(
-            policy, envs, episodes=self.episodes, seed=self.seed, max_episode_steps=self.max_episode_steps
-        )
+        options = {name: getattr(self, name) for name in ("episodes", "seed", "max_episode_steps", "opponent")}
+        result = evaluate(policy, envs, **options)
         if self._key is not None and (missing := np.count_nonzero(~np.isfinite(result.info[self._key]))):
             raise BellmaxError(
                 f'The score is info["{self._key}"], and {missing} of {self.episodes} episodes ended without a finite '
@@ -113,6 +133,10 @@ class Evaluate(Trigger):
             )
         means = {"return": result.returns.mean(), "length": result.lengths.mean()}
         means |= {f"info/{key}": mean for key, mean in mean_info(result).items()}
+        if result.opponent_returns is not None:
+            margins = result.returns - result.opponent_returns
+            means |= {"margin": margins.mean(), "margin_deviation": margins.std()}
+            means |= outcomes.as_metrics(result.outcomes)
         return {f"{self.name}_{name}": float(mean) for name, mean in means.items()}
 
     def _reason_to_stop(self, score: float, history: Sequence[Row]) -> str | None:
@@ -142,3 +166,13 @@ class Evaluate(Trigger):
         if isinstance(env, Envs):
             raise BellmaxError(f"The score is {self.score}, so make its batch from Env(info=({self._key!r},)).")
         return dataclasses.replace(source, info=(*source.info, self._key))
+
+
+def stock_evaluation(envs: Envs | None, steps: int) -> Evaluate | None:
+    """For a run whose own return cannot show progress: self-play in a zero-sum game."""
+    if not isinstance(envs, Games) or envs.spec.game != "self-play" or envs.yardstick == SELF:
+        return None
+    every = max(steps // STOCK_EVALUATIONS, 1)
+    affordable = int(STOCK_SHARE * every / envs.trial.moves)
+    rounds = min(max(affordable // len(envs.seats), 2), MOST_STOCK_EPISODES // len(envs.seats) + 1)
+    return Evaluate(every, episodes=rounds * len(envs.seats), max_episode_steps=STOCK_MOVES, opponent=RANDOM)

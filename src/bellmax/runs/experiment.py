@@ -186,6 +186,9 @@ class Experiment(Settings):
     def resolved(self) -> "Experiment":
         return with_defaults(self, agent=self.agent.resolved(), replay=replay_for(self.agent, self.replay))
 
+    def suited_to(self, envs: Envs | None) -> "Experiment":
+        return with_defaults(self, agent=self.agent.suited_to(envs.spec)) if envs else self
+
     def continuing(self, stored: Mapping[str, Any]) -> "Experiment":
         """With a stored run's settings wherever the user gave none."""
         settings = stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from bellmax.acting import outcomes
 from bellmax.diagnosis.findings import Finding
 from bellmax.drivers.base import Driver
 from bellmax.envs.attributes import Steerable
@@ -92,9 +93,17 @@ class Loop:
         self.seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
         if self._reason:
             display.say(f"Stopped early: {self._reason}")
-        display.summarize(self.learner.steps, self._meter.recent_returns, self.seconds)
+        display.summarize(self.learner.steps, self._score_in_words(), self.seconds)
         for finding in self.findings():
             display.say(f"Finding: {finding}")
+
+    def _score_in_words(self) -> str:
+        for trigger in self._plan.evaluations:
+            if table := outcomes.in_metrics(self._meter.latest, f"{trigger.name}_"):
+                return f" In its last evaluation, {outcomes.in_words(table)}."
+        returns = self._meter.recent_returns
+        recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
+        return f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
 
     def _rounds(self, display: Display, signals: Signals, started: float) -> float:
         """Returns the seconds until the first round had ended."""

@@ -7,13 +7,16 @@ import numpy as np
 
 from bellmax.storage.folder import Row
 
-RAW = ("reward", "age", "by_time")
+RAW = ("reward", "age", "cut")
 """Samples that go into these sums, and are no metrics by themselves."""
 HIDDEN = ("_square", "_log_size", "_square_of_return")
 
 
 def sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tuple[float, float]]:
-    """Totals with their counts. `age` is each step's number in its episode, from 1 on."""
+    """Totals with their counts.
+
+    `age` is each step's number in its episode, from 1 on. `cut` has the return and length at each time limit.
+    """
     if not len(reward := samples.get("reward", np.zeros(0))):
         return {}
     size, square = np.abs(reward), reward * reward
@@ -39,8 +42,8 @@ def _returns_to_go(samples: Mapping[str, np.ndarray], gamma: float) -> float:
     if gamma == 1:
         return float(samples["reward"].dot(samples["age"]))
     total = samples["reward"].dot(1 - gamma ** samples["age"])
-    if np.count_nonzero(samples["by_time"]):
-        returns, lengths = (samples[name][samples["by_time"]] for name in ("return", "length"))
+    if len(samples["cut"]):
+        returns, lengths = samples["cut"].T
         total += (returns / lengths / (1 - gamma) * gamma * (1 - gamma**lengths)).sum()
     return float(total / (1 - gamma))
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from bellmax.acting.collectors import collector_for
+from bellmax.acting.choice import collector_for
 from bellmax.compute.devices import Devices
 from bellmax.data.specs import EnvSpec
 from bellmax.distributed.drivers import remote_driver
@@ -11,7 +11,7 @@ from bellmax.drivers.base import Driver
 from bellmax.drivers.choice import driver_for
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
-from bellmax.envs.python.batch import PythonEnvs
+from bellmax.envs.python.batch import PythonBatch
 from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
 from bellmax.errors import warn
@@ -43,7 +43,7 @@ def environments(plan: Experiment) -> Iterator[tuple[Envs | None, Experiment]]:
             yield envs, with_defaults(plan, num_envs=plan.num_envs or usual)
     else:
         with opened(plan.env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
-            if envs.source.has_own_timeout and isinstance(envs, PythonEnvs) and not envs.workers:
+            if envs.source.has_own_timeout and isinstance(envs, PythonBatch) and not envs.workers:
                 warn("The timeout cannot end a step that hangs in this process. Give the environments workers.")
             yield envs, with_defaults(plan, num_envs=envs.num_envs)
 
@@ -57,12 +57,13 @@ def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driv
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return
     assert envs is not None and plan.num_envs is not None
-    learner = _learner(plan, envs.spec, plan.replay, origin)
+    columns = plan.num_envs * envs.columns // envs.num_envs  # With actors, this batch is not of their size.
+    learner = _learner(plan, envs.spec, plan.replay, origin, columns)
     if learner.source.store:
-        learner.source.store.require_room_for(plan.num_envs)
+        learner.source.store.require_room_for(columns)
     if plan.actors:
         workers = _workers_of_an_actor(plan)
-        with remote_driver(plan.actors, envs.source, plan.num_envs, workers, plan.seed, learner) as remote:
+        with remote_driver(plan.actors, envs.source, plan.num_envs, columns, workers, plan.seed, learner) as remote:
             yield remote
     else:
         yield driver_for(collector_for(envs, plan.seed), learner)
@@ -75,7 +76,7 @@ def _workers_of_an_actor(plan: Experiment) -> int:
     return int(plan.env.has_own_timeout) if plan.workers == "auto" else plan.workers
 
 
-def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Origin) -> LearnerEngine:
+def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Origin, columns: int = 0) -> LearnerEngine:
     if plan.run_dir:  # Compiling for so many arrays would take minutes.
         storage.require_storable(spec)
     setup = Setup.chosen_for(plan.agent, spec, replay)
@@ -84,9 +85,9 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
             setup = setup.continuing(snapshot)
     elif origin is not None:
         setup = warm_start.setup_from(origin, setup)
-    if plan.dataset is None and plan.num_envs:
+    if columns:
         actors = plan.actors.count if plan.actors else 1
-        footprint.require_room_for_rounds(update_for(setup), plan.num_envs, actors, Devices(plan.devices))
+        footprint.require_room_for_rounds(update_for(setup), columns, actors, Devices(plan.devices))
     learner = LearnerEngine(setup, plan.seed, plan.steps, plan.devices)
     if isinstance(origin, PolicyFunction):
         learner.start_from(origin)

@@ -17,6 +17,7 @@ from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
+from bellmax.runs.evaluate import stock_evaluation
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.loop import Loop
 from bellmax.runs.rescoring import scored_anew
@@ -118,8 +119,14 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
         plan = with_defaults(plan, agent=warm_start.agent_from(policy, plan.agent))
     fresh = plan.resolved()
     plan = fresh if stored is None else fresh.continuing(stored)
-    kept = [] if stored is None else fresh.taken_from(plan)
     envs, plan = stack.enter_context(sources.environments(plan))
+    kept: list[str] = []
+    if stored is not None:
+        kept = fresh.suited_to(envs).taken_from(plan)
+    else:
+        plan = plan.suited_to(envs)
+    if not plan.evaluations and plan.dataset is None:
+        plan = with_defaults(plan, evaluate=stock_evaluation(envs, plan.steps))
     if writer and stored is not None:
         plan.require_unchanged(stored, writer.folder.path)
 
@@ -153,12 +160,16 @@ def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
 def _title(plan: Experiment, envs: Envs | None, steps: int, kept: list[str]) -> str:
     name = plan.task_name
     actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
-    parts = ["logged data" if plan.dataset else actors + _counted(plan.num_envs, "environment")]
+    parts = ["logged data" if plan.dataset else actors + _counted(plan.num_envs, _noun(envs))]
     parts += [_counted(envs.workers, "worker")] if envs and envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
     title = f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"
     return f"{title}\nThe run keeps its own {', '.join(kept)}." if kept else title
+
+
+def _noun(envs: Envs | None) -> str:
+    return "game" if envs and envs.spec.game else "environment"
 
 
 def _counted(count: int | None, noun: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from bellmax.errors import BellmaxError
-from bellmax.settings.schema import Settings, SomeSettings, check_names, hints, with_given_names
+from bellmax.settings.schema import Settings, SomeSettings, check_names, default, hints, with_given_names
 from bellmax.settings.tables import to_table, with_one_length
 from bellmax.settings.tags import is_code
 
@@ -34,6 +34,13 @@ def with_defaults(settings: SomeSettings, **values: Any) -> SomeSettings:
     """A copy with values that Bellmax chose. Nested settings know for themselves what was given."""
     chosen = {name for name, value in values.items() if not isinstance(value, Settings)}
     return with_given_names(_replaced(settings, values), settings.given_names - chosen)
+
+
+def with_other_defaults(settings: SomeSettings, **values: Any) -> SomeSettings:
+    """`with_defaults`, for the settings that neither the user nor a preset has touched."""
+    untouched = (name for name in values if name not in settings.given_names)
+    usual = (name for name in untouched if getattr(settings, name) == default(type(settings), name))
+    return with_defaults(settings, **{name: values[name] for name in usual})
 
 
 def given_only(settings: SomeSettings, table: Mapping[str, Any]) -> SomeSettings:

@@ -1,6 +1,7 @@
 """Ids of well-known suites, which need an import or a standard preparation before Gymnasium can serve them."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from bellmax.envs.adapters.ids import registered
-from bellmax.errors import import_extra
+from bellmax.errors import BellmaxError, import_extra, suggest
 
 
 def atari(name: str, **args: Any) -> gymnasium.Env:
@@ -56,6 +57,38 @@ def gymnax(name: str, **args: Any) -> Any:
     return Gymnax(name.removeprefix("gymnax/"), **args)
 
 
+def pgx(name: str, **args: Any) -> Any:
+    module = import_extra("pgx", "games")
+    game = name.removeprefix("pgx/")
+    if game not in module.available_envs():
+        raise BellmaxError(f"pgx has no game {game!r}. {suggest(game, module.available_envs())}")
+    return module.make(game, **args)
+
+
+def is_pgx(thing: Any) -> bool:
+    """Of a game or its class."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    return "pgx" in sys.modules and issubclass(kind, sys.modules["pgx"].Env)
+
+
+def compiled_pgx(game: Any) -> Any:
+    from bellmax.envs.adapters.pgx import Pgx  # only this one needs JAX
+
+    return Pgx(game)
+
+
+def pettingzoo(name: str, **args: Any) -> Any:
+    """An id of PettingZoo's registry. Where a game has both interfaces, the parallel one needs fewer calls."""
+    module = import_extra("pettingzoo", "games")
+    game = name.removeprefix("pettingzoo/")
+    if game.startswith("mpe/"):
+        import_extra("mpe2", "games")  # It registers its games on import.
+    for kind, registry in (("parallel", module.parallel_registry), ("aec", module.aec_registry)):
+        if game in registry:
+            return module.make(kind, game, **args)
+    raise BellmaxError(f"PettingZoo has no game {game!r}. {suggest(game, module.aec_registry)}")
+
+
 def pybullet(name: str, **args: Any) -> Any:
     import_extra("pybullet_envs", "pybullet")
     return import_extra("gym", "pybullet").make(name, **args)
@@ -68,6 +101,8 @@ SUITES = {
     "popgym-": popgym,
     "MiniGrid-": minigrid,
     "gymnax/": gymnax,
+    "pgx/": pgx,
+    "pettingzoo/": pettingzoo,
 }
 
 

@@ -1,6 +1,8 @@
-"""Gymnasium environments, in this process or in workers. Where they run never changes the result."""
+"""Environments and games written in Python, in this process or in workers. Where they run never changes the result."""
 
-from collections.abc import Callable
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,67 +12,81 @@ from bellmax.data.experience import TimeStep
 from bellmax.data.spaces import ArraySpec
 from bellmax.envs.base import Envs
 from bellmax.envs.doubts import Doubts
-from bellmax.envs.python.group import Group
+from bellmax.envs.games import Games
+from bellmax.envs.python.game_runner import FLAGS
+from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.pool import Pool
-from bellmax.envs.python.step_buffer import StepBuffer
+from bellmax.envs.python.step_buffer import step_buffers
+from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
 from bellmax.settings import checked
 from bellmax.settings.limits import at_most
 
 
-class PythonEnvs(Envs):
-    def __init__(
-        self, source: Env, doubts: Doubts, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
-    ) -> None:
-        super().__init__(source, num_envs, doubts)
-        checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
-        self.workers = workers
-        self.group: Pool | Group
-        if workers:
-            self.group = Pool(source, num_envs, workers, helping)
-        else:
-            self.group = Group(build, range(num_envs), source.declarations)
-        try:
-            self.spec, *others = self.group.specs()
-            for index, other in enumerate(others, 1):
-                if other != self.spec:
-                    self.spec.require_same(other, "environment 0", f"Environment {index}")
-            if isinstance(self.group, Pool):
-                self.buffer = self.group.share_buffer(self.spec)
-            else:
-                self.buffer = StepBuffer(self.spec, num_envs)
-                self.group.attach(self.buffer)
-            self.mask_source = self.group.mask_sources()[0]
-            for message in self.group.take_doubts():
-                doubts(message)
-        except BaseException:
-            self.close()
-            raise
-        columns = zip(self.spec.observation.leaves, self.buffer.observation, strict=True)
-        self._floats = [(leaf, column) for leaf, column in columns if leaf.storage.kind == "f"]
+def python_batch(
+    source: Env, doubts: Doubts, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
+) -> "PythonBatch":
+    """Whether they are games shows only once they are made, which may be in a worker."""
+    checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
+    group = Pool(source, num_envs, workers, helping) if workers else Group(build, range(num_envs), source.declarations)
+    try:
+        form, *others = group.forms()
+        for index, other in enumerate(others, 1):
+            if other.seats != form.seats:
+                raise BellmaxError(f"Environment {index} has the seats {other.seats}, and the first has {form.seats}.")
+            for own, theirs in zip(form.specs, other.specs, strict=True):
+                if theirs != own:
+                    own.require_same(theirs, "environment 0", f"Environment {index}")
+        return (PythonGames if form.seats else PythonEnvs)(source, doubts, num_envs, group, form)
+    except BaseException:
+        group.close(owned=source.is_factory)
+        raise
 
-    def step(self, action: Any) -> TimeStep:
-        for column, value in zip(self.buffer.action, self.spec.action.flatten(action), strict=True):
-            if np.shape(value) != column.shape:
-                raise BellmaxError(f"A batch of actions must have shape {column.shape}, but has {np.shape(value)}.")
-            column[...] = value
+
+class PythonBatch(Envs):
+    def __init__(self, source: Env, doubts: Doubts, num_envs: int, group: Pool | Group, form: Form) -> None:
+        super().__init__(source, num_envs, doubts)
+        self.group = group
+        self.mask_source = form.mask_source
+        if isinstance(group, Pool):
+            self.workers = len(group.workers)
+            self.buffers = group.share_buffers(form.specs)
+        else:
+            self.buffers = step_buffers(form.specs, num_envs)
+            group.attach(self.buffers)
+        for message in group.take_doubts():
+            doubts(message)
+        self._take_form(form)
+
+    @abc.abstractmethod
+    def _take_form(self, form: Form) -> None: ...
+
+    def _exchange(self, actions: Sequence[Any]) -> list[TimeStep]:
+        """One batch of actions for each buffer, and one of steps."""
+        for buffer, action in zip(self.buffers, actions, strict=True):
+            for column, value in zip(buffer.action, buffer.spec.action.flatten(action), strict=True):
+                if np.shape(value) != column.shape:
+                    raise BellmaxError(f"A batch of actions must have shape {column.shape}, but has {np.shape(value)}.")
+                column[...] = value
         for message in self.group.step() or ():
             self.doubts(message)
-        for leaf, column in self._floats:
-            if np.count_nonzero(np.isfinite(column)) < column.size:
-                self._refuse(leaf, column)
-        step = self.buffer.read()
-        if self.source.truncation_is_terminal:
-            checks.make_terminal(step)
-        return step
+        steps = []
+        for number, buffer in enumerate(self.buffers):
+            for leaf, column in buffer.floats:
+                if np.count_nonzero(np.isfinite(column)) < column.size:
+                    self._refuse(number, leaf, column)
+            steps.append(buffer.read())
+            if self.source.truncation_is_terminal:
+                checks.make_terminal(steps[-1])
+        return steps
 
-    def _refuse(self, leaf: ArraySpec, column: np.ndarray) -> None:
-        for index, value in enumerate(column):
+    def _refuse(self, buffer: int, leaf: ArraySpec, column: np.ndarray) -> None:
+        for place, value in zip(self.group.places(buffer), column, strict=True):
             try:
                 leaf.to_storage(value)
             except BellmaxError as error:
-                raise EnvError(f"Environment {index}, step {self.group.snapshot()[index]['steps']}: {error}") from None
+                raise EnvError(f"{place}: {error}") from None
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)
@@ -97,3 +113,23 @@ class PythonEnvs(Envs):
 
     def close(self) -> None:
         self.group.close(owned=self.source.is_factory)
+
+
+class PythonEnvs(PythonBatch):
+    def _take_form(self, form: Form) -> None:
+        (self.spec,) = form.specs
+
+    def step(self, action: Any) -> TimeStep:
+        return self._exchange((action,))[0]
+
+
+class PythonGames(PythonBatch, Games):
+    def _take_form(self, form: Form) -> None:
+        self._seat(form.seats, [dataclasses.replace(spec, extras=spec.extras[len(FLAGS) :]) for spec in form.specs])
+
+    def move(self, actions: Sequence[Any]) -> Move:
+        steps = self._exchange(actions)
+        flags = np.array([[step.extras.pop(name) for name in FLAGS] for step in steps], bool)
+        for step in steps:
+            step.extras = step.extras or None
+        return Move(steps, has_turn=flags[:, 0], began=flags[0, 1], over=flags[0, 2])

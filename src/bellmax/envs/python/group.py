@@ -2,28 +2,39 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bellmax.data.declarations import Declarations
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import failures
 from bellmax.envs.adapters.interfaces import Adapter
+from bellmax.envs.adapters.pettingzoo import Game
 from bellmax.envs.base import member_seed
 from bellmax.envs.doubts import Doubts
-from bellmax.envs.python.runner import EnvRunner
+from bellmax.envs.python.game_runner import GameRunner
+from bellmax.envs.python.runner import EnvRunner, Runner
 from bellmax.envs.python.sharing import Tenancy
 from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.errors import BellmaxError
 
 
+class Form(NamedTuple):
+    """What an environment turns out to be, once it is made."""
+
+    specs: tuple[EnvSpec, ...]
+    seats: tuple[str, ...]
+    mask_source: str | None
+
+
 class Group:
     def __init__(self, build: Callable[[], Any], indices: range, declared: Declarations) -> None:
-        self.runners: list[EnvRunner] = []
+        self.runners: list[Runner] = []
         self._news: list[str] = []
         doubts = Doubts(self._news.append)  # A worker's own warnings would never reach the user's filters.
         try:
             for index in indices:
-                self.runners.append(EnvRunner(build(), index, declared, doubts))
+                env = build()
+                self.runners.append((GameRunner if isinstance(env, Game) else EnvRunner)(env, index, declared, doubts))
             if len({id(_innermost(runner.env)) for runner in self.runners}) < len(indices):
                 raise BellmaxError(
                     "The same environment object was given for several environments. "
@@ -39,23 +50,23 @@ class Group:
         for runner in self.runners:
             runner.restart(member_seed(runner.seed or 0, runner.index, generation=runner.steps), runner.episodes_left)
 
-    def specs(self) -> list[EnvSpec]:
-        return [runner.spec for runner in self.runners]
+    def forms(self) -> list[Form]:
+        return [Form(runner.specs, runner.seats, runner.mask_source) for runner in self.runners]
 
-    def mask_sources(self) -> list[str | None]:
-        return [runner.mask_source for runner in self.runners]
+    def places(self, buffer: int) -> list[str]:
+        return [runner.place(buffer) for runner in self.runners]
 
     def info_keys(self) -> list[str]:
-        return list({str(key) for runner in self.runners for key in runner.info_keys})
+        return list({str(key) for runner in self.runners for slot in runner.slots for key in slot.info_keys})
 
     def take_doubts(self) -> list[str]:
         news = self._news.copy()
         self._news.clear()
         return news
 
-    def attach(self, buffer: StepBuffer) -> None:
+    def attach(self, buffers: Sequence[StepBuffer]) -> None:
         for runner in self.runners:
-            runner.attach(buffer)
+            runner.attach(buffers)
 
     def step(self) -> list[str] | None:
         """Returns the doubts that are new, if there are any."""

@@ -13,9 +13,9 @@ from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.failures import NotForWorkers
 from bellmax.envs.python.channel import map_memory, new_memory
-from bellmax.envs.python.group import Group
+from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.process import Process
-from bellmax.envs.python.step_buffer import StepBuffer
+from bellmax.envs.python.step_buffer import StepBuffer, size_of, step_buffers
 from bellmax.envs.source import DEFAULT_TIMEOUT, Env
 from bellmax.errors import BellmaxError, EnvError, warn
 
@@ -129,11 +129,11 @@ class Pool:
             worker.send(request)
             self._expect(worker, DEFAULT_TIMEOUT)
 
-    def specs(self) -> list[EnvSpec]:
-        return self._call("specs")
+    def forms(self) -> list[Form]:
+        return self._call("forms")
 
-    def mask_sources(self) -> list[str | None]:
-        return self._call("mask_sources")
+    def places(self, buffer: int) -> list[str]:
+        return self._call("places", buffer)
 
     def info_keys(self) -> list[str]:
         return self._call("info_keys") if self._end_workers.alive else []
@@ -141,11 +141,11 @@ class Pool:
     def take_doubts(self) -> list[str]:
         return self._call("take_doubts")
 
-    def share_buffer(self, spec: EnvSpec) -> StepBuffer:
-        buffer = StepBuffer(spec, self.num_envs, map_memory(self.memory, StepBuffer.size(spec, self.num_envs)))
-        self.attachment = ("attach", self.memory, spec, self.num_envs)
-        self._ask(self.attachment, lambda: self.own.attach(buffer))
-        return buffer
+    def share_buffers(self, specs: Sequence[EnvSpec]) -> list[StepBuffer]:
+        buffers = step_buffers(specs, self.num_envs, map_memory(self.memory, size_of(specs, self.num_envs)))
+        self.attachment = ("attach", self.memory, specs, self.num_envs)
+        self._ask(self.attachment, lambda: self.own.attach(buffers))
+        return buffers
 
     def step(self) -> list[str]:
         return self._ask(None, self.own.step)

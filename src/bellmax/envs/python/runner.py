@@ -1,11 +1,12 @@
-"""One Gymnasium environment at its row of the buffer: stepped, checked, and journalled for exact resume."""
+"""One environment at its row of the buffers: stepped, checked, and journalled for exact resume."""
 
+import abc
 import contextlib
 import copy
-import functools
+import io
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,30 +14,36 @@ import numpy as np
 from bellmax.data import checks
 from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Doubt
-from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.python import layers
-from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
+from bellmax.envs.python.slot import Slot
+from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
 """A longer episode is not stepped again on resume."""
 BEFORE_RESET = -1
-FLAG_TYPES = frozenset({bool, np.bool_})
 
 
-class EnvRunner:
+class Runner(abc.ABC):
     """Simulators lose their state when pickled, so a snapshot is the way back instead: the random state
     before the episode's reset, the actions and attributes given since, and a running hash of what they led to.
     """
 
-    def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
-        mask_key = declared.mask_key
-        self.env, self.index, self.mask_key = env, index, mask_key
+    specs: tuple[EnvSpec, ...]
+    """Of each buffer."""
+    seats: tuple[str, ...] = ()
+    mask_source: str | None
+
+    def __init__(self, env: Any, index: int, mask_key: str, doubt: Doubt) -> None:
+        self.env = env
+        self.index = index
+        self.mask_key = mask_key
         self.doubt = doubt
-        self.info_keys: set[Any] = set()
+        self.mask_method: Any = None
+        self.slots: list[Slot] = []
         self.steps = self.digest = 0
         self.seed: int | None = None
         self.seed_is_due = False
@@ -47,39 +54,27 @@ class EnvRunner:
         self.episode_steps = 0
         self.needs_reset = True
         self.episodes_left = math.inf
-        for name in ("observation_space", "action_space", "reset", "step"):
-            if not hasattr(env, name):
-                raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
-        try:
-            method = _find(env, "action_masks")
-            observation, first_info = checks.unpack(env.reset(seed=0), "reset", checks.RESET)
-            first_info = checks.read_info(first_info, (), doubt)
-        except FAILURES as error:
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
-        in_info = isinstance(first_info, Mapping) and mask_key in first_info
-        self.mask_method, masked = None if in_info else method, in_info or method is not None
-        self.spec = EnvSpec.of(env.observation_space, env.action_space, masked, declared)
-        self.mask_source = checks.mask_source(self.spec, mask_key, self.mask_method is not None)
-        layers.doubt_statistics(layers.running_statistics(env), doubt)
-        with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
-            checks.read_mask(
-                self.spec, mask_key, self.spec.padded(observation), first_info, self.mask_method, False, doubt
-            )
 
-    def attach(self, buffer: StepBuffer) -> None:
-        index, spec = self.index, self.spec
-        self.row, self.action_row = row_bytes(buffer.steps, index), row_bytes(buffer.actions, index)
-        self.mask, self.info = buffer.steps["mask"][index], buffer.steps["info"][index]
-        columns = zip(spec.observation.leaves, buffer.observation, strict=True)
-        self.writers = [_writer(leaf, column[index, ...]) for leaf, column in columns]
-        self.written = spec.observation.unflatten([column[index, ...] for column in buffer.observation])
-        self.is_bare = isinstance(spec.observation, ArraySpec)
-        inputs = [(leaf, column[index, ...]) for leaf, column in zip(spec.action.leaves, buffer.action, strict=True)]
-        self.action: Callable[[], Any] = lambda: spec.action.unflatten([leaf.member(cell) for leaf, cell in inputs])
-        if isinstance(spec.action, ArraySpec):
-            leaf, cell = inputs[0]
-            is_label = leaf.categorical and not leaf.shape  # as in `member`, but with no Python call on each step
-            self.action = functools.partial(cell.__getitem__, ()) if is_label else cell.copy
+    @abc.abstractmethod
+    def _begin(self, seed: int | None) -> None:
+        """Resets the environment, and writes what it shows."""
+
+    @abc.abstractmethod
+    def _advance(self) -> None:
+        """Steps it with the actions in the buffers."""
+
+    @abc.abstractmethod
+    def _idle(self) -> None: ...
+
+    @abc.abstractmethod
+    def place(self, buffer: int | None) -> str:
+        """Where it stands, for an error."""
+
+    def _failure(self, error: BaseException) -> EnvError:
+        return failure(self.place(None), error)
+
+    def attach(self, buffers: Sequence[StepBuffer]) -> None:
+        self.slots = [Slot(buffer, self.index, self.mask_key, self.mask_method, self.doubt) for buffer in buffers]
 
     def restart(self, seed: int | None, episodes: float) -> None:
         self.needs_reset, self.episodes_left = True, episodes
@@ -94,26 +89,15 @@ class EnvRunner:
             self.steps += 1
             self.episode_steps += 1
             if self.episode_steps <= MAX_JOURNAL_STEPS:
-                self.journal += self.action_row
-            result = self.env.step(self.action())
-            if type(result) is not tuple or len(result) != 5:
-                result = checks.unpack(result, "step", checks.STEP)
-            observation, reward, terminated, truncated, info = result
-            if not (isinstance(reward, float) and -1e38 < reward < 1e38):
-                reward = checks.read_reward(reward)
-            if type(terminated) not in FLAG_TYPES:
-                terminated = checks.read_flag(terminated, "terminated", self.doubt)
-            if type(truncated) not in FLAG_TYPES:
-                truncated = checks.read_flag(truncated, "truncated", self.doubt)
-            HEAD.pack_into(self.row, 0, reward, False, terminated, truncated)
-            self.needs_reset = terminated or truncated
-            self._write(observation, info)
+                for slot in self.slots:
+                    self.journal += slot.action_row
+            self._advance()
         except FAILURES as error:
             raise self._failure(error)  # noqa: B904 (it sets the cause)
 
     def _reset(self) -> None:
-        HEAD.pack_into(self.row, 0, 0.0, True, False, False)
         if self.episodes_left == 0:
+            self._idle()
             return
         self.episodes_left -= 1
         seed, self.seed_is_due = self.seed if self.seed_is_due else None, False
@@ -124,28 +108,7 @@ class EnvRunner:
             self.attributes = {BEFORE_RESET: dict(pair for each in self.attributes.values() for pair in each.items())}
         self.episode_steps = self.digest = 0
         self.needs_reset = False
-        self._write(*checks.unpack(self.env.reset(seed=seed), "reset", checks.RESET))
-
-    def _write(self, observation: Any, info: Any) -> None:
-        spec = self.spec
-        if spec.sets:
-            observation = spec.padded(observation)
-        if self.is_bare:
-            self.writers[0](observation)
-        else:
-            for write, value in zip(self.writers, spec.observation.flatten(observation), strict=True):
-                write(value)
-        if spec.sets:
-            checks.require_links(spec, self.written)
-        if type(info) is not dict:
-            info = checks.read_info(info, spec.info, self.doubt)
-        mask = checks.read_mask(spec, self.mask_key, observation, info, self.mask_method, self.needs_reset, self.doubt)
-        if mask is not None:
-            self.mask[:] = mask
-        if spec.info:
-            self.info[:] = [checks.read_kept(info, key) for key in spec.info]
-            self.info_keys.update(info)
-        self.digest = zlib.crc32(self.row, self.digest)
+        self._begin(seed)
 
     def set_attr(self, name: str, value: Any) -> None:
         try:
@@ -159,9 +122,6 @@ class EnvRunner:
             return attributes.call_on(self.env, name, args, kwargs)
         except FAILURES as error:
             raise self._failure(error)  # noqa: B904 (it sets the cause)
-
-    def _failure(self, error: BaseException) -> EnvError:
-        return failure(f"Environment {self.index}, step {self.steps}", error)
 
     def snapshot(self) -> dict[str, Any]:
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
@@ -187,7 +147,7 @@ class EnvRunner:
             self.set_attr(name, value)
 
     def _retrace(self, snapshot: Mapping[str, Any], due: dict[int, list[tuple[str, Any]]]) -> str | None:
-        journal, width = snapshot["journal"].tobytes(), len(self.action_row)
+        journal = io.BytesIO(snapshot["journal"].tobytes())
         try:
             self._set_due(due, BEFORE_RESET)
             self.step()  # The seeded reset also restores whatever else the environment derives from its seed.
@@ -196,34 +156,59 @@ class EnvRunner:
                 self._reset()
             if snapshot["episode_steps"] > MAX_JOURNAL_STEPS:
                 return f"its episode is longer than {MAX_JOURNAL_STEPS:,} steps"
-            for start in range(0, len(journal), width):
+            for _ in range(snapshot["episode_steps"]):
                 self._set_due(due, self.episode_steps)
-                self.action_row[:] = journal[start : start + width]
+                for slot in self.slots:
+                    journal.readinto(slot.action_row)
                 self.step()
         except EnvError as error:
             return f"stepping it again failed ({error})"
         return None if self.digest == snapshot["digest"] else "the same seed and actions gave other results"
 
 
-def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:
-    """Copies a value into its cell. The batch checks floats for NaN all at once, so here their form suffices."""
-    shape = leaf.shape
-    harmless = {leaf.dtype} if leaf.dtype == leaf.storage and not leaf.categorical else set()
-    if leaf.storage.kind == "f":
-        harmless |= {leaf.dtype, np.dtype(np.float32), np.dtype(np.float64)}
-    if max(leaf.low, default=0) <= 0 and min(leaf.high, default=1) >= 1:
-        harmless.add(np.dtype(bool))
-    labels = range(int(leaf.low[0]), int(leaf.high[0]) + 1) if leaf.categorical and not shape else ()
+class EnvRunner(Runner):
+    """For a Gymnasium environment."""
 
-    def write(value: Any) -> None:
-        if type(value) is np.ndarray:
-            cell[...] = value if value.shape == shape and value.dtype in harmless else leaf.to_storage(value)
-        else:
-            cell[...] = (
-                value if isinstance(value, int | np.integer) and int(value) in labels else leaf.to_storage(value)
-            )
+    def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
+        mask_key = declared.mask_key
+        super().__init__(env, index, mask_key, doubt)
+        for name in ("observation_space", "action_space", "reset", "step"):
+            if not hasattr(env, name):
+                raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
+        try:
+            method = _find(env, "action_masks")
+            observation, first_info = checks.unpack(env.reset(seed=0), "reset", checks.RESET)
+            first_info = checks.read_info(first_info, (), doubt)
+        except FAILURES as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+        in_info = isinstance(first_info, Mapping) and mask_key in first_info
+        self.mask_method = None if in_info else method
+        spec = EnvSpec.of(env.observation_space, env.action_space, in_info or method is not None, declared)
+        self.specs = (spec,)
+        self.mask_source = checks.mask_source(spec, mask_key, self.mask_method is not None)
+        layers.doubt_statistics(layers.running_statistics(env), doubt)
+        with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
+            checks.read_mask(spec, mask_key, spec.padded(observation), first_info, self.mask_method, False, doubt)
 
-    return write
+    def _begin(self, seed: int | None) -> None:
+        slot = self.slots[0]
+        observation, info = checks.unpack(self.env.reset(seed=seed), "reset", checks.RESET)
+        slot.write(True, observation, 0.0, False, False, info)
+        self.digest = zlib.crc32(slot.row)
+
+    def _advance(self) -> None:
+        slot = self.slots[0]
+        result = self.env.step(slot.action())
+        if type(result) is not tuple or len(result) != 5:
+            result = checks.unpack(result, "step", checks.STEP)
+        self.needs_reset = slot.write(False, *result)
+        self.digest = zlib.crc32(slot.row, self.digest)
+
+    def _idle(self) -> None:
+        self.slots[0].write_unseen(first=True, reward=0, terminated=False)
+
+    def place(self, buffer: int | None) -> str:
+        return f"Environment {self.index}, step {self.steps}"
 
 
 def _find(env: Any, name: str) -> Any:

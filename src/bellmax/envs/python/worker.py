@@ -14,7 +14,7 @@ from bellmax.envs.failures import FAILURES, NotForWorkers, what_it_did
 from bellmax.envs.python.channel import Channel, map_memory
 from bellmax.envs.python.group import Group
 from bellmax.envs.python.process import connect
-from bellmax.envs.python.step_buffer import StepBuffer
+from bellmax.envs.python.step_buffer import size_of, step_buffers
 from bellmax.errors import BellmaxError, EnvError, with_traceback
 
 
@@ -41,8 +41,8 @@ def serve(channel: Channel) -> None:
                     made = _made(pickle.loads(pickled_build), count)
                 case ("open", *arguments):
                     group = Group(iter(made).__next__, *arguments)
-                case ("attach", handle, spec, num_envs):
-                    group.attach(StepBuffer(spec, num_envs, map_memory(handle, StepBuffer.size(spec, num_envs))))
+                case ("attach", handle, specs, num_envs):
+                    group.attach(step_buffers(specs, num_envs, map_memory(handle, size_of(specs, num_envs))))
                 case ("close",):
                     for env in made:
                         failures.close(env)

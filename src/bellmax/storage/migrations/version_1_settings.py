@@ -4,6 +4,8 @@ from typing import Any
 
 LATER_SETTINGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("gae_lambda", "initial_kl_weight", "squash"): {"state_dependent_std": False, "share_encoder": False},
+    ("gae_lambda", "kl_target"): {"magnet_weight": 0.0, "magnet_rate": 0.1, "fit_self_play": False},
+    ("double", "dueling", "epsilon"): {"fit_self_play": False},
     ("episodes", "baseline", "squash"): {"state_dependent_std": False, "share_encoder": False},
     ("learn_temperature", "entropy_per_amount", "initial_temperature"): {"share_encoder": False},
     ("policy_period", "target_noise", "noise_damping"): {"share_encoder": False},
@@ -13,7 +15,16 @@ LATER_SETTINGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("exploration_scale", "ridge", "rollout_steps"): {"standardize": False},
 }
 """By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
+LATER_OF_ENV = {
+    "truncation_is_terminal": "none",
+    "reset_options": {},
+    "sets": {},
+    "choices": {},
+    "opponent": "<none>",
+    "seats": [],
+}
 LATER_OF_EVALUATE = {
+    "opponent": "<none>",
     "name": "eval",
     "sampled": False,
     "score": "return",
@@ -49,4 +60,4 @@ def _with_env(owner: dict[str, Any]) -> dict[str, Any]:
     env = owner.get("env")
     if not isinstance(env, dict):
         return dict(owner)
-    return owner | {"env": {"truncation_is_terminal": "none", "reset_options": {}, "sets": {}, "choices": {}, **env}}
+    return owner | {"env": LATER_OF_ENV | env}

@@ -1,0 +1,212 @@
+"""Collecting from games. A column is a seat of one game, and a row is that seat's own turn."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bellmax.acting import outcomes
+from bellmax.acting.backlog import MAX_LEAD, Backlog, Row
+from bellmax.acting.collectors import EPISODE_CHUNK, Collector
+from bellmax.acting.match import Match, Played, by_place, columns_of
+from bellmax.acting.steps import CollectorState, take_turns
+from bellmax.agents.base import Collection
+from bellmax.compute import trees
+from bellmax.data import spaces
+from bellmax.data.experience import Rollout, TimeStep
+from bellmax.envs.compiled.games import CompiledGames
+from bellmax.envs.games import Games
+from bellmax.errors import BellmaxError
+from bellmax.policies.engine import PolicyEngine
+from bellmax.policies.function import PolicyFunction
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+
+class GameCollector(Collector):
+    """Its current step is the policy's columns of the last move, with `has_turn` among the extras."""
+
+    envs: Games
+
+    def __init__(self, games: Games, seed: int, opponent: Any) -> None:
+        self._match = Match(games, opponent, seed)
+        super().__init__(games, seed, _flagged(*self._match.shown()))
+        self._backlog: Backlog | None = None
+        self._restored: Snapshot | None = None
+        """What waits for a policy, which gives it its structure."""
+        self._moves_left = np.inf
+
+    @property
+    def is_compiled(self) -> bool:
+        return isinstance(self.envs, CompiledGames) and not self._match.has_opponents
+
+    @property
+    def ended(self) -> list[Played]:
+        """The games that have ended since the last `run` began."""
+        return self._match.ended
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether `play` has broken off a game at its limit."""
+        return self._match.was_cut
+
+    def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
+        self.ended.clear()
+        return super().run(policy, collection)
+
+    def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
+        samples = super().episodes_in(arrivals)
+        return samples | outcomes.samples(self.ended, self.envs.seats) if self._match.has_opponents else samples
+
+    def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
+        """Here they are whole games, and the limit is on their moves."""
+        self._prepare(policy)
+        try:
+            wanted = len(self.ended) + episodes
+            while len(self.ended) < wanted:
+                self._restart(players=min(wanted - len(self.ended), self.envs.num_envs))
+                self._moves_left = limit + 1
+                while not self._match.is_idle or self._queued():
+                    yield self.collect(policy, EPISODE_CHUNK)
+        finally:
+            self._moves_left = np.inf
+            self._start_anew()
+
+    def _restart(self, players: int | None = None) -> None:
+        self._match.restart(players=players)
+
+    def _queued(self) -> bool:
+        assert self._backlog is not None
+        return bool(self._step.extras["has_turn"].any() or self._backlog.filled.max() > 1)
+
+    def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
+        policy = policy.for_python_environments()
+        backlog = self._prepare(policy).with_room_for(length, np)
+        choose = policy.program(take_turns)
+        step, has_turn = _unflagged(self._step)
+        acting = self._acting
+        try:
+            while not backlog.holds(length) and (has_turn.any() or not self._match.is_idle):
+                decision, after = choose(policy.arrays, step, has_turn, acting)
+                row = jax.tree.map(np.asarray, Row(step, acting.policy.carry, decision))
+                backlog = backlog.added(row, has_turn, length, np)
+                acting = after
+                step, has_turn = self._move(row.decision.action)
+        except BaseException:
+            # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
+            self._move_to(self._step, self._acting, rows=1)
+            self._start_anew()
+            raise
+        rollout, backlog = backlog.taken(length, np)
+        if backlog.history is not None:
+            backlog = backlog._replace(history=jax.device_get(policy.program(_history_after)(policy.arrays, rollout)))
+        self._match.count(int(rollout.valid.sum()))
+        self._take(CollectorState(None, _flagged(step, has_turn), acting, backlog), length)
+        return rollout
+
+    def _move(self, action: Any) -> tuple[TimeStep, np.ndarray]:
+        start = time.perf_counter()
+        if self._moves_left:
+            self._moves_left -= 1
+            self._match.step(self.envs.spec.layout.to_env_dtype(action))
+        else:
+            self._match.break_off()
+        self._env_seconds += time.perf_counter() - start
+        return self._match.shown()
+
+    def _take(self, state: CollectorState, rows: int) -> None:
+        self._move_to(state.step, state.acting, rows)
+        self._backlog = state.backlog
+        remembers = jax.tree.leaves((state.acting.policy.history, state.acting.policy.carry))
+        if remembers and np.ptp(state.backlog.filled) >= MAX_LEAD:
+            self.envs.doubts(
+                f"One seat has had {MAX_LEAD} turns more than another. The slower one keeps its memory in play, but "
+                "learning restarts it there, and so cannot teach it to remember. Train such seats in separate runs."
+            )
+
+    def _prepare(self, policy: PolicyEngine) -> Backlog:
+        is_new = self._meet(policy)
+        self._match.meet(policy)
+        if self._restored is not None:
+            self._match.restore(self._restored["match"])
+        if is_new:
+            self._backlog = self._fitted(policy, (self._restored or self._own_snapshot())["backlog"])
+        self._restored = None
+        assert self._backlog is not None
+        return self._backlog
+
+    def _fitted(self, policy: PolicyEngine, arrays: dict[str, np.ndarray]) -> Backlog:
+        """Turns that a policy of another form has queued are dropped, with their games."""
+        step, has_turn = _unflagged(self._step)
+        decision, _ = policy.program(take_turns).eval_shape(policy.arrays, step, has_turn, self._acting)
+        state = policy.function.blank_state(self.columns)
+        spec, batch = self.envs.spec, (self.columns,)
+        idle = dataclasses.replace(spec.blank_step(batch), observation=spaces.nearest_to_zero(spec.observation, batch))
+        decision = trees.zeros_like(decision)._replace(action=spaces.nearest_to_zero(spec.action, batch))
+        blank = Backlog.starting_at(Row(idle, state.carry, decision), state.history)
+        try:
+            return fill(blank, arrays) if arrays else blank
+        except BellmaxError:
+            self._restart()
+            self._move_to(_flagged(*self._match.shown()), self._acting, rows=1)
+            return blank
+
+    def state_for(self, policy: PolicyEngine) -> CollectorState:
+        assert isinstance(self.envs, CompiledGames)
+        backlog = self._prepare(policy)
+        return CollectorState(self.envs.state, self._step, self._acting, backlog)
+
+    def collect_purely(
+        self, function: PolicyFunction, length: int, start: CollectorState
+    ) -> tuple[CollectorState, Rollout, Any]:
+        games = self.envs
+        assert isinstance(games, CompiledGames)
+        seats = tuple(range(len(games.seats)))
+
+        def move(state: CollectorState) -> CollectorState:
+            step, has_turn = _unflagged(state.step)
+            decision, acting = take_turns(function, step, has_turn, state.acting)
+            backlog = state.backlog.added(Row(step, state.acting.policy.carry, decision), has_turn, length, jnp)
+            boards, shown = games.transition(state.envs, by_place(decision.action, len(seats)))
+            return CollectorState(boards, _flagged(*columns_of(shown, seats, None, jnp)), acting, backlog)
+
+        start = start._replace(backlog=start.backlog.with_room_for(length, jnp))
+        end = jax.lax.while_loop(lambda state: ~state.backlog.holds(length), move, start)
+        rollout, backlog = end.backlog.taken(length, jnp)
+        backlog = backlog._replace(history=_history_after(function, rollout))
+        return end._replace(backlog=backlog), rollout, games.boards.find_fault(rollout.steps[1:])
+
+    def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
+        assert isinstance(self.envs, CompiledGames)
+        self.envs.advance(state.envs, fault, rows)
+        self._take(state, rows)
+
+    def _own_snapshot(self) -> Snapshot:
+        return {"match": self._match.snapshot(), "backlog": named_arrays(self._backlog)}
+
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | {"game": self._restored or self._own_snapshot()}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self._backlog = None
+        self._restored = snapshot["game"] if snapshot["game"]["backlog"] else None
+
+
+def _history_after(function: PolicyFunction, rollout: Rollout) -> Any:
+    steps = rollout.steps[:-1]
+    return function.preprocessor.stacked(steps.observation, steps.first, rollout.history)[1]
+
+
+def _flagged(step: TimeStep, has_turn: Any) -> TimeStep:
+    return dataclasses.replace(step, extras={**(step.extras or {}), "has_turn": has_turn})
+
+
+def _unflagged(step: TimeStep) -> tuple[TimeStep, Any]:
+    extras = dict(step.extras)
+    has_turn = extras.pop("has_turn")
+    return dataclasses.replace(step, extras=extras or None), has_turn

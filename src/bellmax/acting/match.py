@@ -1,0 +1,164 @@
+"""A batch of games as one policy sees it: a column for each of its seats, while opponents play the others."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool
+
+from bellmax.acting.opponents import Seat, chosen, opponent_for
+from bellmax.acting.pool import Pool
+from bellmax.compute.keys import seed_key
+from bellmax.data.experience import TimeStep, map_arrays
+from bellmax.envs.games import POOL, Games
+from bellmax.envs.scores import Move, Result, Scoreboard
+from bellmax.policies.engine import PolicyEngine
+from bellmax.storage.names import fill, named_arrays
+
+
+class Played(NamedTuple):
+    result: Result
+    seats: Bool[np.ndarray, " S"]
+    """The policy's."""
+
+
+class Match:
+    """Column `place * G + game` is the policy's seat number `place` in that game."""
+
+    def __init__(self, games: Games, opponent: Any, seed: int) -> None:
+        self._games = games
+        self._seating = seating = games.seating(opponent)
+        count = games.num_envs
+        self.columns = count * seating.places
+        self.has_opponents = bool(seating.opponents)
+        self._pool = Pool(count)
+        self._has_pool = POOL in seating.opponents.values()
+        self._opponents = {}
+        for number, given in seating.opponents.items():
+            seat = Seat(games.seats[number], games.specs[number], count, seed_key(seed, f"opponent {number}"))
+            self._opponents[number] = opponent_for(seat, given, self._pool)
+        self._rng = np.random.default_rng(seed_key(seed, "opponents"))
+        self._board = Scoreboard(len(games.seats), count, games.spec.info)
+        self._begun = np.zeros(count, np.int64)
+        self.ended: list[Played] = []
+        self.was_cut = False
+        self.restart(seed)
+
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        games = self._games
+        games.restart(seed, players)
+        nowhere = np.zeros(games.num_envs, bool)
+        steps = [spec.blank_step((games.num_envs,)) for spec in games.specs]
+        self._move = Move(steps, np.zeros((len(steps), games.num_envs), bool), nowhere, nowhere)
+        self._under_way = nowhere
+        self._is_due = True
+        self._is_endless = players is None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the games that a restart allowed have all ended."""
+        return not (self._is_endless or self._is_due or self._under_way.any())
+
+    def meet(self, policy: PolicyEngine) -> None:
+        self._pool.meet(policy)
+        for opponent in self._opponents.values():
+            opponent.meet(policy)
+
+    def count(self, steps: int) -> None:
+        if self._has_pool:
+            self._pool.count(steps)
+
+    def shown(self) -> tuple[TimeStep, Bool[np.ndarray, " B"]]:
+        """The policy's columns of the last move, and which of them have a turn."""
+        return columns_of(self._move, self._seating.candidates, self._rows(), np)
+
+    def step(self, action: Any) -> None:
+        self._move = move = self._games.move(self._actions(action))
+        self._board.add(move)
+        self._begun += move.began
+        self._under_way = move.has_turn.any(0) & ~move.over
+        self._is_due = False
+        if self._has_pool:
+            self._pool.choose(move.began, self._rng)
+        self._record(move.over)
+
+    def break_off(self) -> None:
+        """Counts the games under way as they stand."""
+        self.was_cut |= bool(self._under_way.any())
+        self._record(self._under_way)
+        self.restart(players=0)
+        self._is_due = False
+
+    def _record(self, games: Bool[np.ndarray, " G"]) -> None:
+        if games.any():
+            own = self._own_seats()
+            for game in np.flatnonzero(games).tolist():
+                self.ended.append(Played(self._board.result(game), own[:, game]))
+
+    def _turn(self) -> np.ndarray:
+        """Which candidate the policy is in each game. Games that are played in rounds so take the seats in turn."""
+        count = self._games.num_envs
+        turn: np.ndarray = ((self._begun - 1) * count + np.arange(count)) % len(self._seating.candidates)
+        return turn
+
+    def _rows(self) -> Any:
+        """Of the candidates' steps side by side."""
+        count = self._games.num_envs
+        return self._turn() * count + np.arange(count) if self._seating.takes_turns else None
+
+    def _own_seats(self) -> Bool[np.ndarray, "S G"]:
+        seats = np.arange(len(self._games.seats))[:, None]
+        if self._seating.takes_turns:
+            return seats == np.take(self._seating.candidates, self._turn())
+        return np.isin(seats, self._seating.candidates).repeat(self._games.num_envs, axis=1)
+
+    def _actions(self, action: Any) -> list[Any]:
+        games = self._games
+        candidates = self._seating.candidates
+        own = [action] * len(candidates) if self._seating.takes_turns else by_place(action, len(candidates))
+        actions = dict(zip(candidates, own, strict=True))
+        if self._opponents:
+            actions = dict(enumerate(games.no_actions())) | actions
+            theirs = self._move.has_turn & ~self._own_seats()
+        for seat, opponent in self._opponents.items():
+            step = self._move.steps[seat]
+            if (due := theirs[seat] & ~step.last).any():
+                answer = games.specs[seat].layout.to_env_dtype(opponent.act(step, due, self._rng))
+                actions[seat] = chosen(due, answer, actions[seat])
+        return [actions[seat] for seat in range(len(games.seats))]
+
+    def _arrays(self) -> dict[str, Any]:
+        memories = {str(seat): opponent.memory for seat, opponent in self._opponents.items()}
+        progress = {"begun": self._begun, "under_way": self._under_way, "scores": self._board.totals}
+        return {"move": self._move._asdict(), "memories": memories, **progress}
+
+    def snapshot(self) -> dict[str, Any]:
+        pool = self._pool.snapshot() if self._has_pool else None
+        return {"arrays": named_arrays(self._arrays()), "pool": pool, "random_state": self._rng.bit_generator.state}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """It must have met the policy."""
+        arrays = jax.tree.map(np.array, fill(self._arrays(), snapshot["arrays"]))
+        self._move = Move(**arrays["move"])
+        for seat, opponent in self._opponents.items():
+            opponent.memory = arrays["memories"][str(seat)]
+        self._begun = arrays["begun"]
+        self._under_way = arrays["under_way"]
+        self._board.totals = arrays["scores"]
+        self._rng.bit_generator.state = snapshot["random_state"]
+        if self._has_pool:
+            self._pool.restore(snapshot["pool"])
+
+
+def columns_of(move: Move, seats: tuple[int, ...], rows: Any, xp: Any) -> tuple[TimeStep, Any]:
+    """These seats side by side, or just some `rows` of that."""
+    step = map_arrays(lambda *parts: xp.concatenate(parts), *(move.steps[seat] for seat in seats))
+    has_turn = move.has_turn[np.array(seats)].ravel()
+    return (step, has_turn) if rows is None else (step[rows], has_turn[rows])
+
+
+def by_place(action: Any, places: int) -> list[Any]:
+    """The inverse, for a batch of actions."""
+    stacked = map_arrays(lambda leaf: leaf.reshape(places, -1, *leaf.shape[1:]), action)
+    return [map_arrays(operator.itemgetter(place), stacked) for place in range(places)]

@@ -1,0 +1,147 @@
+"""Those who play the seats that do not learn. Each acts for one seat of all the games at once."""
+
+import abc
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool
+
+from bellmax.acting.pool import Pool
+from bellmax.acting.steps import ActingState, take_turns
+from bellmax.compute.keys import KeyData
+from bellmax.data import checks, experience, spaces
+from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.specs import EnvSpec
+from bellmax.envs.games import POOL, RANDOM
+from bellmax.errors import BellmaxError, FileError
+from bellmax.policies.engine import PolicyEngine
+from bellmax.policies.loading import load_policy
+from bellmax.policies.policy import Policy, engine_of
+
+Games = Bool[np.ndarray, " G"]
+
+
+@dataclasses.dataclass
+class Seat:
+    name: str
+    spec: EnvSpec
+    games: int
+    key: KeyData
+
+
+class Opponent(abc.ABC):
+    memory: ActingState | None = None
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+
+    def meet(self, learner: PolicyEngine) -> None:  # noqa: B027 (most do not care)
+        """Comes before each rollout."""
+
+    @abc.abstractmethod
+    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+        """`[G]` actions, of which those count that are due."""
+
+
+class RandomOpponent(Opponent):
+    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+        return self.seat.spec.layout.random(rng, len(due), self.seat.spec.unpack(step.mask))
+
+
+class PolicyOpponent(Opponent):
+    def __init__(self, seat: Seat, policy: PolicyEngine) -> None:
+        super().__init__(seat)
+        self._policy = policy.for_python_environments()
+        self.memory = _fresh_memory(seat, policy)
+
+    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+        decision, self.memory = self._policy.program(take_turns)(self._policy.arrays, step, due, self.memory)
+        return jax.tree.map(np.asarray, decision.action)
+
+
+class PoolOpponent(Opponent):
+    def __init__(self, seat: Seat, pool: Pool) -> None:
+        super().__init__(seat)
+        self._pool = pool
+        self._form: Any = None
+
+    def meet(self, learner: PolicyEngine) -> None:
+        if self._pool.form is not self._form:
+            self._form = self._pool.form
+            self.memory = _fresh_memory(self.seat, self._pool.newest)
+
+    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+        action = spaces.zeros(self.seat.spec.action, due.shape)
+        for policy, games in self._pool.playing(due):
+            decision, self.memory = policy.program(take_turns)(policy.arrays, step, games, self.memory)
+            action = chosen(games, decision.action, action)
+        return action
+
+
+class FunctionOpponent(Opponent):
+    """It gets the observation as the game gave it, and `mask=` if it takes that."""
+
+    def __init__(self, seat: Seat, function: Callable[..., Any]) -> None:
+        super().__init__(seat)
+        self._function = function
+        self._takes_mask = "mask" in inspect.signature(function).parameters
+
+    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+        space = self.seat.spec.action
+        action = spaces.zeros(space, due.shape)
+        for game in np.flatnonzero(due):
+            for column, value in zip(space.flatten(action), space.flatten(self._answer(step[game, ...])), strict=True):
+                column[game] = value
+        return action
+
+    def _answer(self, step: TimeStep) -> Any:
+        spec = self.seat.spec
+        stored = spaces.pairs(spec.observation, step.observation)
+        observation = spec.observation.unflatten([leaf.member(leaf.to_env_dtype(value)) for leaf, value in stored])
+        mask = None if step.mask is None else spec.unpack(step.mask).astype(np.int8)
+        if spec.mask_key:
+            observation[spec.mask_key] = mask
+        answer = self._function(observation, **({"mask": mask} if self._takes_mask else {}))
+        try:
+            action = spaces.to_storage(spec.action, answer)
+            _require_legal(spec, step, action)
+        except BellmaxError as error:
+            raise BellmaxError(f"The opponent in seat {self.seat.name!r} answered {answer!r:.80}: {error}") from None
+        return action
+
+
+def opponent_for(seat: Seat, given: Any, pool: Pool) -> Opponent:
+    if isinstance(given, str):
+        if given in (RANDOM, POOL):
+            return RandomOpponent(seat) if given == RANDOM else PoolOpponent(seat, pool)
+        try:
+            given = load_policy(given)
+        except FileError as error:
+            raise FileError(f'An opponent is "{RANDOM}", "{POOL}", or a policy that can be read. {error}') from None
+    if isinstance(given, Policy):
+        return PolicyOpponent(seat, engine_of(given))
+    if not callable(given):
+        raise BellmaxError(f'An opponent is "{RANDOM}", "{POOL}", a policy, its path or a function, not {given!r:.80}.')
+    return FunctionOpponent(seat, given)
+
+
+def chosen(games: Games, action: Any, other: Any) -> Any:
+    """One batch of actions in these games, and another in the rest."""
+    return experience.map_arrays(lambda a, b: np.where(games.reshape(-1, *[1] * (b.ndim - 1)), a, b), action, other)
+
+
+def _fresh_memory(seat: Seat, policy: PolicyEngine) -> ActingState:
+    policy.function.model.spec.require_playable(seat.spec, "the opponent", f"Seat {seat.name!r}")
+    return ActingState(policy.function.blank_state(seat.games), seat.key)
+
+
+def _require_legal(spec: EnvSpec, step: TimeStep, action: Any) -> None:
+    steps = experience.stack([step[None], dataclasses.replace(step, first=np.array(False))[None]])
+    rollout = Rollout(steps, experience.map_arrays(lambda value: value[None, None], action))
+    for rule, where in checks.transition_faults(spec, rollout).items():
+        if where.any():
+            raise BellmaxError(f"{rule}.")

@@ -1,0 +1,51 @@
+"""Wins, draws and losses: as samples for a log, as shares, and in words."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bellmax.acting.match import Played
+from bellmax.envs.scores import OUTCOMES
+
+Shares = dict[str, dict[str, float]]
+"""For each seat, the share of each outcome."""
+
+
+def samples(games: Sequence[Played], seats: Sequence[str]) -> dict[str, np.ndarray]:
+    """The return and length of each seat that the policy took, and flags named like `wins/SEAT`."""
+    own = np.array([game.seats for game in games], bool).reshape(-1, len(seats))
+
+    def table(rows: list[np.ndarray]) -> np.ndarray:
+        return np.array(rows, np.float64).reshape(own.shape)
+
+    outcomes = table([game.result.outcomes for game in games])
+    found = {
+        "return": table([game.result.returns for game in games])[own],
+        "length": table([game.result.decisions for game in games])[own],
+    }
+    for seat, name in enumerate(seats):
+        for number, outcome in enumerate(OUTCOMES):
+            found[f"{outcome}/{name}"] = (outcomes[own[:, seat], seat] == number).astype(np.float64)
+    return found
+
+
+def shares(games: Sequence[Played], seats: Sequence[str]) -> Shares:
+    flags = samples(games, seats)
+    taken = (name for name in seats if len(flags[f"wins/{name}"]))
+    return {name: {outcome: float(flags[f"{outcome}/{name}"].mean()) for outcome in OUTCOMES} for name in taken}
+
+
+def as_metrics(table: Shares) -> dict[str, float]:
+    return {f"{outcome}/{seat}": share for seat, row in table.items() for outcome, share in row.items()}
+
+
+def in_metrics(metrics: Mapping[str, float], prefix: str) -> Shares:
+    seats = (name.removeprefix(f"{prefix}wins/") for name in metrics if name.startswith(f"{prefix}wins/"))
+    return {seat: {outcome: metrics[f"{prefix}{outcome}/{seat}"] for outcome in OUTCOMES} for seat in seats}
+
+
+def in_words(table: Shares) -> str:
+    return "; ".join(
+        f"as {seat} it wins {row['wins']:.0%}, draws {row['draws']:.0%} and loses {row['losses']:.0%}"
+        for seat, row in table.items()
+    )

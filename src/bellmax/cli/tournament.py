@@ -1,0 +1,57 @@
+"""`bellmax eval` of several policies: each plays each, and random play."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bellmax.acting.evaluation import DEFAULT_NUM_ENVS, Evaluation, evaluate
+from bellmax.cli import stored_env, stored_policy
+from bellmax.cli.streams import output_reserved
+from bellmax.envs.games import RANDOM, Games
+from bellmax.envs.make import opened
+from bellmax.errors import BellmaxError
+from bellmax.maths.ratings import ratings
+
+
+def report(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> None:
+    if "opponent" in options:
+        raise BellmaxError("In a tournament the policies are each other's opponents. Leave out --opponent.")
+    as_json = options.pop("json")
+    names = [*map(str, paths), RANDOM]
+    with output_reserved():
+        shares = _shares(paths, env_flags, options)
+    rated = ratings(shares * options["episodes"])
+    if as_json:
+        print(json.dumps({"players": names, "ratings": rated.tolist(), "points": shares.tolist()}), flush=True)
+        return
+    order = np.argsort(-rated, kind="stable")
+    width = max(map(len, names))
+    print(f"Share of the points in {options['episodes']} games for each pair, with the seats taken in turn:")
+    print(f"{'':{width + 4}}Rating" + "".join(f"{place:>6}" for place in range(1, len(names) + 1)))
+    for place, row in enumerate(order, 1):
+        cells = "".join(f"{'-' if row == column else format(shares[row, column], '.0%'):>6}" for column in order)
+        print(f"{place:>2}. {names[row]:{width}}{rated[row]:>6.0f}{cells}")
+    if not options["sampled"]:
+        print("Where a game has no chance, greedy policies repeat the same few games. --sampled varies them.")
+
+
+def _shares(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> np.ndarray:
+    policies = [stored_policy.policy(path, options["sampled"]) for path in paths]
+    game = stored_env.environment(paths[0], {"opponent": None, "seats": (), **env_flags})
+    play = {name: options.get(name) for name in ("episodes", "seed", "max_episode_steps")}
+    shares = np.zeros((len(paths) + 1,) * 2)
+    with opened(game, options.get("num_envs"), options["workers"], DEFAULT_NUM_ENVS) as games:
+        if not isinstance(games, Games):
+            raise BellmaxError(f"{game.name} is no game, so policies cannot meet in it. Evaluate one at a time.")
+        for (one, policy), (other, opponent) in itertools.combinations(enumerate([*policies, RANDOM]), 2):
+            shares[one, other] = _points(evaluate(policy, games, opponent=opponent, **play))  # type: ignore[arg-type]
+            shares[other, one] = 1 - shares[one, other]
+    return shares
+
+
+def _points(result: Evaluation) -> float:
+    return float(np.mean([seat["wins"] + seat["draws"] / 2 for seat in result.outcomes.values()]))

@@ -1,0 +1,162 @@
+"""A batch of games. Its seats move at different times, so each step says who has a turn."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.data import spaces
+from bellmax.data.experience import TimeStep
+from bellmax.data.specs import EnvSpec
+from bellmax.envs.base import Envs
+from bellmax.envs.scores import Move, Result, Scoreboard
+from bellmax.errors import BellmaxError, suggest
+
+SELF, POOL, RANDOM = "self", "pool", "random"
+NO_GAME = "opponent and seats need a game of PettingZoo or pgx, and this environment has one player."
+TRIAL_GAMES = 50
+TRIAL_MOVES = 1000
+
+
+class Seating(NamedTuple):
+    """Where a policy sits, and who else."""
+
+    candidates: tuple[int, ...]
+    """The seats that the policy may take."""
+    takes_turns: bool
+    """Whether it takes one of those in each game. Otherwise it takes them all."""
+    opponents: dict[int, Any]
+    """For each seat that the policy may leave."""
+
+    @property
+    def places(self) -> int:
+        """The policy's seats in one game."""
+        return 1 if self.takes_turns else len(self.candidates)
+
+
+class Trial(NamedTuple):
+    """What random play shows of a game."""
+
+    results: list[Result]
+    moves: float
+    """In one game."""
+    is_contest: bool
+    """Whether one seat's gain is the others' loss, so that the return of self-play says nothing."""
+
+
+class Games(Envs):
+    seats: tuple[str, ...]
+    specs: tuple[EnvSpec, ...]
+    """Of each seat. `spec` is that of the seats that learn."""
+
+    @abc.abstractmethod
+    def move(self, actions: Sequence[Any]) -> Move:
+        """Takes `[G]` actions for each seat, of which those count that answer a turn. A game that is over resets."""
+
+    def step(self, action: Any) -> TimeStep:
+        raise BellmaxError("The seats of a game move at different times. Step it with an Actor, or with evaluate.")
+
+    @property
+    def columns(self) -> int:
+        return self.num_envs * self.seating(self.source.opponent).places
+
+    def _seat(self, seats: Sequence[str], specs: Sequence[EnvSpec]) -> None:
+        self.seats = tuple(seats)
+        self.specs = tuple(specs)
+        seating = self.seating(self.source.opponent)
+        first, *others = seating.candidates
+        for other in others:
+            self._require_alike(first, other)
+        is_fixed = seating.opponents and POOL not in seating.opponents.values()
+        self.spec = dataclasses.replace(specs[first], game="fixed opponents" if is_fixed else "self-play")
+
+    def _require_alike(self, first: int, other: int) -> None:
+        names = f"seat {self.seats[first]!r}", f"Seat {self.seats[other]!r}"
+        try:
+            self.specs[first].require_same(self.specs[other], *names)
+        except BellmaxError as error:
+            alike = [name for name, spec in zip(self.seats, self.specs, strict=True) if spec == self.specs[first]]
+            raise BellmaxError(
+                f"One policy cannot play seats whose spaces differ. {error} Train some seats against fixed others: "
+                f'Env(game, seats={alike}, opponent="random"), or --env.seats {" ".join(alike)} --env.opponent random. '
+                "Then give the result to the next run as its opponent."
+            ) from None
+
+    def seating(self, opponent: Any) -> Seating:
+        everyone = range(len(self.seats))
+        own = tuple(sorted({self._number(name) for name in self.source.seats}))
+        left = [seat for seat in everyone if seat not in own]
+        if opponent in (None, SELF):
+            if own and left:
+                raise BellmaxError(f'Nobody plays {self._names(left)}. Name an opponent, such as "random".')
+            return Seating(tuple(everyone), False, {})
+        if not isinstance(opponent, Mapping):
+            return Seating(own or tuple(everyone), not own, dict.fromkeys(left, opponent))
+        given = {self._number(name): each for name, each in opponent.items()}
+        if missing := [seat for seat in left if seat not in given]:
+            raise BellmaxError(f"Nobody plays {self._names(missing)}. Name it among the opponents, or in Env(seats=).")
+        return Seating(own or tuple(everyone), not own, {seat: given[seat] for seat in left})
+
+    def _number(self, name: Any) -> int:
+        if str(name) not in self.seats:
+            raise BellmaxError(f"The game has no seat {name!r}. {suggest(name, self.seats)}")
+        return self.seats.index(str(name))
+
+    def _names(self, seats: Sequence[int]) -> str:
+        return ", ".join(repr(self.seats[seat]) for seat in seats)
+
+    def no_actions(self) -> list[Any]:
+        return [spec.layout.to_env_dtype(spaces.zeros(spec.action, (self.num_envs,))) for spec in self.specs]
+
+    def random_play(self, seed: int) -> Iterator[tuple[Move, float]]:
+        rng = np.random.default_rng(seed)
+        self.restart(seed)
+        actions = self.no_actions()
+        while True:
+            start = time.perf_counter()
+            move = self.move(actions)
+            yield move, time.perf_counter() - start
+            for seat in np.flatnonzero(move.has_turn.any(1)).tolist():
+                spec = self.specs[seat]
+                actions[seat] = spec.layout.random(rng, self.num_envs, spec.unpack(move.steps[seat].mask))
+
+    @functools.cached_property
+    def trial(self) -> Trial:
+        """It ends the games under way."""
+        board = Scoreboard(len(self.seats), self.num_envs)
+        results: list[Result] = []
+        moves = 0
+        for move, _ in itertools.islice(self.random_play(seed=0), 0 if self._is_on_screen() else TRIAL_MOVES):
+            moves += self.num_envs
+            board.add(move)
+            results += map(board.result, np.flatnonzero(move.over).tolist())
+            if len(results) >= TRIAL_GAMES:
+                break
+        self.restart()
+        returns = np.array([each.returns for each in results]).reshape(-1, len(self.seats))
+        size = np.abs(returns).max(initial=0)
+        if size:
+            is_contest = np.ptp(returns.sum(1)) <= 1e-4 * size < np.ptp(returns, axis=1).max()
+        else:  # Random play rarely wins a hard game, and most games for two are contests.
+            is_contest = len(self.seats) == 2
+        return Trial(results, moves / max(len(results), 1), bool(is_contest))
+
+    def _is_on_screen(self) -> bool:
+        """Such a game moves at a person's pace."""
+        try:
+            return "human" in self.call("render_mode")
+        except BellmaxError:
+            return False
+
+    @property
+    def yardstick(self) -> Any:
+        """The opponent against which a policy is scored, unless the user names one."""
+        if self.spec.game != "self-play":
+            return self.source.opponent
+        leaves_seats = 0 < len(self.source.seats) < len(self.seats)
+        return RANDOM if leaves_seats or self.trial.is_contest else SELF

@@ -1,0 +1,82 @@
+"""One game at its row of each seat's buffer."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+
+from bellmax.data import checks, spaces
+from bellmax.data.declarations import Declarations
+from bellmax.data.masks import Doubt
+from bellmax.data.specs import EnvSpec
+from bellmax.envs.adapters.pettingzoo import Game, Turn
+from bellmax.envs.failures import FAILURES
+from bellmax.envs.python.runner import Runner
+from bellmax.envs.python.step_buffer import StepBuffer
+
+FLAGS = ("has_turn", "began", "over")
+"""They ride in each row's extras. The last two are the game's, and so in the first seat's row."""
+
+
+class GameRunner(Runner):
+    env: Game
+
+    def __init__(self, game: Game, index: int, declared: Declarations, doubt: Doubt) -> None:
+        super().__init__(game, index, declared.mask_key, doubt)
+        game.doubt = doubt
+        self.seats = tuple(map(str, game.agents))
+        self._writing: int | None = None
+        try:
+            infos = [(turn.seat, turn.info) for turn in game.reset(seed=0)] + game.waiting_infos()
+            shown = game.spaces()
+        except FAILURES as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+        # Some games give a mask only to whoever is to move, so seats with the same actions are taken to be alike.
+        masked = [shown[seat][1] for seat, info in infos if self.mask_key in checks.read_info(info, (), doubt)]
+        learner = next((seat for seat, name in enumerate(self.seats) if name in declared.seats), 0)
+        undeclared = Declarations(declared.mask_key, declared.info)
+        specs = [
+            EnvSpec.of(*pair, pair[1] in masked, declared if pair == shown[learner] else undeclared) for pair in shown
+        ]
+        self.specs = tuple(dataclasses.replace(spec, extras=(*FLAGS, *spec.extras)) for spec in specs)
+        self.mask_source = checks.mask_source(specs[learner], self.mask_key, has_method=False)
+
+    def attach(self, buffers: Sequence[StepBuffer]) -> None:
+        """A seat's row is read before its first turn too."""
+        super().attach(buffers)
+        for buffer in buffers:
+            space = buffer.spec.observation
+            for column, filler in zip(
+                buffer.observation, space.flatten(spaces.nearest_to_zero(space, ())), strict=True
+            ):
+                column[self.index] = filler
+
+    def _begin(self, seed: int | None) -> None:
+        self._write(self.env.reset(seed), began=True)
+
+    def _advance(self) -> None:
+        self._write(self.env.step([self.slots[seat].action() for seat in self.env.due]), began=False)
+
+    def _idle(self) -> None:
+        for slot in self.slots:
+            slot.extras[: len(FLAGS)] = False
+
+    def _write(self, turns: list[Turn], began: bool) -> None:
+        self._idle()
+        self.needs_reset = self.env.is_over
+        self.slots[0].extras[1:3] = began, self.needs_reset
+        for turn in turns:
+            self._writing = turn.seat
+            slot = self.slots[turn.seat]
+            slot.extras[0] = True
+            if turn.observation is None and turn.terminated:
+                slot.write_unseen(turn.first, turn.reward, terminated=True)
+            else:
+                slot.write(*turn[1:])
+                self.digest = zlib.crc32(slot.row, self.digest)
+        self._writing = None
+
+    def place(self, buffer: int | None) -> str:
+        seat = self._writing if buffer is None else buffer
+        seats = self.env.due if seat is None else [seat]
+        named = f", seat {self.seats[seats[0]]!r}" if len(seats) == 1 else ""
+        return f"Game {self.index} of {self.env.name}, move {self.steps}{named}"
