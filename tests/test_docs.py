@@ -1,5 +1,6 @@
 """The examples, and every Python block of the manual, run."""
 
+import itertools
 import re
 import runpy
 from pathlib import Path
@@ -19,15 +20,27 @@ def here(paths):
     return [path for path in paths if path.name not in ("scaling.md", "tracking.md", "three_programs.py")]
 
 
+def unattended(scripts):
+    return [script for script in scripts if "input(" not in script.read_text()]
+
+
 def python_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("script", here(sorted((ROOT / "examples").glob("*.py"))), ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", unattended(here(sorted(ROOT.glob("examples/*.py")))), ids=lambda path: path.stem)
 def test_example(script, capsys, optimized):
     runpy.run_path(str(script), run_name="__main__")  # Each asserts what it has learned.
     assert capsys.readouterr().out
+
+
+@pytest.mark.thorough
+def test_a_person_can_play_connect_four(capsys, monkeypatch, optimized):
+    answers = itertools.cycle(["nine", *"1234567"])
+    monkeypatch.setattr("builtins.input", lambda _: next(answers))
+    runpy.run_path(str(ROOT / "examples/connect_four.py"))["main"](["--steps", "1"])
+    assert re.search(r"Type one of 1, 2.*X.*O.*(It wins|You win|A draw)\.\n$", capsys.readouterr().out, re.DOTALL)
 
 
 @pytest.mark.thorough

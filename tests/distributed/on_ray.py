@@ -15,6 +15,7 @@ import pytest
 import stored
 from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
+from parlour import TakingTurns
 from test_docs import ROOT, python_of
 from workshop import workshop
 
@@ -214,6 +215,16 @@ def test_choices_among_things_work_on_ray():
         for agent in (bx.PPO(network=network, rollout_steps=16), bx.DQN(network=network, warmup_steps=50)):
             run = train(agent, workshop(), steps=200)  # The environment asserts that all is legal.
             assert run.metrics["updates"] > 0 and run.metrics["length"] == 3
+
+
+@pytest.mark.thorough
+def test_games_work_on_ray_and_resume_with_their_pools():
+    game, options = bx.Env(TakingTurns, opponent="pool"), {"resume": True, "steps": 500}
+    whole = train(env=game, run_dir="whole", **options)
+    train(env=game, run_dir="parts", triggers=[bx.Every(200, lambda run: run.stop())], **options)
+    assert_same(whole.policy, train(env=game, run_dir="parts", **options).policy)
+    run = train(bx.DQN(network=SMALL, warmup_steps=100), bx.Env(TakingTurns, opponent=whole.policy))
+    assert run.metrics["updates"] > 0 and "wins/north" in run.metrics
 
 
 @pytest.mark.thorough

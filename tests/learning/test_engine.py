@@ -10,7 +10,7 @@ from helpers import SMALL, learner_and_actor, trajectories_of
 from numpy.testing import assert_allclose
 
 import bellmax as bx
-from bellmax.acting.collectors import collector_for
+from bellmax.acting.choice import collector_for
 from bellmax.agents import StochasticModel
 from bellmax.drivers.choice import driver_for
 from bellmax.envs import CartPole
