@@ -33,6 +33,7 @@ nav:
       - agents.md
       - units.md
       - sets.md
+      - games.md
       - networks.md
       - replay.md
       - runs.md
