@@ -35,6 +35,7 @@ class Row(NamedTuple):
     steps: int
     published: str = "-"
     seeds: int = 3
+    first_seed: int = FIRST_SEED
 
 
 STOCK = {
@@ -73,10 +74,10 @@ ODD_UNITS = {
 
 
 def seeds_of(row: Row) -> range:
-    return range(FIRST_SEED, FIRST_SEED + row.seeds)
+    return range(row.first_seed, row.first_seed + row.seeds)
 
 
-def trained(name: str, row: Row, score: Callable[[bx.Policy, int], float]) -> tuple[list[float], str]:
+def trained(name: str, row: Row, score: Callable[[bx.Policy, int], Any]) -> tuple[list[Any], str]:
     """Each seed's score, and the median minutes."""
     scores, minutes = [], []
     for seed in seeds_of(row):
