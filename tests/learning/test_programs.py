@@ -151,5 +151,12 @@ def test_the_caches_have_limits(monkeypatch):
     monkeypatch.setattr(machine_code, "MAX_PROGRAMS", 2)
     machine_code._compiled.clear()
     for factor in range(4):
-        assert machine_code.Reusing(jax.jit(lambda x, factor=factor: factor * x))(np.float32(2)) == 2 * factor
+        assert machine_code.Reusing(lambda x, factor=factor: factor * x)(np.float32(2)) == 2 * factor
     assert len(machine_code._compiled) == 2
+
+
+def test_programs_that_ignore_other_arguments_are_not_taken_for_each_other():
+    one, two = np.float32([1, 2])
+    assert machine_code.Reusing(lambda a, b: -a)(one, two) == -1
+    assert machine_code.Reusing(lambda a, b: -b)(one, two) == -2
+    assert machine_code.Reusing(lambda a, b: -a)(one, np.zeros(3)) == -1

@@ -24,8 +24,9 @@ class Reusing:
     A user's function may read a global, or call a helper that a notebook has defined anew. Only tracing it tells.
     """
 
-    def __init__(self, jitted: Any) -> None:
-        self._jitted = jitted
+    def __init__(self, function: Callable[..., Any], jit: Callable[..., Any] = jax.jit, **options: Any) -> None:
+        # The text would otherwise not say which arguments it has left out.
+        self._jitted = jitted = jit(function, keep_unused=True, **options)
         self._by_arguments: dict[Any, Callable[..., Any]] = {}
         self.eval_shape = jitted.eval_shape
         self.lower = jitted.lower

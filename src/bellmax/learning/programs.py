@@ -51,7 +51,7 @@ class Programs:
             return self._packing.pack((values, init(values, key, clock)))
 
         # It runs once, so compiling it well would cost more than it saves.
-        self.fresh = self._reusing(jax.jit(fresh, compiler_options=QUICK_COMPILATION), private)
+        self.fresh = (Reusing if private else jax.jit)(fresh, compiler_options=QUICK_COMPILATION)
 
     def compile(
         self, work: Callable[..., Any], *static: Any, lent: bool = False, has_users_code: bool = False
@@ -65,7 +65,9 @@ class Programs:
             return work(self, *static, *arguments)
 
         call.__name__ = work.__name__
-        return self._reusing(self._devices.jit(call, donate_argnums=(0,) * lent), self._private or has_users_code)
+        if self._private or has_users_code:
+            return Reusing(call, self._devices.jit, donate_argnums=(0,) * lent)
+        return self._devices.jit(call, donate_argnums=(0,) * lent)
 
     def state_in(self, packed: Packed) -> LearnerState:
         state: LearnerState = self._packing.unpack(packed)[1]
@@ -93,10 +95,6 @@ class Programs:
 
     def _filled(self, values: Values) -> Setup:
         return hyperparameters.filled(self._form, values)
-
-    @staticmethod
-    def _reusing(jitted: Any, has_users_code: bool) -> Program:
-        return Reusing(jitted) if has_users_code else jitted
 
 
 _shared = functools.lru_cache(MAX_SETUPS)(Programs)

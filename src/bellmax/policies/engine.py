@@ -26,7 +26,7 @@ class Structure:
                 return work(rebuild(arrays), *static, *arguments)
 
             call.__name__ = work.__name__
-            return Reusing(jax.jit(call)) if has_users_code else jax.jit(call)
+            return Reusing(call) if has_users_code else jax.jit(call)
 
         self.rebuild = rebuild
         self.program = program

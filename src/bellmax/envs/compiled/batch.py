@@ -59,8 +59,8 @@ class CompiledEnvs(Envs):
             raise EnvError(f"Tracing the compiled environment {what_it_did(error):.300}.") from error
         if self.spec.masked and not self.spec.choices:
             self._doubt_masks()
-        self._transition = Reusing(jax.jit(self.transition))
-        self._find_fault = Reusing(jax.jit(self.find_fault))
+        self._transition = Reusing(self.transition)
+        self._find_fault = Reusing(self.find_fault)
 
     def _trace(self) -> None:
         key = seed_key(0, "environments")

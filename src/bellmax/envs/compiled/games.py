@@ -50,7 +50,7 @@ class CompiledGames(Games):
         self._seat([f"player_{seat}" for seat in range(players)], [boards.spec] * players)
         shape = (players, self.num_envs)
         self._seats = Seats(np.zeros(shape, np.float32), np.zeros(shape, bool))
-        self._move = Reusing(jax.jit(self._checked_transition))
+        self._move = Reusing(self._checked_transition)
 
     @property
     def state(self) -> GamesState:
