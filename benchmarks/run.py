@@ -32,6 +32,8 @@ PACKAGES = {
         "mkl",
         "mkl-include",
         "gymnasium[mujoco]",
+        "supersuit",
+        "mpe2",
         "ale-py",
         "opencv-python-headless",
         "six",

@@ -44,7 +44,7 @@ def cost(agent: Any, env: str) -> float:
         programs._shared.cache_clear()  # So that the second learner is traced without them.
         plain = bx.Learner(agent, envs.spec)
         ones = np.ones(length * envs.num_envs)
-        samples = {"reward": ones, "age": ones, "return": ones[:1], "length": ones[:1], "by_time": ones[:1] > 0}
+        samples = {"reward": ones, "age": ones, "return": ones[:1], "length": ones[:1], "cut": np.ones((1, 2))}
 
         rollout = actor.run(measuring.collect_policy, length=length)
         measuring.learn(rollout)

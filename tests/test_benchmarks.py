@@ -125,6 +125,14 @@ def test_things(script, monkeypatch):
     assert Path("docs/tour.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_self_play(script, monkeypatch):
+    shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.syspath_prepend("benchmarks")
+    monkeypatch.delitem(sys.modules, "learning", raising=False)
+    fewer = [(r", 1000?\)", ", 2)"), ("seeds=2", "seeds=1")]
+    assert script("self_play.py ppo-connect-four", *fewer) == ["ppo-connect-four"]
+
+
 def test_vitals(script):
     only_ppo = (r'    "(DQN|SAC), .*\n', "")
     assert script("vitals.py", ("SECONDS = 20", "SECONDS = 0.01"), only_ppo) == ["PPO, CartPole"]
