@@ -40,7 +40,7 @@ class Loop:
         self._log_every = plan.log_every or min(max(plan.steps // 100, 1), 10_000)
         self._checkpoint_every = plan.checkpoint_every
         self._meter = Meter(plan.agent.gamma)
-        self._plan = plan
+        self.plan = plan
         self.rows: list[Row] = []
         self._extra: Row | None = None
         """While triggers fire, what those so far have given."""
@@ -70,7 +70,7 @@ class Loop:
     def findings(self) -> list[Finding]:
         policy = self.learner.policy.function
         folder = self._writer.folder if self._writer else None
-        return verdict.of_run(self.rows, self._plan.to_table(), policy.model.spec.inputs, named_arrays(policy), folder)
+        return verdict.of_run(self.rows, self.plan.to_table(), policy.model.spec.inputs, named_arrays(policy), folder)
 
     def stop(self, reason: str | None) -> None:
         self._stopping = True
@@ -98,7 +98,7 @@ class Loop:
             display.say(f"Finding: {finding}")
 
     def _score_in_words(self) -> str:
-        for trigger in self._plan.evaluations:
+        for trigger in self.plan.evaluations:
             if table := outcomes.in_metrics(self._meter.latest, f"{trigger.name}_"):
                 return f" In its last evaluation, {outcomes.in_words(table)}."
         returns = self._meter.recent_returns

@@ -104,7 +104,7 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
         loop, title = _set_up(plan, writer, stack)
-        scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
+        scores = {trigger.metric: trigger.name for trigger in loop.plan.evaluations}
         with Signals() as signals, Display(title, loop.total, progress, scores) as display, keeping_freed_memory():
             loop.go(display, signals, started)
     signals.pass_on()
