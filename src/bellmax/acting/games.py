@@ -134,7 +134,8 @@ class GameCollector(Collector):
         if self._restored is not None:
             self._match.restore(self._restored["match"])
         if is_new:
-            self._backlog = self._fitted(policy, (self._restored or self._own_snapshot())["backlog"])
+            queued = self._restored["backlog"] if self._restored else named_arrays(self._backlog)
+            self._backlog = self._fitted(policy, queued)
         self._restored = None
         assert self._backlog is not None
         return self._backlog
@@ -185,11 +186,9 @@ class GameCollector(Collector):
         self.envs.advance(state.envs, fault, rows)
         self._take(state, rows)
 
-    def _own_snapshot(self) -> Snapshot:
-        return {"match": self._match.snapshot(), "backlog": named_arrays(self._backlog)}
-
     def snapshot(self) -> Snapshot:
-        return super().snapshot() | {"game": self._restored or self._own_snapshot()}
+        game = self._restored or {"match": self._match.snapshot(), "backlog": named_arrays(self._backlog)}
+        return super().snapshot() | {"game": game}
 
     def restore(self, snapshot: Snapshot) -> None:
         super().restore(snapshot)

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from bellmax.acting.opponents import Seat, chosen, opponent_for
+from bellmax.acting.opponents import Seat, opponent_for
 from bellmax.acting.pool import Pool
 from bellmax.compute.keys import seed_key
-from bellmax.data.experience import TimeStep, map_arrays
+from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.envs.games import POOL, Games
 from bellmax.envs.scores import Move, Result, Scoreboard
 from bellmax.policies.engine import PolicyEngine
@@ -30,7 +30,6 @@ class Match:
         self._games = games
         self._seating = seating = games.seating(opponent)
         count = games.num_envs
-        self.columns = count * seating.places
         self.has_opponents = bool(seating.opponents)
         self._pool = Pool(count)
         self._has_pool = POOL in seating.opponents.values()
@@ -125,7 +124,7 @@ class Match:
             step = self._move.steps[seat]
             if (due := theirs[seat] & ~step.last).any():
                 answer = games.specs[seat].layout.to_env_dtype(opponent.act(step, due, self._rng))
-                actions[seat] = chosen(due, answer, actions[seat])
+                actions[seat] = where(due, answer, actions[seat])
         return [actions[seat] for seat in range(len(games.seats))]
 
     def _arrays(self) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class PoolOpponent(Opponent):
         action = spaces.zeros(self.seat.spec.action, due.shape)
         for policy, games in self._pool.playing(due):
             decision, self.memory = policy.program(take_turns)(policy.arrays, step, games, self.memory)
-            action = chosen(games, decision.action, action)
+            action = experience.where(games, decision.action, action)
         return action
 
 
@@ -127,11 +127,6 @@ def opponent_for(seat: Seat, given: Any, pool: Pool) -> Opponent:
     if not callable(given):
         raise BellmaxError(f'An opponent is "{RANDOM}", "{POOL}", a policy, its path or a function, not {given!r:.80}.')
     return FunctionOpponent(seat, given)
-
-
-def chosen(games: Games, action: Any, other: Any) -> Any:
-    """One batch of actions in these games, and another in the rest."""
-    return experience.map_arrays(lambda a, b: np.where(games.reshape(-1, *[1] * (b.ndim - 1)), a, b), action, other)
 
 
 def _fresh_memory(seat: Seat, policy: PolicyEngine) -> ActingState:

@@ -119,6 +119,11 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     return node
 
 
+def where(rows: np.ndarray, chosen: Any, other: Tree) -> Tree:
+    """Selects between two trees on the host, by flags for their first axis."""
+    return map_arrays(lambda b, a: np.where(rows.reshape(-1, *(1,) * (np.ndim(b) - 1)), a, b), other, chosen)
+
+
 def blank_carry(row: Any, rows: int, columns: int) -> Any:
     """Zeros for `Rollout.carry`, given the shapes of one row."""
     return map_arrays(lambda leaf: np.zeros((rows, columns, *leaf.shape), leaf.dtype), row)

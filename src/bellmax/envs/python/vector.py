@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from bellmax.data import checks, spaces
-from bellmax.data.experience import TimeStep, map_arrays
+from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
 from bellmax.envs.base import Envs, member_seed, require_fixed_sets
@@ -118,7 +118,7 @@ class VectorEnvs(Envs):
         ended, by_hand = before.last, self.mode != AutoresetMode.NEXT_STEP and before.last.any()
         if by_hand:
             legal = self.spec.unpack(self._reset(ended).mask)
-            action = _merge(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
+            action = where(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
         result = self.vector.step(map_arrays(np.array, action))
         observation, reward, terminated, truncated, info = checks.unpack(result, "step", checks.STEP)
         reward = self._column(reward, "the reward")
@@ -129,7 +129,7 @@ class VectorEnvs(Envs):
         step = self._fill(step, observation, reward, info, wanted=~ended | (not by_hand))
         if self.mode == AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
             self._doubt_mode(step, ended & (terminated | truncated), info)
-        return _merge(ended, self._reset(ended), step) if by_hand else step
+        return where(ended, self._reset(ended), step) if by_hand else step
 
     def _column(self, values: Any, name: str) -> Any:
         if isinstance(values, Mapping | str) or np.ndim(values) == 0 or len(values) != self.num_envs:
@@ -252,7 +252,3 @@ def _info_cell(part: Any, index: int) -> Any:
     if isinstance(part, Mapping):
         return _info_row(part, index)
     return part if part is None or np.isscalar(part) else part[index]
-
-
-def _merge(members: np.ndarray, chosen: Any, other: Any) -> Any:
-    return map_arrays(lambda a, b: np.where(members.reshape(-1, *(1,) * (np.ndim(b) - 1)), a, b), chosen, other)
