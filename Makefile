@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= thorough
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-thorough lint docs bench
@@ -9,10 +10,10 @@ demo: $(VENV)/.installed
 	$(BIN)/bellmax train ppo CartPole-v1 --run-dir $$run && $(BIN)/bellmax eval $$run
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 -q -m "not thorough"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not thorough"
 
 test-thorough: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 -q -m thorough
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "$(MARKS)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

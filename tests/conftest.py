@@ -19,6 +19,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("mostly_thorough") and item.function in seen:
+            item.add_marker(pytest.mark.thorough)
+        seen.add(item.function)
+
+
 @pytest.fixture
 def optimized():
     """For a test that spends its time running rather than compiling."""

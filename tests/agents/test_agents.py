@@ -46,6 +46,7 @@ def test_ppo_solves_compiled_cartpole_and_the_policy_solves_gymnasiums():
     assert bx.evaluate(policy, "CartPole-v1").returns.mean() >= 475
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [bx.TD3, bx.DDPG])
 def test_deterministic_agents_find_the_peak(kind):
     agent = kind(network=bx.Network(hidden=(32, 32)), batch_size=64, warmup_steps=500)
@@ -54,6 +55,7 @@ def test_deterministic_agents_find_the_peak(kind):
     )
 
 
+@pytest.mark.thorough
 def test_sac_finds_a_mixed_action_and_holds_its_entropy():
     def score(action):
         return (action["tool"] == 2) - (action["force"] - 1) ** 2
@@ -64,12 +66,14 @@ def test_sac_finds_a_mixed_action_and_holds_its_entropy():
     assert metrics["entropy"] == pytest.approx(0.3 * np.log(4) + agent.entropy_per_amount, abs=0.15)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("agent", [bx.DQN(network=SMALL, joint=True), bx.C51(network=SMALL)])
 def test_a_joint_head_finds_coupled_choices(agent):
     payoff = np.array([[2.0, -9, -9], [1, 1, 1]])  # on average the second row is far better
     assert best_action(agent, MultiDiscrete([2, 3]), lambda action: payoff[tuple(action)], 6000)[0].tolist() == [0, 0]
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     "agent",
     [
@@ -105,6 +109,7 @@ def ppo_round(rounds=1, **options):
     return [learner.learn(actor.run(learner.collect_policy, length=64)) for _ in range(rounds)]
 
 
+@pytest.mark.thorough
 def test_ppo_stops_early_on_kl():
     (metrics,) = ppo_round(learning_rate=0.03, max_kl=0.005, epochs=30)
     assert 1 <= metrics["updates"] < 30
@@ -155,6 +160,7 @@ def test_each_epoch_sees_each_sequence_once(count):
         assert sorted(epoch[epoch >= 0]) == list(range(count))
 
 
+@pytest.mark.thorough
 def test_gradient_clipping_bounds_a_step_of_any_optimizer():
     agent = bx.PPO(network=SMALL, optimizer=optax.sgd(1.0), max_grad_norm=0.01, epochs=1)
     learner, actor = learner_and_actor(agent, "CartPole-v1")
@@ -164,6 +170,7 @@ def test_gradient_clipping_bounds_a_step_of_any_optimizer():
     assert optax.tree.norm(step) == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("length", [1, 50])
 def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
     agent = bx.DQN(network=SMALL, gamma=0.9, normalize_rewards=True, warmup_steps=10**6)
@@ -176,6 +183,7 @@ def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
     )
 
 
+@pytest.mark.thorough
 def test_learning_after_every_step_equals_the_loop_by_hand():
     agent = bx.DQN(network=small("gru", frames=2), warmup_steps=30, rollout_steps=1, batch_size=8, sequence_length=4)
     run = bx.train(agent, "CartPole-v1", steps=200, num_envs=2, replay=REPLAY, log_every=70, progress=False)
@@ -215,6 +223,7 @@ def test_exploration_noise(noise, correlation):
     assert actions.std() == pytest.approx(1 / np.sqrt(1 - correlation**2), rel=0.1)
 
 
+@pytest.mark.thorough
 def test_counters_pass_32_bits_and_schedules_hold():
     agent = bx.DQN(
         network=SMALL, epsilon=bx.Schedule(start=1, end=0.125), learning_rate=bx.Schedule(start=1e-3), batch_size=4

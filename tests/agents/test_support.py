@@ -28,8 +28,14 @@ def envs_of(action, masked, kind, sets):
         return envs
 
 
+def traced_cells():
+    """Uniform replay traces only a part of what prioritized replay does, so CI can spare it."""
+    compiled = (cell for cell in support.CELLS if cell.kind == "compiled")
+    return [pytest.param(cell, marks=[pytest.mark.long] * (cell.replay == "uniform")) for cell in compiled]
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("cell", [cell for cell in support.CELLS if cell.kind == "compiled"], ids=str)
+@pytest.mark.parametrize("cell", traced_cells(), ids=str)
 def test_every_cell_traces(cell):
     """Programs depend on an environment through its spec alone, so one trace stands for all kinds."""
     envs, agent, key = (

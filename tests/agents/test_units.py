@@ -34,6 +34,7 @@ def decisions(policy, env):
     return policy.act_batch(seen * env.scale)[0] / env.action
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     ("agent", "name"),
     [
@@ -77,6 +78,7 @@ def score(policy, make):
     return bx.evaluate(policy, make, episodes=50).returns.mean()
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     "make",
     [
@@ -91,6 +93,7 @@ def test_a_count_names_the_action(make):
     assert policy.act_batch([env.show(answer) for answer in range(4)])[0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("jitter", [0, 1e-7])
 def test_features_that_hardly_varied_do_not_explode_later(jitter):
     def quiz(usual):
@@ -100,6 +103,7 @@ def test_features_that_hardly_varied_do_not_explode_later(jitter):
     assert score(quiz_policy(lambda: quiz(0.5)), lambda: quiz(0.501)) == 1
 
 
+@pytest.mark.thorough
 def test_an_amount_far_from_zero_is_found():
     def quiz():
         return Quiz(action_space=Box(1e9, 3e9, ()), pay=lambda action, _: -abs(action - 2.4e9))
@@ -108,6 +112,7 @@ def test_an_amount_far_from_zero_is_found():
 
 
 @thorough
+@pytest.mark.long
 def test_c51_tells_apart_two_late_rewards(optimized):
     def make():
         return LatePay(200, deciding=200, otherwise=0.8)
@@ -116,6 +121,7 @@ def test_c51_tells_apart_two_late_rewards(optimized):
     assert score(run.policy, make) == 1 and run.metrics["clipped_targets"] == 0
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -147,6 +153,7 @@ def test_a_setting_in_units_of_reward_keeps_its_meaning(agent, normalizes):
 
 
 @thorough
+@pytest.mark.long
 def test_dqn_solves_cartpole_from_every_seed(optimized):
     runs = [train(bx.DQN(), CartPole, steps=100_000, seed=seed) for seed in range(5)]
     scores = [score(run.policy, "CartPole-v1") for run in runs]
@@ -156,6 +163,7 @@ def test_dqn_solves_cartpole_from_every_seed(optimized):
 
 
 @thorough
+@pytest.mark.long
 def test_sac_swings_up_a_pendulum_in_other_units(optimized):
     def make():
         return OtherUnits(gym.make("Pendulum-v1"), [300, 0.02, 5], [-900, 0, 70], reward=1e4, action=250)

@@ -147,6 +147,7 @@ def test_c51():
     assert metrics["value_loss"] == assert_descends(state.online, new.online, formula)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("agent", [bx.SAC(**PLAIN, **SOFT), bx.CQL(**PLAIN, **SOFT, penalty=0.7)], ids=["SAC", "CQL"])
 def test_soft_agents_on_a_masked_choice(agent):
     state, batch, new, metrics, _ = updated(agent, CHOICE)

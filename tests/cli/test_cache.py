@@ -23,6 +23,7 @@ def errors_of_an_evaluation():
     return subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
 
 
+@pytest.mark.thorough
 def test_a_damaged_entry_is_compiled_and_stored_anew():
     assert errors_of_an_evaluation() == ""
     entries = list(Path("cache/bellmax").iterdir())

@@ -88,6 +88,7 @@ def test_actors_and_wrappers_as_flags(plan_of):
     assert plan_of("train --config again.toml").to_table() == plan.to_table()
 
 
+@pytest.mark.thorough
 def test_seeds_plot_and_record(command):
     code, out, _ = command(f"train ppo CartPole-v1 {QUICK} --seeds 3 10 --run-dir both --workers 0")
     result = json.loads(command("eval both --json")[1])

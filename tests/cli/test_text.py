@@ -101,6 +101,7 @@ def test_hints_can_be_pasted_into_a_shell(name, capsys):
     assert Path(path) == Path(f"{name}2")
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_json_has_standard_output_to_itself(workers):
     Path("noisy.py").write_text(NOISY)

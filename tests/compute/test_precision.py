@@ -18,6 +18,7 @@ RUNS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_changes_between_the_modes_and_ends_alike(name):

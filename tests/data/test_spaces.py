@@ -62,6 +62,7 @@ def test_every_sample_decodes_to_a_member(space, spread):
     assert spaces.from_json(spaces.to_json(spec), "action") == spec
 
 
+@pytest.mark.thorough
 @given(st.tuples(SPACES, SPACES).map(Tuple), st.tuples(SPACES, SPACES).map(Tuple), st.booleans())
 @settings(max_examples=5)
 def test_training_on_random_nested_spaces_acts_inside_space_and_mask(observed, acted, squash):

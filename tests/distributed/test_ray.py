@@ -23,15 +23,17 @@ from bellmax.learning.learner import ServedReplay
 from bellmax.learning.sources import Server
 
 
-@pytest.mark.parametrize("part", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)])
-def test_everything_that_starts_ray(part, tmp_path):
+@pytest.mark.thorough
+def test_everything_that_starts_ray(tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--map-root-user", "--net", "true"]).returncode:
         pytest.skip("There are no network namespaces here.")
     from loopback import FENCE
 
-    command = [*FENCE, sys.executable, "-m", "pytest", "-q", "-x", "-m", part, Path(__file__).with_name("on_ray.py")]
+    command = [*FENCE, sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("on_ray.py")]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "RAY"))}
-    done = subprocess.run(command, env=variables | {"HOME": str(tmp_path)}, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        command, env=variables | {"HOME": str(tmp_path)}, capture_output=True, text=True, timeout=1500
+    )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
@@ -149,6 +151,7 @@ def test_a_rollout_of_the_wrong_spec_is_refused_by_field(mode):
     assert table.inserted == 0
 
 
+@pytest.mark.thorough
 def test_a_learner_on_a_table_has_the_steps_and_statistics_of_one_that_saw_the_rollouts():
     agent = bx.C51(network=small("gru"), sequence_length=2, burn_in=1, n_step=1, normalize_observations=True).resolved()
     table, collect = table_and_actor("CartPole-v1", agent, agent=agent)

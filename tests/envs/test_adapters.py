@@ -155,6 +155,7 @@ def test_a_wrong_wrapper_is_named(env, wrapper, message):
         bx.make_envs(bx.Env(env, wrappers=(wrapper,)))
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     ("name", "module", "shape"),
     [

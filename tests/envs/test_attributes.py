@@ -63,6 +63,7 @@ def test_what_cannot_travel_is_named_and_costs_nothing():
         bx.make_envs(CompiledCounter).set_attr("length", 2)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_curriculum_that_changes_physics_in_mid_episode_resumes_exactly(workers):
     def heavier(run):

@@ -20,6 +20,7 @@ from bellmax.envs import CartPole, Pendulum
 from bellmax.envs.compiled.classic import State
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("env", ["CartPole-v1", "Taxi-v4", lambda: Masked("method")])
 def test_the_number_of_workers_never_changes_the_steps(env, monkeypatch):
     monkeypatch.setattr("bellmax.envs.make.WORTH_A_PROCESS", 1e-9)  # so that "auto" shares the work
@@ -176,6 +177,7 @@ print(bx.make_envs(bx.Env("Mine-v0", info=("jax",)), num_envs=2, workers=2).rese
     assert result.stdout == "started\n{'jax': array([0., 0.], dtype=float32)}\n" and not result.stderr
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("ending", ["kill", "raise"])
 def test_no_worker_outlives_its_parent(ending):
     script = """

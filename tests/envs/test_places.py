@@ -38,6 +38,7 @@ class Rig(Counter):
         self.closed = True
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     "trigger",
     [
@@ -108,6 +109,7 @@ def test_a_timeout_that_was_given_holds_or_is_doubted():
         bx.train(PPO, bx.Env(Counter, timeout=1), steps=1, progress=False)
 
 
+@pytest.mark.thorough
 def test_a_second_sigterm_ends_a_run_that_hangs():
     Path("script.py").write_text("""
 import bellmax as bx
@@ -139,6 +141,7 @@ class Arrivals(CompiledCounter):
         return state, observation, jax.random.poisson(key, 3.0), *ends
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_compiled_environment_may_use_all_of_jax_random(wide):
     with jax.enable_x64(wide):

@@ -114,6 +114,7 @@ def test_swapped_results_are_refused_with_the_right_order():
         play(lambda: Scripted(lambda *result: (*result[:3], result[4], result[3])), workers=1)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(("kind", "workers"), [(Changed, 0), (Changed, 1), (ChangedVector, 0)])
 @pytest.mark.parametrize(
     ("changes", "words"),
@@ -196,6 +197,7 @@ class Quitting(Counter):
         self.quit_in("close")
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("where", ["init", "reset", "step"])
 @pytest.mark.parametrize("way", ["here", "worker", "vector"])
 def test_an_exit_is_an_error(where, way):
@@ -307,6 +309,7 @@ class CompiledGame(CompiledCounter):
         return state + 1, [state + 1], 1.0, False, action == 0
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     ("env", "agent"),
     [

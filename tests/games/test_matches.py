@@ -105,6 +105,7 @@ def test_the_pool_stays_spread_over_the_whole_run():
     assert len(shares) == 14 and shares[members.newest] == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("agent", "game"),
     [
@@ -123,6 +124,7 @@ def test_a_resumed_run_ends_with_the_same_bits(agent, game, monkeypatch):
     assert_same(whole.policy, bx.train(agent, game, run_dir="parts", **options).policy)
 
 
+@pytest.mark.thorough
 def test_self_play_has_defaults_of_its_own_which_a_run_keeps(monkeypatch):
     def stored(agent, game, folder):
         bx.train(agent, game, steps=1, run_dir=folder, progress=False)
@@ -137,6 +139,7 @@ def test_self_play_has_defaults_of_its_own_which_a_run_keeps(monkeypatch):
     assert run._loop.learner.setup.agent.magnet_weight == 0.5
 
 
+@pytest.mark.thorough
 def test_a_contest_is_scored_against_random_play_and_a_team_by_itself(capsys):
     run = bx.train(QUICK, NOUGHTS, steps=2_000, run_dir="run")
     assert "as player_1 it wins" in capsys.readouterr().err and Path("run/best.policy").exists()
@@ -151,6 +154,7 @@ def test_one_ready_game_serves_for_training_and_scoring():
     assert sum("eval_wins/dealer" in row for row in run.history) > 10
 
 
+@pytest.mark.thorough
 def test_a_fixed_opponent_gives_outcomes_in_training():
     bx.train(QUICK, bx.Env(NOUGHTS, opponent="random"), steps=1, num_envs=4, run_dir="run", progress=False)
     (row,) = read_rows("run")
@@ -158,6 +162,7 @@ def test_a_fixed_opponent_gives_outcomes_in_training():
     assert "eval_return" not in row
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("rate", "is_found"), [(0, True), (3e-3, False)])
 def test_a_policy_that_is_no_better_than_random_play_is_found(rate, is_found, optimized):
     agent = bx.PPO(network=SMALL, learning_rate=rate, rollout_steps=64)
@@ -225,6 +230,7 @@ def test_the_judges_know_perfect_and_poor_play():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("agent", "steps"), [(bx.PPO(), 500_000), (bx.DQN(), 300_000)], ids=["PPO", "DQN"])
+@pytest.mark.long
 def test_self_play_masters_tic_tac_toe(agent, steps, optimized):
     run = bx.train(agent, "pgx/tic_tac_toe", steps=steps, progress=False)
     assert lost_lines(lambda seen: run.policy.act(seen)[0]) == 0 and not run.findings

@@ -84,6 +84,7 @@ def test_evaluation_adds_up_all_that_a_seat_is_paid(kind):
     assert result.outcomes["east"]["wins"] == np.mean(totals[:, 1] > totals.mean(1))
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("game", [TakingTurns, bx.Env(TakingTurns, opponent="random"), "pgx/tic_tac_toe"])
 def test_each_seat_has_a_memory_of_its_own_turns(game):
     learner, actor = learner_and_actor(bx.PPO(network=small("gru", frames=3)), game)
@@ -129,6 +130,7 @@ def test_the_compiled_loop_collects_what_single_moves_do():
         np.testing.assert_allclose(each.log_prob, rollout.log_prob, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_policy_passes_between_pgx_and_pettingzoo():
     def first_free(seen):
         return seen["action_mask"].argmax()
@@ -141,6 +143,7 @@ def test_a_policy_passes_between_pgx_and_pettingzoo():
     )
 
 
+@pytest.mark.thorough
 def test_workers_change_no_bits():
     agent = bx.PPO(network=SMALL, rollout_steps=16)
     runs = [bx.train(agent, TakingTurns, steps=300, num_envs=3, workers=n, progress=False) for n in (0, 2)]
@@ -223,6 +226,7 @@ def test_rewards_that_are_never_cleared_are_doubted():
         assert games.trial.results
 
 
+@pytest.mark.thorough
 def test_seats_with_other_spaces_are_trained_in_turn():
     sizes = [functools.partial(RandomEnv, Box(0, 1, (size,)), Discrete(size), masked=True) for size in (2, 3, 2)]
     game, agent = functools.partial(InRotation, sizes), bx.PPO(network=SMALL, rollout_steps=8)

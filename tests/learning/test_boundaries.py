@@ -95,6 +95,7 @@ def test_vector_members_that_end_at_different_times(mode):
     assert (steps.info["count"] == steps.observation[..., 0])[~steps.first].all()
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("env", [Counter, CompiledCounter])
 def test_three_step_episodes_are_reported_as_such(env):
     rows = []
@@ -157,6 +158,7 @@ def test_reinforce_takes_the_long_way_when_it_pays():
     assert bx.evaluate(policy, ShortOrLong, episodes=1).returns[0] == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [bx.PPO, bx.REINFORCE, bx.SAC])
 def test_what_invalid_rows_hold_changes_nothing(kind):
     extra = {"warmup_steps": 0, "batch_size": 32, "updates_per_step": 0.1} if kind is bx.SAC else {}

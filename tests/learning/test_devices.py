@@ -17,6 +17,7 @@ PPO = bx.PPO(network=small("gru"), rollout_steps=8, sequence_length=4, batch_siz
 SAC = bx.SAC(network=SMALL, warmup_steps=20, batch_size=16, updates_per_step=0.25)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("agent", "env", "replay"), [(PPO, "CartPole-v1", None), (SAC, Pendulum, REPLAY)])
 def test_two_devices_learn_what_one_does(agent, env, replay):
     options = {"steps": 100, "num_envs": 4, "replay": replay, "progress": False}
@@ -43,6 +44,7 @@ def test_more_devices_than_there_are():
         bx.train(PPO, CartPole, steps=1, devices=3)
 
 
+@pytest.mark.thorough
 def test_replay_can_stay_on_the_host_while_the_learner_is_elsewhere():
     host, accelerator = jax.local_devices()
     agent = bx.DQN(network=small("gru"), batch_size=64, sequence_length=4, burn_in=0, warmup_steps=200, n_step=1)
@@ -58,6 +60,7 @@ def test_replay_can_stay_on_the_host_while_the_learner_is_elsewhere():
     assert bx.evaluate(run.policy, Cue, episodes=40).returns.mean() == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("agent", "most_weights"),
     [

@@ -35,6 +35,7 @@ def batch_from(agent, spec, rollout):
     return batch, np.asarray(windows.steps.observation[0, :, 0], int)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("normalize", [False, True])
 def test_rewards_are_clipped_and_then_scaled(normalize):
     spec = bx.make_envs(Counter).spec

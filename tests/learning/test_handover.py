@@ -54,6 +54,7 @@ def expert(name):
         ("dqn", bx.DQN, 50_000),
     ],
 )
+@pytest.mark.long
 def test_a_good_policy_stays_good_throughout(source, kind, steps, optimized):
     policy, env = expert(source)
     scores = [score(policy, env)]
@@ -66,6 +67,7 @@ def test_a_good_policy_stays_good_throughout(source, kind, steps, optimized):
         pytest.xfail(f"Once the policy moves, single evaluations can still dip: {np.round(scores)}")
 
 
+@pytest.mark.thorough
 def test_at_first_only_the_critics_learn_and_the_policy_does_the_warm_up():
     agent = bx.SAC(network=SMALL, warmup_steps=8, batch_size=8)
     fresh, actor = learner_and_actor(agent, "Pendulum-v1")

@@ -48,6 +48,7 @@ def lowered(settings):
     return dataclasses.replace(settings, **changes)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [name if name in ("ppo", "dqn") else pytest.param(name, marks=pytest.mark.thorough) for name in AGENTS],
@@ -79,6 +80,7 @@ def test_other_numbers_compile_nothing_and_learn_what_constants_do(name):
         np.testing.assert_allclose(one, other, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     ("agent", "env"),
     [

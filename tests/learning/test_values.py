@@ -35,6 +35,7 @@ def test_a_mask_changes_no_legal_actions_value(agent):
     assert_allclose(few, every, rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_dqn_learns_one_value_under_both_masks(optimized):
     class Sometimes(gym.Env):
         observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
@@ -61,6 +62,7 @@ def episode(spec, length):
     return bx.Rollout(rollout.steps, rollout.action)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("network", [SMALL, small(frames=3), small("gru")])
 @pytest.mark.parametrize("length", [1, 6])
 def test_each_transition_of_a_lone_episode_is_drawn_with_its_true_target(network, length):

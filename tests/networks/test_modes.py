@@ -59,6 +59,7 @@ OWN = bx.Network(torso=regularized)
 OFF = {"network": OWN, "warmup_steps": 64, "batch_size": 32}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("agent", "options"),
     [

@@ -37,6 +37,7 @@ def test_one_episode_does_not_reach_the_next(memory):
     assert (before[3:] == after[3:]).all() and (before[2] != after[2]).any()
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("network", [small("lstm"), small("gru", frames=3)])
 def test_ppo_ratios_are_one_on_a_rollout_that_starts_mid_episode(network):
     learner, actor = learner_and_actor(
@@ -52,6 +53,7 @@ def test_ppo_ratios_are_one_on_a_rollout_that_starts_mid_episode(network):
     assert learner.learn(rollout)["clip_share"] == 0
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("network", [small("lstm"), small("gru", frames=3), small(frames=4)])
 def test_values_from_replay_are_those_seen_when_acting(network):
     still = {"learning_rate": 0, "normalize_observations": False, "warmup_steps": 10**6}
@@ -139,6 +141,7 @@ def test_a_non_zero_initial_carry_starts_every_episode():
     assert_allclose(call(inputs)["action"][:, 0], [0.07, 0], atol=1e-6)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("network", [small("lstm"), small(frames=3)])
 def test_ppo_remembers(network):
     policy = bx.train(bx.PPO(network=network, learning_rate=3e-3), Cue, steps=15_000, progress=False).policy

@@ -54,6 +54,7 @@ def test_a_frozen_pretrained_encoder_keeps_its_weights_and_state_and_sees_raw_in
     assert [each is None for each in function.preprocessor.normalizers] == [key == "wide" for key in WIDE]
 
 
+@pytest.mark.thorough
 def test_critics_take_the_encoder_of_the_policy_to_start_from():
     agent = bx.PPO(network=SMALL, encoder_rates={"wide": 0})
     policy = learner_and_actor(bx.PPO(network=SMALL), lambda: RandomEnv(WIDE, Discrete(2)), seed=5)[0].policy
@@ -68,6 +69,7 @@ def test_a_misspelt_encoder_is_named():
         rounds(bx.PPO(encoder_rates={"wdie": 0}), Discrete(2))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [bx.SAC, bx.TD3])
 def test_an_actor_keeps_the_encoder_that_its_critics_train(kind):
     before, after = rounds(
@@ -77,6 +79,7 @@ def test_an_actor_keeps_the_encoder_that_its_critics_train(kind):
     assert (jax.tree.leaves(after.actor.model.trunk)[0] != jax.tree.leaves(before.actor.model.trunk)[0]).any()
 
 
+@pytest.mark.thorough
 def test_ppo_learns_from_images_with_one_encoder():
     def picture(answer):
         return 255 * (np.arange(36).reshape(6, 6, 1) // 9 == answer)

@@ -55,6 +55,7 @@ def test_joined_arrays_give_the_features_that_they_give_apart():
     np.testing.assert_allclose(features(joined), features(apart), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_the_programs_do_not_grow_with_the_keys():
     def shapes(count):
         observed = Dict(many("k", lambda _: Box(0, 1, (2,)), count))
@@ -64,11 +65,13 @@ def test_the_programs_do_not_grow_with_the_keys():
     assert shapes(300) == shapes(17) < shapes(16)
 
 
+@pytest.mark.thorough
 def test_the_one_key_that_matters_is_found():
     run = bx.train(bx.PPO(rollout_steps=64, learning_rate=3e-3), Sensors, steps=8_000, progress=False)
     assert bx.evaluate(run.policy, Sensors, episodes=50).returns.mean() > 0.85
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "agent",
     [
@@ -100,6 +103,7 @@ def test_such_a_run_resumes_saves_and_exports(agent):
     np.testing.assert_array_equal(runner("p.stablehlo")[0](inputs)["action"], action)
 
 
+@pytest.mark.thorough
 def test_it_combines_with_a_set_an_encoder_and_replay_on_the_host():
     observed = Dict(many("k", lambda _: Box(0, 1, (2,))) | {"things": Box(0, 1, (3, 2))})
     declared = {"sets": {"things": bx.Set()}, "choices": {"action": bx.Choice(among="things")}}
@@ -111,6 +115,7 @@ def test_it_combines_with_a_set_an_encoder_and_replay_on_the_host():
     assert policy.values({**observed.sample(), "things": np.ones((7, 2))}).shape == (7,)
 
 
+@pytest.mark.thorough
 def test_messages_name_the_key():
     agent = bx.PPO(network=SMALL, rollout_steps=8)
     with pytest.raises(bx.BellmaxError, match=re.escape('observation["s17"] has reached 1e+30')):

@@ -46,6 +46,7 @@ def nested():
     return RandomEnv(observed, action, masked=True, max_episode_steps=9)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("env", [nested, bx.Env(Masked, args={"key": "legal"}, mask_key="legal")])
 @pytest.mark.parametrize("piece", [5, 2048])
 def test_a_dataset_gives_back_every_transition_once(env, piece, monkeypatch):

@@ -36,6 +36,7 @@ def assert_alike(leaf, found, expected):
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * (span if np.isfinite(span) else 1))
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("name", CASES)
 def test_every_form_of_a_policy_acts_alike(name):
     agent, observed, acted = CASES[name]
@@ -82,6 +83,7 @@ print(json.dumps(call(dict(np.load("inputs.npz")))["action"].tolist()))
 """
 
 
+@pytest.mark.thorough
 def test_two_masked_choices_among_65536_are_exported_on_a_trigger_and_run_alone():
     class Mine(eqx.Module):
         layer: eqx.nn.Linear

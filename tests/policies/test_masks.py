@@ -110,6 +110,7 @@ def test_exploring_is_uniform_over_the_legal_actions(options):
     np.testing.assert_allclose(np.bincount(actions) / len(actions), [0, 0.5, 0, 0.5], atol=0.04)
 
 
+@pytest.mark.thorough
 def test_dqn_learns_two_masked_choices_among_65536():
     class Sites(gym.Env):
         observation_space, action_space = Box(0, 1, (1,)), MultiDiscrete([65536, 65536])
@@ -140,6 +141,7 @@ class Constant(eqx.Module):
         return self.outputs
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(
     ("kind", "options"), [(bx.DQN, {"double": False}), (bx.DQN, {}), (bx.DQN, {"n_step": 3}), (bx.C51, {})]
 )

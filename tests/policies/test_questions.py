@@ -96,6 +96,7 @@ def test_an_options_value_is_that_of_the_best_legal_action_with_it(agent):
     assert_allclose(policy.values(SEEN, mask=legal), expected, rtol=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("agent", [bx.DQN(), bx.LinUCB(exploration_scale=30)], ids=["DQN", "LinUCB"])
 def test_values_are_in_the_environments_units(agent):
     def prices():

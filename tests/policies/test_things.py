@@ -61,6 +61,7 @@ def ask(output, method, *arguments):
     return np.asarray(eqx.filter_jit(getattr(type(output), method))(output, *arguments))
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("seed", range(2))
 def test_probabilities_entropy_and_divergence_are_those_of_the_joint_choice(seed):
     observation, mask = situation(seed)
@@ -87,6 +88,7 @@ def test_beyond_enumeration_the_entropy_is_right_on_average(monkeypatch):
     assert drawn.std() > 0.001 and drawn.mean() == pytest.approx(exact, abs=0.02)
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("kind", [bx.DQN, bx.C51])
 def test_the_best_action_and_each_options_value_are_those_of_all_legal_combinations(kind):
     (observation, mask), policy = situation(1), policy_of(kind)

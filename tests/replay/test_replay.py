@@ -213,6 +213,7 @@ def test_misuse_is_named():
     assert not any(leaf.any() for leaf in jax.tree.leaves(buffer._store._state.rows))
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(("num_envs", "rate"), [(1, 0.1), (7, 1 / 3), (7, 2)])
 def test_updates_keep_pace_with_real_steps(num_envs, rate):
     agent = bx.DQN(network=SMALL, warmup_steps=50, updates_per_step=rate, batch_size=4)

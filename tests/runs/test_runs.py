@@ -58,12 +58,14 @@ def test_the_seed_alone_decides_the_bits_and_nothing_is_written():
     assert not list(Path().iterdir())
 
 
+@pytest.mark.thorough
 def test_how_the_compiled_loop_is_cut_changes_nothing():
     assert_same(
         train(env=CartPole, steps=3000, log_every=1).policy, train(env=CartPole, steps=3000, log_every=10**6).policy
     )
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize(("agent", "env"), [(PPO, "Pendulum-v1"), (bx.DQN(network=SMALL, warmup_steps=99), CartPole)])
 def test_a_run_compiles_each_program_once(agent, env):
     compiled, halfway = [], []
@@ -132,6 +134,7 @@ RESUMABLE = {
 }
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_a_crashed_run_resumes_to_the_same_bits_and_rows(name):
     agent, env, replay = RESUMABLE[name]
@@ -275,6 +278,7 @@ def test_a_hand_driven_loop_is_saved_and_restored():
         bx.restore_checkpoint("saved", lerner=pairs[1][0])
 
 
+@pytest.mark.mostly_thorough
 @pytest.mark.parametrize("env", ["CartPole-v1", CartPole])
 def test_a_diverging_loss_stops_the_run_before_it_is_saved(env):
     agent = bx.DQN(
@@ -294,6 +298,7 @@ def test_a_signal_saves_first(number, ending):
     assert_same(train(run_dir="run", resume=True).policy, train().policy)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scenario", ["ppo-hopper", "recurrent-dqn"])
 def test_runs_killed_at_random_moments_end_the_same(scenario):
     script = Path(__file__).parents[2] / "benchmarks/kill_and_resume.py"

@@ -86,6 +86,7 @@ def in_every_version(pattern):
     return pytest.mark.parametrize("path", sorted(stored.FORMATS.glob(f"*/{pattern}")), ids=stored.label)
 
 
+@pytest.mark.mostly_thorough
 @in_every_version("interrupted/*")
 def test_the_call_that_began_a_run_ends_it_as_it_would_have_ended(path, later_release):
     later_release()
@@ -115,6 +116,7 @@ def test_a_loop_by_hand_goes_on_as_it_would_have(path, later_release):
     assert_allclose(interrupted.one_round(**parts), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_todays_run_resumes_to_the_same_bits_and_says_what_it_keeps(later_release, capsys):
     def train(folder, steps, **options):
         agent = bx.SAC(batch_size=4, warmup_steps=8, network=bx.Network(hidden=(3,)))

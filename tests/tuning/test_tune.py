@@ -127,6 +127,7 @@ class Fragile(Counter):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.thorough
 def test_the_command_runs_trials_in_processes_and_writes_a_configuration(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     Path("space.toml").write_text("env.args.length = [9, 13]")
