@@ -52,9 +52,9 @@ class Collector(abc.ABC):
         return self._env_seconds
 
     @property
-    def is_compiled(self) -> bool:
-        """Whether it is a `PureCollector`."""
-        return False
+    def pure(self) -> "PureCollector | None":
+        """Itself, if it can collect inside a compiled program."""
+        return None
 
     def span(self, length: int = 0) -> Span:
         """The rows that come next."""
@@ -100,6 +100,16 @@ class Collector(abc.ABC):
                     yield piece
         finally:
             self._start_anew()
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
+            self._move_to(self._step, self._acting, rows=1)
+            self._start_anew()
+            raise
 
     def _start_anew(self) -> None:
         with contextlib.suppress(BellmaxError):  # Failed environments must not hide the error that says why.
@@ -185,13 +195,8 @@ class PythonCollector(Collector):
         if self._meet(policy):
             self._stepper = Stepper(self.envs, policy, self._step, self._acting)
         self._stepper.begin(self._step, self._acting)
-        try:
+        with self._recovering():
             yield self._stepper
-        except BaseException:
-            # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
-            self._move_to(self._step, self._acting, rows=1)
-            self._start_anew()
-            raise
         self._move_to(*self._stepper.end(), rows=len(self._stepper.steps) - 1)
         self._env_seconds += self._stepper.env_seconds
 
@@ -207,8 +212,8 @@ class CompiledCollector(Collector):
     envs: CompiledEnvs
 
     @property
-    def is_compiled(self) -> bool:
-        return True
+    def pure(self) -> PureCollector:
+        return self
 
     def state_for(self, policy: PolicyEngine) -> CollectorState:
         self._meet(policy)

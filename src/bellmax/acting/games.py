@@ -11,7 +11,7 @@ import numpy as np
 
 from bellmax.acting import outcomes
 from bellmax.acting.backlog import MAX_LEAD, Backlog, Row
-from bellmax.acting.collectors import EPISODE_CHUNK, Collector
+from bellmax.acting.collectors import EPISODE_CHUNK, Collector, PureCollector
 from bellmax.acting.match import Match, Played, by_place, columns_of
 from bellmax.acting.steps import CollectorState, take_turns
 from bellmax.agents.base import Collection
@@ -41,8 +41,8 @@ class GameCollector(Collector):
         self._moves_left = np.inf
 
     @property
-    def is_compiled(self) -> bool:
-        return isinstance(self.envs, CompiledGames) and not self._match.has_opponents
+    def pure(self) -> PureCollector | None:
+        return self if isinstance(self.envs, CompiledGames) and not self._match.has_opponents else None
 
     @property
     def ended(self) -> list[Played]:
@@ -89,18 +89,13 @@ class GameCollector(Collector):
         choose = policy.program(take_turns)
         step, has_turn = _unflagged(self._step)
         acting = self._acting
-        try:
+        with self._recovering():
             while not backlog.holds(length) and (has_turn.any() or not self._match.is_idle):
                 decision, after = choose(policy.arrays, step, has_turn, acting)
                 row = jax.tree.map(np.asarray, Row(step, acting.policy.carry, decision))
                 backlog = backlog.added(row, has_turn, length, np)
                 acting = after
                 step, has_turn = self._move(row.decision.action)
-        except BaseException:
-            # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
-            self._move_to(self._step, self._acting, rows=1)
-            self._start_anew()
-            raise
         rollout, backlog = backlog.taken(length, np)
         if backlog.history is not None:
             backlog = backlog._replace(history=jax.device_get(policy.program(_history_after)(policy.arrays, rollout)))

@@ -33,6 +33,7 @@ class Match:
         self.has_opponents = bool(seating.opponents)
         self._pool = Pool(count)
         self._has_pool = POOL in seating.opponents.values()
+        self._no_actions = dict(enumerate(games.no_actions()))
         self._opponents = {}
         for number, given in seating.opponents.items():
             seat = Seat(games.seats[number], games.specs[number], count, seed_key(seed, f"opponent {number}"))
@@ -50,9 +51,12 @@ class Match:
         nowhere = np.zeros(games.num_envs, bool)
         steps = [spec.blank_step((games.num_envs,)) for spec in games.specs]
         self._move = Move(steps, np.zeros((len(steps), games.num_envs), bool), nowhere, nowhere)
-        self._under_way = nowhere
         self._is_due = True
         self._is_endless = players is None
+
+    @property
+    def _under_way(self) -> Bool[np.ndarray, " G"]:
+        return self._move.has_turn.any(0) & ~self._move.over
 
     @property
     def is_idle(self) -> bool:
@@ -76,7 +80,6 @@ class Match:
         self._move = move = self._games.move(self._actions(action))
         self._board.add(move)
         self._begun += move.began
-        self._under_way = move.has_turn.any(0) & ~move.over
         self._is_due = False
         if self._has_pool:
             self._pool.choose(move.began, self._rng)
@@ -118,7 +121,7 @@ class Match:
         own = [action] * len(candidates) if self._seating.takes_turns else by_place(action, len(candidates))
         actions = dict(zip(candidates, own, strict=True))
         if self._opponents:
-            actions = dict(enumerate(games.no_actions())) | actions
+            actions = self._no_actions | actions
             theirs = self._move.has_turn & ~self._own_seats()
         for seat, opponent in self._opponents.items():
             step = self._move.steps[seat]
@@ -129,7 +132,7 @@ class Match:
 
     def _arrays(self) -> dict[str, Any]:
         memories = {str(seat): opponent.memory for seat, opponent in self._opponents.items()}
-        progress = {"begun": self._begun, "under_way": self._under_way, "scores": self._board.totals}
+        progress = {"begun": self._begun, "scores": self._board.totals}
         return {"move": self._move._asdict(), "memories": memories, **progress}
 
     def snapshot(self) -> dict[str, Any]:
@@ -143,7 +146,6 @@ class Match:
         for seat, opponent in self._opponents.items():
             opponent.memory = arrays["memories"][str(seat)]
         self._begun = arrays["begun"]
-        self._under_way = arrays["under_way"]
         self._board.totals = arrays["scores"]
         self._rng.bit_generator.state = snapshot["random_state"]
         if self._has_pool:

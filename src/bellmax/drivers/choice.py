@@ -12,8 +12,8 @@ def driver_for(collector: Collector, learner: LearnerEngine) -> Driver:
     length = learner.setup.agent.collection(collector.columns).length
     if length is None or not learner.source.fuses:
         return TurnDriver(collector, learner)
-    if collector.is_compiled:
-        return CompiledDriver(collector, learner, length)
+    if collector.pure:
+        return CompiledDriver(collector, collector.pure, learner, length)
     policy = learner.collect_policy
     is_in_one_place = learner.devices.count == 1 and policy.for_python_environments() is policy
     if isinstance(collector, PythonCollector) and length == 1 and learner.setup.replay and is_in_one_place:

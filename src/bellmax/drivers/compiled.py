@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,10 +38,10 @@ class Progress(NamedTuple):
 
 
 class CompiledDriver(Driver):
-    def __init__(self, collector: Collector, learner: LearnerEngine, length: int) -> None:
+    def __init__(self, collector: Collector, pure: PureCollector, learner: LearnerEngine, length: int) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
-        self._pure = cast(PureCollector, collector)
+        self._pure = pure
         self._length = length
         self._most = min(max(MAX_ROWS // (length * collector.columns), 1), MAX_ROUNDS)
         self._rounds = 1
