@@ -30,7 +30,7 @@ OBSERVED = {"position": Box(-1, 1, (2,)), "level": Discrete(3)}
 THINGS = {"things": Box(-1, 1, (3, 2)), "links": Box(-1, 2, (2, 2), np.int32)}
 CHOSEN = {
     "one choice": {"action": bx.Choice(among="things")},
-    "several choices": {"second": bx.Choice(among="things", after="first")},
+    "several choices": {"next": bx.Choice(among="things", after="one")},
     "continuous": {},
     "mixed": {"tool": bx.Choice(among="things")},
 }
@@ -75,7 +75,7 @@ def spaces_of(action, sets, masked=False):
     if not sets:
         return Dict(OBSERVED), ACTIONS[action]
     things = THINGS | {"there": Box(np.int8([1, 1, masked]), 1, (3,), np.int8)}
-    pair = Dict(first=Discrete(2), second=Discrete(3))
+    pair = Dict(one=Discrete(2), next=Discrete(3))  # Not in sorted order, for which a flat mask is doubted.
     return Dict(OBSERVED | things), pair if action == "several choices" else ACTIONS[action]
 
 

@@ -86,7 +86,8 @@ def read_mask(
     if mask is None:
         return None
     parts = masks.by_leaf(action, mask, batch)
-    if parts is None and not isinstance(mask, list | tuple) and np.shape(mask) == (*batch, options.mask_size):
+    has_tables = options.mask_size > sum(options.sizes)
+    if parts is None and has_tables and hasattr(mask, "shape") and mask.shape == (*batch, options.mask_size):
         return masks.as_flags(mask, batch, xp, action.name)
     if parts is None:
         flat = masks.read(action, mask, batch, xp, doubt)

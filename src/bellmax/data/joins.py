@@ -9,7 +9,7 @@ import numpy as np
 
 from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
-from bellmax.data.sets import array_paths, by_path
+from bellmax.data.sets import array_paths, by_path, leaves_by_path
 from bellmax.data.spaces import ArraySpec, NestSpec, Space
 from bellmax.errors import BellmaxError
 
@@ -48,7 +48,7 @@ class Joins:
 
     @cached_property
     def _leaves(self) -> dict[str, ArraySpec]:
-        return dict(zip(array_paths(self.source), self.source.leaves, strict=True))
+        return leaves_by_path(self.source)
 
     @cached_property
     def _groups(self) -> dict[str, tuple[str, ...]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.data import spaces
-from bellmax.data.sets import NO_LINK, ROOT, SetSpec, by_path, row_of
+from bellmax.data.sets import NO_LINK, SetSpec, by_path, root_of, row_of
 from bellmax.data.spaces import ArraySpec, NestSpec, Space
 from bellmax.errors import BellmaxError
 
@@ -18,9 +18,9 @@ def padded(space: Space, sets: Sequence[SetSpec], observation: Any, is_limited: 
     def pad(part: Space, value: Any, path: str) -> Any:
         if isinstance(part, ArraySpec):
             return value
-        if (path or ROOT) in loose:
+        if (own := loose.get(path or root_of(space))) is not None:
             is_padded = isinstance(value, Mapping) and value.keys() >= set(part.keys)
-            return value if is_padded else _padded_set(loose[path or ROOT], part, value, is_limited)
+            return value if is_padded else _padded_set(own, part, value, is_limited)
         spaces.require_parts(part, value)
         children = zip(part.keys, part.parts, strict=True)
         parts = {key: pad(child, value[key], spaces.child_path(path, key)) for key, child in children}

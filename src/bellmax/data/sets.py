@@ -57,6 +57,15 @@ def array_paths(space: Space) -> list[str]:
     return [ROOT] if isinstance(space, ArraySpec) else list(space.paths)
 
 
+def leaves_by_path(space: Space) -> dict[str, ArraySpec]:
+    return dict(zip(array_paths(space), space.leaves, strict=True))
+
+
+def root_of(space: Space) -> str:
+    """The path of the whole observation. It has none where a key has taken that name."""
+    return "" if isinstance(space, NestSpec) and ROOT in space.keys else ROOT
+
+
 def by_path(space: Space, value: Any) -> dict[str, Any]:
     return dict(zip(array_paths(space), space.flatten(value), strict=True))
 
@@ -76,7 +85,7 @@ def stacked(row: ArraySpec, count: int) -> ArraySpec:
 
 def resized(space: Space, counts: Mapping[str, int]) -> Space:
     """With so many rows in the arrays at these paths."""
-    leaves = zip(array_paths(space), space.leaves, strict=True)
+    leaves = leaves_by_path(space).items()
     return spaces.with_leaves(space, [stacked(row_of(leaf), counts[p]) if p in counts else leaf for p, leaf in leaves])
 
 
@@ -93,7 +102,7 @@ def read_space(
         path = path or ROOT
         forms[path] = "graph" if isinstance(part, gymnasium.spaces.Graph) else "stack" if part.stack else "sequence"
         own = declared.get(path, Set())
-        limits = {"limit": own.limit or (usual_limits.get(path) if path in declared else None)}
+        limits = {"limit": own.limit or usual_limits.get(path)}
         if isinstance(part, gymnasium.spaces.Graph) and part.edge_space is not None:
             limits["edge_limit"] = own.edge_limit
         if not all(limits.values()):
@@ -103,6 +112,7 @@ def read_space(
     padded = spaces.from_gymnasium(space, ROOT, pad)
     if lacking:
         raise BellmaxError(_request_for_limits(lacking))
+    declared = {**dict.fromkeys(forms, Set()), **declared}  # A choice among a Sequence says all that it needs.
     found = tuple(_set_spec(padded, path, each, forms.get(path, "arrays")) for path, each in sorted(declared.items()))
     used = [path for each in found for path in (*each.rows, *each.by_link)]
     if twice := [path for path in used if used.count(path) > 1]:
@@ -139,11 +149,12 @@ def _padded_space(part: Any, name: str, limit: int, edge_limit: int | None) -> N
 
 
 def _set_spec(space: Space, path: str, declared: Set, form: Any) -> SetSpec:
-    leaves = dict(zip(array_paths(space), space.leaves, strict=True))
-    inside = "" if path == ROOT else f"{path}."
+    leaves = leaves_by_path(space)
+    root = root_of(space)
+    inside = "" if path == root else f"{path}."
 
     def under(place: str) -> tuple[str, ...]:
-        return tuple(each for each in leaves if place in (each, ROOT) or each.startswith(f"{place}."))
+        return tuple(each for each in leaves if place in (each, root) or each.startswith(f"{place}."))
 
     own = (
         ("present", "links", "link_features") if form == "arrays" else ("limit", "edge_limit")[: 1 + (form == "graph")]

@@ -12,7 +12,7 @@ import numpy as np
 
 from bellmax.data.actions import WIDEST_RANGE, ActionLayout
 from bellmax.data.joins import Joins
-from bellmax.data.sets import array_paths, row_of
+from bellmax.data.sets import array_paths, leaves_by_path, row_of
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
@@ -99,7 +99,8 @@ class Rules(Settings):
         if linear:
             plain = [not leaf.categorical and network.frames * leaf.size <= MAX_LINEAR_FEATURES for leaf in leaves]
             encodings = tuple(
-                Encoding(encoder="numbers") if flag else each for flag, each in zip(plain, encodings, strict=True)
+                Encoding(encoder="numbers") if flag and each.encoder != "structure" else each
+                for flag, each in zip(plain, encodings, strict=True)
             )
         by_path = dict(zip(array_paths(spec.observation), encodings, strict=True))
         groups = _groups(spec, network, by_path) if joins else ()
@@ -161,7 +162,7 @@ def label_count(leaf: ArraySpec) -> int:
 
 def encoded_leaves(spec: EnvSpec) -> list[ArraySpec]:
     """What each encoder takes: an array, or one row of a set's."""
-    named = zip(array_paths(spec.observation), spec.observation.leaves, strict=True)
+    named = leaves_by_path(spec.observation).items()
     return [row_of(leaf) if path in spec.counts else leaf for path, leaf in named]
 
 
@@ -183,7 +184,7 @@ def require_encoder_paths(names: Iterable[str], spec: EnvSpec, setting: str) -> 
 def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> tuple[tuple[str, ...], ...]:
     """Arrays whose encoders have no weights, and give the same features for them joined."""
     kinds: dict[Any, list[str]] = {}
-    for path, leaf in dict(zip(array_paths(spec.observation), spec.observation.leaves, strict=True)).items():
+    for path, leaf in leaves_by_path(spec.observation).items():
         encoding = encodings[path]
         if encoding.width is None and path not in spec.counts and path not in network.encoders and leaf.size:
             labels = label_count(leaf) if leaf.categorical else None
