@@ -18,6 +18,7 @@ sys.path.append(str(ROOT / "examples"))
 from kuhn_poker import KuhnPoker, exploitability
 
 FIRST_SEED = 20
+RATES, RATE_STEPS = "connect-four-rates", 100_000
 NOUGHTS = "pettingzoo/classic/tictactoe-v3"
 FOUR = "pettingzoo/classic/connect_four-v3"
 SPREAD = "pettingzoo/mpe/simple_spread-v4"
@@ -71,8 +72,19 @@ def cells(name: str) -> list[str]:
     return [f"{row.steps:,}", minutes, ". ".join(found)]
 
 
+def rate_cells() -> list[str]:
+    """Keep the machine idle for this one."""
+
+    def rate(game: str) -> str:
+        run = bx.train(bx.PPO(), game, steps=RATE_STEPS, workers="auto", log_every=RATE_STEPS // 10, progress=False)
+        return f"{np.median([row['steps_per_second'] for row in run.history[2:]]):,.0f}"
+
+    rates = f"pgx **{rate('pgx/connect_four')}**, PettingZoo **{rate(FOUR)}**"
+    return [f"{RATE_STEPS:,}", "-", f"Steps a second on two cores, learning included: {rates}"]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(TASKS)}; default: all")
-    for name in parser.parse_args().rows or TASKS:
-        write_row(PAGE, "games", name, cells(name))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(TASKS)}, {RATES}; default: all")
+    for name in parser.parse_args().rows or [*TASKS, RATES]:
+        write_row(PAGE, "games", name, rate_cells() if name == RATES else cells(name))

@@ -36,6 +36,22 @@ def test_the_layout_is_found(shape, dtype, height_axis):
     assert (encoding.encoder, encoding.height_axis) == ("image", height_axis)
 
 
+@pytest.mark.parametrize(
+    ("low", "shape", "encoder"),
+    [
+        (-1, (16, 22), "numbers"),
+        (-np.inf, (200, 30), "numbers"),
+        (0, (16, 22), "image"),
+        (-1, (28, 28), "image"),
+        (-1, (48, 64), "image"),
+        (-1, (16, 22, 3), "image"),
+    ],
+)
+def test_a_narrow_oblong_of_signed_numbers_is_a_table(low, shape, encoder):
+    (encoding,) = with_rules(EnvSpec.of(Box(low, 1, shape), Discrete(2)), bx.Network()).rules.encodings
+    assert encoding.encoder == encoder
+
+
 @pytest.mark.parametrize("shape", [(64, 64, 1), (2, 37, 83), (2, 41, 36, 3), (17, 16), (35, 150)])
 def test_every_pixel_reaches_the_output(shape):
     @jax.jit
@@ -93,5 +109,5 @@ def own_layers(spec, key):
 @pytest.mark.parametrize("encoders", [{}, {"observation": own_layers}], ids=["ours", "the user's"])
 def test_motion_is_learned_from_stacked_frames(encoders, optimized):
     agent = bx.PPO(network=bx.Network(frames=2, encoders=encoders), rollout_steps=64, epochs=4, learning_rate=1e-3)
-    run = bx.train(agent, Passing, steps=8_000, progress=False)
-    assert bx.evaluate(run.policy, Passing, episodes=50).returns.mean() > 0.9
+    run = bx.train(agent, Passing, steps=16_000, progress=False)
+    assert bx.evaluate(run.policy, Passing, episodes=200).returns.mean() > 0.9

@@ -21,7 +21,7 @@ from bellmax.maths.returns import masked_mean
 from bellmax.networks import transfer
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
-from bellmax.networks.rules import ModelSpec, with_rules
+from bellmax.networks.rules import ModelSpec, has_image, with_rules
 from bellmax.networks.scorer import Scorers, scored, scorers_for
 from bellmax.networks.things import Features
 from bellmax.networks.trunk import Inputs, Trunk
@@ -53,8 +53,8 @@ class SharedCritic(eqx.Module):
 
 def critic_beside(actor: Model, share_encoder: bool | None, key: PRNGKeyArray) -> StateCritic | SharedCritic:
     """None shares where there is an image or a set, whose encoder is most of the work."""
-    has_image = any(encoding.encoder == "image" for encoding in actor.spec.rules.encodings)
-    shares = has_image or bool(actor.spec.sets) if share_encoder is None else share_encoder
+    is_costly = has_image(actor.spec, actor.network) or bool(actor.spec.sets)
+    shares = is_costly if share_encoder is None else share_encoder
     if shares:
         return SharedCritic(Head(actor.network, actor.trunk.size, 1, split(key)[1]))
     return StateCritic(actor.network, actor.spec, key)

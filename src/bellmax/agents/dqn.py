@@ -47,8 +47,6 @@ class QLearner(OffPolicyAgent):
     """The chance of a uniform legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
-    fit_self_play: bool = True
-    """In a game against itself, changes the defaults so as to meet more positions."""
 
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
 
@@ -66,7 +64,7 @@ class QLearner(OffPolicyAgent):
         return "It needs discrete actions, and this action has continuous parts" if spec.layout.amounts else None
 
     def suited_to(self, spec: EnvSpec) -> Self:
-        return with_other_defaults(self, **SELF_PLAY) if self.fit_self_play and spec.game == "self-play" else self
+        return with_other_defaults(self, **SELF_PLAY) if spec.game == "self-play" else self
 
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.temperature is not None

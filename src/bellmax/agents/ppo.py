@@ -16,6 +16,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.networks.rules import has_image
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
@@ -23,11 +24,14 @@ from bellmax.settings.given import with_other_defaults
 
 GAE_LAMBDA = 0.95
 SELF_PLAY = {
-    "entropy_weight": Schedule(start=0.2, end=0.02),
+    "entropy_weight": Schedule(start=0.3, end=0.15),
     "magnet_weight": 0.5,
     "gae_lambda": 0.5,
     "share_encoder": False,
 }
+"""With the usual defaults, a game against itself goes round in circles, and forgets the positions that it avoids."""
+ON_A_BOARD = {"epochs": 4, "learning_rate": Schedule(start=1e-3)}
+"""A board's network is larger, and its positions too many to learn by heart."""
 
 
 @stored_as("actor", "critic")
@@ -87,11 +91,11 @@ class PPO(OnPolicyAgent):
     """Of amounts, in units of half their range."""
     share_encoder: bool | None = None
     """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
-    fit_self_play: bool = True
-    """In a game against itself, changes the defaults that would let it go round in circles."""
 
     def suited_to(self, spec: EnvSpec) -> Self:
-        return with_other_defaults(self, **SELF_PLAY) if self.fit_self_play and spec.game == "self-play" else self
+        if spec.game != "self-play":
+            return self
+        return with_other_defaults(self, **SELF_PLAY | (ON_A_BOARD if has_image(spec, self.network) else {}))
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)

@@ -55,6 +55,9 @@ NATURE = (
 """Mnih et al. (2015)."""
 MINATAR = (Convolution(channels=16, side=3, stride=1),)
 """Young and Tian (2019), for a small grid."""
+BOARD = (Convolution(channels=64, side=4, stride=1),)
+"""In a game one cell decides, through the pattern that it completes. That takes more filters, and wider ones."""
+SHORTEST_SCREEN_SIDE = 36
 
 
 class Encoding(Settings):
@@ -93,7 +96,7 @@ class Rules(Settings):
         encodings = tuple(
             Encoding(encoder="structure")
             if path in structure
-            else _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts)
+            else _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts, in_game=bool(spec.game))
             for path, leaf in zip(array_paths(spec.observation), leaves, strict=True)
         )
         if linear:
@@ -155,6 +158,10 @@ def _fields(spec: EnvSpec) -> dict[str, Any]:
     return {field.name: getattr(spec, field.name) for field in dataclasses.fields(EnvSpec)}
 
 
+def has_image(spec: EnvSpec, network: Network) -> bool:
+    return any(encoding.encoder == "image" for encoding in with_rules(spec, network).rules.encodings)
+
+
 def label_count(leaf: ArraySpec) -> int:
     low, high = leaf.bounds
     return int((high.astype(np.int64) - low).max(initial=0)) + 1
@@ -192,12 +199,12 @@ def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> 
     return tuple(tuple(paths) for paths in kinds.values() if len(paths) > MOST_APART)
 
 
-def _encoding(leaf: ArraySpec, frames: int, alone: bool) -> Encoding:
+def _encoding(leaf: ArraySpec, frames: int, alone: bool, in_game: bool) -> Encoding:
     if leaf.categorical and (min(leaf.low), max(leaf.high)) != (0, 1):
         return Encoding(encoder="labels", width=EMBEDDING_WIDTH if label_count(leaf) > MAX_ONE_HOT else None)
     scaling = _scaling(leaf)
     if (axis := _height_axis(leaf)) is not None:
-        layers = _convolutions(leaf.shape[axis : axis + 2])
+        layers = _convolutions(leaf.shape[axis : axis + 2], small=BOARD if in_game else MINATAR)
         width = 512 if len(layers) >= len(NATURE) else 128
         return Encoding(encoder="image", scaling=scaling, width=width, height_axis=axis, convolutions=layers)
     wide = not alone and frames * leaf.size > PART_WIDTH
@@ -213,15 +220,23 @@ def _scaling(leaf: ArraySpec) -> Literal["none", "bounds", "log"]:
 def _height_axis(leaf: ArraySpec) -> int | None:
     """Of an image: the two neighbouring axes that make a square, or else the largest plane."""
     shape = leaf.shape
-    if not 2 <= len(shape) <= 4 or not leaf.size or max(leaf.high) <= min(leaf.low):
+    if not 2 <= len(shape) <= 4 or not leaf.size or max(leaf.high) <= min(leaf.low) or _is_table(leaf):
         return None
     shortest = SHORTEST_GREY_SIDE if len(shape) == 2 else SHORTEST_SIDE
     planes = {axis: sides for axis, sides in enumerate(pairwise(shape)) if min(sides) >= shortest}
     return max(planes, key=lambda axis: (planes[axis][0] == planes[axis][1], math.prod(planes[axis])), default=None)
 
 
-def _convolutions(size: tuple[int, ...]) -> tuple[Convolution, ...]:
-    layers: tuple[Convolution, ...] = NATURE if min(size) >= 36 else MINATAR
+def _is_table(leaf: ArraySpec) -> bool:
+    """As a window of steps by features is. Its columns are no neighbours, so filters would only cost time."""
+    if len(leaf.shape) != 2 or leaf.storage.kind != "f":
+        return False
+    rows, columns = leaf.shape
+    return rows != columns and min(rows, columns) < SHORTEST_SCREEN_SIDE and min(leaf.low) < 0
+
+
+def _convolutions(size: tuple[int, ...], small: tuple[Convolution, ...]) -> tuple[Convolution, ...]:
+    layers = NATURE if min(size) >= SHORTEST_SCREEN_SIDE else small
     for layer in layers:
         size = layer.output_size(size)
     while math.prod(size) * layers[-1].channels > MAX_IMAGE_FEATURES:

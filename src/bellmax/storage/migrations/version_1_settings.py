@@ -4,8 +4,7 @@ from typing import Any
 
 LATER_SETTINGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("gae_lambda", "initial_kl_weight", "squash"): {"state_dependent_std": False, "share_encoder": False},
-    ("gae_lambda", "kl_target"): {"magnet_weight": 0.0, "magnet_rate": 0.1, "fit_self_play": False},
-    ("double", "dueling", "epsilon"): {"fit_self_play": False},
+    ("gae_lambda", "kl_target"): {"magnet_weight": 0.0, "magnet_rate": 0.1},
     ("episodes", "baseline", "squash"): {"state_dependent_std": False, "share_encoder": False},
     ("learn_temperature", "entropy_per_amount", "initial_temperature"): {"share_encoder": False},
     ("policy_period", "target_noise", "noise_damping"): {"share_encoder": False},
