@@ -1,5 +1,6 @@
 """Environments of TF-Agents, dm_env and the old Gym; wrappers; and the suites."""
 
+import dataclasses
 import importlib.util
 import subprocess
 import sys
@@ -97,12 +98,21 @@ class OldCounting:
 )
 def test_every_kind_gives_the_steps_of_its_gymnasium_twin(make, terminates):
     with bx.make_envs(make, num_envs=2) as envs, bx.make_envs(lambda: Counter(4, terminates), num_envs=2) as twins:
-        assert_same(random_steps(envs, 12), random_steps(twins, 12))
+        assert_same(dataclasses.replace(random_steps(envs, 12), extras=None), random_steps(twins, 12))
 
 
-@pytest.mark.parametrize("discount", [0.9, 0, [1, 1]])
-def test_a_discount_inside_an_episode_is_never_ignored(discount):
-    with pytest.raises(bx.BellmaxError, match=r"Environment 0, step 1.*has the discount.*gamma"):
+@pytest.mark.parametrize("discount", [0.5, 0])
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_discount_inside_an_episode_is_kept(discount, vector):
+    source = bx.Env(Counting, args={"discount": discount}, wrappers=["TimeLimit(3)"])
+    steps = random_steps(bx.make_envs(gym.vector.SyncVectorEnv([source.builder()]) if vector else source), 4)
+    assert steps.discount[:, 0].tolist() == [1, discount, discount, discount, 1]
+    assert steps.truncated[:, 0].tolist() == [False, False, False, True, False]
+
+
+@pytest.mark.parametrize("discount", [1.5, np.nan, [1, 1]])
+def test_an_impossible_discount_is_refused(discount):
+    with pytest.raises(bx.BellmaxError, match=r"Environment 0, step 1.*The discount must be"):
         random_steps(bx.make_envs(lambda: Counting(discount=discount)), 1)
 
 
@@ -110,7 +120,7 @@ def test_what_cannot_work_is_refused():
     shared = Counting()
     with pytest.raises(bx.BellmaxError, match="same environment object"):
         bx.make_envs(lambda: shared, num_envs=2)
-    with pytest.raises(bx.BellmaxError, match="is a batch of environments"):
+    with pytest.raises(bx.BellmaxError, match="Parallel is batched, so its batch_size must be"):
         bx.make_envs(type("Parallel", (Counting,), {"batched": True}))
     with pytest.raises(bx.BellmaxError, match=r'spec of observation\["text"\] must be'):
         bx.make_envs(type("Text", (Counting,), {"observation_spec": lambda _: {"text": array_spec.ArraySpec((), str)}}))

@@ -172,6 +172,39 @@ def test_whole_games_are_counted_and_cut():
     assert len(result.returns) == 3 and (result.lengths <= 10).all() and (result.returns <= -9).all()
 
 
+class Scored(AllAtOnce):
+    """Those who terminate are shown nothing but their score."""
+
+    due = 7
+
+    def reset(self, seed=None, options=None):
+        self.options = options
+        return super().reset(seed)
+
+    def step(self, actions):
+        seen, rewards, ended, cut, _ = super().step(actions)
+        infos = {agent: self.info() | {"score": int(ended[agent] or cut[agent])} for agent in seen}
+        return {agent: seen[agent] for agent in seen if not ended[agent]}, rewards, ended, cut, infos
+
+
+def test_a_last_turn_without_an_observation_keeps_its_info():
+    learner, actor = learner_and_actor(bx.PPO(network=SMALL), bx.Env(Scored, info=["score"]))
+    steps = actor.run(learner.collect_policy, length=40).steps
+    assert steps.terminated.any() and (steps.info["score"][steps.terminated] == 1).all()
+
+
+def test_attributes_are_the_games_own_and_its_reset_options():
+    games = bx.make_envs(bx.Env(Scored, reset_options={"level": 1}))
+    games.set_attr("reset_options", {"level": 2})
+    next(games.random_play(seed=0))
+    assert (games.call("due"), games.call("options")) == ([7], [{"level": 2}])
+
+
+def test_an_opponent_needs_a_seat():
+    with pytest.raises(bx.BellmaxError, match="leaves none to the opponent"):
+        bx.make_envs(bx.Env(AllAtOnce, seats=SEATS, opponent="random"))
+
+
 class Forgetful(TakingTurns):
     def step(self, action):
         mover, owed = self.agent_selection, self._cumulative_rewards[self.agent_selection]

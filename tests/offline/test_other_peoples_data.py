@@ -40,7 +40,7 @@ def forces(bound, value):
     data = dataset(
         Force.observation_space, Box(-bound, bound, (1,)), np.zeros((3, 1), "f"), np.full((2, 1), value, "f")
     )
-    return next(Dataset(data, bx.make_envs(Force).spec, "action_mask").rollouts())
+    return next(Dataset(data, bx.make_envs(Force).spec).rollouts())
 
 
 @pytest.mark.parametrize(("bound", "value"), [(100, 100), (100, 1.5), (1, 100)])

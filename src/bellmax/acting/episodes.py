@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.data.declarations import BEST_REWARD
 from bellmax.data.experience import TimeStep
-
-BEST_REWARD = "best_reward"
-"""The key in info of what the best action would have paid."""
 
 
 def arrivals_of(steps: TimeStep) -> TimeStep:

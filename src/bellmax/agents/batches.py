@@ -28,7 +28,8 @@ class BatchShape(NamedTuple):
 def transitions_of(rollout: Rollout, gamma: Any, scale: Any, limit: float | None = None) -> Transitions:
     arrival = rollout.steps[1:]
     reward = arrival.reward if limit is None else jnp.clip(arrival.reward, -limit, limit)
-    return Transitions(jnp.where(rollout.valid, reward * scale, 0), gamma * ~arrival.terminated, rollout.valid)
+    discount = gamma * ~arrival.terminated * arrival.discount
+    return Transitions(jnp.where(rollout.valid, reward * scale, 0), discount, rollout.valid)
 
 
 def _blank_invalid(valid: Array, tree: Any) -> Any:
@@ -56,7 +57,7 @@ class Batch(eqx.Module):
     reward: Float[Array, "L N"]
     """Summed over up to `n_step` steps."""
     discount: Float[Array, "L N"]
-    """What the value at `next_inputs` is worth: a power of gamma, or 0 after a termination."""
+    """What the value at `next_inputs` is worth: the product of the steps' discounts, or 0 after a termination."""
     next_inputs: Inputs
     next_legal: Legal
     valid: Bool[Array, "L N"]

@@ -1,12 +1,19 @@
 """What the user says about an environment that its spaces cannot."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, NamedTuple
 
 from bellmax.settings import Settings
 from bellmax.settings.limits import at_most
 
 MASK_KEY = "action_mask"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+BEST_REWARD = "best_reward"
+"""The key in info of what the best action would have paid."""
+DISCOUNT = "discount"
+"""The name of a step's own discount among its extras."""
+ADAPTED_DISCOUNT_KEY = "TimeStep.discount"
+"""Where in info an adapter puts the discount of an environment whose steps have one."""
 Limit = Annotated[int, at_most(2**24)]
 
 
@@ -45,3 +52,9 @@ class Declarations(NamedTuple):
     sets: Mapping[str, Set] = {}
     choices: Mapping[str, Choice] = {}
     seats: tuple[str, ...] = ()
+    discount_key: str | None = None
+
+    def given(self, first_info: Container[str]) -> "Declarations":
+        """With what the info of a reset shows."""
+        is_adapted = self.discount_key is None and ADAPTED_DISCOUNT_KEY in first_info
+        return self._replace(discount_key=ADAPTED_DISCOUNT_KEY) if is_adapted else self

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from bellmax.data.declarations import DISCOUNT
 from bellmax.data.naming import stored_as
 
 Tree = TypeVar("Tree")
@@ -42,11 +43,16 @@ class TimeStep:
     info: Any = None
     """The chosen `info` values by key; NaN where a step gave none."""
     extras: Any = None
-    """Further numbers of a step that learning reads, by name. The spec says which."""
+    """Further numbers that learning reads, by name. The spec says which, such as the step's own "discount"."""
 
     @property
     def last(self) -> Any:
         return self.terminated | self.truncated
+
+    @property
+    def discount(self) -> Any:
+        """The step's own, which multiplies gamma."""
+        return (self.extras or {}).get(DISCOUNT, 1.0)
 
     def __getitem__(self, index: Any) -> "TimeStep":
         return map_arrays(lambda array: array[index], self)

@@ -11,7 +11,7 @@ import numpy as np
 
 from bellmax.data import choices, padding, sets, spaces
 from bellmax.data.actions import ActionLayout
-from bellmax.data.declarations import MASK_KEY, Choice, Declarations
+from bellmax.data.declarations import DISCOUNT, MASK_KEY, Choice, Declarations
 from bellmax.data.experience import Rollout, TimeStep, blank_carry
 from bellmax.data.masks import Doubt, sizes_of
 from bellmax.data.options import Options
@@ -52,8 +52,9 @@ class EnvSpec:
             if self.options.size(part) != self.rows[part.among]:
                 raise BellmaxError(
                     f"The choice {part.path!r} has {self.options.size(part):,} options, and the set {part.among!r} "
-                    f"has room for {self.rows[part.among]:,} things. They must be the same. An option that is no "
-                    "thing, such as waiting, needs a row too, with a feature that marks it."
+                    f"has room for {self.rows[part.among]:,} things. They must be the same, so look at any limit "
+                    "that the set has. An option that is no thing, such as waiting, needs a row too, with a feature "
+                    "that marks it."
                 )
 
     @classmethod
@@ -69,8 +70,16 @@ class EnvSpec:
         options = choices.options_of(action, declared.choices, masked=False)
         limits = {part.among: options.size(part) for part in options.parts if part.among}
         observation, found = sets.read_space(observation, declared.sets, limits)
-        chosen = tuple(sorted(declared.choices.items()))
-        return cls(observation, action, masked or inside, key if inside else None, declared.info, (), found, chosen)
+        return cls(
+            observation,
+            action,
+            masked=masked or inside,
+            mask_key=key if inside else None,
+            info=declared.info,
+            extras=() if declared.discount_key is None else (DISCOUNT,),
+            sets=found,
+            choices=tuple(sorted(declared.choices.items())),
+        )
 
     @cached_property
     def options(self) -> Options:
@@ -89,7 +98,7 @@ class EnvSpec:
     @cached_property
     def counts(self) -> dict[str, int]:
         """The rows of each array that belongs to a set."""
-        leaves = dict(zip(sets.array_paths(self.observation), self.observation.leaves, strict=True))
+        leaves = sets.leaves_by_path(self.observation)
         return {path: leaves[path].shape[0] for each in self.sets for path in (*each.by_row, *each.by_link)}
 
     @cached_property
@@ -162,7 +171,7 @@ class EnvSpec:
             np.zeros(batch, bool),
             np.full((*batch, self.mask_bytes), 255, np.uint8) if self.mask_bytes else None,
             {key: np.zeros(batch, np.float32) for key in self.info} or None,
-            {key: np.zeros(batch, np.float32) for key in self.extras} or None,
+            {key: np.full(batch, key == DISCOUNT, np.float32) for key in self.extras} or None,
         )
 
     def blank_rollout(self, length: int, columns: int, carry: Any = None) -> Rollout:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from bellmax.envs.adapters.pettingzoo import Game
 from bellmax.envs.python.layers import layers
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings.tables import tagged
@@ -25,17 +26,33 @@ def set_on(env: Any, name: str, value: Any) -> None:
 
 
 def call_on(env: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    found = getattr(_owner(env, name), name)
+    found = found_on(env, name)
     return found(*args, **kwargs) if callable(found) else found
 
 
-def _owner(env: Any, name: str) -> Any:
-    """The outermost layer that has it. A wrapper that only passes names on would hide a new value."""
+def found_on(env: Any, name: str) -> Any:
+    return getattr(_owner(env, name), name)
+
+
+def has(env: Any, name: str) -> bool:
+    return bool(_owners(env, name))
+
+
+def _owners(env: Any, name: str) -> list[Any]:
+    """The outermost first. A wrapper that only passes names on is none, since it would hide a new value."""
     missing = object()
-    for layer in layers(env):
-        if inspect.getattr_static(layer, name, missing) is not missing:
-            return layer
-    known = sorted({each for layer in layers(env) for each in dir(layer) if not each.startswith("__")})
+    return [layer for layer in _reachable(env, name) if inspect.getattr_static(layer, name, missing) is not missing]
+
+
+def _reachable(env: Any, name: str) -> list[Any]:
+    """All else on a game's adapter is Bellmax's own state."""
+    return [layer for layer in layers(env) if name == "reset_options" or not isinstance(layer, Game)]
+
+
+def _owner(env: Any, name: str) -> Any:
+    if owners := _owners(env, name):
+        return owners[0]
+    known = sorted({each for layer in _reachable(env, name) for each in dir(layer) if not each.startswith("__")})
     raise BellmaxError(f"Neither the environment nor a wrapper has the attribute {name!r}. {suggest(name, known):.200}")
 
 

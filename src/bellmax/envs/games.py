@@ -95,6 +95,8 @@ class Games(Envs):
             if own and left:
                 raise BellmaxError(f'Nobody plays {self._names(left)}. Name an opponent, such as "random".')
             return Seating(tuple(everyone), False, {})
+        if not left:
+            raise BellmaxError("Env(seats=) names every seat, and so leaves none to the opponent. Leave seats out.")
         if not isinstance(opponent, Mapping):
             return Seating(own or tuple(everyone), not own, dict.fromkeys(left, opponent))
         given = {self._number(name): each for name, each in opponent.items()}
@@ -132,7 +134,7 @@ class Games(Envs):
         results: list[Result] = []
         moves = 0
         for move, _ in itertools.islice(self.random_play(seed=0), 0 if self._is_on_screen() else TRIAL_MOVES):
-            moves += self.num_envs
+            moves += int(np.count_nonzero(~move.began))
             board.add(move)
             results += map(board.result, np.flatnonzero(move.over).tolist())
             if len(results) >= TRIAL_GAMES:
@@ -144,7 +146,7 @@ class Games(Envs):
             is_contest = np.ptp(returns.sum(1)) <= 1e-4 * size < np.ptp(returns, axis=1).max()
         else:  # Random play rarely wins a hard game, and most games for two are contests.
             is_contest = len(self.seats) == 2
-        return Trial(results, moves / max(len(results), 1), bool(is_contest))
+        return Trial(results, max(moves, 1) / max(len(results), 1), bool(is_contest))
 
     def _is_on_screen(self) -> bool:
         """Such a game moves at a person's pace."""

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from bellmax.envs import failures
+from bellmax.envs.adapters.interfaces import is_batch
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.doubts import Doubts
@@ -74,7 +75,7 @@ def _batch(env: Any, num_envs: int | None, workers: int | Literal["auto"], defau
     source = Env.of(env)
     count = num_envs or default_count
     build = source.builder()
-    if not source.is_factory and not isinstance(source.make, VectorEnv):
+    if not source.is_factory and not is_batch(source.make):
         if (num_envs or 1) > 1 or workers not in (0, "auto"):
             raise BellmaxError(
                 f"One environment object, {source.make!r:.80}, cannot serve as several or move to a worker. "
@@ -84,7 +85,7 @@ def _batch(env: Any, num_envs: int | None, workers: int | Literal["auto"], defau
     if workers == "auto" and source.has_own_timeout:  # Only a worker can be ended in the middle of a step.
         workers = cores()
     first: Any = None
-    if workers not in (0, "auto") and not source.is_known_batch:
+    if workers not in (0, "auto") and source.is_factory and not source.is_known_batch:
         try:
             return python_batch(source, doubts, build, count, min(workers, count))
         except NotForWorkers as refusal:

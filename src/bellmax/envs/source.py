@@ -12,10 +12,12 @@ from bellmax.data.declarations import Choice, Declarations, Set
 from bellmax.envs import names
 from bellmax.envs.adapters import ids, pettingzoo, suites
 from bellmax.envs.adapters.interfaces import as_gymnasium
+from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings import Natural, Range, Settings
+from bellmax.tf_agents.py_environment import PyEnvironment
 
 DEFAULT_TIMEOUT = 300.0
 Seconds = Annotated[float, Range("a number above 0, up to 1,000,000", lambda value: 0 < value <= 1e6)]
@@ -34,6 +36,8 @@ class Env(Settings):
     """The `options` of every reset."""
     mask_key: str = "action_mask"
     """The key of the action mask in the observation or in info."""
+    discount_key: str | None = None
+    """The key in info of each step's own discount, which multiplies gamma."""
     info: tuple[str, ...] = ()
     """Keys of numbers in info to keep in rollouts. Their values at the end of episodes are logged."""
     sets: dict[str, Set] = dataclasses.field(default_factory=dict)
@@ -41,7 +45,7 @@ class Env(Settings):
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
     """Choices among such things, or that depend on each other, by path. As a flag: 'action={among="items"}'."""
     opponent: Any = None
-    """Who else plays a game: "random", "pool" for earlier selves, a policy or its path, a function, or one by seat."""
+    """Who else plays a game: "random", "pool" of earlier selves, a policy, a function, a name of either, or by seat."""
     seats: tuple[str, ...] = ()
     """The seats that the policy plays. By default all, or with an opponent one in each game, in turn."""
     timeout: Seconds | None = DEFAULT_TIMEOUT
@@ -61,7 +65,7 @@ class Env(Settings):
 
     @property
     def declarations(self) -> Declarations:
-        return Declarations(self.mask_key, self.info, self.sets, self.choices, self.seats)
+        return Declarations(self.mask_key, self.info, self.sets, self.choices, self.seats, self.discount_key)
 
     @property
     def is_factory(self) -> bool:
@@ -117,7 +121,7 @@ class Env(Settings):
 
         def build() -> Any:
             try:
-                return _wrapped(resolved.make(**resolved.args), resolved.wrappers, resolved.reset_options)
+                return _wrapped(resolved.make(**resolved.args), resolved)
             except BellmaxError:
                 raise
             except gymnasium.error.DependencyNotInstalled as error:
@@ -139,7 +143,8 @@ class ResetOptions(gymnasium.Wrapper):
         return self.env.reset(seed=seed, options=copy.deepcopy(self.reset_options) | (options or {}))
 
 
-def _wrapped(env: Any, wrappers: tuple[Any, ...], reset_options: dict[str, Any]) -> Any:
+def _wrapped(env: Any, source: Env) -> Any:
+    wrappers, reset_options = source.wrappers, source.reset_options
     if pettingzoo.is_game(env):
         return pettingzoo.as_game(_wrapped_in(wrappers, env), reset_options)
     env = suites.compiled_pgx(env) if suites.is_pgx(env) else env
@@ -152,7 +157,18 @@ def _wrapped(env: Any, wrappers: tuple[Any, ...], reset_options: dict[str, Any])
         )
     if isinstance(env, CompiledEnv):
         return env
-    env = _wrapped_in(wrappers, as_gymnasium(env))
+    env = as_gymnasium(env, source.declarations)
+    if isinstance(env, TimeStepBatch) and wrappers:
+        raise BellmaxError(
+            f"Env(wrappers=) cannot wrap a batch of {env.num_envs} from TF-Agents. Make it with a batch_size of 1, "
+            "and use num_envs=."
+        )
+    env = _wrapped_in(wrappers, env)
+    if isinstance(env, PyEnvironment) and not isinstance(env, gymnasium.Env):
+        raise BellmaxError(
+            f"Env(wrappers=) takes Gymnasium's wrappers, and {type(env).__name__} is one for TF-Agents. "
+            "Apply it in the function that makes the environment."
+        )
     return ResetOptions(env, reset_options) if reset_options else env
 
 

@@ -36,7 +36,7 @@ class Tally(NamedTuple):
     """Steps whose reward differs from the one before."""
     truncations: Float[Array, ""]
     ruled_out: Bool[Array, ""]
-    """By the settings, or by an episode that terminated."""
+    """By the settings, by an episode that terminated, or by a step with a discount of its own."""
 
     @classmethod
     def empty(cls, is_wanted: Any) -> "Tally":
@@ -49,7 +49,7 @@ class Tally(NamedTuple):
             self.steps + counted.sum(),
             self.changes + (counted & ~steps.first[:-1] & (steps.reward[1:] != steps.reward[:-1])).sum(),
             self.truncations + (counted & steps.truncated[1:]).sum(),
-            self.ruled_out | (rollout.valid & steps.terminated[1:]).any(),
+            self.ruled_out | (rollout.valid & (steps.terminated[1:] | (steps[1:].discount != 1))).any(),
         )
 
     def gamma(self, horizon: Horizon, most: float) -> Float[Array, ""]:

@@ -76,7 +76,7 @@ class Statistics(eqx.Module):
             return statistics
         gamma = statistics.gamma(agent)
         reward, _, valid = transitions_of(rollout, gamma, 1.0, agent.reward_clip)
-        decay = gamma * valid
+        decay = gamma * valid * rollout.steps[1:].discount
         reward = reward.at[0].add(decay[0] * jnp.resize(self.running_returns, reward.shape[1:]))
         sums = returns.discounted_sums(reward, decay, reverse=False)
         running = jnp.resize(sums[-1], self.running_returns.shape)

@@ -1,6 +1,6 @@
 """Returns and targets as pure functions of time-major arrays.
 
-Throughout, `discount` is gamma, or 0 after a termination; a time limit keeps its discount, and so
+Throughout, `discount` is gamma times the step's own, or 0 after a termination; a time limit keeps its discount, and so
 bootstraps from the final observation. `valid` is false where a row is no real transition, and cuts every trace.
 """
 

@@ -13,10 +13,11 @@ import jax
 import numpy as np
 
 from bellmax.compute import trees
-from bellmax.data import checks, experience, spaces
-from bellmax.data.declarations import Declarations
-from bellmax.data.experience import Rollout, TimeStep
-from bellmax.data.specs import EnvSpec
+from bellmax.data import checks, readers, spaces
+from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY, DISCOUNT, Declarations
+from bellmax.data.experience import Rollout
+from bellmax.data.specs import NOTHING, EnvSpec
+from bellmax.data.streams import Stream, Stretch
 from bellmax.envs.doubts import Doubts
 from bellmax.errors import BellmaxError, FileError, import_extra, warn
 from bellmax.offline import ids
@@ -28,14 +29,17 @@ NOISE_WIDTHS = 3
 
 
 class Dataset:
-    """`spec` and `mask_key` are the environment's, where the run has one."""
+    """`spec` and what is `declared` are the environment's, where the run has one."""
 
-    def __init__(self, source: Any, spec: EnvSpec | None, mask_key: str) -> None:
+    def __init__(self, source: Any, spec: EnvSpec | None, declared: Declarations = NOTHING) -> None:
         self.data = _open(source)
-        self.name = source if isinstance(source, str | os.PathLike) else "The dataset"
+        self.name = str(source) if isinstance(source, str | os.PathLike) else "The dataset"
         if not self.data.total_steps:
             raise FileError(f"{self.name} holds no steps.")
-        self.mask_key = mask_key
+        self.mask_key = declared.mask_key
+        self.discount_key = declared.discount_key
+        if ADAPTED_DISCOUNT_KEY in (self.data[0].infos or {}):
+            self.discount_key = ADAPTED_DISCOUNT_KEY
         self._doubts = Doubts()
         if own := self.data.storage.metadata.get("bellmax"):
             recorded = EnvSpec.from_json(migrations.migrated(own, "dataset", own["version"], self.name)["spec"])
@@ -43,7 +47,8 @@ class Dataset:
             if spec is not None:
                 recorded.require_same(spec, "the dataset", "The environment", any_order=True)
             spec = spec or recorded
-        self.spec: EnvSpec = dataclasses.replace(spec or self._declared_spec(), info=())
+        extras = () if self.discount_key is None else (DISCOUNT,)
+        self.spec: EnvSpec = dataclasses.replace(spec or self._declared_spec(), info=(), extras=extras)
         self._other_bounds = self._arrays_with_other_bounds()
         row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.spec.blank_step(())))
         self.rows = int(self.data.total_steps + self.data.total_episodes)
@@ -79,37 +84,23 @@ class Dataset:
 
     def rollouts(self) -> Iterator[Rollout]:
         """Pieces of one length."""
-        held = [self._idle(1)]
-        rows = 1
-        position = 0
-        stream = experience.new_streams(1)
-        closing = self._idle(self.stream_rows - self.rows - 1)
-        for part in itertools.chain(map(self._episode, self.data.iterate_episodes()), [closing]):
-            held.append(part)
-            rows += len(part[0].first)
-            while rows > self.piece:
-                joined = experience.concatenated(held) if len(held) > 1 else held[0]
-                steps, action = trees.rows(joined, (slice(self.piece + 1), None))
-                yield Rollout(steps, trees.rows(action, slice(1, None)), stream=stream, position=np.array([position]))
-                held = [trees.rows(joined, slice(self.piece, None))]
-                rows -= self.piece
-                position += self.piece
+        stream = Stream(Stretch.idle(self.spec, 1), self.piece)
+        for episode in self.data.iterate_episodes():
+            yield from stream.add(self._episode(episode))
+        yield from stream.add(Stretch.idle(self.spec, self.stream_rows - self.rows - 1))
 
     def rewards(self) -> np.ndarray:
         """Of the first episodes, which show their size."""
         episodes = itertools.islice(self.data.iterate_episodes(), 100)
         return np.concatenate([episode.rewards for episode in episodes], dtype=np.float64)
 
-    def _idle(self, rows: int) -> tuple[TimeStep, Any]:
-        return self.spec.blank_step((rows,)), spaces.zeros(self.spec.action, (rows,))
-
-    def _episode(self, episode: Any) -> tuple[TimeStep, Any]:
-        """Its rows, each with the action that led to it."""
+    def _episode(self, episode: Any) -> Stretch:
         spec = self.spec
         length = len(episode.rewards)
-        steps, action = self._idle(length + 1)
+        idle = Stretch.idle(spec, length + 1)
         if not length:
-            return steps, action
+            return idle
+        steps = idle.steps
         try:
             if not np.shape(episode.terminations) == np.shape(episode.truncations) == (length,):
                 raise BellmaxError(f"It must have {length} terminations and truncations, like its rewards.")
@@ -119,15 +110,20 @@ class Dataset:
             steps.first[1:] = False
             steps.terminated[1:] = episode.terminations
             steps.truncated[1:] = episode.truncations
+            if self.discount_key is not None:
+                steps.extras[DISCOUNT][1:] = np.where(episode.terminations, 1, self._discounts(episode, length))
             if spec.mask_bytes:
                 mask = self._mask(episode) if spec.masked else None
-                legal = checks.read_legal(spec, steps.observation, mask, np.arange(length + 1) == length, (length + 1,))
+                legal = readers.read_legal(
+                    spec, steps.observation, mask, np.arange(length + 1) == length, (length + 1,)
+                )
                 steps.mask = np.packbits(legal, axis=-1)
             action = self._clipped(spaces.to_storage(spec.action, episode.actions, (length,)))
-            checks.require_transitions(spec, Rollout(*trees.rows((steps, action), (slice(None), None))))
+            rollout = Rollout(*trees.rows((steps, action), (slice(None), None)))
+            checks.require_transitions(spec, rollout)
         except BellmaxError as error:
             raise FileError(f"{self.name}, episode {episode.id}: {error}") from None
-        return steps, experience.concatenated([trees.rows(action, slice(1)), action])  # Nothing led to the first row.
+        return Stretch.of(rollout, column=0)
 
     def _require_same_units(self, observations: Any) -> None:
         for leaf, values in spaces.pairs(self.spec.observation, observations):
@@ -148,6 +144,13 @@ class Dataset:
                 value = np.clip(value, low, high).astype(leaf.storage)
             values.append(value)
         return self.spec.action.unflatten(values)
+
+    def _discounts(self, episode: Any, length: int) -> np.ndarray:
+        """Minari's infos may or may not begin with that of the reset."""
+        discounts = np.ravel((episode.infos or {}).get(self.discount_key, ()))
+        if len(discounts) not in (length, length + 1):
+            raise BellmaxError(f"Its infos must have the discount {self.discount_key!r} for each step.")
+        return discounts[-length:]
 
     def _mask(self, episode: Any) -> Any:
         for home in (episode.observations, episode.infos):
@@ -171,6 +174,11 @@ def _arrays_of(space: gymnasium.Space, name: str, left_out: list[str]) -> gymnas
 
 
 def _open(source: Any) -> Any:
+    if isinstance(source, str) and Path(source).expanduser().is_file():
+        raise BellmaxError(
+            f"{source} is a file. For a table of decisions, name its columns with --action and --reward, "
+            "or pass Log(path, action=..., reward=...)."
+        )
     minari = import_extra("minari", "offline")
     if isinstance(source, minari.MinariDataset):
         return source

@@ -9,6 +9,7 @@ import numpy as np
 
 from bellmax.compute import trees
 from bellmax.data import checks, spaces
+from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
 from bellmax.data.experience import Rollout, Span, TimeStep, concatenated
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, import_extra
@@ -93,6 +94,8 @@ class DatasetWriter:
         steps.truncated[-1] |= not steps.terminated[-1]
         columns = [column.astype(leaf.dtype) for leaf, column in spaces.pairs(spec.observation, steps.observation)]
         observations, infos = spec.observation.unflatten(columns), dict(steps.info or {})
+        if spec.extras:
+            infos[ADAPTED_DISCOUNT_KEY] = steps.discount
         if spec.masked:
             home = observations if spec.mask_key else infos
             home[spec.mask_key or "action_mask"] = spec.unpack(steps.mask).astype(np.int8)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bellmax.compute import trees
 from bellmax.compute.keys import as_key, seed_key
-from bellmax.data import checks, spaces
+from bellmax.data import readers, spaces
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.policies import export, questions, storage
@@ -95,13 +95,13 @@ class Policy:
         observation = self.spec.padded(observation, is_limited=False)
         spec = self.spec.fitted_to(observation, len(batch))
         accepted = spaces.to_storage(spec.observation, observation, batch)
-        checks.require_links(spec, accepted, len(batch))
+        readers.require_links(spec, accepted, len(batch))
         if mask is None and spec.mask_key:
             mask = spec.mask_in(observation)
         if mask is None and spec.masked:
             raise BellmaxError("This policy was trained with action masks. Pass mask=, or it could act illegally.")
         is_free = mask is None and not spec.mask_bytes
-        return spec, (accepted, None if is_free else checks.read_legal(spec, accepted, mask, batch=batch))
+        return spec, (accepted, None if is_free else readers.read_legal(spec, accepted, mask, batch=batch))
 
     def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> Any:
         spec, seen = self._read(observation, mask, ())

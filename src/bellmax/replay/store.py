@@ -13,6 +13,7 @@ import numpy as np
 from bellmax.compute.keys import KeyData, next_key, seed_key
 from bellmax.compute.memory import available_bytes
 from bellmax.compute.packing import Packing
+from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import Rollout, Span
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -187,6 +188,8 @@ class ReplayStore:
             raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
         saved = snapshot["ring"]
         rows = {name: _padded(array, self.ring.capacity) for name, array in saved.items() if name.startswith("rows.")}
+        if DISCOUNT in self.spec.extras:  # Rows that were stored without one had none.
+            rows.setdefault(f"rows.extras.{DISCOUNT}", np.ones(self.ring.capacity, np.float32))
         self._state = fill(self._state, saved | rows)  # Frees the old ring before the copy below.
         self._state = jax.device_put(self._state, self._placement)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
@@ -202,10 +205,10 @@ def same_transitions(one: Snapshot, other: Snapshot) -> bool:
         array = links & (1 << FLAG_BITS) - 1 if name == "links" else ring[name]
         return array[(real | np.roll(real, -1))[: len(array)]]
 
-    names = {name for each in (one, other) for name in each["ring"] if name.startswith("rows.")}
-    return one["ring"].keys() >= names <= other["ring"].keys() and all(
-        np.array_equal(used(one["ring"], name), used(other["ring"], name)) for name in ("links", *names)
-    )
+    names, others = ({name for name in each["ring"] if name.startswith("rows.")} for each in (one, other))
+    if names != others:
+        return False
+    return all(np.array_equal(used(one["ring"], name), used(other["ring"], name)) for name in ("links", *names))
 
 
 def _writer(span: Span) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from bellmax.acting.choice import collector_for
 from bellmax.compute.devices import Devices
-from bellmax.data.specs import EnvSpec
+from bellmax.data.specs import NOTHING, EnvSpec
 from bellmax.distributed.drivers import remote_driver
 from bellmax.drivers.base import Driver
 from bellmax.drivers.choice import driver_for
@@ -52,7 +52,7 @@ def environments(plan: Experiment) -> Iterator[tuple[Envs | None, Experiment]]:
 def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driver]:
     if plan.dataset is not None:
         source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
-        data = Dataset(source, envs.spec if envs else None, plan.source.mask_key if plan.source else "action_mask")
+        data = Dataset(source, envs.spec if envs else None, plan.source.declarations if plan.source else NOTHING)
         learner = _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin)
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return

@@ -1,13 +1,14 @@
 """The specs of TF-Agents environments."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from bellmax.errors import BellmaxError
+from bellmax.tf_agents.nests import map_specs
 
-__all__ = ["ArraySpec", "BoundedArraySpec"]
+__all__ = ["ArraySpec", "BoundedArraySpec", "add_outer_dims_nest", "sample_spec_nest"]
 
 
 class ArraySpec:
@@ -27,6 +28,23 @@ class ArraySpec:
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
 
+    @staticmethod
+    def from_array(array: Any, name: str | None = None) -> "ArraySpec":
+        """The spec of an example."""
+        example = np.asarray(array)
+        if example.dtype.kind not in "biuf":
+            raise BellmaxError(f"from_array needs an array of numbers, or a number, not {array!r:.80}.")
+        return ArraySpec(example.shape, example.dtype, name)
+
+    @staticmethod
+    def from_spec(spec: "ArraySpec") -> "ArraySpec":
+        """The same without bounds."""
+        return ArraySpec(spec.shape, spec.dtype, spec.name)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some of the constructor's arguments."""
+        return type(self)(**vars(self) | changes)
+
 
 class BoundedArraySpec(ArraySpec):
     """An array within inclusive bounds. A bound is one number, one for each element, or None for the dtype's own."""
@@ -45,6 +63,42 @@ class BoundedArraySpec(ArraySpec):
             raise BellmaxError(f"The bounds of {self} do not fit its shape.") from None
         if not ordered:
             raise BellmaxError(f"The minimum of {self} is above its maximum.")
+
+    @staticmethod
+    def from_spec(spec: ArraySpec) -> "BoundedArraySpec":
+        """The same, with the dtype's bounds where it has none."""
+        return BoundedArraySpec(spec.shape, spec.dtype, *bounds(spec), name=spec.name)
+
+
+def add_outer_dims_nest(structure: Any, outer_dims: Iterable[int]) -> Any:
+    """A nest of specs with these axes in front of each."""
+    outer = tuple(outer_dims)
+    return map_specs(lambda _, spec: spec.replace(shape=outer + spec.shape), structure)
+
+
+def sample_spec_nest(
+    structure: Any, rng: np.random.Generator | np.random.RandomState, outer_dims: Iterable[int] = ()
+) -> Any:
+    """Random arrays for a nest of specs: uniform between finite bounds, and otherwise of a size near 1."""
+    generator = rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng.randint(2**31 - 1))
+    outer = tuple(outer_dims)
+    return map_specs(lambda _, spec: np.asarray(_sample(spec, generator, outer + spec.shape), spec.dtype), structure)
+
+
+def _sample(spec: ArraySpec, rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+    low, high = bounds(spec)
+    if spec.dtype.kind != "f":
+        return rng.integers(low, high, shape, spec.dtype, endpoint=True)
+    share, normal = rng.random(shape), rng.standard_normal(shape)
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    with np.errstate(invalid="ignore"):  # Only where a bound is infinite, and there another choice is taken.
+        choices = [low * (1 - share) + high * share, low + abs(normal), high - abs(normal)]
+    return np.select([has_low & has_high, has_low, has_high], choices, normal).clip(low, high)
+
+
+def bounds(spec: Any) -> tuple[Any, Any]:
+    """Also for the specs of TF-Agents and dm_env themselves."""
+    return (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else dtype_bounds(spec.dtype)
 
 
 def dtype_bounds(dtype: np.dtype) -> tuple[float, float]:

@@ -1,11 +1,18 @@
 """What TF-Agents environments return."""
 
 import enum
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-__all__ = ["StepType", "TimeStep", "restart", "termination", "transition", "truncation"]
+from bellmax.errors import BellmaxError
+from bellmax.tf_agents.array_spec import ArraySpec, BoundedArraySpec
+from bellmax.tf_agents.nests import map_specs
+
+__all__ = ["StepType", "TimeStep", "restart", "termination", "time_step_spec", "transition", "truncation"]
+
+SEVERAL_REWARDS = "Bellmax learns from one reward for each step, not from a vector or a nest. Combine them into one."
 
 
 class StepType(enum.IntEnum):
@@ -17,26 +24,30 @@ class StepType(enum.IntEnum):
 
 
 class TimeStep(NamedTuple):
-    """One step of one environment."""
+    """One step of one environment, or with a leading axis of a batch."""
 
     step_type: Any
     reward: Any
     discount: Any
     observation: Any
 
-    def is_first(self) -> bool:
-        return bool(self.step_type == StepType.FIRST)
+    def is_first(self) -> Any:
+        return _is(self.step_type, StepType.FIRST)
 
-    def is_mid(self) -> bool:
-        return bool(self.step_type == StepType.MID)
+    def is_mid(self) -> Any:
+        return _is(self.step_type, StepType.MID)
 
-    def is_last(self) -> bool:
-        return bool(self.step_type == StepType.LAST)
+    def is_last(self) -> Any:
+        return _is(self.step_type, StepType.LAST)
 
 
-def restart(observation: Any) -> TimeStep:
-    """An episode's first step."""
-    return _step(StepType.FIRST, 0.0, 1.0, observation)
+def restart(observation: Any, batch_size: int | None = None, reward_spec: Any = None) -> TimeStep:
+    """An episode's first step, or that of every member of a batch."""
+    batch = () if batch_size is None else (batch_size,)
+    step = _step(StepType.FIRST, np.zeros(batch), 1.0, observation)
+    if reward_spec is None:
+        return step
+    return step._replace(reward=map_specs(lambda _, spec: np.zeros(batch + spec.shape, spec.dtype), reward_spec))
 
 
 def transition(observation: Any, reward: Any, discount: Any = 1.0) -> TimeStep:
@@ -54,7 +65,28 @@ def truncation(observation: Any, reward: Any, discount: Any = 1.0) -> TimeStep:
     return _step(StepType.LAST, reward, discount, observation)
 
 
-def _step(kind: StepType, reward: Any, discount: Any, observation: Any) -> TimeStep:
+def time_step_spec(observation_spec: Any, reward_spec: Any = None) -> TimeStep:
+    """The spec of each field of one environment's steps."""
     return TimeStep(
-        np.asarray(kind, np.int32), np.asarray(reward, np.float32), np.asarray(discount, np.float32), observation
+        ArraySpec((), np.int32, "step_type"),
+        ArraySpec((), np.float32, "reward") if reward_spec is None else reward_spec,
+        BoundedArraySpec((), np.float32, 0, 1, "discount"),
+        observation_spec,
     )
+
+
+def _step(kind: StepType, reward: Any, discount: Any, observation: Any) -> TimeStep:
+    """The reward's first axis, if it has one, is the batch."""
+    if isinstance(reward, Mapping):
+        raise BellmaxError(f"The reward has the parts {list(reward)}. {SEVERAL_REWARDS}")
+    reward = np.asarray(reward, np.float32)
+    discount = np.asarray(discount, np.float32)
+    if not reward.shape:
+        return TimeStep(np.asarray(kind, np.int32), reward, discount, observation)
+    batch = reward.shape[:1]
+    return TimeStep(np.full(batch, kind, np.int32), reward, np.full(discount.shape or batch, discount), observation)
+
+
+def _is(step_type: Any, kind: StepType) -> Any:
+    flags = np.equal(step_type, kind)
+    return flags if flags.ndim else bool(flags)

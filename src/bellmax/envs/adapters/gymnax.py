@@ -6,7 +6,7 @@ import gymnax
 import jax
 import jax.numpy as jnp
 
-from bellmax.envs.adapters.interfaces import gymnasium_space
+from bellmax.envs.adapters.base import gymnasium_space
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.errors import BellmaxError, suggest
 

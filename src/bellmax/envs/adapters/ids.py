@@ -4,6 +4,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -45,6 +46,8 @@ def _in_old_gym(name: str) -> Any:
 def _advice(name: str, error: Exception) -> str:
     if newest := versioned(name):  # A stored run must not change its task when a newer version comes.
         return f"Type it with its version: {newest}."
+    if name.endswith(".py"):
+        return f"Name the module and the class in it: {Path(name).stem}:MyEnv."
     game = OLD_ATARI.fullmatch(name)
     if game and f"ALE/{game[1]}-v5" in gymnasium.registry:
         return f"For this Atari game, type ALE/{game[1]}-v5."

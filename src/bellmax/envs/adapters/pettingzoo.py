@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from bellmax.data import checks
+from bellmax.data import readers
 from bellmax.data.masks import Doubt
 from bellmax.errors import BellmaxError
 
@@ -46,7 +46,7 @@ class Game(abc.ABC):
         """The seats whose actions the next step takes."""
         self.is_over = True
         self._seats = {agent: seat for seat, agent in enumerate(self.agents)}
-        self._reset_options = reset_options
+        self.reset_options = reset_options
         self._playing: set[int] = set()
         """The seats whose episodes are under way."""
 
@@ -54,7 +54,7 @@ class Game(abc.ABC):
         """Every game gets a seed from `np_random`, so that a resumed run can return to it."""
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
-        options = {"options": copy.deepcopy(self._reset_options)} if self._reset_options else {}
+        options = {"options": copy.deepcopy(self.reset_options)} if self.reset_options else {}
         self._playing.clear()
         self.due = []
         return self._opening(self.original.reset(seed=int(self.np_random.integers(2**31)), **options))
@@ -83,8 +83,8 @@ class Game(abc.ABC):
         return self._seats[agent]
 
     def _turn(self, seat: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Turn:
-        terminated = checks.read_flag(terminated, "terminated", self.doubt) if terminated is not False else False
-        truncated = checks.read_flag(truncated, "truncated", self.doubt) if truncated is not False else False
+        terminated = readers.read_flag(terminated, "terminated", self.doubt) if terminated is not False else False
+        truncated = readers.read_flag(truncated, "truncated", self.doubt) if truncated is not False else False
         first = seat not in self._playing
         if terminated or truncated:
             self._playing.discard(seat)
@@ -116,7 +116,7 @@ class TurnBased(Game):
         self._moves += 1
         if self._moves <= CHECKED_MOVES:
             for agent, reward in self.original.rewards.items():
-                self._paid[agent] = self._paid.get(agent, 0.0) + float(checks.read_reward(reward))
+                self._paid[agent] = self._paid.get(agent, 0.0) + float(readers.read_reward(reward))
 
     def _turns(self) -> list[Turn]:
         """Up to the next seat that must act. One that leaves and returns at once has its second turn in the next."""
@@ -145,7 +145,7 @@ class TurnBased(Game):
         paid = self._paid.pop(agent, 0.0)
         if self._moves >= CHECKED_MOVES or turn.first:
             return
-        if not math.isclose(paid, checks.read_reward(turn.reward), rel_tol=1e-3, abs_tol=1e-4):
+        if not math.isclose(paid, readers.read_reward(turn.reward), rel_tol=1e-3, abs_tol=1e-4):
             self.doubt(
                 f"In {self.name}, last() reports another reward than rewards has paid since that player's turn, and "
                 "learning goes by last(). In step, set the mover's _cumulative_rewards to 0, set all rewards anew, "
@@ -157,12 +157,12 @@ class Simultaneous(Game):
     """A `ParallelEnv`."""
 
     def _opening(self, result: Any) -> list[Turn]:
-        observations, infos = checks.unpack(result, "reset", "observations, infos")
+        observations, infos = readers.unpack(result, "reset", "observations, infos")
         return self._turns(observations, {}, {}, {}, infos)
 
     def step(self, actions: list[Any]) -> list[Turn]:
         given = {self.agents[seat]: action for seat, action in zip(self.due, actions, strict=True)}
-        return self._turns(*checks.unpack(self.original.step(given), "step", MOVE))
+        return self._turns(*readers.unpack(self.original.step(given), "step", MOVE))
 
     def _turns(self, *results: Any) -> list[Turn]:
         for name, result in zip(MOVE.split(", "), results, strict=True):

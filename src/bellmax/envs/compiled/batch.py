@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from bellmax.compute import trees
 from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
 from bellmax.compute.programs import Reusing
-from bellmax.data import checks, spaces
+from bellmax.data import checks, readers, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
@@ -40,11 +40,13 @@ class CompiledEnvs(Envs):
     def __init__(self, source: Env, doubts: Doubts, env: CompiledEnv, num_envs: int) -> None:
         if source.info:
             raise BellmaxError(f"A compiled environment has no info, so {list(source.info)} cannot be kept.")
+        if source.discount_key is not None:
+            raise BellmaxError("A compiled environment has no info, and so no discount_key.")
         super().__init__(source, num_envs, doubts)
         self.env = env
         self.spec = EnvSpec.of(env.observation_space, env.action_space, declared=source.declarations)
         require_fixed_sets(self.spec, "A compiled environment")
-        self.mask_source = checks.mask_source(self.spec, source.mask_key, has_method=False)
+        self.mask_source = readers.mask_source(self.spec, source.mask_key, has_method=False)
         self.steps = 0
         self._generator: str | None = None
         try:
@@ -57,7 +59,7 @@ class CompiledEnvs(Envs):
             raise EnvError(f"In the compiled environment, {error}") from None
         except FAILURES as error:
             raise EnvError(f"Tracing the compiled environment {what_it_did(error):.300}.") from error
-        if self.spec.masked and not self.spec.choices:
+        if self.spec.masked:
             self._doubt_masks()
         self._transition = Reusing(self.transition)
         self._find_fault = Reusing(self.find_fault)
@@ -77,8 +79,8 @@ class CompiledEnvs(Envs):
         spec, rng = self.spec, np.random.default_rng(0)
         key = as_key(self.state.key)
         shapes = spec.mask_in(jax.eval_shape(self._reset_member, key)[1])
-        spec.layout.read_mask(trees.zeros_like(shapes), doubt=self.doubts)
-        if sum(leaf.size for leaf in jax.tree.leaves(shapes)) == spec.layout.choices:
+        spec.legal(spaces.zeros(spec.observation, ()), trees.zeros_like(shapes), (), doubt=self.doubts)
+        if spec.choices or sum(leaf.size for leaf in jax.tree.leaves(shapes)) == spec.layout.choices:
             return
         reset, step = jax.jit(self._reset_member), jax.jit(self._step_member)
         ended = True
@@ -96,17 +98,17 @@ class CompiledEnvs(Envs):
         return limits.astype(np.int32)
 
     def _reset_member(self, key: Array) -> Any:
-        return checks.unpack(self.env.reset(self._users_key(key)), "reset", "state, observation")
+        return readers.unpack(self.env.reset(self._users_key(key)), "reset", "state, observation")
 
     def _step_member(self, state: Any, action: Any, key: Array) -> tuple[Any, ...]:
-        result = checks.unpack(self.env.step(state, action, self._users_key(key)), "step", STEP)
+        result = readers.unpack(self.env.step(state, action, self._users_key(key)), "step", STEP)
         after, observation, reward, terminated, truncated = result
         before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
         if before != now:
             raise BellmaxError(f"reset gives the state {before}, but step gives {now}.")
-        reward = checks.one_number(reward, "the reward", xp=jnp)
-        terminated = checks.one_number(terminated, "terminated", "True or False", jnp)
-        truncated = checks.one_number(truncated, "truncated", "True or False", jnp)
+        reward = readers.one_number(reward, "the reward", xp=jnp)
+        terminated = readers.one_number(terminated, "terminated", "True or False", jnp)
+        truncated = readers.one_number(truncated, "truncated", "True or False", jnp)
         return after, observation, reward, terminated, truncated
 
     def _reset(self, key: Array) -> tuple[Any, TimeStep]:

@@ -4,12 +4,11 @@ import dataclasses
 import zlib
 from collections.abc import Sequence
 
-from bellmax.data import checks, spaces
+from bellmax.data import readers, spaces
 from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.adapters.pettingzoo import Game, Turn
-from bellmax.envs.failures import FAILURES
 from bellmax.envs.python.runner import Runner
 from bellmax.envs.python.step_buffer import StepBuffer
 
@@ -21,24 +20,22 @@ class GameRunner(Runner):
     env: Game
 
     def __init__(self, game: Game, index: int, declared: Declarations, doubt: Doubt) -> None:
-        super().__init__(game, index, declared.mask_key, doubt)
+        super().__init__(game, index, declared, doubt)
         game.doubt = doubt
         self.seats = tuple(map(str, game.agents))
         self._writing: int | None = None
-        try:
+        with self._naming_failures():
             infos = [(turn.seat, turn.info) for turn in game.reset(seed=0)] + game.waiting_infos()
             shown = game.spaces()
-        except FAILURES as error:
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
         # Some games give a mask only to whoever is to move, so seats with the same actions are taken to be alike.
-        masked = [shown[seat][1] for seat, info in infos if self.mask_key in checks.read_info(info, (), doubt)]
+        masked = [shown[seat][1] for seat, info in infos if declared.mask_key in readers.read_info(info, (), doubt)]
         learner = next((seat for seat, name in enumerate(self.seats) if name in declared.seats), 0)
         undeclared = Declarations(declared.mask_key, declared.info)
         specs = [
             EnvSpec.of(*pair, pair[1] in masked, declared if pair == shown[learner] else undeclared) for pair in shown
         ]
         self.specs = tuple(dataclasses.replace(spec, extras=(*FLAGS, *spec.extras)) for spec in specs)
-        self.mask_source = checks.mask_source(specs[learner], self.mask_key, has_method=False)
+        self.mask_source = readers.mask_source(specs[learner], declared.mask_key, has_method=False)
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
         """A seat's row is read before its first turn too."""
@@ -69,7 +66,7 @@ class GameRunner(Runner):
             slot = self.slots[turn.seat]
             slot.extras[0] = True
             if turn.observation is None and turn.terminated:
-                slot.write_unseen(turn.first, turn.reward, terminated=True)
+                slot.write_unseen(turn.first, turn.reward, terminated=True, info=turn.info)
             else:
                 slot.write(*turn[1:])
                 self.digest = zlib.crc32(slot.row, self.digest)

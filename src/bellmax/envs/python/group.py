@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from bellmax.data.declarations import Declarations
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import failures
-from bellmax.envs.adapters.interfaces import Adapter
+from bellmax.envs.adapters.base import Adapter
 from bellmax.envs.adapters.pettingzoo import Game
 from bellmax.envs.base import member_seed
 from bellmax.envs.doubts import Doubts

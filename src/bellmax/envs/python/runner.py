@@ -6,12 +6,12 @@ import copy
 import io
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from bellmax.data import checks
+from bellmax.data import readers
 from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
@@ -37,10 +37,10 @@ class Runner(abc.ABC):
     seats: tuple[str, ...] = ()
     mask_source: str | None
 
-    def __init__(self, env: Any, index: int, mask_key: str, doubt: Doubt) -> None:
+    def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
         self.env = env
         self.index = index
-        self.mask_key = mask_key
+        self.declared = declared
         self.doubt = doubt
         self.mask_method: Any = None
         self.slots: list[Slot] = []
@@ -73,8 +73,15 @@ class Runner(abc.ABC):
     def _failure(self, error: BaseException) -> EnvError:
         return failure(self.place(None), error)
 
+    @contextlib.contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            raise self._failure(error)  # noqa: B904 (it sets the cause)
+
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
-        self.slots = [Slot(buffer, self.index, self.mask_key, self.mask_method, self.doubt) for buffer in buffers]
+        self.slots = [Slot(buffer, self.index, self.declared, self.mask_method, self.doubt) for buffer in buffers]
 
     def restart(self, seed: int | None, episodes: float) -> None:
         self.needs_reset, self.episodes_left = True, episodes
@@ -92,7 +99,7 @@ class Runner(abc.ABC):
                 for slot in self.slots:
                     self.journal += slot.action_row
             self._advance()
-        except FAILURES as error:
+        except FAILURES as error:  # A context manager would cost each step a microsecond.
             raise self._failure(error)  # noqa: B904 (it sets the cause)
 
     def _reset(self) -> None:
@@ -111,17 +118,13 @@ class Runner(abc.ABC):
         self._begin(seed)
 
     def set_attr(self, name: str, value: Any) -> None:
-        try:
+        with self._naming_failures():
             attributes.set_on(self.env, name, value)
-        except FAILURES as error:
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
         self.attributes.setdefault(self.episode_steps, {})[name] = copy.deepcopy(value)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
+        with self._naming_failures():
             return attributes.call_on(self.env, name, args, kwargs)
-        except FAILURES as error:
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
 
     def snapshot(self) -> dict[str, Any]:
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
@@ -171,28 +174,28 @@ class EnvRunner(Runner):
 
     def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
         mask_key = declared.mask_key
-        super().__init__(env, index, mask_key, doubt)
+        super().__init__(env, index, declared, doubt)
         for name in ("observation_space", "action_space", "reset", "step"):
             if not hasattr(env, name):
                 raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
-        try:
+        with self._naming_failures():
             method = _find(env, "action_masks")
-            observation, first_info = checks.unpack(env.reset(seed=0), "reset", checks.RESET)
-            first_info = checks.read_info(first_info, (), doubt)
-        except FAILURES as error:
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
-        in_info = isinstance(first_info, Mapping) and mask_key in first_info
+            observation, first_info = readers.unpack(env.reset(seed=0), "reset", readers.RESET)
+            first_info = readers.read_info(first_info, (), doubt)
+        keys = first_info if isinstance(first_info, Mapping) else ()
+        in_info = mask_key in keys
+        self.declared = declared.given(keys)
         self.mask_method = None if in_info else method
-        spec = EnvSpec.of(env.observation_space, env.action_space, in_info or method is not None, declared)
+        spec = EnvSpec.of(env.observation_space, env.action_space, in_info or method is not None, self.declared)
         self.specs = (spec,)
-        self.mask_source = checks.mask_source(spec, mask_key, self.mask_method is not None)
+        self.mask_source = readers.mask_source(spec, mask_key, self.mask_method is not None)
         layers.doubt_statistics(layers.running_statistics(env), doubt)
         with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
-            checks.read_mask(spec, mask_key, spec.padded(observation), first_info, self.mask_method, False, doubt)
+            readers.read_mask(spec, mask_key, spec.padded(observation), first_info, self.mask_method, False, doubt)
 
     def _begin(self, seed: int | None) -> None:
         slot = self.slots[0]
-        observation, info = checks.unpack(self.env.reset(seed=seed), "reset", checks.RESET)
+        observation, info = readers.unpack(self.env.reset(seed=seed), "reset", readers.RESET)
         slot.write(True, observation, 0.0, False, False, info)
         self.digest = zlib.crc32(slot.row)
 
@@ -200,7 +203,7 @@ class EnvRunner(Runner):
         slot = self.slots[0]
         result = self.env.step(slot.action())
         if type(result) is not tuple or len(result) != 5:
-            result = checks.unpack(result, "step", checks.STEP)
+            result = readers.unpack(result, "step", readers.STEP)
         self.needs_reset = slot.write(False, *result)
         self.digest = zlib.crc32(slot.row, self.digest)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.data import checks
+from bellmax.data import readers
+from bellmax.data.declarations import DISCOUNT, Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.spaces import ArraySpec
 from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
@@ -18,15 +19,23 @@ class Slot:
     """Reads an action, and checks and writes what came of it."""
 
     def __init__(
-        self, buffer: StepBuffer, index: int, mask_key: str, mask_method: Callable[[], Any] | None, doubt: Doubt
+        self,
+        buffer: StepBuffer,
+        index: int,
+        declared: Declarations,
+        mask_method: Callable[[], Any] | None,
+        doubt: Doubt,
     ) -> None:
         spec = self._spec = buffer.spec
-        self._mask_key = mask_key
+        self._mask_key = declared.mask_key
+        self._discount_key = declared.discount_key if DISCOUNT in spec.extras else None
         self._mask_method = mask_method
         self._doubt = doubt
-        self.row = row_bytes(buffer.steps, index)
-        self.action_row = row_bytes(buffer.actions, index)
+        row = row_bytes(buffer.steps, index)
         self.extras = buffer.steps["extras"][index]
+        self.row = row[: len(row) - self.extras.nbytes]
+        """Without the extras, which not every checkpoint's hash covers."""
+        self.action_row = row_bytes(buffer.actions, index)
         self.info_keys: set[Any] = set()
         self._mask = buffer.steps["mask"][index]
         self._info = buffer.steps["info"][index]
@@ -44,11 +53,11 @@ class Slot:
     def write(self, first: bool, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> bool:
         """Returns whether the episode ends here."""
         if not (isinstance(reward, float) and -1e38 < reward < 1e38):
-            reward = checks.read_reward(reward)
+            reward = readers.read_reward(reward)
         if type(terminated) not in FLAG_TYPES:
-            terminated = checks.read_flag(terminated, "terminated", self._doubt)
+            terminated = readers.read_flag(terminated, "terminated", self._doubt)
         if type(truncated) not in FLAG_TYPES:
-            truncated = checks.read_flag(truncated, "truncated", self._doubt)
+            truncated = readers.read_flag(truncated, "truncated", self._doubt)
         HEAD.pack_into(self.row, 0, reward, first, terminated, truncated)
         last: bool = terminated or truncated
         spec = self._spec
@@ -60,20 +69,28 @@ class Slot:
             for write, value in zip(self._writers, spec.observation.flatten(observation), strict=True):
                 write(value)
         if spec.sets:
-            checks.require_links(spec, self._written)
+            readers.require_links(spec, self._written)
         if type(info) is not dict:
-            info = checks.read_info(info, spec.info, self._doubt)
-        mask = checks.read_mask(spec, self._mask_key, observation, info, self._mask_method, last, self._doubt)
+            info = readers.read_info(info, spec.info, self._doubt)
+        mask = readers.read_mask(spec, self._mask_key, observation, info, self._mask_method, last, self._doubt)
         if mask is not None:
             self._mask[:] = mask
+        if self._discount_key is not None:
+            discount = readers.read_discount(info, self._discount_key, not (first or terminated))
+            self.extras[spec.extras.index(DISCOUNT)] = discount
         if spec.info:
-            self._info[:] = [checks.read_kept(info, key) for key in spec.info]
-            self.info_keys.update(info)
+            self._keep(info)
         return last
 
-    def write_unseen(self, first: bool, reward: Any, terminated: bool) -> None:
+    def write_unseen(self, first: bool, reward: Any, terminated: bool, info: Any = None) -> None:
         """A row whose observation nothing will look at."""
-        HEAD.pack_into(self.row, 0, checks.read_reward(reward), first, terminated, False)
+        HEAD.pack_into(self.row, 0, readers.read_reward(reward), first, terminated, False)
+        if info is not None and self._spec.info:
+            self._keep(readers.read_info(info, self._spec.info, self._doubt))
+
+    def _keep(self, info: Any) -> None:
+        self._info[:] = [readers.read_kept(info, key) for key in self._spec.info]
+        self.info_keys.update(info)
 
 
 def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:

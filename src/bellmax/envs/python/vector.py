@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from bellmax.data import checks, spaces
+from bellmax.data import checks, readers, spaces
+from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
@@ -48,16 +49,18 @@ class VectorEnvs(Envs):
         self._info_keys: set[Any] = set()
         self._attributes: dict[str, Any] = {}
         with self._naming_failures():
-            _, info = checks.unpack(vector.reset(), "reset", checks.RESET)
-            in_info = source.mask_key in self._member_info(info, 0, kept=()) or source.mask_key in _keys(info)
+            _, info = readers.unpack(vector.reset(), "reset", readers.RESET)
+            keys = {*self._member_info(info, 0, kept=()), *_keys(info)}
+            in_info = source.mask_key in keys
             self.has_mask_method = not in_info and self._members_have("action_masks")
             statistics = layers.running_statistics(vector)
             if isinstance(vector.unwrapped, AsyncVectorEnv):
                 statistics += self._members_statistics()
         masked = in_info or self.has_mask_method
-        self.spec = EnvSpec.of(vector.single_observation_space, vector.single_action_space, masked, source.declarations)
+        self._declared = source.declarations.given(keys)
+        self.spec = EnvSpec.of(vector.single_observation_space, vector.single_action_space, masked, self._declared)
         require_fixed_sets(self.spec, "A ready vector environment")
-        self.mask_source = checks.mask_source(self.spec, source.mask_key, self.has_mask_method)
+        self.mask_source = readers.mask_source(self.spec, source.mask_key, self.has_mask_method)
         layers.doubt_statistics(statistics, doubts)
 
     def _members_have(self, name: str) -> bool:
@@ -108,7 +111,7 @@ class VectorEnvs(Envs):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds")
             options = {} if members is None else {"options": {"reset_mask": members.copy()}}
-            observation, info = checks.unpack(self.vector.reset(seed=self.seed, **options), "reset", checks.RESET)
+            observation, info = readers.unpack(self.vector.reset(seed=self.seed, **options), "reset", readers.RESET)
         self.seed = None
         step = self.spec.blank_step((self.num_envs,))
         return self._fill(step, observation, step.reward, info, wanted=step.first if members is None else members)
@@ -120,7 +123,7 @@ class VectorEnvs(Envs):
             legal = self.spec.unpack(self._reset(ended).mask)
             action = where(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
         result = self.vector.step(map_arrays(np.array, action))
-        observation, reward, terminated, truncated, info = checks.unpack(result, "step", checks.STEP)
+        observation, reward, terminated, truncated, info = readers.unpack(result, "step", readers.STEP)
         reward = self._column(reward, "the reward")
         terminated = self._flags(terminated, "terminated")
         truncated = self._flags(truncated, "truncated")
@@ -141,7 +144,7 @@ class VectorEnvs(Envs):
             return np.full(self.num_envs, values)
         if type(values) is np.ndarray and values.dtype == bool and values.shape == (self.num_envs,):
             return values
-        return np.array([checks.read_flag(value, name, self.doubts) for value in self._column(values, name)])
+        return np.array([readers.read_flag(value, name, self.doubts) for value in self._column(values, name)])
 
     def _doubt_mode(self, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
         """A step that only resets pays nothing and ends nothing."""
@@ -158,8 +161,8 @@ class VectorEnvs(Envs):
 
     def _member_info(self, info: Any, index: int, kept: tuple[str, ...]) -> Any:
         if isinstance(info, list | tuple) and len(info) == self.num_envs:
-            return checks.read_info(info[index], kept, self.doubts)
-        return _info_row(checks.read_info(info, kept, self.doubts), index)
+            return readers.read_info(info[index], kept, self.doubts)
+        return _info_row(readers.read_info(info, kept, self.doubts), index)
 
     def _fill(self, step: TimeStep, observation: Any, reward: Any, info: Any, wanted: np.ndarray) -> TimeStep:
         """Checks the wanted members' results, and copies them into a step that has its flags."""
@@ -170,18 +173,23 @@ class VectorEnvs(Envs):
             row = info["final_obs"][index] if was_reset else _row(observation, index)
             try:
                 row_info = self._member_info(info.get("final_info", {}) if was_reset else info, index, self.spec.info)
-                step.reward[index] = checks.read_reward(reward[index])
+                step.reward[index] = readers.read_reward(reward[index])
                 for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
                     column[index] = leaf.to_storage(value)
-                checks.require_links(self.spec, self.spec.observation.unflatten([column[index] for column in columns]))
+                readers.require_links(self.spec, self.spec.observation.unflatten([column[index] for column in columns]))
                 method = functools.partial(masks.__getitem__, index) if masks and not was_reset else None
-                mask = checks.read_mask(
+                mask = readers.read_mask(
                     self.spec, self.source.mask_key, row, row_info, method, last[index], self.doubts
                 )
                 if mask is not None:
                     step.mask[index] = mask
+                if self._declared.discount_key is not None:
+                    is_needed = not (step.first[index] or step.terminated[index])
+                    step.extras[DISCOUNT][index] = readers.read_discount(
+                        row_info, self._declared.discount_key, is_needed
+                    )
                 for key in self.spec.info:
-                    step.info[key][index] = checks.read_kept(row_info, key)
+                    step.info[key][index] = readers.read_kept(row_info, key)
                     self._info_keys.update(row_info)
             except BellmaxError as error:
                 raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None
@@ -202,7 +210,7 @@ class VectorEnvs(Envs):
         with self._naming_failures():
             if self._members_have(name):
                 return list(self.vector.unwrapped.call(name, *args, **kwargs))
-            return [attributes.call_on(self.vector, name, args, kwargs)]
+            return [attributes.call_on(self.vector, name, args, kwargs)] * self.num_envs
 
     def snapshot(self) -> Any:
         return {"steps": self.steps, "attributes": attributes.to_data(self._attributes.items())}

@@ -1,7 +1,8 @@
-"""The one table of format versions. Nothing outside this package knows that old versions exist.
+"""The one table of format versions.
 
 A migration turns the content of one version into that of the next. It works on plain data and uses nothing
-else of Bellmax, so that it stays right however the source and its defaults change.
+else of Bellmax, so that it stays right however the source and its defaults change. One patch needs the environment,
+and so lies outside: replay and collectors give a discount of 1 to rows that were stored without one.
 """
 
 from collections.abc import Callable

@@ -21,6 +21,7 @@ LATER_OF_ENV = {
     "choices": {},
     "opponent": "<none>",
     "seats": [],
+    "discount_key": "none",
 }
 LATER_OF_EVALUATE = {
     "opponent": "<none>",

@@ -1,0 +1,141 @@
+"""Reading what an environment returns, in the forms that people give it."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.data import padding
+from bellmax.data.checks import REWARD, is_stuck, mask_faults
+from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
+from bellmax.data.masks import Doubt
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError, suggest
+
+STEP = "observation, reward, terminated, truncated, info"
+RESET = "observation, info"
+
+
+def unpack(result: Any, method: str, expected: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != expected.count(",") + 1:
+        raise BellmaxError(f"{method} must return ({expected}), but returned {result!r:.80}.")
+    return result
+
+
+def one_number(value: Any, name: str, kind: str = "one number", xp: Any = np) -> Any:
+    """A number, also from a list or array of one element, as an array with no axes."""
+    try:
+        array = xp.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.size != 1 or array.dtype.kind in "OSUcmM":
+        raise BellmaxError(f"{name} must be {kind}, but is {value!r:.80}.")
+    return array.reshape(())
+
+
+def read_reward(value: Any) -> Any:
+    if type(value) is int and abs(value) < 2**24:  # common, and exact in float32
+        return value
+    return REWARD.to_storage(one_number(value, REWARD.name))
+
+
+def read_flag(value: Any, name: str, doubt: Doubt) -> bool:
+    """Python's own truth would end an episode on `[False]`, on "False" and on a misplaced info."""
+    if type(value) is int and value in (0, 1):
+        return bool(value)
+    if value is None:
+        doubt(f"{name} is None, which counts as False. Return True or False.")
+        return False
+    if isinstance(value, Mapping):
+        raise BellmaxError(f"{name} must be True or False, but is {value!r:.80}. step must return ({STEP}).")
+    plain = value.tolist() if hasattr(value, "tolist") else value  # A tensor may lie on another device.
+    number = one_number(plain, name, "True or False").item()
+    if math.isnan(number):
+        raise BellmaxError(f"{name} must be True or False, but is nan.")
+    if number not in (0, 1):
+        doubt(f"{name} is a number other than 0 and 1, which counts as True. step must return ({STEP}).")
+    return bool(number)
+
+
+def read_info(info: Any, kept: tuple[str, ...], doubt: Doubt) -> Any:
+    """Info as something to look keys up in. Where none is to be kept, it may be left out."""
+    if hasattr(info, "get"):
+        return info
+    if kept:
+        raise BellmaxError(f"info must be a dict to keep {list(kept)} from it, but is {info!r:.80}.")
+    if info is not None:
+        doubt(f"info is of the type {type(info).__name__}, and is ignored with any mask in it. Return a dict.")
+    return {}
+
+
+def read_kept(info: Any, key: str) -> Any:
+    value = info.get(key, math.nan)
+    if isinstance(value, int | float) and not abs(value) > 1e38:
+        return value
+    with np.errstate(over="ignore"):  # The infinity is reported where it matters.
+        return one_number(value, f'info["{key}"]', "one number to be kept").astype(np.float32)
+
+
+def read_discount(info: Any, key: str, is_needed: bool) -> float:
+    """Nothing is discounted on the way into a first step, or after a termination."""
+    if not is_needed:
+        return 1.0
+    name = "The discount" if key == ADAPTED_DISCOUNT_KEY else f'The discount info["{key}"]'
+    if key not in info:
+        raise BellmaxError(f"{name} is missing. Give it on every step that does not terminate. {suggest(key, info)}")
+    discount = float(one_number(info[key], name))
+    if not 0 <= discount <= 1:
+        raise BellmaxError(f"{name} must be from 0 to 1, but is {discount:g}.")
+    return discount
+
+
+def read_legal(
+    spec: EnvSpec, observation: Any, mask: Any, last: Any = False, batch: tuple[int, ...] = ()
+) -> np.ndarray:
+    """A raw mask as a flat one. A final observation may allow nothing; it then allows all."""
+    return _playable(spec, spec.legal(observation, mask, batch), last)
+
+
+def _playable(spec: EnvSpec, legal: np.ndarray, last: Any) -> np.ndarray:
+    if not spec.options.parents and not spec.layout.stuck(legal).any():  # This spares naming the rules.
+        return legal
+    faults = mask_faults(spec, legal)
+    for rule, where in faults.items():
+        if (where & np.logical_not(last)).any():
+            raise BellmaxError(f"{rule[0].upper()}{rule[1:]}. Allow an action, or end the episode.")
+    return legal | is_stuck(faults)[..., None]
+
+
+def require_links(spec: EnvSpec, observation: Any, batch: int = 0) -> None:
+    for rule, where in padding.stray_links(spec.observation, spec.sets, observation, batch).items():
+        if where.any():
+            raise BellmaxError(f"In the observation, {rule}.")
+
+
+def read_mask(
+    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: bool, doubt: Doubt
+) -> np.ndarray | None:
+    """One environment's mask as bits. `method` gives it where neither the padded observation nor info does."""
+    mask = None
+    if not spec.masked:
+        if info and key in info:
+            raise BellmaxError(f'info["{key}"] came from step but not from reset. Give it in both.')
+    elif spec.mask_key:
+        mask = spec.mask_in(observation)
+    elif method:
+        mask = method()
+    elif (mask := info.get(key)) is None and not last:
+        raise BellmaxError(f'info["{key}"] is missing. Give it on every step that does not end an episode.')
+    if not spec.mask_bytes:
+        return None
+    return np.packbits(_playable(spec, spec.legal(observation, mask, (), doubt=doubt), last))
+
+
+def mask_source(spec: EnvSpec, key: str, has_method: bool) -> str | None:
+    """Where `read_mask` looks, in words."""
+    if not spec.masked:
+        return None
+    if spec.mask_key:
+        return f'observation["{key}"]'
+    return "action_masks()" if has_method else f'info["{key}"]'

@@ -1,0 +1,63 @@
+"""What all adapters to Gymnasium share: its spaces, seeding and rendering."""
+
+import contextlib
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from bellmax.tf_agents.py_environment import rendered
+
+
+class Adapter(gymnasium.Env):
+    def __init__(self, original: Any) -> None:
+        self.original, self.render_mode = original, "rgb_array"
+        if hasattr(original, "action_masks"):
+            self.action_masks = original.action_masks
+
+    def _next_seed(self, seed: int | None) -> int:
+        """Every episode gets a seed from `np_random`, so that a resumed run can return to it."""
+        super().reset(seed=seed)
+        return int(self.np_random.integers(2**31))
+
+    def render(self) -> Any:
+        if not hasattr(self.original, "render"):
+            raise NotImplementedError
+        return rendered(self.original.render, "rgb_array")
+
+    def close(self) -> None:
+        getattr(self.original, "close", lambda: None)()
+
+
+def offer_seed(env: Any, seed: int) -> bool:
+    """Returns whether it was taken."""
+    with contextlib.suppress(NotImplementedError):
+        if callable(method := getattr(env, "seed", None)):
+            method(seed)
+            return True
+    return False
+
+
+def gymnasium_space(space: Any) -> Any:
+    """Gymnasium's counterpart of a space of Gym or gymnax. An unknown one is left for the spec to refuse by path."""
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if isinstance(space, spaces.Space):
+        return space
+    if "Dict" in kinds:
+        return spaces.Dict([(key, gymnasium_space(part)) for key, part in space.spaces.items()])
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(gymnasium_space, space.spaces))
+    if "Box" in kinds:
+        return box(space.shape, space.dtype, space.low, space.high)
+    if "Discrete" in kinds:
+        return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    return spaces.MultiBinary(space.n) if "MultiBinary" in kinds else space
+
+
+def box(shape: Any, dtype: Any, low: Any, high: Any) -> spaces.Box:
+    shape, dtype = tuple(np.atleast_1d(shape).astype(int).tolist()), np.dtype(dtype)
+    low, high = (np.broadcast_to(np.asarray(bound).astype(dtype), shape) for bound in (low, high))
+    return spaces.Box(low, high, shape, dtype.type)
