@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bellmax.data.declarations import DESIRED
+from bellmax.data.sets import array_paths
 from bellmax.diagnosis.evidence import Evidence
 
 LATE = 0.75
@@ -41,7 +43,7 @@ def no_reward(run: Evidence) -> Words:
         return None
     return (
         f"No reward was ever seen: all {run.steps:,.0f} steps paid 0.",
-        "Pay for progress toward the goal, or start some episodes near it.",
+        _hindsight_advice(run) or "Pay for progress toward the goal, or start some episodes near it.",
     )
 
 
@@ -56,7 +58,16 @@ def no_progress(run: Evidence) -> Words:
     else:
         advice = "Train longer, and check that the observation shows what a good decision depends on."
     numbers = f"{run.starts[0].mean:,.4g} at first, and {run.end.mean:,.4g} at the end"
-    return f"The {run.measure} is no better than at the start, but for chance: {numbers}.", advice
+    verdict = f"The {run.measure} is no better than at the start, but for chance: {numbers}."
+    return verdict, _hindsight_advice(run) or advice
+
+
+def _hindsight_advice(run: Evidence) -> str | None:
+    replay = run.settings.get("replay")
+    has_goals = run.spec and any(path.partition(".")[0] == DESIRED for path in array_paths(run.spec.observation))
+    if not has_goals or (isinstance(replay, dict) and replay.get("hindsight")):
+        return None
+    return "The environment has goals, so train SAC or DQN with Replay(hindsight=True)."
 
 
 def collapse(run: Evidence) -> Words:

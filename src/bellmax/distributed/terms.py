@@ -32,6 +32,11 @@ class Terms(Settings):
     """None is today's choice."""
     whole_windows: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.replay:
+            self.replay.without_hindsight("a ReplayServer")
+
     def setup(self) -> Setup | None:
         """That of the learner which the table is made for."""
         if self.agent is None:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 from bellmax.acting.collectors import Collector
 from bellmax.acting.episodes import arrivals_of
+from bellmax.acting.hindsight import Hindsight
 from bellmax.drivers.base import Driver, Round
 from bellmax.learning.engine import LearnerEngine
 
 
 class TurnDriver(Driver):
-    def __init__(self, collector: Collector, learner: LearnerEngine) -> None:
-        super().__init__(learner, collector.envs, actor=collector)
+    def __init__(self, collector: Collector, learner: LearnerEngine, hindsight: Hindsight | None = None) -> None:
+        super().__init__(learner, collector.envs, actor=collector, **({"hindsight": hindsight} if hindsight else {}))
         self._collector = collector
+        self._hindsight = hindsight
         self._collection = learner.setup.agent.collection(collector.columns)
 
     def advance(self, until: int) -> Iterator[Round]:
@@ -21,6 +23,8 @@ class TurnDriver(Driver):
         waited = collector.env_seconds
         rollout = collector.run(self.learner.collect_policy, self._collection)
         collected = time.perf_counter()
+        for relabelled in self._hindsight.relabelled(rollout) if self._hindsight else ():
+            self.learner.store_relabelled(relabelled)
         metrics = self.learner.learn(rollout, trusted=True)
         in_envs = collector.env_seconds - waited
         self._seconds["environment"] += in_envs

@@ -155,6 +155,13 @@ class LearnerEngine:
             statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))
 
+    def store_relabelled(self, rollout: Rollout) -> None:
+        """Its transitions are no steps, and earn no updates."""
+        assert self.source.store is not None
+        stored = self.update.prepare(rollout, trusted=True)
+        self.source.store.add(stored, Span.of(rollout))
+        self._packed = self.programs.compiled(_measure_relabelled)(self._packed, stored)
+
     def start_from(self, source: PolicyFunction) -> None:
         self.load(warm_start.state_from(source, self.update, self.state))
 
@@ -222,6 +229,13 @@ def _staleness(programs: Programs, packed: Packed, prepared: Rollout) -> Any:
 def _measure(programs: Programs, packed: Packed, statistics: Statistics, rollout: Rollout) -> Any:
     update, _ = programs.opened(packed)
     return update.measured(statistics, rollout)
+
+
+def _measure_relabelled(programs: Programs, packed: Packed, rollout: Rollout) -> Packed:
+    update, state = programs.opened(packed)
+    # Its episodes are cut at random, so their lengths say nothing of the task's.
+    statistics = dataclasses.replace(update.taken_in(state, rollout), tally=state.statistics.tally)
+    return programs.with_state(packed, state._replace(statistics=statistics))
 
 
 @in_32_bits

@@ -63,7 +63,8 @@ class Learner(Checkpointed):
             server = replay._server()  # noqa: SLF001 (the facade hands over its engine)
             setup = _setup_on(server, agent, spec, warm=source is not None)
         else:
-            setup = Setup.chosen_for(agent, spec, checked(replay, Replay | None, "replay"))
+            replay = checked(replay, Replay | None, "replay")
+            setup = Setup.chosen_for(agent, spec, replay and replay.without_hindsight("a Learner"))
         self._setup = setup if source is None else warm_start.setup_from(source, setup)
         self._engine_for = functools.partial(
             LearnerEngine,

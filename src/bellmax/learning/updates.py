@@ -233,10 +233,7 @@ class ReplayUpdate(Update):
         self, state: LearnerState, inlet: Inlet | None, rollout: Rollout
     ) -> tuple[LearnerState, Inlet | None, Report]:
         kept, key = next_key(state.key)
-        statistics = self.measured(state.statistics, rollout)
-        if self.setup.warm:
-            share = handover.share(state.clock.updates, handover.UPDATES)
-            statistics = handover.eased_statistics(state.statistics, statistics, share)
+        statistics = self.taken_in(state, rollout)
         clipping = self._clipping(state.statistics, rollout)
         clock = state.clock.advanced(rollout.valid.sum())
         owed = pacing.earned(state.owed, state.clock, clock, self.agent.warmup_steps, self.agent.updates_per_step)
@@ -248,6 +245,14 @@ class ReplayUpdate(Update):
             inlet = Inlet(ring, tail, jnp.ones_like(inlet.continues))
         state, report = self._conclude(state, metrics | clipping)
         return state, inlet, report
+
+    @in_32_bits
+    def taken_in(self, state: LearnerState, rollout: Rollout) -> Statistics:
+        statistics = self.measured(state.statistics, rollout)
+        if not self.setup.warm:
+            return statistics
+        share = handover.share(state.clock.updates, handover.UPDATES)
+        return handover.eased_statistics(state.statistics, statistics, share)
 
     @in_32_bits
     def learn_stored(self, state: LearnerState, inlet: Inlet, count: Array) -> tuple[LearnerState, Inlet, Report]:

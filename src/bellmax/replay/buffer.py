@@ -34,7 +34,7 @@ class ReplayBuffer(Checkpointed):
         self, spec: EnvSpec, *, replay: Replay | None = None, length: int = ONE_TRANSITION, seed: int = 0
     ) -> None:
         self._spec = checked(spec, EnvSpec, "spec")
-        self._replay = checked(replay, Replay | None, "replay") or Replay()
+        self._replay = (checked(replay, Replay | None, "replay") or Replay()).without_hindsight("a ReplayBuffer")
         self._length = length
         ring = Ring.holding(spec.blank_rollout(1, 1), self._replay, checked(length, Count, "length"))
         self._store = ReplayStore(ring, spec, seed=checked(seed, Natural, "seed"))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+from bellmax.errors import BellmaxError
 from bellmax.maths.schedules import Schedule
 from bellmax.settings import NonNegative, Settings, Share
 from bellmax.settings.given import continuing, with_defaults
@@ -28,8 +29,18 @@ class Replay(Settings):
     """The exponent of the importance weights; 1 removes all the bias of drawing by priority."""
     max_share: Share = 0.9
     """A sequence's priority is this share of its largest error, and the rest of its mean one."""
+    hindsight: bool = False
+    """Also stores each episode with goals that it reached later on, by the environment's compute_reward."""
+    hindsight_goals: Annotated[int, at_most(1_024)] = 4
+    """With how many such goals each step is stored."""
     host: bool = False
     """Keeps replay in the host's memory rather than the accelerator's, and sends only what is drawn."""
+
+    def without_hindsight(self, user: str) -> "Replay":
+        """For a user that cannot ask one player's environment to judge goals."""
+        if self.hindsight:
+            raise BellmaxError(f"Hindsight needs train with an environment for one player, and cannot go with {user}.")
+        return self
 
     def continuing(self, stored: Mapping[str, Any]) -> "Replay":
         """With the stored settings where the user gave none. A capacity of None leaves that choice open too."""

@@ -180,6 +180,8 @@ class Experiment(Settings):
             raise BellmaxError("train needs an environment, or a dataset.")
         if self.actors and self.dataset is not None:
             raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
+        if self.replay and (self.actors or self.dataset is not None):
+            self.replay.without_hindsight("actors" if self.actors else "a dataset")
         if self.actors and not (isinstance(self.env, Env) and self.env.is_factory):
             raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
 

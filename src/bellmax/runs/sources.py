@@ -57,6 +57,8 @@ def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driv
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return
     assert envs is not None and plan.num_envs is not None
+    if plan.replay and envs.spec.game:
+        plan.replay.without_hindsight("a game")
     columns = plan.num_envs * envs.columns // envs.num_envs  # With actors, this batch is not of their size.
     learner = _learner(plan, envs.spec, plan.replay, origin, columns)
     if learner.source.store:
@@ -66,7 +68,7 @@ def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driv
         with remote_driver(plan.actors, envs.source, plan.num_envs, columns, workers, plan.seed, learner) as remote:
             yield remote
     else:
-        yield driver_for(collector_for(envs, plan.seed), learner)
+        yield driver_for(collector_for(envs, plan.seed), learner, plan.seed)
 
 
 def _workers_of_an_actor(plan: Experiment) -> int:

@@ -13,6 +13,7 @@ from bellmax.data.spaces import ArraySpec
 from bellmax.envs.base import Envs
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.games import Games
+from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.game_runner import FLAGS
 from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.pool import Pool
@@ -96,6 +97,9 @@ class PythonBatch(Envs):
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self.group.call(name, args, kwargs)
+
+    def judge(self, attempts: Attempts) -> Verdicts:
+        return self.group.judge(attempts)[0]
 
     def info_keys(self) -> list[str]:
         return self.group.info_keys()

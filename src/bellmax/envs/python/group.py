@@ -11,6 +11,7 @@ from bellmax.envs.adapters.base import Adapter
 from bellmax.envs.adapters.pettingzoo import Game
 from bellmax.envs.base import member_seed
 from bellmax.envs.doubts import Doubts
+from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.game_runner import GameRunner
 from bellmax.envs.python.runner import EnvRunner, Runner
 from bellmax.envs.python.sharing import Tenancy
@@ -87,6 +88,9 @@ class Group:
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return [runner.call(name, args, kwargs) for runner in self.runners]
+
+    def judge(self, attempts: Attempts) -> list[Verdicts]:
+        return [runner.judge(attempts) for runner in self.runners if runner.index == 0]
 
     def snapshot(self) -> list[Any]:
         return [runner.snapshot() for runner in self.runners]

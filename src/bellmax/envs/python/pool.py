@@ -12,6 +12,7 @@ import cloudpickle
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.failures import NotForWorkers
+from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.channel import map_memory, new_memory
 from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.process import Process
@@ -163,6 +164,9 @@ class Pool:
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         _sendable((args, kwargs), name)
         return self._call("call", name, args, kwargs)
+
+    def judge(self, attempts: Attempts) -> list[Verdicts]:
+        return self._call("judge", attempts)
 
     def snapshot(self) -> list[Any]:
         return self._call("snapshot")

@@ -15,7 +15,7 @@ from bellmax.data import readers
 from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
-from bellmax.envs import attributes
+from bellmax.envs import attributes, goals
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.python import layers
 from bellmax.envs.python.slot import Slot
@@ -125,6 +125,10 @@ class Runner(abc.ABC):
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._naming_failures():
             return attributes.call_on(self.env, name, args, kwargs)
+
+    def judge(self, attempts: goals.Attempts) -> goals.Verdicts:
+        with self._naming_failures():
+            return goals.judged(self.env, attempts, self.doubt)
 
     def snapshot(self) -> dict[str, Any]:
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")

@@ -58,9 +58,9 @@ def _learner(part: Content) -> Content:
 
 
 def _replay(part: Content) -> Content:
-    settings = part["description"] | {"capacity": len(part["ring"]["links"]), "whole": True}
+    stated = settings.LATER_OF_REPLAY | part["description"] | {"capacity": len(part["ring"]["links"]), "whole": True}
     kept = {key: part[key] for key in ("spec", "tails", "key")}
-    return kept | {"settings": settings, "ring": names.ring(part["ring"])}
+    return kept | {"settings": stated, "ring": names.ring(part["ring"])}
 
 
 def _actor(part: Content) -> Content:

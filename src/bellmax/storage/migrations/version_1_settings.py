@@ -23,6 +23,7 @@ LATER_OF_ENV = {
     "seats": [],
     "discount_key": "none",
 }
+LATER_OF_REPLAY = {"hindsight": False, "hindsight_goals": 4}
 LATER_OF_EVALUATE = {
     "opponent": "<none>",
     "name": "eval",
@@ -51,6 +52,8 @@ def configuration(table: dict[str, Any]) -> dict[str, Any]:
         table["agent"] = agent(table["agent"])
     if isinstance(table.get("evaluate"), dict):
         table["evaluate"] = LATER_OF_EVALUATE | _with_env(table["evaluate"])
+    if isinstance(table.get("replay"), dict):
+        table["replay"] = LATER_OF_REPLAY | table["replay"]
     if isinstance(table.get("export"), dict):
         table["export"] = {"sampled": False, **table["export"]}
     return table

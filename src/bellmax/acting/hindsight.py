@@ -1,0 +1,134 @@
+"""Episodes told again with goals that they happened to reach (Andrychowicz et al. 2017).
+
+They are ordinary rows of one more stream, so agents and replay know nothing of goals.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from bellmax.compute.keys import seed_key
+from bellmax.data import spaces
+from bellmax.data.declarations import ACHIEVED, DESIRED
+from bellmax.data.experience import Rollout, TimeStep, concatenated, map_arrays
+from bellmax.data.streams import Stream, Stretch
+from bellmax.envs.base import Envs
+from bellmax.envs.goals import Attempts, Verdicts, goal_space
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+PIECE = 256
+LONGEST = 1_000
+"""A longer episode is told in parts."""
+ROUNDED_SHARE = 0.2
+"""Of an episode's rewards, so many may change when goals are rounded to 32 bits."""
+
+
+class Hindsight:
+    """Retells each step with `goals` others. `carry` is one row of what memories hold.
+
+    Where the policy `remembers`, each telling begins with its episode, since a cue may lie there.
+    """
+
+    kind = "hindsight"
+
+    def __init__(self, envs: Envs, goals: int, carry: Any, remembers: bool, seed: int) -> None:
+        self._envs = envs
+        self._space = goal_space(envs.spec)
+        self._goals = goals
+        self._carry = carry
+        self._remembers = remembers
+        self._rng = np.random.default_rng(seed_key(seed, "hindsight"))
+        self._stream = Stream(self._idle(1), PIECE)
+        self._under_way = [self._idle(0)] * envs.columns
+        self._judge(self._idle(0).steps)  # What the environment lacks shows before the first step.
+
+    def _idle(self, rows: int) -> Stretch:
+        return Stretch.idle(self._envs.spec, rows, self._carry)
+
+    def relabelled(self, rollout: Rollout) -> Iterator[Rollout]:
+        """Takes the next rollout, and gives what has become ready."""
+        action = spaces.to_storage(self._envs.spec.action, rollout.action, rollout.valid.shape)
+        rollout = dataclasses.replace(rollout, action=action)
+        for column in range(self._envs.columns):
+            for episode in self._ended(column, Stretch.of(rollout, column)):
+                yield from self._stream.add(self._retold(episode))
+
+    def _ended(self, column: int, new: Stretch) -> list[Stretch]:
+        old = self._under_way[column]
+        rows = concatenated([old, new.at(slice(1, None))]) if old.rows else new
+        starts = sorted({0, *np.flatnonzero(rows.steps.first).tolist()})
+        if rows.steps.last[-1] or rows.rows - starts[-1] > LONGEST:
+            starts.append(rows.rows)
+        self._under_way[column] = rows.at(slice(starts[-1], None))
+        return [rows.at(slice(start, end)) for start, end in itertools.pairwise(starts) if end - start > 1]
+
+    def _spans(self, length: int) -> Iterator[tuple[int, int]]:
+        """The first row of each telling, and the row of its goal.
+
+        Each cut is uniform over what is left. So each step's goal is uniform over the steps after it.
+        """
+        start, left = 0, self._goals * length
+        while left > 0:
+            end = int(self._rng.integers(start, length)) + 1
+            yield start, end
+            left -= end - start
+            start = 0 if self._remembers else end % length
+
+    def _retold(self, episode: Stretch) -> Stretch:
+        starts, ends = np.array(list(self._spans(episode.rows - 1))).T
+        telling = np.repeat(np.arange(len(starts)), ends - starts + 1)
+        first = np.diff(telling, prepend=-1) > 0
+        rows: Int[np.ndarray, " N"] = starts[telling] + np.arange(len(telling)) - np.flatnonzero(first)[telling]
+        told = episode.at(rows)
+        goal = episode.steps[ends[telling]].observation[ACHIEVED]
+        goal = map_arrays(lambda leaf, like: leaf.astype(like.dtype), goal, told.steps.observation[DESIRED])
+        steps = dataclasses.replace(told.steps, observation={**told.steps.observation, DESIRED: goal}, first=first)
+        reward, reached = self._judge(steps)
+        terminated = self._failures(episode.steps)[rows] | (False if reached is None else reached)
+        steps.reward = reward * ~first
+        steps.terminated = terminated & ~first
+        steps.truncated = (rows == ends[telling]) & ~steps.terminated
+        ends_before = np.cumsum(steps.terminated) - steps.terminated
+        return told._replace(steps=steps).at(ends_before == ends_before[first][telling])
+
+    def _failures(self, steps: TimeStep) -> np.ndarray:
+        """The terminations that the goal does not explain. They hold for any goal."""
+        reward, reached = self._judge(steps)
+        self._compare_rewards(steps, reward)
+        failures: np.ndarray = steps.terminated & (True if reached is None else ~reached)
+        return failures
+
+    def _compare_rewards(self, steps: TimeStep, reward: np.ndarray) -> None:
+        size = np.abs(steps.reward).max()
+        differs = ~np.isclose(reward, steps.reward, rtol=0, atol=1e-3 * size)[1:]
+        if differs.sum() > max(ROUNDED_SHARE * len(differs), 1):
+            row = differs.argmax() + 1
+            self._envs.doubts(
+                f"A step paid {steps.reward[row]:g}, where compute_reward gives {reward[row]:g} for its goals. "
+                "Hindsight then mixes two kinds of reward. Make them agree, also through any wrapper."
+            )
+
+    def _judge(self, steps: TimeStep) -> Verdicts:
+        def raw(key: str) -> Any:
+            columns = spaces.pairs(self._space, steps.observation[key])
+            return self._space.unflatten([column.astype(leaf.dtype) for leaf, column in columns])
+
+        return self._envs.judge(Attempts(len(steps.first), raw(ACHIEVED), raw(DESIRED), steps.info or {}))
+
+    def snapshot(self) -> Snapshot:
+        return {
+            "stretches": list(map(named_arrays, [self._stream.held, *self._under_way])),
+            "stream": self._stream.name,
+            "position": self._stream.position,
+            "random_state": self._rng.bit_generator.state,
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        held, *self._under_way = (fill(self._idle(len(each["steps.first"])), each) for each in snapshot["stretches"])
+        self._stream.go_to(snapshot["stream"], snapshot["position"], held)
+        self._rng.bit_generator.state = snapshot["random_state"]
