@@ -34,12 +34,13 @@ PACKAGES = {
         "gymnasium[mujoco]",
         "supersuit",
         "mpe2",
+        "gymnasium-robotics",
         "ale-py",
         "opencv-python-headless",
         "six",
         "ml-dtypes!=0.7.0",
     ],
-    "tf-agents": ["tf-agents[reverb]", "numpy<2"],
+    "tf-agents": ["tf-agents[reverb]", "numpy<2", "scikit-learn"],
 }
 
 

@@ -156,6 +156,7 @@ def table():
         listed = [", ".join(filter(None, values)) or "-" for values in (actions, memories, replay, kinds)]
         listed[-1] = "a dataset" if agent.offline else listed[-1]
         flags = ["yes" if True in values else "-" for values in (masked, sets)]
+        flags[1] = "its arms" if issubclass(agent, LinearBandit) else flags[1]
         rows.append([f"`{agent.__name__}`", listed[0], *flags, *listed[1:]])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

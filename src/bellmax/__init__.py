@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bellmax.agents.c51 import C51
     from bellmax.agents.cql import CQL
     from bellmax.agents.dqn import DQN
+    from bellmax.agents.neural_bandit import NeuralBandit
     from bellmax.agents.ppo import PPO
     from bellmax.agents.reinforce import REINFORCE
     from bellmax.agents.sac import SAC
@@ -46,10 +47,10 @@ if TYPE_CHECKING:
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
     "Actor", "Actors", "BellmaxError", "BellmaxWarning", "Choice", "CompiledEnv", "DatasetWriter", "Env", "Evaluate",
-    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Network", "Policy", "Replay", "ReplayBuffer",
-    "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
-    "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train", "tune",
-    "use_compilation_cache",
+    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Network", "NeuralBandit", "Policy", "Replay",
+    "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
+    "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train",
+    "tune", "use_compilation_cache",
 ]  # fmt: skip
 
 __getattr__ = lazy_names(
@@ -60,6 +61,7 @@ __getattr__ = lazy_names(
         "agents.c51": "C51",
         "agents.cql": "CQL",
         "agents.dqn": "DQN",
+        "agents.neural_bandit": "NeuralBandit",
         "agents.ppo": "PPO",
         "agents.reinforce": "REINFORCE",
         "agents.sac": "SAC",

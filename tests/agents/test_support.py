@@ -94,8 +94,7 @@ def test_a_joint_head_that_is_too_large_is_refused(agent):
 @pytest.mark.parametrize(
     ("agent", "words"),
     [
-        (bx.LinUCB(), "linear in fixed features, and a set has none"),
-        (bx.LinearThompson(), "linear in fixed features, and a set has none"),
+        (bx.LinUCB(), "its only set can be its arms, without links"),
         (bx.DQN(joint=True), r"joint head cannot follow Env\(choices=\)"),
         (bx.PPO(network=bx.Network(frames=2)), "sets cannot stack frames"),
         (bx.TD3(), "TD3 does not fit"),

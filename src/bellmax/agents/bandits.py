@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from bellmax.agents.base import RETURN_SETTINGS, Collection, Metrics, RolloutAgent
@@ -15,9 +17,11 @@ from bellmax.policies.function import Exploration
 from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import Model
 from bellmax.settings import NonNegative, Positive
-from bellmax.settings.limits import Rows
+from bellmax.settings.limits import Period, Rows
 
 MAX_ARMS = 4096
+FADES = 8
+"""In each window. Fading costs far more than a row, so between fades it is the new rows that gain weight."""
 # Nothing descends a gradient or looks ahead, and the model standardizes for itself.
 MEANINGLESS = (
     "learning_rate",
@@ -35,7 +39,9 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
     ridge: Positive = 1.0
     """The precision of the prior on each weight."""
     standardize: bool = True
-    """Measures features and rewards in their own deviations, and so `ridge` and `exploration_scale` too."""
+    """Measures the features, the rewards and their noise, so that `ridge` and `exploration_scale` have no units."""
+    window: Period | None = None
+    """About how many of the latest steps count, for a world that drifts. A step this old counts 1 / e."""
     rollout_steps: Rows = 2
     """Steps in each environment between rounds of learning."""
 
@@ -48,16 +54,18 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
     def __post_init__(self) -> None:
         super().__post_init__()
         if unused := [name for name in ("hidden", "memory", "torso", "head") if getattr(self.network, name)]:
-            raise BellmaxError(f"{type(self).__name__} is linear in fixed features, so it has no network.{unused[0]}.")
+            raise BellmaxError(
+                f"{type(self).__name__} is linear in fixed features, so it has no network.{unused[0]}. "
+                "NeuralBandit explores in the same way on features that it learns."
+            )
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(length=self.rollout_steps)
 
     def objection(self, spec: EnvSpec) -> str | None:
-        if spec.sets:
-            return "It is linear in fixed features, and a set has none"
-        is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.layout.choices <= MAX_ARMS
-        return None if is_one_choice else f"It needs an action that is one choice among at most {MAX_ARMS:,}"
+        if any(each.links for each in spec.sets) or set(spec.rows) - {part.among for part in spec.options.parts}:
+            return "It is linear in fixed features, so its only set can be its arms, without links"
+        return needs_one_choice(spec, MAX_ARMS)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> LinearModel:
         return LinearModel(
@@ -77,10 +85,24 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
         self, state: LinearModel, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
     ) -> tuple[LinearModel, Metrics]:
         reward, _, valid = (part.ravel() for part in trajectories.transitions)
-        features = state.trunk(trajectories.inputs)[:-1].reshape(len(valid), -1)
-        arm = trajectories.sample.discrete.ravel()
-        state, errors = state.fitted(features, arm, reward, valid, self.ridge)
+        features = jax.tree.map(
+            lambda array: array[:-1].reshape(len(valid), *array.shape[2:]), state.trunk.features(trajectories.inputs)
+        )
+        weight = valid.astype(jnp.float32)
+        if self.window is not None:
+            period = max(self.window // FADES, 1)
+            since_fade = (clock.words[0] % period).astype(jnp.int32) + jnp.cumsum(valid)
+            faded_steps = since_fade[-1] // period * period
+            state = state.faded(jnp.exp(-faded_steps / self.window), self.ridge)
+            weight *= jnp.exp((since_fade - faded_steps) / self.window)
+        state, errors = state.fitted(features, trajectories.sample.discrete.ravel(), reward, weight, self.ridge)
         return state, {"value_loss": masked_mean(errors**2, valid)}
+
+
+def needs_one_choice(spec: EnvSpec, most: int) -> str | None:
+    """The objection, if there is one. Arms that are rows of a set have no weights of their own, and so no limit."""
+    is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.options.own_outputs <= most
+    return None if is_one_choice else f"It needs an action that is one choice among at most {most:,}"
 
 
 class LinUCB(LinearBandit):

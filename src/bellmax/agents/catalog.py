@@ -6,6 +6,7 @@ from bellmax.agents.bc import BC
 from bellmax.agents.c51 import C51
 from bellmax.agents.cql import CQL
 from bellmax.agents.dqn import DQN
+from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.agents.ppo import PPO
 from bellmax.agents.reinforce import REINFORCE
 from bellmax.agents.sac import SAC
@@ -16,7 +17,7 @@ from bellmax.settings.tags import require_data
 
 AGENTS: dict[str, type[Agent]] = {
     agent.__name__.lower(): agent
-    for agent in (PPO, REINFORCE, DQN, C51, SAC, TD3, DDPG, BC, CQL, LinUCB, LinearThompson)
+    for agent in (PPO, REINFORCE, DQN, C51, SAC, TD3, DDPG, BC, CQL, LinUCB, LinearThompson, NeuralBandit)
 }
 
 
@@ -33,12 +34,17 @@ def is_built_in(agent: Agent) -> bool:
 
 def fitting(spec: EnvSpec) -> str:
     """The agents that fit, in words."""
-    agents = [agent for agent in AGENTS.values() if agent().objection(spec) is None]
     groups: dict[str, list[str]] = {"": [], "with a dataset ": [], "as a bandit ": []}
-    for agent in agents:
-        use = "with a dataset " if agent.offline else "as a bandit " if issubclass(agent, LinearBandit) else ""
-        groups[use].append(agent.__name__)
+    for agent in AGENTS.values():
+        if agent().objection(spec) is None:
+            groups[_use_of(agent)].append(agent.__name__)
     return "; ".join(use + ", ".join(names) for use, names in groups.items() if names)
+
+
+def _use_of(agent: type[Agent]) -> str:
+    if agent.offline:
+        return "with a dataset "
+    return "as a bandit " if issubclass(agent, LinearBandit | NeuralBandit) else ""
 
 
 def require_fit(agent: Agent, spec: EnvSpec) -> None:

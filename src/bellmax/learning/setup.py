@@ -7,12 +7,13 @@ from typing import Any
 from bellmax.agents import catalog
 from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent, OffPolicyAgent, description
+from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.learning.statistics import Normalization
 from bellmax.networks.rules import ModelSpec, Rules, require_encoder_paths, with_rules
 from bellmax.replay.config import Replay
-from bellmax.settings.given import continuing
+from bellmax.settings.given import continuing, with_defaults
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import differences, to_table
 from bellmax.settings.tags import is_code
@@ -71,6 +72,8 @@ class Setup:
 
 
 def replay_for(agent: Agent, replay: Replay | None) -> Replay | None:
+    if isinstance(agent, NeuralBandit) and agent.window and not (replay and replay.capacity):
+        return with_defaults(replay or Replay(), capacity=2 * agent.window)  # A step is an episode, of two rows.
     if isinstance(agent, OffPolicyAgent):
         return replay or Replay()
     if replay is not None:

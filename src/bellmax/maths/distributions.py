@@ -18,7 +18,7 @@ ILLEGAL = -1e20
 """The score of a masked choice. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
 
 
-def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0) -> Array:
+def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0.0) -> Array:
     """Splits one value for each option of each choice into `[..., D, K]`, filling where sizes are uneven."""
     if len(set(sizes)) <= 1:
         return flat.reshape(*flat.shape[:-1], len(sizes), sizes[0] if sizes else 1)
@@ -68,6 +68,11 @@ class Choices(Protocol):
 
     def mean(self, function: Callable[["Categorical", Any], Array], accurate: bool = False) -> Array:
         """Of `function(each pick's distribution given the earlier picks, those picks)`."""
+
+
+def marginals(choices: Choices) -> Float[Array, "... D K"]:
+    """The chance of each option of each choice."""
+    return choices.mean(lambda picks, _: jnp.exp(picks.log_probs), accurate=True)
 
 
 class Categorical(NamedTuple):

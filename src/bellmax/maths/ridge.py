@@ -1,6 +1,6 @@
 """Ridge regression for many arms, in a square-root form that no rounding can make indefinite."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,21 +34,48 @@ def included(fit: Fit, features: Float[Array, "N F"], arm: Int[Array, " N"], tar
     return jax.lax.scan(include, fit, (features, arm, target))[0]
 
 
-def rescaled(fit: Fit, ridge: float, gain: Float[Array, " F"], shift: Float[Array, " F"]) -> Fit:
-    """The solution if each feature had been gain * x + shift in all rows so far, under the same prior.
+class Change(NamedTuple):
+    """Of all rows so far: their features become `features @ x`, and their targets `gain * y + shift`."""
 
-    The last gain and shift are the target's, since the constant stays 1.
-    """
-    change = jnp.diag(gain.at[-1].set(1)).at[:-1, -1].set(shift[:-1])
+    features: Float[Array, "F F"]
+    gain: Any = 1.0
+    shift: Any = 0.0
+    weight: Any = 1.0
+    """How often each row then counts."""
+
+
+def changed(fit: Fit, change: Change, old_ridge: Any, ridge: Any) -> Fit:
+    """The solution if the rows had been so all along, under a new penalty."""
+    features, gain, shift, weight = change
 
     def of_arm(weights: Array, whitener: Array) -> Fit:
         _, deviations, axes = jnp.linalg.svd(whitener)
         precisions = deviations**-2
-        rows = jnp.sqrt(jnp.maximum(precisions - ridge, 0))[:, None] * axes  # as good as all the rows seen
-        sums = axes.T @ (precisions * (axes @ weights))  # of target * features
-        sums = change @ (gain[-1] * sums + shift[-1] * rows.T @ rows[:, -1])
-        _, sizes, axes = jnp.linalg.svd(rows @ change.T)
+        rows = jnp.sqrt(weight * jnp.maximum(precisions - old_ridge, 0))[:, None] * axes  # as good as all the rows seen
+        sums = weight * axes.T @ (precisions * (axes @ weights))  # of target * features
+        sums = features @ (gain * sums + shift * rows.T @ rows[:, -1])
+        _, sizes, axes = jnp.linalg.svd(rows @ features.T)
         whitener = axes * jax.lax.rsqrt(ridge + sizes**2)[:, None]
         return Fit(whitener.T @ (whitener @ sums), whitener)
 
     return jax.vmap(of_arm)(*fit)
+
+
+def pull(fit: Fit, ridge: Any, sharing: float) -> Float[Array, "arms F"]:
+    """What each arm's weights gain if they are a shared part, under `sharing` times the penalty, plus its own.
+
+    The shared part m solves (sharing + arms - ridge * sum of covariances) m = sum of weights.
+    """
+
+    def gains(shared: Float[Array, " F"]) -> Float[Array, "arms F"]:
+        return ridge * jnp.einsum("ki,kij->kj", fit.whitener @ shared, fit.whitener)
+
+    def product(shared: Float[Array, " F"]) -> Float[Array, " F"]:
+        return (sharing + len(fit.weights)) * shared - gains(shared).sum(0)
+
+    return gains(jax.scipy.sparse.linalg.cg(product, fit.weights.sum(0), tol=1e-3, maxiter=30)[0])
+
+
+def affine(gain: Float[Array, " F"], shift: Float[Array, " F"]) -> Float[Array, "F+1 F+1"]:
+    """The matrix that takes (x, 1) to (gain * x + shift, 1)."""
+    return jnp.diag(jnp.append(gain, 1)).at[:-1, -1].set(shift)

@@ -144,14 +144,18 @@ def _received(spec: ArraySpec, frames: int) -> ArraySpec:
 
 @stored_as(parts="", mixer="sets")
 class Encoder(eqx.Module):
-    """Encodes each array of the observation, or each row of a set, and sets the results side by side."""
+    """Encodes each array of the observation, or each row of a set, and sets the results side by side.
+
+    Unless it `mixes` them, a set's things are just their encoded rows.
+    """
 
     spec: ModelSpec = eqx.field(static=True)
     size: int = eqx.field(static=True)
+    row_sizes: tuple[int, ...] = eqx.field(static=True)
     parts: list[Any]
     mixer: Mixer | None
 
-    def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray) -> None:
+    def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray, mixes: bool = True) -> None:
         require_encoder_paths(network.encoders, spec.env, "Network.encoders")
         if spec.sets and network.frames > 1:
             raise BellmaxError("Things may change rows between steps, so sets cannot stack frames. Use a memory.")
@@ -178,7 +182,8 @@ class Encoder(eqx.Module):
             )
             for each in spec.sets
         }
-        self.mixer = Mixer(network, context, sets, branch(key, len(paths))) if sets else None
+        self.mixer = Mixer(network, context, sets, branch(key, len(paths))) if sets and mixes else None
+        self.row_sizes = tuple(each.row for each in sets.values())
         self.size = self.mixer.size if self.mixer else context
 
     def __call__(self, observation: Any, batch: tuple[int, ...]) -> Features:
@@ -191,16 +196,18 @@ class Encoder(eqx.Module):
             features = Features(jnp.concatenate(encoded, -1).astype(jnp.float32), {})
         else:  # There is nothing but a mask, or sets.
             features = Features(jnp.ones((count, 1)), {})
-        if self.mixer is not None:
-            features = self.mixer(features.pooled, *self._sets(arrays, parts))
+        rows, links = self._sets(arrays, parts)
+        features = features._replace(things=rows) if self.mixer is None else self.mixer(features.pooled, rows, links)
         return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), features)
 
     def _sets(self, arrays: dict[str, Array], parts: dict[str, Any]) -> tuple[dict[str, Things], dict[str, Links]]:
         def by_row(paths: tuple[str, ...], present: Array) -> Float[Array, "N rows width"]:
             """Whatever padding holds must not reach an encoder, where it could overflow."""
+            if not paths:  # jax2onnx cannot make zeros of a free size.
+                return present[..., None][..., :0].astype(jnp.float32)
             used = (trees.where(present, arrays[path], jnp.zeros_like(arrays[path])) for path in paths)
             encoded = [parts[path](each.reshape(-1, *each.shape[2:])) for path, each in zip(paths, used, strict=True)]
-            joined = jnp.concatenate(encoded, -1) if encoded else jnp.zeros((present.size, 0))
+            joined = jnp.concatenate(encoded, -1)
             return joined.astype(jnp.float32).reshape(*present.shape, joined.shape[-1])
 
         rows, links = {}, {}

@@ -39,10 +39,10 @@ class Trunk(eqx.Module):
     encoder: Encoder
     cell: Cell | None
 
-    def __init__(self, name: str, network: Network, spec: EnvSpec, key: PRNGKeyArray) -> None:
+    def __init__(self, name: str, network: Network, spec: EnvSpec, key: PRNGKeyArray, mixes: bool = True) -> None:
         keys = split(key)
         self.name = name
-        self.encoder = Encoder(network, with_rules(spec, network), keys[0])
+        self.encoder = Encoder(network, with_rules(spec, network), keys[0], mixes)
         self.cell = make_cell(network, self.encoder.size, keys[1])
         self.size = self.encoder.size + (output_size(self.cell, self.encoder.size) if self.cell else 0)
 

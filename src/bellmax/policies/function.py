@@ -16,6 +16,7 @@ from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
 from bellmax.maths.chains import Scores, distribution_of
+from bellmax.maths.distributions import Choices, marginals
 from bellmax.networks.preprocessor import Preprocessor
 from bellmax.networks.things import Features
 from bellmax.networks.trunk import Trunk
@@ -76,7 +77,7 @@ class PolicyFunction(eqx.Module):
     def stochastic_model(self, purpose: str) -> StochasticModel:
         if not isinstance(self.model, StochasticModel):
             raise BellmaxError(
-                f"This policy has no distribution to {purpose}. Those of PPO, REINFORCE, SAC, BC and CQL have one."
+                f"This policy has no distribution to {purpose}. Those of PPO, REINFORCE, SAC, BC, CQL and IQL have one."
             )
         return self.model
 
@@ -136,11 +137,23 @@ class PolicyFunction(eqx.Module):
     def sometimes_uniform(
         self, sample: Sample, features: Features, legal: Legal, epsilon: Any, key: PRNGKeyArray
     ) -> Sample:
-        options = self.model.spec.options.among(features.rows)
         count = len(sample.discrete)
         keys = split(key, 3)
         uniform = Sample(
-            distribution_of(Scores(options, jnp.zeros((count, 1, sum(options.sizes)))), legal).sample(keys[0]),
+            self._uniform(features, legal).sample(keys[0]),
             jax.random.uniform(keys[1], sample.continuous.shape, minval=-1, maxval=1),
         )
         return trees.where(jax.random.uniform(keys[2], (count,)) < epsilon, uniform, sample)
+
+    def chances(self, features: Features, legal: Legal) -> Float[Array, "B D K"]:
+        """That `choose` takes each option."""
+        if self.exploration is None:
+            widest = max(self.model.spec.options.among(features.rows).sizes)
+            return jax.nn.one_hot(self.model.greedy(features, legal).discrete, widest)
+        epsilon, scale = self.exploration
+        own = self.model.chances(features, legal, scale)
+        return own if epsilon is None else (1 - epsilon) * own + epsilon * marginals(self._uniform(features, legal))
+
+    def _uniform(self, features: Features, legal: Legal) -> Choices:
+        options = self.model.spec.options.among(features.rows)
+        return distribution_of(Scores(options, jnp.zeros((len(features.pooled), 1, sum(options.sizes)))), legal)

@@ -5,46 +5,66 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bellmax.compute import trees
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
-from bellmax.maths.distributions import masked_scores, pick
+from bellmax.maths.confidence import Estimates
+from bellmax.maths.distributions import ILLEGAL, pick
 from bellmax.maths.moments import Moments, Normalizer
-from bellmax.maths.ridge import Fit, included, rescaled
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.ridge import Change, Fit, affine, changed, included, pull
 from bellmax.networks.config import Network
-from bellmax.networks.rules import with_rules
-from bellmax.networks.things import Features
+from bellmax.networks.rules import MAX_LINEAR_FEATURES, with_rules
+from bellmax.networks.things import Features, Things
 from bellmax.networks.trunk import Trunk
-from bellmax.policies.models import Draw, Legal, Model
+from bellmax.policies.models import Draw, Legal, Model, only_choices
 
 Vectors = Float[Array, "... F"]
 
 
-STANDARD = Normalizer(limit=10.0)
+STANDARD = Normalizer(limit=3.0)
+SHARING_RIDGE = 2.0
+"""The penalty on the weights that all arms share, over that on an arm's own."""
+LEAST_NOISE = 1e-4
+NOISE_MEMORY = 12
+"""The noise is measured on about the latest twelfth of all rows, since earlier errors were mostly ignorance."""
 
 
-@stored_as("seen", "basis")
+@stored_as("seen", "basis", "noise", "penalty")
 class Scales(NamedTuple):
-    """Of the features and, last, the reward."""
+    """The moments are of the features and, last, the reward."""
 
     seen: Moments
     basis: Moments
     """What the regression is standardized by. Following `seen` costs far more than a row, and so happens seldom."""
+    noise: Float[Array, ""]
+    """The share of the reward's variance that the features do not explain."""
+    penalty: Float[Array, ""]
+    """The ridge in force. It follows the noise whenever the basis moves."""
 
 
-@stored_as("scales", fit="")
+@stored_as("scales", "pull", fit="")
 class LinearModel(Model):
-    """Ridge regression for each arm, on the features and a constant. It explores by adding each estimate's
-    deviation times `scale`: as it is, or `sampled` times a normal number.
+    """Ridge regression on the features and a constant. It explores by adding each estimate's deviation times `scale`:
+    as it is, or `sampled` times a normal number.
+
+    Each arm has its own weights. Where they are `standardized`, a part of them is common to all arms. Arms that are
+    rows of a set share all their weights, and their features are the context's and then the row's. The first `crossed`
+    of those also enter times each of the others.
     """
 
     kind = "linear"
-    option_names = ("sampled", "standardized")
+    option_names = ("sampled", "standardized", "crossed")
     sampled: bool = eqx.field(static=True)
+    crossed: int = eqx.field(static=True)
     fit: Fit
     scales: Scales | None
+    pull: Float[Array, "arms F"] | None
+    """What the common part adds to the weights that each arm would have alone."""
 
     def __init__(
         self,
@@ -54,86 +74,146 @@ class LinearModel(Model):
         *,
         sampled: bool = False,
         standardized: bool = False,
+        crossed: int | None = None,
         ridge: float = 1.0,
     ) -> None:
         self.network = network
         self.spec = with_rules(spec, network)
         self.sampled = sampled
-        self.trunk = Trunk("policy", network, self.spec, key)
-        arms = spec.layout.choices
-        size = self.trunk.size + 1
+        self.trunk = Trunk("policy", network, self.spec, key, mixes=False)
+        context = self.trunk.size
+        row = sum(self.trunk.encoder.row_sizes)
+        has_context = len(spec.counts) < len(spec.observation.leaves)
+        can_cross = bool(row) and has_context and (context + 1) * (row + 1) <= MAX_LINEAR_FEATURES
+        self.crossed = context * can_cross if crossed is None else crossed
+        size = (self.crossed + 1) * (context + row - self.crossed + 1)
+        self.scales = None
+        if standardized:
+            ridge *= size  # The weights together are then expected to explain the reward's variance.
+            moments = Moments.empty((context + row + 1,), STANDARD)
+            self.scales = Scales(moments, moments, noise=jnp.ones(()), penalty=jnp.float32(ridge))
+        arms = 1 if spec.sets else spec.layout.choices
+        self.pull = jnp.zeros((arms, size)) if standardized and not spec.sets else None
         self.fit = Fit(jnp.zeros((arms, size)), jnp.tile(jnp.eye(size) / ridge**0.5, (arms, 1, 1)))
-        self.scales = Scales(*[Moments.empty((size,), STANDARD)] * 2) if standardized else None
 
     @property
     def standardized(self) -> bool:
         return self.scales is not None
 
-    def means(self, features: Vectors) -> Float[Array, "... arms"]:
-        return _standard(self.scales, features)[0] @ self.fit.weights.T
+    @property
+    def weights(self) -> Float[Array, "arms F"]:
+        return self.fit.weights if self.pull is None else self.fit.weights + self.pull
 
-    def deviations(self, features: Vectors) -> Float[Array, "... arms"]:
-        return jnp.linalg.norm(
-            jnp.einsum("kij,...j->...ki", self.fit.whitener, _standard(self.scales, features)[0]), axis=-1
-        )
+    def _raw(self, features: Features) -> Things:
+        """A vector for each arm of a set, or else one that serves all arms."""
+        context = features.pooled[..., None, :]
+        if not features.things:
+            return Things(context, jnp.ones(context.shape[:-1], bool))
+        ((rows, present),) = features.things.values()
+        context = jnp.broadcast_to(context, (*rows.shape[:-1], context.shape[-1]))
+        return Things(jnp.concatenate([context, rows], -1), present)
+
+    def standard(self, raw: Vectors, reward: Any = 0.0) -> tuple[Vectors, Array]:
+        """The features with their products and constant, and the reward, as the regression takes them."""
+        row = _joined(raw, reward)
+        if self.scales is not None:
+            row = self.scales.basis.normalize(row, STANDARD)
+        inputs = _joined(row[..., self.crossed : -1], 1.0)
+        if self.crossed:
+            products = _joined(row[..., : self.crossed], 1.0)[..., :, None] * inputs[..., None, :]
+            inputs = products.reshape(*row.shape[:-1], self.fit.weights.shape[1])
+        return inputs, row[..., -1]
+
+    def means(self, features: Features) -> Float[Array, "... arms"]:
+        means = self.standard(self._raw(features).vectors)[0] @ self.weights.T
+        return means[..., 0] if features.things else means[..., 0, :]
+
+    def deviations(self, features: Features) -> Float[Array, "... arms"]:
+        """In units of the noise."""
+        inputs, _ = self.standard(self._raw(features).vectors)
+        sizes = jnp.linalg.norm(jnp.einsum("kij,...j->...ki", self.fit.whitener, inputs), axis=-1)
+        return sizes[..., 0] if features.things else sizes[..., 0, :]
 
     def fitted(
         self,
-        features: Float[Array, "N F"],
+        features: Features,
         arm: Int[Array, " N"],
         reward: Float[Array, " N"],
-        valid: Bool[Array, " N"],
+        weight: Float[Array, " N"],
         ridge: float,
     ) -> tuple["LinearModel", Float[Array, " N"]]:
         """The model with these rows too, and the errors that it made on them before."""
-        model = self._rebased_if_due(_joined(features, reward), valid, ridge)
-        inputs, target = _standard(model.scales, features, reward)
+        raw, present = self._raw(features)
+        # Arms that were not taken are measured too. A feature that has never varied would look alike in all of them.
+        model = self._rebased_if_due(_joined(raw, reward[:, None]), present & (weight > 0)[:, None], ridge)
+        row, own = (arm, 0 * arm) if features.things else (0, arm)
+        inputs, target = model.standard(raw[jnp.arange(len(arm)), row], reward)
         errors = target - pick(model.means(features), arm)
-        fit = included(model.fit, inputs * valid[:, None], arm, target)
-        return eqx.tree_at(lambda model: model.fit, model, fit), errors
+        fit = included(model.fit, inputs * jnp.sqrt(weight)[:, None], own, target * jnp.sqrt(weight))
+        scales = model.scales
+        if self.scales and scales:
+            surprise = masked_mean(errors**2 / (1 + pick(model.deviations(features), arm) ** 2), weight > 0)
+            share = 1 - (self.scales.seen.rows / jnp.maximum(scales.seen.rows, 1)) ** NOISE_MEMORY
+            noise = scales.noise + share * (self.scales.seen.rows > 0) * (surprise - scales.noise)
+            scales = scales._replace(noise=jnp.clip(noise, LEAST_NOISE, 1))
+        return model.with_fit(fit, scales), errors
 
-    def _rebased_if_due(self, rows: Float[Array, "N F"], valid: Bool[Array, " N"], ridge: float) -> "LinearModel":
-        if self.scales is None:
+    def with_fit(self, fit: Fit, scales: Scales | None) -> "LinearModel":
+        if self.pull is None or scales is None:
+            return trees.replaced(self, fit=fit, scales=scales)
+        return trees.replaced(self, fit=fit, scales=scales, pull=pull(fit, scales.penalty, SHARING_RIDGE))
+
+    def faded(self, weight: Float[Array, ""], ridge: float) -> "LinearModel":
+        """As if each row so far had counted only so much."""
+        change = Change(jnp.eye(self.fit.weights.shape[1]), weight=weight)
+        penalty = self.scales.penalty if self.scales else ridge
+        fit = jax.lax.cond(weight < 1, lambda: changed(self.fit, change, penalty, penalty), lambda: self.fit)
+        return trees.replaced(self, fit=fit)
+
+    def _rebased_if_due(self, rows: Float[Array, "N K F"], valid: Bool[Array, "N K"], ridge: float) -> "LinearModel":
+        if (old := self.scales) is None:
             return self
-        old = self.scales.basis
-        seen = self.scales.seen.updated(rows, valid)
+        seen = old.seen.updated(rows, valid)
+        ridge *= self.fit.weights.shape[1]
 
-        def rebase() -> tuple[Fit, Moments]:
-            before, after = (each.scale(STANDARD, each.mean) for each in (old, seen))
+        def rebase() -> "LinearModel":
+            before, after = (each.scale(STANDARD, each.mean) for each in (old.basis, seen))
             after = jnp.where(after > 0, after, jnp.inf)
-            return rescaled(self.fit, ridge, before / after, (old.mean - seen.mean) / after), seen
+            gain, shift = before / after, (old.basis.mean - seen.mean) / after
+            features = jnp.kron(*(affine(gain[part], shift[part]) for part in np.s_[: self.crossed, self.crossed : -1]))
+            noise = jnp.where(gain[-1] > 0, jnp.clip(old.noise * gain[-1] ** 2, LEAST_NOISE, 1), 1)
+            fit = changed(self.fit, Change(features, gain[-1], shift[-1]), old.penalty, ridge * noise)
+            return self.with_fit(fit, Scales(seen, seen, noise, ridge * noise))
 
-        due = (seen.rows > 2 * old.rows) | (old.clips(rows, STANDARD) & valid[:, None]).any()
-        fit, basis = jax.lax.cond(due, rebase, lambda: (self.fit, old))
-        rebased: LinearModel = eqx.tree_at(lambda model: (model.fit, model.scales), self, (fit, Scales(seen, basis)))
+        is_outgrown = (seen.rows > 2 * old.basis.rows) | (old.basis.clips(rows, STANDARD) & valid[..., None]).any()
+        due = is_outgrown | (jnp.abs(jnp.log2(ridge * old.noise / old.penalty)) > 1)
+        rebased: LinearModel = jax.lax.cond(due, rebase, lambda: trees.replaced(self, scales=old._replace(seen=seen)))
         return rebased
 
     def option_values(self, features: Features, legal: Legal) -> Float[Array, "... 1 arms"]:
-        means = self.means(features.pooled)
+        means = self.means(features)
         if self.scales is not None:
             basis = self.scales.basis
             means = basis.mean[-1] + basis.scale(STANDARD, basis.mean)[-1] * means
-        return masked_scores(means, legal, self.spec.layout.sizes)
+        return _masked(means, legal)[..., None, :]
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
-        return self._best(self.means(features.pooled), legal)
+        return only_choices(_masked(self.means(features), legal).argmax(-1)[..., None])
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
-        bonus = scale * self.deviations(features.pooled)
-        bonus *= jax.random.normal(key, bonus.shape) if self.sampled else 1
-        return Draw(self._best(self.means(features.pooled) + bonus, legal))
+        return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
 
-    def _best(self, scores: Float[Array, "... arms"], legal: Legal) -> Sample:
-        arm: Int[Array, "... 1"] = masked_scores(scores, legal, self.spec.layout.sizes).argmax(-1)
-        return Sample(arm, jnp.zeros((*arm.shape[:-1], 0)))
+    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
+        return self._estimates(features, legal, scale).chances()[..., None, :]
+
+    def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
+        deviations = scale * self.deviations(features) * (jnp.sqrt(self.scales.noise) if self.scales else 1)
+        estimates = Estimates(_masked(self.means(features), legal), deviations)
+        return estimates if self.sampled else estimates.optimistic(breaks_ties=self.standardized)
 
 
-def _standard(scales: Scales | None, features: Vectors, reward: Any = 0.0) -> tuple[Vectors, Array]:
-    """The features with their constant, and the reward, as the regression takes them."""
-    row = _joined(features, reward)
-    if scales is not None:
-        row = scales.basis.normalize(row, STANDARD)
-    return _joined(row[..., :-1], 1.0), row[..., -1]
+def _masked(scores: Float[Array, "... arms"], legal: Legal) -> Float[Array, "... arms"]:
+    return scores if legal is None else jnp.where(legal, scores, ILLEGAL)
 
 
 def _joined(features: Vectors, last: Any) -> Vectors:

@@ -7,15 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
 from bellmax.maths.amounts import scaled_limits
 from bellmax.maths.chains import distribution_of
-from bellmax.maths.distributions import ActionDistribution, Normal, squash
+from bellmax.maths.distributions import ActionDistribution, Normal, marginals, squash
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
@@ -33,6 +34,10 @@ class Draw(NamedTuple):
     log_prob: Float[Array, " B"] | None = None
     noise: Float[Array, "B C"] | None = None
     extras: dict[str, Float[Array, " B"]] | None = None
+
+
+def only_choices(choices: Int[Array, "... D"]) -> Sample:
+    return Sample(choices, jnp.zeros((*choices.shape[:-1], 0)))
 
 
 @stored_as("trunk")
@@ -53,6 +58,10 @@ class Model(eqx.Module):
 
     @abc.abstractmethod
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw: ...
+
+    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
+        """That `explore` takes each option."""
+        raise BellmaxError(f"A {type(self).__name__} does not tell the chances of its actions.")
 
     def squash(self, sample: Sample) -> Sample:
         return sample
@@ -128,6 +137,9 @@ class StochasticModel(NeuralModel):
         distribution = self.distribution(features, legal)
         sample = distribution.sample(key)
         return Draw(sample, distribution.log_prob(sample))
+
+    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
+        return marginals(self.distribution(features, legal).discrete)
 
     def squash(self, sample: Sample) -> Sample:
         return Sample(sample.discrete, squash(sample.continuous, self.spec.layout.bounded & self.squashed))

@@ -14,15 +14,23 @@ from bellmax.policies.models import Legal
 from bellmax.policies.values import QModel
 
 
-@in_32_bits
 def probabilities(
     function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
 ) -> Float[Array, "B D K"]:
-    model = function.stochastic_model("take probabilities from")
-    if not model.spec.layout.sizes:
+    """Of an exploring or sampled policy as it acts, and of a greedy one if it were sampled."""
+    if function.exploration is None:
+        function.stochastic_model("take probabilities from")
+        function = function.sampled()
+    return chances(function, observation, legal, first, state)
+
+
+@in_32_bits
+def chances(
+    function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
+) -> Float[Array, "B D K"]:
+    if not function.model.spec.layout.sizes:
         raise BellmaxError("This action is only amounts, which have no options. Draw some with policy.sampled().")
-    features, _ = function.perceive(observation, first, state)
-    return model.distribution(features, legal).discrete.mean(lambda picks, _: jnp.exp(picks.log_probs), accurate=True)
+    return function.chances(function.perceive(observation, first, state)[0], legal)
 
 
 @in_32_bits
@@ -32,7 +40,9 @@ def values(
     """In the units that the policy learned in."""
     model = function.model
     if not isinstance(model, QModel | LinearModel):
-        raise BellmaxError("This policy holds no values of actions. Those of DQN, C51, LinUCB and LinearThompson do.")
+        raise BellmaxError(
+            "This policy holds no values of actions. Those of DQN, C51, LinUCB, LinearThompson and NeuralBandit do."
+        )
     table = model.option_values(function.perceive(observation, first, state)[0], legal)
     return jnp.where(table > ILLEGAL / 2, table, -jnp.inf)
 

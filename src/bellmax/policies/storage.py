@@ -17,6 +17,7 @@ from bellmax.networks.rules import ModelSpec, Rules
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import DeterministicModel, StochasticModel
+from bellmax.policies.neural_linear import NeuralLinearModel
 from bellmax.policies.values import QModel
 from bellmax.settings import checked
 from bellmax.settings.given import continuing
@@ -30,7 +31,9 @@ from bellmax.storage.names import fill, named_arrays
 POLICY = Format("policy", max_bytes=2**32)
 MAX_OBSERVATION_ARRAYS = 4096
 
-MODELS: dict[str, Any] = {model.kind: model for model in (StochasticModel, DeterministicModel, QModel, LinearModel)}
+MODELS: dict[str, Any] = {
+    model.kind: model for model in (StochasticModel, DeterministicModel, QModel, LinearModel, NeuralLinearModel)
+}
 
 
 def save(function: PolicyFunction, path: PathLike, score: float | None = None) -> None:

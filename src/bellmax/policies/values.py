@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from bellmax.networks.scorer import scored
 from bellmax.networks.things import Features
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.chained_values import ChainedValues
-from bellmax.policies.models import Draw, Legal, NeuralModel
+from bellmax.policies.models import Draw, Legal, NeuralModel, only_choices
 
 MAX_JOINT_ACTIONS = 4096
 
@@ -76,7 +76,7 @@ class QModel(NeuralModel):
     """Action values for discrete actions. `support` is the low end, high end and count of a return's atoms."""
 
     kind = "values"
-    option_names = ("dueling", "joint", "support")
+    option_names: ClassVar[tuple[str, ...]] = ("dueling", "joint", "support")
     dueling: bool = eqx.field(static=True)
     joint: bool = eqx.field(static=True)
     support: tuple[float, float, int] | None = eqx.field(static=True)
@@ -157,16 +157,21 @@ class QModel(NeuralModel):
         return self.values(features, legal).by_option()
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
-        return self._sample(self.values(features, legal).best())
+        return only_choices(self.values(features, legal).best())
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
         """Boltzmann exploration at the temperature `scale`, if there is one."""
         if scale is None:
             return Draw(self.greedy(features, legal))
-        return Draw(self._sample(self.values(features, legal).soft_best(scale, key)))
+        return Draw(only_choices(self.values(features, legal).soft_best(scale, key)))
 
-    def _sample(self, action: Int[Array, "... D"]) -> Sample:
-        return Sample(action, jnp.zeros((*action.shape[:-1], 0)))
+    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
+        values = self.values(features, legal)
+        if scale is None:
+            return jax.nn.one_hot(values.best(), max(self.spec.options.among(features.rows).sizes))
+        if not isinstance(values, QValues) or self.joint:
+            raise BellmaxError("At a temperature, chances are known only for choices that do not depend on each other.")
+        return jax.nn.softmax(values.scores / jnp.maximum(scale, 1e-12))
 
 
 def too_large_for_joint_head(spec: EnvSpec) -> str | None:

@@ -11,7 +11,7 @@ LATER_SETTINGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("optimizer", "max_grad_norm"): {"encoder_rates": {}},
     ("learn_temperature", "entropy_per_amount", "entropy_share"): {"squash": True, "state_dependent_std": True},
     ("gamma", "normalize_rewards"): {"fit_gamma": False},
-    ("exploration_scale", "ridge", "rollout_steps"): {"standardize": False},
+    ("exploration_scale", "ridge", "rollout_steps"): {"standardize": False, "window": "none"},
 }
 """By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
 LATER_OF_ENV = {

@@ -1,0 +1,134 @@
+"""A contextual bandit whose rewards a network learns from replay."""
+
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bellmax.agents.bandits import needs_one_choice
+from bellmax.agents.base import Metrics, OffPolicyAgent, Rate
+from bellmax.agents.batches import Batch
+from bellmax.agents.optimizers import Trainable
+from bellmax.data.naming import stored_as
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.schedules import Clock, Schedule
+from bellmax.networks.config import Network
+from bellmax.policies.function import Exploration
+from bellmax.policies.neural_linear import NeuralLinearModel
+from bellmax.policies.values import QModel
+from bellmax.settings import Natural, NonNegative, Positive, Share
+from bellmax.settings.limits import Period
+
+MAX_ARMS = 256
+"""Each has a covariance of its own."""
+GRAM_RATE = 0.02
+WHITENING_PERIOD = 16
+
+
+@stored_as("online", "gram")
+class State(NamedTuple):
+    online: Trainable[QModel]
+    gram: Float[Array, "arms F F"] | None
+    """The mean of x x' over replay, for the last layer x where the arm was taken. It follows the network."""
+
+
+class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "target_rate", "target_period")):
+    """A contextual bandit with a network: discrete actions.
+
+    It explores by the uncertainty of its last layer, unless it is given an `epsilon` or a `temperature`.
+    """
+
+    learning_rate: NonNegative | Schedule = 2e-3
+    normalize_rewards: bool | None = None
+    warmup_steps: Natural = 100
+    updates_per_step: Rate = 1.0
+    uncertainty: Literal["thompson", "ucb"] = "thompson"
+    """Draws each arm's reward from its posterior, or takes its upper confidence bound."""
+    exploration_scale: NonNegative | Schedule = 1.0
+    """How many deviations of an arm's estimate exploring adds to it."""
+    ridge: Positive = 1.0
+    """The precision of the prior on each weight of the last layer."""
+    epsilon: Share | Schedule | None = None
+    """The chance of a uniform legal action."""
+    temperature: Positive | Schedule | None = None
+    """Explores by a softmax over rewards at this temperature."""
+    window: Period | None = None
+    """How many of the latest steps count, for a world that drifts. It sets the default capacity of replay."""
+
+    gamma = 0.0
+    fit_gamma = False
+    default_network = Network(hidden=(64, 64), activation="relu", layer_norm=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epsilon is not None and self.temperature is not None:
+            raise BellmaxError("NeuralBandit explores by epsilon or at a temperature, but has both.")
+
+    @property
+    def _is_uncertain(self) -> bool:
+        return self.epsilon is None and self.temperature is None
+
+    def objection(self, spec: EnvSpec) -> str | None:
+        if spec.layout.amounts:
+            return "It needs discrete actions, and this action has continuous parts"
+        objection = needs_one_choice(spec, MAX_ARMS) if self._is_uncertain else None
+        return objection and f"{objection}, unless it is given an epsilon or a temperature"
+
+    def settings_behind(self, model: Any) -> dict[str, Any]:
+        return {"uncertainty": "thompson" if model.sampled else "ucb"} if isinstance(model, NeuralLinearModel) else {}
+
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+        if not self._is_uncertain:
+            return State(self.trainable(QModel(self.network, spec, key, dueling=True)), None)
+        model = NeuralLinearModel(self.network, spec, key, sampled=self.uncertainty == "thompson")
+        return State(self.trainable(model), jnp.zeros_like(model.whitener))
+
+    def model(self, state: State) -> QModel:
+        return state.online.model
+
+    def counts_on_reward_units(self) -> bool:
+        return super().counts_on_reward_units() or self.temperature is not None
+
+    def exploration(self, clock: Clock) -> Exploration:
+        if self.epsilon is not None:
+            return Exploration(epsilon=clock.read(self.epsilon))
+        return Exploration(scale=clock.read(self.exploration_scale if self.temperature is None else self.temperature))
+
+    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+        def loss(model: QModel) -> tuple[Array, tuple[Metrics, Array, Array | None]]:
+            features = model.trunk.features(batch.inputs)
+            predicted = model.values(features, batch.legal).of(batch.action.discrete)
+            errors = batch.reward - predicted
+            metrics = {"value_loss": batch.mean(errors**2), "value": masked_mean(predicted, batch.valid)}
+            layer = model.last_layer(features) if isinstance(model, NeuralLinearModel) else None
+            return metrics["value_loss"], (metrics, errors, layer)
+
+        online, (metrics, errors, layer), norm = self.descend_and_measure(state.online, loss, clock)
+        state = state._replace(online=online)
+        if layer is not None:
+            state = self._with_uncertainty(state, layer, batch, clock)
+        return state, metrics | {"gradient_norm": norm}, errors
+
+    def _with_uncertainty(self, state: State, layer: Float[Array, "L N rows F"], batch: Batch, clock: Clock) -> State:
+        model: Any = state.online.model
+        assert state.gram is not None
+        arm = batch.action.discrete
+        taken = jnp.take_along_axis(layer, (arm if model.scorers else 0 * arm)[..., None], -2)[..., 0, :]
+        own = jax.nn.one_hot(0 * arm[..., 0] if model.scorers else arm[..., 0], len(state.gram))
+        shares = own * (batch.valid * batch.weights / jnp.maximum((batch.valid * batch.weights).sum(), 1e-9))[..., None]
+        rate = jnp.maximum(GRAM_RATE, 1 / (clock.updates + 1.0))
+        gram = state.gram + rate * (jnp.einsum("lnk,lni,lnj->kij", shares, taken, taken) - state.gram)
+
+        def whitener() -> Array:
+            steps = jnp.minimum(clock.words[1] * 2.0**32 + clock.words[0], self.window or jnp.inf)
+            same = jnp.broadcast_to(jnp.eye(gram.shape[-1]), gram.shape)
+            rounding = 1e-5 * jnp.trace(gram, axis1=1, axis2=2)[:, None, None]  # keeps it definite in 32 bits
+            root = jnp.linalg.cholesky(steps * gram + jnp.maximum(self.ridge, steps * rounding) * same)
+            return jax.scipy.linalg.solve_triangular(root, same, lower=True)
+
+        fresh = jax.lax.cond(clock.updates % WHITENING_PERIOD == 0, whitener, lambda: model.whitener)
+        return State(state.online._replace(model=eqx.tree_at(lambda model: model.whitener, model, fresh)), gram)
