@@ -1,4 +1,4 @@
-"""Records expert and mixed data, trains BC and CQL on it, and writes the table of docs/offline.md."""
+"""Records expert and mixed data, trains BC, CQL and IQL on it, and writes the table of docs/offline.md."""
 
 import argparse
 import tempfile
@@ -50,6 +50,7 @@ def measure(env: str, seed: int, folder: Path) -> list[float]:
         mixed_mean,
         learned(bc, "mixed"),
         learned(cql, "mixed"),
+        learned(bx.IQL(network=NARROW), "mixed"),
     ]
     print(env, seed, np.round(scores), flush=True)
     return scores

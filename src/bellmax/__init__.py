@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bellmax.agents.c51 import C51
     from bellmax.agents.cql import CQL
     from bellmax.agents.dqn import DQN
+    from bellmax.agents.iql import IQL
     from bellmax.agents.neural_bandit import NeuralBandit
     from bellmax.agents.ppo import PPO
     from bellmax.agents.reinforce import REINFORCE
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     from bellmax.tuning.tune import tune
 
 __all__ = [
-    "BC", "C51", "CQL", "DDPG", "DQN", "PPO", "REINFORCE", "SAC", "TD3",
+    "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
     "Actor", "Actors", "BellmaxError", "BellmaxWarning", "Choice", "CompiledEnv", "DatasetWriter", "Env", "Evaluate",
     "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Network", "NeuralBandit", "Policy", "Replay",
     "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
@@ -61,6 +62,7 @@ __getattr__ = lazy_names(
         "agents.c51": "C51",
         "agents.cql": "CQL",
         "agents.dqn": "DQN",
+        "agents.iql": "IQL",
         "agents.neural_bandit": "NeuralBandit",
         "agents.ppo": "PPO",
         "agents.reinforce": "REINFORCE",

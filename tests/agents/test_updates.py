@@ -249,6 +249,31 @@ def test_bc():
     assert metrics["policy_loss"] == assert_descends(state, new, formula)
 
 
+def test_iql():
+    state, batch, new, metrics, _ = updated(bx.IQL(**PLAIN, **SOFT, expectile=0.7, sharpness=2), CHOICE)
+    taken = batch.action.discrete[0, :, 0]
+
+    def advantages(value):
+        return choice_values(state.target, batch.inputs)[:, ROWS, taken].min(0) - outputs(value, batch.inputs)[:, 0]
+
+    def value_formula(value):
+        return mean(batch, jnp.abs(0.7 - (advantages(value) < 0)) * advantages(value) ** 2)
+
+    def critic_formula(critic):
+        target = batch.reward[0] + batch.discount[0] * outputs(new.value.model, batch.next_inputs)[:, 0]
+        return mean(batch, ((choice_values(critic, batch.inputs)[:, ROWS, taken] - target) ** 2).mean(0))
+
+    def actor_formula(actor):
+        advantage = advantages(state.value.model)
+        weight = jnp.minimum(jnp.exp(2 * advantage / mean(batch, advantage**2) ** 0.5), 100)
+        return -mean(batch, weight * log_chances(actor, batch.inputs, batch.legal)[ROWS, taken])
+
+    assert_descends(state.value, new.value, value_formula)
+    assert metrics["value_loss"] == assert_descends(state.critic, new.critic, critic_formula)
+    assert metrics["policy_loss"] == assert_descends(state.actor, new.actor, actor_formula)
+    assert_follows(state.target, new.target, new.critic.model)
+
+
 def one_stream():
     """Three steps to a termination, a reset, two to a time limit, a reset, and two of an unfinished episode."""
     rng = np.random.default_rng(2)

@@ -51,7 +51,7 @@ def nested():
 @pytest.mark.parametrize("piece", [5, 2048])
 def test_a_dataset_gives_back_every_transition_once(env, piece, monkeypatch):
     monkeypatch.setattr("bellmax.offline.dataset.PIECE_ROWS", piece)
-    recorded, dataset = record(env), Dataset("data", None, "action_mask")
+    recorded, dataset = record(env), Dataset("data", None)
     pieces = list(dataset.rollouts())
     assert dataset.spec == bx.make_envs(env).spec
     assert transitions(pieces) == transitions([recorded])
@@ -110,12 +110,14 @@ class Cliff(gym.Env):
         return np.float32([1]), 5 * height if height <= 1.25 else -5.0, True, False, {}
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [bx.CQL, pytest.param(bx.IQL, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("discrete", [False, True])
-def test_cql_takes_the_best_of_the_data_and_stays_within_it(discrete, monkeypatch):
+def test_it_takes_the_best_of_the_data_and_stays_within_it(kind, discrete, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
     heights = itertools.cycle([0, 1, 1, 2, 3, 4] if discrete else np.linspace(0, 1, 30, dtype=np.float32)[:, None])
     data = logged_by_minari(Cliff(discrete), lambda _: np.reshape(next(heights), ()), 30)
-    agent = bx.CQL(network=bx.Network(hidden=(32, 32)), batch_size=32, learning_rate=3e-3)
+    agent = kind(network=bx.Network(hidden=(32, 32)), batch_size=32, learning_rate=3e-3)
     run = bx.train(agent, lambda: Cliff(discrete), dataset=data, steps=1000, triggers=[bx.Evaluate(1000, episodes=1)])
     assert run.metrics["eval_return"] > 3.75  # The data's mean is 2.5 at most, and its best 5.
 
@@ -174,7 +176,7 @@ def clone(dataset, env=None, **options):
 def test_a_dataset_in_minaris_folder_gets_a_valid_id(name, found_as, minaris_folder):
     record(Counter, path=minaris_folder / name)
     assert list(minari.list_local_datasets()) == [found_as] and minari.load_dataset(found_as).total_steps
-    assert Dataset(minaris_folder / name, None, "").rows == Dataset(name, None, "").rows
+    assert Dataset(minaris_folder / name, None).rows == Dataset(name, None).rows
     with pytest.raises(bx.BellmaxError, match="'my data-v0' is no id"):
         record(Counter, path=minaris_folder / "my data")
 

@@ -6,6 +6,7 @@ from bellmax.agents.bc import BC
 from bellmax.agents.c51 import C51
 from bellmax.agents.cql import CQL
 from bellmax.agents.dqn import DQN
+from bellmax.agents.iql import IQL
 from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.agents.ppo import PPO
 from bellmax.agents.reinforce import REINFORCE
@@ -17,7 +18,7 @@ from bellmax.settings.tags import require_data
 
 AGENTS: dict[str, type[Agent]] = {
     agent.__name__.lower(): agent
-    for agent in (PPO, REINFORCE, DQN, C51, SAC, TD3, DDPG, BC, CQL, LinUCB, LinearThompson, NeuralBandit)
+    for agent in (PPO, REINFORCE, DQN, C51, SAC, TD3, DDPG, BC, CQL, IQL, LinUCB, LinearThompson, NeuralBandit)
 }
 
 
