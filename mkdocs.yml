@@ -45,6 +45,7 @@ nav:
       - scaling.md
       - offline.md
       - bandits.md
+      - logs.md
       - migration.md
       - stable-baselines.md
       - limits.md

@@ -133,6 +133,16 @@ def test_self_play(script, monkeypatch):
     assert script("self_play.py ppo-connect-four", *fewer) == ["ppo-connect-four"]
 
 
+def test_bandits(script, monkeypatch):
+    monkeypatch.syspath_prepend("benchmarks")
+    no_peer = (r"their_regrets\(name\)\n", '{"LinUCB": [0, 1]}\n')
+    assert script("bandits.py wheel", no_peer, (r"AGENTS = .*", "AGENTS = (bx.LinUCB,) * 3")) == ["wheel"]
+
+
+def test_logs(script):
+    assert script("logs.py", (r"SIZES = .*", "SIZES = (100,)")) == ["100"]
+
+
 def test_vitals(script):
     only_ppo = (r'    "(DQN|SAC), .*\n', "")
     assert script("vitals.py", ("SECONDS = 20", "SECONDS = 0.01"), only_ppo) == ["PPO, CartPole"]

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from bellmax.learning.learner import Learner
     from bellmax.maths.schedules import Schedule
     from bellmax.networks.config import Network
+    from bellmax.offline.estimation import estimate
+    from bellmax.offline.log import Log
     from bellmax.offline.writer import DatasetWriter
     from bellmax.policies.loading import load_policy
     from bellmax.policies.policy import Policy
@@ -48,9 +50,9 @@ if TYPE_CHECKING:
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
     "Actor", "Actors", "BellmaxError", "BellmaxWarning", "Choice", "CompiledEnv", "DatasetWriter", "Env", "Evaluate",
-    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Network", "NeuralBandit", "Policy", "Replay",
+    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "Policy", "Replay",
     "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
-    "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train",
+    "estimate", "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train",
     "tune", "use_compilation_cache",
 ]  # fmt: skip
 
@@ -78,6 +80,8 @@ __getattr__ = lazy_names(
         "data.declarations": "Choice Set",
         "data.experience": "Rollout TimeStep",
         "networks.config": "Network",
+        "offline.estimation": "estimate",
+        "offline.log": "Log",
         "offline.writer": "DatasetWriter",
         "policies.policy": "Policy",
         "policies.loading": "load_policy",

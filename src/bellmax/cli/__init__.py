@@ -17,6 +17,7 @@ COMMANDS = {
     "tune": "search for settings that beat the stock ones",
     "resume": "continue or extend a run or a study",
     "eval": "score a run's policy",
+    "estimate": "say what a policy would have earned on a table of past decisions",
     "diagnose": "say why a run did not learn",
     "plot": "draw learning curves, and compare runs",
     "record": "film a policy playing",

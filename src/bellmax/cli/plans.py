@@ -31,7 +31,10 @@ class Request(NamedTuple):
     resume: bool
 
     def plan(self, usual_preset: dict[str, Any] | None = None) -> Experiment:
-        plan = Experiment.from_table(merged(self.file or {}, self.flags), self.preset or usual_preset)
+        flags = dict(self.flags)
+        if columns := flags.pop("log", None):
+            flags["dataset"] = columns | ({"table": flags["dataset"]} if "dataset" in flags else {})
+        plan = Experiment.from_table(merged(self.file or {}, flags), self.preset or usual_preset)
         if self.resume and plan.run_dir is None:
             raise BellmaxError("--resume needs --run-dir.")
         return plan
@@ -66,8 +69,24 @@ def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: 
     add_own(parser)
     if agent:
         parser.add_settings(agent, agent.__name__, example=agent().resolved())
-    parser.add_settings(Experiment, "run", skip=("agent", "triggers", "env.make", "actors.count", "evaluate.env"))
+    own = ("agent", "dataset", "triggers", "env.make", "actors.count", "evaluate.env")
+    is_one_run = command == "train"  # A study takes neither actors nor a table.
+    parser.add_settings(Experiment, "run", skip=own if is_one_run else (*own, "actors"))
+    table = ", or a CSV or Parquet file," if is_one_run else ""
+    words = f"a Minari dataset's folder or id{table} to learn from in place of acting"
+    parser.add_argument("--dataset", metavar="DATA", help=words)
+    if is_one_run:
+        add_columns(parser)
     return parser
+
+
+def add_columns(parser: Parser) -> None:
+    group = parser.add_argument_group("the columns of a table")
+    group.add_argument("--action", dest="log.action", metavar="NAME", help="what was done")
+    group.add_argument("--reward", dest="log.reward", metavar="NAME", help="what came of it")
+    group.add_argument("--propensity", dest="log.propensity", metavar="NAME", help="the chance of that action")
+    words = "what was known beforehand (default: all the others)"
+    group.add_argument("--context", dest="log.context", nargs="+", metavar="NAME", help=words)
 
 
 def add_actor_count(parser: Parser) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from bellmax.cli.flags import Parser
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, shell_word
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import merged, spelt_out
 from bellmax.settings.tags import CODE
@@ -30,6 +30,8 @@ def environment(path: Path, flags: dict[str, Any]) -> Env:
     stored = stored if isinstance(stored, dict) else {}
     keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
     table = merged(stored if keeps_options else {}, flags)
+    if not table and folder.configuration.exists() and isinstance(folder.settings().get("dataset"), dict):
+        raise BellmaxError(f"{path} learned from a table. Score it with: bellmax estimate {shell_word(path)} TABLE")
     if table.get("make", CODE) == CODE:
         raise BellmaxError(f"{path} does not name its environment. Give it with --env ID or --env module:name.")
     env: Env = from_table(Env, table)

@@ -9,6 +9,7 @@ from bellmax.cli import plans
 from bellmax.cli.eval import report_seeds
 from bellmax.cli.flags import Parser, value
 from bellmax.errors import BellmaxError, shell_word
+from bellmax.offline.decisions import LogSource
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.train import run_experiment
@@ -54,7 +55,11 @@ def _matching_preset(agent: str, env: str) -> dict[str, Any]:
 
 def run(plan: Experiment, resume: bool) -> None:
     run_experiment(plan, resume)
-    print(f"See how well it does with: bellmax eval {shell_word(plan.run_dir)}{'' if plan.env else ' --env ENV'}")
+    folder = shell_word(plan.run_dir)
+    if isinstance(plan.dataset, LogSource) and not plan.env:
+        print(f"See what it would earn on other rows with: bellmax estimate {folder} TABLE")
+    else:
+        print(f"See how well it does with: bellmax eval {folder}{'' if plan.env else ' --env ENV'}")
 
 
 def run_seeds(each_seed: Sequence[Experiment], resume: bool) -> None:

@@ -17,6 +17,7 @@ from bellmax.data.masks import Doubt, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
+from bellmax.data.tables import Table
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings.tables import differences
 
@@ -41,6 +42,8 @@ class EnvSpec:
     choices: tuple[tuple[str, Choice], ...] = ()
     game: Literal["self-play", "fixed opponents"] | None = None
     """For a seat of a game, whom it learns against."""
+    table: Table | None = None
+    """For a `Log`, how its rows become observations."""
 
     def __post_init__(self) -> None:
         if not self.layout.sizes and self.masked:
@@ -203,10 +206,11 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
-        extras: dict[str, Any] = {"extras": list(self.extras)} if self.extras else {}
-        extras |= _declarations(self) if self.sets or self.choices else {}
-        extras |= {"game": self.game} if self.game else {}
-        return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | extras
+        optional: dict[str, Any] = {"extras": list(self.extras)} if self.extras else {}
+        optional |= _declarations(self) if self.sets or self.choices else {}
+        optional |= {"game": self.game} if self.game else {}
+        optional |= {"table": self.table.to_json()} if self.table else {}
+        return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | optional
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
@@ -215,10 +219,18 @@ class EnvSpec:
             {name: tuple(part) if isinstance(part, list) else part for name, part in each.items()}
             for each in data.get("sets", ())
         )
-        found = tuple(SetSpec(**table) for table in tables)
-        chosen = tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items())
-        kept = tuple(data["info"]), tuple(data.get("extras", ()))
-        return cls(observation, action, data["masked"], data["mask_key"], *kept, found, chosen, data.get("game"))
+        return cls(
+            observation,
+            action,
+            masked=data["masked"],
+            mask_key=data["mask_key"],
+            info=tuple(data["info"]),
+            extras=tuple(data.get("extras", ())),
+            sets=tuple(SetSpec(**table) for table in tables),
+            choices=tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items()),
+            game=data.get("game"),
+            table=Table.from_json(data["table"]) if "table" in data else None,
+        )
 
 
 def _declarations(spec: EnvSpec) -> dict[str, Any]:
@@ -236,5 +248,6 @@ def _summary(spec: EnvSpec, any_order: bool) -> dict[str, Any]:
     return summary | {
         "the order of keys": [leaf.name for leaf in (masked if any_order else leaves)],
         "masked": spec.masked,
+        "table": spec.table and spec.table.to_json(),
         **_declarations(spec),
     }

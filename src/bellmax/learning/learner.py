@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Literal
 
 from bellmax.agents.base import Agent, description
@@ -11,7 +12,8 @@ from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.learning import warm_start
 from bellmax.learning.engine import LearnerEngine
-from bellmax.learning.setup import Setup
+from bellmax.learning.report import mean_of
+from bellmax.learning.setup import Setup, require_single_steps
 from bellmax.learning.sources import Server
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
@@ -27,6 +29,13 @@ class ServedReplay(abc.ABC):
 
     @abc.abstractmethod
     def _server(self) -> Server: ...
+
+
+class Logged(abc.ABC):
+    """A public class whose objects a learner takes in place of a rollout."""
+
+    @abc.abstractmethod
+    def _rollouts(self, spec: EnvSpec) -> Iterator[Rollout]: ...
 
 
 class Learner(Checkpointed):
@@ -92,9 +101,13 @@ class Learner(Checkpointed):
         """The real transitions taken in so far."""
         return self._engine.steps
 
-    def learn(self, rollout: Rollout) -> dict[str, float]:
-        """Takes in a rollout and does the updates that are due. Returns their number and mean metrics."""
-        return self._engine.learn(checked(rollout, Rollout, "rollout"))
+    def learn(self, rollout: Rollout | Logged) -> dict[str, float]:
+        """Takes in a rollout or a `Log`, and does the updates that are due. Returns their number and mean metrics."""
+        if not isinstance(rollout, Logged):
+            return self._engine.learn(checked(rollout, Rollout, "rollout"))
+        require_single_steps(self._engine.setup.agent)
+        pieces = rollout._rollouts(self._engine.setup.spec)  # noqa: SLF001 (the facade hands over its engine)
+        return mean_of(list(map(self._engine.learn, pieces)))
 
     def update(self, count: int = 1) -> dict[str, float]:
         """Does `count` more updates from replay, without new experience. Returns their number and mean metrics."""

@@ -48,6 +48,16 @@ class Report:
         return Report(self.names, values)
 
 
+def mean_of(rounds: Sequence[dict[str, float]]) -> dict[str, float]:
+    """The metrics of several rounds as those of one."""
+
+    def mean(name: str) -> float:
+        values, updates = zip(*((each[name], each["updates"]) for each in rounds if name in each), strict=True)
+        return float(sum(updates) if name == "updates" else np.average(values, weights=updates))
+
+    return {name: mean(name) for name in dict.fromkeys(name for each in rounds for name in each)}
+
+
 def all_finite(tree: Any) -> Bool[Array, ""]:
     arrays = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
     small = jnp.concatenate([array.ravel() for array in arrays if array.size <= SMALL])  # one kernel for them all

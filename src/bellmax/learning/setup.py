@@ -79,3 +79,11 @@ def replay_for(agent: Agent, replay: Replay | None) -> Replay | None:
     if replay is not None:
         raise BellmaxError(f"{type(agent).__name__} is on-policy and has no replay. Leave it out, or use SAC or DQN.")
     return None
+
+
+def require_single_steps(agent: Agent) -> None:
+    """Of an agent that is to learn from a `Log`."""
+    if not isinstance(agent, OffPolicyAgent | LinearBandit):
+        raise BellmaxError(f"{type(agent).__name__} learns only from its own actions. For a Log, use a bandit.")
+    if agent.network.memory or agent.network.frames > 1:
+        raise BellmaxError("The rows of a Log do not follow from each other, so leave out memory and frames.")

@@ -1,56 +1,121 @@
-"""Feeding a learner from a dataset. A step is then one update."""
+"""Feeding a learner from logged data."""
 
+import functools
 import time
 from collections.abc import Iterator
+from typing import Protocol
 
+import numpy as np
+
+from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent, OffPolicyAgent
+from bellmax.data.experience import Rollout
+from bellmax.data.specs import EnvSpec
 from bellmax.drivers.base import Driver, Round
 from bellmax.errors import BellmaxError
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.updates import window_of
-from bellmax.offline.dataset import Dataset
+from bellmax.offline.log_data import LogData
 from bellmax.replay.config import Replay
 from bellmax.replay.store import same_transitions
 from bellmax.settings.given import with_defaults
 from bellmax.settings.schema import hints
-from bellmax.storage.checkpoints import Checkpoint
+from bellmax.storage.checkpoints import Checkpoint, Snapshot
 
 ROUND = 50
 
 
-def replay_holding(dataset: Dataset, agent: Agent, replay: Replay | None) -> Replay:
+class Data(Protocol):
+    name: str
+    spec: EnvSpec
+
+    @property
+    def stream_rows(self) -> int:
+        """Those that `rollouts` take in replay."""
+
+    def rollouts(self) -> Iterator[Rollout]: ...
+
+    def rewards(self) -> np.ndarray:
+        """Enough of them to show their size."""
+
+
+class LogDigest:
+    """The part of a checkpoint that tells whether the log is still the same."""
+
+    kind = "log"
+
+    def __init__(self, data: LogData) -> None:
+        self._data = data
+
+    def snapshot(self) -> Snapshot:
+        return {"digest": self._data.digest}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if snapshot["digest"] != self._data.digest:
+            raise _changed(self._data)
+
+
+def replay_holding(data: Data, agent: Agent, replay: Replay | None) -> Replay | None:
+    if isinstance(agent, LinearBandit) and isinstance(data, LogData):
+        return None
     if not isinstance(agent, OffPolicyAgent) or replay is None:
-        raise BellmaxError(f"{type(agent).__name__} learns only from its own actions. For a dataset, use BC or CQL.")
+        raise BellmaxError(
+            f"{type(agent).__name__} learns only from its own actions. For a dataset, use BC, IQL or CQL."
+        )
     length, context = window_of(agent)
-    needed = context + dataset.stream_rows
+    needed = context + data.stream_rows
     if (replay.capacity or needed) < needed:
-        raise BellmaxError(f"The dataset needs a replay of {needed:,} rows. Leave capacity out.")
+        raise BellmaxError(f"The dataset needs a replay of {needed:,} rows. Leave out capacity, and any window.")
     return with_defaults(replay, capacity=max(needed, length + 1))
 
 
 class OfflineDriver(Driver):
-    def __init__(self, dataset: Dataset, learner: LearnerEngine) -> None:
-        super().__init__(learner, envs=None)
-        self._dataset = dataset
+    """All the data is in replay, and a step is one update."""
+
+    def __init__(self, data: Data, learner: LearnerEngine) -> None:
+        super().__init__(learner, envs=None, **({"log": LogDigest(data)} if isinstance(data, LogData) else {}))
+        self._data = data
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
-        reads_rewards = self.learner.steps == 0 and "gamma" in hints(type(self.learner.setup.agent))
-        samples = {"reward": self._dataset.rewards()} if reads_rewards else {}
-        metrics = self.learner.learn_stored(ROUND, steps=ROUND)
+        reads_rewards = self.learner.steps == 0 and "reward_scale" in hints(type(self.learner.setup.agent))
+        samples = {"reward": self._data.rewards()} if reads_rewards else {}
+        metrics = self._learn()
         self._seconds["learning"] += time.perf_counter() - start
         yield Round(samples, metrics)
 
+    def _learn(self) -> dict[str, float]:
+        return self.learner.learn_stored(ROUND, steps=ROUND)
 
-def offline_driver(dataset: Dataset, learner: LearnerEngine, resumed: Checkpoint | None) -> OfflineDriver:
-    store = learner.source.store
-    assert store is not None
-    learner.preload(dataset.rollouts())
-    if resumed is not None:
+
+class OnePassDriver(OfflineDriver):
+    """For an agent without replay. A step is one row."""
+
+    @functools.cached_property
+    def _pieces(self) -> Iterator[Rollout]:
+        pieces = self._data.rollouts()
+        done = 0
+        while done < self.learner.steps:  # as after a resume
+            done += int(next(pieces).valid.sum())
+        return pieces
+
+    def _learn(self) -> dict[str, float]:
+        return self.learner.learn(next(self._pieces), trusted=True)
+
+
+def offline_driver(data: Data, learner: LearnerEngine, resumed: Checkpoint | None) -> OfflineDriver:
+    if (store := learner.source.store) is None:
+        return OnePassDriver(data, learner)
+    learner.preload(data.rollouts())
+    if resumed is not None and not isinstance(data, LogData):
         with resumed.part("learner", learner.kind) as snapshot:
             if not same_transitions(snapshot["replay"], store.snapshot()):
-                raise BellmaxError(
-                    f"{dataset.name} has changed since, and the run would go on with the old data. "
-                    "Put that back, or start a new run from this one's policy with start_from."
-                )
-    return OfflineDriver(dataset, learner)
+                raise _changed(data)
+    return OfflineDriver(data, learner)
+
+
+def _changed(data: Data) -> BellmaxError:
+    return BellmaxError(
+        f"{data.name} has changed since, and the run would go on with the old data. "
+        "Put that back, or start a new run from this one's policy with start_from."
+    )

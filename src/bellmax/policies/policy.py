@@ -38,13 +38,15 @@ class Policy:
         """Returns `action, state` for one raw observation.
 
         Args:
-            observation: As the environment gave it.
+            observation: As the environment gave it. For a policy from a `Log`, a row as a dict.
             state: None on an episode's first step, and after that the state that the last call returned.
             mask: The action mask, unless the observation holds it.
             seed: Fixes the chance in a sampled or exploring policy, which is otherwise fresh.
         """
         spec, seen = self._read(observation, mask, ())
         action, state = self._decide(spec, trees.rows(seen, None), np.array([state is None]), state, seed)
+        if spec.table:
+            return spec.table.actions[action[0]], state
         space = spec.action
         return space.unflatten([leaf.member(value[0, ...]) for leaf, value in spaces.pairs(space, action)]), state
 
@@ -55,12 +57,13 @@ class Policy:
 
         A `Sequence` or `Graph` comes in its padded form, as in a rollout.
         """
-        sources = [*self.spec.observation.flatten(observations), *jax.tree.leaves(observations)]
-        count = len(np.atleast_1d(sources[0]))
+        table = self.spec.table
+        count = self._count(observations)
         first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
         if first.shape != (count,):
             raise BellmaxError(f"first must have shape ({count},), like the batch, but has {first.shape}.")
-        return self._decide(*self._read(observations, mask, (count,)), first | (state is None), state, seed)
+        actions, state = self._decide(*self._read(observations, mask, (count,)), first | (state is None), state, seed)
+        return np.take(table.actions, actions) if table else actions, state
 
     def sampled(self) -> "Policy":
         """The policy that draws each action from the learned distribution, where this one takes the likeliest."""
@@ -70,6 +73,7 @@ class Policy:
         """The chance that the sampled policy takes each option, and 0 for an illegal one. Arguments are as for `act`.
 
         The result is nested like the action. Each array gains a last axis of options, and amounts are None.
+        For a policy from a `Log` it is a dict by label. An exploring policy gives the chances with which it acts.
         """
         return self._ask(questions.probabilities, observation, state, mask)
 
@@ -90,8 +94,21 @@ class Policy:
         """Writes a program that runs without Bellmax: `*.stablehlo` or `*.onnx`. It is greedy, unless `sampled`."""
         export.export(self._engine.function, path)
 
+    def __repr__(self) -> str:
+        function = self._engine.function
+        kind = "sampled" if function.is_sampled else "greedy" if function.exploration is None else "exploring"
+        return f"Policy({kind}, with {sum(leaf.size for leaf in jax.tree.leaves(function.model)):,} weights)"
+
+    def _count(self, observations: Any) -> int:
+        if self.spec.table:
+            return len(observations[next(iter(observations.keys()))]) if hasattr(observations, "keys") else 0
+        arrays = self.spec.observation.flatten(observations) or jax.tree.leaves(observations)  # It may be only a mask.
+        return len(np.atleast_1d(arrays[0]))
+
     def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, tuple[Any, Any]]:
         """The spec with the sizes of these sets, and the observation and mask as the policy takes them."""
+        if self.spec.table:
+            observation = self.spec.table.encoded(observation, is_batch=bool(batch))
         observation = self.spec.padded(observation, is_limited=False)
         spec = self.spec.fitted_to(observation, len(batch))
         accepted = spaces.to_storage(spec.observation, observation, batch)
@@ -107,6 +124,8 @@ class Policy:
         spec, seen = self._read(observation, mask, ())
         arguments = (*self._joined(*trees.rows(seen, None)), np.array([state is None]), self._state(state, 1))
         table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
+        if spec.table:
+            return dict(zip(spec.table.actions, table[0].tolist(), strict=True))
         return spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0)))
 
     def _joined(self, observation: Any, legal: Any) -> tuple[Any, Any]:
@@ -131,5 +150,5 @@ class Policy:
 
 def engine_of(policy: Policy) -> PolicyEngine:
     if not isinstance(policy, Policy):
-        raise BellmaxError(f"Expected a Policy, such as learner.collect_policy, not {policy!r:.80}.")
+        raise BellmaxError(f"Expected a Policy, such as run.policy or learner.collect_policy, not {policy!r:.80}.")
     return policy._engine  # noqa: SLF001 (the facade hands over its engine)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax.agents import catalog
+from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent
 from bellmax.compute.devices import DeviceCount
 from bellmax.distributed.config import Actors
@@ -16,12 +17,14 @@ from bellmax.envs.make import NumEnvs, Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
 from bellmax.learning.setup import replay_for
+from bellmax.offline.decisions import LogSource
+from bellmax.offline.log import Log, decisions_of
 from bellmax.policies.policy import Policy
 from bellmax.replay.config import Replay
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.triggers import Export, Trigger
 from bellmax.settings import Count, Natural, Settings, checked
-from bellmax.settings.given import continuing, given_only, with_defaults
+from bellmax.settings.given import continuing, given_only, with_defaults, with_given
 from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
 from bellmax.settings.tags import CODE
@@ -51,7 +54,7 @@ FREE_TO_CHANGE = (
 
 
 class LoadedDataset(NamedTuple):
-    """A dataset object, whose class is an extra's."""
+    """A dataset object whose class is an extra's."""
 
     data: Any
 
@@ -64,8 +67,8 @@ class Experiment(Settings):
 
     agent: Agent
     env: Env | Envs | None = None
-    dataset: str | LoadedDataset | None = None
-    """A Minari dataset's folder or id, to learn from in place of acting. A step is then one update."""
+    dataset: str | LogSource | Log | LoadedDataset | None = None
+    """A Minari dataset's folder or id, or a log, to learn from in place of acting. A step is then one update."""
     steps: Count = 100_000
     """Real transitions over all environments."""
     num_envs: NumEnvs | None = None
@@ -94,10 +97,12 @@ class Experiment(Settings):
     @classmethod
     def of(cls, agent: Agent, **arguments: Any) -> "Experiment":
         """From the arguments of `train`."""
-        given = {name: value for name, value in arguments.items() if value is not None or name == "steps"}
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if "steps" not in given and not (isinstance(agent, LinearBandit) and "dataset" in given):
+            raise BellmaxError("train needs steps. Only a linear bandit that learns from a Log goes without.")
         if "env" in given and not isinstance(given["env"], Envs):
             given["env"] = Env.of(given["env"])
-        if (dataset := given.get("dataset")) is not None:
+        if not isinstance(dataset := given.get("dataset"), Log | LoadedDataset | None):
             given["dataset"] = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else LoadedDataset(dataset)
         if actors := given.pop("actors", None):
             given["actors"] = actors if isinstance(actors, Actors) else Actors(actors)
@@ -131,7 +136,8 @@ class Experiment(Settings):
         evaluations = self.evaluations
         evaluate = evaluations[0] if len(evaluations) == 1 else evaluations or None
         export = next((trigger for trigger in self.all_triggers if isinstance(trigger, Export)), None)
-        table = to_table(dataclasses.replace(self, env=self.source, triggers=(), evaluate=evaluate, export=export))
+        sources: dict[str, Any] = {"env": self.source, "dataset": self._stored_dataset}
+        table = to_table(dataclasses.replace(self, **sources, triggers=(), evaluate=evaluate, export=export))
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
         del table["triggers"]
         if any(trigger not in (*evaluations, export) for trigger in self.all_triggers):
@@ -155,9 +161,18 @@ class Experiment(Settings):
         return self.env.source if isinstance(self.env, Envs) else self.env
 
     @property
+    def log(self) -> Log | None:
+        return self.dataset if isinstance(self.dataset, Log) else None
+
+    @property
+    def _stored_dataset(self) -> str | LogSource | LoadedDataset | None:
+        return decisions_of(self.dataset).source if isinstance(self.dataset, Log) else self.dataset
+
+    @property
     def task_name(self) -> str:
-        if self.dataset is not None:
-            return self.dataset if isinstance(self.dataset, str) else CODE
+        if (dataset := self._stored_dataset) is not None:
+            name = dataset.table if isinstance(dataset, LogSource) else dataset
+            return name if isinstance(name, str) else CODE
         return self.source.name if self.source else CODE
 
     @property
@@ -184,6 +199,15 @@ class Experiment(Settings):
             self.replay.without_hindsight("actors" if self.actors else "a dataset")
         if self.actors and not (isinstance(self.env, Env) and self.env.is_factory):
             raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
+
+    def with_log_read(self) -> "Experiment":
+        """A linear bandit takes each row once, and so has no more steps than that."""
+        plan = self
+        if isinstance(self.dataset, LogSource):
+            plan = with_defaults(self, dataset=Log(**vars(self.dataset)))
+        if plan.log is None or not isinstance(plan.agent, LinearBandit):
+            return plan
+        return with_given(plan, steps=min(plan.steps, len(plan.log)) if "steps" in plan.given_names else len(plan.log))
 
     def resolved(self) -> "Experiment":
         return with_defaults(self, agent=self.agent.resolved(), replay=replay_for(self.agent, self.replay))

@@ -13,7 +13,7 @@ from bellmax.storage import files
 from bellmax.storage.folder import Row, RunFolder
 
 
-class Log:
+class MetricsLog:
     """Opens a run's log as it stood at `steps`: later rows are about to be made again.
 
     Programs that follow a file would not notice another one under its name. So the lines are cut in place, and

@@ -12,7 +12,7 @@ from bellmax.errors import BellmaxError
 from bellmax.runs import verdict
 from bellmax.runs.display import Display
 from bellmax.runs.experiment import Experiment
-from bellmax.runs.log import Log
+from bellmax.runs.log import MetricsLog
 from bellmax.runs.metrics import Meter
 from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
@@ -44,7 +44,7 @@ class Loop:
         self.rows: list[Row] = []
         self._extra: Row | None = None
         """While triggers fire, what those so far have given."""
-        self._log: Log | None = None
+        self._log: MetricsLog | None = None
         self._stopping = False
         self._reason: str | None = None
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
@@ -109,7 +109,7 @@ class Loop:
         """Returns the seconds until the first round had ended."""
         intervals = [self._log_every, self._checkpoint_every or self.total, *(every for every, _ in self._actions)]
         if self._writer:
-            self._log = Log(self._writer.folder, self.learner.steps)
+            self._log = MetricsLog(self._writer.folder, self.learner.steps)
         self._meter.start(self.learner.steps)
         start_up = None
         while True:

@@ -17,10 +17,12 @@ from bellmax.envs.source import Env
 from bellmax.errors import warn
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.engine import LearnerEngine
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, require_single_steps
 from bellmax.learning.updates import update_for
 from bellmax.offline.dataset import Dataset
-from bellmax.offline.driver import offline_driver, replay_holding
+from bellmax.offline.driver import Data, offline_driver, replay_holding
+from bellmax.offline.log import decisions_of
+from bellmax.offline.log_data import LogData
 from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.replay.config import Replay
@@ -51,8 +53,7 @@ def environments(plan: Experiment) -> Iterator[tuple[Envs | None, Experiment]]:
 @contextlib.contextmanager
 def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driver]:
     if plan.dataset is not None:
-        source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
-        data = Dataset(source, envs.spec if envs else None, plan.source.declarations if plan.source else NOTHING)
+        data = _data(plan, envs, origin)
         learner = _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin)
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return
@@ -69,6 +70,20 @@ def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driv
             yield remote
     else:
         yield driver_for(collector_for(envs, plan.seed), learner, plan.seed)
+
+
+def _data(plan: Experiment, envs: Envs | None, origin: Origin) -> Data:
+    spec = envs.spec if envs else None
+    if plan.log is None:
+        source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
+        return Dataset(source, spec, plan.source.declarations if plan.source else NOTHING)
+    require_single_steps(plan.agent)
+    if isinstance(origin, Checkpoint):  # Labels keep the numbers that the weights were learned with.
+        with origin.part("learner", LearnerEngine.kind) as snapshot:
+            spec = spec or EnvSpec.from_json(snapshot["spec"])
+    elif origin is not None:
+        spec = spec or origin.model.spec.env
+    return LogData(decisions_of(plan.log), spec or plan.log.spec)
 
 
 def _workers_of_an_actor(plan: Experiment) -> int:

@@ -40,7 +40,7 @@ def train(
     agent: Agent,
     env: Any = None,
     *,
-    steps: int,
+    steps: int | None = None,
     num_envs: int | None = None,
     workers: int | Literal["auto"] = 0,
     seed: int = DEFAULT_SEED,
@@ -62,13 +62,15 @@ def train(
         agent: Such as `PPO()` or `DQN()`.
         env: Anything that `make_envs` takes, or its result. With a dataset it only serves to evaluate.
         steps: Real transitions over all environments. The run ends with the round that reaches them.
+            Only a linear bandit on a `Log` needs none: it takes each row once.
         num_envs: For each actor. By default 8 for an on-policy agent, and 1 for an off-policy one.
         workers: As for `make_envs`. It never changes the result.
         seed: Fixes the weights, the environments and all that is drawn.
         replay: For an off-policy agent. The default is `Replay()`.
         actors: How many actors collect on Ray, or an `Actors`. Without them this process collects.
         devices: How many local devices share each batch, or "all".
-        dataset: A Minari dataset, its folder or its id, to learn from in place of acting. A step is then one update.
+        dataset: A `Log`, or a Minari dataset or its folder or id, to learn from in place of acting.
+            A step is then one update.
         run_dir: Where the configuration, metrics, checkpoints and policy go. Without it nothing is written.
         checkpoint_every: Steps between checkpoints. The default is about once a minute.
         resume: Continues the run in `run_dir`, or starts one. `steps` stays the total.
@@ -101,6 +103,7 @@ def train(
 def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run:
     started = time.perf_counter()
     plan.require_runnable(resume)
+    plan = plan.with_log_read()
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
         loop, title = _set_up(plan, writer, stack)
@@ -160,7 +163,7 @@ def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
 def _title(plan: Experiment, envs: Envs | None, steps: int, kept: list[str]) -> str:
     name = plan.task_name
     actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
-    parts = ["logged data" if plan.dataset else actors + _counted(plan.num_envs, _noun(envs))]
+    parts = ["logged data" if plan.dataset is not None else actors + _counted(plan.num_envs, _noun(envs))]
     parts += [_counted(envs.workers, "worker")] if envs and envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []

@@ -1,0 +1,110 @@
+"""A log as one spec reads it: episodes of one step."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from bellmax.data import readers, spaces
+from bellmax.data.declarations import MASK_KEY
+from bellmax.data.experience import Rollout, Sample, map_arrays, new_streams
+from bellmax.data.spaces import NestSpec
+from bellmax.data.specs import EnvSpec
+from bellmax.data.tables import Label, numbered
+from bellmax.errors import BellmaxError, suggest
+from bellmax.offline.decisions import Decisions
+
+SMALL_PIECE, LARGE_PIECE = 64, 1024
+"""Rows in a rollout. Each further size would cost a compilation."""
+
+
+class LogData:
+    def __init__(self, decisions: Decisions, spec: EnvSpec) -> None:
+        self._decisions = decisions
+        self.name = decisions.name
+        self.spec = spec
+        self._rows = len(decisions.rewards)
+        self._piece = SMALL_PIECE if self._rows < 16 * LARGE_PIECE else LARGE_PIECE
+        self.arms: Int[np.ndarray, " N"] = numbered(decisions.labels, _options(spec))
+        """-1 for an action that the spec lacks."""
+
+    @property
+    def stream_rows(self) -> int:
+        return 2 * (self._rows + self._piece)
+
+    def rewards(self) -> np.ndarray:
+        return self._decisions.rewards
+
+    @cached_property
+    def seen(self) -> tuple[Any, Bool[np.ndarray, "N options"] | None]:
+        """The observations in storage dtypes, and what was legal."""
+        if self.spec.table:
+            observations = self.spec.table.encoded(self._decisions.context, is_batch=True)
+            return spaces.to_storage(self.spec.observation, observations, (self._rows,)), None
+        return map_arrays(lambda *parts: np.stack(parts), *map(self._row, range(self._rows)))
+
+    def _row(self, place: int) -> tuple[Any, np.ndarray | None]:
+        spec = self.spec
+        cells = {name: values[place] for name, values in self._decisions.context.items()}
+        mask_key = spec.mask_key or MASK_KEY
+        try:
+            if spec.masked and mask_key not in cells:
+                raise BellmaxError(f"The environment has masks, so the log needs the column {mask_key!r}.")
+            mask = cells.pop(mask_key, None)
+            observation = spaces.to_storage(spec.observation, spec.padded(_observation(spec, cells)))
+            return observation, readers.read_legal(spec, observation, mask) if spec.mask_bytes else None
+        except BellmaxError as error:
+            raise BellmaxError(f"{self.name}, row {self._decisions.frame.rows.index[place]}: {error}") from None
+
+    def rollouts(self) -> Iterator[Rollout]:
+        """Of one transition in each column. All rows are checked before the first comes."""
+        decisions, arms = self._decisions, self.arms
+        advice = suggest(decisions.labels[arms.argmin()], _options(self.spec))
+        decisions.require(arms >= 0, decisions.action_name, f"must be a known action ({advice:.200})")
+        observation, legal = self.seen
+        if legal is not None:
+            decisions.require(legal[np.arange(self._rows), arms], decisions.action_name, "must be a legal action")
+        mask = None if legal is None else np.packbits(legal, axis=-1)
+        action = self.spec.layout.decode(Sample(arms[:, None], np.zeros((self._rows, 0), np.float32)), np)
+        stream = new_streams(self._piece)
+        for start in range(0, self._rows, self._piece):
+            rollout = self._rollout((observation, mask, action, decisions.rewards), start)
+            yield dataclasses.replace(rollout, stream=stream, position=np.zeros_like(stream))
+
+    def _rollout(self, columns: tuple[Any, ...], start: int) -> Rollout:
+        places = np.arange(start, start + self._piece)
+        is_real = places < self._rows
+        observation, mask, action, reward = map_arrays(lambda column: column.take(places, 0, mode="clip"), columns)
+        steps = self.spec.blank_step((2, self._piece))
+        steps.observation, steps.mask = map_arrays(lambda rows: np.stack([rows, rows]), (observation, mask))
+        steps.reward[1] = reward * is_real
+        steps.first[1] = ~is_real
+        steps.terminated[1] = is_real
+        return Rollout(steps, map_arrays(lambda rows: rows[None], action))
+
+    @cached_property
+    def digest(self) -> int:
+        arrays = [*self.spec.observation.flatten(self.seen[0]), self.arms, self.rewards()]
+        return zlib.crc32(b"".join(each.tobytes() for each in arrays))
+
+
+def _observation(spec: EnvSpec, cells: dict[str, Any]) -> Any:
+    """An environment's: from a column for each key of a `Dict`, or else from the one array or from its numbers."""
+    if isinstance(spec.observation, NestSpec) and spec.observation.is_dict:
+        return cells
+    parts = list(cells.values())
+    is_whole = len(parts) == 1 and (np.ndim(parts[0]) or not getattr(spec.observation, "shape", ()))
+    return parts[0] if is_whole else parts
+
+
+def _options(spec: EnvSpec) -> Sequence[Label]:
+    if spec.table:
+        return spec.table.actions
+    if len(spec.layout.sizes) != 1 or spec.layout.amounts:
+        raise BellmaxError("A log holds one choice in each row, and this action is something else.")
+    low = int(spec.action.leaves[0].low[0])
+    return range(low, low + spec.layout.choices)
