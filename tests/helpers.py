@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 
 import jax
@@ -51,7 +52,9 @@ def scrambled(policy, scale=0.5):
     rng = np.random.default_rng(0)
 
     def scramble(path, leaf):
-        noise = scale * rng.standard_normal(leaf.shape, np.float32)
+        # Wide layers get less, or outputs grow with depth until float32's rounding outweighs any tolerance.
+        inputs = math.prod(leaf.shape[:-1])
+        noise = scale / math.sqrt(max(inputs / 32, 1)) * rng.standard_normal(leaf.shape, np.float32)
         name = getattr(path[-1], "name", "")
         ends = {"low": -10 - np.abs(noise), "high": 10 + np.abs(noise), "variance": np.abs(noise) / 10}
         return np.asarray(leaf + ends.get(name, noise))
