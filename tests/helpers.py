@@ -66,6 +66,20 @@ def runner(path):
     """An export as a function of its named inputs."""
     if path.endswith(".stablehlo"):
         return jax.export.deserialize(bytearray(Path(path).read_bytes())).call, None
+    if path.endswith(".tflite"):
+        from ai_edge_litert.interpreter import Interpreter
+
+        interpreter = Interpreter(path)
+        call = interpreter.get_signature_runner()
+        details = call.get_input_details()
+
+        def row_by_row(inputs):
+            columns = {name: np.asarray(array, details[name]["dtype"]) for name, array in inputs.items()}
+            count = len(next(iter(columns.values())))
+            rows = [call(**{name: array[row : row + 1] for name, array in columns.items()}) for row in range(count)]
+            return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+        return row_by_row, interpreter
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -109,7 +109,7 @@ def test_two_masked_choices_among_65536_are_exported_on_a_trigger_and_run_alone(
 
 
 def test_a_wrong_export_is_refused_before_it_costs_anything():
-    with pytest.raises(bx.BellmaxError, match=r"\.stablehlo or \.onnx"):
+    with pytest.raises(bx.BellmaxError, match=r"\.stablehlo, \.onnx or \.tflite"):
         learner_and_actor(bx.PPO(network=SMALL), Counter)[0].policy.export("policy.pb")
     with pytest.raises(bx.BellmaxError, match="run_dir"):
         bx.train(bx.PPO(network=SMALL), Counter, steps=10**9, triggers=[bx.Export(10**8)])

@@ -21,7 +21,7 @@ COMMANDS = {
     "diagnose": "say why a run did not learn",
     "plot": "draw learning curves, and compare runs",
     "record": "film a policy playing",
-    "export": "write a policy as StableHLO or ONNX",
+    "export": "write a policy as StableHLO, ONNX or LiteRT",
     "check": "try an environment, and report what Bellmax finds",
 }
 HELP = """usage: bellmax COMMAND ...

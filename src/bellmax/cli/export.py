@@ -12,13 +12,13 @@ from bellmax.policies.policy import engine_of
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("export", "Writes a policy as a program that runs without Bellmax.", usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
-    words = ".stablehlo or .onnx (default: policy.stablehlo)"
+    words = ".stablehlo, .onnx or .tflite (default: policy.stablehlo)"
     parser.add_argument("--out", type=Path, default=Path("policy.stablehlo"), metavar="FILE", help=words)
     stored_policy.add_sampling(parser)
     flags = parser.read(arguments)
     policy = stored_policy.policy(flags["run"], flags["sampled"])
     policy.export(flags["out"])
     print(f"Wrote {flags['out']}")
-    for side, arrays in export.signature(engine_of(policy).function).items():
+    for side, arrays in export.signature(engine_of(policy).function, flags["out"].suffix).items():
         for name, array in arrays.items():
-            print(f"  {side:7}{name}: {array.dtype}[{', '.join(['batch', *map(str, array.shape[1:])])}]")
+            print(f"  {side:7}{name}: {array.dtype}[{', '.join(map(str, array.shape))}]")

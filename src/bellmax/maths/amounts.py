@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bellmax.data.actions import ActionLayout
+from bellmax.data.masks import is_discrete
 
 
 def scaled_limits(layout: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
@@ -33,10 +34,8 @@ def applied(amounts: Float[Array, "... C"], layout: ActionLayout) -> Float[Array
 
 def _whole(layout: ActionLayout) -> np.ndarray:
     """Which amounts are integers."""
-    kinds = [
-        [leaf.dtype.kind != "f"] * leaf.size for leaf in layout.space.leaves if leaf.size and ActionLayout(leaf).amounts
-    ]
-    return np.array([kind for part in kinds for kind in part], bool)
+    amounts = (leaf for leaf in layout.space.leaves if not is_discrete(leaf))
+    return np.array([leaf.dtype.kind != "f" for leaf in amounts for _ in range(leaf.size)], bool)
 
 
 def _forward(amounts: Array, layout: ActionLayout) -> tuple[Array, Array]:

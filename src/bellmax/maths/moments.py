@@ -110,7 +110,7 @@ class Moments(NamedTuple):
         scale = self.scale(normalizer, self.mean)
         low, high = self._beyond(normalizer.horizon * self.width)
         near = jnp.clip(values, *self._beyond(normalizer.margin * scale))
-        return jnp.where((low < values) & (values < high), (near - self.mean) / _or_one(scale), 0)
+        return jnp.where((low < values) & (values < high), (near - self.mean) / _or_one(scale), 0.0)
 
     def clips(self, values: Float[Array, "..."], normalizer: Normalizer) -> Bool[Array, "..."]:
         """Where `normalize` loses a value."""

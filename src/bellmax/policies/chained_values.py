@@ -92,7 +92,7 @@ class ChainedValues:
         taken = jnp.arange(legal.shape[-1]) == index[..., None]
         logits = self.base + (pick(table, index[..., None, :]) * fixed).sum(-1)
         settled = self._expected(logits, -1)[..., None, None]
-        gains = jnp.where(fixed[:, None], 0, self._expected(logits[..., None, None] + table, -3) - settled)
+        gains = jnp.where(fixed[:, None], 0.0, self._expected(logits[..., None, None] + table, -3) - settled)
         gains = jnp.where(legal & (taken | ~fixed[:, None]), gains, ILLEGAL)
         best = gains.max(-1, keepdims=True)
         is_possible = (best > ILLEGAL / 2).all(-2, keepdims=True)

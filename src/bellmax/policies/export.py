@@ -1,6 +1,7 @@
 """A policy as a self-contained program with flat, named inputs and outputs."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,13 @@ def serialized(function: PolicyFunction, suffix: str) -> bytes:
 def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray], EnvSpec], bytes]:
     if suffix == ".onnx":
         import_extra("jax2onnx", "onnx")
-    elif suffix != ".stablehlo":
-        raise BellmaxError(f"An export's name must end in .stablehlo or .onnx, but ends in {suffix!r}.")
-    return _onnx if suffix == ".onnx" else _stablehlo
+        return _onnx
+    if suffix == ".tflite":
+        import_extra("ai_edge_litert", "litert")
+        return _litert
+    if suffix == ".stablehlo":
+        return _stablehlo
+    raise BellmaxError(f"An export's name must end in .stablehlo, .onnx or .tflite, but ends in {suffix!r}.")
 
 
 def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
@@ -88,8 +93,10 @@ def _chosen(function: PolicyFunction, features: Features, inputs: dict[str, Any]
     return model.squash(model.distribution(features, legal).sample_with(gumbel, inputs.get("normal", jnp.zeros(()))))
 
 
-def _free_shapes(example: dict[str, np.ndarray], spec: EnvSpec) -> dict[str, jax.ShapeDtypeStruct]:
-    """With a symbol for the batch, and for the rows and the links of each set."""
+def _shapes(example: dict[str, np.ndarray], spec: EnvSpec, suffix: str) -> dict[str, jax.ShapeDtypeStruct]:
+    """With a symbol for the batch, and for the rows and the links of each set, where the format leaves those free."""
+    if suffix == ".tflite":
+        return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in example.items()}
     scope = jax.export.SymbolicScope()
     counts: dict[str, Any] = {}
     for number, each in enumerate(spec.sets):
@@ -99,6 +106,9 @@ def _free_shapes(example: dict[str, np.ndarray], spec: EnvSpec) -> dict[str, jax
     names = zip(spaces.paths(spec.observation, "observation"), array_paths(spec.observation), strict=True)
     second = {name: counts[path] for name, path in names if path in counts}
     second |= {"action_mask": options.mask_size, "gumbel": sum(options.sizes)}
+    # jax2onnx 0.17 miscounts when it joins axes of free sizes, as the options of several choices are joined.
+    if suffix == ".onnx" and len(spec.options.sizes) > 1 and any(part.among for part in spec.options.parts):
+        second = {}
     (batch,) = jax.export.symbolic_shape("batch", scope=scope)
     return {
         name: jax.ShapeDtypeStruct(
@@ -109,7 +119,7 @@ def _free_shapes(example: dict[str, np.ndarray], spec: EnvSpec) -> dict[str, jax
 
 
 def _stablehlo(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
-    shapes = _free_shapes(example, spec)
+    shapes = _shapes(example, spec, ".stablehlo")
     try:
         return bytes(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "rocm", "tpu"))(shapes).serialize())
     except Exception as error:  # such as a callback into Python in a module of the user's
@@ -124,18 +134,18 @@ def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> by
             results = program(dict(zip(example, arrays, strict=True)))
         return tuple(results[name] for name in outputs)
 
-    shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in example.values()]
-    # jax2onnx 0.17 miscounts when it joins axes of free sizes, as the options of several choices are joined.
-    if len(spec.options.sizes) == 1 or not any(part.among for part in spec.options.parts):
-        shapes = [
-            jax.ShapeDtypeStruct([size if isinstance(size, int) else str(size) for size in each.shape], each.dtype)
-            for each in _free_shapes(example, spec).values()
-        ]
+    shapes = [
+        jax.ShapeDtypeStruct([size if isinstance(size, int) else str(size) for size in each.shape], each.dtype)
+        for each in _shapes(example, spec, ".onnx").values()
+    ]
     logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)  # It remarks on every shape constant.
     try:
-        model = import_extra("jax2onnx", "onnx").to_onnx(
-            positional, shapes, model_name=program.__name__, input_names=list(example), output_names=outputs
-        )
+        with warnings.catch_warnings():
+            # jax2onnx types some Python numbers as float64, also in a user's modules. JAX narrows them again.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype float64")
+            model = import_extra("jax2onnx", "onnx").to_onnx(
+                positional, shapes, model_name=program.__name__, input_names=list(example), output_names=outputs
+            )
     except Exception as error:
         raise BellmaxError(
             f"jax2onnx cannot convert this policy: {error!r:.400}. StableHLO takes any network."
@@ -143,8 +153,21 @@ def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> by
     return bytes(model.SerializeToString())
 
 
+def _litert(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
+    from bellmax.policies import litert  # It needs the extra.
+
+    try:
+        return litert.converted(program, example)
+    except Exception as error:
+        reason = str(error).strip().rstrip(".")
+        raise BellmaxError(
+            f"Bellmax cannot convert this policy to LiteRT. {reason:.400}. StableHLO takes more operations."
+        ) from error
+
+
 @in_32_bits
-def signature(function: PolicyFunction) -> dict[str, dict[str, Any]]:
-    """The shapes and dtypes of an export's inputs and outputs, for a batch of one."""
+def signature(function: PolicyFunction, suffix: str) -> dict[str, dict[str, Any]]:
+    """The shapes and dtypes of an export's inputs and outputs."""
     program, example = _program(function)
-    return {"input": example, "output": jax.eval_shape(program, example)}
+    inputs = _shapes(example, function.model.spec, suffix)
+    return {"input": inputs, "output": jax.eval_shape(program, inputs)}

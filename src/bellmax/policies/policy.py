@@ -91,7 +91,7 @@ class Policy:
         storage.save(self._engine.function, path)
 
     def export(self, path: PathLike) -> None:
-        """Writes a program that runs without Bellmax: `*.stablehlo` or `*.onnx`. It is greedy, unless `sampled`."""
+        """Writes a program that runs without Bellmax: `*.stablehlo`, `*.onnx` or `*.tflite`. Greedy unless sampled."""
         export.export(self._engine.function, path)
 
     def __repr__(self) -> str:

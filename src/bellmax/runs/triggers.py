@@ -55,7 +55,7 @@ class Every(Trigger):
 class Export(Trigger):
     """Writes the policy to `exports/<steps>.<format>` in the run folder, with its policy file beside it."""
 
-    format: Literal["stablehlo", "onnx"] = "stablehlo"
+    format: Literal["stablehlo", "onnx", "tflite"] = "stablehlo"
     sampled: bool = False
     """Exports the sampled policy, in place of the greedy one."""
 
