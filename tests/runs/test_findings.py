@@ -13,7 +13,7 @@ from tasks import LatePay, Quiz, Shift
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.diagnosis.evidence import Evidence
-from bellmax.diagnosis.findings import findings
+from bellmax.diagnosis.findings import findings, outlook
 
 thorough = pytest.mark.thorough
 QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs": 2}
@@ -64,7 +64,7 @@ def test_a_healthy_run_gets_none_and_logs_its_vitals(capsys):
     assert last["value"] == pytest.approx(last["earned_value"], abs=0.1) and last["gradient_norm"] > 0
     assert last["clipped_inputs"] == last["dead_units"] == 0 and last["exploration"] < 0.1
     assert main(["diagnose", "run", "--env", "tasks:Quiz"]) == 0
-    assert "no findings. The greedy policy scores 1." in capsys.readouterr().out
+    assert "no findings. The greedy policy scores 1 over 10 episodes" in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("error")
@@ -178,3 +178,10 @@ def test_noise_seldom_changes_the_verdict(means, expected):
     noises = np.random.default_rng(0).normal(size=(100, 100, 10))
     verdicts = [[each.name for each in findings(Evidence(log_of(means, noise), {}))] for noise in noises]
     assert verdicts.count(expected) >= 90
+
+
+@pytest.mark.parametrize(("plateau", "is_rising"), [(100, True), (55, False), (0, False)])
+def test_a_run_that_ends_on_the_rise_says_so(plateau, is_rising):
+    rows = [{"steps": step, "episodes": 10 * step, "return": min(step, plateau)} for step in range(1, 101)]
+    words = outlook(Evidence(rows, {}))
+    assert "from 63 in the third quarter to 88 in the last" in words if is_rising else words is None

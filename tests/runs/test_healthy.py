@@ -20,7 +20,7 @@ def require_installed(name):
             pytest.skip(f"{module} is not installed")
 
 
-@pytest.mark.parametrize("name", sorted(set(presets.names()) - {"bc-textbook", "cql-textbook"}))
+@pytest.mark.parametrize("name", [name for name in presets.names() if not bx.preset(name)["agent"].offline])
 def test_a_preset_raises_no_warning(name):
     table = presets.table(name)
     usual = "Pendulum-v1" if table["agent"] in ("sac", "td3", "ddpg") else "CartPole-v1"

@@ -10,6 +10,7 @@ from bellmax.cli import stored_env
 from bellmax.cli.flags import Parser, value
 from bellmax.data.specs import EnvSpec
 from bellmax.diagnosis.evidence import Scores
+from bellmax.diagnosis.findings import findings, outlook
 from bellmax.errors import BellmaxError
 from bellmax.networks.rules import ModelSpec, Rules
 from bellmax.policies.loading import load_policy
@@ -29,8 +30,9 @@ def main(arguments: Sequence[str]) -> None:
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     episodes = checked(flags["episodes"], Natural, "--episodes")
+    env_flags = flags.get("env", {}) | ({"opponent": flags["opponent"]} if "opponent" in flags else {})
     for folder in RunFolder(flags["run"].expanduser()).runs():
-        _report(folder, flags.get("env", {}), episodes)
+        _report(folder, env_flags, episodes)
 
 
 def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None:
@@ -42,12 +44,18 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
         arrays = content["weights"]
         played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
-    found = verdict.of_run(rows, folder.settings(), spec, arrays, folder, played)
-    greedy = f" The greedy policy scores {played.mean:,.5g}." if played else ""
+    evidence = verdict.evidence_of(rows, folder.settings(), spec, arrays, folder, played)
+    found = findings(evidence)
+    greedy = ""
+    if played:
+        spread = f"{episodes} episodes, with a deviation of {played.deviation:,.4g}"
+        greedy = f" The greedy policy scores {played.mean:,.5g} over {spread}."
     count = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)}"
     print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {count}.{greedy}")
     for finding in found:
         print(f"- {finding}")
+    if words := outlook(evidence):
+        print(words)
 
 
 def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> Scores | None:

@@ -1,5 +1,6 @@
 """A run's log, as stretches that can be compared."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from bellmax.settings.tags import NONE
 Row = Mapping[str, float]
 
 CONFIDENCE = 0.99
+LEAST_LEAD = 1.5
+"""In standard errors."""
 ENOUGH = 4
 """Episodes in a stretch."""
 
@@ -26,7 +29,7 @@ class Scores(NamedTuple):
     step: float = 0
     """Where the stretch ends."""
 
-    def exceeds(self, other: "Scores") -> bool:
+    def exceeds(self, other: "Scores", confidence: float = CONFIDENCE) -> bool:
         """By more than chance, in Welch's test."""
         from scipy.special import stdtrit  # slow to import
 
@@ -36,7 +39,7 @@ class Scores(NamedTuple):
         if not variances.any():
             return self.mean - other.mean > rounding
         freedom = 1 / ((variances / variances.sum()) ** 2 / freedoms).sum()
-        return bool(self.mean - other.mean > stdtrit(freedom, CONFIDENCE) * math.sqrt(variances.sum()) + rounding)
+        return bool(self.mean - other.mean > stdtrit(freedom, confidence) * math.sqrt(variances.sum()) + rounding)
 
 
 @dataclass(frozen=True)
@@ -87,16 +90,29 @@ class Evidence:
         return float(min(interval, np.average([row["reward_age"] for row in paid], weights=squares)))
 
     @cached_property
-    def contest(self) -> Mapping[str, Any] | None:
-        """The evaluation that shows progress where a policy's return is won from itself, and so shows none."""
+    def _contests(self) -> list[Mapping[str, Any]]:
         env = self.settings.get("env")
         if not isinstance(env, Mapping) or env.get("opponent") not in (NONE, "self", "pool"):
-            return None
+            return []
         evaluations = listed(self.settings.get("evaluate"))
         margins = ("margin", "margin_deviation")
-        return next(
-            (each for each in evaluations if any(self.values(f"{each['name']}_{of}").any() for of in margins)), None
-        )
+        return [each for each in evaluations if any(self.values(f"{each['name']}_{of}").any() for of in margins)]
+
+    @property
+    def contest(self) -> Mapping[str, Any] | None:
+        """The evaluation that shows progress where a policy's return is won from itself, and so shows none.
+
+        A sampled one goes first, since a good mixed strategy may have a poor greedy form.
+        """
+        return max(self._contests, key=lambda each: each["sampled"], default=None)
+
+    @cached_property
+    def greedy_contest(self) -> "Evidence | None":
+        """The same run as its greedy policy shows it, where `contest` is sampled."""
+        contest = self.contest or {"sampled": False}
+        alike = (each for each in self._contests if not each["sampled"] and each["opponent"] == contest["opponent"])
+        greedy = next(alike, None) if contest["sampled"] else None
+        return None if greedy is None else dataclasses.replace(self, settings={**self.settings, "evaluate": greedy})
 
     @property
     def is_against_random(self) -> bool:
@@ -154,6 +170,9 @@ class Evidence:
         ends = list(filter(None, (self.end, self.stretch(0.5, 1))))
         if self.settings.get("start_from", "none") != "none":
             return self.starts[0].exceeds(self.end)
+        if self.is_against_random and self.contest and self.contest["sampled"]:
+            # In a game of luck even the best play leads by a small part of a deviation, so less proof must do.
+            return ends[-1].mean <= LEAST_LEAD * ends[-1].deviation / math.sqrt(ends[-1].size)
         steady = [end for end in ends if not end.exceeds(self.end)]
         return not any(end.exceeds(start) for end in steady for start in self.starts)
 

@@ -12,6 +12,8 @@ from bellmax.diagnosis.evidence import Evidence
 
 LATE = 0.75
 """The last quarter of a run tells how it ended."""
+STILL_RISING = 0.05
+"""Of a run's whole gain, in that quarter."""
 
 
 class Finding(NamedTuple):
@@ -144,6 +146,19 @@ def greedy_is_worse(run: Evidence) -> Words:
     )
 
 
+def needs_chance(run: Evidence) -> Words:
+    greedy = run.greedy_contest
+    if greedy is None or greedy.end is None or run.end is None or run.is_stuck:
+        return None
+    if not (run.end.exceeds(greedy.end) and greedy.end.mean < run.end.mean / 2):
+        return None
+    return (
+        f"This game needs a mixed strategy: the {run.measure} is {run.end.mean:,.4g} for the sampled policy, and "
+        f"{greedy.end.mean:,.4g} for the greedy one.",
+        "Play with policy.sampled(), or --sampled.",
+    )
+
+
 def short_gamma(run: Evidence) -> Words:
     gamma, delay = run.gamma, run.reward_delay
     if gamma is None or not run.is_stuck or not delay >= 2:
@@ -199,6 +214,7 @@ CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     no_progress,
     collapse,
     greedy_is_worse,
+    needs_chance,
     runaway_values,
     exploration_died,
     actions_at_bounds,
@@ -216,3 +232,16 @@ def findings(run: Evidence) -> list[Finding]:
         [Finding(check.__name__, *words) for check in each if (words := check(run))] for each in (DECISIVE, CHECKS)
     )
     return decisive[:1] or others
+
+
+def outlook(run: Evidence) -> str | None:
+    """No fault, but what a run that ends too soon has to show for it."""
+    before, late = (run.stretch(0.5, LATE), run.stretch(LATE, 1)) if run.rows else (None, None)
+    if before is None or late is None or not run.starts or not late.exceeds(before, confidence=0.95):
+        return None
+    if late.mean - before.mean < STILL_RISING * (late.mean - run.starts[0].mean):
+        return None
+    return (
+        f"The {run.measure} was still rising, from {before.mean:,.4g} in the third quarter to {late.mean:,.4g} in the "
+        "last. More steps may give a better policy."
+    )

@@ -20,13 +20,17 @@ from bellmax.acting.evaluation import (
     mean_info,
     require_opponent,
 )
+from bellmax.agents.base import Agent
 from bellmax.envs.base import Envs
 from bellmax.envs.games import RANDOM, SELF, Games
 from bellmax.envs.make import opened
 from bellmax.envs.source import Env, storable_opponent
 from bellmax.errors import BellmaxError
+from bellmax.learning.setup import Setup
+from bellmax.learning.updates import update_for
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
+from bellmax.policies.models import StochasticModel
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.triggers import Action, Context, Trigger
@@ -35,10 +39,12 @@ from bellmax.settings.limits import Repeats
 from bellmax.settings.schema import from_table
 from bellmax.storage.folder import UNNAMED, Row
 
-STOCK_EVALUATIONS = 20
-STOCK_SHARE = 0.05
-"""Of a run's steps, in moves of evaluation."""
-MOST_STOCK_EPISODES = 500
+STOCK_EVALUATIONS = (10, 20)
+"""The fewer, where the more would be too small to trust."""
+STOCK_SHARES = (0.05, 0.2)
+"""Of a run's steps, in moves of evaluation. A short run gets up to the larger, for `ENOUGH_GAMES` in each."""
+ENOUGH_GAMES = 100
+MOST_GAMES = 500
 STOCK_MOVES = 10_000
 
 
@@ -168,11 +174,20 @@ class Evaluate(Trigger):
         return dataclasses.replace(source, info=(*source.info, self._key))
 
 
-def stock_evaluation(envs: Envs | None, steps: int) -> Evaluate | None:
-    """For a run whose own return cannot show progress: self-play in a zero-sum game."""
+def stock_evaluation(envs: Envs | None, agent: Agent, steps: int) -> Evaluate | tuple[Evaluate, ...] | None:
+    """For a run whose own return cannot show progress: self-play in a zero-sum game.
+
+    Where a game needs a mixed strategy, only the sampled policy shows it.
+    """
     if not isinstance(envs, Games) or envs.spec.game != "self-play" or envs.yardstick == SELF:
         return None
-    every = max(steps // STOCK_EVALUATIONS, 1)
-    affordable = int(STOCK_SHARE * every / envs.trial.moves)
-    rounds = min(max(affordable // len(envs.seats), 2), MOST_STOCK_EPISODES // len(envs.seats) + 1)
-    return Evaluate(every, episodes=rounds * len(envs.seats), max_episode_steps=STOCK_MOVES, opponent=RANDOM)
+    usual, most = (share * steps / envs.trial.moves for share in STOCK_SHARES)
+    count = int(np.clip(usual // ENOUGH_GAMES, *STOCK_EVALUATIONS))
+    games = np.clip(ENOUGH_GAMES, usual / count, most / count)
+    rounds = max(int(min(games, MOST_GAMES)) // len(envs.seats), 2)
+    every = max(steps // count, 1)
+    greedy = Evaluate(every, episodes=rounds * len(envs.seats), max_episode_steps=STOCK_MOVES, opponent=RANDOM)
+    update = update_for(Setup.chosen_for(agent, envs.spec))
+    if not isinstance(update.shapes(update.greedy).model, StochasticModel):
+        return greedy
+    return greedy, dataclasses.replace(greedy, name="sampled", sampled=True)

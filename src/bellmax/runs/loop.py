@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from bellmax.acting import outcomes
-from bellmax.diagnosis.findings import Finding
+from bellmax.diagnosis.evidence import Evidence
+from bellmax.diagnosis.findings import findings, outlook
 from bellmax.drivers.base import Driver
 from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
@@ -67,10 +68,11 @@ class Loop:
     def run_dir(self) -> Path | None:
         return self._writer.folder.path if self._writer else None
 
-    def findings(self) -> list[Finding]:
+    def evidence(self) -> Evidence:
         policy = self.learner.policy.function
         folder = self._writer.folder if self._writer else None
-        return verdict.of_run(self.rows, self.plan.to_table(), policy.model.spec.inputs, named_arrays(policy), folder)
+        spec = policy.model.spec.inputs
+        return verdict.evidence_of(self.rows, self.plan.to_table(), spec, named_arrays(policy), folder)
 
     def stop(self, reason: str | None) -> None:
         self._stopping = True
@@ -94,13 +96,16 @@ class Loop:
         if self._reason:
             display.say(f"Stopped early: {self._reason}")
         display.summarize(self.learner.steps, self._score_in_words(), self.seconds)
-        for finding in self.findings():
+        evidence = self.evidence()
+        for finding in findings(evidence):
             display.say(f"Finding: {finding}")
+        if words := outlook(evidence):
+            display.say(words)
 
     def _score_in_words(self) -> str:
         for trigger in self.plan.evaluations:
             if table := outcomes.in_metrics(self._meter.latest, f"{trigger.name}_"):
-                return f" In its last evaluation, {outcomes.in_words(table)}."
+                return f" In its last evaluation of {trigger.episodes} games, {outcomes.in_words(table)}."
         returns = self._meter.recent_returns
         recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
         return f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
@@ -151,7 +156,7 @@ class Loop:
             if self._log:
                 self._log.write(row)
         if finished and self._writer:  # Before the last checkpoint, after which a crash would leave nothing to resume.
-            verdict.record(self._writer.folder, steps, self.findings())
+            verdict.record(self._writer.folder, steps, findings(self.evidence()))
         ending = finished or interrupted
         if ending or (due(self._checkpoint_every) if self._checkpoint_every else time.monotonic() > self._save_at):
             self._save(steps)

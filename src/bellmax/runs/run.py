@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bellmax.diagnosis.findings import findings
 from bellmax.envs.attributes import Steerable
 from bellmax.policies.policy import Policy
 
@@ -44,7 +45,7 @@ class Run:
     @property
     def findings(self) -> list[str]:
         """What has gone wrong so far, each in plain words with one thing to try. A healthy run has none."""
-        return list(map(str, self._loop.findings()))
+        return list(map(str, findings(self._loop.evidence())))
 
     @property
     def run_dir(self) -> Path | None:

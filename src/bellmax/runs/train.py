@@ -129,7 +129,7 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
     else:
         plan = plan.suited_to(envs)
     if not plan.evaluations and plan.dataset is None:
-        plan = with_defaults(plan, evaluate=stock_evaluation(envs, plan.steps))
+        plan = with_defaults(plan, evaluate=stock_evaluation(envs, plan.agent, plan.steps))
     if writer and stored is not None:
         plan.require_unchanged(stored, writer.folder.path)
 

@@ -8,23 +8,23 @@ import numpy as np
 
 from bellmax.data.specs import EnvSpec
 from bellmax.diagnosis.evidence import Evidence, Scores
-from bellmax.diagnosis.findings import Finding, findings
+from bellmax.diagnosis.findings import Finding
 from bellmax.storage import files, migrations
 from bellmax.storage.folder import Row, RunFolder
 
 
-def of_run(
+def evidence_of(
     rows: Sequence[Row],
     table: Mapping[str, Any],
     spec: EnvSpec | None,
     arrays: Mapping[str, np.ndarray] | None,
     folder: RunFolder | None,
     played: Scores | None = None,
-) -> list[Finding]:
+) -> Evidence:
     """`table` is the run's configuration, and `arrays` are its last policy's."""
     own_agent = table["agent"] if isinstance(table["agent"], Mapping) else {}
     best = " or ".join(map(str, folder.best_policies())) if folder else None
-    return findings(Evidence(rows, {**table, **own_agent}, spec, arrays, played, best))
+    return Evidence(rows, {**table, **own_agent}, spec, arrays, played, best)
 
 
 def record(folder: RunFolder, steps: int, found: Sequence[Finding]) -> None:
