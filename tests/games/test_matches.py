@@ -7,18 +7,23 @@ import imageio.v2 as imageio
 import jax
 import numpy as np
 import pytest
+from environments import Counter
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, small, trajectories_of
 from jax.flatten_util import ravel_pytree
 from judges import lost_lines
 from kuhn_poker import KuhnPoker, exploitability
-from parlour import AllAtOnce, TakingTurns
+from parlour import AllAtOnce, InRotation, TakingTurns
 
 import bellmax as bx
 from bellmax.acting import pool
 from bellmax.agents.ppo import Estimates
 from bellmax.cli import main
+from bellmax.diagnosis.evidence import Evidence
+from bellmax.diagnosis.findings import findings
+from bellmax.learning.setup import Setup
 from bellmax.maths.ratings import ratings
 from bellmax.maths.schedules import Clock
+from bellmax.runs.evaluate import stock_evaluation
 
 NOUGHTS = "pettingzoo/classic/tictactoe-v3"
 QUICK = bx.PPO(network=SMALL, rollout_steps=16, epochs=2)
@@ -77,7 +82,7 @@ def test_a_function_gets_a_mask_from_info_if_it_takes_one():
     [
         ({"opponent": lambda seen: 0}, r"opponent in seat 'player_\d' answered 0: the action is masked out"),
         ({"opponent": lambda seen: (4, None)}, r"opponent in seat 'player_\d' answered \(4, None\)"),
-        ({"opponent": "randon"}, 'An opponent is "random", "pool", or a policy that can be read'),
+        ({"opponent": "randon"}, 'An opponent is "random", "pool", module:function, or a policy that can be read'),
         ({"opponent": 3}, "a policy, its path or a function, not 3"),
         ({"seats": ["player_3"], "opponent": "random"}, "no seat 'player_3'. Did you mean"),
         ({"seats": ["player_1"]}, "Nobody plays 'player_2'"),
@@ -133,7 +138,7 @@ def test_self_play_has_defaults_of_its_own_which_a_run_keeps(monkeypatch):
     assert "magnet_weight = 0.5" in stored(QUICK, KuhnPoker, "self")
     assert "magnet_weight = 0.0" in stored(QUICK, bx.Env(KuhnPoker, opponent="random"), "fixed")
     assert "magnet_weight = 0.0" in stored(bx.PPO(network=SMALL, magnet_weight=0), KuhnPoker, "given")
-    assert "magnet_weight = 0.0" in stored(bx.preset("ppo-textbook", network=SMALL)["agent"], KuhnPoker, "plain")
+    assert "magnet_weight = 0.5" in stored(bx.preset("ppo-textbook", network=SMALL)["agent"], KuhnPoker, "preset")
     monkeypatch.setattr("bellmax.agents.ppo.SELF_PLAY", {"magnet_weight": 0.9})
     run = bx.train(QUICK, KuhnPoker, steps=500, run_dir="self", resume=True, progress=False)
     assert run._loop.learner.setup.agent.magnet_weight == 0.5
@@ -149,9 +154,18 @@ def test_a_contest_is_scored_against_random_play_and_a_team_by_itself(capsys):
     assert team.metrics["eval_return"] < 0 and "eval_margin" not in team.metrics
 
 
+@pytest.mark.parametrize(("steps", "count", "games"), [(3_000, 10, 10), (60_000, 10, 100), (3_000_000, 20, 500)])
+def test_a_short_run_has_fewer_and_larger_evaluations(steps, count, games, monkeypatch):
+    envs = bx.make_envs(lambda: InRotation([lambda: Counter(length=6)]))
+    monkeypatch.setattr(type(envs), "yardstick", "random")
+    evaluation = stock_evaluation(envs, bx.DQN(), steps)
+    assert (envs.trial.moves, steps // evaluation.every, evaluation.episodes) == (6, count, games)
+
+
+@pytest.mark.thorough
 def test_one_ready_game_serves_for_training_and_scoring():
     run = bx.train(QUICK, KuhnPoker(), steps=400, progress=False)
-    assert sum("eval_wins/dealer" in row for row in run.history) > 10
+    assert sum("eval_wins/dealer" in row for row in run.history) >= 10
 
 
 @pytest.mark.thorough
@@ -171,6 +185,17 @@ def test_a_policy_that_is_no_better_than_random_play_is_found(rate, is_found, op
     assert ["margin over random play is no better" in each for each in findings] == [True] * is_found
 
 
+def test_a_board_gets_wider_filters_and_its_own_defaults():
+    def setup(game):
+        with bx.make_envs(f"pettingzoo/classic/{game}-v3") as games:
+            return Setup.chosen_for(bx.PPO(), games.spec)
+
+    board, few_cells = setup("connect_four"), setup("tictactoe")
+    assert [(layer.channels, layer.side) for layer in board.spec.rules.encodings[0].convolutions] == [(64, 4)]
+    assert (board.agent.epochs, few_cells.agent.epochs) == (4, 10)
+
+
+@pytest.mark.thorough
 def test_the_magnet_adds_its_divergence_to_the_loss_and_follows_slowly():
     def after_a_round(weight):
         agent = bx.PPO(network=SMALL, magnet_weight=weight, magnet_rate=0.25, learning_rate=0.01, epochs=4)
@@ -199,6 +224,11 @@ def test_ratings_recover_the_strengths_behind_the_results():
     assert np.isfinite(ratings(np.array([[0, 10], [0, 0]]))).all()
 
 
+def first_legal(observation):
+    return observation["action_mask"].argmax()
+
+
+@pytest.mark.thorough
 def test_the_commands_understand_games(capsys):
     def printed(*words):
         assert not main(words)
@@ -211,6 +241,7 @@ def test_the_commands_understand_games(capsys):
     printed("train", "ppo", NOUGHTS, *quick, "--run-dir", "second", "--env.opponent", "first")
     assert "Against random, as player_1 it wins" in printed("eval", "first")
     assert "Against first, as player_1 it wins" in printed("eval", "second")
+    assert "first_legal, as player_1 it wins" in printed("eval", "first", "--opponent", f"{__name__}:first_legal")
     assert "Rating" in printed("eval", "first", "second", "--sampled")
     table = json.loads(printed("eval", "first", "second", "--json"))
     assert table["players"] == ["first", "second", "random"] and table["ratings"][-1] == 0
@@ -225,7 +256,7 @@ def test_the_judges_know_perfect_and_poor_play():
     table = np.array(list(equilibrium.values()))
     assert exploitability(lambda seen: seen[3:] @ table @ seen[:3]) == pytest.approx(0, abs=1e-6)
     assert exploitability(lambda seen: 0.5) == pytest.approx(11 / 24)
-    assert lost_lines(lambda seen: seen["action_mask"].argmax()) > 100
+    assert lost_lines(first_legal) > 100
 
 
 @pytest.mark.thorough
@@ -234,3 +265,22 @@ def test_the_judges_know_perfect_and_poor_play():
 def test_self_play_masters_tic_tac_toe(agent, steps, optimized):
     run = bx.train(agent, "pgx/tic_tac_toe", steps=steps, progress=False)
     assert lost_lines(lambda seen: run.policy.act(seen)[0]) == 0 and not run.findings
+
+
+@pytest.mark.parametrize(
+    ("greedy", "sampled", "found"),
+    [
+        ([0.6, -0.1], [0.2, 0.25], ["needs_chance"]),
+        ([0.1, 0.1], [0.07, 0.07], []),
+        ([0, 0], [0.02, 0], ["no_progress"]),
+    ],
+)
+def test_progress_in_a_game_of_luck_goes_by_the_sampled_policy(greedy, sampled, found):
+    settings = bx.train(QUICK, KuhnPoker, steps=1, progress=False)._loop.plan.to_table()
+    settings["evaluate"] = [each | {"episodes": 500} for each in settings["evaluate"]]
+    rows = [
+        {"steps": 1 + row, "updates": 1, "episodes": 1, "eval_margin_deviation": 2.6, "sampled_margin_deviation": 2.6}
+        | {"eval_margin": greedy[row > 5], "sampled_margin": sampled[row > 5]}
+        for row in range(20)
+    ]
+    assert [each.name for each in findings(Evidence(rows, settings))] == found

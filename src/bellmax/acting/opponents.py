@@ -3,7 +3,9 @@
 import abc
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,13 +18,14 @@ from bellmax.compute.keys import KeyData
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
 from bellmax.data.specs import EnvSpec
+from bellmax.envs import names
 from bellmax.envs.games import POOL, RANDOM
 from bellmax.errors import BellmaxError, FileError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.loading import load_policy
 from bellmax.policies.policy import Policy, engine_of
 
-Games = Bool[np.ndarray, " G"]
+ByGame = Bool[np.ndarray, " G"]
 
 
 @dataclasses.dataclass
@@ -43,12 +46,12 @@ class Opponent(abc.ABC):
         """Comes before each rollout."""
 
     @abc.abstractmethod
-    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         """`[G]` actions, of which those count that are due."""
 
 
 class RandomOpponent(Opponent):
-    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         return self.seat.spec.layout.random(rng, len(due), self.seat.spec.unpack(step.mask))
 
 
@@ -58,7 +61,7 @@ class PolicyOpponent(Opponent):
         self._policy = policy.for_python_environments()
         self.memory = _fresh_memory(seat, policy)
 
-    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         decision, self.memory = self._policy.program(take_turns)(self._policy.arrays, step, due, self.memory)
         return jax.tree.map(np.asarray, decision.action)
 
@@ -74,7 +77,7 @@ class PoolOpponent(Opponent):
             self._form = self._pool.form
             self.memory = _fresh_memory(self.seat, self._pool.newest)
 
-    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         action = spaces.zeros(self.seat.spec.action, due.shape)
         for policy, games in self._pool.playing(due):
             decision, self.memory = policy.program(take_turns)(policy.arrays, step, games, self.memory)
@@ -90,7 +93,7 @@ class FunctionOpponent(Opponent):
         self._function = function
         self._takes_mask = "mask" in inspect.signature(function).parameters
 
-    def act(self, step: TimeStep, due: Games, rng: np.random.Generator) -> Any:
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         space = self.seat.spec.action
         action = spaces.zeros(space, due.shape)
         for game in np.flatnonzero(due):
@@ -118,15 +121,23 @@ def opponent_for(seat: Seat, given: Any, pool: Pool) -> Opponent:
     if isinstance(given, str):
         if given in (RANDOM, POOL):
             return RandomOpponent(seat) if given == RANDOM else PoolOpponent(seat, pool)
-        try:
-            given = load_policy(given)
-        except FileError as error:
-            raise FileError(f'An opponent is "{RANDOM}", "{POOL}", or a policy that can be read. {error}') from None
+        given = _named(given)
     if isinstance(given, Policy):
         return PolicyOpponent(seat, engine_of(given))
     if not callable(given):
         raise BellmaxError(f'An opponent is "{RANDOM}", "{POOL}", a policy, its path or a function, not {given!r:.80}.')
     return FunctionOpponent(seat, given)
+
+
+def _named(text: str) -> Any:
+    if re.fullmatch(r"[\w.]{2,}:\w+", text) and not Path(text).exists():
+        module, _, name = text.partition(":")
+        return names.member_named(module, name, kind="function")
+    try:
+        return load_policy(text)
+    except FileError as error:
+        kinds = f'"{RANDOM}", "{POOL}", module:function, or a policy that can be read'
+        raise FileError(f"An opponent is {kinds}. {error}") from None
 
 
 def _fresh_memory(seat: Seat, policy: PolicyEngine) -> ActingState:

@@ -28,7 +28,6 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--max-episode-steps", type=value, metavar="N", help="cuts longer episodes")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     stored_policy.add_sampling(parser)
-    stored_env.add_opponent(parser)
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     paths = flags.pop("runs")

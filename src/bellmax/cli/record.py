@@ -40,7 +40,6 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
     stored_policy.add_sampling(parser)
-    stored_env.add_opponent(parser)
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     run = RunFolder(flags.pop("run")).runs()[0].path
@@ -54,7 +53,8 @@ def main(arguments: Sequence[str]) -> None:
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
     policy = stored_policy.policy(run, flags.pop("sampled"))
     source = stored_env.environment(run, flags.pop("env", {}))
-    flags.setdefault("opponent", _yardstick(source))
+    if "opponent" not in flags:
+        flags["opponent"] = _yardstick(source)
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
         rate = getattr(env, "metadata", {}).get("render_fps") or GIF_RATE
         stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1

@@ -13,14 +13,11 @@ from bellmax.storage.folder import RunFolder
 
 
 def add_environment(parser: Parser) -> None:
+    words = "in a game: random, self, a stored policy or module:function (default: the run's, or random or self)"
+    parser.add_argument("--opponent", metavar="WHO", help=words)
     words = "a Gymnasium id or module:name (default: the run's)"
     parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
-    parser.add_settings(Env, "env", skip=("env.make",), prefix="env.")
-
-
-def add_opponent(parser: Parser) -> None:
-    words = "in a game: random, self, or a stored policy (default: the run's fixed one, or what shows progress)"
-    parser.add_argument("--opponent", metavar="WHO", help=words)
+    parser.add_settings(Env, "env", skip=("env.make", "env.opponent"), prefix="env.")
 
 
 def environment(path: Path, flags: dict[str, Any]) -> Env:

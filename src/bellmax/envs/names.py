@@ -37,19 +37,24 @@ def offered_by(module: Any) -> list[str]:
     return [name for name in dir(module) if not name.startswith("_")]
 
 
+def member_named(module_name: str, name: str, kind: str) -> Any:
+    module = import_module(module_name)
+    if not hasattr(module, name):
+        raise BellmaxError(f"{module.__name__} has no {kind} {name!r}. {suggest(name, offered_by(module))}")
+    return getattr(module, name)
+
+
 def wrapper_named(text: str) -> Callable[[Any], Any]:
     """`TimeLimit(max_episode_steps=100)` is Gymnasium's, and `module:Name` any other. Arguments are literals."""
     require_data(text, "A wrapper")
     path, bracket, rest = text.partition("(")
     module_name, _, name = path.strip().rpartition(":")
-    module = import_module(module_name or "gymnasium.wrappers")
-    if not hasattr(module, name):
-        raise BellmaxError(f"{module.__name__} has no wrapper {name!r}. {suggest(name, offered_by(module))}")
+    wrapper = member_named(module_name or "gymnasium.wrappers", name, kind="wrapper")
     try:
         call: Any = ast.parse(f"call({rest if bracket else ')'}", mode="eval").body
         arguments = [ast.literal_eval(argument) for argument in call.args]
         keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return functools.partial(_wrap, getattr(module, name), arguments, **keywords)
+        return functools.partial(_wrap, wrapper, arguments, **keywords)
     except (SyntaxError, ValueError, AttributeError, TypeError):
         raise BellmaxError(
             f"The wrapper {text!r} must be a name with plain values for arguments, as in TimeLimit(100)."
