@@ -45,3 +45,11 @@ def test_a_fault_is_found(make, flags, status, words, capsys, monkeypatch):
 def test_the_source_of_masks_is_named(convention, source, capsys, monkeypatch):
     code, out = check(partial(Masked, convention), capsys, monkeypatch)
     assert code == 0 and f"from {source}; on average 2 of 4" in out and "Warnings" not in out
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [("reactor.py", "reactor:MyEnv"), ("CartPole-v1 --env.choices action={among=rows}", "needs quotes")],
+)
+def test_a_common_slip_gets_advice(words, advice, capsys):
+    assert main(["check", *words.split()]) == 2 and advice in capsys.readouterr().err

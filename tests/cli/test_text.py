@@ -16,6 +16,7 @@ from helpers import learner_and_actor
 
 import bellmax as bx
 from bellmax.cli import main
+from bellmax.storage.configurations import read_table
 
 QUICK = ["linucb", "environments:Counter", "--steps", "20", "--workers", "0"]
 NOISY = """
@@ -124,3 +125,14 @@ def test_a_plot_shows_every_text_as_typed():
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         assert main(words) == 0
     assert set(ElementTree.parse("c.svg").getroot().itertext()) >= {*labels, *metrics, "$x^$"}
+
+
+def test_dashes_stand_for_underscores_in_every_setting_and_in_none_of_the_users_names():
+    Path("run.toml").write_text(
+        """env = {opponent = {blue-1 = "random"}, sets = {road-map = {edge-limit = 3}}, args = {a-b = {c-d = 1}}}
+        evaluate = [{stop-at = 1}]"""
+    )
+    assert read_table(Path("run.toml")) == {
+        "env": {"opponent": {"blue-1": "random"}, "sets": {"road-map": {"edge_limit": 3}}, "args": {"a-b": {"c-d": 1}}},
+        "evaluate": [{"stop_at": 1}],
+    }

@@ -214,6 +214,20 @@ def test_bad_input_names_the_environment_and_the_path(space, shown, mask, messag
         random_steps(bx.make_envs(env), 1)
 
 
+@pytest.mark.parametrize(("things", "declared"), [(Box(0, 1, (3, 1)), bx.Set()), (ROWS, bx.Set(limit=3))])
+def test_a_key_named_observation_is_not_the_whole(things, declared):
+    space = Dict(observation=things, goal=Box(0, 1, (3,)))
+    shown = {"observation": np.zeros((3, 1)), "goal": np.ones(3)}
+    envs = bx.make_envs(bx.Env(lambda: Shows(space, Discrete(3), shown), sets={"observation": declared}))
+    assert "goal" not in envs.spec.counts and random_steps(envs, 1).observation["goal"].all()
+
+
+def test_a_flat_mask_of_sorted_keys_is_doubted_also_with_choices():
+    parts = Box(0, 1), Dict({"tool": Discrete(2), "place": Discrete(3)}), np.zeros(1), np.ones(5)
+    with pytest.warns(bx.BellmaxWarning, match="Gymnasium may have sorted"):
+        bx.make_envs(bx.Env(lambda: Shows(*parts), choices={"tool": bx.Choice()}))
+
+
 def test_an_empty_set_that_is_only_observed_is_fine():
     env = bx.Env(lambda: Shows(ROWS, Box(0, 1), np.zeros((0, 1))), sets={"observation": bx.Set(limit=3)})
     assert np.isfinite(bx.train(bx.PPO(network=TINY, rollout_steps=4), env, steps=64, progress=False).policy.act([])[0])
@@ -250,6 +264,19 @@ def test_check_asks_for_all_limits_at_once(capsys):
     flags = ["--env.sets", "machines={limit=N, edge_limit=N}", "helpers={limit=N}"]
     assert "{} '{}' '{}'".format(*flags) in capsys.readouterr().err
     assert main(["check", "workshop:Workshop", *(flag.replace("N", "4") for flag in flags)]) != 2
+
+
+def couriers():
+    courier = Dict(offset=Box(0, 1, (2,)), van=Discrete(2))
+    return Shows(Dict(couriers=Sequence(courier)), Discrete(6), {"couriers": (courier.sample(),)})
+
+
+def test_check_advises_a_choice_among_a_declared_set_which_is_enough_by_itself(capsys):
+    flags = ["--env.choices", 'action={among="couriers"}']
+    assert main(["check", f"{__name__}:couriers", "--env.sets", "couriers={limit=6}"]) == 0
+    assert "or {} '{}'.".format(*flags) in capsys.readouterr().out
+    assert main(["check", f"{__name__}:couriers", *flags]) == 0
+    assert "couriers has up to 6 things; action chooses among them" in capsys.readouterr().out
 
 
 def jobs_or_waiting():

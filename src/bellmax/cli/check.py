@@ -64,8 +64,8 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
         for heading, space in (("Observation", spec.observation), ("Action", spec.action)):
             for index, leaf in enumerate(space.leaves):
                 yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
-        for hint in hints.likely_sets(spec):
-            yield "Sets", hint
+        for index, words in enumerate([*hints.declared_sets(spec), *hints.likely_sets(spec)]):
+            yield "" if index else "Sets", words
         played = _play(envs, most)
         steps = _own_turns(envs, played) if isinstance(envs, Games) else experience.stack(played)
         envs.watch(steps)
@@ -108,7 +108,7 @@ def _masks(envs: Envs, steps: TimeStep) -> str:
         legal = spec.unpack(steps.mask)[..., : spec.layout.choices].sum(-1).mean()
         return f"from {envs.mask_source}; on average {legal:.3g} of {spec.layout.choices:,} choices are legal"
     if spec.layout.sizes:
-        return f'none from action_masks(), or as "{envs.source.mask_key}" in observation or info (see --env.mask-key)'
+        return f'none; they would come from action_masks(), or as "{envs.source.mask_key}" in the observation or info'
     return "none"
 
 

@@ -126,7 +126,17 @@ def checked(value: Any, hint: Any, name: str, base: Any = None) -> Any:
         except (TypeError, ValueError, OverflowError):
             continue
     require_data(value, name)
-    raise BellmaxError(f"{name} must be {' or '.join(map(_words, options))}, but is {value!r}.")
+    raise BellmaxError(
+        f"{name} must be {' or '.join(map(_words, options))}, but is {value!r}.{_advice(value, options)}"
+    )
+
+
+def _advice(value: Any, options: tuple[Any, ...]) -> str:
+    if not any(map(is_settings, options)):
+        return ""
+    if is_settings(value):
+        return f" Call it: {value.__name__}()."
+    return ' Text inside braces needs quotes, as in {key="text"}.' if str(value).startswith("{") else ""
 
 
 def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
@@ -170,7 +180,7 @@ def _words(hint: Any) -> str:
         return " or ".join(map(repr, arguments))
     plain = {type(None): "None", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
     plain |= {dict: "a table", Callable: "a function"}  # type: ignore[dict-item]
-    return plain.get(origin or hint) or f"a {hint.__name__}"
+    return plain.get(origin or hint) or f"{'an' if hint.__name__[0] in 'AEIO' else 'a'} {hint.__name__}"
 
 
 def from_table(cls: Any, table: Mapping[str, Any], base: Any = None) -> Any:

@@ -11,7 +11,8 @@ from bellmax.settings.schema import Settings, hints
 from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE
 
 SHORT_FORMS = {"env": "make", "actors": "count"}
-USERS_KEYS = ("args", "reset_options", "sets", "choices", "encoders", "encoder_rates")
+SETTINGS_BY_PATH = ("sets", "choices")
+USERS_KEYS = ("args", "reset_options", "opponent", "encoders", "encoder_rates", *SETTINGS_BY_PATH)
 """Tables whose keys are the user's own text, and no settings."""
 
 

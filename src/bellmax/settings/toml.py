@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.errors import BellmaxError, FileError
-from bellmax.settings.tables import USERS_KEYS
+from bellmax.settings.tables import SETTINGS_BY_PATH, USERS_KEYS
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
@@ -110,11 +110,18 @@ def _decode(data: bytes) -> str:
     return data.decode(encoding, errors="replace").lstrip("\ufeff")
 
 
-def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
+def _with_underscores(table: Any) -> Any:
     """Keys may be spelt like their flags, except the user's own."""
+    if isinstance(table, list):
+        return list(map(_with_underscores, table))
+    if not isinstance(table, dict):
+        return table
     result = {}
     for key, value in table.items():
         if (name := key.replace("-", "_")) in result:
             raise BellmaxError(f"{name} is set twice, with dashes and with underscores.")
-        result[name] = _with_underscores(value) if isinstance(value, dict) and name not in USERS_KEYS else value
+        if name in SETTINGS_BY_PATH and isinstance(value, dict):
+            result[name] = {path: _with_underscores(each) for path, each in value.items()}
+        else:
+            result[name] = value if name in USERS_KEYS else _with_underscores(value)
     return result
