@@ -16,6 +16,7 @@ from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main
 from bellmax.errors import DivergenceError
 from bellmax.runs.experiment import Experiment
+from bellmax.storage.configurations import read_table
 from bellmax.tuning import jobs, space
 from bellmax.tuning.trial import Outcome
 
@@ -95,6 +96,46 @@ def test_an_interrupted_study_goes_on_to_the_same_trials(pretend):
         tune(run_dir="cut")
     with pytest.raises(bx.BellmaxError, match="steps was 50 and is now 60"):
         tune(run_dir="cut", resume=True, steps=60)
+
+
+def test_a_study_is_extended_also_to_the_default_budget(pretend):
+    pretend(length)
+    tune(trials=3, run_dir="study")
+    tune(trials=30, repeats=5, run_dir="study", resume=True)
+    assert len(trials_in("study")) == 30
+
+
+def test_a_narrow_range_keeps_its_values_and_none_is_none(pretend):
+    plans = pretend(lambda plan: plan.agent.window is None)
+    space = {"ridge": {"low": 0.998, "high": 0.9999}, "window": [None, 5]}
+    study = bx.tune(bx.LinUCB(window=9), Counter, steps=50, space=space, trials=8, processes=0, progress=False)
+    assert len({plan.agent.ridge for plan in plans}) == 8 and study.values["window"] is None
+
+
+def test_a_failed_repeat_says_why(pretend, capsys):
+    def score(plan):
+        if plan.seed > 100:
+            raise bx.BellmaxError("The simulator lost its licence.")
+        return 0
+
+    pretend(score)
+    tune(trials=2, progress=True)
+    assert "lost its licence" in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_a_study_of_a_game_keeps_the_defaults_of_self_play(pretend):
+    plans = pretend(lambda plan: plan.agent.epochs)
+    words = "ppo parlour:AllAtOnce --steps 50 --trials 2 --repeats 2 --processes 0 --run-dir study"
+    assert main(["tune", *words.split()]) == 0 and main(["resume", "study", "--trials", "3"]) == 0
+    best = Experiment.from_table(read_table(Path("study/best.toml")))
+    assert {plan.agent.magnet_weight for plan in (*plans, best)} == {0.5}
+
+
+def test_a_log_is_refused_by_name():
+    log = bx.Log([{"did": index % 2, "got": 1} for index in range(4)], action="did", reward="got")
+    with pytest.raises(bx.BellmaxError, match="a Log has none"):
+        bx.tune(bx.LinUCB(), dataset=log, steps=4)
 
 
 def test_only_a_fault_that_all_would_share_ends_a_study(pretend):

@@ -1,5 +1,6 @@
 """What to try next, and what to give up, as Optuna sees it. It is told the whole record each time."""
 
+import math
 from typing import Any
 
 from bellmax.errors import import_extra
@@ -36,7 +37,7 @@ class Search:
         entry = self._record.space[path]
         if isinstance(entry, list):
             return entry[drawn]
-        return drawn if entry["whole"] else min(max(float(f"{drawn:.3g}"), entry["low"]), entry["high"])
+        return drawn if entry["whole"] else _rounded(drawn, entry["low"], entry["high"])
 
     def _distribution(self, entry: Any) -> Any:
         kinds = self._optuna.distributions
@@ -72,3 +73,9 @@ class Search:
             distributions={path: self._distributions[path] for path in trial.values},
             intermediate_values={number: self._sign * score for number, score in evaluations},
         )
+
+
+def _rounded(value: float, low: float, high: float) -> float:
+    """To three digits, and as many more as the ends of the interval have in common."""
+    digits = 3 + round(math.log10(max(abs(low), abs(high)) / (high - low)))
+    return min(max(float(f"{value:.{digits}g}"), low), high)

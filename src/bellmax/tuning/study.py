@@ -10,6 +10,7 @@ from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.triggers import Export
 from bellmax.settings.given import with_given
+from bellmax.settings.tags import untagged
 from bellmax.tuning import finals
 from bellmax.tuning.jobs import Crew, Job
 from bellmax.tuning.record import STOCK, Record, Trial
@@ -96,7 +97,9 @@ class StudyEngine:
             yield Job(plan, functools.partial(self._report, again), finish)
 
     def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: Outcome) -> None:
-        trial.repeats[str(index)] = None if self._error_in(outcome, again) else again.score
+        if error := self._error_in(outcome, again):
+            self._say(f"Trial {trial.number} failed on a fresh seed. {error.splitlines()[0]}")
+        trial.repeats[str(index)] = None if error else again.score
         self._keep()
 
     def _plan(self, values: Values, seed: int, evaluation: Evaluate) -> Experiment:
@@ -122,4 +125,4 @@ def evaluation_of(stock: Experiment) -> Evaluate:
 
 
 def in_words(values: Values) -> str:
-    return ", ".join(f"{path} = {value}" for path, value in values.items()) or "stock"
+    return ", ".join(f"{path} = {value}" for path, value in untagged(values).items()) or "stock"

@@ -10,13 +10,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from bellmax.agents.base import Agent
-from bellmax.envs.make import cores
+from bellmax.envs.doubts import kept_warnings
+from bellmax.envs.make import cores, opened
 from bellmax.errors import BellmaxError, import_extra, shell_word
+from bellmax.offline.decisions import LogSource
+from bellmax.offline.log import Log
 from bellmax.runs.experiment import Experiment
 from bellmax.settings import Settings, checked
 from bellmax.settings.limits import at_most
-from bellmax.settings.schema import Default, check_names, hints
+from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences
+from bellmax.settings.tags import untagged
 from bellmax.storage.configurations import read_table, write_table
 from bellmax.storage.files import PathLike
 from bellmax.tuning import finals, picture
@@ -83,7 +87,8 @@ def tune(
     """
     check_names(arguments, {name: None for name in hints(Experiment) if name not in ("evaluate", "export")}, "tune")
     plan = Experiment.of(agent, env=env, steps=steps, run_dir=run_dir, **arguments)
-    budget = Budget(trials=trials, repeats=repeats, **{} if processes == "auto" else {"processes": processes})
+    given = {"trials": trials, "repeats": repeats, "processes": processes}
+    budget = from_table(Budget, {name: value for name, value in given.items() if not isinstance(value, Default)})
     return run_study(plan, budget, space, resume, progress)
 
 
@@ -93,6 +98,8 @@ def run_study(plan: Experiment, budget: Budget, space: Any, resume: bool, progre
     plan.require_runnable(resume)
     if plan.actors:
         raise BellmaxError("Trials run side by side, each in one process. Leave out actors, and set processes.")
+    if isinstance(plan.dataset, Log | LogSource):
+        raise BellmaxError("Trials are scored in an environment, and a Log has none. Compare settings with estimate.")
     given = None if space is None else read_space(checked(space, Path | dict[str, Any], "space"))
     folder = StudyFolder(plan.run_dir) if plan.run_dir else None
 
@@ -116,7 +123,7 @@ def run_study(plan: Experiment, budget: Budget, space: Any, resume: bool, progre
 def _set_up(
     plan: Experiment, budget: Budget, space: Space | None, folder: StudyFolder | None
 ) -> tuple[Experiment, Record]:
-    stock = plan.resolved()
+    stock = _suited(plan.resolved())
     if folder and folder.record.exists() and (record := Record.read(folder.record)).trials:
         stored = read_table(folder.stock)
         stock = stock.continuing(stored)
@@ -130,6 +137,14 @@ def _set_up(
         write_table(folder.stock, stock.to_table())
         record.write(folder.record)
     return stock, record
+
+
+def _suited(plan: Experiment) -> Experiment:
+    """The study's files state every setting, and so must have the defaults that the environment brings."""
+    if plan.env is None:
+        return plan
+    with kept_warnings(), opened(plan.env, None, workers=0, default_count=1) as envs:  # The trials will warn.
+        return plan.suited_to(envs)
 
 
 def _require_same_study(
@@ -171,4 +186,4 @@ def _conclude(
         say(f"Wrote {folder.picture}. Train with: bellmax train --config {shell_word(folder.best)}")
     named = {"agent", "env", "steps", *tuned.given_names, "triggers"} - {"seed", "run_dir"}
     arguments = {name: value for name, value in tuned.arguments().items() if name in named and value not in (None, [])}
-    return Study(arguments, best.trial.values, best.scores, results[0].scores)
+    return Study(arguments, untagged(best.trial.values), best.scores, results[0].scores)
