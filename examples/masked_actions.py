@@ -42,7 +42,7 @@ def node(spec, key):
 
 
 network = bx.Network(encoders={"observation": node})
-agent = bx.PPO(network=network, rollout_steps=64, learning_rate=2e-3)
+agent = bx.PPO(network=network, rollout_steps=64)
 with tempfile.TemporaryDirectory() as folder:
     run = bx.train(agent, routing(12), steps=3_072, run_dir=folder, triggers=[bx.Export(every=3_072)])
     policy = bx.load_policy(f"{folder}/exports/{run.steps}.policy", network=network)
