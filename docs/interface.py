@@ -38,7 +38,7 @@ def _members(thing: Any) -> list[str]:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    """MkDocs calls this. The path of a class that users never import is not shown, and may change."""
+    """MkDocs calls this. A class that moves keeps its listed path through `old_module`."""
 
     def spelt_out(line: re.Match[str]) -> str:
         return f"::: {line[1]}\n    options: {{members: {Entry.of(line).members}}}"

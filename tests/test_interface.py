@@ -7,20 +7,22 @@ Lines may be added, and a call may gain an argument with a default. Programs rel
 
 import importlib
 import inspect
+from operator import attrgetter
 from pathlib import Path
 from unittest import mock
 
 import interface
 import pytest
 
-from bellmax import cli
+import bellmax
+from bellmax import cli, tf_agents
 from bellmax.cli.flags import Parser
 from bellmax.runs import presets
 from bellmax.settings import schema
 from bellmax.settings.tables import to_table
 
 PINNED = Path(__file__).parent / "data/interface.txt"
-TF_AGENTS = [f"bellmax.tf_agents.{module}" for module in ("array_spec", "py_environment", "time_step")]
+TF_AGENTS = [f"bellmax.tf_agents.{module}" for module in tf_agents.__all__]
 PACKAGES = ["bellmax", "bellmax.agents", "bellmax.envs", *TF_AGENTS]
 ONLY_RECEIVED = ("Policy", "Run", "Batch", "Trajectories", "StepType")
 
@@ -36,7 +38,9 @@ def call(function):
 
 def lines_of(path, thing, members):
     name = path if path in exported() else thing.__name__
-    if schema.is_settings(thing):
+    if isinstance(thing, str):
+        yield f"{name} = {thing!r}"
+    elif schema.is_settings(thing):
         for member in members:
             if member in schema.hints(thing):
                 default = schema.default(thing, member)
@@ -77,6 +81,29 @@ def test_the_interface_is_the_pinned_one():
 
 def test_every_exported_name_is_in_the_reference():
     assert exported() <= {entry.path for entry in interface.entries()}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "actions.ActionLayout",
+        "agents.base.Trainable",
+        "distributions.ActionDistribution",
+        "envs.base.Envs",
+        "experience.Sample",
+        "policies.values.QValues",
+        "replay.ring.Drawn",
+        "runtime.evaluation.Evaluation",
+        "schedules.Clock",
+        "spaces.ArraySpec",
+        "specs.EnvSpec",
+    ],
+)
+def test_a_class_is_still_where_the_first_reference_had_it(path):
+    module, name = f"bellmax.{path}".rsplit(".", 1)
+    found = getattr(importlib.import_module(module), name)
+    assert found is attrgetter(path)(bellmax)
+    assert found in [entry.thing for entry in interface.entries()]
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from bellmax.lazy import lazy_names
+from bellmax.lazy import lazy_names, old_module
 
 if TYPE_CHECKING:
     from bellmax.acting.actor import Actor
@@ -102,6 +102,16 @@ __getattr__ = lazy_names(
     },
     subpackages=("agents", "envs", "tf_agents"),
 )
+
+# The reference of 0.1 listed these classes here, and programs import them for annotations.
+old_module("bellmax.actions", {"data.actions": "ActionLayout"})
+old_module("bellmax.distributions", {"maths.distributions": "ActionDistribution"})
+old_module("bellmax.experience", {"data.experience": "Sample"})
+old_module("bellmax.runtime", {})
+old_module("bellmax.runtime.evaluation", {"acting.evaluation": "Evaluation"})
+old_module("bellmax.schedules", {"maths.schedules": "Clock"})
+old_module("bellmax.spaces", {"data.spaces": "ArraySpec"})
+old_module("bellmax.specs", {"data.specs": "EnvSpec"})
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,9 @@
 """Names that load on first use, so that workers and `bellmax --help` never wait for JAX."""
 
 import importlib
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 
@@ -17,3 +19,11 @@ def lazy_names(package: str, modules: dict[str, str], subpackages: tuple[str, ..
         return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
 
     return load
+
+
+def old_module(path: str, modules: dict[str, str]) -> None:
+    """Keeps `from PATH import NAME` working for names that have moved, given as to `lazy_names`."""
+    parent, _, name = path.rpartition(".")
+    module = sys.modules[path] = ModuleType(path)
+    vars(module)["__getattr__"] = lazy_names("bellmax", modules)
+    setattr(sys.modules[parent], name, module)
