@@ -22,14 +22,21 @@ SCENARIOS = {
     "ppo-hopper": "ppo Hopper-v5 --num-envs 4 --workers 2 --rollout-steps 32 --epochs 2 --steps 5000",
     "recurrent-dqn": "dqn CartPole-v1 --num-envs 7 --workers 0 --network.memory lstm --network.hidden 32 "
     "--batch-size 64 --warmup-steps 300 --replay.prioritized --replay.capacity 2000 --steps 5000",
+    "ppo-set": 'ppo knapsack:Knapsack --env.args count=12 --env.sets items={present="fits"} '
+    '--env.choices action={among="items"} --num-envs 4 --workers 0 --rollout-steps 32 --epochs 2 --steps 5000',
+    "game-pool": "ppo kuhn_poker:KuhnPoker --env.opponent pool --num-envs 4 --workers 0 --rollout-steps 32 "
+    "--epochs 2 --steps 5000",
+    "dqn-hindsight": "dqn combination_lock:Lock --num-envs 3 --workers 0 --network.hidden 32 --warmup-steps 300 "
+    "--replay.hindsight --replay.capacity 4000 --steps 5000",
 }
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 KILLS_PER_RUN = 5
 
 
 def start(scenario: str, folder: Path) -> subprocess.Popen[bytes]:
     words = f"-m bellmax train {SCENARIOS[scenario]} {COMMON}".split()
     return subprocess.Popen(
-        [sys.executable, *words, "--run-dir", folder], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        [sys.executable, *words, "--run-dir", folder], cwd=EXAMPLES, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
 
 
@@ -62,7 +69,7 @@ def ending(folder: Path) -> dict[str, object]:
     """All that a run leaves, but for clock times, the random numbers that name streams, and each start's event file."""
     files = [max(folder.glob("checkpoints/*.checkpoint")), folder / "last.policy", folder / "best.policy"]
     arrays = [{name: array.tobytes() for name, array in safetensors.numpy.load_file(path).items()} for path in files]
-    del arrays[0]["actor/stream"]
+    arrays[0] = {name: array for name, array in arrays[0].items() if not name.endswith("/stream")}
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     names = sorted(path.name for path in folder.rglob("*") if path.name != ".lock" and "tfevents" not in path.name)
     rows = [row | {"time": 0, "steps_per_second": 0} for row in rows]

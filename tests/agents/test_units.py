@@ -59,7 +59,7 @@ def test_a_change_of_units_changes_no_decision(agent, name):
 
 
 @thorough
-@pytest.mark.parametrize("kind", [bx.BC, bx.CQL])
+@pytest.mark.parametrize("kind", [bx.BC, bx.CQL, bx.IQL])
 def test_nor_does_it_in_logged_data(kind):
     def learned(folder, units):
         make = functools.partial(in_units, "Pendulum-v1", **units)
