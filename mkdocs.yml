@@ -48,6 +48,7 @@ nav:
       - logs.md
       - migration.md
       - stable-baselines.md
+      - upgrading.md
       - limits.md
   - Evidence:
       - results.md

@@ -7,8 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import optax
+from courier import courier
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from munchausen import MunchausenDQN
+from workshop import workshop
 
 import bellmax as bx
 from bellmax.cli import main
@@ -37,6 +39,10 @@ def light():
 def mixed():
     action = Dict(tool=Discrete(3), force=Box(-1, 1, ()), far=Box(1e9, 3e9, ()))
     return RandomEnv(Dict(x=Box(-1, 1, (2,)), level=Discrete(3)), action, masked=True, max_episode_steps=6)
+
+
+def wide():
+    return RandomEnv(Dict({f"sensor {number}": Box(-1, 1, ()) for number in range(40)}), AMOUNTS, max_episode_steps=6)
 
 
 class Leaky(eqx.Module):
@@ -75,6 +81,8 @@ def last_layer(spec, outputs, key):
 
 OWN = bx.Network(encoders={"x": Lookalike}, memory=Leaky, torso=Lookalike, head=last_layer)
 TINY = bx.Network(hidden=(3,))
+# Any narrower, and things get equal scores, among which each processor's rounding would choose.
+THINGS = bx.Network(hidden=(3,), memory="gru", memory_size=2, set_width=6, set_rounds=1)
 OFF = {"batch_size": 4, "warmup_steps": 8, "rollout_steps": 8}
 ON = {"batch_size": 4, "rollout_steps": 8, "epochs": 2}
 
@@ -102,6 +110,18 @@ def preset(folder):
     bx.train(**arguments, checkpoint_every=30, run_dir=folder, resume=True)
 
 
+def on_the_log(agent, steps):
+    def run(folder):
+        log = bx.Log("experience/log.csv", action="offer", reward="spent", propensity="chance")
+        call(agent, dataset=log, steps=steps, num_envs=None)(folder)
+
+    return run
+
+
+def longer_pole(run):
+    run.envs.set_attr("length", 0.5 + run.steps / 100)
+
+
 CALLS = {
     "stock": stock,
     "preset": preset,
@@ -124,6 +144,27 @@ CALLS = {
         MunchausenDQN(network=bx.Network(hidden=(3,), memory="gru", memory_size=2), sequence_length=2, **OFF),
         "CartPole-v1",
     ),
+    "sets": call(bx.PPO(network=THINGS, sequence_length=2, **ON), courier()),
+    "graph": call(bx.DQN(network=bx.Network(hidden=(12,), set_width=6, set_rounds=1), **OFF), workshop()),
+    "pool": call(bx.PPO(network=THINGS, sequence_length=2, **ON), courier(is_game=True)),
+    "self-play": call(bx.DQN(network=TINY, **OFF), "parlour:TakingTurns", triggers=[bx.Evaluate(20, episodes=3)]),
+    "compiled-game": call(
+        bx.PPO(network=TINY, **ON), "pgx/tic_tac_toe", triggers=[bx.Evaluate(20, episodes=2, name="own", sampled=True)]
+    ),
+    "hindsight": call(
+        bx.SAC(network=THINGS, sequence_length=2, burn_in=1, updates_per_step=0.25, **OFF),
+        courier(),
+        replay=bx.Replay(capacity=300, hindsight=True),
+        steps=120,
+        checkpoint_every=60,
+    ),
+    "joined": call(bx.PPO(network=TINY, **ON), "interrupted:wide"),
+    "curriculum": call(bx.PPO(network=TINY, **ON), "CartPole-v1", triggers=[bx.Every(16, longer_pole)]),
+    "started": call(bx.SAC(**OFF), "Pendulum-v1", start_from="experience/first.policy"),
+    "neural-bandit": call(bx.NeuralBandit(network=TINY, window=20, **OFF), "environments:Masked"),
+    "iql": call(bx.IQL(network=TINY, batch_size=4), dataset="experience/dataset", steps=100),
+    "log": on_the_log(bx.LinUCB(window=100), steps=None),
+    "log-in-replay": on_the_log(bx.NeuralBandit(network=TINY, batch_size=4), steps=100),
 }
 """Each starts its run in a folder, or goes on with it."""
 

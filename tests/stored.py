@@ -21,6 +21,7 @@ from helpers import read_rows
 
 import bellmax as bx
 from bellmax.cli import main
+from bellmax.data.sets import leaves_by_path
 from bellmax.distributed.table import Table
 from bellmax.distributed.terms import Terms
 
@@ -63,9 +64,21 @@ def probe(policy):
             return rng.normal(size=leaf.shape) * 30 ** rng.random()  # Some reach the normalizer's limit.
         return rng.integers(*leaf.bounds, endpoint=True, dtype=leaf.dtype)
 
+    def cell(column):
+        return rng.normal(40, 20) if column.labels is None else rng.choice(column.labels)
+
+    if spec.table:
+        rows = [{column.name: cell(column) for column in spec.table.columns} for _ in range(8)]
+        return [[spec.table.actions.index(policy.act(row)[0]), *policy.values(row).values()] for row in rows]
+
     for _ in range(8):
-        observation = spec.observation.unflatten([member(leaf) for leaf in spec.observation.leaves])
-        mask = np.arange(spec.layout.choices) != 1 if spec.masked else None
+        arrays = {path: member(leaf) for path, leaf in leaves_by_path(spec.observation).items()}
+        for things in spec.sets:
+            arrays[things.present][:2] = 1
+            if things.links:
+                arrays[things.links] %= spec.rows[things.path]
+        observation = spec.observation.unflatten(arrays.values())
+        mask = np.arange(spec.layout.choices) != 1 + bool(spec.sets) if spec.masked else None
         action, state = policy.act(observation, state, mask=mask, seed=0)
         actions.append([float(value) for part in spec.action.flatten(action) for value in np.ravel(part)])
     return actions
@@ -128,6 +141,26 @@ def store_experience(folder):
     for table in tables(folder, envs.spec):
         asyncio.run(table.add(rollout, 0))
         asyncio.run(table.save())
+    with bx.make_envs("Pendulum-v1") as envs:
+        bx.Learner(bx.SAC(network=interrupted.TINY), envs.spec).policy.save(folder / "first.policy")
+    rng = np.random.default_rng(0)
+    lines = ["age,region,offer,chance,spent"]
+    for age, region, offer in zip(
+        rng.integers(18, 70, 150), rng.integers(3, size=150), rng.random(150) < 0.5, strict=True
+    ):
+        lines.append(
+            f"{age if age % 9 else ''},{'NES'[region]},{'gift' if offer else 'none'},0.5,{age * offer + region}"
+        )
+    (folder / "log.csv").write_text("\n".join(lines) + "\n")
+
+
+def store_study(folder):
+    space = {"env.args.length": {"low": 1, "high": 9, "whole": True}, "window": [None, 5]}
+    bx.tune(
+        bx.LinUCB(), "environments:Counter", steps=20, space=space, trials=3, repeats=2, processes=0, run_dir=folder
+    )
+    for name in (".lock", "trials.png"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def store_run(name, agent, env=None, **options):
@@ -164,6 +197,7 @@ def store_alone(folder):
     bx.save_checkpoint(folder / "by-hand.checkpoint", **parts)
     policies = {name: interrupted.heavy_policy(name) for name in interrupted.HEAVY}
     policies["exploring"] = parts["learner"].collect_policy
+    policies["sampled"] = bx.load_policy("interrupted/frames").sampled()
     for name, policy in policies.items():
         policy.save(folder / f"{name}.policy")
     expected = {name: probe(policy) for name, policy in policies.items()}
@@ -183,3 +217,4 @@ if __name__ == "__main__":
     for name, call in interrupted.CALLS.items():
         store_interrupted(name, call)
     store_alone(Path("alone"))
+    store_study(Path("study"))

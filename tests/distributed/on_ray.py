@@ -41,7 +41,6 @@ def wait_until(condition, seconds=20):
         time.sleep(0.1)
 
 
-@pytest.mark.thorough
 def test_three_programs_on_a_local_ray_which_is_private_and_leaves_nothing():
     def start(*words):
         command = [sys.executable, ROOT / "examples/three_programs.py", *words]
@@ -133,12 +132,10 @@ with connection.to(None):
         with pytest.raises(bx.BellmaxError, match="no ReplayServer named 'counts'"):
             bx.ReplayClient("counts", timeout=0.1)
 
-    @pytest.mark.thorough
     def test_the_manual(self):
         Path("page.py").write_text(python_of(ROOT / "docs/scaling.md"))
         assert runpy.run_path("page.py", run_name="__main__")["bx"] is bx
 
-    @pytest.mark.thorough
     def test_the_scaling_benchmark_runs(self, monkeypatch):
         scaling = importlib.import_module("scaling")
         monkeypatch.setattr(scaling, "PAGE", Path(shutil.copy(scaling.PAGE, "page.md")))
@@ -183,15 +180,11 @@ with connection.to(None):
         assert (np.where(steps.first[1:], 0, clock[:-1] + 1) == clock[1:]).all()
 
 
-@pytest.mark.thorough
-def test_stored_runs_with_actors_still_act_and_resume():
-    folders = list(stored.FORMATS.glob("*/on-ray/*"))
-    assert folders
-    for folder in folders:
-        stored.check_run(folder, folder.parents[1])
+@pytest.mark.parametrize("version", sorted(stored.FORMATS.iterdir()), ids=stored.label)
+def test_stored_runs_with_actors_still_act_and_resume(version):
+    stored.check_run(version / "on-ray/dqn", version)
 
 
-@pytest.mark.thorough
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
     with connection.to(None):
         episodic = bx.REINFORCE(network=SMALL, episodes=4)
@@ -208,7 +201,6 @@ def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
             assert_same([queue.take(), queue.take()], sent)
 
 
-@pytest.mark.thorough
 def test_choices_among_things_work_on_ray():
     network = small(set_width=8)
     with connection.to(None):
@@ -217,7 +209,6 @@ def test_choices_among_things_work_on_ray():
             assert run.metrics["updates"] > 0 and run.metrics["length"] == 3
 
 
-@pytest.mark.thorough
 def test_games_work_on_ray_and_resume_with_their_pools():
     game, options = bx.Env(TakingTurns, opponent="pool"), {"resume": True, "steps": 500}
     whole = train(env=game, run_dir="whole", **options)
@@ -227,7 +218,6 @@ def test_games_work_on_ray_and_resume_with_their_pools():
     assert run.metrics["updates"] > 0 and "wins/north" in run.metrics
 
 
-@pytest.mark.thorough
 def test_the_page_on_trackers(monkeypatch):
     for name, value in {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "HOME": "."}.items():
         monkeypatch.setenv(name, value)

@@ -53,7 +53,7 @@ def test_a_bound_for_each_of_many_elements_is_saved():
     assert train(agent, steps=40, **options).steps >= 40 and bx.load_policy("run").spec == spec
     with bx.make_envs(showing(options["observation"])) as envs, bx.DatasetWriter("data-v0", spec) as writer:
         bx.Actor(envs, observers=[writer]).run(bx.load_policy("run"), length=2)
-    assert Dataset("data-v0", None, "action_mask").spec == spec
+    assert Dataset("data-v0", None).spec == spec
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 from unittest import mock
 
+import interrupted
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -37,7 +38,7 @@ def test_stored_runs_still_act_and_resume(folder):
 
 @pytest.mark.parametrize("folder", sorted(FORMATS.glob("*/experience")), ids=lambda path: path.parent.name)
 def test_stored_datasets_and_tables_still_hold_their_episode(folder):
-    dataset = Dataset(folder / "dataset", None, "action_mask")
+    dataset = Dataset(folder / "dataset", None)
     table, queue = stored.tables(folder, dataset.spec)
     rollouts = [*dataset.rollouts()]
     seen = np.concatenate([each.steps.observation["x"][:-1][each.valid] for each in rollouts])
@@ -49,7 +50,9 @@ def test_stored_datasets_and_tables_still_hold_their_episode(folder):
 
 
 def test_each_kind_of_run_is_stored():
-    assert {folder.name for folder in STORED} == {*stored.RUNS, "cql"}
+    newest = FORMATS / str(max(map(migrations.version_of, migrations.MIGRATIONS)))
+    assert {folder.name for folder in STORED if folder.parent == newest} == {*stored.RUNS, "cql"}
+    assert {folder.name for folder in newest.glob("interrupted/*")} == interrupted.CALLS.keys()
 
 
 def test_arrays_of_any_layout_come_back():

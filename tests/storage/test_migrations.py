@@ -32,12 +32,14 @@ from bellmax.storage.names import fill, named_arrays
 
 FIRST = stored.FORMATS / "1"
 RULES = {
-    "networks.rules._encoding": lambda leaf, frames, alone: Encoding(encoder="numbers", scaling="log", width=2),
+    "networks.rules._encoding": lambda leaf, frames, **_: Encoding(encoder="numbers", scaling="log", width=2),
     "networks.rules.WIDEST_RANGE": 1e30,
     "networks.preprocessor._normalizer": lambda *_: Normalizer(epsilon=0.5, limit=1),
     "learning.statistics.HORIZON": Horizon(share=0.01, shortest=2),
     "learning.statistics.REWARD_NORMALIZER": Normalizer(epsilon=0.5),
     "replay.ring.DEFAULT_CAPACITY": 777,
+    "agents.ppo.SELF_PLAY": {"entropy_weight": 3.0},
+    "agents.dqn.SELF_PLAY": {"target_period": 2},
 }
 DEFAULTS = {
     "gamma": 0.7,
@@ -49,6 +51,9 @@ DEFAULTS = {
     "layer_norm": True,
     "exponent": 0.1,
     "memory_size": 5,
+    "set_rounds": 3,
+    "hindsight_goals": 1,
+    "expectile": 0.5,
 }
 
 
@@ -105,6 +110,16 @@ def test_a_policy_acts_as_it_did_also_after_it_is_saved_again(path, later_releas
     bx.load_policy(path).save("again.policy")
     expected = json.loads(path.with_name("answers.json").read_text())[path.stem]
     assert_allclose(stored.probe(bx.load_policy("again.policy")), expected, atol=1e-5)
+
+
+@in_every_version("study")
+def test_a_study_keeps_its_trials_and_is_extended(path, later_release):
+    later_release()
+    shutil.copytree(path, "study")
+    assert main(["train", "--config", "study/best.toml", "--run-dir", "best"]) == 0
+    assert main(["resume", "study", "--trials", "4", "--processes", "0"]) == 0
+    before, after = (json.loads((folder / "study.json").read_text())["trials"] for folder in (path, Path("study")))
+    assert [each["evaluations"] for each in after[:-1]] == [each["evaluations"] for each in before]
 
 
 @in_every_version("alone/*.checkpoint")
