@@ -1,5 +1,6 @@
-"""Draws the README's speed comparison from the tables of docs/performance.md."""
+"""Draws the README's pictures from the manual's tables."""
 
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -22,10 +23,16 @@ TITLES = {
     "solve-cartpole": "Solving CartPole, stock PPO",
     "solve-pendulum": "Solving Pendulum, stock SAC",
 }
+SIMULATORS = {
+    "ppo-heating": "Heating a house\n(PPO)",
+    "dqn-servers": "Renting servers\n(DQN)",
+    "ppo-tickets": "Pricing tickets\n(PPO)",
+}
+PLAYERS = {"Bellmax": "C0", "Stable-Baselines3": "C1", "with VecNormalize": "C1", "A sensible rule": "grey"}
 
 
-def rows(table: str) -> dict[str, list[str]]:
-    body = (DOCS / "performance.md").read_text().partition(f"<!-- {table} -->\n\n")[2].partition("\n\n")[0]
+def rows(table: str, page: str = "performance.md") -> dict[str, list[str]]:
+    body = (DOCS / page).read_text().partition(f"<!-- {table} -->\n\n")[2].partition("\n\n")[0]
     cells = (line.strip("| ").split(" | ") for line in body.splitlines()[2:])
     return {name: rest for name, *rest in cells}
 
@@ -47,7 +54,7 @@ def ratios() -> dict[str, float]:
     return dict(sorted(found.items(), key=lambda item: item[1]))
 
 
-if __name__ == "__main__":
+def draw_speed() -> None:
     figure, bars = Figure((7, 5.2), layout="constrained"), ratios()
     panel = figure.subplots()
     colours = ["C0" if ratio >= 1 else "C3" for ratio in bars.values()]
@@ -58,3 +65,26 @@ if __name__ == "__main__":
     panel.legend(loc="lower right", frameon=False)
     figure.suptitle("Bellmax against the fastest other library (in brackets), on two cores")
     figure.savefig(DOCS / "speed.png", dpi=130)
+
+
+def draw_units() -> None:
+    figure, table = Figure((8, 2.9), layout="constrained"), rows("odd-units", "results.md")
+    for panel, (name, title) in zip(figure.subplots(1, 3, sharey=True), SIMULATORS.items(), strict=True):
+        _, ours, _, *others = table[name]
+        for place, (cell, colour) in enumerate(zip([ours, *others], PLAYERS.values(), strict=True)):
+            mean, *seeds = map(float, re.findall(r"-?[\d.]+", cell))
+            panel.plot(seeds, [place] * len(seeds), "|", color=colour)
+            panel.plot(mean, place, "o", color=colour, markersize=8)
+            label = f"{mean / 1e6:.3g}M" if abs(mean) > 1e6 else f"{mean:g}"
+            panel.annotate(label, (mean, place), (0, 7), textcoords="offset points", ha="center", fontsize=9)
+        panel.set(title=title, xticks=[], xmargin=0.18, ylim=(3.5, -0.8), xlabel="more return \N{RIGHTWARDS ARROW}")
+        panel.set_yticks(range(len(PLAYERS)), list(PLAYERS))
+        panel.grid(axis="y", alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("Simulators in their own units, each library from its defaults (ticks are seeds)")
+    figure.savefig(DOCS / "units.png", dpi=130)
+
+
+if __name__ == "__main__":
+    draw_speed()
+    draw_units()

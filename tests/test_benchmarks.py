@@ -159,9 +159,11 @@ def test_suites(script):
 
 
 def test_pictures(script):
-    Path("docs/speed.png").unlink()
+    pictures = [Path("docs/speed.png"), Path("docs/units.png")]
+    for picture in pictures:
+        picture.unlink()
     script("pictures.py")
-    assert Path("docs/speed.png").read_bytes().startswith(b"\x89PNG")
+    assert all(picture.read_bytes().startswith(b"\x89PNG") for picture in pictures)
 
 
 @pytest.mark.parametrize(
