@@ -37,6 +37,8 @@ nav:
       - networks.md
       - replay.md
       - runs.md
+      - commands.md
+      - parts.md
       - hooks.md
       - diagnosis.md
       - tuning.md
