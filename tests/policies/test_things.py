@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiDiscrete, Sequence
-from helpers import SMALL, assert_same, random_steps, runner, scrambled, small
+from helpers import SMALL, assert_same, learner_and_actor, random_steps, runner, scrambled, small
 from numpy.testing import assert_allclose
 from workshop import Shows, Workshop, workshop
 
@@ -78,6 +78,18 @@ def test_probabilities_entropy_and_divergence_are_those_of_the_joint_choice(seed
     drawn = ask(distribution_of(policy, observation, mask, 8_000), "sample", jax.random.key(0))[0]
     shares = (drawn[:, None] == actions).all(-1).mean(0)
     assert shares.sum() == pytest.approx(1) and np.abs(shares - p).max() < 0.02
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [bx.PPO, bx.REINFORCE])
+def test_without_a_bonus_the_entropy_is_reported_without_enumerating_picks(kind, monkeypatch):
+    def entropy(**settings):
+        learner, actor = learner_and_actor(kind(network=TINY, learning_rate=0.0, **settings), workshop(), num_envs=32)
+        return learner.learn(actor.run(learner.collect_policy, length=32))["entropy"]
+
+    exact = entropy(entropy_weight=0.01)
+    monkeypatch.delattr(chains, "combinations")
+    assert entropy() == pytest.approx(exact, rel=0.02)
 
 
 def test_beyond_enumeration_the_entropy_is_right_on_average(monkeypatch):

@@ -13,7 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bellmax.agents.batches import Batch, BatchShape, Trajectories
 from bellmax.agents.optimizers import Trainable, Weights, norm, optimizer_for
 from bellmax.compute import trees
+from bellmax.data.experience import Sample
 from bellmax.data.specs import EnvSpec
+from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks import transfer
 from bellmax.networks.config import Network
@@ -160,6 +162,13 @@ class Agent(Settings, abc.ABC):
 def is_fixed_at(setting: Any, value: float) -> bool:
     """Whether work can be left out for good. The numbers of a built-in agent are otherwise traced."""
     return isinstance(setting, int | float) and setting == value
+
+
+def entropy_of(distribution: ActionDistribution, taken: Sample, weight: Any) -> Float[Array, "..."]:
+    """A bonus needs the mean over all earlier picks. For a metric, those that were taken will do, at far less cost."""
+    if is_fixed_at(weight, 0):
+        distribution = distribution._replace(discrete=distribution.discrete.given(taken.discrete))
+    return distribution.entropy()
 
 
 def moved(slow: Weights, trained: Weights, rate: Any) -> Weights:

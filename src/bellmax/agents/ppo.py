@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, is_fixed_at, moved, stochastic_settings
+from bellmax.agents.base import Metrics, entropy_of, is_fixed_at, moved, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.on_policy import OnPolicyAgent
@@ -174,7 +174,7 @@ class PPO(OnPolicyAgent):
         terms = {
             "policy_loss": -jnp.minimum(ratio * advantage, clipped * advantage),
             "value_loss": value_error,
-            "entropy": distribution.entropy(),
+            "entropy": entropy_of(distribution, batch.sample, self.entropy_weight),
             "kl": kl,
             "clip_share": (ratio != clipped).astype(jnp.float32),
         }

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Collection, Metrics, RolloutAgent, stochastic_settings
+from bellmax.agents.base import Collection, Metrics, RolloutAgent, entropy_of, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.optimizers import Trainable
@@ -91,7 +91,7 @@ class REINFORCE(RolloutAgent):
         fixed = jax.lax.stop_gradient(values)
         advantage = trajectories.advantages(fixed, decay=1.0)
         distribution = networks.actor.distribution(trees.rows(features, slice(-1)), trajectories.legal)
-        entropy = distribution.entropy()
+        entropy = entropy_of(distribution, trajectories.sample, self.entropy_weight)
         gain = advantage * distribution.log_prob(trajectories.sample) + clock.read(self.entropy_weight) * entropy
         # Dividing by the steps instead would give batches of short episodes more say.
         policy_loss = -jnp.where(whole, gain, 0).sum() / jnp.maximum(endings.sum(), 1)

@@ -56,6 +56,9 @@ def squash(latent: Float[Array, "... C"], squashed: Bool[np.ndarray, " C"] | np.
 class Choices(Protocol):
     """A distribution over all D choices of an action."""
 
+    def given(self, index: Int[Array, "... D"]) -> "Categorical":
+        """Each pick's distribution, given those before it in `index`."""
+
     def sample(self, key: PRNGKeyArray) -> Int[Array, "... D"]: ...
 
     def sample_with(self, gumbel: Any) -> Int[Array, "... D"]: ...
@@ -83,6 +86,9 @@ class Categorical(NamedTuple):
     @property
     def log_probs(self) -> Float[Array, "... D K"]:
         return jax.nn.log_softmax(self.logits)
+
+    def given(self, index: Int[Array, "... D"]) -> "Categorical":
+        return self
 
     def sample(self, key: PRNGKeyArray) -> Int[Array, "... D"]:
         return jax.random.categorical(key, self.logits)
