@@ -15,7 +15,7 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.returns import masked_mean
-from bellmax.maths.schedules import Clock, Schedule
+from bellmax.maths.schedules import Clock, Schedule, float_count
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.policies.neural_linear import NeuralLinearModel
@@ -124,7 +124,7 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
         gram = state.gram + rate * (jnp.einsum("lnk,lni,lnj->kij", shares, taken, taken) - state.gram)
 
         def whitener() -> Array:
-            steps = jnp.minimum(clock.words[1] * 2.0**32 + clock.words[0], self.window or jnp.inf)
+            steps = jnp.minimum(float_count(clock.words), self.window or jnp.inf)
             same = jnp.broadcast_to(jnp.eye(gram.shape[-1]), gram.shape)
             rounding = 1e-5 * jnp.trace(gram, axis1=1, axis2=2)[:, None, None]  # keeps it definite in 32 bits
             root = jnp.linalg.cholesky(steps * gram + jnp.maximum(self.ridge, steps * rounding) * same)

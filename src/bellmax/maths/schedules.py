@@ -100,10 +100,14 @@ class Clock(NamedTuple):
             return jnp.float32(value)
         ramp = value if isinstance(value, Ramp) else Ramp.of(value)
         span = jnp.where(ramp.steps > 0, ramp.steps, self.total * ramp.share)
-        left = 1 - jnp.minimum((self.words[1] * 2.0**32 + self.words[0]) / span, 1)
+        left = 1 - jnp.minimum(float_count(self.words) / span, 1)
         if ramp.shape == "cosine":
             left = jnp.sin(left * jnp.pi / 2) ** 2
         return ramp.start * left + ramp.end * (1 - left)
+
+
+def float_count(words: UInt32[Array, "2"]) -> Float[Array, ""]:
+    return words[1] * 2.0**32 + words[0]
 
 
 def split_count(count: int) -> UInt32[np.ndarray, "2"]:
