@@ -13,7 +13,7 @@ from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.confidence import Estimates
-from bellmax.maths.distributions import ILLEGAL, pick
+from bellmax.maths.distributions import masked_scores, pick
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.ridge import Change, Fit, affine, changed, included, pull
@@ -195,10 +195,10 @@ class LinearModel(Model):
         if self.scales is not None:
             basis = self.scales.basis
             means = basis.mean[-1] + basis.scale(STANDARD, basis.mean)[-1] * means
-        return _masked(means, legal)[..., None, :]
+        return masked_scores(means, legal, means.shape[-1:])
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
-        return only_choices(_masked(self.means(features), legal).argmax(-1)[..., None])
+        return only_choices(self._scores(features, legal).argmax(-1))
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
         return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
@@ -208,12 +208,12 @@ class LinearModel(Model):
 
     def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
         deviations = scale * self.deviations(features) * (jnp.sqrt(self.scales.noise) if self.scales else 1)
-        estimates = Estimates(_masked(self.means(features), legal), deviations)
+        estimates = Estimates(self._scores(features, legal)[..., 0, :], deviations)
         return estimates if self.sampled else estimates.optimistic(breaks_ties=self.standardized)
 
-
-def _masked(scores: Float[Array, "... arms"], legal: Legal) -> Float[Array, "... arms"]:
-    return scores if legal is None else jnp.where(legal, scores, ILLEGAL)
+    def _scores(self, features: Features, legal: Legal) -> Float[Array, "... 1 arms"]:
+        means = self.means(features)
+        return masked_scores(means, legal, means.shape[-1:])
 
 
 def _joined(features: Vectors, last: Any) -> Vectors:
