@@ -29,8 +29,8 @@ class Stretch(NamedTuple):
     @classmethod
     def of(cls, rollout: Rollout, column: int) -> "Stretch":
         """Nothing that it holds led to its first row, whose action is a filler."""
-        action = map_arrays(lambda leaf: np.concatenate([leaf[:1], leaf]), rollout.action)
-        return cls(rollout.steps, action, rollout.carry).at((slice(None), column))
+        steps, action, carry = cls(rollout.steps, rollout.action, rollout.carry).at((slice(None), column))
+        return cls(steps, map_arrays(lambda leaf: np.concatenate([leaf[:1], leaf]), action), carry)
 
     @property
     def rows(self) -> int:
