@@ -63,8 +63,9 @@ class LogData:
     def rollouts(self) -> Iterator[Rollout]:
         """Of one transition in each column. All rows are checked before the first comes."""
         decisions, arms = self._decisions, self.arms
-        advice = suggest(decisions.labels[arms.argmin()], _options(self.spec))
-        decisions.require(arms >= 0, decisions.action_name, f"must be a known action ({advice:.200})")
+        if arms.min() < 0:
+            advice = suggest(decisions.labels[arms.argmin()], _options(self.spec))
+            decisions.require(arms >= 0, decisions.action_name, f"must be a known action ({advice:.200})")
         observation, legal = self.seen
         if legal is not None:
             decisions.require(legal[np.arange(self._rows), arms], decisions.action_name, "must be a legal action")
