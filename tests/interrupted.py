@@ -4,13 +4,14 @@ All use the public interface only, since each release must take up what every ea
 """
 
 import equinox as eqx
+import gymnasium as gym
 import jax.numpy as jnp
 import numpy as np
 import optax
 from courier import courier
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 from munchausen import MunchausenDQN
-from workshop import workshop
+from workshop import Shows, workshop
 
 import bellmax as bx
 from bellmax.cli import main
@@ -43,6 +44,14 @@ def mixed():
 
 def wide():
     return RandomEnv(Dict({f"sensor {number}": Box(-1, 1, ()) for number in range(40)}), AMOUNTS, max_episode_steps=6)
+
+
+def stops():
+    return Shows(Sequence(Box(0, 9, (1,)), stack=True), AMOUNTS, np.float32([[1], [7], [4]]))
+
+
+def vector():
+    return gym.make_vec("Pendulum-v1", 2, max_episode_steps=10)
 
 
 class Leaky(eqx.Module):
@@ -165,6 +174,17 @@ CALLS = {
     "iql": call(bx.IQL(network=TINY, batch_size=4), dataset="experience/dataset", steps=100),
     "log": on_the_log(bx.LinUCB(window=100), steps=None),
     "log-in-replay": on_the_log(bx.NeuralBandit(network=TINY, batch_size=4), steps=100),
+    "sequence": call(
+        bx.PPO(network=bx.Network(hidden=(3,), set_width=6, set_rounds=1), **ON),
+        bx.Env("interrupted:stops", sets={"observation": bx.Set(limit=4)}),
+    ),
+    "parallel-game": call(bx.PPO(network=TINY, **ON), "parlour:AllAtOnce", triggers=[bx.Evaluate(20, episodes=3)]),
+    "fixed-opponent": call(
+        bx.PPO(network=TINY, **ON), bx.Env("parlour:TakingTurns", opponent="experience/rival.policy", seats=("east",))
+    ),
+    "compiled-seat": call(
+        bx.PPO(network=TINY, **ON), bx.Env("pgx/tic_tac_toe", opponent="random", seats=("player_0",))
+    ),
 }
 """Each starts its run in a folder, or goes on with it."""
 

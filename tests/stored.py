@@ -17,6 +17,7 @@ from unittest import mock
 import interrupted
 import loopback
 import numpy as np
+from courier import courier
 from helpers import read_rows
 
 import bellmax as bx
@@ -143,6 +144,7 @@ def store_experience(folder):
         asyncio.run(table.save())
     with bx.make_envs("Pendulum-v1") as envs:
         bx.Learner(bx.SAC(network=interrupted.TINY), envs.spec).policy.save(folder / "first.policy")
+    store_rival(folder)
     rng = np.random.default_rng(0)
     lines = ["age,region,offer,chance,spent"]
     for age, region, offer in zip(
@@ -152,6 +154,37 @@ def store_experience(folder):
             f"{age if age % 9 else ''},{'NES'[region]},{'gift' if offer else 'none'},0.5,{age * offer + region}"
         )
     (folder / "log.csv").write_text("\n".join(lines) + "\n")
+
+
+def store_rival(folder):
+    bx.train(bx.PPO(network=interrupted.TINY, **interrupted.ON), "parlour:TakingTurns", steps=24).policy.save(
+        folder / "rival.policy"
+    )
+
+
+def store_extras(folder):
+    """The kinds of file that only some runs and programs write."""
+    agent = bx.PPO(network=interrupted.TINY, **interrupted.ON)
+    options = {"num_envs": 1, "run_dir": folder / "exporting", "resume": True}
+    exports = [bx.Export(16, format=each) for each in ("stablehlo", "onnx", "tflite")]
+    bx.train(agent, "Pendulum-v1", steps=16, triggers=[bx.Evaluate(8, episodes=1), *exports], **options)
+    bx.train(agent, "Pendulum-v1", steps=24, triggers=[bx.Evaluate(8, episodes=2)], **options)
+
+    bx.train(agent, "interrupted:vector", steps=16, run_dir=folder / "vector")
+
+    line = "train linucb environments:Counter --steps 12 --log-every 6 --workers 0 --seeds 0 1 --run-dir"
+    assert main([*line.split(), str(folder / "seeds")]) == 0
+
+    with bx.make_envs(courier()) as envs, bx.DatasetWriter(folder / "sets-and-discounts", envs.spec) as writer:
+        bx.Actor(envs, observers=[writer]).run(bx.Learner(agent, envs.spec).collect_policy, episodes=2)
+
+    log = bx.Log("experience/log.csv", action="offer", reward="spent", propensity="chance")
+    learner = bx.Learner(bx.LinearThompson(), log.spec)
+    learner.learn(log)
+    bx.save_checkpoint(folder / "service.checkpoint", learner=learner)
+    (folder / "answers.json").write_text(json.dumps({"service": probe(learner.policy)}))
+    for lock in folder.rglob(".lock"):
+        lock.unlink()
 
 
 def store_study(folder):
@@ -214,7 +247,9 @@ if __name__ == "__main__":
         store_run(name, agent, env, replay=replay if hasattr(agent, "n_step") else None)
     store_run("cql", bx.CQL(network=bx.Network(hidden=(3,)), batch_size=4), dataset="experience/dataset")
     store_run("on-ray/dqn", *RUNS["dqn"], replay=replay, actors=bx.Actors(1, epsilons="ape-x"))
+    store_run("on-ray/ppo", *RUNS["ppo"], actors=2)
     for name, call in interrupted.CALLS.items():
         store_interrupted(name, call)
     store_alone(Path("alone"))
+    store_extras(Path("extras"))
     store_study(Path("study"))

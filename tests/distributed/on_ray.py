@@ -180,9 +180,9 @@ with connection.to(None):
         assert (np.where(steps.first[1:], 0, clock[:-1] + 1) == clock[1:]).all()
 
 
-@pytest.mark.parametrize("version", sorted(stored.FORMATS.iterdir()), ids=stored.label)
-def test_stored_runs_with_actors_still_act_and_resume(version):
-    stored.check_run(version / "on-ray/dqn", version)
+@pytest.mark.parametrize("folder", sorted(stored.FORMATS.glob("*/on-ray/*")), ids=stored.label)
+def test_stored_runs_with_actors_still_act_and_resume(folder):
+    stored.check_run(folder, folder.parents[1])
 
 
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():

@@ -50,7 +50,7 @@ def test_stored_datasets_and_tables_still_hold_their_episode(folder):
 
 
 def test_each_kind_of_run_is_stored():
-    newest = FORMATS / str(max(map(migrations.version_of, migrations.MIGRATIONS)))
+    newest = max(FORMATS.iterdir(), key=lambda folder: int(folder.name))
     assert {folder.name for folder in STORED if folder.parent == newest} == {*stored.RUNS, "cql"}
     assert {folder.name for folder in newest.glob("interrupted/*")} == interrupted.CALLS.keys()
 

@@ -12,8 +12,9 @@ import interrupted
 import numpy as np
 import pytest
 import stored
+from courier import courier
 from environments import Masked
-from helpers import assert_same, learner_and_actor
+from helpers import assert_same, learner_and_actor, read_rows, runner
 from numpy.testing import assert_allclose
 
 import bellmax as bx
@@ -24,6 +25,7 @@ from bellmax.distributed.table import Table
 from bellmax.learning.horizon import Horizon
 from bellmax.maths.moments import Normalizer
 from bellmax.networks.rules import Encoding
+from bellmax.offline.dataset import Dataset
 from bellmax.runs import presets
 from bellmax.storage import migrations
 from bellmax.storage.checkpoints import CHECKPOINT
@@ -120,6 +122,50 @@ def test_a_study_keeps_its_trials_and_is_extended(path, later_release):
     assert main(["resume", "study", "--trials", "4", "--processes", "0"]) == 0
     before, after = (json.loads((folder / "study.json").read_text())["trials"] for folder in (path, Path("study")))
     assert [each["evaluations"] for each in after[:-1]] == [each["evaluations"] for each in before]
+
+
+@in_every_version("extras/exporting")
+def test_a_run_with_exports_and_an_earlier_best_policy_is_extended_and_keeps_them(path):
+    shutil.copytree(path, "run")
+    assert main(["resume", "run", "--steps", "31"]) == 0
+    for name in ("earlier-best-1.policy", "exports/16.policy", "exports/16.onnx"):
+        assert Path("run", name).read_bytes() == (path / name).read_bytes()
+    observations = np.float32([[0.5, -0.5, 1]])
+    expected = runner(str(path / "exports/16.onnx"))[0]({"observation": observations})["action"]
+    assert_allclose(bx.load_policy("run/exports/16.policy").act_batch(observations)[0], expected, atol=1e-6)
+
+
+@in_every_version("extras/vector")
+def test_a_run_in_a_vector_environment_is_extended(path):
+    shutil.copytree(path, "run")
+    with pytest.warns(bx.BellmaxWarning, match="It starts new episodes"):
+        bx.train(bx.PPO(), "interrupted:vector", steps=32, run_dir="run", resume=True)
+    assert read_rows("run")[0] == read_rows(path)[0] and read_rows("run")[-1]["steps"] >= 32
+
+
+@in_every_version("extras/seeds")
+def test_a_folder_of_seeds_is_extended(path):
+    shutil.copytree(path, "seeds")
+    assert main(["resume", "seeds", "--steps", "20"]) == 0
+    assert [read_rows(f"seeds/seed-{seed}")[-1]["steps"] for seed in (0, 1)] == [20, 20]
+
+
+@in_every_version("extras/sets-and-discounts")
+def test_a_dataset_keeps_its_sets_and_discounts(path):
+    dataset = Dataset(path, None)
+    dataset.spec.require_same(bx.make_envs(courier()).spec, "the stored one", "The environment")
+    rollout = next(iter(dataset.rollouts()))
+    assert rollout.valid.sum() == 12
+    assert_allclose(rollout.steps.discount[1:][rollout.valid], 0.9 ** rollout.action["way"][rollout.valid], rtol=1e-6)
+
+
+@in_every_version("extras/service.checkpoint")
+def test_a_bandit_in_service_answers_as_it_did(path):
+    log = bx.Log(path.parents[1] / "experience/log.csv", action="offer", reward="spent", propensity="chance")
+    learner = bx.Learner(bx.LinearThompson(), log.spec)
+    bx.restore_checkpoint(path, learner=learner)
+    expected = json.loads(path.with_name("answers.json").read_text())["service"]
+    assert_allclose(stored.probe(learner.policy), expected, rtol=1e-4, atol=1e-4)
 
 
 @in_every_version("alone/*.checkpoint")
