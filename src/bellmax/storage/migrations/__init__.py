@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from bellmax.errors import FileError, NewerFileError
-from bellmax.storage.migrations import from_version_1, version_1_settings
+from bellmax.storage.migrations import from_version_1, from_version_2, version_1_settings
 
 Content = dict[str, Any]
 
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "policy": [from_version_1.policy],
-    "checkpoint": [from_version_1.checkpoint],
-    "configuration": [version_1_settings.configuration],
+    "policy": [from_version_1.policy, from_version_2.policy],
+    "checkpoint": [from_version_1.checkpoint, from_version_2.checkpoint],
+    "configuration": [version_1_settings.configuration, from_version_2.configuration],
     "dataset": [],
     "verdict": [],
     "study": [],
