@@ -44,13 +44,31 @@ RUNS = {
 }
 
 
+def within_ten_ranges(policy, observation):
+    """Version 2 wrongly read a number beyond that as the mean, so the answers that it recorded are those to the mean."""
+    ranges = policy._engine.ranges._ranges
+    by_name = {member.leaf.name: member for each in ranges for member in each.members()}
+
+    def replaced(leaf, value):
+        seen = by_name[leaf.name]
+        if leaf.dtype.kind != "f" or not (seen.lowest_trusted < seen.low).any() or not np.isfinite(seen.low).all():
+            return value
+        return np.where(
+            np.abs(value - np.clip(value, seen.low, seen.high)) < 10 * (seen.high - seen.low), value, seen.mean
+        )
+
+    space = policy.spec.observation
+    return space.unflatten(map(replaced, space.leaves, space.flatten(observation)))
+
+
 def answers(policy):
     """The actions for a fixed sequence of observations."""
     rng, state, actions = np.random.default_rng(0), None, []
     for _ in range(8):
         space = policy.spec.observation
         observation = space.unflatten([rng.normal(size=leaf.shape) * 3 for leaf in space.leaves])
-        action, state = policy.act(observation, state, mask=[1, 1, 0, 1] if policy.spec.masked else None)
+        mask = [1, 1, 0, 1] if policy.spec.masked else None
+        action, state = policy.act(within_ten_ranges(policy, observation), state, mask=mask)
         actions.append(action.tolist())
     return actions
 
@@ -80,7 +98,7 @@ def probe(policy):
                 arrays[things.links] %= spec.rows[things.path]
         observation = spec.observation.unflatten(arrays.values())
         mask = np.arange(spec.layout.choices) != 1 + bool(spec.sets) if spec.masked else None
-        action, state = policy.act(observation, state, mask=mask, seed=0)
+        action, state = policy.act(within_ten_ranges(policy, observation), state, mask=mask, seed=0)
         actions.append([float(value) for part in spec.action.flatten(action) for value in np.ravel(part)])
     return actions
 

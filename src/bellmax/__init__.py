@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bellmax.envs.compiled.protocol import CompiledEnv
     from bellmax.envs.make import make_envs
     from bellmax.envs.source import Env
-    from bellmax.errors import BellmaxError, BellmaxWarning
+    from bellmax.errors import BellmaxError, BellmaxWarning, OutOfRangeWarning
     from bellmax.learning.learner import Learner
     from bellmax.maths.schedules import Schedule
     from bellmax.networks.config import Network
@@ -50,8 +50,8 @@ if TYPE_CHECKING:
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
     "Actor", "Actors", "BellmaxError", "BellmaxWarning", "Choice", "CompiledEnv", "DatasetWriter", "Env", "Evaluate",
-    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "Policy", "Replay",
-    "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
+    "Every", "Export", "Learner", "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "OutOfRangeWarning",
+    "Policy", "Replay", "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Schedule", "Set", "TimeStep",
     "estimate", "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint", "save_checkpoint", "train",
     "tune", "use_compilation_cache",
 ]  # fmt: skip
@@ -76,7 +76,7 @@ __getattr__ = lazy_names(
         "envs.make": "make_envs",
         "envs.compiled.protocol": "CompiledEnv",
         "envs.source": "Env",
-        "errors": "BellmaxError BellmaxWarning",
+        "errors": "BellmaxError BellmaxWarning OutOfRangeWarning",
         "data.declarations": "Choice Set",
         "data.experience": "Rollout TimeStep",
         "networks.config": "Network",

@@ -39,6 +39,10 @@ class BellmaxWarning(UserWarning):
     """Something went wrong and the work goes on."""
 
 
+class OutOfRangeWarning(BellmaxWarning):
+    """A policy was given an input that lies far outside the range that it had in training."""
+
+
 def warn(message: str) -> None:
     warnings.warn(message, BellmaxWarning, stacklevel=3)
 

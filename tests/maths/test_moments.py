@@ -36,10 +36,10 @@ def test_a_rare_value_stays_within_the_limit_and_apart_from_the_next():
     assert_allclose(moments.normalize(np.float32([[0], [1], [2]]), NORMALIZER).ravel(), [0, 5, 10], atol=0.01)
 
 
-def test_a_new_value_is_clipped_near_the_range_and_ignored_far_from_it():
+def test_a_new_value_saturates_near_the_range():
     moments = measured([[-1], [1]])
     values = np.float32([[1.5], [5], [1000]])
-    assert moments.normalize(values, NORMALIZER).ravel().tolist() == [1.5, 2, 0]
+    assert moments.normalize(values, NORMALIZER).ravel().tolist() == [1.5, 2, 2]
     assert moments.clips(values, NORMALIZER).ravel().tolist() == [False, True, True]
 
 

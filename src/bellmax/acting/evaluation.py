@@ -1,7 +1,7 @@
 """Scoring a policy without favouring short episodes."""
 
-import collections
 import dataclasses
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.episodes import EpisodeTracker, arrivals_of
 from bellmax.acting.games import GameCollector
 from bellmax.acting.match import Played
+from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
 from bellmax.envs.games import NO_GAME, POOL, Games
 from bellmax.envs.make import opened
@@ -20,6 +21,7 @@ from bellmax.envs.source import Env, storable_opponent
 from bellmax.errors import BellmaxError, warn
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of
+from bellmax.policies.ranges import warn_of
 from bellmax.settings import Count, Natural, checked
 from bellmax.settings.limits import Repeats
 
@@ -67,17 +69,43 @@ def evaluate(
             None is the game's own fixed opponent, or else "random" in a zero-sum game and "self" in any other.
             An episode is then a game, whose return is the mean over the policy's seats.
     """
+    engine = engine_of(policy)
     episodes = checked(episodes, Repeats, "episodes")
-    limit = checked(max_episode_steps, Count | None, "max_episode_steps") or MAX_EPISODE_STEPS
+    max_episode_steps = checked(max_episode_steps, Count | None, "max_episode_steps")
     seed = checked(seed, Natural, "seed")
     opponent = storable_opponent(opponent)
+    far: dict[str, str] = {}
+
+    def look_at(piece: Rollout) -> None:
+        for name, sentence in engine.ranges.far_inputs(piece.steps[:-1].observation, piece.valid).items():
+            far.setdefault(name, sentence)
+
     with opened(against(env, opponent), num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
         require_opponent(envs, opponent)
-        if isinstance(envs, Games):
-            result, was_cut = _games(engine_of(policy), envs, episodes, limit, seed, opponent)
-        else:
-            result = _episodes(engine_of(policy), envs, episodes, limit, seed)
-            was_cut = bool((result.lengths == limit).any())
+        result = played(engine, envs, episodes, seed, max_episode_steps, opponent, look_at)
+    warn_of(far, stacklevel=3)
+    return result
+
+
+def played(
+    policy: PolicyEngine,
+    envs: Envs,
+    episodes: int,
+    seed: int,
+    max_episode_steps: int | None = None,
+    opponent: Any = None,
+    observer: Callable[[Rollout], None] = lambda piece: None,
+) -> Evaluation:
+    """The work of `evaluate`, for arguments that are checked and environments that are open."""
+    limit = max_episode_steps or MAX_EPISODE_STEPS
+    if isinstance(envs, Games):
+        collector = GameCollector(envs, seed, envs.yardstick if opponent is None else opponent)
+        for piece in collector.play(policy, episodes, limit):
+            observer(piece)
+        result, was_cut = _summed_up(collector.ended, envs), collector.was_cut
+    else:
+        result = _episodes(collector_for(envs, seed).play(policy, episodes, limit), envs, observer)
+        was_cut = bool((result.lengths == limit).any())
     if max_episode_steps is None and was_cut:
         warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")
     return result
@@ -98,25 +126,18 @@ def require_opponent(envs: Envs, opponent: Any) -> None:
         raise BellmaxError("A pool exists only within a run. Evaluate against stored policies, such as its exports.")
 
 
-def _episodes(policy: PolicyEngine, envs: Envs, episodes: int, limit: int, seed: int) -> Evaluation:
+def _episodes(pieces: Iterable[Rollout], envs: Envs, observer: Callable[[Rollout], None]) -> Evaluation:
     tracker = EpisodeTracker(envs.num_envs)
-    pieces = collector_for(envs, seed).play(policy, episodes, limit)
-    ended = [tracker.add(arrivals_of(piece.steps)) for piece in pieces]
+    ended = []
+    for piece in pieces:
+        observer(piece)
+        ended.append(tracker.add(arrivals_of(piece.steps)))
 
     def joined(name: str) -> np.ndarray:
         return np.concatenate([part[name] for part in ended])
 
     info = {key: joined(f"info/{key}") for key in envs.spec.info}
     return Evaluation(joined("return"), joined("length").astype(np.int64), info)
-
-
-def _games(
-    policy: PolicyEngine, games: Games, episodes: int, limit: int, seed: int, opponent: Any
-) -> tuple[Evaluation, bool]:
-    """Also says whether a game was cut."""
-    collector = GameCollector(games, seed, games.yardstick if opponent is None else opponent)
-    collections.deque(collector.play(policy, episodes, limit), maxlen=0)
-    return _summed_up(collector.ended, games), collector.was_cut
 
 
 def _summed_up(played: list[Played], games: Games) -> Evaluation:

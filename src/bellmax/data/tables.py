@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,11 @@ class Table:
 
     columns: tuple[Column, ...]
     actions: tuple[Label, ...]
+    _kinds: tuple[type, ...] = field(init=False, repr=False)
+    """Python takes 1, 1.0 and True for equal, and equal specs share what is compiled for them, with their labels."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_kinds", tuple(map(type, self.actions)))
 
     @property
     def observation(self) -> NestSpec:

@@ -78,6 +78,7 @@ class LearnerEngine:
         )
         self.source = source_for(self.update, self.programs, self.devices, seed, server)
         self._learning: dict[tuple[int, ...], tuple[Packing, Program]] = {}
+        self._greedy: tuple[Packed, PolicyEngine] | None = None
         self._warns_of_staleness = not setup.spec.game  # There, some turns always wait for the next rollout.
 
     @property
@@ -90,7 +91,11 @@ class LearnerEngine:
 
     @property
     def policy(self) -> PolicyEngine:
-        return PolicyEngine.of(self.update.greedy(self.state))
+        """It is the same object until the state changes, so that it warns of an input only once."""
+        if self._greedy is None or self._greedy[0] is not self._packed:
+            function = dataclasses.replace(self.update.greedy(self.state), code_version=self.programs.code_version)
+            self._greedy = self._packed, PolicyEngine.of(function)
+        return self._greedy[1]
 
     @property
     def collect_policy(self) -> PolicyEngine:

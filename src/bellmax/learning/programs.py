@@ -1,6 +1,8 @@
 """A learner's compiled programs. They hold no state and no hyperparameter, so the runs of a process share them."""
 
+import dataclasses
 import functools
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +41,7 @@ class Programs:
         self._form = form
         self._devices = devices
         self._private = private
+        self.code_version = uuid.uuid4() if private else None
         init = jax.jit(lambda values, *start: update_for(self._filled(values)).init(*start), inline=True)
         values = np.ones(count, np.float32)
         self.shapes: LearnerState = init.eval_shape(values, seed_key(0, "shapes"), Clock.at(0))
@@ -91,7 +94,7 @@ class Programs:
     def _exploring(self, packed: Packed) -> PolicyFunction:
         update: Update
         update, state = self.opened(packed)
-        return update.exploring(state)
+        return dataclasses.replace(update.exploring(state), code_version=self.code_version)
 
     def _filled(self, values: Values) -> Setup:
         return hyperparameters.filled(self._form, values)

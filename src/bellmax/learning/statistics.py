@@ -18,7 +18,7 @@ from bellmax.learning.horizon import Horizon, Tally
 from bellmax.maths import returns
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.preprocessor import Normalizers, Preprocessor, normalizers_for
-from bellmax.networks.rules import ModelSpec, encoder_paths
+from bellmax.networks.rules import ModelSpec
 from bellmax.settings import Settings
 
 REWARD_NORMALIZER = Normalizer(limit=returns.NORMALIZED_LIMIT)
@@ -38,11 +38,11 @@ class Normalization(Settings):
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: ModelSpec) -> "Normalization":
-        observation = normalizers_for(spec, agent.network)
-        pretrained = agent.pretrained_paths
-        wanted = (agent.normalize_observations and path not in pretrained for path in encoder_paths(spec.inputs))
+        def is_scaled(path: str) -> bool:
+            return agent.normalize_observations and path not in agent.pretrained_paths
+
         return cls(
-            observation=tuple(each if is_wanted else None for each, is_wanted in zip(observation, wanted, strict=True)),
+            observation=normalizers_for(spec, agent.network, is_scaled),
             reward=REWARD_NORMALIZER if agent.normalize_rewards else None,
             horizon=HORIZON,
         )

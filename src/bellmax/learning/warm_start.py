@@ -31,7 +31,7 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
     spec = source.model.spec
     stored = agent.settings_behind(source.model)
     if _could_be_normalized(source, agent.pretrained_paths):
-        stored["normalize_observations"] = any(source.preprocessor.normalizers)
+        stored["normalize_observations"] = source.preprocessor.scales_any
     if isinstance(source.model, QModel):  # Its outputs are in the units that it learned in.
         stored["normalize_rewards"] = source.reward_unit is not None
     agent = continuing(agent, stored)
@@ -50,9 +50,8 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     source.model.spec.require_playable(setup.spec, "the policy to start from", "The environment")
     normalizers = source.preprocessor.normalizers
     if _could_be_normalized(source, setup.agent.pretrained_paths):
-        _require_same(
-            *({"normalize_observations": each} for each in (any(normalizers), setup.agent.normalize_observations))
-        )
+        settings = (source.preprocessor.scales_any, setup.agent.normalize_observations)
+        _require_same(*({"normalize_observations": each} for each in settings))
     today = setup.spec.rules  # These two are rules of learning, and leave the policy as it is.
     rules = dataclasses.replace(
         source.model.spec.rules, critic_amounts=today.critic_amounts, module_mode=today.module_mode
@@ -70,7 +69,7 @@ def _could_be_normalized(source: PolicyFunction, pretrained: Container[str]) -> 
         leaf for path, leaf in zip(encoder_paths(spec), spec.observation.leaves, strict=True) if path not in pretrained
     )
     has_floats = any(leaf.storage.kind == "f" for leaf in built_in)
-    return has_floats or any(source.preprocessor.normalizers)
+    return has_floats or source.preprocessor.scales_any
 
 
 @in_32_bits

@@ -22,8 +22,8 @@ class Normalizer(Settings):
     """Elements along these have their moments in common, as the pixels of a channel do."""
     margin: Positive = 1.0
     """How far a normalized value may leave the range seen."""
-    horizon: Positive = 10.0
-    """A value that lies so many times the range beyond it is nothing that training taught, and reads as the mean."""
+    scales: bool = True
+    """If this is false, the moments only record the range seen, and networks get the values as they are."""
 
 
 @stored_as("mean", "variance", "low", "high", rows="count")
@@ -103,14 +103,18 @@ class Moments(NamedTuple):
         return self._xp.maximum(self.deviation, reach / (normalizer.limit or jnp.inf))
 
     def normalize(self, values: Float[Array, "..."], normalizer: Normalizer) -> Array:
-        """(x - mean) / scale. What has never varied reads as 0."""
+        """(x - mean) / scale, which saturates a margin beyond the range seen. What has never varied reads as 0."""
         if normalizer.epsilon is not None:
             scaled = (values - self.mean) * jax.lax.rsqrt(self.variance + normalizer.epsilon)
             return scaled if normalizer.limit is None else jnp.clip(scaled, -normalizer.limit, normalizer.limit)
         scale = self.scale(normalizer, self.mean)
-        low, high = self._beyond(normalizer.horizon * self.width)
         near = jnp.clip(values, *self._beyond(normalizer.margin * scale))
-        return jnp.where((low < values) & (values < high), (near - self.mean) / _or_one(scale), 0.0)
+        return jnp.where(scale > 0, (near - self.mean) / _or_one(scale), 0.0)
+
+    def held_if_constant(self, labels: Array) -> Array:
+        """A label that has never varied keeps its one value, since the weights of the others are untrained."""
+        assert self.low is not None and self.high is not None
+        return jnp.where((self.rows > 0) & (self.low == self.high), self.low.astype(labels.dtype), labels)
 
     def clips(self, values: Float[Array, "..."], normalizer: Normalizer) -> Bool[Array, "..."]:
         """Where `normalize` loses a value."""

@@ -179,6 +179,7 @@ class Encoder(eqx.Module):
             each.path: Widths(
                 sum(widths[path] for path in each.rows),
                 sum(widths[path] for path in each.link_features) if each.links else None,
+                spec.rows[each.path],
             )
             for each in spec.sets
         }

@@ -1,6 +1,7 @@
 """What happens to raw observations before any network sees them: joining, stacking frames and normalizing."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -26,16 +27,20 @@ Normalizers = tuple[Normalizer | None, ...]
 """For each array of the observation."""
 
 
-def normalizers_for(spec: ModelSpec, network: Network) -> Normalizers:
-    """Today's choice, which a stored policy does not depend on."""
-    own = (path in network.encoders for path in encoder_paths(spec.inputs))
-    return tuple(map(_normalizer, encoded_leaves(spec.inputs), spec.rules.encodings, own))
+def normalizers_for(spec: ModelSpec, network: Network, is_scaled: Callable[[str], bool]) -> Normalizers:
+    """Today's choice, which a stored policy does not depend on. The range is recorded also where it is not scaled."""
+
+    def chosen(path: str, leaf: ArraySpec, encoding: Encoding) -> Normalizer | None:
+        if encoding.encoder == "structure" or not leaf.size or (spec.table and leaf.categorical):
+            return None  # A table has a label of its own for those that it has not seen.
+        may_be_indices = path in network.encoders and leaf.storage.kind != "f"
+        scales = is_scaled(path) and not leaf.categorical and not may_be_indices
+        return dataclasses.replace(_normalizer(leaf, encoding), scales=scales)
+
+    return tuple(map(chosen, encoder_paths(spec.inputs), encoded_leaves(spec.inputs), spec.rules.encodings))
 
 
-def _normalizer(leaf: ArraySpec, encoding: Encoding, has_own_encoder: bool) -> Normalizer | None:
-    may_be_indices = has_own_encoder and leaf.storage.kind != "f"
-    if leaf.categorical or may_be_indices or encoding.encoder == "structure":
-        return None
+def _normalizer(leaf: ArraySpec, encoding: Encoding) -> Normalizer:
     if encoding.encoder != "image":
         return Normalizer(limit=LIMIT)
     may_be_a_table = len(leaf.shape) == 2 and leaf.dtype.itemsize > 1  # whose columns have units of their own
@@ -62,29 +67,33 @@ class Preprocessor(eqx.Module):
     def space(self) -> Space:
         return self.joins.space
 
+    @property
+    def scales_any(self) -> bool:
+        return any(each and each.scales for each in self.normalizers)
+
     def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
-        pairs = zip(self.moments, self._in_use(observation, valid), strict=True)
+        pairs = zip(self.moments, self.in_use(observation, valid, jnp), strict=True)
         return dataclasses.replace(self, moments=[None if old is None else old.updated(*seen) for old, seen in pairs])
 
     def clipped_share(self, observation: Any, valid: Bool[Array, "T B"]) -> Float[Array, ""] | None:
         """Of the normalized numbers in these observations."""
         clipped, counts = [], []
-        arrays = zip(self.normalizers, self.moments, self._in_use(observation, valid), strict=True)
+        arrays = zip(self.normalizers, self.moments, self.in_use(observation, valid, jnp), strict=True)
         for normalizer, moments, (values, used) in arrays:
-            if normalizer and moments:
+            if normalizer and normalizer.scales and moments:
                 clips = moments.clips(values, normalizer).reshape(*used.shape, -1)
                 clipped.append((clips & used[..., None]).sum(dtype=jnp.float32))
                 counts.append(used.sum(dtype=jnp.float32) * clips.shape[-1])
         return jnp.stack(clipped).sum() / jnp.maximum(jnp.stack(counts).sum(), 1) if counts else None
 
-    def _in_use(self, observation: Any, valid: Bool[Array, "T B"]) -> list[tuple[Array, Array]]:
+    def in_use(self, observation: Any, valid: Any, xp: Any) -> list[tuple[Any, Any]]:
         """Each array, with flags for its steps or rows that count."""
-        arrays = by_path(self.space, self.joins(observation, jnp))
+        arrays = by_path(self.space, self.joins(observation, xp))
         flags: dict[str, Array] = {}
         for each in self.sets:
-            flags |= dict.fromkeys(each.rows, valid[..., None] & each.flags(arrays, valid.ndim, jnp))
+            flags |= dict.fromkeys(each.rows, valid[..., None] & each.flags(arrays, valid.ndim, xp))
             if each.link_features:
-                flags |= dict.fromkeys(each.link_features, valid[..., None] & each.link_flags(arrays, valid.ndim, jnp))
+                flags |= dict.fromkeys(each.link_features, valid[..., None] & each.link_flags(arrays, valid.ndim, xp))
         return [(values, flags.get(path, valid)) for path, values in arrays.items()]
 
     def blank_history(self, count: int) -> Any:
@@ -117,10 +126,13 @@ class Preprocessor(eqx.Module):
 
     def normalized(self, observation: Any) -> Any:
         values = []
-        arrays = self.space.flatten(observation)
-        for normalizer, moments, value in zip(self.normalizers, self.moments, arrays, strict=True):
-            value = value.astype(jnp.float32) if normalizer or jnp.issubdtype(value.dtype, jnp.floating) else value
-            values.append(moments.normalize(value, normalizer) if moments and normalizer else value)
+        arrays = spaces.pairs(self.space, observation)
+        for normalizer, moments, (leaf, value) in zip(self.normalizers, self.moments, arrays, strict=True):
+            if moments and normalizer and normalizer.scales:
+                value = moments.normalize(value.astype(jnp.float32), normalizer)
+            elif moments and leaf.categorical:
+                value = moments.held_if_constant(value)
+            values.append(value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value)
         return self.space.unflatten(values)
 
 

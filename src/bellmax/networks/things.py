@@ -6,6 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bellmax.compute.keys import branch, split
@@ -44,10 +45,11 @@ class Links(NamedTuple):
 
 
 class Widths(NamedTuple):
-    """Of a set's encoded rows, and of its links' features if it has links."""
+    """Of a set's encoded rows, and of its links' features if it has links, with the most rows that it has."""
 
     row: int
     link: int | None
+    limit: int
 
 
 @stored_as("sender", "link")
@@ -109,12 +111,15 @@ class Mixer(eqx.Module):
     """Deep Sets (Zaheer et al. 2017), with messages along links (Gilmer et al. 2017)."""
 
     size: int = eqx.field(static=True)
+    limits: tuple[tuple[str, int], ...] = eqx.field(static=True)
+    """The most rows that each set had in training. A larger count saturates, as any other input does."""
     entries: dict[str, Dense]
     rounds: list[dict[str, Round]]
 
     def __init__(self, network: Network, context: int, sets: Mapping[str, Widths], key: PRNGKeyArray) -> None:
         width = network.set_width
         self.size = context + len(sets) * (2 * width + 1)
+        self.limits = tuple((path, widths.limit) for path, widths in sorted(sets.items()))
         self.entries = {}
         self.rounds = [{} for _ in range(network.set_rounds)]
         for (path, widths), own in zip(sets.items(), split(key, len(sets)), strict=True):
@@ -131,15 +136,16 @@ class Mixer(eqx.Module):
             for path, each in rows.items()
         }
         for layer in self.rounds:
-            summary = _summary(context, things)
+            summary = self._summary(context, things)
             things = {path: layer[path](each, summary, links.get(path)) for path, each in things.items()}
-        return Features(_summary(context, things), things)
+        return Features(self._summary(context, things), things)
 
-
-def _summary(context: Array, things: Mapping[str, Things]) -> Array:
-    """Vectors are never negative, and those of absent rows are 0, so padding changes neither sum nor maximum."""
-    parts = [context]
-    for _, (vectors, present) in sorted(things.items()):
-        count = present.astype(jnp.float32).sum(-1, keepdims=True)
-        parts += [vectors.sum(1) / jnp.maximum(count, 1.0), vectors.max(1), jnp.log1p(count)]
-    return jnp.concatenate(parts, -1)
+    def _summary(self, context: Array, things: Mapping[str, Things]) -> Array:
+        """Vectors are never negative, and those of absent rows are 0, so padding changes neither sum nor maximum."""
+        parts = [context]
+        for path, limit in self.limits:
+            vectors, present = things[path]
+            count = present.astype(jnp.float32).sum(-1, keepdims=True)
+            size = jnp.log1p(jnp.minimum(count, np.float32(limit)))
+            parts += [vectors.sum(1) / jnp.maximum(count, 1.0), vectors.max(1), size]
+        return jnp.concatenate(parts, -1)

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from bellmax.compute import platforms
 from bellmax.compute.packing import Packed
 from bellmax.compute.programs import Reusing
 from bellmax.policies.function import PolicyFunction
+from bellmax.policies.ranges import TrainingRanges, warn_of
 
 MAX_STRUCTURES = MAX_PROGRAMS = 16
 
@@ -39,15 +41,27 @@ class PolicyEngine:
         self.arrays = arrays
         self.structure = structure
         self.program = structure.program
+        self._reported: set[str] = set()
 
     @classmethod
     def of(cls, function: PolicyFunction, device: Any = None) -> "PolicyEngine":
         leaves, definition = jax.tree.flatten(function)
-        return cls(jax.device_put(leaves, device), _structure(definition))
+        return cls(jax.device_put(leaves, device), _structure(definition, function.code_version is not None))
 
     @functools.cached_property
     def function(self) -> PolicyFunction:
         return self.structure.rebuild(self.arrays)
+
+    @functools.cached_property
+    def ranges(self) -> TrainingRanges:
+        return TrainingRanges(self.function)
+
+    def warn_if_out_of_range(self, observations: Any, count: int) -> None:
+        """Warns once of each input."""
+        far = self.ranges.far_inputs(observations, np.ones(count, bool))
+        new = {name: sentence for name, sentence in far.items() if name not in self._reported}
+        self._reported.update(new)
+        warn_of(new, stacklevel=5)
 
     def for_python_environments(self) -> "PolicyEngine":
         """The same policy, where such environments reach it soonest."""
@@ -62,5 +76,5 @@ class PolicyEngine:
 
 
 @functools.lru_cache(MAX_STRUCTURES)
-def _structure(definition: Any) -> Structure:
-    return Structure(definition.unflatten)
+def _structure(definition: Any, private: bool) -> Structure:
+    return Structure(definition.unflatten, private)

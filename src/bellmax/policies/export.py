@@ -1,5 +1,7 @@
 """A policy as a self-contained program with flat, named inputs and outputs."""
 
+import functools
+import json
 import logging
 import warnings
 from collections.abc import Callable
@@ -10,6 +12,7 @@ import jax
 import jax.export
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from bellmax.compute import platforms
 from bellmax.compute.precision import in_32_bits
@@ -21,9 +24,12 @@ from bellmax.errors import BellmaxError, import_extra
 from bellmax.maths.distributions import by_choice
 from bellmax.networks.things import Features
 from bellmax.policies.function import PolicyFunction
+from bellmax.policies.ranges import TrainingRanges
 from bellmax.storage import files
 
 VERSION = 1
+RANGES_KEY = "training_ranges"
+"""The key in an export's metadata of the JSON text that gives the range of each input in training."""
 Program = Callable[[dict[str, Any]], dict[str, Any]]
 
 
@@ -36,10 +42,11 @@ def export(function: PolicyFunction, path: files.PathLike) -> None:
 @in_32_bits
 def serialized(function: PolicyFunction, suffix: str) -> bytes:
     with platforms.exporting():
-        return serializer(suffix)(*_program(function), function.model.spec)
+        ranges = json.dumps(TrainingRanges(function).as_json())
+        return serializer(suffix)(*_program(function), function.model.spec, ranges)
 
 
-def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray], EnvSpec], bytes]:
+def serializer(suffix: str) -> Callable[[Program, dict[str, np.ndarray], EnvSpec, str], bytes]:
     if suffix == ".onnx":
         import_extra("jax2onnx", "onnx")
         return _onnx
@@ -55,6 +62,7 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
     """The program, and an example of its inputs with a batch of one."""
     function = function if function.is_sampled else function.greedy()
     spec = function.model.spec
+    ranges = TrainingRanges(function)
     observed = spaces.paths(spec.observation, "observation")
     acted = spaces.paths(spec.action, "action")
     blank, structure = jax.tree.flatten(function.blank_state(1))
@@ -72,10 +80,11 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
         first = inputs["first"] if blank else jnp.ones(next(iter(inputs.values())).shape[0], bool)
         observation = spec.observation.unflatten([inputs[name] for name in observed])
         state = jax.tree.unflatten(structure, [inputs[name] for name in remembered])
-        features, state = function.perceive(observation, first, state)
+        features, state = function.perceive(ranges.repaired(observation), first, state)
         action = spec.layout.decode(_chosen(function, features, inputs), jnp)
         outputs = dict(zip(acted, spec.action.flatten(action), strict=True))
-        return outputs | {f"next_{name}": leaf for name, leaf in zip(remembered, jax.tree.leaves(state), strict=True)}
+        outputs |= {f"next_{name}": leaf for name, leaf in zip(remembered, jax.tree.leaves(state), strict=True)}
+        return outputs | {"untrusted": ranges.untrusted(observation, first.shape[0])}
 
     program.__name__ = f"bellmax_policy_v{VERSION}"
     return program, example
@@ -118,15 +127,27 @@ def _shapes(example: dict[str, np.ndarray], spec: EnvSpec, suffix: str) -> dict[
     }
 
 
-def _stablehlo(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
-    shapes = _shapes(example, spec, ".stablehlo")
+def _stablehlo(program: Program, example: dict[str, np.ndarray], spec: EnvSpec, ranges: str) -> bytes:
+    @functools.wraps(program)
+    def annotated(inputs: dict[str, Any]) -> dict[str, Any]:
+        """The format has no metadata of its own, so the ranges are an attribute of the last operation."""
+        outputs = program(inputs)
+        trusted = ~outputs["untrusted"]
+        with set_xla_metadata(**{RANGES_KEY: ranges}):
+            return outputs | {"untrusted": jax.lax.bitwise_not(trusted)}
+
+    exporter = jax.export.export(jax.jit(annotated), platforms=("cpu", "cuda", "rocm", "tpu"))
+    frames = platforms.config.jax_traceback_in_locations_limit
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # The file would otherwise show the user's paths.
     try:
-        return bytes(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "rocm", "tpu"))(shapes).serialize())
+        return bytes(exporter(_shapes(example, spec, ".stablehlo")).serialize())
     except Exception as error:  # such as a callback into Python in a module of the user's
         raise BellmaxError(f"JAX cannot export this policy: {error!r:.400}.") from error
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", frames)
 
 
-def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
+def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec, ranges: str) -> bytes:
     outputs = list(jax.eval_shape(program, example))
 
     def positional(*arrays: Any) -> tuple[Any, ...]:
@@ -150,14 +171,15 @@ def _onnx(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> by
         raise BellmaxError(
             f"jax2onnx cannot convert this policy: {error!r:.400}. StableHLO takes any network."
         ) from error
+    model.metadata_props.add(key=RANGES_KEY, value=ranges)
     return bytes(model.SerializeToString())
 
 
-def _litert(program: Program, example: dict[str, np.ndarray], spec: EnvSpec) -> bytes:
+def _litert(program: Program, example: dict[str, np.ndarray], spec: EnvSpec, ranges: str) -> bytes:
     from bellmax.policies import litert  # It needs the extra.
 
     try:
-        return litert.converted(program, example)
+        return litert.converted(program, example, {RANGES_KEY: ranges})
     except Exception as error:
         reason = str(error).strip().rstrip(".")
         raise BellmaxError(

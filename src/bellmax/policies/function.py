@@ -1,6 +1,7 @@
 """Acting as a pure function of one pytree. Collection, evaluation and export all run this."""
 
 import dataclasses
+import uuid
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -66,6 +67,10 @@ class PolicyFunction(eqx.Module):
     """What rewards were multiplied by for learning, where that is known."""
     is_sampled: bool = eqx.field(static=True, default=False)
     """Whether chance is part of the policy itself, and so of its export, rather than a way to explore."""
+    code_version: uuid.UUID | None = eqx.field(static=True, default=None)
+    """Where a policy has a user's code, each learner and each loading gives it a new one of these. Policies share
+    compiled programs only if theirs is the same, since that code, or a global that it reads, may have changed.
+    """
 
     def greedy(self) -> "PolicyFunction":
         return dataclasses.replace(self, exploration=None, critic_trunks=(), is_sampled=False)

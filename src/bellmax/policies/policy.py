@@ -86,6 +86,14 @@ class Policy:
         unit = questions.unit_of_values(self._engine.function)
         return jax.tree.map(lambda array: array * unit, values)
 
+    def out_of_range(self, observation: Any) -> list[str]:
+        """Names the inputs of one raw observation that lie far outside the range that they had in training.
+
+        Where it names any, the policy's action is a guess, and a service should fall back on something safe.
+        """
+        _, accepted = self._accepted(observation, ())
+        return list(self._engine.ranges.far_inputs(trees.rows(accepted, None), np.ones(1, bool)))
+
     def save(self, path: PathLike) -> None:
         """Writes a policy file, whole or not at all."""
         storage.save(self._engine.function, path)
@@ -105,14 +113,19 @@ class Policy:
         arrays = self.spec.observation.flatten(observations) or jax.tree.leaves(observations)  # It may be only a mask.
         return len(np.atleast_1d(arrays[0]))
 
-    def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, tuple[Any, Any]]:
-        """The spec with the sizes of these sets, and the observation and mask as the policy takes them."""
+    def _accepted(self, observation: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, Any]:
+        """The spec with the sizes of these sets, and the observation as the policy takes it."""
         if self.spec.table:
             observation = self.spec.table.encoded(observation, is_batch=bool(batch))
         observation = self.spec.padded(observation, is_limited=False)
         spec = self.spec.fitted_to(observation, len(batch))
         accepted = spaces.to_storage(spec.observation, observation, batch)
         readers.require_links(spec, accepted, len(batch))
+        return spec, accepted
+
+    def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, tuple[Any, Any]]:
+        """`_accepted`, with the mask beside the observation."""
+        spec, accepted = self._accepted(observation, batch)
         if mask is None and spec.mask_key:
             mask = spec.mask_in(observation)
         if mask is None and spec.masked:
@@ -122,7 +135,9 @@ class Policy:
 
     def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> Any:
         spec, seen = self._read(observation, mask, ())
-        arguments = (*self._joined(*trees.rows(seen, None)), np.array([state is None]), self._state(state, 1))
+        observations, legal = self._joined(*trees.rows(seen, None))
+        self._engine.warn_if_out_of_range(observations, 1)
+        arguments = (observations, legal, np.array([state is None]), self._state(state, 1))
         table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
         if spec.table:
             return dict(zip(spec.table.actions, table[0].tolist(), strict=True))
@@ -144,7 +159,9 @@ class Policy:
         state = self._state(state, len(first))
         exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        action, state = self._engine.program(_act)(self._engine.arrays, *self._joined(*seen), first, state, key)
+        observations, legal = self._joined(*seen)
+        self._engine.warn_if_out_of_range(observations, len(first))
+        action, state = self._engine.program(_act)(self._engine.arrays, observations, legal, first, state, key)
         return spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
 
 

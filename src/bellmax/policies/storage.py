@@ -1,6 +1,7 @@
 """Policy files: a spec, a description of the model, and named weights."""
 
 import dataclasses
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ from bellmax.settings import checked
 from bellmax.settings.given import continuing
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import differences, to_table
-from bellmax.settings.tags import CODE
+from bellmax.settings.tags import CODE, is_code
 from bellmax.storage.archives import Format
 from bellmax.storage.files import PathLike
 from bellmax.storage.names import fill, named_arrays
@@ -107,7 +108,9 @@ def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
     def build() -> PolicyFunction:
         preprocessor = Preprocessor.fresh(spec, network.frames, normalizers)
         units: Any = {name: jnp.zeros(()) for name in ("reward_unit", "reward_scale") if name in content["weights"]}
-        return PolicyFunction(preprocessor, model(network, spec, jax.random.key(0), **options), **units)
+        built = model(network, spec, jax.random.key(0), **options)
+        code_version = uuid.uuid4() if is_code(content["network"]) else None
+        return PolicyFunction(preprocessor, built, code_version=code_version, **units)
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])

@@ -16,8 +16,8 @@ from bellmax.acting.evaluation import (
     DEFAULT_NUM_ENVS,
     DEFAULT_SEED,
     against,
-    evaluate,
     mean_info,
+    played,
     require_opponent,
 )
 from bellmax.agents.base import Agent
@@ -31,7 +31,7 @@ from bellmax.learning.updates import update_for
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.models import StochasticModel
-from bellmax.policies.policy import Policy, engine_of
+from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.triggers import Action, Context, Trigger
 from bellmax.settings import Count, Natural
@@ -129,9 +129,8 @@ class Evaluate(Trigger):
             yield functools.partial(self._row, envs)
 
     def _row(self, envs: Envs, function: PolicyFunction) -> Row:
-        policy = Policy(PolicyEngine.of(function))
-        options = {name: getattr(self, name) for name in ("episodes", "seed", "max_episode_steps", "opponent")}
-        result = evaluate(policy, envs, **options)
+        policy = PolicyEngine.of(function)
+        result = played(policy, envs, self.episodes, self.seed, self.max_episode_steps, self.opponent)
         if self._key is not None and (missing := np.count_nonzero(~np.isfinite(result.info[self._key]))):
             raise BellmaxError(
                 f'The score is info["{self._key}"], and {missing} of {self.episodes} episodes ended without a finite '

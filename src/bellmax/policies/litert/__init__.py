@@ -11,13 +11,15 @@ from bellmax.policies.litert.operators import RULES
 from bellmax.policies.litert.translator import Translator
 
 
-def converted(program: Callable[[dict[str, Any]], dict[str, Any]], example: dict[str, np.ndarray]) -> bytes:
+def converted(
+    program: Callable[[dict[str, Any]], dict[str, Any]], example: dict[str, np.ndarray], metadata: dict[str, str]
+) -> bytes:
     """For inputs of the example's shapes. The file has run once."""
     traced, outputs = jax.make_jaxpr(program, return_shape=True)(example)
     graph = Translator(RULES)
     inputs = {name: graph.tensor(array.shape, array.dtype) for name, array in example.items()}
     results = graph.evaluate(traced, [inputs[name] for name in sorted(inputs)])
-    content = graph.serialized(program.__name__, inputs, dict(zip(sorted(outputs), results, strict=True)))
+    content = graph.serialized(program.__name__, inputs, dict(zip(sorted(outputs), results, strict=True)), metadata)
     plain = interpreter.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES  # A delegate announces itself on stderr.
     loaded = interpreter.Interpreter(model_content=content, experimental_op_resolver_type=plain)
     loaded.get_signature_runner()(**{name: np.asarray(array) for name, array in example.items()})

@@ -74,7 +74,9 @@ class Graph:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
         self._operators.append(operator)
 
-    def serialized(self, name: str, inputs: dict[str, Tensor], results: dict[str, Value]) -> bytes:
+    def serialized(
+        self, name: str, inputs: dict[str, Tensor], results: dict[str, Value], metadata: dict[str, str]
+    ) -> bytes:
         # An output needs a tensor of its own, also where it is a constant, an input or another output.
         outputs = {key: self._reshaped(value, value.shape) for key, value in results.items()}
         self._copy_what_is_shared()
@@ -94,7 +96,9 @@ class Graph:
         model.subgraphs = [subgraph]
         model.signatureDefs = [signature]
         model.operatorCodes = [_operator_code(each) for each in self._codes]
-        model.buffers = [_AlignedBuffer(data=np.frombuffer(each, np.uint8) if each else None) for each in self._buffers]
+        model.metadata = [schema.MetadataT(key, len(self._buffers) + place) for place, key in enumerate(metadata)]
+        buffers = [*self._buffers, *(text.encode() for text in metadata.values())]
+        model.buffers = [_AlignedBuffer(data=np.frombuffer(each, np.uint8) if each else None) for each in buffers]
         builder = flatbuffers.Builder()
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())
