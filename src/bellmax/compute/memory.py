@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import math
 import os
-import platform
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,24 @@ import jax
 import psutil
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
+from bellmax.errors import BellmaxError
+
 NEVER_FUSED = ("dot_general", "conv_general_dilated", "sort")
 """Operations whose operands and results lie whole in memory. XLA may avoid storing those of any other."""
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 MALLOC_OPTIONS = {M_TRIM_THRESHOLD: (2**31 - 1, 2**26), M_MMAP_THRESHOLD: (2**25, 2**25), M_MMAP_MAX: (0, 2**16)}
 """While learning, and afterwards: what glibc comes to by itself once it has freed a large block."""
+
+
+class NotEnoughMemory(BellmaxError):
+    """A run needs more memory than is free."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA has no type for this error, and one from an environment's worker arrives as text."""
+    return isinstance(error, MemoryError | NotEnoughMemory) or bool(
+        re.search("MemoryError|RESOURCE_EXHAUSTED", str(error))
+    )
 
 
 def available_bytes(device: Any, swapping: bool = False) -> float:
@@ -46,7 +60,8 @@ def keeping_freed_memory() -> Iterator[None]:
     """XLA allocates a call's arrays anew each time. glibc would hand large ones back to the system in between, and
     faulting them in again takes a fifth of an update on images. A user's own settings of it stay.
     """
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+    is_glibc = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
+    if not is_glibc or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         yield
         return
     libc = ctypes.CDLL(None)

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from bellmax.errors import FileError
 from bellmax.storage import files
@@ -31,15 +31,16 @@ class MetricsLog:
             opening += 2 * _record(wall_time=time.time(), step=steps + 1, session_log={"status": "START"})
         else:
             opening += b"".join(map(_event, rows))
-        with _appending(self._events) as file:
+        with _appending(self._events, "xb") as file:
             file.write(opening)
 
     def _keep_lines(self, kept: bytes) -> None:
-        with _appending(self._lines) as file:
-            if self._lines.read_bytes().startswith(kept):
-                file.truncate(len(kept))
-                return
-        with files.replacing(self._lines) as partial:  # It was edited, or a power cut left a hole.
+        if self._lines.is_file() and not files.is_link(self._lines):
+            with _appending(self._lines) as file:
+                if self._lines.read_bytes().startswith(kept):
+                    file.truncate(len(kept))
+                    return
+        with files.replacing(self._lines) as partial:  # It is new, a link or edited, or a power cut left a hole.
             partial.write_bytes(kept)
 
     def write(self, row: Row) -> None:
@@ -54,10 +55,10 @@ class MetricsLog:
 
 
 @contextlib.contextmanager
-def _appending(path: Path) -> Iterator[BinaryIO]:
+def _appending(path: Path, mode: str = "ab") -> Iterator[IO[bytes]]:
     try:
         path.parent.mkdir(exist_ok=True)
-        with path.open("ab") as file:
+        with files.retrying(lambda: path.open(mode)) as file:
             yield file
     except OSError as error:
         raise FileError(f"Cannot write {path}: {error.strerror}. The run can be resumed.") from None

@@ -13,7 +13,7 @@ from bellmax.policies.function import PolicyFunction
 from bellmax.storage import checkpoints
 from bellmax.storage.checkpoints import Checkpoint, Restorable
 from bellmax.storage.configurations import write_table
-from bellmax.storage.files import remove_partial_files
+from bellmax.storage.files import is_link, remove_partial_files, require_inside, retrying
 from bellmax.storage.folder import RunFolder
 
 KEPT_CHECKPOINTS = 3
@@ -31,8 +31,13 @@ class Rescored(NamedTuple):
 
 def locked(folder: RunFolder) -> contextlib.AbstractContextManager[Any]:
     """Makes the folder and takes it at once, until the result is left as a context."""
+    for subfolder in folder.subfolders:
+        require_inside(subfolder, folder.path)
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
+        # Locking empties the file. An empty hard link, as in a snapshot of a live run, may be another process's lock.
+        if folder.lock.is_symlink() or (is_link(folder.lock) and folder.lock.stat().st_size):
+            folder.lock.unlink()
         return filelock.FileLock(folder.lock, timeout=0).acquire()
     except filelock.Timeout:
         raise BellmaxError(
@@ -40,6 +45,13 @@ def locked(folder: RunFolder) -> contextlib.AbstractContextManager[Any]:
         ) from None
     except OSError as error:
         raise FileError(f"Cannot use {folder.path} as a run folder: {error.strerror}.") from None
+
+
+def _rename(path: Path, place: Path) -> None:
+    try:
+        retrying(path.replace, place)
+    except OSError as error:
+        raise FileError(f"Cannot write {place}: {error.strerror}.") from None
 
 
 class RunWriter:
@@ -94,7 +106,7 @@ class RunWriter:
         checkpoint.restore(parts)
         for path, problem in self._damaged.items():
             warn(f"{problem} Resuming from {Path(checkpoint.path).name} instead.")
-            path.replace(path.with_suffix(".damaged"))
+            _rename(path, path.with_suffix(".damaged"))
 
     def save_settings(self, table: Mapping[str, Any], rescored: Sequence[Rescored]) -> None:
         """In an order that never leaves a score beside settings that did not give it, wherever a crash comes."""
@@ -111,15 +123,13 @@ class RunWriter:
             f"Evaluate is not what it was: {cause:.300}. {best.path} scored {best.old_score:,.6g}, "
             f"and scores {best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
         )
-        try:
-            best.path.rename(place)
-        except OSError as error:
-            raise FileError(f"Cannot write {place}: {error.strerror}.") from None
+        _rename(best.path, place)
 
     def save(self, steps: int, parts: Mapping[str, Restorable], policy: PolicyFunction) -> None:
         checkpoints.save(self.folder.checkpoint(steps), parts)
         for old in self.folder.saved_checkpoints()[:-KEPT_CHECKPOINTS]:
-            old.unlink()
+            with contextlib.suppress(OSError):  # Another program has it open. The next save tries again.
+                retrying(old.unlink)
         storage.save(policy, self.folder.last_policy)
 
     def mend_last_policy(self, policy: PolicyFunction) -> None:

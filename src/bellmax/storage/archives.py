@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from bellmax.errors import FileError
 from bellmax.storage import migrations
-from bellmax.storage.files import PathLike, replacing
+from bellmax.storage.files import PathLike, replacing, retrying
 
 MAX_HEADER_BYTES = 2**26
 LONG_LIST = 16
@@ -98,7 +98,7 @@ def _header_bytes(document: str, arrays: dict[str, np.ndarray]) -> int:
 
 def _sort_header(path: Path) -> None:
     """safetensors writes its keys in a random order, and the same content should give the same bytes."""
-    with path.open("rb+") as file:
+    with retrying(lambda: path.open("rb+")) as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.dumps(json.loads(file.read(length)), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         if len(header.encode()) <= length:

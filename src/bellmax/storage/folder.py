@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ Row = dict[str, float]
 UNNAMED = "eval"
 """The name of an `Evaluate` that was given none."""
 EVENTS = "events.out.tfevents.bellmax"
+STUDY_RECORD = "study.json"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,20 @@ class RunFolder:
             return cls(path)
         above = cls(path.parent.parent)
         return above if path.parent == above.exports else cls(path.parent)
+
+    @property
+    def origin(self) -> Path:
+        """The folder that this one was handed over in: itself, or its folder of seeds."""
+        path = Path(os.path.abspath(self.path))  # noqa: PTH100 (it resolves ".." and no link)
+        return path.parent if path.match("seed-*") else path
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether Bellmax has written a run, seeds or a study here. A project may have a `config.toml` of its own."""
+        if not os.access(self.path, os.R_OK | os.X_OK):
+            return False
+        is_run = self.configuration.exists() and (self.metrics.exists() or self.has_progress)
+        return is_run or bool(self.seeds()) or (self.path / STUDY_RECORD).exists()
 
     @property
     def configuration(self) -> Path:
@@ -104,16 +120,16 @@ class RunFolder:
         return self.configuration, self.metrics, self.best_policy(), self.last_policy, self.findings
 
     @property
-    def _folders(self) -> tuple[Path, ...]:
+    def subfolders(self) -> tuple[Path, ...]:
         return self.checkpoints, self.tensorboard, self.exports
 
     def contents(self) -> list[Path]:
         """What a run has written here."""
-        return [path for path in (*self._files, *self._folders) if path.exists()]
+        return [path for path in (*self._files, *self.subfolders) if path.exists()]
 
     def patterns(self) -> list[Path]:
         """Of all that a run writes. Anything else here may belong to another run or program."""
-        return [*self._files, self.best_policy("*"), *(folder / "*" for folder in self._folders)]
+        return [*self._files, self.best_policy("*"), *(folder / "*" for folder in self.subfolders)]
 
     def saved_checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -130,7 +146,7 @@ class RunFolder:
 
     def rows(self) -> list[Row]:
         """The rows of the log, without a last line that a crash cut short."""
-        if not self.metrics.exists():
+        if not self.metrics.is_file():
             return []
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
         try:
