@@ -14,12 +14,13 @@ from bellmax.data.experience import Rollout, Span, TimeStep, concatenated
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, import_extra
 from bellmax.offline import ids
+from bellmax.offline.episode_files import EpisodeFiles
 from bellmax.settings import checked
 from bellmax.storage import migrations
 from bellmax.storage.files import PathLike
 
 EPISODES_AT_ONCE, BYTES_AT_ONCE = 256, 2**26
-"""Minari measures the whole folder after each write, so episodes go in groups."""
+"""Each write makes a file, so episodes go in groups."""
 
 
 class Underway(NamedTuple):
@@ -52,14 +53,15 @@ class DatasetWriter:
             observation[spec.mask_key] = gymnasium.spaces.MultiBinary(spec.options.mask_size)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._storage = self._minari.dataset.minari_storage.MinariStorage.new(
+            storage = self._minari.dataset.minari_storage.MinariStorage.new(
                 folder.absolute() / "data", observation, spaces.to_gymnasium(spec.action), jpeg_encoding=False
             )
         except OSError as error:
             raise FileError(f"Cannot write {folder}: {error.strerror}.") from None
         names = {"dataset_id": dataset_id, "minari_version": importlib.metadata.version("minari")}
         own = {"version": migrations.version_of("dataset"), "spec": spec.to_json()}  # Minari loses the order of keys.
-        self._storage.update_metadata(names | {"bellmax": own})
+        storage.update_metadata(names | {"bellmax": own})
+        self._files = EpisodeFiles(storage)
         self._underway: dict[int, Underway] = {}
         self._positions: dict[int, int] = {}
         self._ended: list[Any] = []
@@ -112,13 +114,15 @@ class DatasetWriter:
         )
 
     def _write(self) -> None:
-        ended, self._ended, self._bytes = self._ended, [], 0
-        self._storage.update_episodes(ended)
+        if self._ended:
+            self._files.add(self._ended)
+        self._ended, self._bytes = [], 0
 
     def close(self) -> None:
         for stream in list(self._underway):
             self._end(stream)
         self._write()
+        self._files.join()
 
     def __enter__(self) -> Self:
         return self
