@@ -209,3 +209,26 @@ def test_a_fault_in_the_settings_shows_before_ray_starts(options, message, monke
     monkeypatch.setattr("ray.init", None)
     with pytest.raises(bx.BellmaxError, match=message):
         bx.train(bx.PPO(network=SMALL), **{"env": Counter, "actors": 2, "steps": 1, **options})
+
+
+def test_a_reader_that_dies_while_it_waits_loses_no_rollout():
+    """As on Ray, the server's side of a call goes on when its caller is gone."""
+    loop = asyncio.new_event_loop()
+    table, collect = table_and_actor(replay=None, queue=2)
+
+    class Reader(bx.ReplayClient):
+        def _open(self, stack, address):
+            pass
+
+        def _call(self, method, *arguments):
+            call = loop.create_task(getattr(table, method)(*arguments))
+            loop.run_until_complete(asyncio.wait([call], timeout=0.05))
+            if not call.done():
+                raise KeyboardInterrupt
+            return call.result()
+
+    with pytest.raises(KeyboardInterrupt):
+        Reader("t").take()
+    loop.run_until_complete(table.add(rollout := collect(), 0))
+    assert_same(Reader("t").take(), rollout)
+    loop.close()

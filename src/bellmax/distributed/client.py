@@ -75,8 +75,16 @@ class ReplayClient(ServedReplay):
 
     def take(self) -> Rollout:
         """Removes and returns the oldest rollout of a queue."""
-        rollout: Rollout = self._call("take", self._timeout)
-        return rollout
+        # The wait removes nothing, since the server goes on waiting for a reader that has died or was interrupted.
+        deadline = self._deadline()
+        while True:
+            try:
+                rollout: Rollout = self._call("take", 0)
+                return rollout
+            except WaitError:
+                if time.monotonic() > deadline:
+                    raise
+            self._call("wait_for_rollout", self._timeout)
 
     def publish(self, policy: Policy) -> None:
         """Leaves a policy on the server, for collectors to fetch."""

@@ -90,10 +90,13 @@ class Table:
         assert self.store
         self.store.reprioritize(keys, priorities)
 
-    async def take(self, timeout: float | None) -> Rollout:
+    async def wait_for_rollout(self, timeout: float | None) -> None:
         if self.store:
             raise BellmaxError(f"The table {self.terms.name!r} is no queue. Call sample(count).")
         await self._until("sample", lambda: None if self.queue else "a rollout: the queue is empty", timeout)
+
+    async def take(self, timeout: float | None) -> Rollout:
+        await self.wait_for_rollout(timeout)
         rollout = self.queue.popleft()
         self.sampled += int(rollout.valid.sum())
         self._moved_on()
