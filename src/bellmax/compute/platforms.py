@@ -2,10 +2,13 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+
+from bellmax.errors import BellmaxError
 
 
 class Platform(NamedTuple):
@@ -17,10 +20,14 @@ class Platform(NamedTuple):
     host_acts_up_to: int
     """The weights of a policy that Python environments had better run on the host, which spares each step two
     transfers."""
+    serves_many_processes: bool
+    """Whether a process for each core can compute on it. Each would hold its own share of an accelerator's memory."""
 
 
-CPU = Platform(convolves_by_products=True, packed_size=8192, host_acts_up_to=0)
-ACCELERATOR = Platform(convolves_by_products=False, packed_size=1, host_acts_up_to=1_000_000)
+CPU = Platform(convolves_by_products=True, packed_size=8192, host_acts_up_to=0, serves_many_processes=True)
+ACCELERATOR = Platform(
+    convolves_by_products=False, packed_size=1, host_acts_up_to=1_000_000, serves_many_processes=False
+)
 
 config: Any = jax.config
 """Its options are attributes that no type checker knows."""
@@ -28,11 +35,12 @@ _is_exporting = contextvars.ContextVar("is_exporting", default=False)
 
 
 def set_up() -> None:
-    """JAX reads this before its platform is known, and only its CPUs heed it.
-
-    There, handing a small program to another thread costs several times more than running it.
-    """
+    """JAX reads these settings when it first computes, before its platform is known."""
+    # On a CPU, handing a small program to another thread costs several times more than running it.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # Replay(host=True) needs the CPU beside an accelerator. The first platform of the list stays the default.
+    if config.jax_platforms and "cpu" not in config.jax_platforms.split(","):
+        jax.config.update("jax_platforms", f"{config.jax_platforms},cpu")
 
 
 def of(device: Any) -> Platform:
@@ -41,6 +49,14 @@ def of(device: Any) -> Platform:
 
 def default_device() -> Any:
     chosen = config.jax_default_device
+    if (
+        chosen is None
+        and os.environ.get("JAX_PLATFORMS") == "cuda"
+        and config.jax_platforms != "cpu"
+        and jax.default_backend() == "cpu"
+    ):
+        # JAX passes over a missing GPU once `set_up` has added the CPU to the list.
+        raise BellmaxError("JAX_PLATFORMS asks for cuda, and JAX finds no NVIDIA GPU. Unset it to use the CPU.")
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
@@ -60,7 +76,7 @@ def exporting() -> Iterator[None]:
 
 
 def host() -> Any:
-    """The CPU, unless JAX_PLATFORMS has left it out."""
+    """The CPU, unless JAX_PLATFORMS left it out and JAX had computed something before `set_up`."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
