@@ -6,9 +6,9 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from bellmax.cli import import_path
 from bellmax.errors import BellmaxError, BellmaxWarning, suggest, with_traceback
 from bellmax.storage import cache
 
@@ -50,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command not in COMMANDS:
             raise BellmaxError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
         _prepare_process()
-        return int(importlib.import_module(f"bellmax.cli.{command}").main(rest) or 0)
+        with import_path.prepared(command, rest):
+            return int(importlib.import_module(f"bellmax.cli.{command}").main(rest) or 0)
     except BellmaxError as error:
         print(f"error: {with_traceback(error)}", file=sys.stderr)
         return 2
@@ -62,7 +63,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _prepare_process() -> None:
-    sys.path.append(str(Path.cwd()))  # for my_module:MyEnv; last, so that a stray file cannot shadow a library
     cache.set_up()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A path that its encoding lacks must not stop a command.

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     stored_env.add_environment(parser)
     flags = parser.read(arguments)
     episodes = checked(flags["episodes"], Natural, "--episodes")
-    env_flags = flags.get("env", {}) | ({"opponent": flags["opponent"]} if "opponent" in flags else {})
+    env_flags = stored_env.env_flags(flags)
     for folder in RunFolder(flags["run"].expanduser()).runs():
         _report(folder, env_flags, episodes)
 

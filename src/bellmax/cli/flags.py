@@ -59,6 +59,10 @@ class Parser(argparse.ArgumentParser):
             self.error(f"Unknown argument {flag!r:.80}")
         return nested({name: given for name, given in vars(values).items() if given is not None})
 
+    def add_allow(self, dest: str = "allow") -> None:
+        words = "code or files that a stored run names and that you trust, as its refusal spells them"
+        self.add_argument("--allow", dest=dest, action="extend", nargs="+", metavar="TEXT", help=words)
+
     def add_settings(
         self, cls: Any, title: str | None, skip: Container[str] = (), prefix: str = "", example: Any = None
     ) -> None:

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from bellmax.agents import catalog
 from bellmax.cli.flags import Parser, value
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.tables import merged, spelt_out
-from bellmax.storage.configurations import read_table
+from bellmax.settings.toml import read_toml
+from bellmax.storage.configurations import up_to_date
+from bellmax.storage.folder import RunFolder
 
 AGENTS = """{about}
 
@@ -29,15 +32,36 @@ class Request(NamedTuple):
     file: dict[str, Any] | None
     preset: dict[str, Any] | None
     resume: bool
+    stored: StoredFile | None
+    """The file, unless the user wrote it."""
+    allowed: frozenset[str]
 
     def plan(self, usual_preset: dict[str, Any] | None = None) -> Experiment:
         flags = dict(self.flags)
         if columns := flags.pop("log", None):
             flags["dataset"] = columns | ({"table": flags["dataset"]} if "dataset" in flags else {})
         plan = Experiment.from_table(merged(self.file or {}, flags), self.preset or usual_preset)
+        if self.stored:
+            self.stored.check(plan)
+            if plan.run_dir and "run_dir" not in flags and (self.stored.folder or not _is_below_here(plan.run_dir)):
+                raise BellmaxError(
+                    f"{self.stored.path} is stored data, and may not choose where a run is written. "
+                    f"If that is the place, add to the command: --run-dir {shell_word(plan.run_dir)}"
+                )
         if self.resume and plan.run_dir is None:
             raise BellmaxError("--resume needs --run-dir.")
         return plan
+
+
+def _is_below_here(path: Path) -> bool:
+    return Path.cwd() in path.resolve().parents
+
+
+def _stored(path: Path, has_version: bool, allowed: frozenset[str]) -> StoredFile | None:
+    """Bellmax gives a version to each file that it writes, and in a run's folder any file counts as stored."""
+    if (folder := RunFolder.around(path)).is_stored:
+        return StoredFile(path, folder.origin, allowed)
+    return StoredFile(path, None, allowed) if has_version else None
 
 
 def read(command: str, about: str, add_own: Callable[[Parser], None], arguments: Sequence[str]) -> Request:
@@ -47,14 +71,18 @@ def read(command: str, about: str, add_own: Callable[[Parser], None], arguments:
     early.add_argument("--preset")
     given = early.parse_known_args(arguments)[0]
     preset = None if given.preset is None else {} if given.preset == "none" else presets.table(given.preset)
-    file = spelt_out(read_table(given.config)) if given.config else None
+    raw = read_toml(given.config) if given.config else {}
+    file = spelt_out(up_to_date(raw, given.config)) if given.config else None
     words = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
     name = words[0] if words else ((preset or {}) | (file or {})).get("agent")
     if name is None and not given.config and not {"-h", "--help"} & set(arguments):
         raise BellmaxError(f"Name the agent and the environment first, as in `bellmax {command} ppo CartPole-v1`.")
     flags = _parser(command, about, add_own, name and catalog.named(name)).read(arguments)
     resume = flags.pop("resume")
-    return Request({key: flags[key] for key in flags if key not in ("config", "preset")}, file, preset, resume)
+    allowed = texts_in(flags)
+    settings = {key: flags[key] for key in flags if key not in ("config", "preset", "allow")}
+    stored = _stored(given.config, "version" in raw, allowed) if given.config else None
+    return Request(settings, file, preset, resume, stored, allowed)
 
 
 def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: Any) -> Parser:
@@ -66,6 +94,7 @@ def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: 
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags override it")
     parser.add_argument("--preset", metavar="NAME", help=f"named settings: none, {', '.join(presets.names())}")
     parser.add_argument("--resume", action="store_true", help="continue what is in --run-dir, if anything")
+    parser.add_allow()
     add_own(parser)
     if agent:
         parser.add_settings(agent, agent.__name__, example=agent().resolved())

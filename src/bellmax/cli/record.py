@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> None:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
     policy = stored_policy.policy(run, flags.pop("sampled"))
-    source = stored_env.environment(run, flags.pop("env", {}))
+    source = stored_env.environment(run, stored_env.env_flags(flags))
     if "opponent" not in flags:
         flags["opponent"] = _yardstick(source)
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:

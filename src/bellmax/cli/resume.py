@@ -13,6 +13,7 @@ from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment
+from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import hints
 from bellmax.settings.tables import merged
 from bellmax.settings.tags import CODE
@@ -30,30 +31,39 @@ def main(arguments: Sequence[str]) -> None:
     names = [name for name in hints(Experiment) if name not in nested]
     names += [f"{name}.{inner}" for name, settings in nested.items() for inner in hints(settings)]
     fixed = [name for name in names if name not in FREE_TO_CHANGE]
+    words = "the run's own environment, named to show that you trust it"
+    parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
+    parser.add_allow()
     add_actor_count(parser)
     parser.add_settings(
         Experiment, "run", skip=(*fixed, "run_dir", "start_from", "triggers", "actors.count", "evaluate.env")
     )
     parser.add_settings(Budget, "study")
     flags = parser.read(arguments)
+    allowed = texts_in(flags)
+    flags.pop("allow", None)
     budget = budget_in(flags)
     path = Path(flags["run_dir"]).expanduser()
     if (study := StudyFolder(path)).record.exists():
-        run_study(Experiment.from_table(merged(read_table(study.stock), flags)), budget, space=None, resume=True)
+        stock = Experiment.from_table(merged(read_table(study.stock), flags))
+        StoredFile(study.stock, RunFolder(path).origin, allowed).check(stock)
+        run_study(stock, budget, space=None, resume=True, allowed=allowed)
         return
     if budget.given_names:
         raise BellmaxError(f"--{min(budget.given_names)} is for a study, and {path} holds none.")
-    plans = [_plan(folder, flags) for folder in RunFolder(path).runs()]
+    plans = [_plan(folder, flags, allowed) for folder in RunFolder(path).runs()]
     if plans[0].run_dir == path:
         run(plans[0], resume=True)
     else:
         run_seeds(plans, resume=True)
 
 
-def _plan(folder: RunFolder, flags: dict[str, Any]) -> Experiment:
+def _plan(folder: RunFolder, flags: dict[str, Any], allowed: frozenset[str]) -> Experiment:
     if not folder.configuration.exists():
         raise BellmaxError(f"{folder.path} is not a run folder: it has no {folder.configuration.name}.")
     table = folder.settings()
     if folder.saved_checkpoints() and table.get("start_from") == CODE:  # It is needed no more.
         del table["start_from"]
-    return Experiment.from_table(merged(table, flags | {"run_dir": folder.path}))
+    plan = Experiment.from_table(merged(table, flags | {"run_dir": folder.path}))
+    StoredFile(folder.configuration, folder.origin, allowed).check(plan)
+    return plan

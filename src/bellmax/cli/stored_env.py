@@ -6,6 +6,7 @@ from typing import Any
 from bellmax.cli.flags import Parser
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, shell_word
+from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import merged, spelt_out
 from bellmax.settings.tags import CODE
@@ -18,11 +19,18 @@ def add_environment(parser: Parser) -> None:
     words = "a Gymnasium id or module:name (default: the run's)"
     parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
     parser.add_settings(Env, "env", skip=("env.make", "env.opponent"), prefix="env.")
+    parser.add_allow(dest="env.allow")
+
+
+def env_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes the environment's flags out. An opponent that is given replaces the stored one."""
+    return flags.pop("env", {}) | ({"opponent": flags["opponent"]} if "opponent" in flags else {})
 
 
 def environment(path: Path, flags: dict[str, Any]) -> Env:
     """The run's own environment, changed by the flags. Another one takes none of its options."""
-    folder = RunFolder.around(path)
+    folder, allowed = RunFolder.around(path), texts_in({"env": flags})
+    flags = {name: value for name, value in flags.items() if name != "allow"}
     stored = spelt_out(folder.settings()).get("env") if folder.configuration.exists() else None
     stored = stored if isinstance(stored, dict) else {}
     keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
@@ -32,4 +40,6 @@ def environment(path: Path, flags: dict[str, Any]) -> Env:
     if table.get("make", CODE) == CODE:
         raise BellmaxError(f"{path} does not name its environment. Give it with --env ID or --env module:name.")
     env: Env = from_table(Env, table)
+    if keeps_options and stored:
+        StoredFile(folder.configuration, folder.origin, allowed).check_env(env)
     return env

@@ -8,12 +8,15 @@ from typing import Any
 from bellmax.cli import plans
 from bellmax.cli.eval import report_seeds
 from bellmax.cli.flags import Parser, value
+from bellmax.envs.stored_names import StoredNames
 from bellmax.errors import BellmaxError, shell_word
 from bellmax.offline.decisions import LogSource
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.stored import as_flag, texts_in
 from bellmax.runs.train import run_experiment
 from bellmax.settings.given import with_given
+from bellmax.storage.files import require_inside
 from bellmax.storage.folder import RunFolder
 
 ABOUT = "Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy."
@@ -59,13 +62,23 @@ def run(plan: Experiment, resume: bool) -> None:
     if isinstance(plan.dataset, LogSource) and not plan.env:
         print(f"See what it would earn on other rows with: bellmax estimate {folder} TABLE")
     else:
-        print(f"See how well it does with: bellmax eval {folder}{'' if plan.env else ' --env ENV'}")
+        print(f"See how well it does with: bellmax eval {folder}{'' if plan.env else ' --env ENV'}{_allowing(plan)}")
+
+
+def _allowing(plan: Experiment) -> str:
+    """The flag that a later command needs to make the run's environment, if it needs one."""
+    names = StoredNames(RunFolder(plan.run_dir or Path()).origin, allowed=())
+    refusals = list(names.of_env(plan.source)) if plan.source else []
+    return f" {as_flag(refusals)}" if refusals else ""
 
 
 def run_seeds(each_seed: Sequence[Experiment], resume: bool) -> None:
+    folder = Path(each_seed[0].run_dir or "").parent
+    for plan in each_seed:
+        require_inside(Path(plan.run_dir or ""), folder)
     for plan in each_seed:
         run_experiment(plan, resume)
-    folder = Path(plan.run_dir or "").parent
     if plan.env:
-        report_seeds(RunFolder(folder).seeds(), {}, {"workers": "auto"})
+        allowed = [text for each in each_seed for text in texts_in(each.to_table())]
+        report_seeds(RunFolder(folder).seeds(), {"allow": allowed}, {"workers": "auto"})
     print(f"See the curves with: bellmax plot {shell_word(folder)}")

@@ -4,13 +4,17 @@ import ast
 import functools
 import importlib
 import itertools
+import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings.tags import CODE, require_data
+
+FUNCTION = re.compile(r"[\w.]{2,}:\w+")
+"""An opponent's `module:function`. A single letter before the colon is a drive of Windows."""
 
 
 def name_of(thing: Any) -> str:
@@ -44,21 +48,34 @@ def member_named(module_name: str, name: str, kind: str) -> Any:
     return getattr(module, name)
 
 
-def wrapper_named(text: str) -> Callable[[Any], Any]:
+class WrapperCall(NamedTuple):
     """`TimeLimit(max_episode_steps=100)` is Gymnasium's, and `module:Name` any other. Arguments are literals."""
-    require_data(text, "A wrapper")
-    path, bracket, rest = text.partition("(")
-    module_name, _, name = path.strip().rpartition(":")
-    wrapper = member_named(module_name or "gymnasium.wrappers", name, kind="wrapper")
-    try:
-        call: Any = ast.parse(f"call({rest if bracket else ')'}", mode="eval").body
-        arguments = [ast.literal_eval(argument) for argument in call.args]
-        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return functools.partial(_wrap, wrapper, arguments, **keywords)
-    except (SyntaxError, ValueError, AttributeError, TypeError):
-        raise BellmaxError(
-            f"The wrapper {text!r} must be a name with plain values for arguments, as in TimeLimit(100)."
-        ) from None
+
+    module: str
+    name: str
+    arguments: list[Any]
+    keywords: dict[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        require_data(text, "A wrapper")
+        path, bracket, rest = text.partition("(")
+        module, _, name = path.strip().rpartition(":")
+        try:
+            call: Any = ast.parse(f"call({rest if bracket else ')'}", mode="eval").body
+            arguments = [ast.literal_eval(argument) for argument in call.args]
+            keywords = dict(**{keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords})
+        except (SyntaxError, ValueError, AttributeError, TypeError):
+            raise BellmaxError(
+                f"The wrapper {text!r} must be a name with plain values for arguments, as in TimeLimit(100)."
+            ) from None
+        return cls(module or "gymnasium.wrappers", name, arguments, keywords)
+
+
+def wrapper_named(text: str) -> Callable[[Any], Any]:
+    call = WrapperCall.parse(text)
+    wrapper = member_named(call.module, call.name, kind="wrapper")
+    return functools.partial(_wrap, wrapper, call.arguments, **call.keywords)
 
 
 def _wrap(wrapper: Callable[..., Any], arguments: list[Any], env: Any, /, **keywords: Any) -> Any:

@@ -22,7 +22,11 @@ def write_table(path: Path, table: Mapping[str, Any]) -> None:
 
 
 def read_table(path: Path) -> dict[str, Any]:
+    return up_to_date(read_toml(path), path)
+
+
+def up_to_date(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """A file that states no version was written by hand, and means today's settings."""
-    table = read_toml(path)
+    table = dict(content)
     version = table.pop("version", migrations.version_of("configuration"))
     return migrations.migrated(table, "configuration", version, path)

@@ -8,7 +8,7 @@ from pathlib import Path
 from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs.writer import locked
 from bellmax.storage.files import remove_partial_files
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import STUDY_RECORD, RunFolder
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class StudyFolder:
 
     @property
     def record(self) -> Path:
-        return self.path / "study.json"
+        return self.path / STUDY_RECORD
 
     @property
     def best(self) -> Path:

@@ -1,5 +1,6 @@
 """Running trials side by side. Their reports all arrive in the caller's thread."""
 
+import collections
 import selectors
 import sys
 from collections.abc import Callable, Iterable
@@ -12,30 +13,56 @@ from bellmax.errors import BellmaxError
 from bellmax.runs.experiment import Experiment
 from bellmax.tuning.trial import Outcome, Report, run_trial
 
+ATTEMPTS = 3
+POLL_SECONDS = 0.2
+"""On Windows, Ctrl-C takes effect only when a wait ends."""
+KILLED = (-9, -15, 128 + 15)
+"""The exit codes after SIGKILL and SIGTERM. The system's out-of-memory killer sends the first."""
+
 
 class Job(NamedTuple):
     plan: Experiment
     report: Report
     finish: Callable[[Outcome], None]
+    discard: Callable[[Outcome], None]
+    """Forgets what an attempt has reported, before the job is run again."""
+    attempt: int = 1
 
 
 class Crew:
-    """Up to `size` processes. With 0, jobs run in this one."""
+    """Up to `size` processes. With 0, jobs run in this one.
+
+    A job whose process dies or runs out of memory is run again, and in its last attempt it has the machine to itself.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._idle: list[Process] = []
         self._busy = selectors.DefaultSelector()
+        self._again = collections.deque[Job]()
 
     def run(self, jobs: Iterable[Job]) -> None:
         """Takes each job only when a process is free for it, so that it can depend on all results so far."""
-        for job in jobs:
-            if not self._size:
-                job.finish(run_trial(job.plan, job.report))
-                continue
-            self._start(job)
-            self._wait(until=self._size - 1)
-        self._wait(until=0)
+        fresh = iter(jobs)
+        while True:
+            if job := self._again.popleft() if self._again else next(fresh, None):
+                self._attempt(job)
+            elif running := len(self._busy.get_map()):
+                self._wait(until=running - 1)
+            else:
+                return
+
+    def _attempt(self, job: Job) -> None:
+        if not self._size:
+            self._settle(job, run_trial(job.plan, job.report))
+            return
+        is_last = job.attempt == ATTEMPTS
+        if is_last:
+            self._wait(until=0)
+            while self._idle:
+                self._idle.pop().end(patience=0)
+        self._start(job)
+        self._wait(until=0 if is_last else self._size - 1)
 
     def _start(self, job: Job) -> None:
         try:
@@ -51,7 +78,7 @@ class Crew:
 
     def _wait(self, until: int) -> None:
         while len(self._busy.get_map()) > until:
-            for key, _ in self._busy.select():
+            for key, _ in self._busy.select(POLL_SECONDS):
                 self._hear(*key.data)
 
     def _hear(self, process: Process, job: Job) -> None:
@@ -59,14 +86,22 @@ class Crew:
             message = process.channel.receive()
         except OSError as error:
             self._busy.unregister(process.channel.connection)
-            job.finish(Outcome(BellmaxError(f"{process.fate(error, None)}."), []))
+            death = BellmaxError(f"{process.fate(error, None)}.")
+            self._settle(job, Outcome(death, [], cut_short=process.process.returncode in KILLED), died=True)
             return
         if isinstance(message, Outcome):
             self._busy.unregister(process.channel.connection)
             self._idle.append(process)
-            job.finish(message)
+            self._settle(job, message)
         else:
             process.send(job.report(*message))
+
+    def _settle(self, job: Job, outcome: Outcome, died: bool = False) -> None:
+        if (died or outcome.cut_short) and job.attempt < ATTEMPTS:
+            job.discard(outcome)
+            self._again.append(job._replace(attempt=job.attempt + 1))
+        else:
+            job.finish(outcome)
 
     def __enter__(self) -> Self:
         return self

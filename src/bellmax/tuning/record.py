@@ -8,7 +8,7 @@ from typing import Literal
 
 from bellmax.errors import FileError
 from bellmax.storage import files, migrations
-from bellmax.tuning.space import Space, Values
+from bellmax.tuning.space import Space, Values, contains
 
 STOCK = 0
 """The number of the trial that changes nothing."""
@@ -37,7 +37,16 @@ class Record:
     space: Space
     wanted: int
     repeats: int
+    seed_offset: int
+    """Is added to every seed, so that studies with neighbouring seeds share none."""
+    episodes: int
+    """The episodes of each evaluation, unless the user gave an `Evaluate`."""
     trials: list[Trial] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for trial in self.trials:
+            if not all(contains(self.space[path], value) for path, value in trial.values.items()):
+                raise ValueError(f"trial {trial.number} has values outside the space")
 
     def write(self, path: Path) -> None:
         content = {"version": migrations.version_of("study"), **dataclasses.asdict(self)}

@@ -75,6 +75,16 @@ def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             )
 
 
+def contains(entry: Any, value: Any) -> bool:
+    """Whether a value is one of the choices, or inside the interval, of one entry of a space."""
+    return bool(value in entry if isinstance(entry, list) else float(entry["low"]) <= value <= float(entry["high"]))
+
+
+def choices_applied(space: Space, plan: Experiment) -> list[Experiment]:
+    """The plan with each choice alone."""
+    return [applied(plan, {path: value}) for path, entry in space.items() if isinstance(entry, list) for value in entry]
+
+
 def require_usable(space: Space, plan: Experiment) -> None:
     """Tries each choice and each end alone, so that a slip shows before the first trial."""
     if not space:

@@ -4,15 +4,19 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
+from bellmax.acting.evaluation import DEFAULT_SEED
+from bellmax.envs.base import Envs
 from bellmax.envs.doubts import Doubts
+from bellmax.envs.games import SELF, Games
 from bellmax.errors import BellmaxError, DivergenceError
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.stored import StoredFile
 from bellmax.runs.triggers import Export
 from bellmax.settings.given import with_given
 from bellmax.settings.tags import untagged
 from bellmax.tuning import finals
-from bellmax.tuning.jobs import Crew, Job
+from bellmax.tuning.jobs import ATTEMPTS, Crew, Job
 from bellmax.tuning.record import STOCK, Record, Trial
 from bellmax.tuning.search import Search
 from bellmax.tuning.space import Values, applied
@@ -20,20 +24,30 @@ from bellmax.tuning.trial import Outcome
 
 EVALUATIONS = 5
 EPISODES = 20
+GAMES = 200
+"""A game against an opponent gives little more than a win or a loss, so a score needs many."""
 MAX_TRIALS = 10_000
 """Seeds from this far beyond the study's own are fresh."""
 
 
 class StudyEngine:
-    """`keep` is called whenever the record has changed."""
+    """`keep` is called whenever the record has changed. `stored_space` is the file that its space came from, if any."""
 
-    def __init__(self, stock: Experiment, record: Record, keep: Callable[[], None], say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        stock: Experiment,
+        record: Record,
+        stored_space: StoredFile | None,
+        keep: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._stored_space = stored_space
         self._stock = stock
         self._record = record
         self._keep = keep
         self._say = say
         self._doubts = Doubts()
-        self.evaluation = evaluation_of(stock)
+        self.evaluation = evaluation_of(stock, record)
         self._search = Search(record, self.evaluation.sign)
 
     def run(self, processes: int) -> list[finals.Final]:
@@ -47,14 +61,24 @@ class StudyEngine:
     def _trials(self) -> Iterator[Job]:
         ended = {trial.number for trial in self._record.trials}
         for number in sorted(set(range(self._record.wanted)) - ended):
-            seed = self._stock.seed + number
+            seed = self._stock.seed + self._record.seed_offset + number
             trial = Trial(number, {} if number == STOCK else self._search.suggest(seed))
             try:
                 plan = self._plan(trial.values, seed, self.evaluation)
             except BellmaxError as error:  # Values that each work alone may contradict each other.
                 self._end_trial(trial, Outcome(error, []))
                 continue
-            yield Job(plan, functools.partial(self._report, trial), functools.partial(self._end_trial, trial))
+            yield self._job(plan, trial, f"Trial {number}", functools.partial(self._end_trial, trial))
+
+    def _job(self, plan: Experiment, trial: Trial, name: str, finish: Callable[[Outcome], None]) -> Job:
+        if self._stored_space:  # Choices that are each harmless alone may not be so together.
+            self._stored_space.check(plan)
+
+        def discard(outcome: Outcome) -> None:
+            trial.state, trial.evaluations = "complete", []
+            self._say(f"{name} is run again. {str(outcome.error).splitlines()[0]}")
+
+        return Job(plan, functools.partial(self._report, trial), finish, discard)
 
     def _report(self, trial: Trial, number: int, score: float) -> bool:
         trial.evaluations.append((number, score))
@@ -90,13 +114,19 @@ class StudyEngine:
                 f"Training the stock setting and the best {len(chosen) - 1} on {self._record.repeats} fresh seeds."
             )
         for trial, index in due:
-            evaluation = dataclasses.replace(self.evaluation, seed=self.evaluation.seed + 1 + index)
+            offset = self._record.seed_offset + index
+            evaluation = dataclasses.replace(self.evaluation, seed=self.evaluation.seed + 1 + offset)
             again = Trial(STOCK, trial.values)  # which is never pruned
-            plan = self._plan(trial.values, self._stock.seed + MAX_TRIALS + index, evaluation)
+            plan = self._plan(trial.values, self._stock.seed + MAX_TRIALS + offset, evaluation)
             finish = functools.partial(self._end_repeat, trial, index, again)
-            yield Job(plan, functools.partial(self._report, again), finish)
+            yield self._job(plan, again, f"A repeat of trial {trial.number}", finish)
 
     def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: Outcome) -> None:
+        if outcome.cut_short:  # A failure would disqualify these settings for good.
+            raise BellmaxError(
+                f"A repeat of trial {trial.number} was killed or ran out of memory {ATTEMPTS} times, the last time "
+                f"with no other beside it. {outcome.error} Free some memory, and resume the study or run it again."
+            )
         if error := self._error_in(outcome, again):
             self._say(f"Trial {trial.number} failed on a fresh seed. {error.splitlines()[0]}")
         trial.repeats[str(index)] = None if error else again.score
@@ -114,9 +144,24 @@ class StudyEngine:
         return applied(plan, values)
 
 
-def evaluation_of(stock: Experiment) -> Evaluate:
+def seed_offset(seed: int) -> int:
+    """Gives each study a block of seeds that is large enough for its trials and repeats."""
+    return seed * 2 * MAX_TRIALS % 2**31
+
+
+def episodes_for(envs: Envs) -> int:
+    """The episodes of each evaluation. In a game, every seat gets as many."""
+    if not isinstance(envs, Games) or envs.yardstick == SELF:
+        return EPISODES
+    return -(-GAMES // len(envs.seats)) * len(envs.seats)
+
+
+def evaluation_of(stock: Experiment, record: Record) -> Evaluate:
     """The one that scores trials."""
-    evaluation = next(iter(stock.evaluations), Evaluate(max(stock.steps // EVALUATIONS, 1), episodes=EPISODES))
+    usual = Evaluate(
+        max(stock.steps // EVALUATIONS, 1), episodes=record.episodes, seed=DEFAULT_SEED + record.seed_offset
+    )
+    evaluation = next(iter(stock.evaluations), usual)
     if evaluation.every > stock.steps:
         raise BellmaxError(
             f"Evaluate's every is {evaluation.every:,}, so no trial of {stock.steps:,} steps has a score."

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bellmax.compute.memory import is_out_of_memory
 from bellmax.envs.doubts import kept_warnings
 from bellmax.errors import BellmaxError, with_traceback
 from bellmax.runs.experiment import Experiment
@@ -18,6 +19,8 @@ Report = Callable[[int, float], bool]
 class Outcome(NamedTuple):
     error: BellmaxError | None
     warnings: list[str]
+    cut_short: bool = False
+    """Whether it was killed or ran out of memory, which may be no fault of its settings."""
 
 
 def run_trial(plan: Experiment, report: Report) -> Outcome:
@@ -33,5 +36,9 @@ def run_trial(plan: Experiment, report: Report) -> Outcome:
         try:
             run_experiment(watched, resume=False, progress=False)
         except BellmaxError as error:
-            return Outcome(type(error)(with_traceback(error)), messages)
+            return Outcome(type(error)(with_traceback(error)), messages, cut_short=is_out_of_memory(error))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return Outcome(BellmaxError(f"It ran out of memory: {error!r:.200}."), messages, cut_short=True)
     return Outcome(None, messages)

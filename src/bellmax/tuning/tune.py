@@ -1,6 +1,7 @@
 """`tune`: checks a study's arguments, opens its folder, and reports what it found."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from bellmax.agents.base import Agent
+from bellmax.compute import platforms
 from bellmax.envs.doubts import kept_warnings
 from bellmax.envs.make import cores, opened
 from bellmax.errors import BellmaxError, import_extra, shell_word
 from bellmax.offline.decisions import LogSource
 from bellmax.offline.log import Log
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings import Settings, checked
 from bellmax.settings.limits import at_most
 from bellmax.settings.schema import Default, check_names, from_table, hints
@@ -23,11 +26,12 @@ from bellmax.settings.tables import differences
 from bellmax.settings.tags import untagged
 from bellmax.storage.configurations import read_table, write_table
 from bellmax.storage.files import PathLike
+from bellmax.storage.folder import RunFolder
 from bellmax.tuning import finals, picture
 from bellmax.tuning.folder import StudyFolder
 from bellmax.tuning.record import Record
-from bellmax.tuning.space import Space, applied, default_space, read_space, require_usable
-from bellmax.tuning.study import MAX_TRIALS, StudyEngine, in_words
+from bellmax.tuning.space import Space, applied, choices_applied, default_space, read_space, require_usable
+from bellmax.tuning.study import EPISODES, MAX_TRIALS, StudyEngine, episodes_for, in_words, seed_offset
 
 DEFAULT_TRIALS = Default(30)
 DEFAULT_REPEATS = Default(5)
@@ -39,7 +43,7 @@ class Budget(Settings):
     repeats: Annotated[int, at_most(1_000, least=2)] = int(DEFAULT_REPEATS)
     """Fresh seeds on which the stock setting and the best three are trained again."""
     processes: Annotated[int, at_most(1_024, least=0)] | Literal["auto"] = "auto"
-    """Trials at once; 0 runs them in this process, and auto takes one for each core."""
+    """Trials at once; 0 runs them in this process, and auto takes one for each core, or 0 on an accelerator."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ def tune(
         trials: How many settings to try.
         space: A table or TOML file of the settings to vary, in place of the agent's default space.
         repeats: Fresh seeds on which the stock setting and the best three are trained again.
-        processes: Trials at once; 0 runs them in this process, and "auto" takes one for each core.
+        processes: Trials at once; 0 runs them in this process, and "auto" takes one for each core,
+            or 0 on an accelerator.
         run_dir: Where the study, `best.toml` and `trials.png` go. Without it nothing is written.
         resume: Continues the study in `run_dir`, or starts one. More `trials` or `repeats` extend it.
         progress: Shows each trial and a summary on standard error.
@@ -89,10 +94,13 @@ def tune(
     plan = Experiment.of(agent, env=env, steps=steps, run_dir=run_dir, **arguments)
     given = {"trials": trials, "repeats": repeats, "processes": processes}
     budget = from_table(Budget, {name: value for name, value in given.items() if not isinstance(value, Default)})
-    return run_study(plan, budget, space, resume, progress)
+    return run_study(plan, budget, space, resume, texts_in(plan.to_table()), progress)
 
 
-def run_study(plan: Experiment, budget: Budget, space: Any, resume: bool, progress: bool = True) -> Study:
+def run_study(
+    plan: Experiment, budget: Budget, space: Any, resume: bool, allowed: frozenset[str], progress: bool = True
+) -> Study:
+    """`allowed` holds the texts that the user gave. Any other in a stored study is checked before it is used."""
     for module in ("optuna", "matplotlib"):
         import_extra(module, "tune")
     plan.require_runnable(resume)
@@ -107,44 +115,61 @@ def run_study(plan: Experiment, budget: Budget, space: Any, resume: bool, progre
         if progress:
             print(text, file=sys.stderr, flush=True)
 
+    processes = _processes(budget)
     with folder.opened(resume) if folder else contextlib.nullcontext():
-        stock, record = _set_up(plan, budget, given, folder)
-        engine = StudyEngine(stock, record, lambda: record.write(folder.record) if folder else None, say)
-        processes = min(cores() if budget.processes == "auto" else budget.processes, record.wanted)
+        stock, record, stored_space = _set_up(plan, budget, given, folder, allowed)
+        engine = StudyEngine(stock, record, stored_space, lambda: record.write(folder.record) if folder else None, say)
         say(_title(stock, record, engine.evaluation.metric))
         try:
-            results = engine.run(processes)
+            results = engine.run(min(processes, record.wanted))
         except KeyboardInterrupt:
             say("Stopped." + (f" Continue with {folder.way_to_resume}." if folder else ""))
             raise
         return _conclude(stock, record, results, engine, folder, say)
 
 
+def _processes(budget: Budget) -> int:
+    """By default, each process that uses JAX reserves most of an accelerator's memory."""
+    if budget.processes == "auto":
+        return cores() if platforms.current().serves_many_processes else 0
+    if budget.processes:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # for this process and the trials'
+    return budget.processes
+
+
 def _set_up(
-    plan: Experiment, budget: Budget, space: Space | None, folder: StudyFolder | None
-) -> tuple[Experiment, Record]:
-    stock = _suited(plan.resolved())
+    plan: Experiment, budget: Budget, space: Space | None, folder: StudyFolder | None, allowed: frozenset[str]
+) -> tuple[Experiment, Record, StoredFile | None]:
+    """The last result is the file that the space came from, if the user gave none."""
+    stock, episodes = _suited(plan.resolved())
+    stored_space = None
     if folder and folder.record.exists() and (record := Record.read(folder.record)).trials:
         stored = read_table(folder.stock)
         stock = stock.continuing(stored)
+        origin = RunFolder(folder.path).origin
+        StoredFile(folder.stock, origin, allowed).check(stock)
         _require_same_study(stock, stored, space, record, folder)
+        stored_space = None if space else StoredFile(folder.record, origin, allowed)
         record.wanted = budget.trials if "trials" in budget.given_names else record.wanted
         record.repeats = budget.repeats if "repeats" in budget.given_names else record.repeats
     else:
-        record = Record(default_space(plan.agent) if space is None else space, budget.trials, budget.repeats)
+        space = default_space(plan.agent) if space is None else space
+        record = Record(space, budget.trials, budget.repeats, seed_offset(stock.seed), episodes)
     require_usable(record.space, stock)
+    if stored_space:
+        stored_space.check(*choices_applied(record.space, stock))
     if folder:
         write_table(folder.stock, stock.to_table())
         record.write(folder.record)
-    return stock, record
+    return stock, record, stored_space
 
 
-def _suited(plan: Experiment) -> Experiment:
-    """The study's files state every setting, and so must have the defaults that the environment brings."""
+def _suited(plan: Experiment) -> tuple[Experiment, int]:
+    """The plan with the defaults that the environment brings, and the episodes that an evaluation in it needs."""
     if plan.env is None:
-        return plan
+        return plan, EPISODES
     with kept_warnings(), opened(plan.env, None, workers=0, default_count=1) as envs:  # The trials will warn.
-        return plan.suited_to(envs)
+        return plan.suited_to(envs), episodes_for(envs)
 
 
 def _require_same_study(

@@ -1,16 +1,16 @@
 """A process that runs one trial after another, so that they share their compiled programs."""
 
 import contextlib
-import os
 import pickle
 import sys
 
 from bellmax.envs.python.channel import Channel
 from bellmax.envs.python.process import connect
-from bellmax.tuning.trial import run_trial
 
 
 def serve(channel: Channel) -> None:
+    from bellmax.tuning.trial import run_trial  # It takes seconds, so it comes after `connect` has silenced Ctrl-C.
+
     def report(number: int, score: float) -> bool:
         channel.send((number, score))
         return bool(channel.receive())
@@ -21,6 +21,5 @@ def serve(channel: Channel) -> None:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or the first would take the whole accelerator.
-    with contextlib.suppress(ConnectionError):
+    with contextlib.suppress(ConnectionError, KeyboardInterrupt):  # On Windows, Ctrl-C reaches the trials too.
         serve(connect())
