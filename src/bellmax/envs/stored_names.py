@@ -24,8 +24,9 @@ from bellmax.storage.imports import GuardedImportError, lies_in
 INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 PATH_OR_CODE = re.compile(r"[/\\~(]|\w[.:][A-Za-z_]|^\.\.?$")
 FILE_OR_CODE_KEY = re.compile(
-    r"path|file|folder|director|(?<![a-z])(save|record|log|entry|module|exe|cmd|command)"
-    r"|(dir|(?<![a-z])(out|output|root|url|host|address))(?![a-z])"
+    r"(path|(?<!pro)file|filename|folder|dir|directory)s?(?![a-z])"
+    r"|(?<![a-z])(save|record|log|logging|out|output|root"
+    r"|url|host|address|entry|module|executable|cmd|command)(?![a-z])"
 )
 READ_ONLY_KEYS = ("xml_file",)
 """The model of Gymnasium's MuJoCo environments."""
