@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     flags = parser.read(arguments)
     paths = flags.pop("runs")
     folder = RunFolder(paths[0])
-    env_flags = flags.pop("env", {})
+    env_flags = stored_env.env_flags(flags)
     if len(paths) > 1:
         tournament.report(paths, env_flags, flags)
     elif flags.pop("json"):

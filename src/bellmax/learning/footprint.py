@@ -8,10 +8,9 @@ import numpy as np
 
 from bellmax.agents.base import Agent, description
 from bellmax.compute.devices import Devices
-from bellmax.compute.memory import available_bytes, bytes_of, least_working_bytes
+from bellmax.compute.memory import NotEnoughMemory, available_bytes, bytes_of, least_working_bytes
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout
-from bellmax.errors import BellmaxError
 from bellmax.learning.updates import LearnerState, ReplayUpdate, Update, window_of
 from bellmax.settings.tables import flattened
 
@@ -136,7 +135,7 @@ def _settings(agent: Agent, names: tuple[str, ...]) -> list[str]:
 
 def _require(needed: float, subject: str, causes: list[str]) -> None:
     if needed > (available := _available()):
-        raise BellmaxError(
+        raise NotEnoughMemory(
             f"{subject} at least {needed / 2**30:,.1f} GiB of memory, and {available / 2**30:,.1f} GiB are free. "
             f"Lower {' or '.join(causes) or 'the size of the observation'}."
         )

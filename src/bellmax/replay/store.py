@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bellmax.compute import platforms
 from bellmax.compute.keys import KeyData, next_key, seed_key
-from bellmax.compute.memory import available_bytes
+from bellmax.compute.memory import NotEnoughMemory, available_bytes
 from bellmax.compute.packing import Packing
 from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import Rollout, Span
 from bellmax.data.specs import EnvSpec
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, warn
 from bellmax.maths.schedules import Schedule
 from bellmax.replay.config import Replay
 from bellmax.replay.ring import FIRST, FLAG_BITS, Drawn, Ring, RingState, row_bytes
@@ -82,7 +83,9 @@ class ReplayStore:
         self.ring = ring
         self.spec = spec
         self.carry = carry
-        host = jax.local_devices(backend="cpu")[0] if ring.replay.host else None
+        host = platforms.host() if ring.replay.host else None
+        if ring.replay.host and host is None:
+            warn("JAX was started without the CPU, so replay stays on the accelerator. Add ,cpu to JAX_PLATFORMS.")
         self._placement = host or placement
         example = spec.blank_rollout(1, 1, carry)
         _require_room(ring.capacity, row_bytes(example), host or jax.local_devices()[0])
@@ -226,7 +229,7 @@ def _padded(rows: np.ndarray, capacity: int) -> np.ndarray:
 def _require_room(capacity: int, row_bytes: float, device: Any) -> None:
     if capacity * row_bytes > (available := available_bytes(device)):
         way_out = "" if device.platform == "cpu" else " Replay(host=True) keeps it in the host's memory instead."
-        raise BellmaxError(
+        raise NotEnoughMemory(
             f"A replay of {capacity:,} rows of {row_bytes:,.0f} bytes needs {capacity * row_bytes / 2**30:,.1f} "
             f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit.{way_out}"
         )

@@ -24,6 +24,7 @@ from bellmax.runs.rescoring import scored_anew
 from bellmax.runs.run import Run
 from bellmax.runs.saving import require_savable
 from bellmax.runs.signals import Signals
+from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.runs.triggers import Context, Trigger
 from bellmax.runs.writer import RunWriter
 from bellmax.settings.given import given_only, with_defaults
@@ -122,6 +123,9 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
         plan = with_defaults(plan, agent=warm_start.agent_from(policy, plan.agent))
     fresh = plan.resolved()
     plan = fresh if stored is None else fresh.continuing(stored)
+    if writer and stored is not None:
+        allowed = texts_in(fresh.to_table())
+        StoredFile(writer.folder.configuration, writer.folder.origin, allowed, offers_flag=False).check(plan)
     envs, plan = stack.enter_context(sources.environments(plan))
     kept: list[str] = []
     if stored is not None:

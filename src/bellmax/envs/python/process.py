@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.envs.python.channel import Channel
+from bellmax.storage import imports
 
 
 @functools.cache
@@ -78,6 +79,7 @@ def connect() -> Channel:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to a simulator's own processes.
     _end_with(int(sys.argv[1]))
+    imports.inherit()
     if sys.platform == "win32":
         connection = socket.fromshare(sys.stdin.buffer.read())
     else:
