@@ -8,8 +8,8 @@ import pytest
 from helpers import assert_same, random_steps
 
 import bellmax as bx
+from bellmax.tf_agents import array_spec, utils, wrappers
 from bellmax.tf_agents import time_step as ts
-from bellmax.tf_agents import utils, wrappers
 from bellmax.tf_agents.array_spec import ArraySpec, BoundedArraySpec, add_outer_dims_nest, sample_spec_nest
 from bellmax.tf_agents.bandit_py_environment import BanditPyEnvironment
 from bellmax.tf_agents.py_environment import PyEnvironment
@@ -306,3 +306,49 @@ def test_wrappers_repeat_discretize_and_limit():
         played = random_steps(envs, 3)
         assert_same(played, random_steps(envs, 3))
     assert played.truncated[3] and played.discount[3] == 0.5
+
+
+def test_a_spec_counts_its_values():
+    assert THREE.num_values == 3 and list(range(THREE.num_values)) == [0, 1, 2]
+    assert BoundedArraySpec((2,), np.int8, -128, [127, 0]).num_values.tolist() == [256, 129]
+    assert BoundedArraySpec((), np.float32, 0, 1).num_values is None
+    assert array_spec.is_discrete(THREE) and array_spec.is_continuous(NUMBER) and not array_spec.is_bounded(NUMBER)
+    assert THREE.replace(minimum=None, maximum=1).num_values == 2
+    assert BoundedArraySpec.from_spec(THREE, name="arm").name == "arm"
+
+
+def test_a_spec_checks_shape_dtype_bounds_and_nesting():
+    values = (np.int32(2), np.array(0, np.int32), np.int32(3), 1, np.int32([1]), [1], None)
+    assert list(map(THREE.check_array, values)) == [True, True, False, False, False, False, False]
+    assert NUMBER.check_array(np.float32([9])) and not NUMBER.check_array(np.float64([9]))
+    nest = {"a": THREE, "b": (NUMBER,)}
+    sample = sample_spec_nest(nest, np.random.RandomState(0))
+    assert array_spec.check_arrays_nest(sample, nest)
+    assert THREE.check_array(array_spec.sample_bounded_spec(THREE, np.random.RandomState(0)))
+    for wrong in (sample | {"c": 1}, sample | {"b": sample["b"] * 2}, sample | {"a": np.int32(5)}):
+        with pytest.raises(ValueError, match="does not fit"):
+            array_spec.assert_arrays_spec_nest(wrong, nest)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "discount"), [(ts.transition, 1, 1), (ts.termination, 2, 0), (ts.truncation, 2, 1)]
+)
+def test_outer_dims_give_the_shape_of_the_batch(make, kind, discount):
+    step = make(np.zeros((3, 1)), np.ones((3, 1)), outer_dims=[3])
+    assert step.step_type.tolist() == [kind] * 3 and step.discount.tolist() == [discount] * 3
+    assert make(np.zeros(1), np.ones(1), outer_dims=()).step_type.shape == ()
+
+
+def test_a_wrapper_passes_on_the_state_and_a_subclass_decides_when_to_reset():
+    class Kept(RandomPyEnvironment):
+        def get_state(self):
+            return 7
+
+        def should_reset(self, current_time_step):
+            return True
+
+    env = wrappers.TimeLimit(Kept(NUMBER), 5)
+    assert env.get_state() == 7 and env.discount_spec().maximum == 1
+    assert env.reset().is_first() and env.step(()).is_first()
+    with pytest.raises(NotImplementedError):
+        env.set_state(7)

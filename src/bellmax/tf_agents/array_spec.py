@@ -1,6 +1,7 @@
 """The specs of TF-Agents environments."""
 
-from collections.abc import Iterable
+import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,22 @@ import numpy as np
 from bellmax.errors import BellmaxError
 from bellmax.tf_agents.nests import map_specs
 
-__all__ = ["ArraySpec", "BoundedArraySpec", "add_outer_dims_nest", "sample_spec_nest"]
+__all__ = [
+    "ArraySpec",
+    "BoundedArraySpec",
+    "add_outer_dims_nest",
+    "assert_arrays_spec_nest",
+    "check_arrays_nest",
+    "is_bounded",
+    "is_continuous",
+    "is_discrete",
+    "sample_bounded_spec",
+    "sample_spec_nest",
+]
+
+
+class SpecError(BellmaxError, ValueError):
+    """Programs written for TF-Agents catch a `ValueError`."""
 
 
 class ArraySpec:
@@ -28,12 +44,19 @@ class ArraySpec:
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
 
+    def check_array(self, array: Any) -> bool:
+        """Whether an array or a number has exactly this shape and dtype, and lies within any bounds."""
+        if not isinstance(array, np.ndarray | np.generic | numbers.Number):
+            return False
+        given = np.asarray(array)
+        return (given.shape, given.dtype) == (self.shape, self.dtype)
+
     @staticmethod
     def from_array(array: Any, name: str | None = None) -> "ArraySpec":
         """The spec of an example."""
         example = np.asarray(array)
         if example.dtype.kind not in "biuf":
-            raise BellmaxError(f"from_array needs an array of numbers, or a number, not {array!r:.80}.")
+            raise SpecError(f"from_array needs an array of numbers, or a number, not {array!r:.80}.")
         return ArraySpec(example.shape, example.dtype, name)
 
     @staticmethod
@@ -42,8 +65,8 @@ class ArraySpec:
         return ArraySpec(spec.shape, spec.dtype, spec.name)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values for some of the constructor's arguments."""
-        return type(self)(**vars(self) | changes)
+        """A copy with other values for some of the constructor's arguments. None keeps the present value."""
+        return type(self)(**vars(self) | {name: value for name, value in changes.items() if value is not None})
 
 
 class BoundedArraySpec(ArraySpec):
@@ -60,14 +83,56 @@ class BoundedArraySpec(ArraySpec):
         try:
             ordered = np.all(np.broadcast_to(self.minimum, self.shape) <= np.broadcast_to(self.maximum, self.shape))
         except ValueError:
-            raise BellmaxError(f"The bounds of {self} do not fit its shape.") from None
+            raise SpecError(f"The bounds of {self} do not fit its shape.") from None
         if not ordered:
-            raise BellmaxError(f"The minimum of {self} is above its maximum.")
+            raise SpecError(f"The minimum of {self} is above its maximum.")
+
+    @property
+    def num_values(self) -> Any:
+        """How many values each element of an integer array can take. It is None for any other dtype."""
+        if not is_discrete(self):
+            return None
+        return np.broadcast_to(self.maximum, self.shape).astype(np.int64) - self.minimum.astype(np.int64) + 1
+
+    def check_array(self, array: Any) -> bool:
+        return super().check_array(array) and bool(np.all((self.minimum <= array) & (array <= self.maximum)))
 
     @staticmethod
-    def from_spec(spec: ArraySpec) -> "BoundedArraySpec":
+    def from_spec(spec: ArraySpec, name: str | None = None) -> "BoundedArraySpec":
         """The same, with the dtype's bounds where it has none."""
-        return BoundedArraySpec(spec.shape, spec.dtype, *bounds(spec), name=spec.name)
+        return BoundedArraySpec(spec.shape, spec.dtype, *bounds(spec), name=spec.name if name is None else name)
+
+
+def is_bounded(spec: Any) -> bool:
+    """Whether a spec has bounds."""
+    return isinstance(spec, BoundedArraySpec)
+
+
+def is_discrete(spec: Any) -> bool:
+    """Whether a spec or a dtype is of integers."""
+    return np.dtype(spec).kind in "iu"
+
+
+def is_continuous(spec: Any) -> bool:
+    """Whether a spec or a dtype is of floats."""
+    return np.dtype(spec).kind == "f"
+
+
+def check_arrays_nest(arrays: Any, spec: Any) -> bool:
+    """Whether the arrays are nested exactly as the specs are, and each passes its spec's `check_array`."""
+    if isinstance(spec, Mapping):
+        is_alike = isinstance(arrays, Mapping) and arrays.keys() == spec.keys()
+        return is_alike and all(check_arrays_nest(arrays[key], part) for key, part in spec.items())
+    if isinstance(spec, tuple | list):
+        is_alike = type(arrays) is type(spec) and len(arrays) == len(spec)
+        return is_alike and all(map(check_arrays_nest, arrays, spec))
+    return isinstance(spec, ArraySpec) and spec.check_array(arrays)
+
+
+def assert_arrays_spec_nest(arrays: Any, spec: Any) -> None:
+    """Raises a `ValueError` unless the arrays pass `check_arrays_nest`."""
+    if not check_arrays_nest(arrays, spec):
+        raise SpecError(f"{arrays!r:.200} does not fit {spec!r:.400}.")
 
 
 def add_outer_dims_nest(structure: Any, outer_dims: Iterable[int]) -> Any:
@@ -83,6 +148,11 @@ def sample_spec_nest(
     generator = rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng.randint(2**31 - 1))
     outer = tuple(outer_dims)
     return map_specs(lambda _, spec: np.asarray(_sample(spec, generator, outer + spec.shape), spec.dtype), structure)
+
+
+def sample_bounded_spec(spec: BoundedArraySpec, rng: np.random.Generator | np.random.RandomState) -> Any:
+    """One random array within a spec's bounds."""
+    return sample_spec_nest(spec, rng)
 
 
 def _sample(spec: ArraySpec, rng: np.random.Generator, shape: tuple[int, ...]) -> Any:

@@ -3,7 +3,10 @@
 import abc
 from typing import Any
 
+import numpy as np
+
 from bellmax.tf_agents import time_step as ts
+from bellmax.tf_agents.nests import map_specs
 from bellmax.tf_agents.py_environment import PyEnvironment, batch_shape
 
 __all__ = ["BanditPyEnvironment"]
@@ -43,6 +46,9 @@ class BanditPyEnvironment(PyEnvironment):
 
     def reward_spec(self) -> Any:
         return super().reward_spec() if self._reward_spec is None else self._reward_spec
+
+    def _empty_observation(self) -> Any:
+        return map_specs(lambda _, spec: np.zeros(spec.shape, spec.dtype), self.observation_spec())
 
     def _reset(self) -> ts.TimeStep:
         return ts.restart(self._observe(), *batch_shape(self))

@@ -45,11 +45,18 @@ class PyEnvironment(abc.ABC):
     def reward_spec(self) -> Any:
         return ArraySpec((), np.float32, "reward")
 
+    def discount_spec(self) -> Any:
+        return time_step_spec(self.observation_spec()).discount
+
     def time_step_spec(self) -> TimeStep:
         return time_step_spec(self.observation_spec(), self.reward_spec())
 
     def current_time_step(self) -> TimeStep | None:
         return self._current_time_step
+
+    def should_reset(self, current_time_step: TimeStep) -> bool:
+        """Whether the next call of `step` resets the environment instead."""
+        return self._handle_auto_reset and bool(np.all(current_time_step.is_last()))
 
     def reset(self) -> TimeStep:
         self._current_time_step = self._reset()
@@ -57,7 +64,7 @@ class PyEnvironment(abc.ABC):
 
     def step(self, action: Any) -> TimeStep:
         current = self._current_time_step
-        if current is None or (self._handle_auto_reset and np.all(current.is_last())):
+        if current is None or self.should_reset(current):
             return self.reset()
         self._current_time_step = self._step(action)
         return self._current_time_step
@@ -72,6 +79,13 @@ class PyEnvironment(abc.ABC):
     def get_info(self) -> Any:
         """The last step's info, as a dict or a named tuple."""
         return self.__optional("get_info")()
+
+    def get_state(self) -> Any:
+        """The state that `set_state` returns to, if a subclass provides both."""
+        return self.__optional("get_state")()
+
+    def set_state(self, state: Any) -> None:
+        self.__optional("set_state")(state)
 
     def render(self, mode: str = "rgb_array") -> Any:
         return rendered(self.__optional("render"), mode)

@@ -50,23 +50,25 @@ def restart(observation: Any, batch_size: int | None = None, reward_spec: Any = 
     return step._replace(reward=map_specs(lambda _, spec: np.zeros(batch + spec.shape, spec.dtype), reward_spec))
 
 
-def transition(observation: Any, reward: Any, discount: Any = 1.0) -> TimeStep:
-    """A step after which the episode goes on."""
-    return _step(StepType.MID, reward, discount, observation)
+def transition(observation: Any, reward: Any, discount: Any = 1.0, outer_dims: Any = None) -> TimeStep:
+    """A step after which the episode goes on. `outer_dims` is the batch's shape, which the reward otherwise shows."""
+    return _step(StepType.MID, reward, discount, observation, outer_dims)
 
 
-def termination(observation: Any, reward: Any) -> TimeStep:
+def termination(observation: Any, reward: Any, outer_dims: Any = None) -> TimeStep:
     """A true end, after which nothing more can be earned."""
-    return _step(StepType.LAST, reward, 0.0, observation)
+    return _step(StepType.LAST, reward, 0.0, observation, outer_dims)
 
 
-def truncation(observation: Any, reward: Any, discount: Any = 1.0) -> TimeStep:
+def truncation(observation: Any, reward: Any, discount: Any = 1.0, outer_dims: Any = None) -> TimeStep:
     """An end by a time limit, from whose observation learning bootstraps."""
-    return _step(StepType.LAST, reward, discount, observation)
+    return _step(StepType.LAST, reward, discount, observation, outer_dims)
 
 
-def time_step_spec(observation_spec: Any, reward_spec: Any = None) -> TimeStep:
-    """The spec of each field of one environment's steps."""
+def time_step_spec(observation_spec: Any = None, reward_spec: Any = None) -> TimeStep:
+    """The spec of each field of one environment's steps. Without an observation's spec, every field is empty."""
+    if observation_spec is None:
+        return TimeStep((), (), (), ())
     return TimeStep(
         ArraySpec((), np.int32, "step_type"),
         ArraySpec((), np.float32, "reward") if reward_spec is None else reward_spec,
@@ -75,15 +77,16 @@ def time_step_spec(observation_spec: Any, reward_spec: Any = None) -> TimeStep:
     )
 
 
-def _step(kind: StepType, reward: Any, discount: Any, observation: Any) -> TimeStep:
-    """The reward's first axis, if it has one, is the batch."""
+def _step(kind: StepType, reward: Any, discount: Any, observation: Any, outer_dims: Any = None) -> TimeStep:
+    """Without `outer_dims`, the reward's first axis is the batch, if it has one."""
     if isinstance(reward, Mapping):
         raise BellmaxError(f"The reward has the parts {list(reward)}. {SEVERAL_REWARDS}")
     reward = np.asarray(reward, np.float32)
     discount = np.asarray(discount, np.float32)
-    if not reward.shape:
+    batch = reward.shape[:1] if outer_dims is None else tuple(np.ravel(outer_dims).tolist())
+    if not batch:
         return TimeStep(np.asarray(kind, np.int32), reward, discount, observation)
-    batch = reward.shape[:1]
+    reward = reward if reward.shape else np.full(batch, reward)
     return TimeStep(np.full(batch, kind, np.int32), reward, np.full(discount.shape or batch, discount), observation)
 
 

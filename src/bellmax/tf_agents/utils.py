@@ -6,15 +6,11 @@ from typing import Any
 import numpy as np
 
 from bellmax.errors import BellmaxError
-from bellmax.tf_agents.array_spec import add_outer_dims_nest, bounds, sample_spec_nest
+from bellmax.tf_agents.array_spec import SpecError, add_outer_dims_nest, bounds, sample_spec_nest
 from bellmax.tf_agents.nests import map_specs
 from bellmax.tf_agents.py_environment import PyEnvironment, batch_shape
 
 __all__ = ["validate_py_environment"]
-
-
-class SpecError(BellmaxError, ValueError):
-    """Programs written for TF-Agents catch a `ValueError`."""
 
 
 def validate_py_environment(
