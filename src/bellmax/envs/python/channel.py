@@ -1,5 +1,6 @@
 """What a parent and its worker share: a socket for messages, and memory for the buffer."""
 
+import math
 import mmap
 import os
 import pickle
@@ -16,6 +17,8 @@ import cloudpickle
 
 SPIN_SECONDS = 0.001
 """Waking a sleeping process costs more than a cheap step, so a wait begins by polling."""
+WAKE_SECONDS = 0.2
+"""On Windows, Ctrl-C does not interrupt a wait on a socket, so a long wait is made of short ones."""
 
 _LENGTH = struct.Struct("<Q")
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -38,17 +41,23 @@ class Channel:
         deadline = time.perf_counter() + SPIN_SECONDS
         while not self.selector.select(0):
             if time.perf_counter() > deadline:
-                if not self.selector.select(timeout):
-                    raise TimeoutError
+                self._sleep(math.inf if timeout is None else timeout)
                 break
             _give_way()
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length)) if length else None
 
-    def _read(self, length: int) -> bytes:
-        data = b""
+    def _sleep(self, seconds: float) -> None:
+        """Waits for a message. It counts its waits, so that time for which the program was suspended is not counted."""
+        while not self.selector.select(min(seconds, WAKE_SECONDS)):
+            seconds -= WAKE_SECONDS
+            if seconds <= 0:
+                raise TimeoutError
+
+    def _read(self, length: int) -> bytearray:
+        data = bytearray()  # It grows in place. Bytes would be copied whole for every part that arrives.
         while len(data) < length:
-            if not (part := self.connection.recv(length - len(data))):
+            if not (part := self.connection.recv(min(length - len(data), 2**20))):
                 raise ConnectionError
             data += part
         return data

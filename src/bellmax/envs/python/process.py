@@ -1,4 +1,4 @@
-"""A helper process that ends with its parent. It runs as `python -m`, so it never imports the user's main script."""
+"""A helper process that ends with its parent. It runs a module of its own, and never imports the user's main script."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,19 @@ from typing import Any
 from bellmax.envs.python.channel import Channel
 from bellmax.storage import imports
 
+START = """
+import importlib.machinery, importlib.util, runpy, sys
+home, module = sys.argv.pop(1), sys.argv.pop(1)
+sys.path.append(home)
+spec = importlib.machinery.PathFinder.find_spec("bellmax", [home])
+sys.modules["bellmax"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["bellmax"])
+runpy.run_module(module, run_name="__main__")
+"""
+"""Loads the parent's copy of Bellmax. In PYTHONPATH, its folder would come before the standard library."""
+GUARD = "trap '' INT TERM HUP; read line; kill -s KILL 0"
+"""A shell command that kills its process group once its input closes."""
+
 
 @functools.cache
 def _launcher(process: int) -> ThreadPoolExecutor:
@@ -32,20 +45,23 @@ class Process:
         # The workers are the parallelism; a thread pool in each would only fight the others.
         variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ}
         package_home = str(Path(__file__).parents[3])
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), package_home]))
         python = sys.executable
         if sys.platform == "win32" and sys.prefix != sys.base_prefix:
             # A venv's python.exe only launches the real one, which must get the socket. So does multiprocessing.
             variables["__PYVENV_LAUNCHER__"] = python
             python = getattr(sys, "_base_executable", python)
-        command = [python, "-P", "-m", module, str(os.getpid()), str(theirs.fileno())]
-        inherited = () if sys.platform == "win32" else (theirs.fileno(), *map(int, handles))
+        command = [python, "-P", "-c", START, package_home, module, str(os.getpid()), str(theirs.fileno())]
+        # In a process group of its own, it does not get the terminal's Ctrl-C.
+        options: Any = {"stdin": subprocess.PIPE, "env": variables}
+        if sys.platform == "win32":
+            options |= {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        else:
+            options |= {"process_group": 0, "pass_fds": (theirs.fileno(), *map(int, handles))}
         with theirs:
-            options: Any = {"stdin": subprocess.PIPE, "pass_fds": inherited, "env": variables, "process_group": 0}
             self.process = _launcher(os.getpid()).submit(lambda: subprocess.Popen(command, **options)).result()
             assert self.process.stdin
-            with self.process.stdin:
-                if sys.platform == "win32":
+            if sys.platform == "win32":
+                with self.process.stdin:
                     self.process.stdin.write(theirs.share(self.process.pid))
         self.channel = Channel(ours)
 
@@ -61,8 +77,12 @@ class Process:
         if sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # with whatever its simulators started
+        elif self.process.poll() is None:
+            _kill_descendants(self.process.pid)
         self.process.kill()
         self.process.wait()
+        assert self.process.stdin
+        self.process.stdin.close()
         self.channel.close()
 
     def fate(self, error: OSError, timeout: float | None) -> str:
@@ -85,7 +105,29 @@ def connect() -> Channel:
     else:
         connection = socket.socket(fileno=int(sys.argv[2]))
     connection.set_inheritable(False)  # or a simulator's own child would hide this process's death
+    if sys.platform != "win32":
+        _start_guard()
     return Channel(connection)
+
+
+def _start_guard() -> None:
+    """Makes sure that the processes which simulators start end with the parent, even if that is killed.
+
+    This process dies at once in that case, and cannot end them. The guard reads a pipe that the parent holds open.
+    """
+    os.posix_spawn("/bin/sh", ["sh", "-c", GUARD], {})
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+
+def _kill_descendants(pid: int) -> None:
+    """Windows has no way to kill a process group."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
 
 
 def _end_with(parent: int) -> None:
@@ -98,6 +140,8 @@ def _end_with(parent: int) -> None:
 
         with contextlib.suppress(psutil.NoSuchProcess):
             psutil.Process(parent).wait()
+        if sys.platform == "win32":
+            _kill_descendants(os.getpid())
         os._exit(1)
 
     if sys.platform != "linux":
