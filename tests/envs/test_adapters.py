@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 import subprocess
 import sys
 from typing import NamedTuple
@@ -210,3 +211,10 @@ def test_gymnax_keeps_the_final_observation_and_tells_a_time_limit_from_an_end()
     assert (steps.truncated[15] == ~fallen.any(0)).all() and steps.truncated.any() and not steps.truncated[:15].any()
     with bx.make_envs(bx.Env("gymnax/Breakout-MinAtar", args={"max_steps_in_episode": 2})) as envs:
         assert random_steps(envs, 2).truncated[2]  # This game keeps the time limit in its state.
+
+
+def test_a_mission_that_varies_is_not_dropped_in_silence():
+    with pytest.warns(bx.BellmaxWarning, match="mission of MiniGrid-Fetch-5x5-N2-v0 changes") as caught:
+        bx.make_envs("MiniGrid-Fetch-5x5-N2-v0")
+    advised = eval(re.search(r"Env\(.*\)", str(caught[0].message))[0], {"Env": bx.Env})
+    assert random_steps(bx.make_envs(advised), 2).observation["mission"].any()

@@ -370,6 +370,15 @@ def test_a_wrapper_with_running_statistics_is_doubted_once(env, workers, setting
     assert f"{setting}=True" in message
 
 
+def test_a_wrapper_with_running_statistics_shows_the_same_inputs_in_every_episode_unless_it_is_asked_for():
+    with pytest.warns(bx.BellmaxWarning, match="Bellmax has stopped them"):
+        assert_same(play(bx.Env(normalized, wrappers=("NormalizeReward",)), 12), play(Counter, 12))
+    clipped = {"make": Counter, "wrappers": ("NormalizeReward", "ClipReward(-10, 10)")}
+    with pytest.raises(bx.BellmaxError, match="NormalizeReward normalizes rewards by running statistics"):
+        play(bx.Env(**clipped))
+    assert len(set(play(bx.Env(**clipped, running_statistics=True)).reward.ravel())) > 3
+
+
 def test_running_statistics_are_found_in_other_processes_and_frozen_ones_are_healthy():
     def make():
         from environments import Counter
@@ -380,3 +389,56 @@ def test_running_statistics_are_found_in_other_processes_and_frozen_ones_are_hea
     frozen = normalized()
     frozen.env.update_running_mean = False
     play(frozen)
+
+
+class LateMask(Counter):
+    """Forbids the action 0 from its first step on, and says so in the given place."""
+
+    def __init__(self, place, name):
+        super().__init__()
+        self.place, self.name = place, name
+        self.observation_space = Dict(x=Counter.observation_space)
+
+    def reset(self, **options):
+        return {"x": super().reset(**options)[0]}, {}
+
+    def step(self, action):
+        x, *result, _ = super().step(action)
+        if self.place == "method":
+            setattr(self, self.name, lambda: [0, 1])
+        mask = {self.name: [0, 1]}
+        return {"x": x} | (mask if self.place == "observation" else {}), *result, mask if self.place == "info" else {}
+
+
+class Narrowing(gym.Wrapper):
+    def action_masks(self):
+        return [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "source"),
+    [
+        (partial(LateMask, "method", "action_masks"), "action_masks()"),
+        (partial(LateMask, "method", "valid_action_mask"), "valid_action_mask()"),
+        (partial(LateMask, "observation", "action_mask"), 'observation["action_mask"]'),
+        (partial(LateMask, "info", "action_masks"), 'info["action_masks"]'),
+        (lambda: Narrowing(Fixed(Discrete(2), [1, 1])), "action_masks()"),
+    ],
+)
+def test_a_mask_that_is_not_in_use_is_named(make, source):
+    (message,) = messages_of(lambda: play(make))
+    assert message.startswith(f"{source} forbids actions")
+
+
+def test_masks_that_agree_are_healthy_and_a_method_may_come_with_the_reset():
+    class Bound(Counter):
+        def reset(self, **options):
+            self.action_masks = lambda: [0, 1]
+            return super().reset(**options)
+
+    assert (play(Bound).mask == play(lambda: Narrowing(Fixed(Discrete(2), [0, 1]))).mask).all()
+
+
+def test_a_vector_that_resets_in_the_same_step_is_found_without_rewards():
+    (message,) = messages_of(lambda: play(SilentVector(0.0), 40))
+    assert "seems to reset in the same step" in message

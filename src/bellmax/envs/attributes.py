@@ -34,11 +34,11 @@ def found_on(env: Any, name: str) -> Any:
     return getattr(_owner(env, name), name)
 
 
-def has(env: Any, name: str) -> bool:
-    return bool(_owners(env, name))
+def is_method(env: Any, name: str) -> bool:
+    return any(callable(inspect.getattr_static(owner, name)) for owner in owners(env, name))
 
 
-def _owners(env: Any, name: str) -> list[Any]:
+def owners(env: Any, name: str) -> list[Any]:
     """The outermost first. A wrapper that only passes names on is none, since it would hide a new value."""
     missing = object()
     return [layer for layer in _reachable(env, name) if inspect.getattr_static(layer, name, missing) is not missing]
@@ -50,8 +50,8 @@ def _reachable(env: Any, name: str) -> list[Any]:
 
 
 def _owner(env: Any, name: str) -> Any:
-    if owners := _owners(env, name):
-        return owners[0]
+    if found := owners(env, name):
+        return found[0]
     known = sorted({each for layer in _reachable(env, name) for each in dir(layer) if not each.startswith("__")})
     raise BellmaxError(f"Neither the environment nor a wrapper has the attribute {name!r}. {suggest(name, known):.200}")
 

@@ -106,8 +106,11 @@ class Envs(abc.ABC):
         if self.source.truncation_is_terminal is None:
             self._time_limits.add(arrivals)
 
-    def conclude(self) -> None:
-        """Warns of what the steps so far have not brought."""
+    def check_repeatability(self) -> None:  # noqa: B027 (a compiled environment is a pure function of its key)
+        """From the next seeded reset on, warns if the environments ignore their seed or disturb each other."""
+
+    def conclude(self, stays_open: bool = False) -> None:
+        """Warns of what the steps so far have not brought. With `stays_open`, more steps may follow."""
         if self._is_watched:
             self._kept_info.conclude()
 

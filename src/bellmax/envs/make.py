@@ -55,7 +55,7 @@ def opened(
     """
     if isinstance(env, Envs):
         yield _with_count(env, num_envs)
-        env.conclude()
+        env.conclude(stays_open=True)
     else:
         with _make(env, num_envs, workers, default_count, beside.doubts if beside else Doubts()) as envs:
             yield envs

@@ -1,6 +1,5 @@
 """How to make an environment: from an id, an import path or a factory, with its options."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -14,7 +13,9 @@ from bellmax.envs.adapters import ids, pettingzoo, suites
 from bellmax.envs.adapters.interfaces import as_gymnasium
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.copies import private_copy
 from bellmax.envs.failures import FAILURES, what_it_did
+from bellmax.envs.python.layers import freeze_statistics
 from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings import Natural, Range, Settings
 from bellmax.tf_agents.py_environment import PyEnvironment
@@ -29,7 +30,7 @@ class Env(Settings):
     make: Any = dataclasses.field(kw_only=False)
     """A Gymnasium id, "module:name", a function or class that makes one environment, or a ready one."""
     args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Keyword arguments for the environment."""
+    """Keyword arguments for the environment. Each copy of it gets its own copy of them, except for large data."""
     wrappers: tuple[str | Callable[..., Any], ...] = ()
     """Applied in order: "TimeLimit(100)" from Gymnasium, "module:Name(key=value)", or in Python a function."""
     reset_options: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -54,6 +55,8 @@ class Env(Settings):
     """How often workers that die or hang are restarted before the run stops."""
     truncation_is_terminal: bool | None = None
     """Takes every time limit for a true end. None does not, but warns where they look like true ends."""
+    running_statistics: bool = False
+    """Lets a wrapper go on normalizing by running statistics, although no policy or checkpoint keeps them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,7 +124,10 @@ class Env(Settings):
 
         def build() -> Any:
             try:
-                return _wrapped(resolved.make(**resolved.args), resolved)
+                env = _wrapped(resolved.make(**private_copy(resolved.args)), resolved)
+                if not resolved.running_statistics:
+                    freeze_statistics(env)
+                return env
             except BellmaxError:
                 raise
             except gymnasium.error.DependencyNotInstalled as error:
@@ -140,7 +146,7 @@ class ResetOptions(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         # A copy, since environments pop from their options.
-        return self.env.reset(seed=seed, options=copy.deepcopy(self.reset_options) | (options or {}))
+        return self.env.reset(seed=seed, options=private_copy(self.reset_options) | (options or {}))
 
 
 def _wrapped(env: Any, source: Env) -> Any:

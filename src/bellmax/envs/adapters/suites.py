@@ -41,10 +41,23 @@ def popgym(name: str, **args: Any) -> gymnasium.Env:
     return registered(name)(**args)
 
 
+class WithoutMission(wrappers.FilterObservation):
+    """Drops the text of MiniGrid's mission. `warning` is what the user must be told where that text varies."""
+
+    def __init__(self, env: Any, name: str) -> None:
+        super().__init__(env, ["image", "direction"])
+        varies = any(len(words) > 1 for words in env.observation_space["mission"].ordered_placeholders or ())
+        self.warning = varies and (
+            f"The mission of {name} changes from one episode to the next, and the policy does not see it. If the view "
+            f'does not tell what to do, use Env("minigrid:{name}", '
+            'wrappers=["minigrid.wrappers:DictObservationSpaceWrapper"]), which turns the mission into numbers.'
+        )
+
+
 def minigrid(name: str, **args: Any) -> gymnasium.Env:
     """Without the text of the mission. The view holds codes up to 10, yet declares pixels up to 255."""
     import_extra("minigrid", "minigrid")
-    env = wrappers.FilterObservation(registered(name)(**args), ["image", "direction"])
+    env = WithoutMission(registered(name)(**args), name)
     parts: Any = env.observation_space
     parts["image"] = gymnasium.spaces.Box(0, 10, parts["image"].shape, np.uint8)
     return env

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -14,9 +15,11 @@ from bellmax.envs.base import Envs
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.games import Games
 from bellmax.envs.goals import Attempts, Verdicts
+from bellmax.envs.python import suspects
 from bellmax.envs.python.game_runner import FLAGS
 from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.pool import Pool
+from bellmax.envs.python.repeatability import REPLAY_SECONDS
 from bellmax.envs.python.step_buffer import step_buffers
 from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
@@ -30,7 +33,11 @@ def python_batch(
 ) -> "PythonBatch":
     """Whether they are games shows only once they are made, which may be in a worker."""
     checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
-    group = Pool(source, num_envs, workers, helping) if workers else Group(build, range(num_envs), source.declarations)
+    group: Pool | Group
+    if workers:
+        group = Pool(source, num_envs, workers, helping)
+    else:
+        group = Group(build, source.builder(), range(num_envs), source.declarations)
     try:
         form, *others = group.forms()
         for index, other in enumerate(others, 1):
@@ -92,6 +99,19 @@ class PythonBatch(Envs):
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)
 
+    def check_repeatability(self) -> None:
+        starts = {form.first_observation for form in self.group.forms()}
+        if len(starts - {None}) > 1:
+            self.doubts(suspects.message())
+        else:
+            seconds = min(REPLAY_SECONDS, (self.source.timeout or math.inf) / 4)  # A worker must not seem to hang.
+            self.group.check_repeatability(self.num_envs, seconds)
+
+    def conclude(self, stays_open: bool = False) -> None:
+        super().conclude()
+        for message in self.group.conclude(stays_open or not self.source.is_factory):
+            self.doubts(message)
+
     def _set_attr(self, name: str, value: Any) -> None:
         self.group.set_attr(name, value)
 
@@ -109,10 +129,13 @@ class PythonBatch(Envs):
 
     def restore(self, snapshot: Any) -> None:
         problems = {index: problem for index, problem in enumerate(self.group.restore(snapshot)) if problem}
+        for message in self.group.take_doubts():
+            self.doubts(message)
         if problems:
             warn(
                 f"Environments {list(problems)} cannot return to their place, because {next(iter(problems.values()))}. "
-                "They start new episodes, so this run will differ from an uninterrupted one."
+                "They start new episodes, and may lose state that they kept from one episode to the next, so this run "
+                "will differ from an uninterrupted one."
             )
 
     def close(self) -> None:

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 from bellmax.data.declarations import Declarations
 from bellmax.data.specs import EnvSpec
-from bellmax.envs import failures
+from bellmax.envs import attributes, failures
 from bellmax.envs.adapters.base import Adapter
 from bellmax.envs.adapters.pettingzoo import Game
 from bellmax.envs.base import member_seed
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.game_runner import GameRunner
+from bellmax.envs.python.repeatability import RepeatabilityCheck
 from bellmax.envs.python.runner import EnvRunner, Runner
 from bellmax.envs.python.sharing import Tenancy
 from bellmax.envs.python.step_buffer import StepBuffer
+from bellmax.envs.python.suspects import ids_of
+from bellmax.envs.python.variables import outside_of
 from bellmax.errors import BellmaxError
 
 
@@ -25,10 +28,14 @@ class Form(NamedTuple):
     specs: tuple[EnvSpec, ...]
     seats: tuple[str, ...]
     mask_source: str | None
+    first_observation: int | None
 
 
 class Group:
-    def __init__(self, build: Callable[[], Any], indices: range, declared: Declarations) -> None:
+    """`build` gives each environment, and `factory` is what they all came from."""
+
+    def __init__(self, build: Callable[[], Any], factory: Any, indices: range, declared: Declarations) -> None:
+        self._factory = factory
         self.runners: list[Runner] = []
         self._news: list[str] = []
         doubts = Doubts(self._news.append)  # A worker's own warnings would never reach the user's filters.
@@ -45,6 +52,9 @@ class Group:
             self._close_all()
             raise
         self._tenancy = Tenancy((runner.env for runner in self.runners), self._start_anew)
+        first = self.runners[:1] if 0 in indices else []
+        self._checks = [RepeatabilityCheck(runner, factory, self._tenancy.other_batches) for runner in first]
+        self._steps = [check.step for check in self._checks] + [runner.step for runner in self.runners[len(first) :]]
 
     def _start_anew(self) -> None:
         """Another batch has ended the episodes under way, and its seed would repeat its own episodes."""
@@ -52,7 +62,7 @@ class Group:
             runner.restart(member_seed(runner.seed or 0, runner.index, generation=runner.steps), runner.episodes_left)
 
     def forms(self) -> list[Form]:
-        return [Form(runner.specs, runner.seats, runner.mask_source) for runner in self.runners]
+        return [Form(each.specs, each.seats, each.mask_source, each.first_observation) for each in self.runners]
 
     def places(self, buffer: int) -> list[str]:
         return [runner.place(buffer) for runner in self.runners]
@@ -72,9 +82,25 @@ class Group:
     def step(self) -> list[str] | None:
         """Returns the doubts that are new, if there are any."""
         self._tenancy.take()
-        for runner in self.runners:
-            runner.step()
+        for step in self._steps:
+            step()
         return self.take_doubts() if self._news else None
+
+    def check_repeatability(self, copies: int, seconds: float) -> None:
+        for check in self._checks:
+            check.begin(copies, seconds)
+
+    def conclude(self, stays_open: bool) -> list[str]:
+        """Returns the warnings that are new."""
+        for check in self._checks:
+            if check.is_pending:
+                self._tenancy.take()
+                check.conclude(stays_open)
+        return self.take_doubts()
+
+    def _forget_recording(self) -> None:
+        for check in self._checks:
+            check.forget()
 
     def restart(self, seed: int | None, players: int | None, generation: int = 0) -> None:
         self._tenancy.take()
@@ -83,20 +109,25 @@ class Group:
             runner.restart(own_seed, math.inf if players is None else int(runner.index < players))
 
     def set_attr(self, name: str, value: Any) -> None:
+        self._forget_recording()
         for runner in self.runners:
             runner.set_attr(name, value)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if self.runners and attributes.is_method(self.runners[0].env, name):
+            self._forget_recording()
         return [runner.call(name, args, kwargs) for runner in self.runners]
 
     def judge(self, attempts: Attempts) -> list[Verdicts]:
         return [runner.judge(attempts) for runner in self.runners if runner.index == 0]
 
     def snapshot(self) -> list[Any]:
-        return [runner.snapshot() for runner in self.runners]
+        shared = ids_of(outside_of(self.runners[0].env, self._factory)) if self.runners else set()
+        return [runner.snapshot(shared) for runner in self.runners]
 
     def restore(self, snapshots: Sequence[Any]) -> list[str | None]:
         self._tenancy.take()
+        self._forget_recording()
         return [runner.restore(snapshots[runner.index]) for runner in self.runners]
 
     def close(self, owned: bool = True) -> None:

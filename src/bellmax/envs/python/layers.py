@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
 from bellmax.data.masks import Doubt
+from bellmax.errors import BellmaxError
 
 RUNNING_STATISTICS = {
     "obs_rms": ("observations", "normalize_observations"),
@@ -13,6 +15,9 @@ RUNNING_STATISTICS = {
     "ret_rms": ("rewards", "normalize_rewards"),
 }
 """By the attribute in which Gymnasium's wrappers and their many copies keep them: of what, and our setting for it."""
+SWITCH = "update_running_mean"
+FROZEN = "frozen_by_bellmax"
+"""Marks a wrapper whose statistics would run if Bellmax had not stopped them."""
 
 
 def layers(env: Any) -> list[Any]:
@@ -22,16 +27,58 @@ def layers(env: Any) -> list[Any]:
     while waiting:
         layer = waiting.pop()
         for part in layer.envs if isinstance(layer, SyncVectorEnv) else _attributes(layer).values():
-            if id(part) not in found and hasattr(type(part), "step") and hasattr(type(part), "reset"):
+            if id(part) not in found and is_simulator(part):
                 found[id(part)] = part
                 waiting.append(part)
     return list(found.values())
 
 
+def is_simulator(value: Any) -> bool:
+    return hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
 def running_statistics(env: Any) -> list[str]:
     """The keys of `RUNNING_STATISTICS` that some layer has, and has not frozen."""
     kept = [(layer, name) for layer in layers(env) for name in RUNNING_STATISTICS if name in _attributes(layer)]
-    return [name for layer, name in kept if getattr(layer, "update_running_mean", True)]
+    return [name for layer, name in kept if getattr(layer, SWITCH, True)]
+
+
+def freeze_statistics(env: Any) -> None:
+    """Stops running statistics, which no policy keeps. A fresh wrapper then passes its values on unchanged."""
+    found = layers(env)
+    for layer in found:
+        for name in _attributes(layer).keys() & RUNNING_STATISTICS.keys() if getattr(layer, SWITCH, True) else ():
+            what, setting = RUNNING_STATISTICS[name]
+            outer = [each for each in found if each is not layer and any(inner is layer for inner in layers(each))]
+            if not hasattr(type(layer), SWITCH) or any(_may_change(each, what) for each in outer):
+                raise BellmaxError(
+                    f"The wrapper {type(layer).__name__} normalizes {what} by running statistics. No policy or "
+                    "checkpoint keeps them, so evaluation and service would not match training. Remove it, with any "
+                    f"wrapper that clips its results, and give the agent {setting}=True. To keep it all the same, "
+                    "pass Env(running_statistics=True)."
+                )
+            setattr(layer, SWITCH, False)
+            setattr(layer, FROZEN, name)
+
+
+def _may_change(wrapper: Any, what: str) -> bool:
+    """Whether a wrapper may count on normalized values, as one that clips them does."""
+    vector = gymnasium.vector
+    kinds = {
+        "observations": (gymnasium.ObservationWrapper, vector.VectorObservationWrapper),
+        "rewards": (gymnasium.RewardWrapper, vector.VectorRewardWrapper),
+    }
+    return isinstance(wrapper, kinds[what]) or not type(wrapper).__module__.startswith(("gymnasium.", "bellmax."))
+
+
+def warn_of_frozen_statistics(env: Any, doubt: Doubt) -> None:
+    for name in (_attributes(layer)[FROZEN] for layer in layers(env) if FROZEN in _attributes(layer)):
+        what, setting = RUNNING_STATISTICS[name]
+        doubt(
+            f"A wrapper normalizes {what} by running statistics, which no policy keeps. Bellmax has stopped them, so "
+            f"a fresh wrapper passes {what} on unchanged. Remove it, also where the policy is used, and give the "
+            f"agent {setting}=True. A policy that was trained with the statistics needs Env(running_statistics=True)."
+        )
 
 
 def doubt_statistics(names: Iterable[str], doubt: Doubt) -> None:

@@ -22,6 +22,7 @@ from bellmax.errors import BellmaxError, EnvError, warn
 
 FIRST_RESET_SECONDS = 20.0
 """On top of the timeout, since a simulator may load its world only then."""
+MADE_ANEW = "The environments are made anew, and lose any state that they kept from one episode to the next."
 
 
 class Worker(Process):
@@ -39,10 +40,9 @@ class Pool:
         self.players: int | None = None
         self.attributes: dict[str, Any] = {}
         """For a worker that takes another's place."""
+        build = source.builder()
         try:
-            self.build = cloudpickle.dumps(source.builder())
-        except BellmaxError:
-            raise
+            self.build = cloudpickle.dumps(build)
         except Exception as error:
             raise NotForWorkers(
                 f"The environment's factory cannot be sent to a worker: {error}. "
@@ -51,11 +51,11 @@ class Pool:
         self.memory = new_memory()
         self.workers: list[Worker] = []
         self._end_workers = weakref.finalize(self, _close, self.workers, self.memory)
-        self.own = Group(source.builder(), range(0), source.declarations)
+        self.own = Group(build, build, range(0), source.declarations)
         try:
             edges = [num_envs * index // (workers + helping) for index in range(workers + helping + 1)]
             self.workers += [Worker(range(*pair), self.memory) for pair in pairwise(edges[helping:])]
-            self.own = Group(source.builder(), range(edges[helping]), source.declarations)
+            self.own = Group(build, build, range(edges[helping]), source.declarations)
             self._open(self.workers)
         except BaseException:
             self.close()
@@ -122,7 +122,7 @@ class Pool:
         if self.restarts == self.source.restarts:
             raise EnvError(f"{fate}, after {self.restarts} restarts. Mend the environment, or raise Env(restarts=).")
         self.restarts += 1
-        warn(f"{fate}. Restart {self.restarts} of {self.source.restarts}: their episodes begin anew.")
+        warn(f"{fate}. Restart {self.restarts} of {self.source.restarts}: their episodes begin anew. {MADE_ANEW}")
         worker = self.workers[index] = Worker(self.workers[index].indices, self.memory)
         self._open([worker])
         settings = [("set_attr", *pair) for pair in self.attributes.items()]
@@ -150,6 +150,12 @@ class Pool:
 
     def step(self) -> list[str]:
         return self._ask(None, self.own.step)
+
+    def check_repeatability(self, copies: int, seconds: float) -> None:
+        self._call("check_repeatability", copies, seconds)
+
+    def conclude(self, stays_open: bool) -> list[str]:
+        return self._call("conclude", stays_open) if self._end_workers.alive else []
 
     def restart(self, seed: int | None, players: int | None) -> None:
         self.seed = self.seed if seed is None else seed

@@ -3,10 +3,11 @@
 import abc
 import contextlib
 import copy
+import functools
 import io
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,20 @@ from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, goals
+from bellmax.envs.adapters.suites import WithoutMission
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.python import layers
+from bellmax.envs.python.carried import CarriedState
+from bellmax.envs.python.mask_watch import MaskWatch
 from bellmax.envs.python.slot import Slot
 from bellmax.envs.python.step_buffer import StepBuffer
+from bellmax.envs.python.variables import assign, checksum
 from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
 """A longer episode is not stepped again on resume."""
 BEFORE_RESET = -1
+FAILED = "stepping it again failed"
 
 
 class Runner(abc.ABC):
@@ -36,6 +42,8 @@ class Runner(abc.ABC):
     """Of each buffer."""
     seats: tuple[str, ...] = ()
     mask_source: str | None
+    first_observation: int | None = None
+    """The checksum of what the reset with seed 0 showed, which is the same for copies that repeat."""
 
     def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
         self.env = env
@@ -81,6 +89,7 @@ class Runner(abc.ABC):
             raise self._failure(error)  # noqa: B904 (it sets the cause)
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
+        self.carried = CarriedState(self.env)
         self.slots = [Slot(buffer, self.index, self.declared, self.mask_method, self.doubt) for buffer in buffers]
 
     def restart(self, seed: int | None, episodes: float) -> None:
@@ -111,6 +120,7 @@ class Runner(abc.ABC):
         generator = getattr(self.env, "np_random", None) if seed is None else None
         self.random_state = generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
         self.journal.clear()
+        self.carried.note_reset()
         if self.attributes:
             self.attributes = {BEFORE_RESET: dict(pair for each in self.attributes.values() for pair in each.items())}
         self.episode_steps = self.digest = 0
@@ -128,38 +138,65 @@ class Runner(abc.ABC):
 
     def judge(self, attempts: goals.Attempts) -> goals.Verdicts:
         with self._naming_failures():
-            return goals.judged(self.env, attempts, self.doubt)
+            return self._goal_functions.judge(attempts)
 
-    def snapshot(self) -> dict[str, Any]:
+    @functools.cached_property
+    def _goal_functions(self) -> goals.GoalFunctions:
+        return goals.GoalFunctions(self.env, self.doubt)
+
+    def snapshot(self, shared: Container[int]) -> dict[str, Any]:
+        """`shared` has the ids of the objects that this copy shares with the program, which are not its state."""
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
         journal = np.frombuffer(bytes(self.journal), np.uint8)
         given = [[step, attributes.to_data(each.items())] for step, each in self.attributes.items()]
         episode = {"journal": journal, "attributes": given, "ended": bool(self.needs_reset)}
-        return {name: getattr(self, name) for name in names} | episode
+        carried = self.carried.snapshot(shared)
+        return {name: getattr(self, name) for name in names} | episode | ({"carried": carried} if carried else {})
 
     def restore(self, snapshot: Mapping[str, Any]) -> str | None:
         """Steps the episode again. Returns why that did not lead to the same place, if it did not."""
+        carried = snapshot.get("carried", {})
+        problem = self._return_to(snapshot, before_reset=lambda: None)
+        numbers = [each for each in self.carried.differing(carried) if "before" in carried[each.name]]
+        if problem and numbers:  # The episode may show what was carried into it.
+            problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(numbers, carried))
+            if problem and problem.startswith(FAILED):  # The numbers do not fit the rest of the environment.
+                for each in numbers:
+                    assign(each, each.value)
+        if not problem and (left := self.carried.restore(carried)):
+            self.doubt(
+                f"The environment keeps {', '.join(left[:4])} from one episode to the next, and a resumed run does not "
+                "restore that. If later episodes depend on it, this run will differ from an uninterrupted one. Keep "
+                "such state as plain numbers, lists or small arrays, in the environment itself and not in a wrapper."
+            )
+        self.steps = snapshot["steps"]
+        self.needs_reset = self.needs_reset or snapshot["ended"] or problem is not None
+        return problem
+
+    def _return_to(self, snapshot: Mapping[str, Any], before_reset: Callable[[], Any]) -> str | None:
         self.restart(snapshot["seed"], math.inf)
         self.attributes = {}
         due = {step: attributes.from_data(each) for step, each in snapshot["attributes"]}
-        problem = None if snapshot["seed_is_due"] else self._retrace(snapshot, due)
+        problem = None if snapshot["seed_is_due"] else self._retrace(snapshot, due, before_reset)
         for step in list(due):
             self._set_due(due, step)
-        self.steps = snapshot["steps"]
-        self.needs_reset = self.needs_reset or snapshot["ended"] or problem is not None
         return problem
 
     def _set_due(self, due: dict[int, list[tuple[str, Any]]], step: int) -> None:
         for name, value in due.pop(step, ()):
             self.set_attr(name, value)
 
-    def _retrace(self, snapshot: Mapping[str, Any], due: dict[int, list[tuple[str, Any]]]) -> str | None:
+    def _retrace(
+        self, snapshot: Mapping[str, Any], due: dict[int, list[tuple[str, Any]]], before_reset: Callable[[], Any]
+    ) -> str | None:
         journal = io.BytesIO(snapshot["journal"].tobytes())
         try:
             self._set_due(due, BEFORE_RESET)
+            before_reset()
             self.step()  # The seeded reset also restores whatever else the environment derives from its seed.
             if snapshot["random_state"] is not None:
                 self.env.np_random.bit_generator.state = snapshot["random_state"]
+                before_reset()
                 self._reset()
             if snapshot["episode_steps"] > MAX_JOURNAL_STEPS:
                 return f"its episode is longer than {MAX_JOURNAL_STEPS:,} steps"
@@ -169,7 +206,7 @@ class Runner(abc.ABC):
                     journal.readinto(slot.action_row)
                 self.step()
         except EnvError as error:
-            return f"stepping it again failed ({error})"
+            return f"{FAILED} ({error})"
         return None if self.digest == snapshot["digest"] else "the same seed and actions gave other results"
 
 
@@ -183,8 +220,8 @@ class EnvRunner(Runner):
             if not hasattr(env, name):
                 raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
         with self._naming_failures():
-            method = _find(env, "action_masks")
             observation, first_info = readers.unpack(env.reset(seed=0), "reset", readers.RESET)
+            method = _find(env, "action_masks")
             first_info = readers.read_info(first_info, (), doubt)
         keys = first_info if isinstance(first_info, Mapping) else ()
         in_info = mask_key in keys
@@ -193,9 +230,21 @@ class EnvRunner(Runner):
         spec = EnvSpec.of(env.observation_space, env.action_space, in_info or method is not None, self.declared)
         self.specs = (spec,)
         self.mask_source = readers.mask_source(spec, mask_key, self.mask_method is not None)
-        layers.doubt_statistics(layers.running_statistics(env), doubt)
+        for layer in layers.layers(env):
+            if isinstance(layer, WithoutMission) and layer.warning:
+                doubt(layer.warning)
+        layers.warn_of_frozen_statistics(env, doubt)
         with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
-            readers.read_mask(spec, mask_key, spec.padded(observation), first_info, self.mask_method, False, doubt)
+            observation = spec.padded(observation)
+            readers.read_mask(spec, mask_key, observation, first_info, self.mask_method, False, doubt)
+            self.first_observation = checksum([np.array(leaf) for leaf in spec.observation.flatten(observation)])
+
+    def attach(self, buffers: Sequence[StepBuffer]) -> None:
+        super().attach(buffers)
+        if self.index == 0:
+            spec = self.specs[0]
+            uses_method = self.mask_method is not None and not spec.mask_key
+            self.slots[0].mask_watch = MaskWatch(self.env, spec, self.declared.mask_key, uses_method, self.doubt)
 
     def _begin(self, seed: int | None) -> None:
         slot = self.slots[0]

@@ -14,6 +14,7 @@ class Tenancy:
 
     def __init__(self, envs: Iterable[Any], evicted: Callable[[], None]) -> None:
         self._simulators = {id(layer): layer for env in envs for layer in layers(env)}
+        self.first_env = list(self._simulators.values())[:1]
         self._evicted = evicted
         self._holds = False
         _OPEN.add(self)
@@ -35,6 +36,10 @@ class Tenancy:
         """Returns whether no other batch needs the simulators."""
         _OPEN.discard(self)
         return not self._others()
+
+    def other_batches(self) -> list[Any]:
+        """One environment of each open batch that has simulators of its own."""
+        return [env for other in _OPEN if not other.has_any(self._simulators) for env in other.first_env]
 
     def _others(self) -> list["Tenancy"]:
         return [other for other in _OPEN if other is not self and other.has_any(self._simulators)]

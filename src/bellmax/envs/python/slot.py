@@ -10,6 +10,7 @@ from bellmax.data import readers
 from bellmax.data.declarations import DISCOUNT, Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.spaces import ArraySpec
+from bellmax.envs.python.mask_watch import MaskWatch
 from bellmax.envs.python.step_buffer import HEAD, StepBuffer, row_bytes
 
 FLAG_TYPES = frozenset({bool, np.bool_})
@@ -31,6 +32,7 @@ class Slot:
         self._discount_key = declared.discount_key if DISCOUNT in spec.extras else None
         self._mask_method = mask_method
         self._doubt = doubt
+        self.mask_watch: MaskWatch | None = None
         row = row_bytes(buffer.steps, index)
         self.extras = buffer.steps["extras"][index]
         self.row = row[: len(row) - self.extras.nbytes]
@@ -61,6 +63,7 @@ class Slot:
         HEAD.pack_into(self.row, 0, reward, first, terminated, truncated)
         last: bool = terminated or truncated
         spec = self._spec
+        raw = observation
         if spec.sets:
             observation = spec.padded(observation)
         if self._is_bare:
@@ -75,6 +78,8 @@ class Slot:
         mask = readers.read_mask(spec, self._mask_key, observation, info, self._mask_method, last, self._doubt)
         if mask is not None:
             self._mask[:] = mask
+        if self.mask_watch and self.mask_watch.steps_left and not last:
+            self.mask_watch.add(raw, info, spec.unpack(mask))
         if self._discount_key is not None:
             discount = readers.read_discount(info, self._discount_key, not (first or terminated))
             self.extras[spec.extras.index(DISCOUNT)] = discount

@@ -15,15 +15,20 @@ from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
+from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.base import Envs, member_seed, require_fixed_sets
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.python import layers
 from bellmax.envs.python.sharing import Tenancy
+from bellmax.envs.python.variables import checksum
+from bellmax.envs.python.vector_check import VectorCheck
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, warn
 
 FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 """Where libraries put the final observation when they reset in the same step."""
+ENOUGH_FALSE_ENDS = 20
+"""So many episodes in a row that end on the first observation, and then start on another, are no chance."""
 
 
 class VectorEnvs(Envs):
@@ -44,6 +49,10 @@ class VectorEnvs(Envs):
             )
         self.steps, self.last_seed, self.rng = 0, 0, np.random.default_rng(0)
         self.seed: int | None = None
+        self._wants_check = self._is_checked = False
+        self._check: VectorCheck | None = None
+        self._starts: set[int] = set()
+        self._false_ends = 0
         self._tenancy = Tenancy([vector], self._start_anew)
         self.restart()
         self._info_keys: set[Any] = set()
@@ -61,7 +70,9 @@ class VectorEnvs(Envs):
         self.spec = EnvSpec.of(vector.single_observation_space, vector.single_action_space, masked, self._declared)
         require_fixed_sets(self.spec, "A ready vector environment")
         self.mask_source = readers.mask_source(self.spec, source.mask_key, self.has_mask_method)
-        layers.doubt_statistics(statistics, doubts)
+        layers.warn_of_frozen_statistics(vector, doubts)
+        layers.doubt_statistics(() if source.running_statistics else statistics, doubts)
+        self._has_statistics = bool(statistics)
 
     def _members_have(self, name: str) -> bool:
         return self.is_gymnasiums and all(self.vector.unwrapped.call("has_wrapper_attr", name))
@@ -95,9 +106,12 @@ class VectorEnvs(Envs):
 
     def step(self, action: Any) -> TimeStep:
         self._tenancy.take()
-        with self._naming_failures():
-            step = self._reset(None) if self.current is None else self._step(action, self.current)
-        self.current = step
+        action = None if self.current is None else action
+        if self._wants_check and action is None and self.seed is not None:
+            self._wants_check, self._check = False, VectorCheck(self.vector, self.seed)
+        step = self._play(action)
+        if self._check:
+            self._check.add(action, step)
         shown = map_arrays(np.copy, step)
         shown.first |= self.idle
         for column in (shown.reward, shown.terminated, shown.truncated):
@@ -106,6 +120,32 @@ class VectorEnvs(Envs):
         if self.source.truncation_is_terminal:
             checks.make_terminal(shown)
         return shown
+
+    def _play(self, action: Any) -> TimeStep:
+        """An action of None resets all members."""
+        with self._naming_failures():
+            if action is None or self.current is None:
+                self.current = self._reset(None)
+                self._starts = {_checksum_of(self.current, index) for index in range(min(self.num_envs, 64))}
+            else:
+                self.current = self._step(action, self.current)
+        return self.current
+
+    def check_repeatability(self) -> None:
+        """EnvPool and others take their seed when they are made, and repeat from there."""
+        is_seedable = self.is_gymnasiums or isinstance(self.vector, TimeStepBatch)
+        self._wants_check = is_seedable and not self._is_checked and not self._has_statistics
+
+    def conclude(self, stays_open: bool = False) -> None:
+        super().conclude()
+        check, self._check = self._check, None
+        if check:
+            self._tenancy.take()
+            self._is_checked, self.seed = True, check.seed
+            finding = check.finding(self._play, self.steps)
+            self._start_anew()
+            if finding:
+                self.doubts(finding)
 
     def _reset(self, members: np.ndarray | None) -> TimeStep:
         with warnings.catch_warnings():
@@ -131,7 +171,7 @@ class VectorEnvs(Envs):
         step.first, step.terminated, step.truncated = ended, ~ended & terminated, ~ended & truncated
         step = self._fill(step, observation, reward, info, wanted=~ended | (not by_hand))
         if self.mode == AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
-            self._doubt_mode(step, ended & (terminated | truncated), info)
+            self._doubt_mode(before, step, ended & (terminated | truncated), info)
         return where(ended, self._reset(ended), step) if by_hand else step
 
     def _column(self, values: Any, name: str) -> Any:
@@ -146,12 +186,15 @@ class VectorEnvs(Envs):
             return values
         return np.array([readers.read_flag(value, name, self.doubts) for value in self._column(values, name)])
 
-    def _doubt_mode(self, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
+    def _doubt_mode(self, before: TimeStep, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
         """A step that only resets pays nothing and ends nothing."""
         may_shift_rewards = self.declared_mode and self.vector is not self.vector.unwrapped
         paid = not may_shift_rewards and step.reward[step.first].any()
         gave_final = not self.declared_mode and step.last.any() and any(key in _keys(info) for key in FINAL_KEYS)
-        if paid or gave_final or ended_again.any():
+        for index in np.flatnonzero(step.first[:64]).tolist() if not self.declared_mode else ():
+            is_false = _checksum_of(before, index) in self._starts and _checksum_of(step, index) not in self._starts
+            self._false_ends = (self._false_ends + 1) * is_false
+        if paid or gave_final or ended_again.any() or self._false_ends >= ENOUGH_FALSE_ENDS:
             self.doubts(
                 "The vector environment seems to reset in the same step in which an episode ends, and does not say "
                 "so. Each episode then loses its first step and reward, and has the wrong final observation. "
@@ -199,6 +242,7 @@ class VectorEnvs(Envs):
         return list(map(str, self._info_keys))
 
     def _set_attr(self, name: str, value: Any) -> None:
+        self._check = None
         with self._naming_failures():
             if self._members_have(name):
                 self.vector.unwrapped.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
@@ -207,6 +251,7 @@ class VectorEnvs(Envs):
         self._attributes[name] = copy.deepcopy(value)
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        self._check = None
         with self._naming_failures():
             if self._members_have(name):
                 return list(self.vector.unwrapped.call(name, *args, **kwargs))
@@ -216,11 +261,12 @@ class VectorEnvs(Envs):
         return {"steps": self.steps, "attributes": attributes.to_data(self._attributes.items())}
 
     def restore(self, snapshot: Any) -> None:
+        self._check = None
         for name, value in attributes.from_data(snapshot["attributes"]):
             self._set_attr(name, value)
         warn(
-            "A ready vector environment cannot return to its place. It starts new episodes, "
-            "so this run will differ from an uninterrupted one."
+            "A ready vector environment cannot return to its place. It starts new episodes, and loses any state "
+            "that it kept from one episode to the next, so this run will differ from an uninterrupted one."
         )
         self.steps = snapshot["steps"]
         self.restart(seed=member_seed(self.last_seed, 0, generation=self.steps))
@@ -239,6 +285,10 @@ def _declared_mode(vector: Any) -> AutoresetMode | None:
         if str(value).lower().replace("_", "").endswith(mode.value.lower()):  # also as text
             return mode
     return None
+
+
+def _checksum_of(step: TimeStep, index: int) -> int:
+    return checksum(map_arrays(lambda column: column[index].tobytes(), step.observation))
 
 
 def _keys(info: Any) -> Any:

@@ -1,6 +1,7 @@
 """A worker process. It never loads JAX."""
 
 import contextlib
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -38,9 +39,10 @@ def serve(channel: Channel) -> None:
                     reply = group.step()
                 case ("make", path, pickled_build, count):
                     sys.path[:] = path
-                    made = _made(pickle.loads(pickled_build), count)
+                    build = pickle.loads(pickled_build)
+                    made = _made(build, count)
                 case ("open", *arguments):
-                    group = Group(iter(made).__next__, *arguments)
+                    group = Group(iter(made).__next__, build, *arguments)
                 case ("attach", handle, specs, num_envs):
                     group.attach(step_buffers(specs, num_envs, map_memory(handle, size_of(specs, num_envs))))
                 case ("close",):
@@ -64,6 +66,7 @@ def serve(channel: Channel) -> None:
 
 
 def main() -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # An environment may use JAX itself, and the accelerator is the learner's.
     with contextlib.suppress(OSError):
         serve(connect())
 

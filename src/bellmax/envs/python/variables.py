@@ -1,0 +1,241 @@
+"""The variables in which an environment can keep state: its own attributes, and those that its copies share."""
+
+import collections
+import contextlib
+import functools
+import io
+import itertools
+import pickle
+import random
+import sys
+import types
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.envs.copies import ATOMS, GENERATORS, LARGE_BYTES, package_of, parts_of
+from bellmax.envs.python.layers import is_simulator, layers
+
+MAX_VARIABLES = 2_000
+MAX_ITEMS = 5_000
+"""A container with more is taken for a data set or a log, and is passed over."""
+SAMPLED_ELEMENTS = 2**16
+"""Of a larger array, the checksum covers so many elements at each end, and as many from all over it."""
+CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+LIBRARIES = sys.stdlib_module_names | {"bellmax", "gym", "gymnasium", "jax", "numpy", "pandas", "scipy", "torch"}
+"""The globals and class attributes of these packages are not an environment's state."""
+OUTSIDE_EPISODES = ("render", "close")
+VALUE_PACKAGES = ("datetime", "decimal", "fractions", "itertools")
+"""Their objects have no attributes to look at, and are compared by their pickles."""
+
+
+class Variable(NamedTuple):
+    name: str
+    holder: Any
+    key: Any
+    """The value is this attribute or item of the holder."""
+    value: Any
+    data: Any
+    """A copy of the value as plain data. It is `OBJECT` where the value's parts are variables instead."""
+    layer: Any
+    """The wrapper or simulator that it belongs to, if any."""
+
+
+class Checksum(NamedTuple):
+    """Stands for a value that can be compared, but is not copied."""
+
+    crc: int
+
+
+OBJECT, TOO_LARGE = "<object>", "<too large>"
+
+
+def attributes_of(env: Any) -> list[Variable]:
+    """What can be reached from the attributes of an environment and its wrappers."""
+    found = layers(env)
+    counts = collections.Counter[str]()
+    roots = []
+    for layer in reversed(found):
+        name = type(layer).__name__
+        counts[name] += 1
+        roots.append((name if counts[name] == 1 else f"{name} {counts[name]}", layer, layer))
+    return _walk(roots, packages=None)
+
+
+def outside_of(env: Any, factory: Any, attributes: list[Variable] | None = None) -> list[Variable]:
+    """What all copies can reach: class attributes, globals, default arguments, and what the factory closes over."""
+    objects = [*layers(env), *(each.value for each in attributes or attributes_of(env))]
+    packages = set(map(package_of, layers(env)))
+    code = [each if isinstance(each, types.FunctionType) else type(each) for each in objects]
+    return _walk([(getattr(each, "__name__", "factory"), each, None) for each in (*code, factory)], packages)
+
+
+def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> list[Variable]:
+    """With the `packages` that define the environment, it also looks into classes and functions."""
+    waiting = collections.deque({id(root[1]): root for root in roots}.values())
+    seen = {id(root[1]) for root in waiting}
+    found: list[Variable] = []
+    while waiting and len(found) < MAX_VARIABLES:
+        path, holder, layer = waiting.popleft()
+        for name, key, value in itertools.islice(_members(path, holder, packages), MAX_VARIABLES):
+            if id(value) in seen or is_simulator(value):
+                continue
+            data = as_data(value)
+            found.append(Variable(name, holder, key, value, data, layer))
+            if data is OBJECT:
+                seen.add(id(value))
+                waiting.append((name, value, layer))
+    return found
+
+
+def _members(path: str, holder: Any, packages: set[str] | None) -> Iterator[tuple[str, Any, Any]]:
+    """The name, key and value of each variable that an object holds."""
+    if isinstance(holder, types.FunctionType | types.MethodType | functools.partial | type | types.ModuleType):
+        yield from () if packages is None else _members_of_code(holder, packages)
+    elif isinstance(holder, CONTAINERS):
+        yield from ((f"{path}[{key!r}]", key, part) for key, part in list(parts_of(holder)))
+    elif package_of(holder) not in ("logging", "threading", "jax", "pandas"):
+        yield from ((f"{path}.{key}", key, part) for key, part in parts_of(holder))
+
+
+def _is_users(package: str, packages: set[str]) -> bool:
+    """Whether code is the environment's own or the program's, and not that of an installed library."""
+    is_installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
+    return package not in LIBRARIES and (package in packages or not is_installed)
+
+
+def _members_of_code(code: Any, packages: set[str]) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(code, type):
+        for base in (base for base in code.__mro__ if _is_users(package_of(base), packages)):
+            for key, value in list(vars(base).items()):
+                function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+                if key not in OUTSIDE_EPISODES and (key[:2] != "__" or isinstance(function, types.FunctionType)):
+                    yield f"{base.__name__}.{key}", key, function
+    elif isinstance(code, functools.partial):
+        yield from (
+            (str(key), key, part) for key, part in (*enumerate((code.func, *code.args)), *code.keywords.items())
+        )
+    elif isinstance(code, types.MethodType):
+        yield type(code.__self__).__name__, "__self__", code.__self__
+        yield code.__name__, "__func__", code.__func__
+    elif isinstance(code, types.FunctionType):
+        for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                yield name, name, cell.cell_contents
+        if _is_users(package_of(code), packages):
+            defaults = [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
+            yield from ((f"default {key} of {code.__qualname__}", key, part) for key, part in enumerate(defaults))
+            yield from _globals_of(code, packages)
+
+
+def _globals_of(function: types.FunctionType, packages: set[str]) -> Iterator[tuple[str, Any, Any]]:
+    names = names_in(function.__code__)
+    for name in (name for name in names if name in function.__globals__):
+        value = function.__globals__[name]
+        if not isinstance(value, types.ModuleType):
+            yield name, name, value
+        elif _is_users(value.__name__.partition(".")[0], packages):
+            yield from ((f"{name}.{key}", key, vars(value)[key]) for key in names if key in vars(value))
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that a function mentions."""
+    inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in names_in(part))
+    return list(filter(str.isidentifier, dict.fromkeys([*code.co_names, *inner])))
+
+
+def as_data(value: Any) -> Any:
+    """A copy in plain containers, a generator's state, a checksum, `OBJECT` or `TOO_LARGE`."""
+    if isinstance(value, GENERATORS):
+        return generator_state(value)
+    try:
+        return _plain(value, itertools.count())
+    except (OverflowError, RecursionError):
+        return TOO_LARGE
+    except TypeError:
+        return OBJECT
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is a generator, or data of a size that is quick to copy."""
+    if isinstance(value, np.ndarray):
+        return True
+    data = as_data(value)
+    return data is not OBJECT and data is not TOO_LARGE
+
+
+def _plain(value: Any, count: Iterator[int]) -> Any:
+    if next(count) > MAX_ITEMS or (isinstance(value, CONTAINERS) and len(value) > MAX_ITEMS):
+        raise OverflowError
+    if isinstance(value, ATOMS):
+        return value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        if isinstance(value, np.memmap):
+            raise OverflowError
+        return np.array(value) if value.nbytes < LARGE_BYTES else _checksum_of_sample(value)
+    if isinstance(value, dict):
+        return {_plain_key(key): _plain(part, count) for key, part in value.items()}
+    if isinstance(value, set | frozenset):
+        return dict.fromkeys(sorted(map(_plain_key, value)))
+    if isinstance(value, (*CONTAINERS, bytearray)):
+        return [_plain(part, count) for part in value]
+    if package_of(value) in VALUE_PACKAGES or type(value).__name__.endswith("_iterator"):
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # Not all can be pickled.
+            return Checksum(zlib.crc32(pickle.dumps(value)))
+    raise TypeError
+
+
+def _checksum_of_sample(array: np.ndarray) -> Checksum:
+    flat: Any = array.ravel("K") if array.flags.forc else array.flat
+    count = SAMPLED_ELEMENTS
+    parts = (flat[:count], flat[-count:], flat[:: array.size // count + 1])
+    return Checksum(zlib.crc32(b"".join(part.tobytes() for part in parts)))
+
+
+def _plain_key(key: Any) -> str:
+    """Text that is the same in every process."""
+    if isinstance(key, tuple):
+        return repr(list(map(_plain_key, key)))
+    if not isinstance(key, ATOMS):
+        raise TypeError
+    return repr(key)
+
+
+def checksum(data: Any) -> int:
+    """Of what `as_data` gives. Equal data has the same one in every process."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, protocol=4)
+    pickler.fast = True  # Otherwise the bytes would depend on which equal objects are one object.
+    pickler.dump(data)
+    return zlib.crc32(file.getbuffer())
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def assign(variable: Variable, data: Any) -> None:
+    """Gives a variable a value. Generators and containers change in place, since other objects may refer to them."""
+    value = variable.value
+    if isinstance(value, np.random.Generator):
+        value.bit_generator.state = data
+    elif isinstance(value, np.random.RandomState):
+        value.set_state(data)
+    elif isinstance(value, random.Random):
+        value.setstate(data)
+    elif isinstance(value, dict | set | list | collections.deque) and isinstance(data, dict | list):
+        value.clear()
+        value.update(data) if isinstance(value, dict | set) else value.extend(data)
+    else:
+        data = type(value)(data) if isinstance(value, np.generic) and isinstance(data, int | float) else data
+        if isinstance(variable.holder, CONTAINERS):
+            variable.holder[variable.key] = data  # type: ignore[index]
+        else:
+            object.__setattr__(variable.holder, variable.key, data)
