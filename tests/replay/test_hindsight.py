@@ -168,3 +168,120 @@ def test_a_run_that_never_reaches_its_goal_is_told_of_hindsight():
     unpaid = bx.Env(Walk, wrappers=["ClipReward(0, 0)"])
     (finding,) = bx.train(bx.DQN(network=SMALL, warmup_steps=20), unpaid, steps=100, progress=False).findings
     assert finding.endswith("with Replay(hindsight=True).")
+
+
+class Line(gym.Env):
+    """Arriving at the goal pays 1. There is a pit at -3, and no `compute_terminated`."""
+
+    action_space = Discrete(2)
+    observation_space = Dict({key: Box(-np.inf, np.inf, (1,)) for key in ("achieved_goal", "desired_goal")})
+
+    def __init__(self, goal=2, ends=True, radius=None):
+        self.goal, self.ends, self.radius = np.float32([goal]), ends, radius
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.time = np.float32([0]), 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        distance = abs(achieved_goal[0] - desired_goal[0])
+        return float(distance == 0) if self.radius is None else -distance
+
+    def step(self, action):
+        self.place, self.time = self.place + np.float32(2 * action - 1), self.time + 1
+        has_arrived = abs(self.place - self.goal)[0] <= (self.radius or 0)
+        terminated = (has_arrived and self.ends) or self.place[0] == -3
+        reward = Line.compute_reward(self, self.place, self.goal, {})
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, reward, terminated, self.time == 12, {}
+
+
+class Stubbed(Line):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+class Passing(Line):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        pass
+
+
+class NeverEnding(Line):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("make", "args", "radius"),
+    [
+        (Line, {}, 0),
+        (Line, {"goal": 99}, 0),
+        (Line, {"ends": False}, -1),
+        (Line, {"goal": 4, "radius": 1}, 1),
+        (Line, {"goal": 99, "radius": 1}, -1),
+        (Stubbed, {}, 0),
+        (Passing, {}, 0),
+        (NeverEnding, {}, 0),
+    ],
+)
+def test_relabelled_episodes_end_where_the_real_ones_do(make, args, radius):
+    told = real_and_relabelled(bx.Env(make, args=args))[1]
+    later = told.valid[:, 0] & (np.arange(len(told.valid)) > len(told.valid) // 4)
+    steps = told.steps[1:, 0][later]
+    place, goal = (steps.observation[key][:, 0] for key in ("achieved_goal", "desired_goal"))
+    assert (place == goal).sum() > 50
+    np.testing.assert_array_equal(steps.terminated, (abs(place - goal) <= radius) | (place == -3))
+
+
+@pytest.mark.thorough
+def test_no_value_exceeds_the_one_reward_that_an_episode_can_pay():
+    agent = bx.DQN(network=SMALL, warmup_steps=200)
+    policy = bx.train(agent, Line, steps=6_000, replay=HINDSIGHT, progress=False).policy
+    assert policy.values({"achieved_goal": [1], "desired_goal": [2]}).max() == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("factor", [100, 0.01])
+def test_a_wrapper_that_scales_a_sparse_reward_is_named_once(factor):
+    scaled = bx.Env(Line, wrappers=[lambda env: gym.wrappers.TransformReward(env, lambda reward: factor * reward)])
+    with pytest.warns(bx.BellmaxWarning, match=f"A step paid {factor}, where compute_reward gives 1") as caught:
+        real_and_relabelled(scaled)
+    assert len(caught) == 1
+
+
+class ForBatches(Line):
+    def compute_reward(self, achieved_goal, desired_goal, infos):
+        assert all(info == {} for info in infos) and len(infos) == len(achieved_goal)
+        return (achieved_goal[:, 0] == desired_goal[:, 0]).astype(float)
+
+    def compute_terminated(self, achieved_goal, desired_goal):
+        return (achieved_goal == desired_goal).all(axis=1)
+
+
+class Restless(Line):
+    """Its function draws a number, moves the goal, and writes to its arguments."""
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        has_arrived = achieved_goal[0] == desired_goal[0]
+        self.goal += self.np_random.random()
+        achieved_goal -= desired_goal
+        return has_arrived
+
+
+class StubWrapper(gym.Wrapper):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("make", [ForBatches, Restless, lambda: StubWrapper(Line())])
+def test_functions_written_for_another_library_give_the_same_rows_and_leave_the_environment_alone(make):
+    def rows(make):
+        with bx.make_envs(make) as envs:
+            learner, actor = bx.Learner(bx.DQN(network=SMALL), envs.spec), bx.Actor(envs)
+            carry = engine_of(learner.collect_policy).function.blank_state(1).carry
+            hindsight = Hindsight(envs, 4, carry, False, seed=0)
+            told = [
+                piece for _ in range(30) for piece in hindsight.relabelled(actor.run(learner.collect_policy, length=7))
+            ]
+            return [piece.steps for piece in told], envs.call("goal"), envs.call("np_random")[0].random()
+
+    assert_same(rows(make), rows(Line))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from bellmax.acting.goal_ends import GoalEnds
 from bellmax.compute.keys import seed_key
 from bellmax.data import spaces
 from bellmax.data.declarations import ACHIEVED, DESIRED
@@ -44,6 +45,8 @@ class Hindsight:
         self._remembers = remembers
         self._rng = np.random.default_rng(seed_key(seed, "hindsight"))
         self._stream = Stream(self._idle(1), PIECE)
+        self._goal_ends = GoalEnds()
+        self._has_warned = False
         self._under_way = [self._idle(0)] * envs.columns
         self._judge(self._idle(0).steps)  # What the environment lacks shows before the first step.
 
@@ -88,37 +91,53 @@ class Hindsight:
         goal = episode.steps[ends[telling]].observation[ACHIEVED]
         goal = map_arrays(lambda leaf, like: leaf.astype(like.dtype), goal, told.steps.observation[DESIRED])
         steps = dataclasses.replace(told.steps, observation={**told.steps.observation, DESIRED: goal}, first=first)
-        reward, reached = self._judge(steps)
-        terminated = self._failures(episode.steps)[rows] | (False if reached is None else reached)
-        steps.reward = reward * ~first
+        best = self._judge(episode.steps, goal=ACHIEVED).reward
+        failures = self._failures(episode.steps, best)
+        verdicts = self._judge(steps)
+        terminated = failures[rows] | self._reached(verdicts, best[rows])
+        steps.reward = verdicts.reward * ~first
         steps.terminated = terminated & ~first
         steps.truncated = (rows == ends[telling]) & ~steps.terminated
         ends_before = np.cumsum(steps.terminated) - steps.terminated
         return told._replace(steps=steps).at(ends_before == ends_before[first][telling])
 
-    def _failures(self, steps: TimeStep) -> np.ndarray:
-        """The terminations that the goal does not explain. They hold for any goal."""
-        reward, reached = self._judge(steps)
-        self._compare_rewards(steps, reward)
-        failures: np.ndarray = steps.terminated & (True if reached is None else ~reached)
+    def _failures(self, steps: TimeStep, best: np.ndarray) -> np.ndarray:
+        """The terminations of a real episode that the goal does not explain. They hold for any goal.
+
+        `best` is what each step would have paid with its achieved goal as the desired one.
+        """
+        verdicts = self._judge(steps)
+        self._compare_rewards(steps.reward[1:], verdicts.reward[1:], best[1:])
+        ended = steps.terminated & (True if verdicts.terminated is None else ~verdicts.terminated)
+        self._goal_ends.add((best - verdicts.reward)[1:], ended[1:], went_on=~steps.last[1:])
+        failures: np.ndarray = steps.terminated & ~self._reached(verdicts, best)
         return failures
 
-    def _compare_rewards(self, steps: TimeStep, reward: np.ndarray) -> None:
-        size = np.abs(steps.reward).max()
-        differs = ~np.isclose(reward, steps.reward, rtol=0, atol=1e-3 * size)[1:]
-        if differs.sum() > max(ROUNDED_SHARE * len(differs), 1):
-            row = differs.argmax() + 1
+    def _reached(self, verdicts: Verdicts, best: np.ndarray) -> np.ndarray:
+        """Where the goal ends the episode, by the environment's function or by the pattern of the real episodes."""
+        limit = self._goal_ends.limit(has_function=verdicts.terminated is not None)
+        reached = np.zeros(len(best), bool) if limit is None else best - verdicts.reward <= limit
+        return reached if verdicts.terminated is None else reached | verdicts.terminated
+
+    def _compare_rewards(self, paid: np.ndarray, computed: np.ndarray, best: np.ndarray) -> None:
+        """A rounded goal can turn one of the function's rewards into another, but into nothing else."""
+        tolerance = 1e-3 * np.abs(paid).max()
+        differs = np.abs(computed - paid) > tolerance
+        is_foreign = (np.abs(paid[differs, None] - np.append(computed, best)) > tolerance).all(1)
+        if not self._has_warned and (is_foreign.any() or differs.sum() > max(ROUNDED_SHARE * len(differs), 1)):
+            row = np.flatnonzero(differs)[is_foreign.argmax()]
+            self._has_warned = True
             self._envs.doubts(
-                f"A step paid {steps.reward[row]:g}, where compute_reward gives {reward[row]:g} for its goals. "
+                f"A step paid {paid[row]:g}, where compute_reward gives {computed[row]:g} for its goals. "
                 "Hindsight then mixes two kinds of reward. Make them agree, also through any wrapper."
             )
 
-    def _judge(self, steps: TimeStep) -> Verdicts:
+    def _judge(self, steps: TimeStep, goal: str = DESIRED) -> Verdicts:
         def raw(key: str) -> Any:
             columns = spaces.pairs(self._space, steps.observation[key])
             return self._space.unflatten([column.astype(leaf.dtype) for leaf, column in columns])
 
-        return self._envs.judge(Attempts(len(steps.first), raw(ACHIEVED), raw(DESIRED), steps.info or {}))
+        return self._envs.judge(Attempts(len(steps.first), raw(ACHIEVED), raw(goal), steps.info or {}))
 
     def snapshot(self) -> Snapshot:
         return {
@@ -126,9 +145,11 @@ class Hindsight:
             "stream": self._stream.name,
             "position": self._stream.position,
             "random_state": self._rng.bit_generator.state,
+            "shortfalls": self._goal_ends.shortfalls,
         }
 
     def restore(self, snapshot: Snapshot) -> None:
         held, *self._under_way = (fill(self._idle(len(each["steps.first"])), each) for each in snapshot["stretches"])
         self._stream.go_to(snapshot["stream"], snapshot["position"], held)
         self._rng.bit_generator.state = snapshot["random_state"]
+        self._goal_ends.shortfalls = np.array(snapshot["shortfalls"])
