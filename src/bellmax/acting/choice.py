@@ -8,6 +8,7 @@ from bellmax.envs.games import Games
 
 
 def collector_for(envs: Envs, seed: int) -> Collector:
+    envs.check_repeatability()
     if isinstance(envs, Games):
         return GameCollector(envs, seed, envs.source.opponent)
     return (CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector)(envs, seed, envs.reset(seed))

@@ -99,6 +99,7 @@ def played(
     """The work of `evaluate`, for arguments that are checked and environments that are open."""
     limit = max_episode_steps or MAX_EPISODE_STEPS
     if isinstance(envs, Games):
+        envs.check_repeatability()
         collector = GameCollector(envs, seed, envs.yardstick if opponent is None else opponent)
         for piece in collector.play(policy, episodes, limit):
             observer(piece)

@@ -1,7 +1,6 @@
 """Both of PettingZoo's interfaces as one: each move gives some seats a turn. They are known by their methods alone."""
 
 import abc
-import copy
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 
 from bellmax.data import readers
 from bellmax.data.masks import Doubt
+from bellmax.envs.copies import private_copy
 from bellmax.errors import BellmaxError
 
 CHECKED_MOVES = 1000
@@ -54,7 +54,7 @@ class Game(abc.ABC):
         """Every game gets a seed from `np_random`, so that a resumed run can return to it."""
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
-        options = {"options": copy.deepcopy(self.reset_options)} if self.reset_options else {}
+        options = {"options": private_copy(self.reset_options)} if self.reset_options else {}
         self._playing.clear()
         self.due = []
         return self._opening(self.original.reset(seed=int(self.np_random.integers(2**31)), **options))
