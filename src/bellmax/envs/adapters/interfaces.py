@@ -1,35 +1,66 @@
-"""Environments of TF-Agents, dm_env and the old Gym, as Gymnasium ones. They are known by their methods alone."""
+"""Telling which interface an environment has, and presenting TF-Agents, dm_env and the old Gym as Gymnasium."""
 
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
-
-import gymnasium
-from gymnasium.vector import VectorEnv
+from typing import Any, Literal
 
 from bellmax.data.declarations import Declarations
 from bellmax.envs.adapters.base import Adapter, gymnasium_space, offer_seed
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch, TimeStepEnv
 from bellmax.tf_agents.py_environment import batch_shape
 
+Interface = Literal["gymnasium", "vector", "compiled", "time steps", "old gym", "turn-based", "parallel"]
+
+BASE_CLASSES: dict[tuple[str, str], Interface] = {
+    ("gymnasium", "Env"): "gymnasium",
+    ("gymnasium", "VectorEnv"): "vector",
+    ("bellmax", "CompiledEnv"): "compiled",
+    ("pgx", "Env"): "compiled",
+    ("bellmax", "PyEnvironment"): "time steps",
+    ("tf_agents", "PyEnvironment"): "time steps",
+    ("dm_env", "Environment"): "time steps",
+    ("gym", "Env"): "old gym",
+    ("pettingzoo", "AECEnv"): "turn-based",
+    ("pettingzoo", "ParallelEnv"): "parallel",
+}
+"""Each base class is listed by package and name, because most of these packages are optional."""
+
+
+def interface_of(env: Any) -> Interface | None:
+    """The interface that the environment's class declares. Methods decide only for a class with no known base.
+
+    An environment may have attributes of any name, and a wrapper may pass on those of another interface.
+    """
+    bases = ((base.__module__.partition(".")[0], base.__name__) for base in env.__class__.__mro__)
+    declared = [BASE_CLASSES[base] for base in bases if base in BASE_CLASSES]
+    for interface in ("turn-based", "parallel", "gymnasium", *declared):  # Games often inherit from Gymnasium too.
+        if interface in declared:
+            return interface
+    if hasattr(env, "possible_agents") and _has_methods(env, "observation_space"):
+        return "turn-based" if _has_methods(env, "last") else "parallel"
+    if _has_methods(env, "step", "observation_spec", "action_spec"):
+        return "time steps"
+    has_spaces = hasattr(env, "observation_space") and hasattr(env, "action_space")
+    return "old gym" if has_spaces and _has_methods(env, "step") else None
+
 
 def as_gymnasium(env: Any, declared: Declarations) -> Any:
-    """Anything that is none of these kinds stays as it is."""
-    if isinstance(env, gymnasium.Env | VectorEnv) or not hasattr(env, "step"):
-        return env
-    if _has_specs(env):
+    """Adapts an environment of TF-Agents, dm_env or the old Gym. Anything else is returned as it is."""
+    interface = interface_of(env)
+    if interface == "time steps":
         return (TimeStepBatch if is_batch(env) else TimeStepEnv)(env, declared)
-    return OldGymEnv(env) if hasattr(env, "observation_space") and hasattr(env, "action_space") else env
+    return OldGymEnv(env) if interface == "old gym" else env
 
 
 def is_batch(env: Any) -> bool:
     """Whether an object is a vector environment, or will become one."""
-    return isinstance(env, VectorEnv) or (_has_specs(env) and math.prod(batch_shape(env)) > 1)
+    interface = interface_of(env)
+    return interface == "vector" or (interface == "time steps" and math.prod(batch_shape(env)) > 1)
 
 
-def _has_specs(env: Any) -> bool:
-    return all(callable(getattr(env, name, None)) for name in ("observation_spec", "action_spec"))
+def _has_methods(env: Any, *names: str) -> bool:
+    return all(callable(getattr(env, name, None)) for name in names)
 
 
 class OldGymEnv(Adapter):

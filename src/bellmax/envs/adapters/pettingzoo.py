@@ -1,15 +1,15 @@
-"""Both of PettingZoo's interfaces as one: each move gives some seats a turn. They are known by their methods alone."""
+"""Both of PettingZoo's interfaces as one, in which each move gives some seats a turn."""
 
 import abc
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 
 from bellmax.data import readers
 from bellmax.data.masks import Doubt
+from bellmax.envs.adapters.interfaces import interface_of
 from bellmax.envs.copies import private_copy
 from bellmax.errors import BellmaxError
 
@@ -192,11 +192,8 @@ def _left_unflagged(agent: Any) -> str:
 
 
 def is_game(env: Any) -> bool:
-    """A Gymnasium wrapper around a game, such as one that hides an opponent, may pass its attributes on."""
-    kinds = {cls.__name__ for cls in type(env).__mro__}
-    is_single = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    return bool(kinds & {"AECEnv", "ParallelEnv"}) or (not is_single and hasattr(env, "possible_agents"))
+    return interface_of(env) in ("turn-based", "parallel")
 
 
 def as_game(env: Any, reset_options: dict[str, Any]) -> Game:
-    return (TurnBased if hasattr(env, "last") else Simultaneous)(env, reset_options)
+    return (TurnBased if interface_of(env) == "turn-based" else Simultaneous)(env, reset_options)
