@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,18 +13,24 @@ from bellmax.acting import outcomes
 from bellmax.acting.backlog import MAX_LEAD, Backlog, Row
 from bellmax.acting.collectors import EPISODE_CHUNK, Collector, PureCollector
 from bellmax.acting.match import Match, Played, by_place, columns_of
+from bellmax.acting.opponents import seat_numbers
 from bellmax.acting.steps import CollectorState, take_turns
 from bellmax.agents.base import Collection
 from bellmax.compute import trees
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.seats import with_seats
 from bellmax.envs.compiled.games import CompiledGames
-from bellmax.envs.games import Games
+from bellmax.envs.games import RANDOM, SELF, Games
+from bellmax.envs.scores import ROUNDING
 from bellmax.errors import BellmaxError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
+
+PROBE_GAMES = 10
+"""Games of self-play that test whether a game is zero-sum, before a policy is scored against random play."""
 
 
 class GameCollector(Collector):
@@ -39,6 +45,8 @@ class GameCollector(Collector):
         self._restored: Snapshot | None = None
         """What waits for a policy, which gives it its structure."""
         self._moves_left = np.inf
+        self._seat_numbers: np.ndarray | None = None
+        """Those by which the policy knows its seats, if its networks take one."""
 
     @property
     def pure(self) -> PureCollector | None:
@@ -60,6 +68,9 @@ class GameCollector(Collector):
 
     def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
         samples = super().episodes_in(arrivals)
+        if self.pure and self.envs.payoffs.is_mixed:  # The compiled loop keeps no results of whole games to go by.
+            paid = (arrivals.first & (arrivals.reward != 0)).any(0)
+            self.envs.report_unlearned(paid.reshape(len(self.envs.seats), -1).any(1))
         return samples | outcomes.samples(self.ended, self.envs.seats) if self._match.has_opponents else samples
 
     def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
@@ -91,6 +102,7 @@ class GameCollector(Collector):
         acting = self._acting
         with self._recovering():
             while not backlog.holds(length) and (has_turn.any() or not self._match.is_idle):
+                step = self._seated(step, self._match.is_general_sum, np)
                 decision, after = choose(policy.arrays, step, has_turn, acting)
                 row = jax.tree.map(np.asarray, Row(step, acting.policy.carry, decision))
                 backlog = backlog.added(row, has_turn, length, np)
@@ -102,6 +114,11 @@ class GameCollector(Collector):
         self._match.count(int(rollout.valid.sum()))
         self._take(CollectorState(None, _flagged(step, has_turn), acting, backlog), length)
         return rollout
+
+    def _seated(self, step: TimeStep, is_general_sum: Any, xp: Any) -> TimeStep:
+        if self._seat_numbers is None:
+            return step
+        return with_seats(step, self._seat_numbers[self._match.candidate_in_each_column()], is_general_sum, xp)
 
     def _move(self, action: Any) -> tuple[TimeStep, np.ndarray]:
         start = time.perf_counter()
@@ -129,6 +146,7 @@ class GameCollector(Collector):
         if self._restored is not None:
             self._match.restore(self._restored["match"])
         if is_new:
+            self._seat_numbers = seat_numbers(policy, self._match.candidates)
             queued = self._restored["backlog"] if self._restored else named_arrays(self._backlog)
             self._backlog = self._fitted(policy, queued)
         self._restored = None
@@ -143,7 +161,7 @@ class GameCollector(Collector):
         spec, batch = self.envs.spec, (self.columns,)
         idle = dataclasses.replace(spec.blank_step(batch), observation=spaces.nearest_to_zero(spec.observation, batch))
         decision = trees.zeros_like(decision)._replace(action=spaces.nearest_to_zero(spec.action, batch))
-        blank = Backlog.starting_at(Row(idle, state.carry, decision), state.history)
+        blank = Backlog.starting_at(Row(self._seated(idle, False, np), state.carry, decision), state.history)
         try:
             return fill(blank, arrays) if arrays else blank
         except BellmaxError:
@@ -165,6 +183,9 @@ class GameCollector(Collector):
 
         def move(state: CollectorState) -> CollectorState:
             step, has_turn = _unflagged(state.step)
+            rewards = state.envs.boards.members.rewards
+            is_general_sum = jnp.abs(rewards.sum(-1)) > ROUNDING * jnp.abs(rewards).max(-1)
+            step = self._seated(step, is_general_sum.any(), jnp)
             decision, acting = take_turns(function, step, has_turn, state.acting)
             backlog = state.backlog.added(Row(step, state.acting.policy.carry, decision), has_turn, length, jnp)
             boards, shown = games.transition(state.envs, by_place(decision.action, len(seats)))
@@ -191,8 +212,37 @@ class GameCollector(Collector):
         self._restored = snapshot["game"] if snapshot["game"]["backlog"] else None
 
 
+def scored_games(
+    games: Games,
+    policy: PolicyEngine,
+    opponent: Any,
+    episodes: int,
+    limit: int,
+    seed: int,
+    observer: Callable[[Rollout], None],
+) -> GameCollector:
+    """Plays whole games against the opponent, or by default against the one that suits the kind of game."""
+
+    def play(other: Any, count: int) -> GameCollector:
+        collector = GameCollector(games, seed, other)
+        for piece in collector.play(policy, count, limit):
+            observer(piece)
+        return collector
+
+    if opponent is not None or games.yardstick_is_final:
+        return play(games.yardstick if opponent is None else opponent, episodes)
+    # Random play may never reach the rewards that show what kind of game this is, so the policy's own games count too.
+    probes = min(episodes, PROBE_GAMES)
+    against_itself = play(SELF, probes)
+    if games.yardstick != SELF:
+        against_random = play(RANDOM, episodes)
+        if games.yardstick == RANDOM:
+            return against_random
+    return against_itself if probes == episodes else play(SELF, episodes)
+
+
 def _history_after(function: PolicyFunction, rollout: Rollout) -> Any:
-    steps = rollout.steps[:-1]
+    steps = function.model.spec.joins.in_steps(rollout.steps[:-1], jnp)
     return function.preprocessor.stacked(steps.observation, steps.first, rollout.history)[1]
 
 

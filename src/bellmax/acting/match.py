@@ -12,7 +12,8 @@ from bellmax.acting.pool import Pool
 from bellmax.compute.keys import seed_key
 from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.envs.games import POOL, Games
-from bellmax.envs.scores import Move, Result, Scoreboard
+from bellmax.envs.scores import Move, Payoffs, Result, Scoreboard
+from bellmax.errors import warn
 from bellmax.policies.engine import PolicyEngine
 from bellmax.storage.names import fill, named_arrays
 
@@ -40,9 +41,13 @@ class Match:
             self._opponents[number] = opponent_for(seat, given, self._pool)
         self._rng = np.random.default_rng(seed_key(seed, "opponents"))
         self._board = Scoreboard(len(games.seats), count, games.spec.info)
+        self._payoffs = Payoffs(len(games.seats))
+        """Of this match's own games alone, so that no evaluation can change what training does."""
         self._begun = np.zeros(count, np.int64)
         self.ended: list[Played] = []
         self.was_cut = False
+        self.is_general_sum = False
+        """Whether this match's games have shown that the sum of the seats' returns varies."""
         self.restart(seed)
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
@@ -76,6 +81,17 @@ class Match:
         """The policy's columns of the last move, and which of them have a turn."""
         return columns_of(self._move, self._seating.candidates, self._rows(), np)
 
+    @property
+    def candidates(self) -> list[str]:
+        """The names of the seats that the policy may take."""
+        return [self._games.seats[seat] for seat in self._seating.candidates]
+
+    def candidate_in_each_column(self) -> np.ndarray:
+        """Positions in `candidates`, for the columns that `shown` gives."""
+        if self._seating.takes_turns:
+            return self._turn()
+        return np.arange(len(self._seating.candidates)).repeat(self._games.num_envs)
+
     def step(self, action: Any) -> None:
         self._move = move = self._games.move(self._actions(action))
         self._board.add(move)
@@ -83,20 +99,28 @@ class Match:
         self._is_due = False
         if self._has_pool:
             self._pool.choose(move.began, self._rng)
-        self._record(move.over)
+        for result in self._record(move.over):
+            self._payoffs.add(result.returns)
+            self.is_general_sum = self._payoffs.is_contest is False
+            self._games.payoffs.add(result.returns)
 
     def break_off(self) -> None:
         """Counts the games under way as they stand."""
         self.was_cut |= bool(self._under_way.any())
-        self._record(self._under_way)
+        for result in self._record(self._under_way):
+            self._games.payoffs.add_unfinished(result.returns)
         self.restart(players=0)
         self._is_due = False
 
-    def _record(self, games: Bool[np.ndarray, " G"]) -> None:
-        if games.any():
-            own = self._own_seats()
-            for game in np.flatnonzero(games).tolist():
-                self.ended.append(Played(self._board.result(game), own[:, game]))
+    def _record(self, games: Bool[np.ndarray, " G"]) -> list[Result]:
+        if not games.any():
+            return []
+        own = self._own_seats()
+        played = [Played(self._board.result(game), own[:, game]) for game in np.flatnonzero(games).tolist()]
+        self.ended += played
+        for result, seats in played:
+            self._games.report_unlearned(result.unlearned(seats))
+        return [each.result for each in played]
 
     def _turn(self) -> np.ndarray:
         """Which candidate the policy is in each game. Games that are played in rounds so take the seats in turn."""
@@ -137,10 +161,16 @@ class Match:
 
     def snapshot(self) -> dict[str, Any]:
         pool = self._pool.snapshot() if self._has_pool else None
-        return {"arrays": named_arrays(self._arrays()), "pool": pool, "random_state": self._rng.bit_generator.state}
+        return {
+            "arrays": named_arrays(self._arrays()),
+            "pool": pool,
+            "random_state": self._rng.bit_generator.state,
+            "opponents": {str(seat): opponent.fingerprint() for seat, opponent in self._opponents.items()},
+            "payoffs": [self._payoffs.low, self._payoffs.high] if np.isfinite(self._payoffs.low).all() else None,
+        }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        """It must have met the policy."""
+        """Call `meet(policy)` first."""
         arrays = jax.tree.map(np.array, fill(self._arrays(), snapshot["arrays"]))
         self._move = Move(**arrays["move"])
         for seat, opponent in self._opponents.items():
@@ -150,6 +180,18 @@ class Match:
         self._rng.bit_generator.state = snapshot["random_state"]
         if self._has_pool:
             self._pool.restore(snapshot["pool"])
+        if snapshot["payoffs"]:
+            self._payoffs.low, self._payoffs.high = snapshot["payoffs"]
+            self.is_general_sum = self._payoffs.is_contest is False
+            self._games.payoffs.include(self._payoffs)
+        for seat, opponent in self._opponents.items():
+            if snapshot["opponents"].get(str(seat)) not in (None, opponent.fingerprint()):
+                warn(
+                    f"The opponent in seat {self._games.seats[seat]!r} is not the one that was playing when the "
+                    "checkpoint was saved: it is another policy, or a function whose own state no checkpoint holds. "
+                    "This run will differ from an uninterrupted one."
+                )
+                break
 
 
 def columns_of(move: Move, seats: tuple[int, ...], rows: Any, xp: Any) -> tuple[TimeStep, Any]:

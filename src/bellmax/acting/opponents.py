@@ -3,11 +3,14 @@
 import abc
 import dataclasses
 import inspect
+import pickle
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import jax
 import numpy as np
 from jaxtyping import Bool
@@ -17,13 +20,16 @@ from bellmax.acting.steps import ActingState, take_turns
 from bellmax.compute.keys import KeyData
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.seats import UNKNOWN, with_seats
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import names
-from bellmax.envs.games import POOL, RANDOM
+from bellmax.envs.games import POOL, RANDOM, SELF
 from bellmax.errors import BellmaxError, FileError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.loading import load_policy
 from bellmax.policies.policy import Policy, engine_of
+from bellmax.settings.tags import Resolved
+from bellmax.storage.names import named_arrays
 
 ByGame = Bool[np.ndarray, " G"]
 
@@ -49,6 +55,10 @@ class Opponent(abc.ABC):
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         """`[G]` actions, of which those count that are due."""
 
+    def fingerprint(self) -> int | None:
+        """A checksum of what decides this opponent's play and is in no checkpoint, or None if there is nothing."""
+        return None
+
 
 class RandomOpponent(Opponent):
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
@@ -60,10 +70,16 @@ class PolicyOpponent(Opponent):
         super().__init__(seat)
         self._policy = policy.for_python_environments()
         self.memory = _fresh_memory(seat, policy)
+        self._number = seat_numbers(policy, [seat.name])
 
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        step = _in_seat(step, self._number)
         decision, self.memory = self._policy.program(take_turns)(self._policy.arrays, step, due, self.memory)
         return jax.tree.map(np.asarray, decision.action)
+
+    def fingerprint(self) -> int:
+        arrays = named_arrays(self._policy.function)
+        return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
 
 
 class PoolOpponent(Opponent):
@@ -71,14 +87,17 @@ class PoolOpponent(Opponent):
         super().__init__(seat)
         self._pool = pool
         self._form: Any = None
+        self._number: np.ndarray | None = None
 
     def meet(self, learner: PolicyEngine) -> None:
         if self._pool.form is not self._form:
             self._form = self._pool.form
             self.memory = _fresh_memory(self.seat, self._pool.newest)
+            self._number = seat_numbers(self._pool.newest, [self.seat.name])
 
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         action = spaces.zeros(self.seat.spec.action, due.shape)
+        step = _in_seat(step, self._number)
         for policy, games in self._pool.playing(due):
             decision, self.memory = policy.program(take_turns)(policy.arrays, step, games, self.memory)
             action = experience.where(games, decision.action, action)
@@ -92,6 +111,12 @@ class FunctionOpponent(Opponent):
         super().__init__(seat)
         self._function = function
         self._takes_mask = "mask" in inspect.signature(function).parameters
+        self._first_state = _state_checksum(function)
+
+    def fingerprint(self) -> int | None:
+        """A function has one only once play has changed its state. Its code may differ between processes."""
+        state = _state_checksum(self._function)
+        return None if state == self._first_state else state
 
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         space = self.seat.spec.action
@@ -118,10 +143,12 @@ class FunctionOpponent(Opponent):
 
 
 def opponent_for(seat: Seat, given: Any, pool: Pool) -> Opponent:
+    if isinstance(given, Resolved):
+        given = given.value
     if isinstance(given, str):
         if given in (RANDOM, POOL):
             return RandomOpponent(seat) if given == RANDOM else PoolOpponent(seat, pool)
-        given = _named(given)
+        given = stored_opponent(given) if names_a_policy(given) else _function_named(given)
     if isinstance(given, Policy):
         return PolicyOpponent(seat, engine_of(given))
     if not callable(given):
@@ -129,15 +156,47 @@ def opponent_for(seat: Seat, given: Any, pool: Pool) -> Opponent:
     return FunctionOpponent(seat, given)
 
 
-def _named(text: str) -> Any:
-    if re.fullmatch(r"[\w.]{2,}:\w+", text) and not Path(text).exists():
-        module, _, name = text.partition(":")
-        return names.member_named(module, name, kind="function")
+def names_a_policy(text: str) -> bool:
+    """Whether an opponent's name is the path of a policy file or run folder."""
+    is_function = re.fullmatch(r"[\w.]{2,}:\w+", text) and not Path(text).exists()
+    return not is_function and text not in (RANDOM, POOL, SELF)
+
+
+def _function_named(text: str) -> Any:
+    module, _, name = text.partition(":")
+    return names.member_named(module, name, kind="function") if name else text
+
+
+def stored_opponent(text: str) -> Policy:
     try:
         return load_policy(text)
     except FileError as error:
         kinds = f'"{RANDOM}", "{POOL}", module:function, or a policy that can be read'
         raise FileError(f"An opponent is {kinds}. {error}") from None
+
+
+def _state_checksum(function: Callable[..., Any]) -> int | None:
+    """Covers a callable object's attributes, and the variables that a function closes over or names as globals."""
+    variables = inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ()
+    try:
+        return zlib.crc32(cloudpickle.dumps((function, variables)))
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError):  # It holds a process or a connection.
+        return None
+
+
+def seat_numbers(policy: PolicyEngine, seats: Sequence[str]) -> np.ndarray | None:
+    """The numbers by which a policy knows these seats, or None if its networks take no seat."""
+    known = policy.function.model.spec.rules.seats
+    if (unknown := [name for name in seats if name not in known]) and policy.needs_seat:
+        raise BellmaxError(
+            f"This policy acts differently in the seats {list(known)!s:.300}, and has never played {unknown[0]!r}. "
+            f"Say which of its own it should play there, as in policy.seat({known[0]!r})."
+        )
+    return np.array([known.index(name) if name in known else UNKNOWN for name in seats]) if known else None
+
+
+def _in_seat(step: TimeStep, number: np.ndarray | None) -> TimeStep:
+    return step if number is None else with_seats(step, number, False, np)
 
 
 def _fresh_memory(seat: Seat, policy: PolicyEngine) -> ActingState:

@@ -6,6 +6,8 @@ import numpy as np
 
 from bellmax.acting.match import Played
 from bellmax.envs.scores import OUTCOMES
+from bellmax.policies.function import PolicyFunction
+from bellmax.policies.models import StochasticModel
 
 Shares = dict[str, dict[str, float]]
 """For each seat, the share of each outcome."""
@@ -42,6 +44,15 @@ def as_metrics(table: Shares) -> dict[str, float]:
 def in_metrics(metrics: Mapping[str, float], prefix: str) -> Shares:
     seats = (name.removeprefix(f"{prefix}wins/") for name in metrics if name.startswith(f"{prefix}wins/"))
     return {seat: {outcome: metrics[f"{prefix}{outcome}/{seat}"] for outcome in OUTCOMES} for seat in seats}
+
+
+def about_mixed_strategies(policy: PolicyFunction) -> str:
+    """No score against random play shows whether a greedy policy can be exploited, so every contest ends with this."""
+    if isinstance(policy.model, StochasticModel):
+        remedy = "use policy.sampled(), or --sampled"
+    else:
+        remedy = "train an agent that can play a mixed strategy, such as PPO"
+    return f"The policy is greedy. If players move at once or hide information, it can be exploited, so {remedy}."
 
 
 def in_words(table: Shares) -> str:

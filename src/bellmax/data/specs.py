@@ -42,6 +42,10 @@ class EnvSpec:
     choices: tuple[tuple[str, Choice], ...] = ()
     game: Literal["self-play", "fixed opponents"] | None = None
     """For a seat of a game, whom it learns against."""
+    seats: tuple[str, ...] = ()
+    """In a game, the names of the seats that learn."""
+    is_symmetric: bool = False
+    """Whether the game is known to need no input that tells its seats apart."""
     table: Table | None = None
     """For a `Log`, how its rows become observations."""
 
@@ -209,6 +213,7 @@ class EnvSpec:
         optional: dict[str, Any] = {"extras": list(self.extras)} if self.extras else {}
         optional |= _declarations(self) if self.sets or self.choices else {}
         optional |= {"game": self.game} if self.game else {}
+        optional |= {"seats": list(self.seats), "is_symmetric": self.is_symmetric} if self.seats else {}
         optional |= {"table": self.table.to_json()} if self.table else {}
         return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | optional
 
@@ -229,6 +234,8 @@ class EnvSpec:
             sets=tuple(SetSpec(**table) for table in tables),
             choices=tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items()),
             game=data.get("game"),
+            seats=tuple(data.get("seats", ())),
+            is_symmetric=data.get("is_symmetric", False),
             table=Table.from_json(data["table"]) if "table" in data else None,
         )
 

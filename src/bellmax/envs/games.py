@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
-from bellmax.envs.scores import Move, Result, Scoreboard
+from bellmax.envs.scores import Move, Payoffs, Result, Scoreboard
 from bellmax.errors import BellmaxError, suggest
 
 SELF, POOL, RANDOM = "self", "pool", "random"
@@ -45,14 +46,17 @@ class Trial(NamedTuple):
     results: list[Result]
     moves: float
     """In one game."""
-    is_contest: bool
-    """Whether one seat's gain is the others' loss, so that the return of self-play says nothing."""
+    is_contest: bool | None
+    """Whether one seat's gain is the others' loss, or None if random play gave no evidence either way."""
 
 
 class Games(Envs):
     seats: tuple[str, ...]
     specs: tuple[EnvSpec, ...]
     """Of each seat. `spec` is that of the seats that learn."""
+    payoffs: Payoffs
+    """What all the games that were played here show about the kind of game."""
+    _has_reported_unlearned = False
 
     @abc.abstractmethod
     def move(self, actions: Sequence[Any]) -> Move:
@@ -68,12 +72,14 @@ class Games(Envs):
     def _seat(self, seats: Sequence[str], specs: Sequence[EnvSpec]) -> None:
         self.seats = tuple(seats)
         self.specs = tuple(specs)
+        self.payoffs = Payoffs(len(seats))
         seating = self.seating(self.source.opponent)
         first, *others = seating.candidates
         for other in others:
             self._require_alike(first, other)
         is_fixed = seating.opponents and POOL not in seating.opponents.values()
-        self.spec = dataclasses.replace(specs[first], game="fixed opponents" if is_fixed else "self-play")
+        names = tuple(self.seats[seat] for seat in seating.candidates)
+        self.spec = dataclasses.replace(specs[first], game="fixed opponents" if is_fixed else "self-play", seats=names)
 
     def _require_alike(self, first: int, other: int) -> None:
         names = f"seat {self.seats[first]!r}", f"Seat {self.seats[other]!r}"
@@ -140,13 +146,24 @@ class Games(Envs):
             if len(results) >= TRIAL_GAMES:
                 break
         self.restart()
-        returns = np.array([each.returns for each in results]).reshape(-1, len(self.seats))
-        size = np.abs(returns).max(initial=0)
-        if size:
-            is_contest = np.ptp(returns.sum(1)) <= 1e-4 * size < np.ptp(returns, axis=1).max()
-        else:  # Random play rarely wins a hard game, and most games for two are contests.
-            is_contest = len(self.seats) == 2
-        return Trial(results, max(moves, 1) / max(len(results), 1), bool(is_contest))
+        payoffs = Payoffs(len(self.seats))
+        for result in results:
+            payoffs.add(result.returns)
+        if not results:
+            payoffs.add_unfinished(board.result(0).returns)
+        self.payoffs.include(payoffs)
+        return Trial(results, max(moves, 1) / max(len(results), 1), payoffs.is_contest)
+
+    def report_unlearned(self, seats: Bool[np.ndarray, " S"]) -> None:
+        """Warns once about seats whose returns hold a reward that is part of no transition."""
+        if seats.any() and not self._has_reported_unlearned:
+            self._has_reported_unlearned = True
+            self.doubts(
+                f"Seat {self.seats[seats.argmax()]!r} gets a reward that follows none of its own actions: before its "
+                "first turn, on joining, or after it has left. That reward counts in the game's return, but no agent "
+                "learns from it. If it should guide play, pay it to the seat whose action earns it, while that seat "
+                "is still in the game."
+            )
 
     def _is_on_screen(self) -> bool:
         """Such a game moves at a person's pace."""
@@ -157,8 +174,19 @@ class Games(Envs):
 
     @property
     def yardstick(self) -> Any:
-        """The opponent against which a policy is scored, unless the user names one."""
+        """The opponent against which a policy is scored, unless the user names one.
+
+        It follows all the games so far, and is None while they give no evidence about the kind of game.
+        """
         if self.spec.game != "self-play":
             return self.source.opponent
-        leaves_seats = 0 < len(self.source.seats) < len(self.seats)
-        return RANDOM if leaves_seats or self.trial.is_contest else SELF
+        if 0 < len(self.source.seats) < len(self.seats):
+            return RANDOM
+        if len(self.seats) == 1 or self.trial.is_contest is False:
+            return SELF
+        return {True: RANDOM, False: SELF, None: None}[self.payoffs.is_contest]
+
+    @property
+    def yardstick_is_final(self) -> bool:
+        """Better play may yet show that a seeming contest is none. Nothing can show the reverse."""
+        return self.spec.game != "self-play" or self.yardstick == SELF or 0 < len(self.source.seats) < len(self.seats)

@@ -78,7 +78,7 @@ def _program(function: PolicyFunction) -> tuple[Program, dict[str, np.ndarray]]:
 
     def program(inputs: dict[str, Any]) -> dict[str, Any]:
         first = inputs["first"] if blank else jnp.ones(next(iter(inputs.values())).shape[0], bool)
-        observation = spec.observation.unflatten([inputs[name] for name in observed])
+        observation = spec.joins(spec.observation.unflatten([inputs[name] for name in observed]), jnp, first)
         state = jax.tree.unflatten(structure, [inputs[name] for name in remembered])
         features, state = function.perceive(ranges.repaired(observation), first, state)
         action = spec.layout.decode(_chosen(function, features, inputs), jnp)

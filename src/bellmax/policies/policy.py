@@ -11,7 +11,7 @@ from bellmax.compute.keys import as_key, seed_key
 from bellmax.data import readers, spaces
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.policies import export, questions, storage
+from bellmax.policies import export, questions, seats, storage
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.settings import Natural, checked
@@ -69,6 +69,14 @@ class Policy:
         """The policy that draws each action from the learned distribution, where this one takes the likeliest."""
         return Policy(PolicyEngine.of(self._engine.function.sampled()))
 
+    def seat(self, name: str) -> "Policy":
+        """The policy that plays this seat of the game that it was trained in.
+
+        Where seats see the same observation and have learned to act differently, only such a policy can act, answer
+        questions or be exported. Any other policy from a game does all that with or without a seat.
+        """
+        return Policy(PolicyEngine.of(seats.seated(self._engine.function, str(name))))
+
     def probabilities(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
         """The chance that the sampled policy takes each option, and 0 for an illegal one. Arguments are as for `act`.
 
@@ -100,11 +108,13 @@ class Policy:
 
     def export(self, path: PathLike) -> None:
         """Writes a program that runs without Bellmax: `*.stablehlo`, `*.onnx` or `*.tflite`. Greedy unless sampled."""
+        self._engine.require_seat()
         export.export(self._engine.function, path)
 
     def __repr__(self) -> str:
         function = self._engine.function
         kind = "sampled" if function.is_sampled else "greedy" if function.exploration is None else "exploring"
+        kind += "" if function.seat is None else f", in seat {function.seat!r}"
         return f"Policy({kind}, with {sum(leaf.size for leaf in jax.tree.leaves(function.model)):,} weights)"
 
     def _count(self, observations: Any) -> int:
@@ -135,7 +145,7 @@ class Policy:
 
     def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> Any:
         spec, seen = self._read(observation, mask, ())
-        observations, legal = self._joined(*trees.rows(seen, None))
+        observations, legal = self._joined(*trees.rows(seen, None), 1)
         self._engine.warn_if_out_of_range(observations, 1)
         arguments = (observations, legal, np.array([state is None]), self._state(state, 1))
         table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
@@ -143,8 +153,9 @@ class Policy:
             return dict(zip(spec.table.actions, table[0].tolist(), strict=True))
         return spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0)))
 
-    def _joined(self, observation: Any, legal: Any) -> tuple[Any, Any]:
-        return self._engine.function.model.spec.joins(observation), legal
+    def _joined(self, observation: Any, legal: Any, count: int) -> tuple[Any, Any]:
+        self._engine.require_seat()
+        return self._engine.function.model.spec.joins(observation, np, np.ones(count, bool)), legal
 
     def _state(self, state: Any, count: int) -> PolicyState:
         if state is None:
@@ -159,7 +170,7 @@ class Policy:
         state = self._state(state, len(first))
         exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        observations, legal = self._joined(*seen)
+        observations, legal = self._joined(*seen, len(first))
         self._engine.warn_if_out_of_range(observations, len(first))
         action, state = self._engine.program(_act)(self._engine.arrays, observations, legal, first, state, key)
         return spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state

@@ -15,6 +15,7 @@ from bellmax.errors import BellmaxError, FileError
 from bellmax.networks.config import Network
 from bellmax.networks.preprocessor import Normalizers, Preprocessor
 from bellmax.networks.rules import ModelSpec, Rules
+from bellmax.policies import seats
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import DeterministicModel, StochasticModel
@@ -68,6 +69,7 @@ def _content(function: PolicyFunction, score: float | None) -> dict[str, Any]:
         **function.description(),
         "exploration": None if exploration is None else jax.tree.map(float, exploration._asdict()),
         "sampled": function.is_sampled,
+        "seat": function.seat,
         "score": score,
         "weights": named_arrays(function.greedy()),
     }
@@ -114,6 +116,8 @@ def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])
+    if content["seat"] is not None:
+        greedy = seats.seated(greedy, checked(content["seat"], str, "Its seat"))
     if content["sampled"]:
         return greedy.sampled()
     if content["exploration"] is None:

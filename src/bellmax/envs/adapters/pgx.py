@@ -17,6 +17,8 @@ class Pgx(CompiledEnv):
     def __init__(self, game: Any) -> None:
         self.game = game
         self.players: int = game.num_players
+        self.is_symmetric = type(game).__module__.startswith("pgx.")
+        """pgx's own games are written for one policy that plays every seat from the observation alone."""
         shapes = jax.eval_shape(game.init, jax.random.key(0))
         shape = shapes.observation.shape
         is_flags = shapes.observation.dtype == bool

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from bellmax.compute.programs import Reusing
 from bellmax.data import spaces
@@ -25,14 +25,17 @@ from bellmax.storage.names import fill, named_arrays
 
 def compiled_batch(source: Env, doubts: Doubts, env: CompiledEnv, num_envs: int) -> Envs:
     boards = CompiledEnvs(source, doubts, env, num_envs)
-    return CompiledGames(boards, env.players) if isinstance(env, Pgx) and env.players > 1 else boards
+    return CompiledGames(boards, env) if isinstance(env, Pgx) and env.players > 1 else boards
 
 
-@stored_as("gathered", "playing")
+@stored_as("gathered", "playing", "players")
 class Seats(NamedTuple):
     gathered: Float[Array | np.ndarray, "S G"]
-    """The rewards since each seat's last turn."""
+    """The rewards since each player's last turn, by pgx's number for the player."""
     playing: Bool[Array | np.ndarray, "S G"]
+    """Whether each seat has had a turn in this game."""
+    players: Int[Array | np.ndarray, "S G"]
+    """pgx's number for the player in each seat. pgx draws these by lot, while seats are in the order of play."""
 
 
 class GamesState(NamedTuple):
@@ -43,13 +46,14 @@ class GamesState(NamedTuple):
 class CompiledGames(Games):
     """Deals the steps of the boards, which show whoever is to move, out to the seats."""
 
-    def __init__(self, boards: CompiledEnvs, players: int) -> None:
+    def __init__(self, boards: CompiledEnvs, game: Pgx) -> None:
         super().__init__(boards.source, boards.num_envs, boards.doubts)
         self.boards = boards
         self.mask_source = boards.mask_source
-        self._seat([f"player_{seat}" for seat in range(players)], [boards.spec] * players)
-        shape = (players, self.num_envs)
-        self._seats = Seats(np.zeros(shape, np.float32), np.zeros(shape, bool))
+        spec = dataclasses.replace(boards.spec, is_symmetric=game.is_symmetric)
+        self._seat([f"player_{seat}" for seat in range(game.players)], [spec] * game.players)
+        shape = (game.players, self.num_envs)
+        self._seats = Seats(np.zeros(shape, np.float32), np.zeros(shape, bool), np.indices(shape, np.int32)[0])
         self._move = Reusing(self._checked_transition)
 
     @property
@@ -58,20 +62,24 @@ class CompiledGames(Games):
 
     def transition(self, state: GamesState, actions: Sequence[Any]) -> tuple[GamesState, Move]:
         before = state.boards
-        action = jnp.stack(actions)[before.members.current_player, jnp.arange(self.num_envs)]
+        seat = (state.seats.players == before.members.current_player).argmax(0)
+        action = jnp.stack(actions)[seat, jnp.arange(self.num_envs)]
         boards, step = self.boards.transition(before, action)
         is_active = ~(before.needs_reset & (before.episodes_left == 0))
-        is_mover = jnp.arange(len(self.seats))[:, None] == boards.members.current_player
-        has_turn = is_active & (is_mover | step.last)
-        gathered = jnp.where(step.first, 0, state.seats.gathered + boards.members.rewards.T)
+        mover = boards.members.current_player
         playing = state.seats.playing & ~step.first
+        numbers = jnp.arange(len(self.seats), dtype=jnp.int32)[:, None]
+        players = _with_mover_seated(jnp.where(step.first, numbers, state.seats.players), playing, mover)
+        has_turn = is_active & ((players == mover) | step.last)
+        gathered = jnp.where(step.first, 0, state.seats.gathered + boards.members.rewards.T)
         # A game's last board is not each seat's own view, so no value may be read from it.
         ends = {"terminated": step.last, "truncated": jnp.zeros_like(step.last)}
         steps = [
             dataclasses.replace(step, reward=reward.astype(jnp.float32), first=~was_playing, **ends)
-            for reward, was_playing in zip(gathered, playing, strict=True)
+            for reward, was_playing in zip(jnp.take_along_axis(gathered, players, 0), playing, strict=True)
         ]
-        seats = Seats(jnp.where(has_turn, 0, gathered).astype(jnp.float32), playing | has_turn)
+        is_paid = is_active & ((numbers == mover) | step.last)
+        seats = Seats(jnp.where(is_paid, 0, gathered).astype(jnp.float32), playing | has_turn, players)
         return GamesState(boards, seats), Move(steps, has_turn, is_active & step.first, step.last)
 
     def _checked_transition(self, state: GamesState, actions: Sequence[Any]) -> tuple[GamesState, Move, Array]:
@@ -104,3 +112,11 @@ class CompiledGames(Games):
     def restore(self, snapshot: Any) -> None:
         self.boards.restore(snapshot["boards"])
         self._seats = fill(self._seats, snapshot["seats"])
+
+
+def _with_mover_seated(players: Array, playing: Array, mover: Array) -> Array:
+    """Gives a player who is about to make a first move the first seat that has not played, by swapping the two."""
+    is_free = ~playing & (jnp.cumsum(~playing, axis=0) == 1)
+    is_mover = players == mover
+    swapped = jnp.where(is_free, mover, jnp.where(is_mover, (players * is_free).sum(0), players))
+    return jnp.where((is_mover & ~playing).any(0), swapped, players).astype(jnp.int32)
