@@ -16,6 +16,7 @@ import stored
 from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
 from parlour import TakingTurns
+from tabletop import roles
 from test_docs import ROOT, python_of
 from workshop import workshop
 
@@ -216,6 +217,15 @@ def test_games_work_on_ray_and_resume_with_their_pools():
     assert_same(whole.policy, train(env=game, run_dir="parts", **options).policy)
     run = train(bx.DQN(network=SMALL, warmup_steps=100), bx.Env(TakingTurns, opponent=whole.policy))
     assert run.metrics["updates"] > 0 and "wins/north" in run.metrics
+
+
+def test_actors_tell_seats_apart_and_get_the_runs_own_copy_of_an_opponent():
+    agent = bx.PPO(network=SMALL, rollout_steps=32, learning_rate=3e-3)
+    train(agent, roles, steps=6_000).policy.save("team.policy")
+    game, options = bx.Env(roles, seats=["right"], opponent="team.policy"), {"run_dir": "run", "resume": True}
+    train(agent, game, steps=500, **options)
+    Path("team.policy").unlink()
+    assert train(agent, game, steps=4_000, **options).metrics["return"] > 0.9
 
 
 def test_the_page_on_trackers(monkeypatch):

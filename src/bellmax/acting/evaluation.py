@@ -11,7 +11,7 @@ from bellmax.acting import outcomes
 from bellmax.acting.choice import collector_for
 from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.episodes import EpisodeTracker, arrivals_of
-from bellmax.acting.games import GameCollector
+from bellmax.acting.games import scored_games
 from bellmax.acting.match import Played
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
@@ -100,9 +100,7 @@ def played(
     limit = max_episode_steps or MAX_EPISODE_STEPS
     if isinstance(envs, Games):
         envs.check_repeatability()
-        collector = GameCollector(envs, seed, envs.yardstick if opponent is None else opponent)
-        for piece in collector.play(policy, episodes, limit):
-            observer(piece)
+        collector = scored_games(envs, policy, opponent, episodes, limit, seed, observer)
         result, was_cut = _summed_up(collector.ended, envs), collector.was_cut
     else:
         result = _episodes(collector_for(envs, seed).play(policy, episodes, limit), envs, observer)

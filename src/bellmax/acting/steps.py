@@ -46,7 +46,8 @@ def take_turns(
     function: PolicyFunction, step: TimeStep, has_turn: Any, state: ActingState
 ) -> tuple[Decision, ActingState]:
     """`act`, where a seat that waits keeps its memory."""
-    decision, after = act(function, step.observation, step.mask, step.first, state)
+    observation = function.model.spec.joins.in_steps(step, jnp).observation
+    decision, after = act(function, observation, step.mask, step.first, state)
     return decision, after._replace(policy=trees.where(has_turn, after.policy, state.policy))
 
 

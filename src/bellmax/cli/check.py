@@ -93,7 +93,11 @@ def _games(games: Games) -> Iterator[tuple[str, str]]:
     if not results:
         yield "Games", f"none ended in {moves:,.0f} moves"
         return
-    kind = "one seat's gain is the others' loss" if is_contest else "they are not zero-sum"
+    kind = {
+        True: "one seat's gain is the others' loss",
+        False: "they are not zero-sum",
+        None: "all ended alike, so random play cannot tell whether they are zero-sum",
+    }[is_contest]
     yield "Games", f"{len(results)} ended, after {moves:,.0f} moves on average; {kind}"
     played = [Played(result, np.ones(len(games.seats), bool)) for result in results]
     shares = outcomes.shares(played, games.seats)

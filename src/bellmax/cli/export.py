@@ -14,9 +14,11 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
     words = ".stablehlo, .onnx or .tflite (default: policy.stablehlo)"
     parser.add_argument("--out", type=Path, default=Path("policy.stablehlo"), metavar="FILE", help=words)
+    parser.add_argument("--seat", metavar="NAME", help="in a game, the seat that the exported policy plays")
     stored_policy.add_sampling(parser)
     flags = parser.read(arguments)
     policy = stored_policy.policy(flags["run"], flags["sampled"])
+    policy = policy.seat(flags["seat"]) if "seat" in flags else policy
     policy.export(flags["out"])
     print(f"Wrote {flags['out']}")
     for side, arrays in export.signature(engine_of(policy).function, flags["out"].suffix).items():

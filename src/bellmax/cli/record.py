@@ -17,10 +17,11 @@ from bellmax.acting.evaluation import DEFAULT_SEED, evaluate
 from bellmax.cli import stored_env, stored_policy
 from bellmax.cli.flags import Parser, value
 from bellmax.envs.adapters.pettingzoo import Game, is_game
-from bellmax.envs.games import Games
+from bellmax.envs.games import SELF, Games
 from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
+from bellmax.policies.policy import Policy
 from bellmax.storage import files
 from bellmax.storage.folder import RunFolder
 
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
     policy = stored_policy.policy(run, flags.pop("sampled"))
     source = stored_env.environment(run, stored_env.env_flags(flags))
     if "opponent" not in flags:
-        flags["opponent"] = _yardstick(source)
+        flags["opponent"] = _yardstick(policy, source, flags["max_episode_steps"])
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
         rate = getattr(env, "metadata", {}).get("render_fps") or GIF_RATE
         stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1
@@ -71,10 +72,13 @@ def main(arguments: Sequence[str]) -> None:
     print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 
 
-def _yardstick(source: Env) -> Any:
-    """Finding it takes a trial, which must not be filmed."""
+def _yardstick(policy: Policy, source: Env, limit: int) -> Any:
+    """Finding the default opponent takes some games, which must not be filmed."""
     with make_envs(source) as envs:
-        return envs.yardstick if isinstance(envs, Games) else None
+        if not isinstance(envs, Games):
+            return None
+        evaluate(policy, envs, max_episode_steps=limit)
+        return envs.yardstick or SELF
 
 
 def _rendering(source: Env) -> Any:
@@ -137,6 +141,11 @@ class FilmedGame:
     def __init__(self, game: Any, camera: Camera) -> None:
         self._game = game
         self._camera = camera
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The game's own class, which tells its interface."""
+        return type(self._game)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._game, name)

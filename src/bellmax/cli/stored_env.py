@@ -1,11 +1,13 @@
 """Which environment a stored policy plays in."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from bellmax.cli.flags import Parser
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, shell_word
+from bellmax.errors import BellmaxError, FileError, shell_word
+from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import merged, spelt_out
@@ -42,4 +44,7 @@ def environment(path: Path, flags: dict[str, Any]) -> Env:
     env: Env = from_table(Env, table)
     if keeps_options and stored:
         StoredFile(folder.configuration, folder.origin, allowed).check_env(env)
+    if "opponent" not in flags:
+        with contextlib.suppress(FileError):  # An opponent that cannot be read matters only if it comes to play.
+            env = KeptOpponents(folder, is_resumed=True).in_env(env)
     return env

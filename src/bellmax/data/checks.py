@@ -10,6 +10,7 @@ import numpy as np
 from bellmax.data import padding, spaces
 from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
+from bellmax.data.seats import without_seats
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -97,7 +98,7 @@ def conform(spec: EnvSpec, rollout: Rollout, carry: Any = None) -> Rollout:
 
 
 def _to_storage(spec: EnvSpec, rollout: Rollout, carry: Any) -> Rollout:
-    steps = rollout.steps
+    steps = without_seats(rollout.steps)
     rows, columns = steps.first.shape
     observation = spaces.to_storage(spec.observation, steps.observation, (rows, columns))
     action = spaces.to_storage(spec.action, rollout.action, (rows - 1, columns))

@@ -9,6 +9,7 @@ import numpy as np
 
 from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
+from bellmax.data.seats import GENERAL_SUM, SEAT, SEAT_INPUT, SEAT_PATH, UNKNOWN, seat_input, without_seats
 from bellmax.data.sets import array_paths, by_path, leaves_by_path
 from bellmax.data.spaces import ArraySpec, NestSpec, Space
 from bellmax.errors import BellmaxError
@@ -36,10 +37,12 @@ class JoinedSpec(ArraySpec):
 
 @dataclass(frozen=True)
 class Joins:
-    """Each group of paths becomes one array. With any group, the observation becomes a flat dict by path."""
+    """Each group of paths becomes one array. With any group or a seat, the observation becomes a flat dict by path."""
 
     source: Space
     groups: tuple[tuple[str, ...], ...] = ()
+    has_seat: bool = False
+    """Whether a game's seat follows as the last array."""
 
     def __post_init__(self) -> None:
         grouped = [path for group in self.groups for path in group]
@@ -56,17 +59,22 @@ class Joins:
 
     @cached_property
     def space(self) -> Space:
-        if not self.groups:
+        if not self.groups and not self.has_seat:
             return self.source
         parts = dict(self._leaves)
         for key, group in self._groups.items():
             parts[key] = JoinedSpec.of([parts.pop(path) for path in group])
+        parts |= {SEAT_PATH: SEAT_INPUT} if self.has_seat else {}
         return NestSpec(self.source.name, tuple(parts), tuple(parts.values()), is_dict=True)
 
-    def __call__(self, observation: Any, xp: Any = np) -> Any:
-        """For arrays with any leading axes. What is joined already stays, so the host can do it ahead of a program."""
-        is_joined = isinstance(observation, dict) and all(key in observation for key in self._groups)
-        if not self.groups or is_joined or observation is None:
+    def __call__(self, observation: Any, xp: Any = np, rows: Any = None) -> Any:
+        """For arrays with any leading axes. What is joined already stays, so the host can do it ahead of a program.
+
+        Where there is a seat it is left unknown, and `rows` must be an array with those leading axes.
+        """
+        added = (*self._groups, *[SEAT_PATH] * self.has_seat)
+        is_joined = isinstance(observation, dict) and all(key in observation for key in added)
+        if not added or is_joined or observation is None:
             return observation
         arrays = by_path(self.source, observation)
         for key, group in self._groups.items():
@@ -75,7 +83,13 @@ class Joins:
             arrays[key] = xp.concatenate(
                 [arrays.pop(path).reshape(*batch, self._leaves[path].size) for path in group], -1
             )
-        return arrays
+        return arrays | {SEAT_PATH: seat_input(rows, UNKNOWN)} if self.has_seat else arrays
 
     def in_steps(self, steps: TimeStep, xp: Any = np) -> TimeStep:
-        return dataclasses.replace(steps, observation=self(steps.observation, xp)) if self.groups else steps
+        """The seat moves from the extras into the observation."""
+        observation = self(steps.observation, xp, steps.first)
+        if SEAT in (steps.extras or ()):
+            if self.has_seat:
+                observation = observation | {SEAT_PATH: xp.stack([steps.extras[SEAT], steps.extras[GENERAL_SUM]], -1)}
+            steps = without_seats(steps)
+        return steps if observation is steps.observation else dataclasses.replace(steps, observation=observation)

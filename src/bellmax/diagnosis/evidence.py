@@ -95,8 +95,15 @@ class Evidence:
         if not isinstance(env, Mapping) or env.get("opponent") not in (NONE, "self", "pool"):
             return []
         evaluations = listed(self.settings.get("evaluate"))
+        if any(self._ceased(f"{each['name']}_margin", f"{each['name']}_return") for each in evaluations):
+            return []  # The game has turned out not to be zero-sum.
         margins = ("margin", "margin_deviation")
         return [each for each in evaluations if any(self.values(f"{each['name']}_{of}").any() for of in margins)]
+
+    def _ceased(self, name: str, beside: str) -> bool:
+        """Whether a metric was once logged beside another, and no longer is."""
+        logged = [name in row for row in self.rows if beside in row]
+        return any(logged) and not logged[-1]
 
     @property
     def contest(self) -> Mapping[str, Any] | None:
@@ -172,7 +179,10 @@ class Evidence:
             return self.starts[0].exceeds(self.end)
         if self.is_against_random and self.contest and self.contest["sampled"]:
             # In a game of luck even the best play leads by a small part of a deviation, so less proof must do.
-            return ends[-1].mean <= LEAST_LEAD * ends[-1].deviation / math.sqrt(ends[-1].size)
+            # Every evaluation has the same seed, so those of a policy that has not changed repeat the same games.
+            distinct = len({each[:2] for each in self._scores}) * self.contest["episodes"]
+            games = min(ends[-1].size, distinct)
+            return ends[-1].mean <= LEAST_LEAD * ends[-1].deviation / math.sqrt(games)
         steady = [end for end in ends if not end.exceeds(self.end)]
         return not any(end.exceeds(start) for end in steady for start in self.starts)
 

@@ -73,7 +73,7 @@ class Env(Settings):
     @property
     def is_factory(self) -> bool:
         """Whether `builder` gives an environment that nobody else is stepping."""
-        is_function = callable(self.make) and not hasattr(self.make, "step")
+        is_function = callable(self.make) and not callable(getattr(self.make, "step", None))
         return is_function or isinstance(self.make, str | type | CompiledEnv) or suites.is_pgx(self.make)
 
     @property

@@ -47,4 +47,5 @@ def eased(old: Any, new: Any, share: Float[Array, ""]) -> Any:
 
 def eased_statistics(old: Statistics, new: Statistics, share: Float[Array, ""]) -> Statistics:
     """A change of the inputs' scale changes the policy too."""
-    return dataclasses.replace(new, preprocessor=eased(old.preprocessor, new.preprocessor, share))
+    preprocessor = dataclasses.replace(eased(old.preprocessor, new.preprocessor, share), seats=new.preprocessor.seats)
+    return dataclasses.replace(new, preprocessor=preprocessor)

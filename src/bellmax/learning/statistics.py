@@ -69,7 +69,7 @@ class Statistics(eqx.Module):
     @in_32_bits
     def updated(self, agent: Agent, rollout: Rollout) -> "Statistics":
         observations = trees.rows(rollout.steps.observation, slice(-1))
-        preprocessor = self.preprocessor.updated(observations, rollout.valid)
+        preprocessor = self.preprocessor.updated(observations, rollout.valid).with_turns_of(rollout)
         tally = self.tally.updated(rollout, self.horizon)
         statistics = dataclasses.replace(self, preprocessor=preprocessor, tally=tally)
         if self.reward_normalizer is None:

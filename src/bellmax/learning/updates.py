@@ -20,6 +20,7 @@ from bellmax.compute.precision import in_32_bits
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout
 from bellmax.data.naming import stored_as
+from bellmax.data.seats import with_seats_of
 from bellmax.errors import BellmaxError
 from bellmax.learning import handover, pacing, vitals
 from bellmax.learning.report import MEASURED, Report, all_finite
@@ -121,7 +122,8 @@ class Update(abc.ABC):
         """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
         if trusted:
             return self.joined(Rollout(rollout.steps, rollout.action, carry=rollout.carry))
-        return self.joined(checks.conform(self.spec, rollout, self.carry))
+        conformed = checks.conform(self.spec, rollout, self.carry)
+        return self.joined(dataclasses.replace(conformed, steps=with_seats_of(rollout.steps, conformed.steps)))
 
     def joined(self, rollout: Rollout, xp: Any = np) -> Rollout:
         return dataclasses.replace(rollout, steps=self.spec.joins.in_steps(rollout.steps, xp))

@@ -29,6 +29,7 @@ from bellmax.networks.rules import (
     label_count,
     require_encoder_paths,
 )
+from bellmax.networks.seats import SeatEncoder
 from bellmax.networks.things import Features, Links, Mixer, Things, Widths
 
 
@@ -130,7 +131,13 @@ class Image(eqx.Module):
         return jax.nn.relu(self.projection(_flat(x)))
 
 
-ENCODERS: dict[str, Any] = {"numbers": Numbers, "labels": Labels, "image": Image, "structure": lambda *_: None}
+ENCODERS: dict[str, Any] = {
+    "numbers": Numbers,
+    "labels": Labels,
+    "image": Image,
+    "seat": SeatEncoder,
+    "structure": lambda *_: None,
+}
 
 
 def _received(spec: ArraySpec, frames: int) -> ArraySpec:

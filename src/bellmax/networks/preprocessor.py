@@ -11,13 +11,16 @@ from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data import spaces
+from bellmax.data.experience import Rollout
 from bellmax.data.joins import Joins
 from bellmax.data.naming import stored_as
+from bellmax.data.seats import SEAT_INPUT
 from bellmax.data.sets import SetSpec, by_path
 from bellmax.data.spaces import ArraySpec, Space
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.config import Network
 from bellmax.networks.rules import Encoding, ModelSpec, encoded_leaves, encoder_paths
+from bellmax.networks.seats import SeatInput
 
 LIMIT = 10.0
 PIXEL_LIMIT = 1.0
@@ -31,7 +34,7 @@ def normalizers_for(spec: ModelSpec, network: Network, is_scaled: Callable[[str]
     """Today's choice, which a stored policy does not depend on. The range is recorded also where it is not scaled."""
 
     def chosen(path: str, leaf: ArraySpec, encoding: Encoding) -> Normalizer | None:
-        if encoding.encoder == "structure" or not leaf.size or (spec.table and leaf.categorical):
+        if encoding.encoder in ("structure", "seat") or not leaf.size or (spec.table and leaf.categorical):
             return None  # A table has a label of its own for those that it has not seen.
         may_be_indices = path in network.encoders and leaf.storage.kind != "f"
         scales = is_scaled(path) and not leaf.categorical and not may_be_indices
@@ -48,7 +51,7 @@ def _normalizer(leaf: ArraySpec, encoding: Encoding) -> Normalizer:
     return Normalizer(limit=PIXEL_LIMIT, shared_axes=plane)
 
 
-@stored_as(moments="")
+@stored_as("seats", moments="")
 class Preprocessor(eqx.Module):
     joins: Joins = eqx.field(static=True)
     sets: tuple[SetSpec, ...] = eqx.field(static=True)
@@ -56,12 +59,15 @@ class Preprocessor(eqx.Module):
     normalizers: Normalizers = eqx.field(static=True)
     moments: list[Moments | None]
     """For each array that has a normalizer. All rows of a set have theirs in common."""
+    seats: SeatInput | None = None
 
     @classmethod
     def fresh(cls, spec: ModelSpec, frames: int, normalizers: Normalizers) -> "Preprocessor":
         pairs = zip(encoded_leaves(spec.inputs), normalizers, strict=True)
         moments = [None if each is None else Moments.empty(leaf.shape, each) for leaf, each in pairs]
-        return cls(spec.joins, spec.sets, frames, normalizers, moments)
+        return cls(
+            spec.joins, spec.sets, frames, normalizers, moments, SeatInput.fresh(spec) if spec.rules.seats else None
+        )
 
     @property
     def space(self) -> Space:
@@ -74,6 +80,10 @@ class Preprocessor(eqx.Module):
     def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
         pairs = zip(self.moments, self.in_use(observation, valid, jnp), strict=True)
         return dataclasses.replace(self, moments=[None if old is None else old.updated(*seen) for old, seen in pairs])
+
+    def with_turns_of(self, rollout: Rollout) -> "Preprocessor":
+        """In a game, takes in what the rollout shows about whether the networks need to know the seat."""
+        return self if self.seats is None else dataclasses.replace(self, seats=self.seats.updated(rollout))
 
     def clipped_share(self, observation: Any, valid: Bool[Array, "T B"]) -> Float[Array, ""] | None:
         """Of the normalized numbers in these observations."""
@@ -88,7 +98,7 @@ class Preprocessor(eqx.Module):
 
     def in_use(self, observation: Any, valid: Any, xp: Any) -> list[tuple[Any, Any]]:
         """Each array, with flags for its steps or rows that count."""
-        arrays = by_path(self.space, self.joins(observation, xp))
+        arrays = by_path(self.space, self.joins(observation, xp, valid))
         flags: dict[str, Array] = {}
         for each in self.sets:
             flags |= dict.fromkeys(each.rows, valid[..., None] & each.flags(arrays, valid.ndim, xp))
@@ -106,13 +116,13 @@ class Preprocessor(eqx.Module):
 
     def of_window(self, observation: Any, first: Bool[Array, "T B"]) -> Any:
         """Network inputs for all rows but the first `frames - 1`, which only fill the stacks."""
-        observation = self.joins(observation, jnp)
+        observation = self.joins(observation, jnp, first)
         if self.frames > 1:
             observation = jax.tree.map(lambda frames: _stacks(frames, first, self.frames), observation)
         return self.normalized(observation)
 
     def stacked(self, observation: Any, first: Bool[Array, "T B"], history: Any) -> tuple[Any, Any]:
-        observation = self.joins(observation, jnp)
+        observation = self.joins(observation, jnp, first)
         history = self.joins(history, jnp)
         if self.frames == 1:
             return observation, history
@@ -132,6 +142,8 @@ class Preprocessor(eqx.Module):
                 value = moments.normalize(value.astype(jnp.float32), normalizer)
             elif moments and leaf.categorical:
                 value = moments.held_if_constant(value)
+            elif self.seats and leaf == SEAT_INPUT:
+                value = self.seats(value)
             values.append(value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value)
         return self.space.unflatten(values)
 

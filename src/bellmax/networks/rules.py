@@ -63,7 +63,7 @@ SHORTEST_SCREEN_SIDE = 36
 class Encoding(Settings):
     """How one array of the observation becomes a vector, unless the user brings an encoder for it."""
 
-    encoder: Literal["numbers", "labels", "image", "structure"]
+    encoder: Literal["numbers", "labels", "image", "structure", "seat"]
     """A set's flags and links are structure, and no input. Its other arrays are encoded row by row."""
     scaling: Literal["none", "bounds", "log"] = "none"
     """Of integers that are not normalized: to [0, 1] by their bounds, or by a signed logarithm."""
@@ -79,6 +79,8 @@ class Rules(Settings):
     """For each array of the observation, once those that are `joined` count as one."""
     joined: tuple[tuple[str, ...], ...] = ()
     """Groups of arrays, by their paths."""
+    seats: tuple[str, ...] = ()
+    """The seats of a game that the networks can tell apart, by an input that follows the observation's arrays."""
     widest_range: Positive
     """An amount with wider bounds counts as unbounded."""
     dueling_centre: Literal["all", "legal"] = "all"
@@ -111,7 +113,9 @@ class Rules(Settings):
             grouped = {path for group in groups for path in group}
             alone = (each for path, each in by_path.items() if path not in grouped)
             encodings = (*alone, *(by_path[group[0]] for group in groups))
-        return cls(encodings=encodings, joined=groups, widest_range=WIDEST_RANGE)
+        seats = spec.seats if len(spec.seats) > 1 and joins and not spec.is_symmetric else ()
+        encodings += (Encoding(encoder="seat", width=len(seats)),) if seats else ()
+        return cls(encodings=encodings, joined=groups, seats=seats, widest_range=WIDEST_RANGE)
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,7 @@ class ModelSpec(EnvSpec):
 
     @cached_property
     def joins(self) -> Joins:
-        return Joins(self.observation, self.rules.joined)
+        return Joins(self.observation, self.rules.joined, bool(self.rules.seats))
 
     @cached_property
     def inputs(self) -> EnvSpec:

@@ -81,6 +81,7 @@ class TrainingRanges:
 
     def far_inputs(self, observation: Any, valid: Bool[np.ndarray, "*batch"]) -> dict[str, str]:
         """A sentence for each input that is far out of range in the valid observations, by the input's name."""
+        observation = self._spec.joins(observation, np, valid)
         found: dict[str, str] = {}
         for each, (values, used) in zip(self._ranges, self._preprocessor.in_use(observation, valid, np), strict=True):
             if each.is_far(values).any():

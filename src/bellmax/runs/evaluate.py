@@ -109,9 +109,13 @@ class Evaluate(Trigger):
                 policy = self.scored_form(engine_of(run.policy).function)
                 row = scored(policy)
                 score = row[self.metric]
+                earlier = [each for each in run.history if self.metric in each]
+                comparable = self._comparable(row, earlier)
                 if context.writer:
+                    if earlier and not comparable:
+                        context.writer.folder.best_policy(self.name).unlink(missing_ok=True)
                     context.writer.keep_if_best(self.name, policy, score, self.sign)
-                if self.may_stop and (reason := self._reason_to_stop(score, run.history)):
+                if self.may_stop and (reason := self._reason_to_stop(score, comparable)):
                     run.stop(reason)
                 return row
 
@@ -126,6 +130,8 @@ class Evaluate(Trigger):
         with opened(env, None, workers, count, context.envs) as envs:
             spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
             require_opponent(envs, self.opponent)
+            if self.env is None and isinstance(envs, Games) and isinstance(context.envs, Games):
+                envs.payoffs = context.envs.payoffs  # The games of training also show what kind of game it is.
             yield functools.partial(self._row, envs)
 
     def _row(self, envs: Envs, function: PolicyFunction) -> Row:
@@ -143,6 +149,13 @@ class Evaluate(Trigger):
             means |= {"margin": margins.mean(), "margin_deviation": margins.std()}
             means |= outcomes.as_metrics(result.outcomes)
         return {f"{self.name}_{name}": float(mean) for name, mean in means.items()}
+
+    def _comparable(self, row: Row, earlier: Sequence[Row]) -> Sequence[Row]:
+        """Once a seeming contest has turned out to be none, the scores against random play no longer count."""
+        margin = f"{self.name}_margin"
+        if self.opponent is not None or margin in row:
+            return earlier
+        return earlier[max((index + 1 for index, each in enumerate(earlier) if margin in each), default=0) :]
 
     def _reason_to_stop(self, score: float, history: Sequence[Row]) -> str | None:
         if self.stop_at is not None and self.sign * score >= self.sign * self.stop_at:
@@ -174,18 +187,21 @@ class Evaluate(Trigger):
 
 
 def stock_evaluation(envs: Envs | None, agent: Agent, steps: int) -> Evaluate | tuple[Evaluate, ...] | None:
-    """For a run whose own return cannot show progress: self-play in a zero-sum game.
+    """For a run whose own return cannot show progress: self-play in a game that is, or may be, zero-sum.
 
     Where a game needs a mixed strategy, only the sampled policy shows it.
     """
     if not isinstance(envs, Games) or envs.spec.game != "self-play" or envs.yardstick == SELF:
         return None
+    if envs.yardstick is None and not envs.trial.results and len(envs.seats) > 2:  # Its games may never end.
+        return None
     usual, most = (share * steps / envs.trial.moves for share in STOCK_SHARES)
     count = int(np.clip(usual // ENOUGH_GAMES, *STOCK_EVALUATIONS))
     games = np.clip(ENOUGH_GAMES, usual / count, most / count)
-    rounds = max(int(min(games, MOST_GAMES)) // len(envs.seats), 2)
+    seats = len(envs.seats) if envs.yardstick == RANDOM else 2  # Only in a contest must each seat get its share.
+    rounds = max(int(min(games, MOST_GAMES)) // seats, 2)
     every = max(steps // count, 1)
-    greedy = Evaluate(every, episodes=rounds * len(envs.seats), max_episode_steps=STOCK_MOVES, opponent=RANDOM)
+    greedy = Evaluate(every, episodes=rounds * seats, max_episode_steps=STOCK_MOVES)
     update = update_for(Setup.chosen_for(agent, envs.spec))
     if not isinstance(update.shapes(update.greedy).model, StochasticModel):
         return greedy

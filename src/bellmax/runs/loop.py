@@ -97,6 +97,8 @@ class Loop:
             display.say(f"Stopped early: {self._reason}")
         display.summarize(self.learner.steps, self._score_in_words(), self.seconds)
         evidence = self.evidence()
+        if evidence.contest:
+            display.say(outcomes.about_mixed_strategies(self.learner.policy.function))
         for finding in findings(evidence):
             display.say(f"Finding: {finding}")
         if words := outlook(evidence):
@@ -104,7 +106,8 @@ class Loop:
 
     def _score_in_words(self) -> str:
         for trigger in self.plan.evaluations:
-            if table := outcomes.in_metrics(self._meter.latest, f"{trigger.name}_"):
+            last = next((row for row in reversed(self.rows) if trigger.metric in row), {})
+            if table := outcomes.in_metrics(last, f"{trigger.name}_"):
                 return f" In its last evaluation of {trigger.episodes} games, {outcomes.in_words(table)}."
         returns = self._meter.recent_returns
         recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"

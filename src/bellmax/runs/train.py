@@ -20,6 +20,7 @@ from bellmax.runs.display import Display
 from bellmax.runs.evaluate import stock_evaluation
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.loop import Loop
+from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.rescoring import scored_anew
 from bellmax.runs.run import Run
 from bellmax.runs.saving import require_savable
@@ -138,6 +139,9 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
         plan.require_unchanged(stored, writer.folder.path)
 
     checkpoint = writer.newest_checkpoint() if writer else None
+    opponents = KeptOpponents(writer.folder if writer else None, is_resumed=stored is not None)
+    plan = opponents.in_plan(plan)
+    stack.enter_context(opponents.in_batch(envs))
     driver = stack.enter_context(sources.driver(plan, envs, checkpoint or policy))
     context = Context(driver.learner.policy.function, envs, writer)
     best = scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else []
@@ -147,6 +151,7 @@ def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitSt
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
         require_savable(plan, driver, writer.folder)
+        opponents.save()
         writer.save_settings(plan.to_table(), best)
     return loop, _title(plan, envs, driver.learner.steps, kept)
 

@@ -5,11 +5,13 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxError
 from bellmax.policies import export
 from bellmax.policies.function import PolicyFunction
+from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.writer import RunWriter
 from bellmax.settings import Count, Settings
@@ -70,6 +72,10 @@ class Export(Trigger):
         def write(run: Run) -> None:
             policy = run.policy.sampled() if self.sampled else run.policy
             policy.save(folder.export(run.steps, "policy"))
-            policy.export(folder.export(run.steps, self.format))
+            if not engine_of(policy).needs_seat:
+                policy.export(folder.export(run.steps, self.format))
+                return
+            for seat in policy.spec.seats:
+                policy.seat(seat).export(folder.export(run.steps, f"{quote(seat, safe='')}.{self.format}"))
 
         return contextlib.nullcontext(write)

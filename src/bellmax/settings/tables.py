@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.settings.schema import Settings, hints
-from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE
+from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE, Resolved
 
 SHORT_FORMS = {"env": "make", "actors": "count"}
 SETTINGS_BY_PATH = ("sets", "choices")
@@ -47,6 +47,8 @@ def tagged(value: Any, keeps_arrays: bool = False) -> Any:
         return value
     if value is None:
         return NONE
+    if isinstance(value, Resolved):
+        return str(value)
     return value if type(value) in (bool, int, float, str) else CODE
 
 

@@ -12,6 +12,12 @@ ITEMS = "<items>"
 """A dict whose keys are not all text."""
 
 
+class Resolved(str):
+    """A name together with what it stood for when it was looked up. A file holds only the name."""
+
+    value: Any
+
+
 def is_code(value: Any) -> bool:
     return isinstance(value, str | list | dict) and CODE in str(value)
 

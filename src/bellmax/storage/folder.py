@@ -1,5 +1,6 @@
 """Every path in a run's folder, and what can be read from it."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -81,6 +82,10 @@ class RunFolder:
 
     def best_policies(self) -> list[Path]:
         return [path for path in (self.best_policy(), *sorted(self.path.glob("best-*.policy"))) if path.exists()]
+
+    def opponent(self, name: str) -> Path:
+        """The run's own copy of the stored policy that it was given as an opponent under this name."""
+        return self.path / f"opponent-{hashlib.sha256(name.encode()).hexdigest()[:12]}.policy"
 
     def checkpoint(self, steps: int) -> Path:
         return self.checkpoints / f"{steps:015d}.checkpoint"

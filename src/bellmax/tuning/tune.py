@@ -18,6 +18,7 @@ from bellmax.errors import BellmaxError, import_extra, shell_word
 from bellmax.offline.decisions import LogSource
 from bellmax.offline.log import Log
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings import Settings, checked
 from bellmax.settings.limits import at_most
@@ -158,7 +159,10 @@ def _set_up(
     require_usable(record.space, stock)
     if stored_space:
         stored_space.check(*choices_applied(record.space, stock))
+    opponents = KeptOpponents(RunFolder(folder.path) if folder else None, is_resumed=bool(record.trials))
+    stock = opponents.in_plan(stock)
     if folder:
+        opponents.save()
         write_table(folder.stock, stock.to_table())
         record.write(folder.record)
     return stock, record, stored_space

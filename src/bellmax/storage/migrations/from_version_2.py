@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
+
 Content = dict[str, Any]
 
 
 def policy(content: Content) -> Content:
+    content = content | {"rules": content["rules"] | {"seats": []}, "seat": None}
     return content | {"normalizers": list(map(_normalizer, content["normalizers"]))}
 
 
@@ -21,7 +24,22 @@ def _part(part: Content) -> Content:
         part = part | {"normalizers": normalizers}
     if part["kind"] == "hindsight":  # It has seen no episode that shows whether the goal ends one.
         part = part | {"shortfalls": [math.inf, -math.inf, -math.inf]}
-    return part
+    if "rules" in part:
+        part = part | {"rules": part["rules"] | {"seats": []}}
+    if "posts" in part:
+        part = part | {"posts": [post | {"actor": post["actor"] and _game(post["actor"])} for post in part["posts"]]}
+    return _game(part)
+
+
+def _game(actor: Content) -> Content:
+    """Version 2 seated the players of pgx by their numbers, and kept no record of payoffs or of opponents."""
+    if "game" not in actor:
+        return actor
+    game, envs = actor["game"], actor["envs"]
+    if isinstance(envs, dict):
+        seats = envs["seats"]
+        envs = envs | {"seats": seats | {"players": np.indices(seats["playing"].shape, np.int32)[0]}}
+    return actor | {"envs": envs, "game": game | {"match": game["match"] | {"payoffs": None, "opponents": {}}}}
 
 
 def _normalizer(table: Content | str) -> Content | str:
@@ -32,7 +50,10 @@ def _normalizer(table: Content | str) -> Content | str:
 
 
 def configuration(table: Content) -> Content:
-    return _environments(table)
+    table = _environments(table)
+    if isinstance(evaluate := table.get("evaluate"), list):
+        return table | {"evaluate": [_evaluation(each, table) for each in evaluate]}
+    return table | {"evaluate": _evaluation(evaluate, table)} if isinstance(evaluate, dict) else table
 
 
 def _environments(table: Content) -> Content:
@@ -45,3 +66,10 @@ def _environments(table: Content) -> Content:
     elif isinstance(table.get("evaluate"), list):
         table["evaluate"] = list(map(_environments, table["evaluate"]))
     return table
+
+
+def _evaluation(evaluate: Content, table: Content) -> Content:
+    """Version 2 wrote its guess that a game is zero-sum into the default evaluation, where nothing could revise it."""
+    is_self_play = isinstance(table.get("env"), dict) and table["env"].get("opponent") in ("<none>", "self", "pool")
+    is_default = (evaluate.get("opponent"), evaluate.get("max_episode_steps")) == ("random", 10_000)
+    return evaluate | {"opponent": "<none>"} if is_self_play and is_default else evaluate
