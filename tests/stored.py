@@ -21,10 +21,12 @@ from courier import courier
 from helpers import read_rows
 
 import bellmax as bx
+from bellmax.agents.base import NO_BUDGET
 from bellmax.cli import main
 from bellmax.data.sets import leaves_by_path
 from bellmax.distributed.table import Table
 from bellmax.distributed.terms import Terms
+from bellmax.drivers.base import Driver
 
 FORMATS = Path(__file__).parent / "data/formats"
 NETWORK = bx.Network(hidden=(3,), memory="lstm", memory_size=2, frames=2)
@@ -45,7 +47,7 @@ RUNS = {
 
 
 def within_ten_ranges(policy, observation):
-    """Version 2 wrongly read a number beyond that as the mean, so the answers that it recorded are those to the mean."""
+    """Version 2 wrongly read a number beyond that as the mean, so its recorded answers are those to the mean."""
     ranges = policy._engine.ranges._ranges
     by_name = {member.leaf.name: member for each in ranges for member in each.members()}
 
@@ -128,7 +130,8 @@ def check_interrupted(folder, go_on):
     shutil.copytree(version / "experience", "experience")
     expected = json.loads((run / "answers.json").read_text())
     np.testing.assert_allclose(probe(policy_in(run)), expected["now"], rtol=1e-5, atol=1e-5)
-    go_on(run)
+    with mock.patch.object(Driver, "budget", NO_BUDGET):  # The stored ends are those of a last round that was whole.
+        go_on(run)
     np.testing.assert_allclose(losses(run), expected["losses"], rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(probe(policy_in(run)), expected["at the end"], rtol=1e-3, atol=1e-4)
 

@@ -50,7 +50,9 @@ def test_every_cell_traces(cell):
     def one_round():
         state = update.init(key, Clock.at(0))
         function = update.exploring(state)
-        start = CollectorState(envs.state, envs.spec.blank_step((2,)), ActingState(function.blank_state(2), key))
+        start = CollectorState(
+            envs.state, envs.spec.blank_step((2,)), ActingState(function.blank_state(2), key), budget=np.int32(9)
+        )
         _, rollout, _ = collect(function, envs, 8, start)
         inlet = None
         if cell.replay:

@@ -157,9 +157,7 @@ def test_a_setting_in_units_of_reward_keeps_its_meaning(agent, normalizes):
 def test_dqn_solves_cartpole_from_every_seed(optimized):
     runs = [train(bx.DQN(), CartPole, steps=100_000, seed=seed) for seed in range(5)]
     scores = [score(run.policy, "CartPole-v1") for run in runs]
-    assert np.median(scores) >= 475 and min(scores) > 200  # One that diverges gets under 100.
-    if min(scores) < 475:
-        pytest.xfail(f"The last policy of about one seed in ten lets the cart drift off the track: {scores}")
+    assert min(scores) >= 475
 
 
 @thorough

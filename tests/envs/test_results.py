@@ -340,8 +340,10 @@ def test_an_actor_doubts_time_limits_unless_they_are_vouched_for():
 def test_a_remote_actor_hands_its_warnings_back():
     make = partial(bx.make_envs, bx.Env(Game, info=("cash",), wrappers=("NormalizeReward",)))
     learner, _ = learner_and_actor(PPO, Game)
-    remote = RemoteCollector(make, {}, 0, Collection(length=200))
-    deliveries = [remote.collect(Weights.of(learner._engine.collect_policy), None) for _ in range(2)]
+    remote = RemoteCollector(make, {}, 0)
+    deliveries = [
+        remote.collect(Weights.of(learner._engine.collect_policy), None, Collection(length=200)) for _ in range(2)
+    ]
     assert [len(delivery.warnings) for delivery in deliveries] == [2, 0]
     assert 'info["cash"]' in remote.close()[0]
 

@@ -10,7 +10,7 @@ from helpers import SMALL, assert_same, learner_and_actor, scrambled
 import bellmax as bx
 from bellmax.agents import OffPolicyAgent, QModel
 from bellmax.envs import CartPole, Pendulum
-from bellmax.learning import handover
+from bellmax.learning.handover import Handover
 
 train = functools.partial(bx.train, progress=False)
 NARROW = bx.Network(hidden=(64, 64))
@@ -60,20 +60,33 @@ def test_a_good_policy_stays_good_throughout(source, kind, steps, optimized):
     scores = [score(policy, env)]
     watch = bx.Every(steps // 20, lambda run: scores.append(score(run.policy, env)))
     run = train(kind(), env, steps=steps, seed=1, start_from=policy, triggers=[watch])
-    assert np.median(scores) > GOOD[env] and min(scores[:5]) > GOOD[env] and not run.findings
+    assert min(scores) > GOOD[env] and not run.findings
     first, last = (jax.tree.leaves(each._engine.function.model) for each in (policy, run.policy))
     assert any(np.abs(a - b).max(initial=0) > 1e-3 for a, b in zip(first, last, strict=True))
-    if min(scores) <= GOOD[env]:
-        pytest.xfail(f"Once the policy moves, single evaluations can still dip: {np.round(scores)}")
 
 
 @pytest.mark.thorough
-def test_at_first_only_the_critics_learn_and_the_policy_does_the_warm_up():
+@pytest.mark.parametrize(("kind", "steps"), [(bx.DQN, 8_000), (bx.PPO, 5_000)])
+def test_a_short_run_from_a_poor_policy_learns(kind, steps, optimized):
+    poor = train(kind(learning_rate=0), CartPole, steps=1_100, seed=1).policy
+    run = train(kind(), CartPole, steps=steps, start_from=poor)
+    assert score(poor, CartPole) < 30 and score(run.policy, CartPole) > 120 and not run.findings
+
+
+@pytest.mark.thorough
+@pytest.mark.long
+def test_a_run_that_is_too_short_for_a_critic_leaves_a_good_policy_good(optimized):
+    policy, env = expert("bc")
+    assert score(train(bx.SAC(), env, steps=3_000, start_from=policy).policy, env) > GOOD[env]
+
+
+@pytest.mark.thorough
+def test_at_first_only_the_critics_learn_and_the_policy_does_most_of_the_warm_up():
     agent = bx.SAC(network=SMALL, warmup_steps=8, batch_size=8)
     fresh, actor = learner_and_actor(agent, "Pendulum-v1")
     fresh.learn(actor.run(fresh.collect_policy, length=8))
     learner, actor = learner_and_actor(agent, "Pendulum-v1", start_from=fresh.policy, seed=1)
-    assert learner._engine.state.exploration.epsilon == 0
+    assert learner._engine.state.exploration.epsilon == 0.25
     critic = learner._engine.state.agent.critic.model
     assert learner.learn(actor.run(learner.collect_policy, length=16))["updates"] > 0
     for part in ("model", "preprocessor"):
@@ -81,9 +94,16 @@ def test_at_first_only_the_critics_learn_and_the_policy_does_the_warm_up():
     assert (critic.heads[0].output.weight != learner._engine.state.agent.critic.model.heads[0].output.weight).any()
 
 
-def test_the_share_rises_from_nothing_to_its_pace():
-    shares = [float(handover.share(np.uint32(done), 10)) for done in (0, 10, 30, 50, 2**32 - 1)]
-    assert shares == [0, 0, 0.0625, 0.25, 0.25]
+@pytest.mark.parametrize(
+    ("easing", "planned", "expected"),
+    [
+        (Handover(), np.inf, [0, 0, 0.25, 1, 1]),
+        (Handover(), 55, [0, 0, 1, 1, 1]),
+        (Handover(earliest=9), 55, [0, 0, 0.0625, 0.25, 1]),
+    ],
+)
+def test_the_share_rises_from_nothing_to_all_within_the_run(easing, planned, expected):
+    assert [float(easing.share(float(done), planned, 10)) for done in (0, 10, 30, 50, 2**32 - 1)] == expected
 
 
 class TwoModels(OffPolicyAgent):

@@ -13,7 +13,8 @@ from tasks import LatePay, Quiz, Shift
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.diagnosis.evidence import Evidence
-from bellmax.diagnosis.findings import findings, outlook
+from bellmax.diagnosis.findings import findings
+from bellmax.diagnosis.remarks import remarks
 
 thorough = pytest.mark.thorough
 QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs": 2}
@@ -104,11 +105,13 @@ def test_exploration_died():
     assert "Raise entropy_weight" in diagnosed(agent, lambda: Quiz(show=lambda _: [0]), 6_000)["exploration_died"]
 
 
-def test_actions_at_bounds():
+def test_actions_at_a_bound_are_a_finding_only_in_a_run_that_is_stuck(capsys):
     def make():
         return Quiz(action_space=Box(0, 1, ()), pay=lambda action, answer: -abs(action - 5 - answer))
 
-    assert "Widen the bounds" in diagnosed(bx.PPO(**QUICK), make, 6_000)["actions_at_bounds"]
+    assert not diagnosed(bx.PPO(**QUICK), make, 6_000) and "Widen the bounds" in capsys.readouterr().err
+    stuck = [row | {"saturated_actions": 1.0} for row in log_of(np.zeros(100), np.zeros((100, 10)))]
+    assert "actions_at_bounds" in [each.name for each in findings(Evidence(stuck, {}))]
 
 
 def test_greedy_is_worse(capsys):
@@ -183,5 +186,57 @@ def test_noise_seldom_changes_the_verdict(means, expected):
 @pytest.mark.parametrize(("plateau", "is_rising"), [(100, True), (55, False), (0, False)])
 def test_a_run_that_ends_on_the_rise_says_so(plateau, is_rising):
     rows = [{"steps": step, "episodes": 10 * step, "return": min(step, plateau)} for step in range(1, 101)]
-    words = outlook(Evidence(rows, {}))
-    assert "from 63 in the third quarter to 88 in the last" in words if is_rising else words is None
+    words = " ".join(remarks(Evidence([row | {"updates": 1} for row in rows], {})))
+    assert "from 63 in the third quarter to 88 in the last" in words if is_rising else not words
+
+
+def test_a_few_noisy_episodes_cannot_tell():
+    """As when TD3 solves MountainCarContinuous after two failed episodes."""
+    returns = [-30, -35, 80, 90, *[93] * 8]
+    rows = [{"steps": 1000 * n, "episodes": n, "updates": n, "return": each} for n, each in enumerate(returns, 1)]
+    evidence = Evidence([row | {"saturated_actions": 0.95} for row in rows], {})
+    assert not findings(evidence) and "cannot tell" in " ".join(remarks(evidence))
+
+
+def noisy_arms(lead):
+    random = np.random.default_rng(0)
+    return lambda: Quiz(action_space=Discrete(3), pay=lambda action, _: lead * (action == 1) + random.normal())
+
+
+@pytest.mark.filterwarnings("ignore:The environment gave other results")
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize("agent", [bx.LinUCB(), bx.LinearThompson(), bx.NeuralBandit(network=SMALL)], ids=type)
+def test_a_bandit_that_finds_the_best_arm_at_once_has_no_finding(agent):
+    for seed in range(3):
+        assert not bx.train(agent, noisy_arms(lead=2), steps=2_000, log_every=500, seed=seed, progress=False).findings
+
+
+@pytest.mark.filterwarnings("ignore:The environment gave other results")
+def test_a_bandit_that_gains_nothing_has_one():
+    assert "no_progress" in diagnosed(bx.LinUCB(), noisy_arms(lead=0), 3_000)
+
+
+def test_unchanged_policy():
+    assert list(diagnosed(bx.PPO(**QUICK | {"learning_rate": 0}), Quiz, 300)) == ["unchanged_policy"]
+
+
+def test_a_started_run_is_judged_by_its_greedy_policy_also_after_a_resume(capsys):
+    """Training pays for other answers than the environment that the run is scored in."""
+    good = bx.train(bx.PPO(**QUICK), Quiz, steps=3_000).policy
+
+    def mislead(run):
+        run.envs.set_attr("pay", wrong_answers)
+
+    with pytest.warns(bx.BellmaxWarning, match="pay"):
+        found = diagnosed(bx.PPO(**QUICK), Quiz, 4_000, start_from=good, triggers=[bx.Every(1, mislead)])
+    assert "worse than at the start. On the same 50 episodes" in found["no_progress"]
+    assert "and scored 1 at step 0" in found["no_progress"] and "still rising" not in capsys.readouterr().err
+
+    options = {"steps": 600, "start_from": good, "run_dir": "stopped", "resume": True}
+    bx.train(bx.PPO(**QUICK), Quiz, **options, triggers=[bx.Every(200, lambda run: run.stop())])
+    assert not bx.train(bx.PPO(**QUICK), Quiz, **options).findings
+    assert "scores 1, and scored 1 at step 0. The difference is not significant." in capsys.readouterr().err
+
+
+def wrong_answers(action, answer):
+    return action != answer

@@ -56,6 +56,17 @@ class Backlog(NamedTuple):
     def holds(self, length: int) -> Any:
         return self.filled.min() > length
 
+    def transitions(self, length: int, xp: Any) -> Any:
+        """The real transitions that a rollout of this length would hold now."""
+        numbers = xp.arange(1, length + 1)[:, None]
+        return ((numbers < self.filled) & self.is_turn[1 : length + 1] & ~self.rows.step.first[1 : length + 1]).sum()
+
+    def is_ready(self, length: int, budget: Any, xp: Any) -> Any:
+        """Whether every column can fill a rollout, or the run's last steps have been taken."""
+        if xp is np and budget > length * len(self.filled):  # Counting would cost more than a move.
+            return self.holds(length)
+        return self.holds(length) | (self.transitions(length, xp) >= budget)
+
     def added(self, row: Row, has_turn: Any, length: int, xp: Any) -> "Backlog":
         place = (self.filled, xp.arange(len(self.filled)))
 

@@ -11,7 +11,7 @@ import numpy as np
 from bellmax.acting.episodes import EpisodeTracker
 from bellmax.acting.stepper import Stepper
 from bellmax.acting.steps import ActingState, CollectorState, collect
-from bellmax.agents.base import Collection
+from bellmax.agents.base import NO_BUDGET, Collection
 from bellmax.compute.keys import seed_key
 from bellmax.data import experience
 from bellmax.data.experience import Rollout, Span, TimeStep
@@ -44,7 +44,8 @@ class Collector(abc.ABC):
         self._structure: Structure | None = None
         self._stream = experience.new_streams(self.columns)
         self._position = 0
-        self._tracker = EpisodeTracker(self.columns)
+        self._budget = NO_BUDGET
+        self._tracker = EpisodeTracker(self.columns, envs.spec.info)
 
     @property
     def env_seconds(self) -> float:
@@ -66,14 +67,20 @@ class Collector(abc.ABC):
         return self._tracker.add(arrivals)
 
     def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
-        if collection.episodes is not None:
-            return experience.join(list(self.play(policy, collection.episodes, MAX_EPISODE_STEPS)))
-        assert collection.length is not None
-        return self.collect(policy, collection.length)
+        """The rollout may be shorter than was asked for, since stepping stops once the budget is spent."""
+        self._budget = collection.budget
+        try:
+            if collection.episodes is not None:
+                return experience.join(list(self.play(policy, collection.episodes, MAX_EPISODE_STEPS)))
+            assert collection.length is not None
+            return self.collect(policy, collection.length)
+        finally:
+            self._budget = NO_BUDGET
 
     def collect(self, policy: PolicyEngine, length: int) -> Rollout:
         span = self.span(length)
         rollout = self._rollout(policy, length)
+        self._budget -= int(np.count_nonzero(rollout.valid))
         rollout.action = self.envs.spec.layout.to_env_dtype(rollout.action)
         rollout.stream = span.stream
         rollout.position = span.position
@@ -85,11 +92,11 @@ class Collector(abc.ABC):
     def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
         """Whole episodes in pieces. They are played in rounds of at most one for each environment."""
         try:
-            while episodes > 0:
+            while episodes > 0 and self._budget > 0:
                 self._restart(players=min(episodes, self.envs.num_envs))
                 rows_left = limit + 1
                 playing = True
-                while playing:
+                while playing and self._budget > 0:
                     piece = self.collect(policy, min(EPISODE_CHUNK, rows_left))
                     steps = piece.steps
                     rows_left -= len(piece.valid)
@@ -203,8 +210,12 @@ class PythonCollector(Collector):
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
         policy = policy.for_python_environments()
         with self.stepping(policy) as stepper:
+            left = self._budget
             for _ in range(length):
                 stepper.step(policy.arrays)
+                left -= self.columns - int(np.count_nonzero(stepper.steps[-1].first))
+                if left <= 0:
+                    break
         return stepper.rollout()
 
 
@@ -230,7 +241,7 @@ class CompiledCollector(Collector):
 
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
         program = policy.program(collect, self.envs, length, has_users_code=True)
-        state, rollout, fault = program(policy.arrays, self.state_for(policy))
+        state, rollout, fault = program(policy.arrays, self.state_for(policy)._replace(budget=np.int32(self._budget)))
         self.advance(state, fault, length)
         on_host: Rollout = jax.tree.map(np.array, rollout)
         return on_host

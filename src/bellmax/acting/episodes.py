@@ -14,10 +14,16 @@ def arrivals_of(steps: TimeStep) -> TimeStep:
     return TimeStep(None, steps.reward[1:], steps.first[1:], steps.terminated[1:], steps.truncated[1:], info=info)
 
 
+def over_episodes(key: str, total: np.ndarray, count: np.ndarray) -> dict[str, np.ndarray]:
+    """The sum and the mean of a key of info in each episode. The mean is NaN where no step gave the key."""
+    return {f"info_sum/{key}": total, f"info_mean/{key}": total / np.where(count > 0, count, np.nan)}
+
+
 class EpisodeTracker:
-    def __init__(self, num_envs: int) -> None:
-        self.totals = np.zeros((num_envs, 2))
-        """The return and length of each episode under way."""
+    def __init__(self, num_envs: int, keys: tuple[str, ...] = ()) -> None:
+        self._keys = keys
+        self.totals = np.zeros((num_envs, 2 + 2 * len(keys)))
+        """The return and length of each episode under way, and then the sum and the count of each key of info."""
 
     def add(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
         """Takes the next `[T, B]` time steps, and returns the episodes that ended in them, and facts of each step.
@@ -26,15 +32,21 @@ class EpisodeTracker:
         """
         first = arrivals.first
         columns = np.arange(len(self.totals))
-        gains = np.stack([np.where(first, 0, arrivals.reward), ~first], -1, dtype=np.float64)
-        sums = np.concatenate([np.zeros_like(gains[:1]), self.totals + gains.cumsum(0)])
+        terms = [np.where(first, 0, arrivals.reward), ~first]
+        for key in self._keys:
+            is_given = ~first & np.isfinite(arrivals.info[key])
+            terms += [np.where(is_given, arrivals.info[key], 0), is_given]
+        gains = np.stack(terms, -1, dtype=np.float64)
+        sums = np.concatenate([np.zeros_like(gains[:1]), gains.cumsum(0)])
         starts = np.maximum.accumulate(first * np.arange(1, len(sums))[:, None])
-        running = sums[1:] - sums[starts, columns]
+        running = sums[1:] - sums[starts, columns] + np.where(starts[..., None] == 0, self.totals, 0)
         self.totals = running[-1]
         ended = arrivals.last & ~first
         info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
+        for number, key in enumerate(self._keys, 1):
+            info |= over_episodes(key, running[ended, 2 * number], running[ended, 2 * number + 1])
         if BEST_REWARD in (arrivals.info or {}):
             info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]
         steps = {"reward": gains[~first, 0], "age": running[~first, 1]}
-        cut = running[ended & ~arrivals.terminated]
+        cut = running[ended & ~arrivals.terminated, :2]
         return {"return": running[ended, 0], "length": running[ended, 1], "cut": cut, **steps, **info}

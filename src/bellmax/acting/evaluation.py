@@ -1,7 +1,7 @@
 """Scoring a policy without favouring short episodes."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import numpy as np
 from bellmax.acting import outcomes
 from bellmax.acting.choice import collector_for
 from bellmax.acting.collectors import MAX_EPISODE_STEPS
-from bellmax.acting.episodes import EpisodeTracker, arrivals_of
+from bellmax.acting.episodes import EpisodeTracker, arrivals_of, over_episodes
 from bellmax.acting.games import scored_games
 from bellmax.acting.match import Played
 from bellmax.data.experience import Rollout
@@ -29,6 +29,8 @@ DEFAULT_EPISODES = 10
 DEFAULT_NUM_ENVS = 4
 DEFAULT_SEED = 1_000_000
 """Far from the seeds that people train with, whose first episodes it would repeat."""
+INFO_FIELDS = {"info": "info", "info_sum": "info_sums", "info_mean": "info_means"}
+"""For each prefix of a metric's name, the field of an `Evaluation` that it comes from."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Evaluation:
     """In a game against an opponent: for each seat that the policy took, its shares of "wins", "draws" and "losses"."""
     opponent_returns: np.ndarray | None = None
     """In such a game, the mean return of the other seats in each episode."""
+    info_sums: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each kept key, its sum over the steps of each episode."""
+    info_means: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each kept key, its mean over the steps of each episode that gave it; NaN where none did."""
 
 
 def evaluate(
@@ -126,7 +132,7 @@ def require_opponent(envs: Envs, opponent: Any) -> None:
 
 
 def _episodes(pieces: Iterable[Rollout], envs: Envs, observer: Callable[[Rollout], None]) -> Evaluation:
-    tracker = EpisodeTracker(envs.num_envs)
+    tracker = EpisodeTracker(envs.num_envs, envs.spec.info)
     ended = []
     for piece in pieces:
         observer(piece)
@@ -135,21 +141,34 @@ def _episodes(pieces: Iterable[Rollout], envs: Envs, observer: Callable[[Rollout
     def joined(name: str) -> np.ndarray:
         return np.concatenate([part[name] for part in ended])
 
-    info = {key: joined(f"info/{key}") for key in envs.spec.info}
-    return Evaluation(joined("return"), joined("length").astype(np.int64), info)
+    return Evaluation(joined("return"), joined("length").astype(np.int64), **_info_fields(joined, envs.spec.info))
+
+
+def _info_fields(metric: Callable[[str], np.ndarray], keys: Sequence[str]) -> dict[str, Any]:
+    return {name: {key: metric(f"{prefix}/{key}") for key in keys} for prefix, name in INFO_FIELDS.items()}
 
 
 def _summed_up(played: list[Played], games: Games) -> Evaluation:
     returns = np.array([result.returns[own].mean() for result, own in played])
     lengths = np.array([result.decisions[own].max() for result, own in played])
-    info = {key: np.array([result.info[key][own].mean() for result, own in played]) for key in games.spec.info}
+    metrics = {}
+    for key in games.spec.info:
+        last, total, count = np.transpose([result.info[key][:, own].mean(1) for result, own in played])
+        metrics |= {f"info/{key}": last, **over_episodes(key, total, count)}
+    info = _info_fields(metrics.__getitem__, games.spec.info)
     if played[0].seats.all():
-        return Evaluation(returns, lengths, info)
+        return Evaluation(returns, lengths, **info)
     others = np.array([result.returns[~own].mean() for result, own in played])
-    return Evaluation(returns, lengths, info, outcomes.shares(played, games.seats), others)
+    return Evaluation(returns, lengths, outcomes=outcomes.shares(played, games.seats), opponent_returns=others, **info)
 
 
-def mean_info(result: Evaluation) -> dict[str, float]:
-    """Over the episodes that gave a number."""
-    given = {key: values[np.isfinite(values)] for key, values in result.info.items()}
+def info_of(result: Evaluation) -> dict[str, np.ndarray]:
+    """All that is known of each kept key in each episode, by the name of its metric."""
+    tables = {prefix: getattr(result, name) for prefix, name in INFO_FIELDS.items()}
+    return {f"{prefix}/{key}": values for prefix, table in tables.items() for key, values in table.items()}
+
+
+def finite_means(by_episode: dict[str, np.ndarray]) -> dict[str, float]:
+    """The mean of each array over the episodes that gave a number."""
+    given = {key: values[np.isfinite(values)] for key, values in by_episode.items()}
     return {key: float(values.mean(dtype=np.float64)) for key, values in given.items() if len(values)}

@@ -78,10 +78,10 @@ class GameCollector(Collector):
         self._prepare(policy)
         try:
             wanted = len(self.ended) + episodes
-            while len(self.ended) < wanted:
+            while len(self.ended) < wanted and self._budget > 0:
                 self._restart(players=min(wanted - len(self.ended), self.envs.num_envs))
                 self._moves_left = limit + 1
-                while not self._match.is_idle or self._queued():
+                while (not self._match.is_idle or self._queued()) and self._budget > 0:
                     yield self.collect(policy, EPISODE_CHUNK)
         finally:
             self._moves_left = np.inf
@@ -101,19 +101,27 @@ class GameCollector(Collector):
         step, has_turn = _unflagged(self._step)
         acting = self._acting
         with self._recovering():
-            while not backlog.holds(length) and (has_turn.any() or not self._match.is_idle):
+            while not backlog.is_ready(length, self._budget, np) and (has_turn.any() or not self._match.is_idle):
                 step = self._seated(step, self._match.is_general_sum, np)
                 decision, after = choose(policy.arrays, step, has_turn, acting)
                 row = jax.tree.map(np.asarray, Row(step, acting.policy.carry, decision))
                 backlog = backlog.added(row, has_turn, length, np)
                 acting = after
                 step, has_turn = self._move(row.decision.action)
+        was_cut_short = not backlog.holds(length) and not self._match.is_idle
         rollout, backlog = backlog.taken(length, np)
         if backlog.history is not None:
             backlog = backlog._replace(history=jax.device_get(policy.program(_history_after)(policy.arrays, rollout)))
         self._match.count(int(rollout.valid.sum()))
         self._take(CollectorState(None, _flagged(step, has_turn), acting, backlog), length)
+        if was_cut_short:
+            self._break_off()
         return rollout
+
+    def _break_off(self) -> None:
+        """Once the budget is spent, idle rows have filled up the episodes under way. A longer run starts new games."""
+        self._restart()
+        self._move_to(_flagged(*self._match.shown()), self._acting, rows=0)
 
     def _seated(self, step: TimeStep, is_general_sum: Any, xp: Any) -> TimeStep:
         if self._seat_numbers is None:
@@ -189,18 +197,21 @@ class GameCollector(Collector):
             decision, acting = take_turns(function, step, has_turn, state.acting)
             backlog = state.backlog.added(Row(step, state.acting.policy.carry, decision), has_turn, length, jnp)
             boards, shown = games.transition(state.envs, by_place(decision.action, len(seats)))
-            return CollectorState(boards, _flagged(*columns_of(shown, seats, None, jnp)), acting, backlog)
+            return CollectorState(boards, _flagged(*columns_of(shown, seats, None, jnp)), acting, backlog, state.budget)
 
         start = start._replace(backlog=start.backlog.with_room_for(length, jnp))
-        end = jax.lax.while_loop(lambda state: ~state.backlog.holds(length), move, start)
+        end = jax.lax.while_loop(lambda state: ~state.backlog.is_ready(length, state.budget, jnp), move, start)
         rollout, backlog = end.backlog.taken(length, jnp)
         backlog = backlog._replace(history=_history_after(function, rollout))
-        return end._replace(backlog=backlog), rollout, games.boards.find_fault(rollout.steps[1:])
+        end = end._replace(backlog=backlog, budget=end.budget - rollout.valid.sum(dtype=jnp.int32))
+        return end, rollout, games.boards.find_fault(rollout.steps[1:])
 
     def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
         assert isinstance(self.envs, CompiledGames)
         self.envs.advance(state.envs, fault, rows)
         self._take(state, rows)
+        if state.budget <= 0:
+            self._break_off()
 
     def snapshot(self) -> Snapshot:
         game = self._restored or {"match": self._match.snapshot(), "backlog": named_arrays(self._backlog)}

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import inspect
 import pickle
-import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -158,7 +157,7 @@ def opponent_for(seat: Seat, given: Any, pool: Pool) -> Opponent:
 
 def names_a_policy(text: str) -> bool:
     """Whether an opponent's name is the path of a policy file or run folder."""
-    is_function = re.fullmatch(r"[\w.]{2,}:\w+", text) and not Path(text).exists()
+    is_function = names.FUNCTION.fullmatch(text) and not Path(text).exists()
     return not is_function and text not in (RANDOM, POOL, SELF)
 
 

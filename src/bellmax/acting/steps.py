@@ -29,6 +29,8 @@ class CollectorState(NamedTuple):
     step: TimeStep
     acting: ActingState
     backlog: Any = None
+    budget: Any = None
+    """The real transitions that may still be collected."""
 
 
 def act(
@@ -60,8 +62,9 @@ def collect(
         batch = state.envs._replace(members=spread(state.envs.members, axis=0))
         now = spread(state.step, axis=0)
         decision, acting = act(function, now.observation, now.mask, now.first, state.acting)
-        batch, arrival = envs.transition(batch, decision.action)
-        return CollectorState(batch, arrival, acting), (decision, (arrival, acting.policy.carry))
+        batch, arrival = envs.transition_if(state.budget > 0, batch, decision.action)
+        budget = state.budget - (~arrival.first).sum(dtype=jnp.int32)
+        return CollectorState(batch, arrival, acting, budget=budget), (decision, (arrival, acting.policy.carry))
 
     end, (decisions, arrivals) = jax.lax.scan(step, start, length=length)
     opening = (start.step, start.acting.policy.carry)

@@ -10,6 +10,7 @@ from bellmax.agents.base import RETURN_SETTINGS, Collection, Metrics, RolloutAge
 from bellmax.agents.batches import Trajectories
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
+from bellmax.maths.distributions import ILLEGAL
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.config import Network
@@ -88,6 +89,9 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
         features = jax.tree.map(
             lambda array: array[:-1].reshape(len(valid), *array.shape[2:]), state.trunk.features(trajectories.inputs)
         )
+        legal = jax.tree.map(lambda array: array.reshape(len(valid), -1), trajectories.legal)
+        values = state.option_values(features, legal)[:, 0]
+        gains = (values.max(-1) - jax.vmap(masked_mean)(values, values > ILLEGAL / 2)) / self.reward_scale
         weight = valid.astype(jnp.float32)
         if self.window is not None:
             period = max(self.window // FADES, 1)
@@ -96,7 +100,7 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
             state = state.faded(jnp.exp(-faded_steps / self.window), self.ridge)
             weight *= jnp.exp((since_fade - faded_steps) / self.window)
         state, errors = state.fitted(features, trajectories.sample.discrete.ravel(), reward, weight, self.ridge)
-        return state, {"value_loss": masked_mean(errors**2, valid)}
+        return state, {"value_loss": masked_mean(errors**2, valid), "expected_gain": masked_mean(gains, valid)}
 
 
 def needs_one_choice(spec: EnvSpec, most: int) -> str | None:

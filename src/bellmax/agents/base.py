@@ -37,6 +37,8 @@ RETURN_SETTINGS = ("gamma", "fit_gamma", "normalize_rewards")
 OFF_POLICY_ROUND = 32
 """Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
 MAX_UPDATES_PER_STEP = 10_000
+NO_BUDGET = 2**31 - 1
+"""More steps than any round has. It fits in 32 bits, as compiled code needs."""
 
 Lookahead = Annotated[int, at_most(4_096)]
 Unrolled = Annotated[int, at_most(65_536, least=0)]
@@ -51,6 +53,8 @@ class Collection(NamedTuple):
 
     length: int | None = None
     episodes: int | None = None
+    budget: int = NO_BUDGET
+    """The real transitions after which collection stops early."""
 
 
 class Agent(Settings, abc.ABC):
@@ -77,6 +81,7 @@ class Agent(Settings, abc.ABC):
 
     default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
     default_num_envs: ClassVar[int] = 1
+    weight_averaging: ClassVar[float] = 0.0
     offline: ClassVar[bool] = False
     """Whether it has a meaning only for experience that another policy collected."""
 
@@ -155,6 +160,8 @@ class Agent(Settings, abc.ABC):
         optimizer = optimizer_for(self.optimizer, clock.read(self.learning_rate), self.max_grad_norm)
         weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
+        if clock.pace is not None:
+            updates = jax.tree.map(lambda change: clock.pace * change, updates)
         model = with_state_of(left, eqx.apply_updates(trainable.model, transfer.scaled(updates, self.encoder_rates)))
         return Trainable(model, optimizer_state), passed_on, norm(gradient)
 

@@ -47,6 +47,9 @@ class QLearner(OffPolicyAgent):
     """The chance of a uniform legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
+    weight_averaging: Share = 0.1  # type: ignore[misc]
+    """The greedy policy averages its weights over about this share of the updates so far. Where two actions are worth
+    nearly the same, the noise of single updates would otherwise decide between them."""
 
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
 

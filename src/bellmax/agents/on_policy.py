@@ -76,6 +76,7 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
     ) -> tuple[Trainable[Weights], Passes]:
         """`descend_in_batches`, up to the first batch whose metrics are not near."""
         sequences, targets = trajectories.cut(self.batch_shape.length, targets)
+        clock = clock._replace(pace=_pace(trajectories.valid))
         order = _shuffled(sequences.last.shape[1], self.batch_shape.sequences, self.epochs, key)
 
         def learn(trainable: Trainable[Weights], turn: tuple[Array, Array]) -> tuple[Trainable[Weights], Metrics]:
@@ -96,6 +97,14 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
             return _while_near(is_near, learn, trainable, turns)
         trainable, history = jax.lax.scan(learn, trainable, turns)
         return trainable, Passes(history, *jnp.ones((2, len(order)), bool))
+
+
+def _pace(valid: Bool[Array, "T B"]) -> Array:
+    """A run's last rollout may be mostly padding, which thins out every batch. Steps shrink with the root of a batch's
+    size, so that a few transitions cannot undo the policy. The last row of any rollout may hold only resets.
+    """
+    rows = len(valid) + 1 - valid.any(1)[::-1].argmax()
+    return jnp.sqrt(jnp.minimum(rows / len(valid), 1))
 
 
 def _shuffled(count: int, most: int, epochs: int, key: PRNGKeyArray) -> Int[Array, "updates N"]:

@@ -1,6 +1,6 @@
 """Proximal policy optimization (Schulman et al. 2017)."""
 
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -19,7 +19,7 @@ from bellmax.maths.schedules import Clock, Schedule
 from bellmax.networks.rules import has_image
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.models import Model, StochasticModel
-from bellmax.settings import NonNegative, Positive, Share
+from bellmax.settings import NonNegative, Positive, Range, Share
 from bellmax.settings.given import with_other_defaults
 
 GAE_LAMBDA = 0.95
@@ -65,6 +65,9 @@ class PPO(OnPolicyAgent):
     """From 0, one-step advantages, to 1, whole returns. None is 0.95, or less where fit_gamma finds short episodes."""
     clip: Positive | Schedule | None = 0.2
     """How far the ratio of new to old probability is worth moving."""
+    min_ratio: Annotated[float, Range("a number between 0 and 1", lambda value: 0 < value < 1)] | None = 0.6
+    """Below this ratio, an action that was not clearly bad is pulled back. Clipping alone lets the gradients of other
+    states push it down without limit, which can undo a task that is solved."""
     value_clip: Positive | None = None
     """How far a value is worth moving in one round."""
     value_weight: NonNegative = 0.5
@@ -82,7 +85,10 @@ class PPO(OnPolicyAgent):
     max_kl: Positive | None = None
     """Ends a round once a batch's KL divergence passes this."""
     normalize_advantages: bool = True
-    """To mean 0 and deviation 1 in each batch."""
+    """Shifts and scales the advantages of each batch to a mean of 0 and a deviation of 1."""
+    min_advantage_scale: NonNegative = 0.1
+    """The least that advantages are divided by, in units of normalized reward. Once every episode pays alike,
+    advantages are only the critic's error, which must not be scaled up."""
     squash: bool = False
     """Brings bounded amounts into range with a tanh, rather than by clipping."""
     state_dependent_std: bool = False
@@ -156,7 +162,8 @@ class PPO(OnPolicyAgent):
         advantage = estimates.advantage
         if self.normalize_advantages:
             advantage = advantage - masked_mean(advantage, valid)
-            advantage = advantage / (jnp.sqrt(masked_mean(advantage**2, valid)) + 1e-8)
+            least = self.min_advantage_scale if self.normalize_rewards else 0
+            advantage = advantage / jnp.maximum(jnp.sqrt(masked_mean(advantage**2, valid)) + 1e-8, least)
         log_ratio = jnp.where(valid, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = clipped = jnp.exp(jnp.minimum(log_ratio, 20))
         if self.clip is not None:
@@ -180,6 +187,9 @@ class PPO(OnPolicyAgent):
         }
         metrics = {name: masked_mean(term, valid) for name, term in terms.items()}
         loss = metrics["policy_loss"] + self.value_weight * metrics["value_loss"]
+        if self.min_ratio is not None:
+            fall = jnp.maximum(jnp.log(self.min_ratio) - log_ratio, 0)
+            loss += masked_mean(jnp.clip(advantage + 1, 0, 1) * fall, valid)
         if not is_fixed_at(self.entropy_weight, 0):
             loss -= clock.read(self.entropy_weight) * metrics["entropy"]
         if self._penalizes:

@@ -10,7 +10,8 @@ from bellmax.cli import stored_env
 from bellmax.cli.flags import Parser, value
 from bellmax.data.specs import EnvSpec
 from bellmax.diagnosis.evidence import Scores
-from bellmax.diagnosis.findings import findings, outlook
+from bellmax.diagnosis.findings import findings
+from bellmax.diagnosis.remarks import remarks
 from bellmax.errors import BellmaxError
 from bellmax.networks.rules import ModelSpec, Rules
 from bellmax.policies.loading import load_policy
@@ -54,8 +55,8 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
     print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {count}.{greedy}")
     for finding in found:
         print(f"- {finding}")
-    if words := outlook(evidence):
-        print(words)
+    for remark in remarks(evidence):
+        print(remark)
 
 
 def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> Scores | None:

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from bellmax.acting import outcomes
-from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, evaluate, mean_info
+from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, INFO_FIELDS, evaluate, finite_means
 from bellmax.cli import stored_env, stored_policy, tournament
 from bellmax.cli.flags import Parser, value
 from bellmax.cli.streams import output_reserved
 from bellmax.envs.games import POOL, RANDOM, SELF
 from bellmax.maths.intervals import interval
 from bellmax.storage.folder import RunFolder
+
+INFO_WORDS = {"info_means": "per step", "info_sums": "summed over an episode", "info": "on an episode's last step"}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -64,9 +66,11 @@ def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tu
     spread = f"deviation {returns.std():,.4g}, from {returns.min():,.5g} to {returns.max():,.5g}"
     words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {returns.mean():,.5g}"
     words += f" ({spread})"
-    if info := mean_info(result):
-        summary["info"] = info
-        words += "".join(f", mean {key} {mean:,.4g}" for key, mean in info.items())
+    info = {name: finite_means(getattr(result, name)) for name in INFO_FIELDS.values()}
+    summary |= {name: means for name, means in info.items() if means}
+    for key in info["info_means"]:
+        parts = (f"{info[name][key]:,.4g} {meaning}" for name, meaning in INFO_WORDS.items() if key in info[name])
+        words += f". On average, {key} is {', '.join(parts)}"
     if result.outcomes:
         summary["outcomes"] = result.outcomes
         opponent = options.get("opponent") or (RANDOM if env.opponent in (None, SELF, POOL) else env.opponent)

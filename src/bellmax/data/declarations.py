@@ -18,7 +18,7 @@ Limit = Annotated[int, at_most(2**24)]
 
 
 class Set(Settings):
-    """Marks a part of the observation as things, whose order and number mean nothing by themselves.
+    """Marks a part of the observation as a varying number of rows, which one network encodes alike.
 
     It is a `Sequence`, a `Graph`, or an array with a row for each thing, or a `Dict` of such arrays.
     """
@@ -33,6 +33,8 @@ class Set(Settings):
     """The most things in a `Sequence` or `Graph`. None is the size of a choice among them."""
     edge_limit: Limit | None = None
     """The most edges in a `Graph`."""
+    ordered: bool | None = None
+    """Whether the order of the rows matters. None means that it does in a `Sequence`, unless a choice is among it."""
 
 
 class Choice(Settings):

@@ -179,7 +179,7 @@ def from_data(data: dict[str, Any]) -> Rollout:
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     """Several actors' rollouts as one batch. Shorter ones are padded."""
     longest = max(len(rollout.valid) for rollout in rollouts)
-    rollouts = [rollout if len(rollout.valid) == longest else padded(rollout, longest) for rollout in rollouts]
+    rollouts = [padded(rollout, longest) for rollout in rollouts]
 
     def joined(name: str) -> Any:
         axis = 0 if name in ("history", "stream", "position") else 1
@@ -188,8 +188,10 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     return Rollout(*map(joined, Rollout.__slots__))
 
 
-def padded(rollout: Rollout, length: int) -> Rollout:
-    """The rollout with invalid transitions added, up to `length`."""
+def padded(rollout: Rollout, length: int | None) -> Rollout:
+    """The rollout with invalid transitions added, up to `length`. Each new length would cost a compilation."""
+    if length is None or length == len(rollout.valid):
+        return rollout
     extra = length - len(rollout.valid)
 
     def pad(array: Any) -> np.ndarray:

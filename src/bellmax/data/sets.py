@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import gymnasium
@@ -29,6 +29,8 @@ class SetSpec:
     present: str | None = None
     links: str | None = None
     link_features: tuple[str, ...] = ()
+    ordered: bool | None = field(default=None, compare=False)
+    """As the user declared it. It decides how a new model is built, and changes no observation."""
 
     @property
     def by_row(self) -> tuple[str, ...]:
@@ -159,13 +161,15 @@ def _set_spec(space: Space, path: str, declared: Set, form: Any) -> SetSpec:
     own = (
         ("present", "links", "link_features") if form == "arrays" else ("limit", "edge_limit")[: 1 + (form == "graph")]
     )
-    if unused := [name for name, value in vars(declared).items() if value is not None and name not in own]:
+    if unused := [
+        name for name, value in vars(declared).items() if value is not None and name not in (*own, "ordered")
+    ]:
         kind = "has a fixed size" if form == "arrays" else f"is a {'Graph' if form == 'graph' else 'Sequence'}"
         raise BellmaxError(f"The set {path!r} {kind}, so it takes no {unused[0]}=.")
     if form != "arrays":
         rows = under(inside + ("nodes" if form == "graph" else "rows"))
         links = inside + "links" if inside + "links" in leaves else None
-        return SetSpec(path, form, rows, inside + "present", links, under(inside + "edges"))
+        return SetSpec(path, form, rows, inside + "present", links, under(inside + "edges"), declared.ordered)
 
     def found(key: str | None) -> str | None:
         """A key is looked for inside the set, beside it, and from the top."""
@@ -180,7 +184,7 @@ def _set_spec(space: Space, path: str, declared: Set, form: Any) -> SetSpec:
         raise BellmaxError(f"Env(sets=) names {path!r}, which is no part of the observation. {suggest(path, leaves)}")
     present, links, features = map(found, (declared.present, declared.links, declared.link_features))
     rows = tuple(each for each in under(path) if each not in (present, links, features))
-    spec = SetSpec(path, form, rows, present, links, tuple(filter(None, [features])))
+    spec = SetSpec(path, form, rows, present, links, tuple(filter(None, [features])), declared.ordered)
     _require_shapes(spec, leaves)
     return spec
 

@@ -250,11 +250,14 @@ def _declarations(spec: EnvSpec) -> dict[str, Any]:
 
 def _summary(spec: EnvSpec, any_order: bool) -> dict[str, Any]:
     leaves = (*spec.observation.leaves, *spec.action.leaves)
+    declared = _declarations(spec)
+    for each in declared["sets"]:
+        del each["ordered"]  # It chooses how a new model is built, and a stored one has its own rule.
     summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
     masked = [leaf for leaf in spec.action.leaves if spec.mask_bytes and sizes_of(leaf)]
     return summary | {
         "the order of keys": [leaf.name for leaf in (masked if any_order else leaves)],
         "masked": spec.masked,
         "table": spec.table and spec.table.to_json(),
-        **_declarations(spec),
+        **declared,
     }

@@ -16,10 +16,13 @@ from bellmax.settings.tags import NONE
 Row = Mapping[str, float]
 
 CONFIDENCE = 0.99
+PAIRED_CONFIDENCE = 0.95
 LEAST_LEAD = 1.5
 """In standard errors."""
 ENOUGH = 4
 """Episodes in a stretch."""
+CLEAR_GAIN = 0.25
+"""A linear bandit has learned something if it expects to beat random choice by this many deviations of the reward."""
 
 
 class Scores(NamedTuple):
@@ -40,6 +43,19 @@ class Scores(NamedTuple):
             return self.mean - other.mean > rounding
         freedom = 1 / ((variances / variances.sum()) ** 2 / freedoms).sum()
         return bool(self.mean - other.mean > stdtrit(freedom, confidence) * math.sqrt(variances.sum()) + rounding)
+
+
+NO_GAIN = Scores(0, 0, 2)
+
+
+def _pooled(parts: Sequence[Scores]) -> Scores | None:
+    """The episodes of several rows as one stretch, if they are enough."""
+    if sum(each.size for each in parts) < ENOUGH:
+        return None
+    means, deviations, sizes, steps = np.array(parts).T
+    mean = np.average(means, weights=sizes)
+    deviation = math.sqrt(np.average(deviations**2 + (means - mean) ** 2, weights=sizes))
+    return Scores(float(mean), deviation, sizes.sum(), steps[-1])
 
 
 @dataclass(frozen=True)
@@ -141,41 +157,66 @@ class Evidence:
             return [Scores(row[name], row[f"{name}_deviation"], episodes, row["steps"]) for row in scored]
         if self.measure != "return":
             return [Scores(row["reward"], 0, 1, row["steps"]) for row in self.rows if "reward" in row]
-        counts = np.diff([row["episodes"] for row in self.rows], prepend=0)
-        ended = ((row, count) for row, count in zip(self.rows, counts, strict=True) if count and "return" in row)
-        return [Scores(row["return"], row.get("return_deviation", 0), count, row["steps"]) for row, count in ended]
+        return self._returns("")
+
+    def _returns(self, prefix: str) -> list[Scores]:
+        counts = np.diff([row.get(f"{prefix}episodes", 0) for row in self.rows], prepend=0)
+        name = f"{prefix}return"
+        ended = ((row, count) for row, count in zip(self.rows, counts, strict=True) if count and name in row)
+        return [Scores(row[name], row.get(f"{name}_deviation", 0), count, row["steps"]) for row, count in ended]
 
     def stretch(self, start: float, end: float) -> Scores | None:
         """Between two shares of the run, if enough episodes ended there."""
-        inside = [each for each in self._scores if start * self.steps < each.step <= end * self.steps]
-        if not inside:
-            return None
-        means, deviations, sizes, steps = np.array(inside).T
-        mean = np.average(means, weights=sizes)
-        deviation = math.sqrt(np.average(deviations**2 + (means - mean) ** 2, weights=sizes))
-        return Scores(float(mean), deviation, sizes.sum(), steps[-1]) if sizes.sum() >= ENOUGH else None
+        return _pooled([each for each in self._scores if start * self.steps < each.step <= end * self.steps])
 
     @cached_property
     def starts(self) -> list[Scores]:
         """A short one shows quick learning, and a long one shows learning under much noise."""
         if self.is_against_random:
             return [Scores(0, 0, ENOUGH)]
-        return list(filter(None, (self.stretch(0, end) for end in (0.0125, 0.025, 0.05, 0.1, 0.25, 0.5))))
+        untrained = _pooled(self._returns("untrained_")) if self.measure == "return" else None
+        return list(filter(None, (untrained, *(self.stretch(0, end) for end in (0.0125, 0.025, 0.05, 0.1, 0.25, 0.5)))))
 
     @cached_property
     def end(self) -> Scores | None:
         return self.stretch(0.9, 1) or self.stretch(0.75, 1) or self.stretch(0.5, 1)
 
+    @property
+    def started_from_a_policy(self) -> bool:
+        return bool(self.settings.get("start_from", "none") != "none")
+
+    @cached_property
+    def gain(self) -> Scores | None:
+        """What the last greedy policy earns beyond the first, episode by episode, if they played two or more alike."""
+        last = self.rows[-1]
+        if last.get("compared_episodes", 0) < 2:
+            return None
+        gain = last["last_policy_return"] - last["first_policy_return"]
+        return Scores(gain, last["gain_deviation"], last["compared_episodes"])
+
+    @cached_property
+    def has_improved(self) -> bool:
+        if self.started_from_a_policy:
+            return self.gain is not None and self.gain.exceeds(NO_GAIN, PAIRED_CONFIDENCE)
+        if not self.starts or self.end is None:
+            return False
+        if self.mean("expected_gain", 0.75) > CLEAR_GAIN * self.mean("reward_deviation", 0.75):
+            return True  # A linear bandit learns within a few steps, which are too few to measure a start.
+        steady = [end for end in (self.end, self.stretch(0.5, 1)) if end and not end.exceeds(self.end)]
+        return any(end.exceeds(start) for end in steady for start in self.starts)
+
     @cached_property
     def is_stuck(self) -> bool:
-        """Whether the run is long enough to tell, and ends no better than it began.
+        """Whether the run shows that it ends no better than it began. Too little evidence shows no such thing.
 
         For a policy that it started from, staying as good is no fault.
         """
+        if self.started_from_a_policy and self.gain is not None:
+            return NO_GAIN.exceeds(self.gain, PAIRED_CONFIDENCE)
         if not self.starts or self.end is None:
             return False
         ends = list(filter(None, (self.end, self.stretch(0.5, 1))))
-        if self.settings.get("start_from", "none") != "none":
+        if self.started_from_a_policy:
             return self.starts[0].exceeds(self.end)
         if self.is_against_random and self.contest and self.contest["sampled"]:
             # In a game of luck even the best play leads by a small part of a deviation, so less proof must do.
@@ -183,14 +224,20 @@ class Evidence:
             distinct = len({each[:2] for each in self._scores}) * self.contest["episodes"]
             games = min(ends[-1].size, distinct)
             return ends[-1].mean <= LEAST_LEAD * ends[-1].deviation / math.sqrt(games)
-        steady = [end for end in ends if not end.exceeds(self.end)]
-        return not any(end.exceeds(start) for end in steady for start in self.starts)
+        # No start may lie a deviation below the end, and some start must rule out a gain of that size.
+        rounding = 1e-6 * abs(self.end.mean)
+        lowered = [end._replace(mean=end.mean - end.deviation - 2 * rounding) for end in ends]
+        is_near = all(lowered[0].mean <= start.mean for start in self.starts)
+        is_sure = any(not end.deviation or start.exceeds(end, 0.95) for end in lowered for start in self.starts)
+        return is_near and is_sure and not self.has_improved
 
     @cached_property
     def greedy(self) -> Scores | None:
         """From the end of the run. The log has no spread of evaluations, so that of training stands in."""
         if self.played or self.end is None:
             return self.played
+        if self.gain is not None:
+            return Scores(self.rows[-1]["last_policy_return"], self.end.deviation, self.gain.size)
         for trigger in listed(self.settings.get("evaluate")):
             is_alike = trigger["env"] in ("none", NONE) and trigger["max_episode_steps"] == "none"
             scores = self.values(f"{trigger['name']}_return", 0.9)

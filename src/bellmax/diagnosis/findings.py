@@ -12,8 +12,8 @@ from bellmax.diagnosis.evidence import Evidence
 
 LATE = 0.75
 """The last quarter of a run tells how it ended."""
-STILL_RISING = 0.05
-"""Of a run's whole gain, in that quarter."""
+PINNED = 0.95
+"""Actions are pinned when this share of them sits at one and the same bound."""
 
 
 class Finding(NamedTuple):
@@ -40,6 +40,15 @@ def no_updates(run: Evidence) -> Words:
     )
 
 
+def unchanged_policy(run: Evidence) -> Words:
+    if not run.rows[-1].get("policy_unchanged"):
+        return None
+    return (
+        f"The policy never changed: after {run.steps:,.0f} steps it has the weights that it started with.",
+        "Train longer, and check that learning_rate is above 0.",
+    )
+
+
 def no_reward(run: Evidence) -> Words:
     if run.largest_reward != 0:
         return None
@@ -50,6 +59,9 @@ def no_reward(run: Evidence) -> Words:
 
 
 def no_progress(run: Evidence) -> Words:
+    if run.is_stuck and run.gain is not None:
+        advice = "Keep the policy that the run started from, or train longer with a lower learning_rate."
+        return f"The policy is worse than at the start. {compared_with_the_start(run)}", advice
     if not run.is_stuck or run.end is None or collapse(run):
         return None
     lows, highs = run.values("min_reward"), run.values("max_reward")
@@ -60,8 +72,16 @@ def no_progress(run: Evidence) -> Words:
     else:
         advice = "Train longer, and check that the observation shows what a good decision depends on."
     numbers = f"{run.starts[0].mean:,.4g} at first, and {run.end.mean:,.4g} at the end"
-    verdict = f"The {run.measure} is no better than at the start, but for chance: {numbers}."
+    verdict = f"The {run.measure} in training is not significantly better than at the start: {numbers}."
     return verdict, _hindsight_advice(run) or advice
+
+
+def compared_with_the_start(run: Evidence) -> str:
+    last = run.rows[-1]
+    return (
+        f"On the same {last['compared_episodes']:.0f} episodes, the policy scores {last['last_policy_return']:,.5g}, "
+        f"and scored {last['first_policy_return']:,.5g} at step 0."
+    )
 
 
 def _hindsight_advice(run: Evidence) -> str | None:
@@ -123,13 +143,13 @@ def exploration_died(run: Evidence) -> Words:
 
 
 def actions_at_bounds(run: Evidence) -> Words:
-    """Going from bound to bound is often the best control, and so is no fault by itself."""
+    """A bound is often the best action, so sitting at one is a fault only in a run that is stuck."""
     saturated, pinned = run.mean("saturated_actions", LATE), run.mean("pinned_actions", LATE)
-    if not (pinned > 0.95 or (saturated > 0.9 and run.is_stuck)):
+    if not (saturated > 0.9 and run.is_stuck):
         return None
-    side = ", at the same one whatever is observed" if pinned > 0.95 else ""
+    side = ", at the same one whatever is observed" if pinned > PINNED else ""
     return (
-        f"Actions sit at their bounds: {saturated:.0%} of the greedy amounts do{side}.",
+        f"Actions sit at their bounds: {saturated:.0%} of the greedy policy's continuous actions do{side}.",
         "Widen the bounds if more would be better, and otherwise lower learning_rate.",
     )
 
@@ -208,7 +228,7 @@ def coarse_inputs(run: Evidence) -> Words:
 
 
 EXPLORING = ("entropy_weight", "epsilon", "noise_scale", "entropy_share")
-DECISIVE = (no_updates, no_reward)
+DECISIVE = (no_updates, no_reward, unchanged_policy)
 """After one of these, all else follows."""
 CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     no_progress,
@@ -232,16 +252,3 @@ def findings(run: Evidence) -> list[Finding]:
         [Finding(check.__name__, *words) for check in each if (words := check(run))] for each in (DECISIVE, CHECKS)
     )
     return decisive[:1] or others
-
-
-def outlook(run: Evidence) -> str | None:
-    """No fault, but what a run that ends too soon has to show for it."""
-    before, late = (run.stretch(0.5, LATE), run.stretch(LATE, 1)) if run.rows else (None, None)
-    if before is None or late is None or not run.starts or not late.exceeds(before, confidence=0.95):
-        return None
-    if late.mean - before.mean < STILL_RISING * (late.mean - run.starts[0].mean):
-        return None
-    return (
-        f"The {run.measure} was still rising, from {before.mean:,.4g} in the third quarter to {late.mean:,.4g} in the "
-        "last. More steps may give a better policy."
-    )

@@ -27,20 +27,17 @@ class Delivery(NamedTuple):
 class RemoteCollector:
     """It hands its warnings back, since they belong in the user's own process."""
 
-    def __init__(
-        self, make_envs: Callable[[], Envs], attributes: dict[str, Any], seed: int, collection: Collection
-    ) -> None:
+    def __init__(self, make_envs: Callable[[], Envs], attributes: dict[str, Any], seed: int) -> None:
         with kept_warnings() as self._opening_warnings:
             envs = make_envs()
             for name, value in attributes.items():
                 envs.set_attr(name, value)
             self._collector = collector_for(envs, seed)
-        self._collection = collection
 
-    def collect(self, weights: Weights, epsilon: float | None) -> Delivery:
+    def collect(self, weights: Weights, epsilon: float | None, collection: Collection) -> Delivery:
         start = time.perf_counter()
         with kept_warnings() as messages:
-            rollout = self._collector.run(weights.policy(epsilon), self._collection)
+            rollout = self._collector.run(weights.policy(epsilon), collection)
             episodes = self._collector.episodes_in(arrivals_of(rollout.steps))
         messages, self._opening_warnings = self._opening_warnings + messages, []
         return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start), messages)

@@ -1,5 +1,6 @@
 """Feeding a learner from remote actors."""
 
+import abc
 import contextlib
 import time
 from collections.abc import Iterator
@@ -27,6 +28,10 @@ class RemoteDriver(Driver):
         self.updates = 0
         self.published = None
 
+    @abc.abstractmethod
+    def _allowance(self) -> int:
+        """The most steps that the next order may take."""
+
     def _next(self, posts: list[Post], depth: int) -> tuple[Post, Delivery, int]:
         """Keeps `depth` orders open with each of these actors, and returns the first that is filled."""
         start = time.perf_counter()
@@ -39,10 +44,10 @@ class RemoteDriver(Driver):
 
     def _top_up(self, posts: list[Post], depth: int) -> None:
         for post in posts:
-            while len(post.orders) < depth:
+            while len(post.orders) < depth and (allowance := self._allowance()) > 0:
                 if self.published is None:
                     self.published = ray().put(Weights.of(self.learner.collect_policy))
-                self.fleet.order(post, self.published, self._epsilon(post), self.updates)
+                self.fleet.order(post, self.published, self._epsilon(post), self.updates, allowance)
 
     def _epsilon(self, post: Post) -> float | None:
         agent = self.learner.setup.agent
@@ -51,7 +56,7 @@ class RemoteDriver(Driver):
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
         start = time.perf_counter()
-        metrics = self.learner.learn(rollout, trusted=True)
+        metrics = self.learner.learn(experience.padded(rollout, self.fleet.collection.length), trusted=True)
         self.updates += int(metrics["updates"])
         self.published = None
         self._seconds["learning"] += time.perf_counter() - start
@@ -64,6 +69,9 @@ class RemoteDriver(Driver):
 
 class InStepDriver(RemoteDriver):
     """Every actor collects with the newest weights, and the learner takes all their rollouts as one."""
+
+    def _allowance(self) -> int:
+        return -(-self.budget // len(self.fleet.posts))
 
     def advance(self, until: int) -> Iterator[Round]:
         waiting = list(self.fleet.posts)
@@ -80,15 +88,26 @@ class InStepDriver(RemoteDriver):
 class RunningAheadDriver(RemoteDriver):
     """The learner takes one rollout at a time. An actor gets a new order only then, which bounds its lead."""
 
-    def __init__(self, fleet: Fleet, learner: LearnerEngine) -> None:
+    def __init__(self, fleet: Fleet, learner: LearnerEngine, columns: int) -> None:
         super().__init__(fleet, learner)
         self.queue = list(fleet.posts)
+        self._columns = columns
+        self._most_steps = (fleet.collection.length or 1) * columns
+        self._in_hand = 0
+
+    def _allowance(self) -> int:
+        """An order's last step of its batch may go beyond its budget."""
+        budgets = (order.budget for post in self.queue for order in post.orders)
+        ordered = sum(min(budget + self._columns - 1, self._most_steps) for budget in budgets)
+        return min(self._most_steps, self.budget - self._in_hand - ordered)
 
     def advance(self, until: int) -> Iterator[Round]:
         post, delivery, version = self._next(self.queue, self.fleet.settings.lead)
         self.queue.remove(post)
         self.queue.append(post)  # Where the learner is the slow side, the actors take turns.
+        self._in_hand = int(delivery.rollout.valid.sum())
         self._top_up([post], self.fleet.settings.lead)
+        self._in_hand = 0
         yield Round(self._samples(post, delivery, version), self._learn(delivery.rollout))
 
 
@@ -107,4 +126,4 @@ def remote_driver(
         connection.to(actors.address),
         contextlib.closing(Fleet(actors, env, num_envs, workers, seed, collection)) as fleet,
     ):
-        yield (RunningAheadDriver if off_policy else InStepDriver)(fleet, learner)
+        yield RunningAheadDriver(fleet, learner, columns) if off_policy else InStepDriver(fleet, learner)

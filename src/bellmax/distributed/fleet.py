@@ -29,6 +29,7 @@ CLOSING_SECONDS = 5.0
 class Order(NamedTuple):
     reference: Any
     version: int
+    budget: int
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Fleet:
 
     def _fill(self, post: Post) -> None:
         seed = member_seed(self.seed, post.index, post.generation)
-        build = functools.partial(RemoteCollector, self.make_envs, self.attributes, seed, self.collection)
+        build = functools.partial(RemoteCollector, self.make_envs, self.attributes, seed)
         post.handle = hosting.start(hosting.Host, build, num_cpus=self.cpus, scheduling_strategy="SPREAD")
         post.running, post.heard = False, time.monotonic()
         post.orders.clear()
@@ -84,16 +85,17 @@ class Fleet:
         warn(f"Actor {post.index} or its node died. Restart {post.restarts} of {limit}: its episodes begin anew.")
         self._fill(post)
 
-    def order(self, post: Post, weights: Any, epsilon: float | None, version: int) -> None:
+    def order(self, post: Post, weights: Any, epsilon: float | None, version: int, budget: int) -> None:
         post.heard = post.heard if post.orders else time.monotonic()
-        post.orders.append(Order(post.handle.call.remote("collect", weights, epsilon), version))
+        reference = post.handle.call.remote("collect", weights, epsilon, self.collection._replace(budget=budget))
+        post.orders.append(Order(reference, version, budget))
 
     def receive(self, posts: list[Post]) -> tuple[Post, Delivery, int] | None:
         """The next rollout of the earliest of these actors that has one, and the version that acted.
 
         None means that an actor was replaced, and has no orders yet.
         """
-        waiting = {post.orders[0].reference: post for post in posts}
+        waiting = {post.orders[0].reference: post for post in posts if post.orders}
         post = self._first_to_answer(waiting)
         order = post.orders.popleft()
         try:

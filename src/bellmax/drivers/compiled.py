@@ -82,7 +82,7 @@ class CompiledDriver(Driver):
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
-        state = self._pure.state_for(self.learner.collect_policy)
+        state = self._pure.state_for(self.learner.collect_policy)._replace(budget=np.int32(self.budget))
         with self.learner.transaction(self._collector.span()) as transaction:
             results = transaction.run(self._loop, state, split_count(until), np.int32(self._rounds))
             done, state, fault, report, record = results

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from bellmax.acting.collectors import Collector
 from bellmax.acting.episodes import arrivals_of
 from bellmax.acting.hindsight import Hindsight
+from bellmax.data import experience
 from bellmax.drivers.base import Driver, Round
 from bellmax.learning.engine import LearnerEngine
 
@@ -21,11 +22,11 @@ class TurnDriver(Driver):
         collector = self._collector
         start = time.perf_counter()
         waited = collector.env_seconds
-        rollout = collector.run(self.learner.collect_policy, self._collection)
+        rollout = collector.run(self.learner.collect_policy, self._collection._replace(budget=self.budget))
         collected = time.perf_counter()
         for relabelled in self._hindsight.relabelled(rollout) if self._hindsight else ():
             self.learner.store_relabelled(relabelled)
-        metrics = self.learner.learn(rollout, trusted=True)
+        metrics = self.learner.learn(experience.padded(rollout, self._collection.length), trusted=True)
         in_envs = collector.env_seconds - waited
         self._seconds["environment"] += in_envs
         self._seconds["acting"] += collected - start - in_envs

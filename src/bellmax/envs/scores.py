@@ -30,7 +30,8 @@ class Result(NamedTuple):
 
     returns: Float[np.ndarray, " S"]
     decisions: Int[np.ndarray, " S"]
-    info: dict[str, Float[np.ndarray, " S"]]
+    info: dict[str, Float[np.ndarray, "3 S"]]
+    """For each kept key: its last value, its sum over the seat's steps, and the number of steps that gave it."""
     unearned: Bool[np.ndarray, " S"]
     """Whether the seat got a reward that follows none of its actions, and so is part of no transition."""
 
@@ -96,25 +97,31 @@ class Payoffs:
 
 class Scoreboard:
     def __init__(self, seats: int, games: int, info: Sequence[str] = ()) -> None:
-        self.totals = np.zeros((2 + len(info), seats, games))
-        """The returns, decisions and kept info of the games under way."""
+        self.totals = np.zeros((2 + 3 * len(info), seats, games))
+        """The returns, decisions and kept info of the games under way. Info is as in `Result`, by part and then by key."""
         self._info = info
         self._unearned = np.zeros((seats, games), bool)
 
     def add(self, move: Move) -> None:
-        returns, decisions, *info = self.totals
-        self.totals[:2, :, move.began] = 0
-        self.totals[2:, :, move.began] = np.nan
+        returns, decisions = self.totals[:2]
+        last, sums, counts = np.split(self.totals[2:], 3)
+        self.totals[:, :, move.began] = 0
+        last[:, :, move.began] = np.nan
         self._unearned[:, move.began] = False
         rewards = np.where(move.has_turn, [step.reward for step in move.steps], 0)
         first = np.array([step.first for step in move.steps])
         returns += rewards
         decisions += move.has_turn & ~first
         self._unearned |= first & (rewards != 0)
-        for key, values in zip(self._info, info, strict=True):
-            np.copyto(values, [step.info[key] for step in move.steps], where=move.has_turn)
+        for number, key in enumerate(self._info):
+            values = np.array([step.info[key] for step in move.steps])
+            is_given = move.has_turn & ~first & np.isfinite(values)
+            np.copyto(last[number], values, where=move.has_turn)
+            sums[number] += np.where(is_given, values, 0)
+            counts[number] += is_given
 
     def result(self, game: int) -> Result:
-        returns, decisions, *info = self.totals[..., game].copy()
-        kept = dict(zip(self._info, info, strict=True))
+        totals = self.totals[..., game].copy()
+        returns, decisions = totals[:2]
+        kept = {key: totals[2 + number :: len(self._info)] for number, key in enumerate(self._info)}
         return Result(returns, decisions.astype(np.int64), kept, self._unearned[:, game].copy())

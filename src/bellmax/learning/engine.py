@@ -68,6 +68,7 @@ class LearnerEngine:
         server: Server | None = None,
     ) -> None:
         self.setup = setup
+        self.total = total
         self.devices = Devices(devices)
         self.programs, values = programs_for(setup, self.devices)
         self.update = update_for(setup, self.programs.carry)

@@ -6,32 +6,50 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float
 
-from bellmax.agents.critics import Critic
+from bellmax.agents.critics import ActionCritic, Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.learning.statistics import Statistics
 from bellmax.policies.values import QModel
-
-UPDATES = 2_000
-"""From replay, for which only the critics learn."""
-ROUNDS = 3
-"""The same for an on-policy agent."""
-RAMP = 4
-"""The rest then takes this many times as long to reach its pace."""
-PACE = 0.25
-"""Of the steps that a fresh policy takes. Those suit one that has nothing to lose."""
+from bellmax.settings import NonNegative, Positive, Settings, Share
 
 
-def is_needed(state: Any) -> bool:
-    """Whether the agent acts on values that it learns."""
-    return bool(trees.nodes(Critic | QModel, state))
+class Handover(Settings):
+    """How a started policy is eased in. Its lengths are multiples of the time that a fresh critic needs."""
 
+    hold: NonNegative = 1.0
+    """For this long only the critics learn."""
+    ramp: Positive = 4.0
+    """The policy then takes this long to reach its pace."""
+    longest: Share | None = 0.2
+    """The largest share of a run that each of those two phases takes."""
+    earliest: NonNegative = 0.0
+    """The policy never reaches its pace before this, however short the run."""
+    epsilon: Share = 0.0
+    """The probability of a uniform action until then."""
+    pace: Share = 1.0
+    """The share that it then takes of each step of a fresh policy."""
+    averaging: Share = 0.15
+    """The greedy policy averages its weights over this share of the run, beginning with those that it started from."""
 
-def share(done: UInt32[Array, ""], held: int) -> Float[Array, ""]:
-    """How much of each change is taken."""
-    return PACE * jnp.clip((done / held - 1) / RAMP, 0, 1) ** 2
+    @classmethod
+    def needed_by(cls, state: Any) -> "Handover | None":
+        """An agent needs none unless it acts on values that it learns, and without critics it has none to wait for."""
+        if trees.nodes(ActionCritic, state):
+            # The policy follows its slope, which it can learn only from other actions than the policy's own.
+            return cls(earliest=1.5, epsilon=0.25)
+        if trees.nodes(Critic, state):
+            return cls()
+        return cls(hold=0) if trees.nodes(QModel, state) else None
+
+    def share(self, done: Any, planned: Any, unit: int) -> Float[Array, ""]:
+        """How much of each change is taken, after `done` of the run's `planned` updates or rounds."""
+        most = jnp.inf if self.longest is None else self.longest * planned
+        hold = jnp.minimum(self.hold * unit, most - 1)  # A run of very few rounds learns from its first.
+        ramp = jnp.maximum(jnp.minimum(self.ramp * unit, most), self.earliest * unit - hold)
+        return self.pace * jnp.clip((done - hold) / ramp, 0, 1) ** 2
 
 
 def eased(old: Any, new: Any, share: Float[Array, ""]) -> Any:
@@ -47,5 +65,5 @@ def eased(old: Any, new: Any, share: Float[Array, ""]) -> Any:
 
 def eased_statistics(old: Statistics, new: Statistics, share: Float[Array, ""]) -> Statistics:
     """A change of the inputs' scale changes the policy too."""
-    preprocessor = dataclasses.replace(eased(old.preprocessor, new.preprocessor, share), seats=new.preprocessor.seats)
-    return dataclasses.replace(new, preprocessor=preprocessor)
+    moments = eased(old.preprocessor.where_empty(new.preprocessor).moments, new.preprocessor.moments, share)
+    return dataclasses.replace(new, preprocessor=dataclasses.replace(new.preprocessor, moments=moments))

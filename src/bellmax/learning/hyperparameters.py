@@ -15,7 +15,7 @@ from bellmax.settings.schema import SomeSettings, alternatives, hints
 
 OF_THE_MODEL = ("min_return", "max_return", "noise_damping")
 """These are part of a model's structure."""
-SWITCHES = {"entropy_weight": 0, "initial_kl_weight": 0, "magnet_weight": 0, "target_rate": 1}
+SWITCHES = {"entropy_weight": 0, "initial_kl_weight": 0, "magnet_weight": 0, "target_rate": 1, "weight_averaging": 0}
 """At these values an agent leaves work out."""
 
 Values = Float[Array | np.ndarray, " hyperparameters"]

@@ -10,9 +10,11 @@ from bellmax.agents.base import Agent, OffPolicyAgent, description
 from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
+from bellmax.learning.handover import Handover
 from bellmax.learning.statistics import Normalization
 from bellmax.networks.rules import ModelSpec, Rules, require_encoder_paths, with_rules
 from bellmax.replay.config import Replay
+from bellmax.settings import checked
 from bellmax.settings.given import continuing, with_defaults
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import differences, to_table
@@ -28,8 +30,8 @@ class Setup:
     replay: Replay | None
     whole_windows: bool = False
     """As `Ring.whole`."""
-    warm: bool = False
-    """Whether it started from a policy that must be eased into learning."""
+    handover: Handover | None = None
+    """How a policy that it started from is eased into learning, if it must be."""
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
@@ -51,7 +53,7 @@ class Setup:
             "spec": self.spec.to_json(),
             "rules": to_table(self.spec.rules),
             "normalizers": to_table(self.normalization),
-            "warm": self.warm,
+            "handover": to_table(self.handover),
         }
 
     def continuing(self, snapshot: Snapshot) -> "Setup":
@@ -62,9 +64,8 @@ class Setup:
         if found := differences(snapshot["agent"], description(agent)):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
         spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec.ordered_like(saved))
-        setup = Setup(
-            agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay, warm=snapshot["warm"]
-        )
+        handover = checked(snapshot["handover"], Handover | None, "Its handover")
+        setup = Setup(agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay, handover=handover)
         if self.replay is None or snapshot["replay"] is None:
             return setup
         stored = snapshot["replay"]["settings"]

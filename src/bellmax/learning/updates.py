@@ -4,14 +4,14 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, RolloutAgent
+from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, RolloutAgent, is_fixed_at, moved
 from bellmax.agents.batches import Batch, Trajectories
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
@@ -27,7 +27,7 @@ from bellmax.learning.report import MEASURED, Report, all_finite
 from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import SENTINEL, Statistics
 from bellmax.maths.returns import masked_mean
-from bellmax.maths.schedules import Clock, split_count
+from bellmax.maths.schedules import Clock, float_count, split_count
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
 from bellmax.replay.store import Inlet
@@ -38,11 +38,13 @@ MODULES_BRANCH = 2**31
 VITALS_PERIOD = 64
 """Updates from replay for each look at the policy."""
 
+LONGEST_AVERAGE = 5
+"""Weights are averaged over at most this many times the updates that a fresh critic needs."""
 Carry = dict[str, Any]
 """The shapes of one row of what the memories hold."""
 
 
-@stored_as("agent", "statistics", "exploration", "clock", "owed", "key")
+@stored_as("agent", "statistics", "exploration", "clock", "owed", "key", "average")
 class LearnerState(NamedTuple):
     agent: Any
     statistics: Statistics
@@ -50,10 +52,15 @@ class LearnerState(NamedTuple):
     clock: Clock
     owed: pacing.Owed
     key: KeyData
+    average: Any = None
+    """The acting model with its weights averaged over the latest updates, where the greedy policy uses that."""
 
 
 class Update(abc.ABC):
     """Everything around an agent's own update. It holds no state."""
+
+    critic_needs: ClassVar[int]
+    """The updates, or on-policy the rounds, that a fresh critic needs."""
 
     def __init__(self, setup: Setup, carry: Carry | None = None) -> None:
         self._carry = carry
@@ -71,8 +78,11 @@ class Update(abc.ABC):
     def init(self, key_data: KeyData, clock: Clock) -> LearnerState:
         kept, key = next_key(key_data)
         agent_state = self.agent.init(self.spec, key)
+        easing = self.setup.handover
+        is_averaged = (easing and easing.averaging) or not is_fixed_at(self.agent.weight_averaging, 0)
+        average = self.agent.model(agent_state) if is_averaged else None
         return LearnerState(
-            agent_state, self.fresh_statistics(), self.exploration(clock), clock, pacing.nothing_owed(), kept
+            agent_state, self.fresh_statistics(), self.exploration(clock), clock, pacing.nothing_owed(), kept, average
         )
 
     @in_32_bits
@@ -105,7 +115,7 @@ class Update(abc.ABC):
         scale = scale if isinstance(scale, jax.Array) else np.asarray(scale, np.float32)
         return PolicyFunction(
             state.statistics.preprocessor,
-            self.agent.model(state.agent),
+            self.agent.model(state.agent) if state.average is None else state.average,
             reward_unit=state.statistics.reward_unit(self.agent),
             reward_scale=scale,
         )
@@ -116,7 +126,9 @@ class Update(abc.ABC):
         if len({trunk.name for trunk in (model.trunk, *trunks)}) <= len(trunks):
             raise BellmaxError("Two critics would share one memory. Give each a name= of its own.")
         remembering = tuple(trunk for trunk in trunks if trunk.cell)
-        return dataclasses.replace(self.greedy(state), exploration=state.exploration, critic_trunks=remembering)
+        return dataclasses.replace(
+            self.greedy(state), model=model, exploration=state.exploration, critic_trunks=remembering
+        )
 
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
@@ -132,6 +144,18 @@ class Update(abc.ABC):
         """As the agent gets it."""
         is_training = self.spec.rules.module_mode == "training"
         return state.clock._replace(key=branch(key, MODULES_BRANCH)) if is_training else state.clock
+
+    def _updated(self, state: LearnerState, learned: Any, planned: Any) -> LearnerState:
+        """The state after one of the run's `planned` updates, in which the agent has arrived at `learned`."""
+        done = state.clock.updates.astype(jnp.float32)
+        length = self.agent.weight_averaging * done
+        if easing := self.setup.handover:
+            learned = handover.eased(state.agent, learned, easing.share(done, planned, self.critic_needs))
+            length = easing.averaging * planned
+        if state.average is not None:
+            rate = 1 / jnp.clip(length, 1, LONGEST_AVERAGE * self.critic_needs)
+            state = state._replace(average=moved(state.average, self.agent.model(learned), rate))
+        return state._replace(agent=learned)
 
     def _clipping(self, before: Statistics, rollout: Rollout) -> Metrics:
         """Of the inputs as the policy that acted saw them."""
@@ -154,6 +178,7 @@ class Update(abc.ABC):
 
 class OnPolicyUpdate(Update):
     agent: RolloutAgent
+    critic_needs = 3
 
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         agent = self.agent
@@ -178,18 +203,20 @@ class OnPolicyUpdate(Update):
         kept, key = next_key(state.key)
         statistics = self.measured(state.statistics, rollout)
         clock = state.clock.advanced(rollout.valid.sum())
-        # With the preprocessor that acted, so that every ratio starts at 1.
-        acted = dataclasses.replace(statistics, preprocessor=state.statistics.preprocessor)
+        # With the preprocessor that acted, so that every ratio starts at 1. The first one has seen nothing and reads
+        # every number as 0. A fresh policy hardly depends on its inputs, so it may as well learn from the real ones.
+        before = state.statistics.preprocessor
+        acted = dataclasses.replace(statistics, preprocessor=before.where_empty(statistics.preprocessor))
         trajectories = self.trajectories(acted, rollout)
         agent_state, metrics = self.agent.update(state.agent, trajectories, self._clock(state, key), key)
         metrics = metrics | vitals.of_trajectories(self.exploring(state), trajectories, key)
         metrics |= self._clipping(state.statistics, rollout)
-        if self.setup.warm:
-            share = handover.share(state.clock.updates, handover.ROUNDS)
-            agent_state = handover.eased(state.agent, agent_state, share)
+        rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
+        if easing := self.setup.handover:
+            share = easing.share(state.clock.updates, rounds, self.critic_needs)
             statistics = handover.eased_statistics(state.statistics, statistics, share)
             clock = clock._replace(updates=clock.updates + 1)
-        state = state._replace(agent=agent_state, statistics=statistics, clock=clock, key=kept)
+        state = self._updated(state, agent_state, rounds)._replace(statistics=statistics, clock=clock, key=kept)
         state, report = self._conclude(state, {"updates": jnp.ones(()), **metrics})
         return state, None, report
 
@@ -211,6 +238,7 @@ class OnPolicyUpdate(Update):
 
 class ReplayUpdate(Update):
     agent: OffPolicyAgent
+    critic_needs = 2_000
 
     def __init__(self, setup: Setup, carry: Carry | None = None) -> None:
         super().__init__(setup, carry)
@@ -227,7 +255,10 @@ class ReplayUpdate(Update):
     def exploration(self, clock: Clock) -> Exploration:
         exploration = self.agent.exploration(clock)
         epsilon = 0.0 if exploration.epsilon is None else exploration.epsilon
-        own_turn = clock.reached(split_count(self.agent.warmup_steps)) | self.setup.warm
+        if easing := self.setup.handover:
+            is_easing = easing.share(clock.updates, self._planned(clock), self.critic_needs) < easing.pace
+            return exploration._replace(epsilon=jnp.maximum(epsilon, easing.epsilon * is_easing))
+        own_turn = clock.reached(split_count(self.agent.warmup_steps))
         return exploration._replace(epsilon=jnp.where(own_turn, epsilon, 1.0))
 
     @in_32_bits
@@ -251,10 +282,16 @@ class ReplayUpdate(Update):
     @in_32_bits
     def taken_in(self, state: LearnerState, rollout: Rollout) -> Statistics:
         statistics = self.measured(state.statistics, rollout)
-        if not self.setup.warm:
+        if self.setup.handover is None:
             return statistics
-        share = handover.share(state.clock.updates, handover.UPDATES)
+        share = self.setup.handover.share(state.clock.updates, self._planned(state.clock), self.critic_needs)
         return handover.eased_statistics(state.statistics, statistics, share)
+
+    def _planned(self, clock: Clock) -> Array:
+        """About how many updates the whole run has. A run on a dataset has no warm-up, so at most half is taken off."""
+        rate: Any = self.agent.updates_per_step
+        rate = rate.updates / rate.per if isinstance(rate, pacing.Pace) else rate
+        return rate * jnp.maximum(clock.total - float(self.agent.warmup_steps), clock.total / 2)
 
     @in_32_bits
     def learn_stored(self, state: LearnerState, inlet: Inlet, count: Array) -> tuple[LearnerState, Inlet, Report]:
@@ -307,11 +344,7 @@ class ReplayUpdate(Update):
     ) -> tuple[LearnerState, Array, Metrics]:
         batch = self.batch(state.statistics, windows, weights)
         agent_state, metrics, errors = self.agent.update(state.agent, batch, self._clock(state, key), key)
-        if self.setup.warm:
-            agent_state = handover.eased(
-                state.agent, agent_state, handover.share(state.clock.updates, handover.UPDATES)
-            )
-        state = state._replace(agent=agent_state)
+        state = self._updated(state, agent_state, self._planned(state.clock))
         metrics = metrics | self._vitals_if_due(state, batch, key)  # Reading the old weights would cost a copy of them.
         clock = state.clock._replace(updates=state.clock.updates + 1)
         return state._replace(clock=clock), self.ring.priorities(errors, batch.valid), metrics

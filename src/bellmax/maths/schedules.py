@@ -60,7 +60,7 @@ class Ramp(NamedTuple):
         return cls(value, 0.0, math.inf, 0.0, "linear")
 
 
-@stored_as("total", "updates", "key", words="steps")
+@stored_as("total", "updates", "key", "pace", words="steps")
 class Clock(NamedTuple):
     """How far a run has come."""
 
@@ -72,6 +72,8 @@ class Clock(NamedTuple):
     """The replay batches learned from so far. It wraps, so use it for periods only."""
     key: PRNGKeyArray | None = None
     """During an update, for modules in training. It rides here since every step of an optimizer gets the clock."""
+    pace: Float[Array, ""] | None = None
+    """During an update, the share of each step of an optimizer that is taken, where that may be less than all."""
 
     @classmethod
     def at(cls, steps: int, total: int | None = None) -> "Clock":

@@ -30,7 +30,7 @@ from bellmax.networks.rules import (
     require_encoder_paths,
 )
 from bellmax.networks.seats import SeatEncoder
-from bellmax.networks.things import Features, Links, Mixer, Things, Widths
+from bellmax.networks.things import Features, Links, Mixer, SetForm, Things
 
 
 def _scaled(values: Array, spec: ArraySpec, scaling: str) -> Float[Array, "..."]:
@@ -183,10 +183,11 @@ class Encoder(eqx.Module):
 
         context = max(sum(width for path, width in widths.items() if path not in spec.counts), 1)
         sets = {
-            each.path: Widths(
+            each.path: SetForm(
                 sum(widths[path] for path in each.rows),
                 sum(widths[path] for path in each.link_features) if each.links else None,
                 spec.rows[each.path],
+                each.path in spec.rules.ordered,
             )
             for each in spec.sets
         }

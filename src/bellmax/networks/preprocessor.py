@@ -85,6 +85,11 @@ class Preprocessor(eqx.Module):
         """In a game, takes in what the rollout shows about whether the networks need to know the seat."""
         return self if self.seats is None else dataclasses.replace(self, seats=self.seats.updated(rollout))
 
+    def where_empty(self, other: "Preprocessor") -> "Preprocessor":
+        """This preprocessor, with the other one's moments for each array of which it has seen nothing."""
+        pairs = zip(self.moments, other.moments, strict=True)
+        return dataclasses.replace(self, moments=[own and trees.where(own.rows == 0, new, own) for own, new in pairs])
+
     def clipped_share(self, observation: Any, valid: Bool[Array, "T B"]) -> Float[Array, ""] | None:
         """Of the normalized numbers in these observations."""
         clipped, counts = [], []

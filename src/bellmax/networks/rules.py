@@ -12,7 +12,7 @@ import numpy as np
 
 from bellmax.data.actions import WIDEST_RANGE, ActionLayout
 from bellmax.data.joins import Joins
-from bellmax.data.sets import array_paths, leaves_by_path, row_of
+from bellmax.data.sets import SetSpec, array_paths, leaves_by_path, row_of
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
@@ -26,7 +26,7 @@ PART_WIDTH = 64
 """A wider part of a nested observation is projected to this, so that it cannot drown the narrow ones."""
 MOST_APART = 16
 """More arrays of one kind than this are joined."""
-MAX_LINEAR_FEATURES = 1024
+MAX_LINEAR_FEATURES = 2048
 WIDEST_SCALED_RANGE = 2**16
 SHORTEST_SIDE = 5
 SHORTEST_GREY_SIDE = 16
@@ -89,6 +89,10 @@ class Rules(Settings):
     """Whether a critic takes amounts as an environment would get them, and so as replay holds them."""
     module_mode: Literal["training", "inference"] = "training"
     """That of a user's modules while they learn."""
+    ordered: tuple[str, ...] = ()
+    """The paths of the sets whose rows are told their place in the order."""
+    linear_shortcuts: bool = False
+    """Whether a linear model that is too large drops its products or uses random features, as in version 2."""
 
     @classmethod
     def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False, joins: bool = True) -> "Rules":
@@ -102,11 +106,8 @@ class Rules(Settings):
             for path, leaf in zip(array_paths(spec.observation), leaves, strict=True)
         )
         if linear:
-            plain = [not leaf.categorical and network.frames * leaf.size <= MAX_LINEAR_FEATURES for leaf in leaves]
-            encodings = tuple(
-                Encoding(encoder="numbers") if flag and each.encoder != "structure" else each
-                for flag, each in zip(plain, encodings, strict=True)
-            )
+            pairs = zip(leaves, encodings, strict=True)
+            encodings = tuple(_for_a_linear_model(leaf, network.frames, usual) for leaf, usual in pairs)
         by_path = dict(zip(array_paths(spec.observation), encodings, strict=True))
         groups = _groups(spec, network, by_path) if joins else ()
         if groups:
@@ -115,7 +116,7 @@ class Rules(Settings):
             encodings = (*alone, *(by_path[group[0]] for group in groups))
         seats = spec.seats if len(spec.seats) > 1 and joins and not spec.is_symmetric else ()
         encodings += (Encoding(encoder="seat", width=len(seats)),) if seats else ()
-        return cls(encodings=encodings, joined=groups, seats=seats, widest_range=WIDEST_RANGE)
+        return cls(encodings=encodings, joined=groups, seats=seats, widest_range=WIDEST_RANGE, ordered=_ordered(spec))
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,24 @@ def require_encoder_paths(names: Iterable[str], spec: EnvSpec, setting: str) -> 
             raise BellmaxError(
                 f"{setting} names {name!r}, which is no array of the observation. {suggest(name, known)}"
             )
+
+
+def _ordered(spec: EnvSpec) -> tuple[str, ...]:
+    chosen_among = {part.among for part in spec.options.parts}
+
+    def is_ordered(each: SetSpec) -> bool:
+        usual = each.form in ("sequence", "stack") and each.path not in chosen_among
+        return usual if each.ordered is None else each.ordered
+
+    return tuple(each.path for each in spec.sets if is_ordered(each))
+
+
+def _for_a_linear_model(leaf: ArraySpec, frames: int, usual: Encoding) -> Encoding:
+    is_labels = usual.encoder == "labels"
+    features = frames * leaf.size * (label_count(leaf) if is_labels else 1)
+    if usual.encoder == "structure" or features > MAX_LINEAR_FEATURES:
+        return usual
+    return Encoding(encoder="labels" if is_labels else "numbers")
 
 
 def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> tuple[tuple[str, ...], ...]:

@@ -15,6 +15,8 @@ from bellmax.networks.config import Network
 from bellmax.networks.layers import Dense, with_random_bias
 
 IN_BOUNDS = "promise_in_bounds"
+FADES = np.array([1 / 2, 1 / 4, 1 / 8, 1 / 32], np.float32)
+"""The rates at which the features of a row's place fade with its distance from an end."""
 
 
 class Things(NamedTuple):
@@ -44,12 +46,16 @@ class Links(NamedTuple):
     present: Bool[Array, "N links"]
 
 
-class Widths(NamedTuple):
-    """Of a set's encoded rows, and of its links' features if it has links, with the most rows that it has."""
+class SetForm(NamedTuple):
+    """What a mixer needs to know of one set."""
 
     row: int
+    """The width of an encoded row."""
     link: int | None
+    """The width of a link's features, if the set has links."""
     limit: int
+    """The most rows that the set had in training. A larger count saturates, as any other input does."""
+    is_ordered: bool
 
 
 @stored_as("sender", "link")
@@ -111,26 +117,27 @@ class Mixer(eqx.Module):
     """Deep Sets (Zaheer et al. 2017), with messages along links (Gilmer et al. 2017)."""
 
     size: int = eqx.field(static=True)
-    limits: tuple[tuple[str, int], ...] = eqx.field(static=True)
-    """The most rows that each set had in training. A larger count saturates, as any other input does."""
+    forms: tuple[tuple[str, SetForm], ...] = eqx.field(static=True)
     entries: dict[str, Dense]
     rounds: list[dict[str, Round]]
 
-    def __init__(self, network: Network, context: int, sets: Mapping[str, Widths], key: PRNGKeyArray) -> None:
+    def __init__(self, network: Network, context: int, sets: Mapping[str, SetForm], key: PRNGKeyArray) -> None:
         width = network.set_width
-        self.size = context + len(sets) * (2 * width + 1)
-        self.limits = tuple((path, widths.limit) for path, widths in sorted(sets.items()))
+        self.size = context + sum((4 if form.is_ordered else 2) * width + 1 for form in sets.values())
+        self.forms = tuple(sorted(sets.items()))
         self.entries = {}
         self.rounds = [{} for _ in range(network.set_rounds)]
-        for (path, widths), own in zip(sets.items(), split(key, len(sets)), strict=True):
+        for (path, form), own in zip(sets.items(), split(key, len(sets)), strict=True):
             *keys, weight_key, bias_key = split(own, network.set_rounds + 2)
-            self.entries[path] = with_random_bias(Dense(widths.row, width, weight_key), bias_key)
+            inputs = 3 * form.row + 2 * (len(FADES) + 1) if form.is_ordered else form.row
+            self.entries[path] = with_random_bias(Dense(inputs, width, weight_key), bias_key)
             for layer, layer_key in zip(self.rounds, keys, strict=True):
-                layer[path] = Round(width, self.size, widths.link, layer_key)
+                layer[path] = Round(width, self.size, form.link, layer_key)
 
     def __call__(
         self, context: Float[Array, "N context"], rows: Mapping[str, Things], links: Mapping[str, Links]
     ) -> Features:
+        rows = {path: _in_order(rows[path]) if form.is_ordered else rows[path] for path, form in self.forms}
         things = {
             path: each._replace(vectors=jax.nn.relu(self.entries[path](each.vectors)) * each.present[..., None])
             for path, each in rows.items()
@@ -143,9 +150,33 @@ class Mixer(eqx.Module):
     def _summary(self, context: Array, things: Mapping[str, Things]) -> Array:
         """Vectors are never negative, and those of absent rows are 0, so padding changes neither sum nor maximum."""
         parts = [context]
-        for path, limit in self.limits:
+        for path, form in self.forms:
             vectors, present = things[path]
             count = present.astype(jnp.float32).sum(-1, keepdims=True)
-            size = jnp.log1p(jnp.minimum(count, np.float32(limit)))
+            size = jnp.log1p(jnp.minimum(count, np.float32(form.limit)))
             parts += [vectors.sum(1) / jnp.maximum(count, 1.0), vectors.max(1), size]
+            if form.is_ordered:  # The first row and the last.
+                parts += [(vectors * (distance == 0)).sum(1) for distance in _distances_to_the_ends(present)]
         return jnp.concatenate(parts, -1)
+
+
+def _in_order(things: Things) -> Things:
+    """Each row with the rows beside it, and with how near it is to either end."""
+    count, rows, width = things.vectors.shape
+    flat = (things.vectors * things.present[..., None]).reshape(-1, width)
+    # A gather, since jax2onnx can neither pad nor join an axis of a free size.
+    example, row = (jax.lax.broadcasted_iota(int, (count, rows), axis) for axis in (0, 1))
+    parts = [things.vectors]
+    for offset, distance in zip((-1, 1), _distances_to_the_ends(things.present), strict=True):
+        is_end = distance <= 0
+        index = rows * example + jnp.where(is_end[..., 0], row, row + offset)
+        neighbour = flat.at[index.ravel()].get(mode=IN_BOUNDS).reshape(count, rows, width)
+        parts += [jnp.where(is_end, 0.0, neighbour), is_end.astype(jnp.float32), jnp.exp(-distance * FADES)]
+    return things._replace(vectors=jnp.concatenate(parts, -1))
+
+
+def _distances_to_the_ends(present: Bool[Array, "N rows"]) -> tuple[Float[Array, "N rows 1"], ...]:
+    """How many rows in use lie before each row, and how many after it."""
+    flags = present.astype(jnp.float32)[..., None]
+    so_far = flags.cumsum(1)
+    return so_far - flags, flags.sum(1, keepdims=True) - so_far

@@ -85,7 +85,8 @@ class OfflineDriver(Driver):
         yield Round(samples, metrics)
 
     def _learn(self) -> dict[str, float]:
-        return self.learner.learn_stored(ROUND, steps=ROUND)
+        count = min(ROUND, self.budget)
+        return self.learner.learn_stored(count, steps=count)
 
 
 class OnePassDriver(OfflineDriver):
@@ -93,11 +94,14 @@ class OnePassDriver(OfflineDriver):
 
     @functools.cached_property
     def _pieces(self) -> Iterator[Rollout]:
-        pieces = self._data.rollouts()
+        """Each has one row of transitions. Those before the learner's steps, or beyond the budget, are left out."""
         done = 0
-        while done < self.learner.steps:  # as after a resume
-            done += int(next(pieces).valid.sum())
-        return pieces
+        for piece in self._data.rollouts():
+            numbers = done + piece.valid[0].cumsum()
+            done = numbers[-1]
+            piece.steps.first[1] |= (numbers <= self.learner.steps) | (numbers > self.learner.steps + self.budget)
+            if piece.valid.any():
+                yield piece
 
     def _learn(self) -> dict[str, float]:
         return self.learner.learn(next(self._pieces), trusted=True)

@@ -39,11 +39,16 @@ class ChainedValues:
         return _best(noisy, judge=np.flatnonzero(~self._fixed)[-1])
 
     def by_option(self) -> Float[Array, "... D K"]:
-        return jax.vmap(self._completions)(self._candidates()).max(0)
+        """Where only some candidates are tried, an option that none of them has may be legal, and so gets NaN."""
+        options = self.terms.options
+        if combinations(options, tuple(np.flatnonzero(self._fixed).tolist()), ()) is not None:
+            return self.scores
+        is_allowed = by_choice(self.legal[..., : sum(options.sizes)], options.sizes)
+        return jnp.where(is_allowed & (self.scores < ILLEGAL / 2), jnp.nan, self.scores)
 
     @property
     def scores(self) -> Float[Array, "... D K"]:
-        return self.by_option()
+        return jax.vmap(self._completions)(self._candidates()).max(0)
 
     @property
     def _fixed(self) -> Bool[np.ndarray, " D"]:

@@ -12,12 +12,14 @@ from bellmax.compute import trees
 from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
 from bellmax.maths.confidence import Estimates
 from bellmax.maths.distributions import masked_scores, pick
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.ridge import Change, Fit, affine, changed, included, pull
 from bellmax.networks.config import Network
+from bellmax.networks.custom import Custom
 from bellmax.networks.rules import MAX_LINEAR_FEATURES, with_rules
 from bellmax.networks.things import Features, Things
 from bellmax.networks.trunk import Trunk
@@ -84,7 +86,11 @@ class LinearModel(Model):
         context = self.trunk.size
         row = sum(self.trunk.encoder.row_sizes)
         has_context = len(spec.counts) < len(spec.observation.leaves)
-        can_cross = bool(row) and has_context and (context + 1) * (row + 1) <= MAX_LINEAR_FEATURES
+        can_cross = bool(row) and has_context
+        if self.spec.rules.linear_shortcuts:
+            can_cross &= (context + 1) * (row + 1) <= 1024
+        else:
+            _require_small(self.trunk, terms=(context + 1) * (row + 1) if can_cross else 0)
         self.crossed = context * can_cross if crossed is None else crossed
         size = (self.crossed + 1) * (context + row - self.crossed + 1)
         self.scales = None
@@ -214,6 +220,15 @@ class LinearModel(Model):
     def _scores(self, features: Features, legal: Legal) -> Float[Array, "... 1 arms"]:
         means = self.means(features)
         return masked_scores(means, legal, means.shape[-1:])
+
+
+def _require_small(trunk: Trunk, terms: int) -> None:
+    advice = f"A linear bandit takes at most {MAX_LINEAR_FEATURES:,}. Use NeuralBandit"
+    if terms > MAX_LINEAR_FEATURES:
+        raise BellmaxError(f"The products of the context and an arm's features make {terms:,} terms. {advice}.")
+    for leaf, part in zip(trunk.encoder.spec.inputs.observation.leaves, trunk.encoder.parts, strict=True):
+        if not isinstance(part, Custom) and jax.tree.leaves(part):  # Nothing would train its weights.
+            raise BellmaxError(f"{leaf.name} has too many features. {advice}, or give it a fixed encoder of your own.")
 
 
 def _joined(features: Vectors, last: Any) -> Vectors:

@@ -44,7 +44,7 @@ def values(
             "This policy holds no values of actions. Those of DQN, C51, LinUCB, LinearThompson and NeuralBandit do."
         )
     table = model.option_values(function.perceive(observation, first, state)[0], legal)
-    return jnp.where(table > ILLEGAL / 2, table, -jnp.inf)
+    return jnp.where(table < ILLEGAL / 2, -jnp.inf, table)
 
 
 def unit_of_values(function: PolicyFunction) -> float:

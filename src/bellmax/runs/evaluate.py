@@ -16,7 +16,8 @@ from bellmax.acting.evaluation import (
     DEFAULT_NUM_ENVS,
     DEFAULT_SEED,
     against,
-    mean_info,
+    finite_means,
+    info_of,
     played,
     require_opponent,
 )
@@ -66,7 +67,8 @@ class Evaluate(Trigger):
     sampled: bool = False
     """Scores and keeps the sampled policy, in place of the greedy one."""
     score: str = "return"
-    """What makes a policy the best: the mean "return", "length", or "info/KEY" at the end of episodes."""
+    """What makes a policy the best: the mean "return" or "length", a key of info at the end of episodes as
+    "info/KEY", or its sum or mean over an episode as "info_sum/KEY" or "info_mean/KEY"."""
     minimize: bool = False
     """Takes a lower score for a better one."""
     stop_at: float | None = None
@@ -81,8 +83,9 @@ class Evaluate(Trigger):
             object.__setattr__(self, "env", from_table(Env, self.env))
         if not re.fullmatch(r"[\w-]{1,100}", self.name):
             raise BellmaxError(f"Evaluate's name must be letters, digits, - and _, but is {self.name!r:.80}.")
-        if not re.fullmatch(r"return|length|info/.+", self.score):
-            raise BellmaxError(f"Evaluate's score must be 'return', 'length' or 'info/KEY', but is {self.score!r}.")
+        if not re.fullmatch(r"return|length|info(_sum|_mean)?/.+", self.score):
+            scores = "'return', 'length', 'info/KEY', 'info_sum/KEY' or 'info_mean/KEY'"
+            raise BellmaxError(f"Evaluate's score must be {scores}, but is {self.score!r}.")
 
     @property
     def metric(self) -> str:
@@ -137,13 +140,14 @@ class Evaluate(Trigger):
     def _row(self, envs: Envs, function: PolicyFunction) -> Row:
         policy = PolicyEngine.of(function)
         result = played(policy, envs, self.episodes, self.seed, self.max_episode_steps, self.opponent)
-        if self._key is not None and (missing := np.count_nonzero(~np.isfinite(result.info[self._key]))):
+        info = info_of(result)
+        if self._key is not None and (missing := np.count_nonzero(~np.isfinite(info[self.score]))):
             raise BellmaxError(
                 f'The score is info["{self._key}"], and {missing} of {self.episodes} episodes ended without a finite '
                 "number for it. Give one at the end of every episode, also of one that fails or runs out of time."
             )
         means = {"return": result.returns.mean(), "length": result.lengths.mean()}
-        means |= {f"info/{key}": mean for key, mean in mean_info(result).items()}
+        means |= finite_means(info)
         if result.opponent_returns is not None:
             margins = result.returns - result.opponent_returns
             means |= {"margin": margins.mean(), "margin_deviation": margins.std()}
@@ -168,7 +172,7 @@ class Evaluate(Trigger):
 
     @property
     def _key(self) -> str | None:
-        return self.score.removeprefix("info/") if self.score.startswith("info/") else None
+        return self.score.partition("/")[2] or None
 
     def _env_beside(self, trained: Envs | None) -> Any:
         if trained and (self.env is None or self.env is trained):

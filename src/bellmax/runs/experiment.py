@@ -161,6 +161,12 @@ class Experiment(Settings):
         return self.env.source if isinstance(self.env, Envs) else self.env
 
     @property
+    def env_for_comparison(self) -> Env | None:
+        """Where a run that starts from a policy scores it. A simulator that cannot be copied is left to training."""
+        is_wanted = self.start_from is not None and self.dataset is None
+        return self.source if is_wanted and self.source and self.source.is_factory else None
+
+    @property
     def log(self) -> Log | None:
         return self.dataset if isinstance(self.dataset, Log) else None
 

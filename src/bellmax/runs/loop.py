@@ -6,7 +6,8 @@ from pathlib import Path
 
 from bellmax.acting import outcomes
 from bellmax.diagnosis.evidence import Evidence
-from bellmax.diagnosis.findings import findings, outlook
+from bellmax.diagnosis.findings import findings
+from bellmax.diagnosis.remarks import remarks
 from bellmax.drivers.base import Driver
 from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
@@ -17,6 +18,7 @@ from bellmax.runs.log import MetricsLog
 from bellmax.runs.metrics import Meter
 from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
+from bellmax.runs.start import Start
 from bellmax.runs.triggers import Action
 from bellmax.runs.writer import RunWriter
 from bellmax.storage.checkpoints import Restorable
@@ -49,7 +51,8 @@ class Loop:
         self._stopping = False
         self._reason: str | None = None
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
-        self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter}
+        self._start = Start(plan.env_for_comparison, plan.steps)
+        self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter, "start": self._start}
         self.seconds: dict[str, float] = {}
         """What the time went to, once the run has ended."""
 
@@ -101,8 +104,8 @@ class Loop:
             display.say(outcomes.about_mixed_strategies(self.learner.policy.function))
         for finding in findings(evidence):
             display.say(f"Finding: {finding}")
-        if words := outlook(evidence):
-            display.say(words)
+        for remark in remarks(evidence):
+            display.say(remark)
 
     def _score_in_words(self) -> str:
         for trigger in self.plan.evaluations:
@@ -118,6 +121,8 @@ class Loop:
         intervals = [self._log_every, self._checkpoint_every or self.total, *(every for every, _ in self._actions)]
         if self._writer:
             self._log = MetricsLog(self._writer.folder, self.learner.steps)
+        if self.learner.steps == 0:
+            self._start.record(self.learner.policy)
         self._meter.start(self.learner.steps)
         start_up = None
         while True:
@@ -153,6 +158,8 @@ class Loop:
     def _record(self, steps: int, extra: Row, due: Callable[[int], bool], interrupted: bool) -> bool:
         self._extra = None
         finished = steps >= self.total or self._stopping
+        if finished:
+            extra = self._start.compared_with(self.learner.policy) | extra
         if extra or finished or due(self._log_every):
             row = self._meter.take_row(steps, extra)
             self.rows.append(row)

@@ -36,6 +36,10 @@ class Meter:
         samples = outcome.samples
         metrics = dict(outcome.metrics)
         updates = metrics.pop("updates")
+        if not self._counts["updates"] and len(returns := samples.get("return", ())):
+            self._include("untrained_return", float(np.sum(returns)), len(returns))
+            self._include("_square_of_untrained_return", float(np.dot(returns, returns)), len(returns))
+            self._counts["untrained_episodes"] = self._counts.get("untrained_episodes", 0) + len(returns)
         self._counts["updates"] += int(updates)
         self._counts["episodes"] += len(samples.get("return", ()))
         self.recent_returns.extend(samples.get("return", ())[-RECENT_EPISODES:])

@@ -9,7 +9,7 @@ from bellmax.storage.folder import Row
 
 RAW = ("reward", "age", "cut")
 """Samples that go into these sums, and are no metrics by themselves."""
-HIDDEN = ("_square", "_log_size", "_square_of_return")
+HIDDEN = ("_square", "_log_size", "_square_of_return", "_square_of_untrained_return")
 
 
 def sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tuple[float, float]]:
@@ -58,8 +58,9 @@ def finished(means: Row, largest: Row) -> Row:
     """The metrics of one row, from the means of `sums` among others."""
     row = {name: value for name, value in means.items() if name not in HIDDEN}
     row |= {name: -value if name == "min_reward" else value for name, value in largest.items()}
-    if "_square_of_return" in means:
-        row["return_deviation"] = math.sqrt(max(means["_square_of_return"] - means["return"] ** 2, 0))
+    for name in ("return", "untrained_return"):
+        if f"_square_of_{name}" in means:
+            row[f"{name}_deviation"] = math.sqrt(max(means[f"_square_of_{name}"] - means[name] ** 2, 0))
     if "_log_size" in means:
         row["typical_reward"] = math.exp(means["_log_size"])
     if "_square" in means:

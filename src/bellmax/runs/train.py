@@ -63,7 +63,7 @@ def train(
     Args:
         agent: Such as `PPO()` or `DQN()`.
         env: Anything that `make_envs` takes, or its result. With a dataset it only serves to evaluate.
-        steps: Real transitions over all environments. The run ends with the round that reaches them.
+        steps: Real transitions over all environments. The run ends with the step of the batch that reaches them.
             Only a linear bandit on a `Log` needs none: it takes each row once.
         num_envs: For each actor. By default 8 for an on-policy agent, and 1 for an off-policy one.
         workers: As for `make_envs`. It never changes the result.

@@ -142,6 +142,10 @@ class CompiledEnvs(Envs):
         left = state.episodes_left - (state.needs_reset & (state.episodes_left > 0))
         return BatchState(members, step.last | idle, left, kept), step
 
+    def transition_if(self, going: Bool[Array, ""], state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:
+        """`transition`, or else a reset of every environment. In this way a loop of fixed length idles."""
+        return self.transition(state._replace(needs_reset=state.needs_reset | ~going), action)
+
     def find_fault(self, steps: TimeStep) -> Int[Array, "3"]:
         """The first fault in `[T, B]` steps as (row, environment, rule), or all -1."""
         faults = jnp.stack(list(checks.step_faults(self.spec, steps, jnp).values()), -1)

@@ -17,7 +17,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "policy": [from_version_1.policy, from_version_2.policy],
     "checkpoint": [from_version_1.checkpoint, from_version_2.checkpoint],
     "configuration": [version_1_settings.configuration, from_version_2.configuration],
-    "dataset": [],
+    "dataset": [from_version_2.dataset],
     "verdict": [],
     "study": [studies.from_version_1],
 }

@@ -7,14 +7,37 @@ import numpy as np
 
 Content = dict[str, Any]
 
+LATER_SETTINGS: dict[tuple[str, ...], Content] = {
+    ("gae_lambda", "kl_target"): {"min_ratio": "none", "min_advantage_scale": 0.0},
+    ("double", "dueling", "epsilon"): {"weight_averaging": 0.0},
+}
+"""By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
+RULES = {"seats": [], "ordered": [], "linear_shortcuts": True}
+HANDOVER = {"hold": 1.0, "ramp": 4.0, "longest": "none", "earliest": 0, "epsilon": 0, "pace": 0.25, "averaging": 0}
+
 
 def policy(content: Content) -> Content:
-    content = content | {"rules": content["rules"] | {"seats": []}, "seat": None}
-    return content | {"normalizers": list(map(_normalizer, content["normalizers"]))}
+    normalizers = list(map(_normalizer, content["normalizers"]))
+    return content | {"normalizers": normalizers, "rules": RULES | content["rules"], "seat": None}
 
 
 def checkpoint(parts: Content) -> Content:
+    if parts.get("meter", {}).get("kind") == "meter":  # It is a run's.
+        parts = parts | {"start": {"kind": "start", "checksum": None, "returns": []}}
     return {name: _part(part) for name, part in parts.items()}
+
+
+def configuration(table: Content) -> Content:
+    table = _with_env(table)
+    if isinstance(evaluate := table.get("evaluate"), dict | list):
+        several = [_evaluation(each, table) for each in ([evaluate] if isinstance(evaluate, dict) else evaluate)]
+        table["evaluate"] = several[0] if isinstance(evaluate, dict) else several
+    return table | {"agent": _agent(table["agent"])} if isinstance(table.get("agent"), dict) else _agent(table)
+
+
+def dataset(metadata: Content) -> Content:
+    """A spec has gained only keys that may be left out."""
+    return metadata
 
 
 def _part(part: Content) -> Content:
@@ -22,24 +45,40 @@ def _part(part: Content) -> Content:
         observation = list(map(_normalizer, normalizers["observation"]))
         normalizers = normalizers | {"observation": observation, "reward": _normalizer(normalizers["reward"])}
         part = part | {"normalizers": normalizers}
-    if part["kind"] == "hindsight":  # It has seen no episode that shows whether the goal ends one.
-        part = part | {"shortfalls": [math.inf, -math.inf, -math.inf]}
-    if "rules" in part:
-        part = part | {"rules": part["rules"] | {"seats": []}}
-    if "posts" in part:
-        part = part | {"posts": [post | {"actor": post["actor"] and _game(post["actor"])} for post in part["posts"]]}
-    return _game(part)
+    if isinstance(part.get("agent"), dict):
+        part = part | {"agent": _agent(part["agent"])}
+    match part["kind"]:
+        case "learner":
+            return part | {"handover": HANDOVER if part["warm"] else "none", "rules": RULES | part["rules"]}
+        case "actor":
+            return _actor(part)
+        case "actors":
+            return part | {
+                "posts": [post | {"actor": post["actor"] and _actor(post["actor"])} for post in part["posts"]]
+            }
+        case "hindsight":  # It has seen no episode that shows whether the goal ends one.
+            return part | {"shortfalls": [math.inf, -math.inf, -math.inf]}
+    return part
+
+
+def _actor(part: Content) -> Content:
+    """The sum and count of each kept key of info are not known for the episodes under way."""
+    unknown = np.full((len(part["totals"]), 2 * len(part["spec"]["info"])), np.nan)
+    part = part | {"totals": np.concatenate([part["totals"], unknown], axis=1)}
+    return _game(part) if "game" in part else part
 
 
 def _game(actor: Content) -> Content:
     """Version 2 seated the players of pgx by their numbers, and kept no record of payoffs or of opponents."""
-    if "game" not in actor:
-        return actor
     game, envs = actor["game"], actor["envs"]
     if isinstance(envs, dict):
         seats = envs["seats"]
         envs = envs | {"seats": seats | {"players": np.indices(seats["playing"].shape, np.int32)[0]}}
-    return actor | {"envs": envs, "game": game | {"match": game["match"] | {"payoffs": None, "opponents": {}}}}
+    arrays = game["match"]["arrays"]
+    unknown = np.full((2 * len(actor["spec"]["info"]), *arrays["scores"].shape[1:]), np.nan)
+    arrays = arrays | {"scores": np.concatenate([arrays["scores"], unknown])}
+    match = game["match"] | {"arrays": arrays, "payoffs": None, "opponents": {}}
+    return actor | {"envs": envs, "game": game | {"match": match}}
 
 
 def _normalizer(table: Content | str) -> Content | str:
@@ -49,27 +88,24 @@ def _normalizer(table: Content | str) -> Content | str:
     return {name: value for name, value in table.items() if name != "horizon"} | {"scales": True}
 
 
-def configuration(table: Content) -> Content:
-    table = _environments(table)
-    if isinstance(evaluate := table.get("evaluate"), list):
-        return table | {"evaluate": [_evaluation(each, table) for each in evaluate]}
-    return table | {"evaluate": _evaluation(evaluate, table)} if isinstance(evaluate, dict) else table
-
-
-def _environments(table: Content) -> Content:
-    """Version 2 let wrappers keep running statistics, in training and in each evaluation's own environment."""
-    table = dict(table)
-    if isinstance(table.get("env"), dict) and "truncation_is_terminal" in table["env"]:
-        table["env"] = {"running_statistics": True} | table["env"]
-    if isinstance(table.get("evaluate"), dict):
-        table["evaluate"] = _environments(table["evaluate"])
-    elif isinstance(table.get("evaluate"), list):
-        table["evaluate"] = list(map(_environments, table["evaluate"]))
-    return table
-
-
 def _evaluation(evaluate: Content, table: Content) -> Content:
     """Version 2 wrote its guess that a game is zero-sum into the default evaluation, where nothing could revise it."""
     is_self_play = isinstance(table.get("env"), dict) and table["env"].get("opponent") in ("<none>", "self", "pool")
     is_default = (evaluate.get("opponent"), evaluate.get("max_episode_steps")) == ("random", 10_000)
-    return evaluate | {"opponent": "<none>"} if is_self_play and is_default else evaluate
+    return _with_env(evaluate) | ({"opponent": "<none>"} if is_self_play and is_default else {})
+
+
+def _with_env(owner: Content) -> Content:
+    """Wrappers kept their running statistics. Whether a set has an order is a rule of the model, and not said here."""
+    env = owner.get("env")
+    if not isinstance(env, dict) or "truncation_is_terminal" not in env:
+        return dict(owner)
+    sets = {path: {"ordered": "none"} | each for path, each in env.get("sets", {}).items()}
+    return owner | {"env": {"running_statistics": True} | env | {"sets": sets}}
+
+
+def _agent(table: Content) -> Content:
+    for marks, settings in LATER_SETTINGS.items():
+        if all(name in table for name in marks):
+            table = settings | table
+    return table
