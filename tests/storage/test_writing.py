@@ -44,8 +44,9 @@ def test_a_linked_file_outside_the_run_stays_as_it_is(name, link):
     assert read_rows("run")[0]["steps"] < 40 < read_rows("run")[-1]["steps"]
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "best.policy", f".last.policy.{os.getpid()}.partial"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "best.policy", ".last.policy.{pid}.partial"])
 def test_a_link_creates_nothing_outside_the_run(name):
+    name = name.format(pid=os.getpid())
     train()
     Path("outside").mkdir()
     Path("run", name).unlink(missing_ok=True)

@@ -151,7 +151,7 @@ def _info_fields(metric: Callable[[str], np.ndarray], keys: Sequence[str]) -> di
 def _summed_up(played: list[Played], games: Games) -> Evaluation:
     returns = np.array([result.returns[own].mean() for result, own in played])
     lengths = np.array([result.decisions[own].max() for result, own in played])
-    metrics = {}
+    metrics: dict[str, np.ndarray] = {}
     for key in games.spec.info:
         last, total, count = np.transpose([result.info[key][:, own].mean(1) for result, own in played])
         metrics |= {f"info/{key}": last, **over_episodes(key, total, count)}

@@ -98,7 +98,7 @@ class Payoffs:
 class Scoreboard:
     def __init__(self, seats: int, games: int, info: Sequence[str] = ()) -> None:
         self.totals = np.zeros((2 + 3 * len(info), seats, games))
-        """The returns, decisions and kept info of the games under way. Info is as in `Result`, by part and then by key."""
+        """The returns, decisions and kept info of the games under way. Info is laid out as in `Result`."""
         self._info = info
         self._unearned = np.zeros((seats, games), bool)
 
