@@ -117,7 +117,7 @@ def test_ppo_stops_early_on_kl():
 
 def test_an_update_that_max_kl_rejects_is_not_counted():
     """The first batch starts at a divergence of 0. The second sees what that update did, and is turned away."""
-    assert ppo_round(max_kl=1e-7, learning_rate=0.03)[0]["updates"] == 1
+    assert ppo_round(2, max_kl=1e-7, learning_rate=0.03)[1]["updates"] == 1
 
 
 @pytest.mark.parametrize(("target", "weights"), [(1e-9, [2, 4]), (10, [0.5, 0.25])])
@@ -149,7 +149,9 @@ def test_the_ppo_loss_matches_its_formula():
     gain = np.minimum(ratio * scaled, ratio.clip(0.8, 1.2) * scaled)
     error = np.maximum((value - target) ** 2, (value.clip(before - 0.05, before + 0.05) - target) ** 2)
     expected = -gain + 0.5 * error + 0.1 * (q * np.log(q)).sum(-1) + old.agent.kl_weight * (p * np.log(p / q)).sum(-1)
-    assert loss == pytest.approx(expected.mean(), rel=1e-4) and 0 < metrics["clip_share"] < 1
+    pulled_back = (scaled + 1).clip(0, 1) * np.maximum(np.log(0.6 / ratio), 0)
+    assert pulled_back.any() and 0 < metrics["clip_share"] < 1
+    assert loss == pytest.approx((expected + pulled_back).mean(), rel=1e-4)
 
 
 @pytest.mark.parametrize("count", [1, 7, 256, 257, 1000])

@@ -60,10 +60,10 @@ def test_evaluating_in_the_training_rig_leaves_whole_episodes(trigger, vector):
 
 
 def test_a_run_that_evaluates_in_its_rig_resumes_exactly():
-    def train(folder, steps):
-        agent = bx.PPO(network=SMALL, rollout_steps=17, epochs=1, learning_rate=1e-3)
-        options = {"triggers": [bx.Evaluate(50, episodes=1)], "resume": True, "progress": False}
-        return bx.train(agent, gym.make("CartPole-v1"), steps=steps, run_dir=folder, **options).policy
+    def train(folder, until):
+        triggers = [bx.Evaluate(50, episodes=1), bx.Every(until, lambda run: run.stop())]
+        options = {"steps": 160, "triggers": triggers, "resume": True, "progress": False}
+        return bx.train(PPO, gym.make("CartPole-v1"), run_dir=folder, **options).policy
 
     train("parts", 50)
     train("parts", 70)

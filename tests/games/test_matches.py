@@ -280,7 +280,7 @@ def test_progress_in_a_game_of_luck_goes_by_the_sampled_policy(greedy, sampled, 
     settings["evaluate"] = [each | {"episodes": 500} for each in settings["evaluate"]]
     rows = [
         {"steps": 1 + row, "updates": 1, "episodes": 1, "eval_margin_deviation": 2.6, "sampled_margin_deviation": 2.6}
-        | {"eval_margin": greedy[row > 5], "sampled_margin": sampled[row > 5]}
+        | {"eval_margin": greedy[row > 5], "sampled_margin": sampled[row > 5] + row / 1e4}
         for row in range(20)
     ]
     assert [each.name for each in findings(Evidence(rows, settings))] == found

@@ -51,7 +51,7 @@ def test_a_frozen_pretrained_encoder_keeps_its_weights_and_state_and_sees_raw_in
     function = learner.policy._engine.function
     index = list(WIDE).index("wide")
     assert_same(function.model.trunk.encoder.parts[index], eqx.filter((module, state), eqx.is_array))
-    assert [each is None for each in function.preprocessor.normalizers] == [key == "wide" for key in WIDE]
+    assert [each.scales for each in function.preprocessor.normalizers] == [key != "wide" for key in WIDE]
 
 
 @pytest.mark.thorough

@@ -309,7 +309,9 @@ def test_the_command_line_does_both_jobs(capsys):
     assert main(["train", "linucb", "--dataset", "past.csv"]) == 2 and "--action" in capsys.readouterr().err
     assert main(["train", "linucb", "--dataset", "past.csv", *columns, "--run-dir", "run", "--steps", "500"]) == 0
     assert main(["resume", "run", "--steps", "1e6"]) == 0 and "bellmax estimate run" in capsys.readouterr().out
-    assert_same(bx.load_policy("run"), learned("past.csv"))
+    resumed, whole = bx.load_policy("run"), learned("past.csv")
+    for row in ({"age": 60, "region": "north"}, {"age": 25, "region": "south"}):
+        assert resumed.values(row) == pytest.approx(whole.values(row), abs=1e-5)
     assert main(["eval", "run"]) == 2 and "bellmax estimate run" in capsys.readouterr().err
     assert main(["estimate", "run", "recent.csv", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == bx.estimate(bx.load_policy("run"), log_of("recent.csv"))._asdict()

@@ -147,7 +147,7 @@ def test_one_of_many_joined_arrays_is_named():
 
 def test_the_size_of_a_set_saturates_and_its_padding_is_no_input():
     space, rows = Sequence(Box(0, 9, (1,)), stack=True), np.float32([[5], [6]])
-    env = bx.Env(lambda: Shows(space, Discrete(2), rows), sets={"observation": bx.Set(limit=4)})
+    env = bx.Env(lambda: Shows(space, Discrete(2), rows), sets={"observation": bx.Set(limit=4, ordered=False)})
     policy = bx.train(bx.PPO(network=SMALL, rollout_steps=8, epochs=1), env, steps=64, progress=False).policy
     assert policy.out_of_range(rows) == []
     at_the_limit = policy.probabilities(np.full((4, 1), 5))

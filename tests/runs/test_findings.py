@@ -222,7 +222,7 @@ def test_unchanged_policy():
 
 def test_a_started_run_is_judged_by_its_greedy_policy_also_after_a_resume(capsys):
     """Training pays for other answers than the environment that the run is scored in."""
-    good = bx.train(bx.PPO(**QUICK), Quiz, steps=3_000).policy
+    good = bx.train(bx.PPO(**QUICK), Quiz, steps=15_000).policy
 
     def mislead(run):
         run.envs.set_attr("pay", wrong_answers)

@@ -30,6 +30,11 @@ def train(agent=PPO, env="CartPole-v1", **options):
     return bx.train(agent, env, **{"steps": 600, "num_envs": 2, "progress": False, **options})
 
 
+def end_of_a_round():
+    """Any other budget cuts its last round short, so that a longer run would have learned from another one."""
+    return train(CONSTANT, triggers=[bx.Every(300, lambda run: run.stop())]).steps
+
+
 def timeless(folder):
     return [{k: v for k, v in row.items() if k not in ("time", "steps_per_second")} for row in read_rows(Path(folder))]
 
@@ -176,7 +181,7 @@ def test_an_agent_of_your_own_resumes_only_from_its_program(capsys):
         seed: int = 5
 
     agent = PPO(**vars(CONSTANT))
-    train(agent, run_dir="run", steps=300)
+    train(agent, run_dir="run", steps=end_of_a_round())
     assert main(["resume", "run"]) == 2 and "The agent was Python code" in capsys.readouterr().err
     assert_same(train(agent, run_dir="run", resume=True).policy, train(CONSTANT).policy)
 
@@ -225,10 +230,10 @@ def test_a_full_disk_leaves_the_last_good_files():
 
 
 def test_a_finished_run_is_kept_and_can_be_extended():
-    first = train(CONSTANT, run_dir="run", steps=300)
+    first = train(CONSTANT, run_dir="run", steps=end_of_a_round())
     with pytest.raises(bx.BellmaxError, match="already holds a run"):
         train(CONSTANT, run_dir="run")
-    assert_same(train(CONSTANT, run_dir="run", steps=300, resume=True).policy, first.policy)
+    assert_same(train(CONSTANT, run_dir="run", steps=first.steps, resume=True).policy, first.policy)
     assert_same(train(CONSTANT, run_dir="run", resume=True).policy, train(CONSTANT).policy)
 
 

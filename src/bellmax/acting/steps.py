@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from bellmax.agents.base import NO_BUDGET
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
 from bellmax.compute.keys import KeyData, next_key
@@ -29,7 +31,7 @@ class CollectorState(NamedTuple):
     step: TimeStep
     acting: ActingState
     backlog: Any = None
-    budget: Any = None
+    budget: Any = np.int32(NO_BUDGET)
     """The real transitions that may still be collected."""
 
 
