@@ -9,6 +9,7 @@ import random
 import sqlite3
 import threading
 import warnings
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -413,3 +414,31 @@ def test_a_resume_leaves_the_programs_own_log_alone():
     log.clear()
     fresh.restore(snapshot)
     assert log == [0, 1]
+
+
+class Nameless(type):
+    """Like the types of Box2D's SWIG objects."""
+
+    @property
+    def __module__(cls):
+        raise AttributeError("__module__")
+
+
+class Remote:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise ConnectionError(name)
+
+
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize("make", [Nameless("Body", (), {}), Remote, lambda: weakref.proxy(Counter())])
+def test_an_attribute_that_cannot_be_looked_at_does_no_harm(make):
+    class Holder(Counter):
+        def __init__(self):
+            super().__init__()
+            self.alone, self.among_others = make(), [make(), 1]
+
+    train(Holder, run_dir="run")
+    assert train(Holder, steps=200, run_dir="run", resume=True).steps >= 200
+    assert evaluate(Holder).returns.shape == (4,)

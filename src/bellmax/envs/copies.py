@@ -54,13 +54,14 @@ def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple | collections.deque):
         return enumerate(value)
     slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[0] != "_"]
-    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
+    attributes = vars(value) if type(value).__dictoffset__ else {}  # Asking a proxy for them would reach its server.
+    return [*attributes.items(), *((name, getattr(value, name, None)) for name in slots)]
 
 
 def package_of(value: Any) -> str:
     """The top-level package that defines a class or function, or the class of any other object."""
     owner = value if isinstance(value, type) or type(value).__name__ == "function" else type(value)
-    return str(owner.__module__).partition(".")[0]
+    return str(getattr(owner, "__module__", "")).partition(".")[0]  # SWIG's types have none.
 
 
 def is_connection(value: Any) -> bool:

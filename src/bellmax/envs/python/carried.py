@@ -41,7 +41,7 @@ class CarriedState:
         """Call it before every reset. It keeps only the layers' own numbers, since episodes may be one step long."""
         for layer in self._layers:
             self._before_reset[id(layer)] = {
-                key: each for key, each in vars(layer).items() if isinstance(each, NUMBERS)
+                key: each for key, each in vars(layer).items() if issubclass(type(each), NUMBERS)
             }
 
     def snapshot(self, shared: Container[int]) -> dict[str, Entry]:

@@ -80,14 +80,15 @@ def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> l
     found: list[Variable] = []
     while waiting and len(found) < MAX_VARIABLES:
         path, holder, layer = waiting.popleft()
-        for name, key, value in itertools.islice(_members(path, holder, packages), MAX_VARIABLES):
-            if id(value) in seen or is_simulator(value):
-                continue
-            data = as_data(value)
-            found.append(Variable(name, holder, key, value, data, layer))
-            if data is OBJECT:
-                seen.add(id(value))
-                waiting.append((name, value, layer))
+        # Proxies and extension types may raise anything when they are looked at. Such values are passed over.
+        with contextlib.suppress(Exception):
+            for name, key, value in itertools.islice(_members(path, holder, packages), MAX_VARIABLES):
+                with contextlib.suppress(Exception):
+                    if id(value) not in seen and not is_simulator(value):
+                        found.append(Variable(name, holder, key, value, as_data(value), layer))
+                        if found[-1].data is OBJECT:
+                            seen.add(id(value))
+                            waiting.append((name, value, layer))
     return found
 
 
