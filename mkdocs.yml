@@ -50,7 +50,6 @@ nav:
       - logs.md
       - migration.md
       - stable-baselines.md
-      - upgrading.md
       - limits.md
   - Evidence:
       - results.md
