@@ -228,3 +228,42 @@ def test_a_neural_bandits_uncertainty_is_that_of_a_regression_on_its_last_layer(
         own = layer[rollout.action[rollout.valid] == arm + 1]
         variances = np.einsum("ni,ij,nj->n", layer, np.linalg.inv(agent.ridge * np.eye(17) + own.T @ own), layer)
         np.testing.assert_allclose(((layer @ whitener.T) ** 2).sum(1), variances, rtol=0.1)
+
+
+class Matching(gym.Env):
+    """An item pays the product of its features with the customer's, which no sum of the two can learn."""
+
+    action_space = Discrete(5)
+
+    def __init__(self, size):
+        self.observation_space = Dict(customer=Box(-1, 1, (size,)), items=Box(-1, 1, (5, size)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        shown = {key: self.np_random.uniform(-1, 1, space.shape) for key, space in self.observation_space.items()}
+        self.shown, self.paid = shown, shown["items"] @ shown["customer"]
+        return shown, {}
+
+    def step(self, action):
+        return self.shown, self.paid[action], True, False, {"best_reward": self.paid.max()}
+
+
+def matching(size):
+    declared = {"sets": {"items": bx.Set()}, "choices": {"action": bx.Choice(among="items")}}
+    return bx.Env(Matching, args={"size": size}, info=["best_reward"], **declared)
+
+
+@pytest.mark.thorough
+def test_a_linear_bandit_learns_the_products_of_many_features(optimized):
+    policy = bx.train(bx.LinUCB(), matching(32), steps=2_000, num_envs=1_000, progress=False).policy
+    assert share_of_the_best(policy, matching(32)) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [(matching(64), "4,225 terms"), (lambda: RandomEnv(Box(0, 255, (48, 48, 3), np.uint8), Discrete(2)), "too many")],
+    ids=["products", "image"],
+)
+def test_what_a_linear_bandit_cannot_learn_is_refused_with_the_agent_to_use(env, words):
+    with pytest.raises(bx.BellmaxError, match=f"{words}.*Use NeuralBandit"):
+        bx.train(bx.LinUCB(), env, steps=10, progress=False)

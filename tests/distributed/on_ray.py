@@ -186,6 +186,13 @@ def test_stored_runs_with_actors_still_act_and_resume(folder):
     stored.check_run(folder, folder.parents[1])
 
 
+def test_a_run_on_actors_overruns_its_budget_by_at_most_one_step_of_all_environments():
+    agents = [bx.PPO(network=SMALL, epochs=1), bx.DQN(network=SMALL, warmup_steps=50), bx.REINFORCE(network=SMALL)]
+    with connection.to(None):
+        for agent in agents:
+            assert 301 <= train(agent, steps=301).steps < 301 + 4
+
+
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
     with connection.to(None):
         episodic = bx.REINFORCE(network=SMALL, episodes=4)

@@ -95,8 +95,10 @@ def in_every_version(pattern):
 
 @pytest.mark.mostly_thorough
 @in_every_version("interrupted/*")
-def test_the_call_that_began_a_run_ends_it_as_it_would_have_ended(path, later_release):
+def test_the_call_that_began_a_run_ends_it_as_it_would_have_ended(path, later_release, monkeypatch):
     later_release()
+    # The stored ends are those of games in which pgx drew the seat that opens.
+    monkeypatch.setattr("bellmax.envs.compiled.games._with_mover_seated", lambda players, *_: players)
     stored.check_interrupted(path, interrupted.CALLS[path.name])
 
 
