@@ -172,9 +172,7 @@ def test_sac_swings_up_a_pendulum_in_other_units(optimized):
 
 @thorough
 @pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="dm_control is not installed")
-def test_ppo_soon_balances_a_pole_better_than_random_play(optimized):
+def test_ppo_balances_a_pole_that_never_ends_an_episode(optimized):
     name = "dm_control/cartpole-balance-v0"
-    policy = train(bx.PPO(), name, steps=50_000).policy
-    random = bx.Learner(bx.SAC(), policy.spec, replay=bx.Replay(capacity=9)).collect_policy  # in its warm-up
-    learned, chance = (bx.evaluate(each, name, episodes=4).returns for each in (policy, random))
-    assert learned.mean() > chance.mean()
+    policy = train(bx.PPO(), name, steps=300_000).policy
+    assert bx.evaluate(policy, name, episodes=5).returns.min() > 900  # The best is 1,000, and random play gets 330.
