@@ -213,6 +213,11 @@ def test_the_refusal_gives_the_flag_that_works(env, line, stored, command):
     assert command(f"{line} {flag}")[0] == 0
 
 
+def test_a_game_by_pettingzoos_convention_needs_no_flag(command):
+    train("game", env="mpe2.simple_v3:parallel_env")
+    assert command("eval game --workers 0 --episodes 1")[0] == 0
+
+
 def test_a_librarys_function_serves_once_it_is_named(command):
     code, printed = command("train linucb a_library:make --steps 20 --workers 0 --run-dir one")
     assert code == 0 and "bellmax eval one --allow a_library:make" in printed

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import datetime
+import enum
 import functools
 import itertools
 import random
@@ -10,6 +11,7 @@ import sqlite3
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -115,6 +117,12 @@ def test_large_and_read_only_arrays_stay_shared():
             assert own["inner"] is not drawer["inner"]
 
 
+class Machine(Drawer):
+    """A bare simulator, which is never copied."""
+
+    step = reset = print
+
+
 DRAWER = {}
 
 
@@ -160,6 +168,7 @@ SHARING = [
     (lambda: GlobalTill, "DRAWER"),
     (lambda: bx.Env(Till, args={"drawer": np.zeros(2**20)}), "Till.drawer"),
     (lambda: bx.Env(Till, args={"drawer": Drawer(other=threading.Lock())}), "Till.drawer.cash"),
+    (lambda: bx.Env(Till, args={"drawer": Machine()}), "Machine.cash"),
 ]
 
 
@@ -385,8 +394,42 @@ class Tally(gym.Wrapper):
         return super().reset(**options)
 
 
+Level = enum.Enum("Level", "EASY HARD")
+
+
+class Backlog(Counter):
+    """Its index makes sense only beside its list of objects."""
+
+    def __init__(self):
+        super().__init__()
+        self.orders, self.served = [], 0
+
+    def step(self, action):
+        self.orders.append(Drawer())
+        self.served += 1 + self.orders[self.served].cash
+        return super().step(action)
+
+
+class Promoted(Counter):
+    def __init__(self):
+        super().__init__()
+        self.level, self.days = Level.EASY, 0
+
+    def reset(self, **options):
+        self.days += 1
+        if self.days == 4:
+            self.level, self.since = Level.HARD, 0
+        return super().reset(**options)
+
+
 @pytest.mark.parametrize(
-    ("make", "names"), [(Dated, "Dated.today, Dated.numbers from"), (lambda: Tally(Counter()), "Tally.days from")]
+    ("make", "names"),
+    [
+        (Dated, "Dated.today, Dated.numbers from"),
+        (lambda: Tally(Counter()), "Tally.days from"),
+        (Backlog, "Backlog.orders"),
+        (Promoted, "Promoted.level, Promoted.since from"),
+    ],
 )
 def test_state_that_is_not_restored_is_named(make, names):
     envs, fresh = bx.make_envs(make, num_envs=2), bx.make_envs(make, num_envs=2)
@@ -394,6 +437,59 @@ def test_state_that_is_not_restored_is_named(make, names):
     (message,) = messages_of(fresh.restore, envs.snapshot())
     assert f"keeps {names}" in message
     assert_same(fresh.step([0, 0]), envs.step([0, 0]))
+
+
+def test_a_generator_of_the_environments_own_is_restored():
+    envs, fresh = bx.make_envs(Seeded), bx.make_envs(Seeded)
+    random_steps(envs, 22)
+    fresh.restore(envs.snapshot())
+    assert_same(*([each.step([0]) for _ in range(9)] for each in (fresh, envs)))
+
+
+def test_arrays_that_share_memory_still_do_after_a_resume():
+    class Worn(Calendar):
+        def __init__(self):
+            super().__init__()
+            self.first, self.by_name = self.wear[:1], {"wear": self.wear}
+
+    envs, fresh = bx.make_envs(Worn), bx.make_envs(Worn)
+    random_steps(envs, 22)
+    fresh.restore(envs.snapshot())
+    for each in (envs, fresh):
+        each.step([0])
+    assert_same(*([each.call(name) for name in ("wear", "first", "by_name")] for each in (envs, fresh)))
+
+
+def test_the_history_of_an_episode_takes_no_room_in_a_files_header():
+    class Recording(Counter):
+        def reset(self, **options):
+            self.length, self.history = 1_000, []
+            return super().reset(**options)
+
+        def step(self, action):
+            self.history.append(np.zeros(2))
+            return super().step(action)
+
+    train(Recording, steps=600, run_dir="run")
+    (checkpoint,) = Path("run/checkpoints").iterdir()
+    assert int.from_bytes(checkpoint.read_bytes()[:8], "little") < 30_000
+
+
+def test_a_replay_uses_up_none_of_an_environments_data():
+    class Days(Counter):
+        def __init__(self):
+            super().__init__()
+            self.days = list(range(99))
+
+        def reset(self, **options):
+            self.days.pop()
+            random.random()
+            return super().reset(**options)
+
+    with bx.make_envs(Days, num_envs=2) as envs:
+        train(envs)
+        first, second = envs.call("days")
+    assert first == second
 
 
 def test_a_resume_leaves_the_programs_own_log_alone():

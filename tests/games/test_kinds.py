@@ -145,6 +145,7 @@ def test_training_gives_that_message_too(game):
 def test_a_reward_that_the_mover_learns_from_gets_none(pays, mean):
     game = functools.partial(Script, [("first", pays)])
     assert bx.evaluate(untrained(game), game, opponent="self", episodes=2).returns.tolist() == [mean] * 2
+    assert bx.evaluate(untrained(game), game, opponent="random", episodes=2).returns.mean() == mean
 
 
 @pytest.mark.parametrize("seat", range(3))

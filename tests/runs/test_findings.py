@@ -216,6 +216,18 @@ def test_a_bandit_that_gains_nothing_has_one():
     assert "no_progress" in diagnosed(bx.LinUCB(), noisy_arms(lead=0), 3_000)
 
 
+def test_a_fall_in_training_confirms_a_fall_in_two_compared_episodes():
+    def found(late):
+        rows = [
+            {"steps": row, "updates": row, "episodes": 5 * row, "return": late * (row > 9), "return_deviation": 10}
+            for row in range(1, 21)
+        ]
+        rows[-1] |= {"first_policy_return": 0, "last_policy_return": -90, "gain_deviation": 40, "compared_episodes": 2}
+        return [each.name for each in findings(Evidence(rows, {"start_from": "first.policy"}))]
+
+    assert "no_progress" in found(late=-80) and "no_progress" not in found(late=0)
+
+
 def test_unchanged_policy():
     assert list(diagnosed(bx.PPO(**QUICK | {"learning_rate": 0}), Quiz, 300)) == ["unchanged_policy"]
 

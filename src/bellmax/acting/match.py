@@ -118,8 +118,9 @@ class Match:
         own = self._own_seats()
         played = [Played(self._board.result(game), own[:, game]) for game in np.flatnonzero(games).tolist()]
         self.ended += played
-        for result, seats in played:
-            self._games.report_unlearned(result.unlearned(seats))
+        in_any_game = np.isin(range(len(own)), self._seating.candidates)
+        for result, _ in played:
+            self._games.report_unlearned(result.unlearned(in_any_game))
         return [each.result for each in played]
 
     def _turn(self) -> np.ndarray:

@@ -212,7 +212,9 @@ class Evidence:
         For a policy that it started from, staying as good is no fault.
         """
         if self.started_from_a_policy and self.gain is not None:
-            return NO_GAIN.exceeds(self.gain, PAIRED_CONFIDENCE)
+            # A few long episodes prove little by themselves, so a fall in training counts as further evidence.
+            has_fallen = self.gain.mean < 0 and self.end and any(start.exceeds(self.end) for start in self.starts)
+            return NO_GAIN.exceeds(self.gain, PAIRED_CONFIDENCE) or bool(has_fallen)
         if not self.starts or self.end is None:
             return False
         ends = list(filter(None, (self.end, self.stretch(0.5, 1))))

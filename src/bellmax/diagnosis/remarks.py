@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bellmax.diagnosis.evidence import Evidence
+from bellmax.diagnosis.evidence import ENOUGH, Evidence
 from bellmax.diagnosis.findings import LATE, PINNED, compared_with_the_start, findings
 
 STILL_RISING = 0.05
@@ -13,8 +13,8 @@ def remarks(run: Evidence) -> Iterator[str]:
     if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
         return
     if run.gain is not None:
-        doubt = "" if run.has_improved else " The difference is not significant."
-        yield compared_with_the_start(run) + doubt
+        doubt = "The difference is not significant." if run.gain.size >= ENOUGH else "These are too few to tell."
+        yield compared_with_the_start(run) + ("" if run.has_improved else f" {doubt}")
     elif not run.has_improved and not findings(run) and run.rows[-1]["episodes"]:
         yield "The run cannot tell whether its policy has improved. Score it with evaluate or `bellmax eval`."
     if (run.has_improved or not run.started_from_a_policy) and (rising := _still_rising(run)):

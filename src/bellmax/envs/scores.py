@@ -46,12 +46,12 @@ class Result(NamedTuple):
         """The seats among `own` with a reward that a policy which plays them all cannot learn from.
 
         The winner of a hand that the other player folded is not one of them, if the policy made that fold and saw
-        the loss. The same holds where a whole team gets the same return.
+        the loss. The same holds for a seat that never moved in a team whose seats all get the same return.
         """
         rounding = ROUNDING * np.abs(self.returns).max()
         is_mirrored = min(abs(self.returns.sum()), np.ptp(self.returns)) <= rounding
         learns_it = own & ~self.unearned & (self.returns != 0)
-        return own & self.unearned & ~(is_mirrored and learns_it.any())
+        return own & self.unearned & ~((self.decisions == 0) & is_mirrored & learns_it.any())
 
 
 class Payoffs:

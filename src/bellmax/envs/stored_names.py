@@ -76,7 +76,9 @@ class StoredNames(NamedTuple):
         if module and hasattr(loaded := names.import_module(module), name):
             member = getattr(loaded, name)
             is_own = _is_own(module, member)
-            is_safe = is_allowed or is_own or _is_environment(member)
+            # PettingZoo's convention: these two functions wrap the class `raw_env` of the same module.
+            made = getattr(loaded, "raw_env", member) if name in ("env", "parallel_env") else member
+            is_safe = is_allowed or is_own or _is_environment(made)
             return None if is_safe else "is neither an environment class nor a part of your own project", is_own
         entry = gymnasium.registry[name].entry_point if name in gymnasium.registry else None
         home = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", None)

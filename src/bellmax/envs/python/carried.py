@@ -3,12 +3,13 @@
 Stepping an episode again restores all that the episode itself made. What then still differs was carried into it.
 """
 
+import base64
 import collections
-import copy
 import datetime
-import os
+import json
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
+from pathlib import PurePath
 from typing import Any
 
 import gymnasium
@@ -16,16 +17,28 @@ import numpy as np
 
 from bellmax.envs.copies import GENERATORS, LARGE_BYTES, package_of
 from bellmax.envs.python.layers import layers
-from bellmax.envs.python.variables import OBJECT, TOO_LARGE, Variable, assign, attributes_of, checksum
+from bellmax.envs.python.variables import (
+    CONTAINERS,
+    OBJECT,
+    TOO_LARGE,
+    Variable,
+    assign,
+    attributes_of,
+    checksum,
+    generator_state,
+)
 from bellmax.settings.tables import tagged
 from bellmax.settings.tags import CODE, is_code, untagged
 
 HANDLE = re.compile(r"(^|_)(pid|port|fd|handle|uid|uuid)s?$")
 """Such a number names something in the process that saved it, and would name something else now."""
+GYMNASIUMS = ("_np_random", "_np_random_seed")
+"""These are restored with the episode."""
 NUMBERS = (int, float, np.number)
+ARRAY = "<array>"
 
-Entry = dict[str, Any]
-"""One stored variable: its `checksum`, its `value`, and for a number also its value `before` the episode's reset."""
+Entries = dict[str, dict[str, Any]]
+"""By the name of each variable that has changed: its `checksum`, its `value`, and perhaps that `before` the reset."""
 
 
 class CarriedState:
@@ -34,59 +47,95 @@ class CarriedState:
     def __init__(self, env: Any) -> None:
         self._env = env
         self._layers = list(filter(_is_followed, layers(env)))
-        self._initial = {each.name: checksum(each.data) for each in self._variables(())}
+        self._initial = {name: _checksum_of(each) for name, each in self._variables().items()}
         self._before_reset: dict[int, dict[str, Any]] = {}
 
     def note_reset(self) -> None:
-        """Call it before every reset. It keeps only the layers' own numbers, since episodes may be one step long."""
+        """Call it before every reset. Episodes may be one step long, so it keeps only what is quick to copy."""
         for layer in self._layers:
             self._before_reset[id(layer)] = {
-                key: each for key, each in vars(layer).items() if issubclass(type(each), NUMBERS)
+                key: each if issubclass(type(each), NUMBERS) else generator_state(each)
+                for key, each in vars(layer).items()
+                if issubclass(type(each), NUMBERS + GENERATORS) and key not in GYMNASIUMS
             }
 
-    def snapshot(self, shared: Container[int]) -> dict[str, Entry]:
-        """`shared` has the ids of the objects that do not belong to this copy."""
-        entries = {}
-        for each in self._variables(shared):
-            entry = {"checksum": checksum(each.data)}
-            if entry["checksum"] != self._initial.get(each.name):
-                before = self._before_reset.get(id(each.holder), {})
-                entry |= {"before": before[each.key]} if each.key in before else {}
-                entries[each.name] = entry | {"value": _storable(each)}
-        return entries
+    def snapshot(self, shared: Container[int]) -> np.ndarray:
+        """The entries as the bytes of a JSON text, since a file's header has no room for those of many copies.
 
-    def differing(self, entries: dict[str, Entry]) -> list[Variable]:
-        found = (each for each in self._variables(()) if each.name in entries)
-        return [each for each in found if checksum(each.data) != entries[each.name]["checksum"]]
-
-    def rewind(self, variables: list[Variable], entries: dict[str, Entry]) -> None:
-        """Gives these variables the values that they had before the reset of the stored episode."""
-        for each in variables:
-            assign(each, entries[each.name]["before"])
-
-    def restore(self, entries: dict[str, Entry]) -> list[str]:
-        """Sets the variables that differ from their stored values. Returns the names of those that it leaves.
-
-        It leaves a wrapper's. Those often drive something outside the run, such as a recording, that starts anew.
+        `shared` has the ids of the objects that do not belong to this copy.
         """
-        left = []
-        for each in self.differing(entries):
-            value = entries[each.name]["value"]
-            if is_code(value) or isinstance(each.layer, gymnasium.Wrapper):
-                left.append(each.name)
-                continue
-            try:
-                assign(each, untagged(copy.deepcopy(value)))
-            except (TypeError, ValueError):  # It has another type by now, or its holder cannot change.
-                left.append(each.name)
-        return left
-
-    def _variables(self, shared: Container[int]) -> Iterator[Variable]:
-        for each in attributes_of(self._env):
+        entries: Entries = {}
+        for name, each in self._variables().items():
             is_own = id(each.value) not in shared and id(each.holder) not in shared
-            is_data = each.data is not OBJECT and each.data is not TOO_LARGE
-            if is_own and is_data and _is_followed(each.layer) and not _belongs_to_process(each):
-                yield each
+            if is_own and (found := _checksum_of(each)) != self._initial.get(name):
+                entries[name] = {"checksum": found, "value": _storable(each)}
+                before = self._before_reset.get(id(each.holder), {})
+                if each.key in before and not is_code(entries[name]["value"]):
+                    entries[name]["before"] = tagged(before[each.key], keeps_arrays=True)
+        return np.frombuffer(json.dumps(entries, default=_array_as_text).encode(), np.uint8)
+
+    def differing(self, entries: Entries) -> dict[str, Variable | None]:
+        """By name. A variable that the environment lacks is None."""
+        found = self._variables()
+        same = {name for name in entries.keys() & found if _checksum_of(found[name]) == entries[name]["checksum"]}
+        return {name: found.get(name) for name in entries if name not in same}
+
+    def rewind(self, entries: Entries) -> None:
+        """Gives variables the values that they had before the reset of the stored episode, where those are known."""
+        for name, each in self._variables().items():
+            if "before" in entries.get(name, {}):
+                assign(each, untagged(entries[name]["before"]))
+
+    def restore(self, entries: Entries) -> list[str]:
+        """Sets the variables that differ from their stored values. Returns the names of those that it cannot set.
+
+        A simulator gets all of its values or none, since an index without its list would break it. A wrapper gets none.
+        Its variables often drive something outside the run, such as a recording, that starts anew.
+        """
+        differing = self.differing(entries)
+        own = {
+            name: each for name, each in differing.items() if not (each and isinstance(each.layer, gymnasium.Wrapper))
+        }
+        wrappers = [name for name in differing if name not in own]
+        if lost := [name for name, each in own.items() if each is None or is_code(entries[name]["value"])]:
+            return lost + wrappers
+        for name, each in own.items():
+            assert each is not None
+            try:
+                assign(each, untagged(entries[name]["value"]))
+            except (TypeError, ValueError):  # It has another type by now, or its holder cannot change.
+                lost.append(name)
+        return lost + wrappers
+
+    def _variables(self) -> dict[str, Variable]:
+        found = (each for each in attributes_of(self._env) if _has_data(each) or isinstance(each.value, CONTAINERS))
+        return {each.name: each for each in found if _is_followed(each.layer) and not _belongs_to_process(each)}
+
+
+def entries_in(snapshot: np.ndarray | None) -> Entries:
+    return {} if snapshot is None else dict(json.loads(snapshot.tobytes(), object_hook=_array_from_text))
+
+
+def _array_as_text(array: np.ndarray | np.generic) -> dict[str, Any]:
+    shape = array.shape if isinstance(array, np.ndarray) else None
+    return {ARRAY: [array.dtype.str, shape, base64.b64encode(array.tobytes()).decode()]}
+
+
+def _array_from_text(table: dict[str, Any]) -> Any:
+    if ARRAY not in table:
+        return table
+    dtype, shape, text = table[ARRAY]
+    flat = np.frombuffer(base64.b64decode(text), dtype)
+    return flat[0] if shape is None else flat.reshape(shape).copy()
+
+
+def _has_data(variable: Variable) -> bool:
+    return variable.data is not OBJECT and variable.data is not TOO_LARGE
+
+
+def _checksum_of(variable: Variable) -> int:
+    """Of a container that is large or holds objects, only the length is followed."""
+    return checksum(variable.data if _has_data(variable) else len(variable.value))
 
 
 def _is_followed(layer: Any) -> bool:
@@ -96,13 +145,13 @@ def _is_followed(layer: Any) -> bool:
 
 
 def _belongs_to_process(variable: Variable) -> bool:
-    """Whether it is a handle, a path or a reading of the clock. `np_random` is restored with the episode."""
+    """Whether it is a handle, a path or a reading of the clock, or is named by an address in memory."""
     value = variable.value
     if isinstance(value, datetime.datetime):
         return abs(datetime.datetime.now(value.tzinfo) - value).days < 1
-    is_path = isinstance(value, str) and os.sep in value
-    is_gymnasiums = variable.holder is variable.layer and variable.key in ("_np_random", "_np_random_seed")
-    return is_path or is_gymnasiums or bool(HANDLE.search(str(variable.key)))
+    is_path = isinstance(value, str) and PurePath(value).is_absolute()
+    is_gymnasiums = variable.holder is variable.layer and variable.key in GYMNASIUMS
+    return is_path or is_gymnasiums or " at 0x" in variable.name or bool(HANDLE.search(str(variable.key)))
 
 
 def _storable(variable: Variable) -> Any:
@@ -113,10 +162,10 @@ def _storable(variable: Variable) -> Any:
         value = dict(value)
     elif isinstance(value, set | collections.deque):
         value = list(value)
-    if _bytes_in(value) >= LARGE_BYTES:
+    if not _has_data(variable) or _bytes_in(value) >= LARGE_BYTES:
         return CODE
     stored = tagged(value, keeps_arrays=True)
-    return CODE if is_code(stored) else copy.deepcopy(stored)
+    return CODE if is_code(stored) else stored
 
 
 def _bytes_in(value: Any) -> int:

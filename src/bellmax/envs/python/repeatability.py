@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bellmax.envs.python import layers, suspects
+from bellmax.envs.python.carried import entries_in
 from bellmax.envs.python.runner import Runner
 from bellmax.envs.python.suspects import Reading
 from bellmax.envs.python.variables import Variable, assign, attributes_of, outside_of
@@ -145,11 +146,13 @@ class RepeatabilityCheck:
         return bool(shared or suspects.unseeded(readings))
 
     def _replay(self) -> None:
-        """Plays the recording again, and leaves the runner, the generators and the counters as it found them."""
+        """Plays the recording again, and leaves the runner, the generators and the carried state as it found them."""
         runner, found = self._runner, self._read()
         kept = {name: copy.copy(value) if name == "journal" else value for name, value in vars(runner).items()}
         rows = [bytes(slot.row) for slot in runner.slots]
+        carried = entries_in(runner.carried.snapshot(suspects.ids_of(list(found.shared.values()))))
         message, counters = self._compare(found)
+        runner.carried.restore(carried)
         now = self._read()
         _set_back([*now.generators.values(), *(now.own[name] for name in counters if name in now.own)], found)
         vars(runner).update(kept, needs_reset=True)

@@ -20,7 +20,7 @@ from bellmax.envs import attributes, goals
 from bellmax.envs.adapters.suites import WithoutMission
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.python import layers
-from bellmax.envs.python.carried import CarriedState
+from bellmax.envs.python.carried import CarriedState, entries_in
 from bellmax.envs.python.mask_watch import MaskWatch
 from bellmax.envs.python.slot import Slot
 from bellmax.envs.python.step_buffer import StepBuffer
@@ -30,7 +30,6 @@ from bellmax.errors import BellmaxError, EnvError
 MAX_JOURNAL_STEPS = 200_000
 """A longer episode is not stepped again on resume."""
 BEFORE_RESET = -1
-FAILED = "stepping it again failed"
 
 
 class Runner(abc.ABC):
@@ -150,24 +149,25 @@ class Runner(abc.ABC):
         journal = np.frombuffer(bytes(self.journal), np.uint8)
         given = [[step, attributes.to_data(each.items())] for step, each in self.attributes.items()]
         episode = {"journal": journal, "attributes": given, "ended": bool(self.needs_reset)}
-        carried = self.carried.snapshot(shared)
-        return {name: getattr(self, name) for name in names} | episode | ({"carried": carried} if carried else {})
+        return {name: getattr(self, name) for name in names} | episode | {"carried": self.carried.snapshot(shared)}
 
     def restore(self, snapshot: Mapping[str, Any]) -> str | None:
         """Steps the episode again. Returns why that did not lead to the same place, if it did not."""
-        carried = snapshot.get("carried", {})
+        carried = entries_in(snapshot.get("carried"))
         problem = self._return_to(snapshot, before_reset=lambda: None)
-        numbers = [each for each in self.carried.differing(carried) if "before" in carried[each.name]]
-        if problem and numbers:  # The episode may show what was carried into it.
-            problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(numbers, carried))
-            if problem and problem.startswith(FAILED):  # The numbers do not fit the rest of the environment.
-                for each in numbers:
-                    assign(each, each.value)
+        differing = self.carried.differing(carried) if problem else {}
+        if earlier := {name: carried[name] for name in differing if "before" in carried[name]}:
+            # The episode may show what was carried into it.
+            problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(earlier))
+            if problem:  # The values may not fit the rest of the environment.
+                for each in filter(None, map(differing.get, earlier)):
+                    assign(each, each.data)
         if not problem and (left := self.carried.restore(carried)):
             self.doubt(
-                f"The environment keeps {', '.join(left[:4])} from one episode to the next, and a resumed run does not "
-                "restore that. If later episodes depend on it, this run will differ from an uninterrupted one. Keep "
-                "such state as plain numbers, lists or small arrays, in the environment itself and not in a wrapper."
+                f"The environment keeps {', '.join(left[:4])} from one episode to the next, which a resumed run "
+                "cannot restore, and so the state that belongs with it starts anew too. If later episodes depend on "
+                "it, this run will differ from an uninterrupted one. Keep such state as plain numbers, lists or small "
+                "arrays, in the environment itself and not in a wrapper."
             )
         self.steps = snapshot["steps"]
         self.needs_reset = self.needs_reset or snapshot["ended"] or problem is not None
@@ -206,7 +206,7 @@ class Runner(abc.ABC):
                     journal.readinto(slot.action_row)
                 self.step()
         except EnvError as error:
-            return f"{FAILED} ({error})"
+            return f"stepping it again failed ({error})"
         return None if self.digest == snapshot["digest"] else "the same seed and actions gave other results"
 
 

@@ -1,5 +1,6 @@
 """What an environment's variables suggest about why it might not repeat. None of it is proof."""
 
+import enum
 import itertools
 import random
 import types
@@ -63,7 +64,7 @@ def ids_of(variables: Sequence[Variable]) -> set[int]:
             parts = [part for _, part in parts_of(container) if not isinstance(part, ATOMS)]
             values += parts
             waiting += parts
-    return {id(value) for value in values if not isinstance(value, (*ATOMS, tuple, frozenset))}
+    return {id(value) for value in values if not isinstance(value, (*ATOMS, tuple, frozenset, enum.Enum))}
 
 
 def changed(before: dict[str, Variable], after: dict[str, Variable]) -> list[str]:
@@ -188,8 +189,9 @@ def message(shared: Sequence[str] = (), generators: Sequence[str] = ()) -> str:
         )
     unknown = " It ignores its seed, or keeps state between episodes, or shares state with its copies."
     return (
-        f"The environment gave other results for the same seed and actions.{draws or unknown} So runs and evaluations "
-        "do not repeat. Call super().reset(seed=seed), and draw all randomness from self.np_random."
+        f"The environment gave other results for the same seed and actions.{draws or unknown} So a run that is "
+        "repeated or resumed may give other numbers, and so may an evaluation. If the environment is yours, call "
+        "super().reset(seed=seed), and draw all randomness from self.np_random."
     )
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import enum
 import functools
 import io
 import itertools
@@ -84,12 +85,17 @@ def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> l
         with contextlib.suppress(Exception):
             for name, key, value in itertools.islice(_members(path, holder, packages), MAX_VARIABLES):
                 with contextlib.suppress(Exception):
-                    if id(value) not in seen and not is_simulator(value):
+                    if id(value) not in seen and not _is_environment(value):
                         found.append(Variable(name, holder, key, value, as_data(value), layer))
                         if found[-1].data is OBJECT:
                             seen.add(id(value))
                             waiting.append((name, value, layer))
     return found
+
+
+def _is_environment(value: Any) -> bool:
+    """A whole environment is a layer of this one or another copy. A bare simulator is a part like any other."""
+    return is_simulator(value) and any(hasattr(value, name) for name in ("action_space", "action_spec"))
 
 
 def _members(path: str, holder: Any, packages: set[str] | None) -> Iterator[tuple[str, Any, Any]]:
@@ -183,6 +189,12 @@ def _plain(value: Any, count: Iterator[int]) -> Any:
         return dict.fromkeys(sorted(map(_plain_key, value)))
     if isinstance(value, (*CONTAINERS, bytearray)):
         return [_plain(part, count) for part in value]
+    if isinstance(value, enum.Enum):
+        return Checksum(zlib.crc32(repr(value).encode()))
+    if package_of(value) == "pandas" and hasattr(type(value), "to_csv"):
+        if value.size > MAX_ITEMS:
+            raise OverflowError
+        return Checksum(zlib.crc32(value.to_csv().encode()))
     if package_of(value) in VALUE_PACKAGES or type(value).__name__.endswith("_iterator"):
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # Not all can be pickled.
             return Checksum(zlib.crc32(pickle.dumps(value)))
@@ -223,7 +235,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def assign(variable: Variable, data: Any) -> None:
-    """Gives a variable a value. Generators and containers change in place, since other objects may refer to them."""
+    """Gives a variable a value. Generators, arrays and containers change in place, since others may refer to them."""
     value = variable.value
     if isinstance(value, np.random.Generator):
         value.bit_generator.state = data
@@ -231,12 +243,28 @@ def assign(variable: Variable, data: Any) -> None:
         value.set_state(data)
     elif isinstance(value, random.Random):
         value.setstate(data)
-    elif isinstance(value, dict | set | list | collections.deque) and isinstance(data, dict | list):
-        value.clear()
-        value.update(data) if isinstance(value, dict | set) else value.extend(data)
-    else:
+    elif _refilled(value, data) is not value:
         data = type(value)(data) if isinstance(value, np.generic) and isinstance(data, int | float) else data
         if isinstance(variable.holder, CONTAINERS):
             variable.holder[variable.key] = data  # type: ignore[index]
         else:
             object.__setattr__(variable.holder, variable.key, data)
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """The old array or container with the new content, or else the new value."""
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        if not old.flags.writeable or (old.shape, old.dtype) != (new.shape, new.dtype):
+            return new
+        old[...] = new
+    elif isinstance(old, dict) and isinstance(new, dict):
+        items = {key: _refilled(old.get(key), part) for key, part in new.items()}
+        old.clear()
+        old.update(items)
+    elif isinstance(old, set | list | collections.deque) and isinstance(new, list):
+        parts = list(map(_refilled, itertools.chain(old, itertools.repeat(None)), new))
+        old.clear()
+        old.update(parts) if isinstance(old, set) else old.extend(parts)
+    else:
+        return new
+    return old
