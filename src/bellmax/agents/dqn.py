@@ -21,8 +21,10 @@ from bellmax.settings import NonNegative, Positive, Share
 from bellmax.settings.given import with_other_defaults
 from bellmax.settings.limits import Period
 
-SELF_PLAY = {"epsilon": Schedule(start=1.0, end=0.4, steps=10_000), "n_step": 1}
-"""A greedy player never reaches most positions, and so many random moves would spoil a longer target."""
+SELF_PLAY = {"epsilon": Schedule(start=1.0, end=0.4, steps=10_000), "n_step": 1, "updates_per_step": 0.5}
+"""A greedy player never reaches most positions, and so many random moves would spoil a longer target. The rarest
+positions are met only a few times, and need more updates to be learned.
+"""
 
 
 @stored_as("online", "target")
