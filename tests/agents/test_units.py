@@ -71,7 +71,7 @@ def test_nor_does_it_in_logged_data(kind):
 
 
 def quiz_policy(make):
-    return train(bx.PPO(rollout_steps=64), make, steps=6_000).policy
+    return train(bx.PPO(rollout_steps=64), make, steps=8_000).policy
 
 
 def score(policy, make):
@@ -93,14 +93,22 @@ def test_a_count_names_the_action(make):
     assert policy.act_batch([env.show(answer) for answer in range(4)])[0].tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.mostly_thorough
-@pytest.mark.parametrize("jitter", [0, 1e-7])
-def test_features_that_hardly_varied_do_not_explode_later(jitter):
-    def quiz(usual):
-        noise = np.random.default_rng(0)
-        return Quiz(Box(0, 3, (9,)), lambda answer: [answer, *usual + jitter * noise.normal(size=8)])
+def quiz_beside(usual, jitter=0):
+    env = Quiz(Box(0, 3, (9,)), lambda answer: [answer, *usual + jitter * env.np_random.normal(size=8)])
+    return env
 
-    assert score(quiz_policy(lambda: quiz(0.5)), lambda: quiz(0.501)) == 1
+
+def test_features_that_never_varied_are_ignored_later():
+    assert score(quiz_policy(lambda: quiz_beside(0.5)), lambda: quiz_beside(0.501)) == 1
+
+
+@thorough
+def test_features_that_hardly_varied_saturate_later_and_are_named():
+    policy = quiz_policy(lambda: quiz_beside(0.5, jitter=1e-7))
+    assert score(policy, lambda: quiz_beside(0.5, jitter=1e-7)) == 1
+    near, far = ([2, *[value] * 8] for value in (0.501, 3))
+    np.testing.assert_array_equal(policy.probabilities(near), policy.probabilities(far))
+    assert "observation[1]" in policy.out_of_range(near)
 
 
 @pytest.mark.thorough

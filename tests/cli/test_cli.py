@@ -72,6 +72,7 @@ def test_every_preset_loads_and_is_named_after_its_task(name):
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:The environment gave other results")  # PyBullet's Minitaur ignores its seed.
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("examples/tutorials/*")), ids=lambda p: p.stem)
 def test_a_tutorial_starts(path, command):
     if "minitaur" in path.stem:

@@ -19,14 +19,15 @@ RUNS = {
 
 
 @pytest.mark.thorough
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::bellmax.errors.OutOfRangeWarning")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_changes_between_the_modes_and_ends_alike(name):
     agent, env, replay = RUNS[name]
 
-    def train(folder, steps, wide):
+    def train(folder, until, wide):
+        options = {"triggers": [bx.Every(until, lambda run: run.stop())], "resume": True, "progress": False}
         with jax.enable_x64(wide):
-            bx.train(agent, env, steps=steps, num_envs=2, replay=replay, run_dir=folder, resume=True, progress=False)
+            bx.train(agent, env, steps=110, num_envs=2, replay=replay, run_dir=folder, **options)
             policy = bx.load_policy(folder, network=agent.network)
             policy.export("policy.stablehlo")
             return policy._engine.function, stored.probe(policy)

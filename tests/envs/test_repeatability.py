@@ -428,7 +428,7 @@ class Promoted(Counter):
         (Dated, "Dated.today, Dated.numbers from"),
         (lambda: Tally(Counter()), "Tally.days from"),
         (Backlog, "Backlog.orders"),
-        (Promoted, "Promoted.level, Promoted.since from"),
+        (Promoted, "Promoted.level from"),
     ],
 )
 def test_state_that_is_not_restored_is_named(make, names):
@@ -444,6 +444,19 @@ def test_a_generator_of_the_environments_own_is_restored():
     random_steps(envs, 22)
     fresh.restore(envs.snapshot())
     assert_same(*([each.step([0]) for _ in range(9)] for each in (fresh, envs)))
+
+
+def test_an_attribute_that_a_later_episode_made_is_restored():
+    class Late(Calendar):
+        def reset(self, **options):
+            if self.day == 3:
+                self.since = self.hours
+            return super().reset(**options)
+
+    envs, fresh = bx.make_envs(Late), bx.make_envs(Late)
+    random_steps(envs, 22)
+    fresh.restore(envs.snapshot())
+    assert fresh.call("since") == envs.call("since") == [8]
 
 
 def test_arrays_that_share_memory_still_do_after_a_resume():

@@ -75,10 +75,17 @@ class CarriedState:
         return np.frombuffer(json.dumps(entries, default=_array_as_text).encode(), np.uint8)
 
     def differing(self, entries: Entries) -> dict[str, Variable | None]:
-        """By name. A variable that the environment lacks is None."""
+        """By name. It is None for a variable that the environment lacks, unless that is an attribute of a layer."""
         found = self._variables()
         same = {name for name in entries.keys() & found if _checksum_of(found[name]) == entries[name]["checksum"]}
-        return {name: found.get(name) for name in entries if name not in same}
+        owners = {name.partition(".")[0]: each.layer for name, each in found.items()}
+
+        def not_yet_made(name: str) -> Variable | None:
+            owner, _, key = name.partition(".")
+            is_attribute = owner in owners and key.isidentifier() and not key.startswith("__")
+            return Variable(name, owners[owner], key, None, None, owners[owner]) if is_attribute else None
+
+        return {name: found.get(name) or not_yet_made(name) for name in entries if name not in same}
 
     def rewind(self, entries: Entries) -> None:
         """Gives variables the values that they had before the reset of the stored episode, where those are known."""

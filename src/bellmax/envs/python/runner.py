@@ -156,11 +156,14 @@ class Runner(abc.ABC):
         carried = entries_in(snapshot.get("carried"))
         problem = self._return_to(snapshot, before_reset=lambda: None)
         differing = self.carried.differing(carried) if problem else {}
-        if earlier := {name: carried[name] for name in differing if "before" in carried[name]}:
+        moved = [
+            each for name, each in differing.items() if each and each.data is not None and "before" in carried[name]
+        ]
+        if earlier := {each.name: carried[each.name] for each in moved}:
             # The episode may show what was carried into it.
             problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(earlier))
             if problem:  # The values may not fit the rest of the environment.
-                for each in filter(None, map(differing.get, earlier)):
+                for each in moved:
                     assign(each, each.data)
         if not problem and (left := self.carried.restore(carried)):
             self.doubt(
