@@ -196,9 +196,9 @@ def test_a_run_on_actors_overruns_its_budget_by_at_most_one_step_of_all_environm
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():
     with connection.to(None):
         episodic = bx.REINFORCE(network=SMALL, episodes=4)
-        run = train(episodic, Counter, steps=200, workers=1)
+        run = train(episodic, Counter, steps=192, workers=1)
         assert run.metrics["episodes"] == 4 * run.metrics["updates"] and run.steps == 4 * run.metrics["episodes"]
-        assert_same(run.policy, train(episodic, Counter, steps=200).policy)
+        assert_same(run.policy, train(episodic, Counter, steps=192).policy)
         assert train(env=CompiledCounter, steps=200).metrics["length"] == 4
 
         learner, actor = learner_and_actor(PPO, Counter)

@@ -170,19 +170,19 @@ def test_one_ready_game_serves_for_training_and_scoring():
 
 @pytest.mark.thorough
 def test_a_fixed_opponent_gives_outcomes_in_training():
-    bx.train(QUICK, bx.Env(NOUGHTS, opponent="random"), steps=1, num_envs=4, run_dir="run", progress=False)
-    (row,) = read_rows("run")
+    bx.train(QUICK, bx.Env(NOUGHTS, opponent="random"), steps=60, num_envs=4, run_dir="run", progress=False)
+    row = read_rows("run")[0]
     assert row["wins/player_1"] + row["draws/player_1"] + row["losses/player_1"] == pytest.approx(1)
     assert "eval_return" not in row
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("rate", "is_found"), [(0, True), (3e-3, False)])
+@pytest.mark.parametrize(("rate", "is_found"), [(1e-9, True), (3e-3, False)])
 def test_a_policy_that_is_no_better_than_random_play_is_found(rate, is_found, optimized):
     agent = bx.PPO(network=SMALL, learning_rate=rate, rollout_steps=64)
     scoring = bx.Evaluate(2_000, episodes=60, sampled=True)
     findings = bx.train(agent, "pgx/tic_tac_toe", steps=40_000, triggers=[scoring], progress=False).findings
-    assert ["margin over random play is no better" in each for each in findings] == [True] * is_found
+    assert ["margin over random play is not significantly better" in each for each in findings] == [True] * is_found
 
 
 def test_a_board_gets_wider_filters_and_its_own_defaults():

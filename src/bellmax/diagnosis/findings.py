@@ -72,7 +72,8 @@ def no_progress(run: Evidence) -> Words:
     else:
         advice = "Train longer, and check that the observation shows what a good decision depends on."
     numbers = f"{run.starts[0].mean:,.4g} at first, and {run.end.mean:,.4g} at the end"
-    verdict = f"The {run.measure} in training is not significantly better than at the start: {numbers}."
+    measure = run.measure if run.contest else f"{run.measure} in training"
+    verdict = f"The {measure} is not significantly better than at the start: {numbers}."
     return verdict, _hindsight_advice(run) or advice
 
 
