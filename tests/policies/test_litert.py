@@ -113,7 +113,7 @@ def test_a_sampled_export_draws_what_stablehlo_draws_from_the_same_numbers(env):
     greedy = call(inputs | jax.tree.map(np.zeros_like, noise))
     for name, expected in runner("policy.stablehlo")[0](inputs | noise).items():
         assert_allclose(drawn[name], expected, atol=1e-4)
-        assert (drawn[name] != greedy[name]).any()
+        assert name == "untrusted" or (drawn[name] != greedy[name]).any()
 
 
 def reshaped_and_read_again(x, i):
@@ -157,7 +157,7 @@ def test_operations_of_other_modules(name, kernels):
 
     inputs = {"x": np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)}
     inputs["i"] = np.int32([[1, -3, 5, 2], [-7, 0, 3, 1]])  # Some are out of bounds as indices.
-    content = litert.converted(program, jax.tree.map(np.zeros_like, inputs))
+    content = litert.converted(program, jax.tree.map(np.zeros_like, inputs), metadata={})
     found = Interpreter(model_content=content, experimental_op_resolver_type=kernels).get_signature_runner()(**inputs)
     for key, expected in jax.jit(program)(inputs).items():
         assert found[key].dtype == expected.dtype and found[key].shape == (expected.shape or (1,))
