@@ -99,6 +99,8 @@ def test_the_call_that_began_a_run_ends_it_as_it_would_have_ended(path, later_re
     later_release()
     # The stored ends are those of games in which pgx drew the seat that opens.
     monkeypatch.setattr("bellmax.envs.compiled.games._with_mover_seated", lambda players, *_: players)
+    # A run that started from an untrained policy also kept its empty normalizer, and so learned from zeros.
+    monkeypatch.setattr("bellmax.networks.preprocessor.Preprocessor.where_empty", lambda self, other: self)
     stored.check_interrupted(path, interrupted.CALLS[path.name])
 
 
