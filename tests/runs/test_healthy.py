@@ -1,5 +1,6 @@
 """A warning that fires on healthy runs teaches people to ignore all. Here each one is an error."""
 
+import contextlib
 import importlib.util
 
 import pytest
@@ -28,7 +29,9 @@ def test_a_preset_raises_no_warning(name):
     require_installed(env)
     small_replay = {"replay": {"capacity": 10_000}} if "replay" in table else {}
     arguments = bx.preset(name, env=env, steps=500, **small_replay)
-    assert bx.train(**arguments, run_dir="run", progress=False).steps >= 500
+    ignores_its_seed = env.startswith("Minitaur")
+    with pytest.warns(bx.BellmaxWarning, match="for the same seed") if ignores_its_seed else contextlib.nullcontext():
+        assert bx.train(**arguments, run_dir="run", progress=False).steps >= 500
 
 
 @pytest.mark.parametrize("name", [*TASKS, "Taxi-v4", "FrozenLake-v1", "MountainCar-v0", "bellmax.envs:Pendulum"])
