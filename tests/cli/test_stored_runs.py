@@ -54,6 +54,8 @@ def touch(path):
 gymnasium.registry.pop("Logging-v0", None)
 gymnasium.register("Logging-v0", "a_library:Logging")
 """
+OTHER_CLASS = pytest.mark.filterwarnings("ignore:The environment keeps Counter")
+"""For tests that resume the stored run in another class than the one whose state it holds."""
 COMMANDS = [
     "eval theirs --workers 0",
     "eval theirs/last.policy --workers 0",
@@ -192,6 +194,7 @@ def test_evaluations_and_actors_are_checked_too(changes, stored, marker, command
     ids=str,
 )
 @pytest.mark.parametrize("folder", ["runs/x", "x"])
+@OTHER_CLASS
 def test_ids_classes_and_the_users_own_code_need_no_flag(env, folder, stored, command):
     stored({"env": env}, folder)
     assert "mean return" in command(f"eval {folder} --workers 0")[1]
@@ -207,6 +210,7 @@ def test_ids_classes_and_the_users_own_code_need_no_flag(env, folder, stored, co
     ],
 )
 @pytest.mark.parametrize("line", ["eval theirs --workers 0", "resume theirs --steps 30"])
+@OTHER_CLASS
 def test_the_refusal_gives_the_flag_that_works(env, line, stored, command):
     stored({"env": env})
     flag = command(line)[1].partition("add to the command: ")[2]
