@@ -450,13 +450,13 @@ def test_an_attribute_that_a_later_episode_made_is_restored():
     class Late(Calendar):
         def reset(self, **options):
             if self.day == 3:
-                self.since = self.hours
+                self.since, self.note = self.hours, None
             return super().reset(**options)
 
     envs, fresh = bx.make_envs(Late), bx.make_envs(Late)
     random_steps(envs, 22)
     fresh.restore(envs.snapshot())
-    assert fresh.call("since") == envs.call("since") == [8]
+    assert fresh.call("since") == envs.call("since") == [8] and fresh.call("note") == [None]
 
 
 def test_arrays_that_share_memory_still_do_after_a_resume():

@@ -28,7 +28,7 @@ from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.loading import load_policy
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.settings.tags import Resolved
-from bellmax.storage.names import named_arrays
+from bellmax.storage.names import checksum_of
 
 ByGame = Bool[np.ndarray, " G"]
 
@@ -77,8 +77,7 @@ class PolicyOpponent(Opponent):
         return jax.tree.map(np.asarray, decision.action)
 
     def fingerprint(self) -> int:
-        arrays = named_arrays(self._policy.function)
-        return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
+        return checksum_of(self._policy.function)
 
 
 class PoolOpponent(Opponent):

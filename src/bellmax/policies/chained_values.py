@@ -40,11 +40,11 @@ class ChainedValues:
 
     def by_option(self) -> Float[Array, "... D K"]:
         """Where only some candidates are tried, an option that none of them has may be legal, and so gets NaN."""
-        options = self.terms.options
+        options, scores = self.terms.options, self.scores
         if combinations(options, tuple(np.flatnonzero(self._fixed).tolist()), ()) is not None:
-            return self.scores
+            return scores
         is_allowed = by_choice(self.legal[..., : sum(options.sizes)], options.sizes)
-        return jnp.where(is_allowed & (self.scores < ILLEGAL / 2), jnp.nan, self.scores)
+        return jnp.where(is_allowed & (scores < ILLEGAL / 2), jnp.nan, scores)
 
     @property
     def scores(self) -> Float[Array, "... D K"]:

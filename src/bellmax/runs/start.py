@@ -1,9 +1,7 @@
 """Comparing the policy that a run delivers with the one that it had at step 0."""
 
-import zlib
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from bellmax.acting.evaluation import DEFAULT_SEED, played
@@ -12,6 +10,7 @@ from bellmax.envs.source import Env
 from bellmax.policies.engine import PolicyEngine
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.folder import Row
+from bellmax.storage.names import checksum_of
 
 SHARE = 0.25
 """The share of a run's steps that each of the two policies may spend on being scored."""
@@ -34,12 +33,12 @@ class Start:
         self._returns: list[float] = []
 
     def record(self, policy: PolicyEngine) -> None:
-        self._checksum = _checksum(policy)
+        self._checksum = checksum_of(policy.function.model)
         self._returns = list(self._played(policy, MOST_EPISODES))
 
     def compared_with(self, policy: PolicyEngine) -> Row:
         """The metrics that go into the run's last row."""
-        if _checksum(policy) == self._checksum:
+        if checksum_of(policy.function.model) == self._checksum:
             return {"policy_unchanged": 1.0}
         final = np.array(list(self._played(policy, len(self._returns))))
         if not len(final):
@@ -69,7 +68,3 @@ class Start:
     def restore(self, snapshot: Snapshot) -> None:
         self._checksum = snapshot["checksum"]
         self._returns = snapshot["returns"]
-
-
-def _checksum(policy: PolicyEngine) -> int:
-    return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(policy.function.model)))

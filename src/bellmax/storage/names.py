@@ -1,5 +1,6 @@
 """Pytrees as named arrays, by the names that their classes declare with `stored_as`."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,12 @@ from bellmax.errors import BellmaxError
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """On a CPU these are views, not copies."""
     return {name: np.asarray(_plain(leaf)) for name, leaf in _named_leaves(tree).items()}
+
+
+def checksum_of(tree: Any) -> int:
+    """A checksum of a tree's arrays that is the same in every process."""
+    arrays = named_arrays(tree)
+    return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
 
 
 def fill(template: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:

@@ -17,23 +17,14 @@ import numpy as np
 
 from bellmax.envs.copies import GENERATORS, LARGE_BYTES, package_of
 from bellmax.envs.python.layers import layers
-from bellmax.envs.python.variables import (
-    CONTAINERS,
-    OBJECT,
-    TOO_LARGE,
-    Variable,
-    assign,
-    attributes_of,
-    checksum,
-    generator_state,
-)
+from bellmax.envs.python.variables import CONTAINERS, Variable, assign, attributes_of, checksum, generator_state
 from bellmax.settings.tables import tagged
 from bellmax.settings.tags import CODE, is_code, untagged
 
 HANDLE = re.compile(r"(^|_)(pid|port|fd|handle|uid|uuid)s?$")
 """Such a number names something in the process that saved it, and would name something else now."""
 GYMNASIUMS = ("_np_random", "_np_random_seed")
-"""These are restored with the episode."""
+"""Gymnasium's own generator and its seed. The runner restores them when it steps the episode again."""
 NUMBERS = (int, float, np.number)
 ARRAY = "<array>"
 
@@ -74,7 +65,7 @@ class CarriedState:
                     entries[name]["before"] = tagged(before[each.key], keeps_arrays=True)
         return np.frombuffer(json.dumps(entries, default=_array_as_text).encode(), np.uint8)
 
-    def differing(self, entries: Entries) -> dict[str, Variable | None]:
+    def _differing(self, entries: Entries) -> dict[str, Variable | None]:
         """By name. It is None for a variable that the environment lacks, unless that is an attribute of a layer."""
         found = self._variables()
         same = {name for name in entries.keys() & found if _checksum_of(found[name]) == entries[name]["checksum"]}
@@ -87,11 +78,16 @@ class CarriedState:
 
         return {name: found.get(name) or not_yet_made(name) for name in entries if name not in same}
 
-    def rewind(self, entries: Entries) -> None:
-        """Gives variables the values that they had before the reset of the stored episode, where those are known."""
-        for name, each in self._variables().items():
-            if "before" in entries.get(name, {}):
-                assign(each, untagged(entries[name]["before"]))
+    def rewindable(self, entries: Entries) -> list[Variable]:
+        """The variables that differ from their stored values, and whose value before the episode's reset is known."""
+        found = filter(None, self._differing(entries).values())
+        return [each for each in found if each.data is not None and "before" in entries[each.name]]
+
+    def rewind(self, variables: list[Variable], entries: Entries) -> None:
+        """Gives these variables the values that they had before the reset of the stored episode."""
+        found = self._variables()  # A reset may have replaced a generator since they were listed.
+        for name in found.keys() & {each.name for each in variables}:
+            assign(found[name], untagged(entries[name]["before"]))
 
     def restore(self, entries: Entries) -> list[str]:
         """Sets the variables that differ from their stored values. Returns the names of those that it cannot set.
@@ -99,7 +95,7 @@ class CarriedState:
         A simulator gets all of its values or none, since an index without its list would break it. A wrapper gets none.
         Its variables often drive something outside the run, such as a recording, that starts anew.
         """
-        differing = self.differing(entries)
+        differing = self._differing(entries)
         own = {
             name: each for name, each in differing.items() if not (each and isinstance(each.layer, gymnasium.Wrapper))
         }
@@ -115,7 +111,7 @@ class CarriedState:
         return lost + wrappers
 
     def _variables(self) -> dict[str, Variable]:
-        found = (each for each in attributes_of(self._env) if _has_data(each) or isinstance(each.value, CONTAINERS))
+        found = (each for each in attributes_of(self._env) if each.has_data or isinstance(each.value, CONTAINERS))
         return {each.name: each for each in found if _is_followed(each.layer) and not _belongs_to_process(each)}
 
 
@@ -136,13 +132,9 @@ def _array_from_text(table: dict[str, Any]) -> Any:
     return flat[0] if shape is None else flat.reshape(shape).copy()
 
 
-def _has_data(variable: Variable) -> bool:
-    return variable.data is not OBJECT and variable.data is not TOO_LARGE
-
-
 def _checksum_of(variable: Variable) -> int:
-    """Of a container that is large or holds objects, only the length is followed."""
-    return checksum(variable.data if _has_data(variable) else len(variable.value))
+    """Returns a checksum of the value. For a container that is large or holds objects, it covers only the length."""
+    return checksum(variable.data if variable.has_data else len(variable.value))
 
 
 def _is_followed(layer: Any) -> bool:
@@ -169,7 +161,7 @@ def _storable(variable: Variable) -> Any:
         value = dict(value)
     elif isinstance(value, set | collections.deque):
         value = list(value)
-    if not _has_data(variable) or _bytes_in(value) >= LARGE_BYTES:
+    if not variable.has_data or _bytes_in(value) >= LARGE_BYTES:
         return CODE
     stored = tagged(value, keeps_arrays=True)
     return CODE if is_code(stored) else stored

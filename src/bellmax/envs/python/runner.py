@@ -155,13 +155,8 @@ class Runner(abc.ABC):
         """Steps the episode again. Returns why that did not lead to the same place, if it did not."""
         carried = entries_in(snapshot.get("carried"))
         problem = self._return_to(snapshot, before_reset=lambda: None)
-        differing = self.carried.differing(carried) if problem else {}
-        moved = [
-            each for name, each in differing.items() if each and each.data is not None and "before" in carried[name]
-        ]
-        if earlier := {each.name: carried[each.name] for each in moved}:
-            # The episode may show what was carried into it.
-            problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(earlier))
+        if problem and (moved := self.carried.rewindable(carried)):  # The episode may show what was carried into it.
+            problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(moved, carried))
             if problem:  # The values may not fit the rest of the environment.
                 for each in moved:
                     assign(each, each.data)

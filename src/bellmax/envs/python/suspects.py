@@ -13,7 +13,6 @@ from bellmax.envs.copies import ATOMS, GENERATORS, is_connection, package_of, pa
 from bellmax.envs.python.variables import (
     LIBRARIES,
     OBJECT,
-    TOO_LARGE,
     Variable,
     as_data,
     attributes_of,
@@ -58,7 +57,7 @@ class Reading(NamedTuple):
 def ids_of(variables: Sequence[Variable]) -> set[int]:
     """Of the values that can change, and their parts. Equal numbers and texts may be one object by chance."""
     values = [each.value for each in variables]
-    waiting = [each.value for each in variables if each.data is not OBJECT and each.data is not TOO_LARGE]
+    waiting = [each.value for each in variables if each.has_data]
     while waiting:
         if isinstance(container := waiting.pop(), dict | list | tuple):
             parts = [part for _, part in parts_of(container) if not isinstance(part, ATOMS)]

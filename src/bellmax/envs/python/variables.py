@@ -44,6 +44,10 @@ class Variable(NamedTuple):
     layer: Any
     """The wrapper or simulator that it belongs to, if any."""
 
+    @property
+    def has_data(self) -> bool:
+        return self.data is not OBJECT and self.data is not TOO_LARGE
+
 
 class Checksum(NamedTuple):
     """Stands for a value that can be compared, but is not copied."""
@@ -85,7 +89,7 @@ def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> l
         with contextlib.suppress(Exception):
             for name, key, value in itertools.islice(_members(path, holder, packages), MAX_VARIABLES):
                 with contextlib.suppress(Exception):
-                    if id(value) not in seen and not _is_environment(value):
+                    if id(value) not in seen and not _is_whole_environment(value):
                         found.append(Variable(name, holder, key, value, as_data(value), layer))
                         if found[-1].data is OBJECT:
                             seen.add(id(value))
@@ -93,7 +97,7 @@ def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> l
     return found
 
 
-def _is_environment(value: Any) -> bool:
+def _is_whole_environment(value: Any) -> bool:
     """A whole environment is a layer of this one or another copy. A bare simulator is a part like any other."""
     return is_simulator(value) and any(hasattr(value, name) for name in ("action_space", "action_spec"))
 
@@ -243,7 +247,7 @@ def assign(variable: Variable, data: Any) -> None:
         value.set_state(data)
     elif isinstance(value, random.Random):
         value.setstate(data)
-    elif _refilled(value, data) is not value:
+    elif data is None or _refilled(value, data) is not value:  # An attribute that is absent has the value None too.
         data = type(value)(data) if isinstance(value, np.generic) and isinstance(data, int | float) else data
         if isinstance(variable.holder, CONTAINERS):
             variable.holder[variable.key] = data  # type: ignore[index]
