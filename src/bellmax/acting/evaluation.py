@@ -30,7 +30,7 @@ DEFAULT_NUM_ENVS = 4
 DEFAULT_SEED = 1_000_000
 """Far from the seeds that people train with, whose first episodes it would repeat."""
 INFO_FIELDS = {"info": "info", "info_sum": "info_sums", "info_mean": "info_means"}
-"""For each prefix of a metric's name, the field of an `Evaluation` that it comes from."""
+"""Maps the prefix of a metric, such as `info_sum` in `info_sum/cost`, to the `Evaluation` field that holds it."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,10 @@ class Evaluation:
     opponent_returns: np.ndarray | None = None
     """In such a game, the mean return of the other seats in each episode."""
     info_sums: dict[str, np.ndarray] = field(default_factory=dict)
-    """For each kept key, its sum over the steps of each episode."""
+    """Maps each key in `Env(info=)` to an array that holds the sum of `info[key]` over each episode."""
     info_means: dict[str, np.ndarray] = field(default_factory=dict)
-    """For each kept key, its mean over the steps of each episode that gave it; NaN where none did."""
+    """Maps each key in `Env(info=)` to an array that holds the mean of `info[key]` over each episode. Steps without
+    that key are left out, and the mean is NaN for an episode that never had it."""
 
 
 def evaluate(
@@ -163,7 +164,7 @@ def _summed_up(played: list[Played], games: Games) -> Evaluation:
 
 
 def info_of(result: Evaluation) -> dict[str, np.ndarray]:
-    """All that is known of each kept key in each episode, by the name of its metric."""
+    """Returns the evaluation's arrays of info under their metric names, such as `info_sum/cost`."""
     tables = {prefix: getattr(result, name) for prefix, name in INFO_FIELDS.items()}
     return {f"{prefix}/{key}": values for prefix, table in tables.items() for key, values in table.items()}
 

@@ -31,7 +31,8 @@ class Result(NamedTuple):
     returns: Float[np.ndarray, " S"]
     decisions: Int[np.ndarray, " S"]
     info: dict[str, Float[np.ndarray, "3 S"]]
-    """For each kept key: its last value, its sum over the seat's steps, and the number of steps that gave it."""
+    """Maps each key in `Env(info=)` to three rows with a column for each seat. They hold the last value of
+    `info[key]`, its sum over the seat's steps, and the number of steps whose info had that key."""
     unearned: Bool[np.ndarray, " S"]
     """Whether the seat got a reward that follows none of its actions, and so is part of no transition."""
 

@@ -17,20 +17,23 @@ from bellmax.settings import NonNegative, Positive, Settings, Share
 
 
 class Handover(Settings):
-    """How a started policy is eased in. Its lengths are multiples of the time that a fresh critic needs."""
+    """The schedule by which a policy from `start_from` begins to learn.
+
+    Durations are multiples of `Update.critic_needs`, the number of updates that a fresh critic needs to become useful.
+    """
 
     hold: NonNegative = 1.0
-    """For this long only the critics learn."""
+    """The duration of the first phase, in which the critics learn and the policy's weights stay fixed."""
     ramp: Positive = 4.0
-    """The policy then takes this long to reach its pace."""
+    """The duration of the second phase, in which the size of the policy's updates grows from 0 to `pace`."""
     longest: Share | None = 0.2
     """The largest share of a run that each of those two phases takes."""
     earliest: NonNegative = 0.0
-    """The policy never reaches its pace before this, however short the run."""
+    """The shortest duration of both phases together, however short the run is."""
     epsilon: Share = 0.0
-    """The probability of a uniform action until then."""
+    """The probability of a uniformly random action during both phases."""
     pace: Share = 1.0
-    """The share that it then takes of each step of a fresh policy."""
+    """The size of the policy's updates after both phases, as a share of their size in a run from scratch."""
     averaging: Share = 0.15
     """The greedy policy averages its weights over this share of the run, beginning with those that it started from."""
 

@@ -161,16 +161,16 @@ class Mixer(eqx.Module):
 
 
 def _in_order(things: Things) -> Things:
-    """Each row with the rows beside it, and with how near it is to either end."""
-    count, rows, width = things.vectors.shape
+    """Appends to each row its two neighbours in the sequence, and features of its distance from both ends."""
+    batch_size, rows, width = things.vectors.shape
     flat = (things.vectors * things.present[..., None]).reshape(-1, width)
     # A gather, since jax2onnx can neither pad nor join an axis of a free size.
-    example, row = (jax.lax.broadcasted_iota(int, (count, rows), axis) for axis in (0, 1))
+    example, row = (jax.lax.broadcasted_iota(int, (batch_size, rows), axis) for axis in (0, 1))
     parts = [things.vectors]
     for offset, distance in zip((-1, 1), _distances_to_the_ends(things.present), strict=True):
         is_end = distance <= 0
         index = rows * example + jnp.where(is_end[..., 0], row, row + offset)
-        neighbour = flat.at[index.ravel()].get(mode=IN_BOUNDS).reshape(count, rows, width)
+        neighbour = flat.at[index.ravel()].get(mode=IN_BOUNDS).reshape(batch_size, rows, width)
         parts += [jnp.where(is_end, 0.0, neighbour), is_end.astype(jnp.float32), jnp.exp(-distance * FADES)]
     return things._replace(vectors=jnp.concatenate(parts, -1))
 
