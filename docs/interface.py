@@ -38,7 +38,7 @@ def _members(thing: Any) -> list[str]:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    """MkDocs calls this. A class that moves keeps its listed path through `old_module`."""
+    """MkDocs calls this for each page."""
 
     def spelt_out(line: re.Match[str]) -> str:
         return f"::: {line[1]}\n    options: {{members: {Entry.of(line).members}}}"

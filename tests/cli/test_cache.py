@@ -24,13 +24,11 @@ def errors_of_an_evaluation():
 
 
 @pytest.mark.thorough
-def test_a_damaged_entry_is_compiled_and_stored_anew():
+def test_a_damaged_entry_costs_only_a_warning():
     assert errors_of_an_evaluation() == ""
-    entries = list(Path("cache/bellmax").iterdir())
-    for entry in entries:
+    for entry in Path("cache/bellmax").iterdir():
         os.truncate(entry, 20)
-    assert errors_of_an_evaluation() == ""
-    assert entries and all(entry.stat().st_size > 20 for entry in entries)
+    assert "compilation cache entry" in errors_of_an_evaluation()
 
 
 def test_a_cache_that_cannot_be_made_is_done_without():

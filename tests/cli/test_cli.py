@@ -58,8 +58,10 @@ def test_a_matching_preset_is_named_and_flags_override_it(command, plan_of, monk
     assert plan_of("train ppo Hopper-v5 --preset ppo-2017 --epochs 3").agent.batch_size == 64
     plans = []
     monkeypatch.setattr("bellmax.cli.train.run", lambda plan, resume: plans.append(plan))
-    assert "Using the preset sac-Pendulum-v1" in command("train sac Pendulum-v1 --steps 7 --network.memory gru")[2]
-    assert (plans[0].steps, plans[0].agent.network) == (7, bx.Network(memory="gru"))
+    assert (
+        "Using the preset sac-HalfCheetah-v5" in command("train sac HalfCheetah-v5 --steps 7 --network.memory gru")[2]
+    )
+    assert (plans[0].steps, plans[0].agent.network.memory, plans[0].agent.network.hidden) == (7, "gru", (256, 256))
     assert "Using the preset dqn-ALE" in command("train dqn ALE/Pong-v5")[2]
     assert "Did you mean 'ppo-2017'" in command("train ppo Hopper-v5 --preset ppo-2071")[2]
 
@@ -184,11 +186,18 @@ def test_flags_adjust_or_replace_a_default_schedule(flags, schedule, plan_of):
     assert plan_of(f"train dqn X {flags}").agent.epsilon == schedule
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_a_file_saved_on_windows_reads_the_same(encoding):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_byte_order_mark_and_other_line_ends_read_the_same(line_end):
     Path("plain.toml").write_bytes(TOML.encode())
-    Path("windows.toml").write_bytes(TOML.replace("\n", "\r\n").encode(encoding))
-    assert read_table(Path("windows.toml")) == read_table(Path("plain.toml"))
+    Path("other.toml").write_bytes(TOML.replace("\n", line_end).encode("utf-8-sig"))
+    assert read_table(Path("other.toml")) == read_table(Path("plain.toml"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_a_file_in_another_encoding_is_refused_by_its_cause(encoding):
+    Path("windows.toml").write_bytes(f"# caf\N{LATIN SMALL LETTER E WITH ACUTE}\n{TOML}".encode(encoding))
+    with pytest.raises(bx.BellmaxError, match="Save it as UTF-8"):
+        read_table(Path("windows.toml"))
 
 
 @pytest.mark.parametrize("kind", AGENTS.values())

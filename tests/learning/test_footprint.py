@@ -14,8 +14,6 @@ import bellmax as bx
 from bellmax.compute import memory
 from bellmax.data.specs import EnvSpec
 from bellmax.learning import footprint
-from bellmax.learning.setup import Setup
-from bellmax.learning.updates import ReplayUpdate, update_for, window_of
 from bellmax.runs.loop import Loop
 
 SPEC = EnvSpec.of(Box(0, 1, (4,)), Discrete(2))
@@ -56,32 +54,12 @@ def test_a_learner_of_ones_own_is_checked_too():
             learner.learn(bx.Actor(envs).run(learner.collect_policy, length=100))
 
 
-def test_a_small_run_is_not_traced_for_this(monkeypatch):
+def test_a_small_run_is_not_compiled_for_this(monkeypatch):
     monkeypatch.setattr(Loop, "go", mock.Mock())
     monkeypatch.setattr(footprint, "available_bytes", lambda *_, **__: 2**30)
     monkeypatch.setattr(footprint, "_rollout_shapes", mock.Mock(side_effect=AssertionError))
     for agent in (bx.PPO(network=SMALL), bx.DQN(network=SMALL)):
         bx.train(agent, Counter, steps=1)
-
-
-@pytest.mark.parametrize(
-    "agent",
-    [
-        bx.DQN(batch_size=10_000, network=bx.Network(layer_norm=False)),
-        bx.PPO(network=bx.Network(memory="lstm", frames=2)),
-    ],
-    ids=["replay", "rollout"],
-)
-def test_the_estimate_is_below_what_the_compiler_asks_for_and_near_it(agent):
-    update = update_for(Setup.chosen_for(agent, SPEC))
-    state = update.shapes(lambda state: state)
-    if isinstance(update, ReplayUpdate):
-        windows = footprint._rollout_shapes(update, window_of(agent)[0], 10_000)
-        function, *shapes = update.learn_drawn, state, windows, jax.ShapeDtypeStruct((10_000,), "float32")
-    else:
-        function, *shapes = update.learn, state, None, footprint._rollout_shapes(update, 128, 100)
-    real = jax.jit(function).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
-    assert real / 4 < footprint._working_bytes(function, *shapes) <= real
 
 
 @pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="The system has no such limit.")

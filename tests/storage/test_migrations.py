@@ -82,7 +82,6 @@ def later_release(monkeypatch, tmp_path):
                 monkeypatch.setattr(cls, "default_network", bx.Network(hidden=(7,), activation="elu"))
             monkeypatch.setattr(cls, "default_num_envs", 3)
         monkeypatch.setattr(presets, "FOLDER", tmp_path)
-        monkeypatch.setattr(presets, "STEPS_ONLY", {})
         (tmp_path / "ppo-2017.toml").write_text('agent = "ppo"\nnum_envs = 2\nsteps = 9\nclip = 0.4\nseed = 4')
         (tmp_path / "dqn-CartPole-v1.toml").write_text('agent = "dqn"\nnum_envs = 2\nreplay.prioritized = true')
 

@@ -12,12 +12,9 @@ from typing import Any
 
 import jax
 import psutil
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
 from bellmax.errors import BellmaxError
 
-NEVER_FUSED = ("dot_general", "conv_general_dilated", "sort")
-"""Operations whose operands and results lie whole in memory. XLA may avoid storing those of any other."""
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 MALLOC_OPTIONS = {M_TRIM_THRESHOLD: (2**31 - 1, 2**26), M_MMAP_THRESHOLD: (2**25, 2**25), M_MMAP_MAX: (0, 2**16)}
 """While learning, and afterwards: what glibc comes to by itself once it has freed a large block."""
@@ -77,25 +74,3 @@ def keeping_freed_memory() -> Iterator[None]:
 
 def bytes_of(shapes: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-
-
-def least_working_bytes(program: Jaxpr) -> int:
-    """What the program must hold at once, beside its arguments."""
-    stored: set[Var] = set()
-    last_use: dict[Var, int] = {}
-    for index, step in enumerate(program.eqns):
-        values = [value for value in (*step.invars, *step.outvars) if isinstance(value, Var)]
-        last_use |= dict.fromkeys(values, index)
-        if step.primitive.name in NEVER_FUSED:
-            stored.update(values)
-
-    held: dict[Var, int] = {}
-    peak = 0
-    for index, step in enumerate(program.eqns):
-        if step.primitive.name not in NEVER_FUSED:  # It may write over its operands.
-            held = {value: size for value, size in held.items() if last_use[value] > index}
-        inner = max(map(least_working_bytes, jaxprs_in_params(step.params)), default=0)
-        results = {value: bytes_of(value.aval) for value in step.outvars if value in stored}
-        peak = max(peak, sum(held.values()) + max(inner, sum(results.values())))
-        held = {value: size for value, size in (held | results).items() if last_use[value] > index}
-    return peak

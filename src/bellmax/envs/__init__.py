@@ -1,12 +1,5 @@
-"""Environments that come with Bellmax."""
+"""The environments that come with Bellmax, and the batch that `make_envs` returns."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from bellmax.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from bellmax.envs.compiled.classic import CartPole, Pendulum
-    from bellmax.envs.random import RandomEnv
-
-__all__ = ["CartPole", "Pendulum", "RandomEnv"]
-__getattr__ = lazy_names(__name__, {"compiled.classic": "CartPole Pendulum", "random": "RandomEnv"})
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

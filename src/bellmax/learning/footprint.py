@@ -8,7 +8,7 @@ import numpy as np
 
 from bellmax.agents.base import Agent, description
 from bellmax.compute.devices import Devices
-from bellmax.compute.memory import NotEnoughMemory, available_bytes, bytes_of, least_working_bytes
+from bellmax.compute.memory import NotEnoughMemory, available_bytes, bytes_of
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout
 from bellmax.learning.updates import LearnerState, ReplayUpdate, Update, window_of
@@ -113,11 +113,12 @@ def _rollout_shapes(update: Update, length: int, columns: int) -> Rollout:
 
 
 def _working_bytes(function: Callable[..., Any], *shapes: Any) -> int:
+    """Returns what XLA says that the program needs beside its arguments and results."""
     try:
-        program = jax.make_jaxpr(function)(*shapes)
+        analysis: Any = jax.jit(function).lower(*shapes).compile().memory_analysis()
+        return int(analysis.temp_size_in_bytes)
     except Exception:  # A user's agent may need more of a rollout. A real fault shows in the real call.
         return 0
-    return least_working_bytes(program.jaxpr)
 
 
 def _available() -> float:

@@ -1,6 +1,6 @@
 """TOML files and values, as people write them."""
 
-import codecs
+import io
 import itertools
 import re
 import sys
@@ -38,10 +38,12 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise LimitError(f"is larger than {MAX_BYTES:,} bytes, which is the limit")
-        text = _decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         table = _parse(text)
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise FileError(f"{path} is not text in UTF-8. Save it as UTF-8.") from None
     except LimitError as error:
         raise FileError(f"{path} {error}.") from None
     except tomllib.TOMLDecodeError as error:
@@ -49,8 +51,6 @@ def read_toml(path: Path) -> dict[str, Any]:
         line = text.split("\n")[int(number[1]) - 1 if number else -1]
         hint = " Put a Windows path in 'single quotes'." if "\\" in line else ""
         raise FileError(f"{path} is not valid TOML: {error}, in {line!a:.120}.{hint}") from None
-    if "\ufffd" in str(table):  # Such bytes do no harm in comments.
-        raise FileError(f"{path} has a value that is neither UTF-8 nor UTF-16. Save it as UTF-8.")
     return _with_underscores(table)
 
 
@@ -98,16 +98,6 @@ def _depth_of_content(table: dict[str, Any]) -> int:
         depth += 1
         level = list(itertools.chain.from_iterable(level))
     return depth
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
-    return data.decode(encoding, errors="replace").lstrip("\ufeff")
 
 
 def _with_underscores(table: Any) -> Any:

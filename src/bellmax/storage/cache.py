@@ -1,21 +1,15 @@
-"""JAX's cache of compiled programs, kept small and whole."""
+"""JAX's cache of compiled programs, in a folder of limited size."""
 
 import contextlib
-import glob
 import os
-import re
 import sys
-import warnings
 from pathlib import Path
-from typing import Any
 
 from bellmax.storage.files import PathLike
 
 MAX_BYTES = 512 * 2**20
 VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 THRESHOLD = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
-UNREADABLE = "Error reading persistent compilation cache entry for '(.+?)'"
-"""JAX's warning, which names the program but not its file."""
 
 
 def use_compilation_cache(folder: PathLike | None = None) -> None:
@@ -44,8 +38,6 @@ def set_up() -> None:
     if VARIABLE not in os.environ and (folder := _own_folder()):
         os.environ[VARIABLE] = str(folder)
         _trim(folder)
-    if os.environ.get(VARIABLE):
-        _replace_unreadable_entries(Path(os.environ[VARIABLE]))
 
 
 def _own_folder() -> Path | None:
@@ -67,27 +59,3 @@ def _trim(folder: Path) -> None:
             total += status.st_size
             if total > MAX_BYTES:
                 path.unlink()
-
-
-def _replace_unreadable_entries(folder: Path) -> None:
-    """After its warning JAX compiles the program, and stores it only if the entry is gone."""
-    usual = warnings.showwarning
-
-    def show(message: Any, *details: Any, **more: Any) -> None:
-        unreadable = re.match(UNREADABLE, str(message))
-        if not (unreadable and _remove(folder, unreadable[1])):
-            usual(message, *details, **more)
-
-    warnings.filterwarnings("always", UNREADABLE)
-    warnings.showwarning = show
-
-
-def _remove(folder: Path, program: str) -> bool:
-    """Removes the entries of all programs of that name, and returns whether there were any."""
-    try:
-        entries = list(folder.glob(f"{glob.escape(program)}-*-cache"))
-        for entry in entries:
-            entry.unlink(missing_ok=True)
-    except OSError:
-        return False
-    return bool(entries)

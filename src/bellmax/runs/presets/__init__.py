@@ -9,22 +9,10 @@ from bellmax.settings.tables import spelt_out
 from bellmax.storage.configurations import read_table
 
 FOLDER = Path(__file__).parent
-STEPS_ONLY = {
-    "ddpg-Pendulum-v1": 20_000,
-    "dqn-CartPole-v1": 100_000,
-    "ppo-HalfCheetah-v5": 1_000_000,
-    "ppo-Hopper-v5": 1_000_000,
-    "ppo-LunarLander-v3": 1_000_000,
-    "ppo-Walker2d-v5": 1_000_000,
-    "sac-MinitaurBulletEnv-v0": 100_000,
-    "sac-Pendulum-v1": 20_000,
-    "td3-Pendulum-v1": 20_000,
-}
-"""Released names for tasks on which the defaults do as well as tuned settings."""
 
 
 def names() -> list[str]:
-    return sorted({path.stem for path in FOLDER.glob("*.toml")} | STEPS_ONLY.keys())
+    return sorted(path.stem for path in FOLDER.glob("*.toml"))
 
 
 def matching(agent: str, env: str) -> str | None:
@@ -36,9 +24,6 @@ def matching(agent: str, env: str) -> str | None:
 def table(name: str) -> dict[str, Any]:
     if name not in names():
         raise BellmaxError(f"There is no preset {name!r}. {suggest(name, names())}")
-    if name in STEPS_ONLY:
-        agent, _, env = name.partition("-")
-        return spelt_out({"agent": agent, "env": env, "steps": STEPS_ONLY[name]})
     return spelt_out(read_table(FOLDER / f"{name}.toml"))
 
 

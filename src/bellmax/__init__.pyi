@@ -1,0 +1,57 @@
+from . import agents, envs, tf_agents
+from .acting.actor import Actor
+from .acting.evaluation import Evaluation, evaluate
+from .agents.bandits import LinearThompson, LinUCB
+from .agents.bc import BC
+from .agents.c51 import C51
+from .agents.cql import CQL
+from .agents.dqn import DQN
+from .agents.iql import IQL
+from .agents.neural_bandit import NeuralBandit
+from .agents.ppo import PPO
+from .agents.reinforce import REINFORCE
+from .agents.sac import SAC
+from .agents.td3 import DDPG, TD3
+from .data.actions import ActionLayout
+from .data.declarations import Choice, Set
+from .data.experience import Rollout, Sample, TimeStep
+from .data.spaces import ArraySpec
+from .data.specs import EnvSpec
+from .data.tables import Column, Table
+from .distributed.client import ReplayClient
+from .distributed.config import Actors
+from .distributed.server import ReplayServer
+from .envs.compiled.protocol import CompiledEnv
+from .envs.make import make_envs
+from .envs.source import Env
+from .errors import BellmaxError, BellmaxWarning, OutOfRangeWarning
+from .learning.learner import Learner
+from .maths.schedules import Schedule
+from .networks.config import Network
+from .offline.estimation import Estimate, estimate
+from .offline.log import Log
+from .offline.writer import DatasetWriter
+from .policies.loading import load_policy
+from .policies.policy import Policy
+from .replay.buffer import ReplayBuffer
+from .replay.config import Replay
+from .replay.ring import Drawn
+from .runs.evaluate import Evaluate
+from .runs.presets import preset
+from .runs.run import Run
+from .runs.train import train
+from .runs.triggers import Every, Export
+from .storage.cache import use_compilation_cache
+from .storage.checkpoints import restore_checkpoint, save_checkpoint
+from .tuning.tune import Study, tune
+
+__all__ = [
+    "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
+    "ActionLayout", "Actor", "Actors", "ArraySpec", "BellmaxError", "BellmaxWarning", "Choice", "Column", "CompiledEnv",
+    "DatasetWriter", "Drawn", "Env", "EnvSpec", "Estimate", "Evaluate", "Evaluation", "Every", "Export", "Learner",
+    "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "OutOfRangeWarning", "Policy", "Replay",
+    "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Sample", "Schedule", "Set", "Study", "Table",
+    "TimeStep",
+    "agents", "envs", "estimate", "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint",
+    "save_checkpoint", "tf_agents", "train", "tune", "use_compilation_cache",
+]  # fmt: skip
