@@ -27,6 +27,7 @@ from bellmax.data.sets import leaves_by_path
 from bellmax.distributed.table import Table
 from bellmax.distributed.terms import Terms
 from bellmax.drivers.base import Driver
+from bellmax.learning.setup import final_agent
 
 FORMATS = Path(__file__).parent / "data/formats"
 NETWORK = bx.Network(hidden=(3,), memory="lstm", memory_size=2, frames=2)
@@ -145,7 +146,7 @@ def tables(folder, spec):
     terms = {"name": "stored", "spec": spec, "length": 1, "min_size": 0, "samples_per_insert": 0, "slack": 0}
     kinds = {
         "table": {
-            "agent": bx.DQN(normalize_observations=True).resolved(),
+            "agent": final_agent(bx.DQN(normalize_observations=True)),
             "replay": bx.Replay(capacity=20),
             "queue": None,
         },

@@ -13,6 +13,7 @@ import bellmax as bx
 from bellmax.agents import on_policy
 from bellmax.agents.ppo import Estimates
 from bellmax.envs import CartPole
+from bellmax.learning.setup import final_agent
 from bellmax.learning.statistics import REWARD_NORMALIZER
 from bellmax.maths.schedules import Clock
 from bellmax.networks.trunk import Inputs
@@ -128,7 +129,7 @@ def test_the_kl_penalty_adapts(target, weights):
 
 
 def test_the_ppo_loss_matches_its_formula():
-    agent = bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, initial_kl_weight=0.7).resolved()
+    agent = final_agent(bx.PPO(network=SMALL, value_clip=0.05, entropy_weight=0.1, initial_kl_weight=0.7))
     learner, actor = learner_and_actor(agent, "CartPole-v1")
     learner.learn(actor.run(learner.collect_policy, length=64))  # Until then the normalizer knows no inputs.
     rollout, old = actor.run(learner.collect_policy, length=64), learner._engine.state
@@ -267,7 +268,7 @@ def test_a_wrong_setting_is_named(make, message):
 
 def test_c51_normalizes_rewards_only_where_nothing_says_otherwise():
     given = ({}, {"normalize_rewards": False}, {"min_return": 0, "max_return": 1})
-    assert [bx.C51(**options).resolved().normalize_rewards for options in given] == [True, False, False]
+    assert [final_agent(bx.C51(**options)).normalize_rewards for options in given] == [True, False, False]
 
 
 def test_two_critics_cannot_share_a_memory():

@@ -16,7 +16,7 @@ from bellmax.acting.steps import ActingState, CollectorState, collect
 from bellmax.agents.catalog import AGENTS
 from bellmax.compute.keys import seed_key
 from bellmax.envs import RandomEnv
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.updates import update_for
 from bellmax.maths.schedules import Clock
 from bellmax.replay.store import Inlet
@@ -40,7 +40,7 @@ def test_every_cell_traces(cell):
     """Programs depend on an environment through its spec alone, so one trace stands for all kinds."""
     envs, agent, key = (
         envs_of(cell.action, cell.masked, "compiled", cell.sets),
-        cell.make_agent().resolved(),
+        final_agent(cell.make_agent()),
         seed_key(0, ""),
     )
     for kind in support.KINDS:

@@ -12,6 +12,7 @@ from tasks import LatePay, OtherUnits, Quiz
 
 import bellmax as bx
 from bellmax.envs import CartPole
+from bellmax.learning.setup import final_agent
 
 train = functools.partial(bx.train, progress=False)
 thorough = pytest.mark.thorough
@@ -157,7 +158,7 @@ def test_a_value_that_stands_for_infinity_is_named(options, words):
     ],
 )
 def test_a_setting_in_units_of_reward_keeps_its_meaning(agent, normalizes):
-    assert agent.resolved().normalize_rewards is normalizes
+    assert final_agent(agent).normalize_rewards is normalizes
 
 
 @thorough

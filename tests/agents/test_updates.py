@@ -15,6 +15,7 @@ from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
 from bellmax.data.specs import EnvSpec
+from bellmax.learning.setup import final_agent
 from bellmax.maths.returns import Transitions
 from bellmax.maths.schedules import Clock
 from bellmax.networks.preprocessor import Preprocessor
@@ -62,7 +63,7 @@ def random_batch(spec):
 
 
 def updated(agent, spec, updates=0):
-    agent = agent.resolved()
+    agent = final_agent(agent)
     state, batch = random_state(agent, spec), random_batch(spec)
     clock = Clock.at(0)._replace(updates=np.uint32(updates))
     return state, batch, *jax.jit(agent.update)(state, batch, clock, KEY)
@@ -208,7 +209,7 @@ def test_sac_on_amounts():
 
 def test_cql_estimates_the_integral_over_amounts():
     """Where Q is 0 everywhere, the logarithm of the integral of exp Q is that of the area of [-1, 1]^2."""
-    agent = bx.CQL(**PLAIN, penalty=1, action_samples=2000).resolved()
+    agent = final_agent(bx.CQL(**PLAIN, penalty=1, action_samples=2000))
     state, batch = jax.tree.map(np.zeros_like, random_state(agent, AMOUNTS)), random_batch(AMOUNTS)
     loss, plain = jax.jit(agent.critic_loss)(state.critic.model, state.actor.model, batch, np.zeros((1, N)), KEY)
     assert loss - plain.loss == pytest.approx(mean(batch, np.full(N, np.log(4))), rel=0.02)
@@ -305,7 +306,9 @@ def advantages(stream, values, decay):
 
 def test_ppo_counts_each_transition_once_toward_its_gae_return():
     options = PLAIN | {"learning_rate": 0}
-    agent = bx.PPO(**options, gae_lambda=0.6, epochs=3, batch_size=5, normalize_advantages=False, clip=None).resolved()
+    agent = final_agent(
+        bx.PPO(**options, gae_lambda=0.6, epochs=3, batch_size=5, normalize_advantages=False, clip=None)
+    )
     state, stream = random_state(agent, CHOICE), one_stream()
     _, metrics = jax.jit(agent.update)(state, stream, Clock.at(0), KEY)
     actor, critic = state.networks.model
@@ -317,7 +320,7 @@ def test_ppo_counts_each_transition_once_toward_its_gae_return():
 
 
 def test_reinforce_learns_from_whole_episodes_only():
-    agent = bx.REINFORCE(**PLAIN, entropy_weight=0.3).resolved()
+    agent = final_agent(bx.REINFORCE(**PLAIN, entropy_weight=0.3))
     state, stream = random_state(agent, CHOICE), one_stream()
     new, _ = jax.jit(agent.update)(state, stream, Clock.at(0), KEY)
     seen, whole = stream.observation[:, 0], np.array([0, 1, 2, 4, 5])

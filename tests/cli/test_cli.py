@@ -12,6 +12,7 @@ from helpers import learner_and_actor, read_rows
 import bellmax as bx
 from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main, plot
+from bellmax.learning.setup import final_agent
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.settings.schema import hints
@@ -211,7 +212,7 @@ def test_ten_round_trips_leave_a_configuration_unchanged(kind):
         timeout=None,
     )
     first = plan = Experiment(
-        agent=agent.resolved(), env=env, seed=2**40, replay=bx.Replay(), evaluate=bx.Evaluate(5, env=env)
+        agent=final_agent(agent), env=env, seed=2**40, replay=bx.Replay(), evaluate=bx.Evaluate(5, env=env)
     )
     for _ in range(10):
         write_table(Path("c.toml"), plan.to_table())

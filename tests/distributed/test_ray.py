@@ -20,6 +20,7 @@ from bellmax.distributed.table import Table
 from bellmax.distributed.terms import Terms
 from bellmax.distributed.weights import Weights
 from bellmax.learning.learner import ServedReplay
+from bellmax.learning.setup import final_agent
 from bellmax.learning.sources import Server
 
 
@@ -153,7 +154,9 @@ def test_a_rollout_of_the_wrong_spec_is_refused_by_field(mode):
 
 @pytest.mark.thorough
 def test_a_learner_on_a_table_has_the_steps_and_statistics_of_one_that_saw_the_rollouts():
-    agent = bx.C51(network=small("gru"), sequence_length=2, burn_in=1, n_step=1, normalize_observations=True).resolved()
+    agent = final_agent(
+        bx.C51(network=small("gru"), sequence_length=2, burn_in=1, n_step=1, normalize_observations=True)
+    )
     table, collect = table_and_actor("CartPole-v1", agent, agent=agent)
 
     class Direct(ServedReplay):

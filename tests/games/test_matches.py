@@ -20,7 +20,7 @@ from bellmax.agents.ppo import Estimates
 from bellmax.cli import main
 from bellmax.diagnosis.evidence import Evidence
 from bellmax.diagnosis.findings import findings
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.maths.ratings import ratings
 from bellmax.maths.schedules import Clock
 from bellmax.runs.evaluate import stock_evaluation
@@ -188,7 +188,7 @@ def test_a_policy_that_is_no_better_than_random_play_is_found(rate, is_found, op
 def test_a_board_gets_wider_filters_and_its_own_defaults():
     def setup(game):
         with bx.make_envs(f"pettingzoo/classic/{game}-v3") as games:
-            return Setup.chosen_for(bx.PPO(), games.spec)
+            return Setup.chosen_for(final_agent(bx.PPO(), games.spec), games.spec)
 
     board, few_cells = setup("connect_four"), setup("tictactoe")
     assert [(layer.channels, layer.side) for layer in board.spec.rules.encodings[0].convolutions] == [(64, 4)]

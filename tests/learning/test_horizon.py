@@ -7,7 +7,7 @@ from helpers import SMALL, learner_and_actor, random_steps
 from tasks import Shift
 
 import bellmax as bx
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.updates import update_for
 
 
@@ -59,7 +59,7 @@ def test_a_run_logs_it_and_values_come_to_what_was_earned():
 )
 def test_ppo_trusts_values_sooner_in_short_episodes(length, given, decay):
     agent = bx.PPO(gae_lambda=given)
-    update = update_for(Setup.chosen_for(agent, (envs := bx.make_envs(lambda: Shift(length))).spec))
+    update = update_for(Setup.chosen_for(final_agent(agent), (envs := bx.make_envs(lambda: Shift(length))).spec))
     steps = random_steps(envs, length)
     rollout = bx.Rollout(steps, np.zeros((length, 1), np.int32))
 

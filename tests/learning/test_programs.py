@@ -17,6 +17,7 @@ from bellmax.agents.catalog import AGENTS
 from bellmax.compute import programs as machine_code
 from bellmax.envs import CartPole
 from bellmax.learning import hyperparameters, programs
+from bellmax.learning.setup import final_agent
 from bellmax.settings.schema import hints
 
 QUICK = {"rollout_steps": 4, "warmup_steps": 4, "batch_size": 8, "epochs": 2, "episodes": 2}
@@ -57,7 +58,7 @@ def test_other_numbers_compile_nothing_and_learn_what_constants_do(name):
     kind = AGENTS[name]
     settings = {key: value for key, value in (QUICK | EVERY_TERM).items() if key in hints(kind)}
     settings |= {} if name.startswith("lin") else {"network": SMALL, "optimizer": "sgd"}
-    first = kind(**settings).resolved()
+    first = final_agent(kind(**settings))
     second = lowered(first)
     replay = bx.Replay(capacity=99, prioritized=True) if "n_step" in dir(kind) else None
     envs = bx.make_envs("Pendulum-v1" if name in ("sac", "td3", "ddpg", "cql") else "CartPole-v1", num_envs=2)

@@ -18,7 +18,7 @@ import bellmax as bx
 from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main
 from bellmax.data.specs import EnvSpec
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.updates import update_for
 from bellmax.networks.trunk import Inputs
 from bellmax.policies import questions
@@ -118,7 +118,7 @@ def test_a_refusal_names_exactly_the_agents_that_answer(question):
     answering, messages = set(), set()
     for kind in AGENTS.values():
         action = Box(0, 1) if issubclass(kind, bx.TD3) else Discrete(2)
-        update = update_for(Setup.chosen_for(kind(), EnvSpec.of(Box(0, 1), action)))
+        update = update_for(Setup.chosen_for(final_agent(kind()), EnvSpec.of(Box(0, 1), action)))
 
         def ask(state, update=update):
             function = update.greedy(state)

@@ -27,6 +27,7 @@ from bellmax.maths.moments import Normalizer
 from bellmax.networks.rules import Encoding
 from bellmax.offline.dataset import Dataset
 from bellmax.runs import presets
+from bellmax.settings import schema
 from bellmax.storage import migrations
 from bellmax.storage.checkpoints import CHECKPOINT
 from bellmax.storage.configurations import read_table
@@ -61,7 +62,6 @@ DEFAULTS = {
 
 def change_default(monkeypatch, cls, name, value):
     monkeypatch.setattr(cls.__dataclass_fields__[name], "default", value)
-    monkeypatch.setitem(cls.__init__.__kwdefaults__, name, value)
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def later_release(monkeypatch, tmp_path):
         for path, rule in RULES.items():
             monkeypatch.setattr(f"bellmax.{path}", rule)
         for cls in (*AGENTS.values(), interrupted.MunchausenDQN, bx.Network, bx.Replay):
-            usual = dict(cls.__init__.__kwdefaults__)
+            usual = {name: schema.default(cls, name) for name in schema.hints(cls)}
             flipped = {name: not usual[name] for name in usual if name.startswith("normalize_")}
             for name, value in (DEFAULTS | flipped).items():
                 if name in usual:

@@ -185,7 +185,7 @@ def test_the_command_runs_trials_in_processes_and_writes_a_configuration(monkeyp
 @pytest.mark.parametrize("kind", AGENTS.values())
 def test_each_default_space_fits_its_agent_and_leaves_given_settings_alone(kind):
     default = space.default_space(kind())
-    space.require_usable(default, Experiment(agent=kind()).resolved())
+    space.require_usable(default, Experiment(agent=kind()).final())
     if "gamma" in default:
         assert space.default_space(kind(gamma=0.9)).keys() == default.keys() - {"gamma"}
 

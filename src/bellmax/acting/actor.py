@@ -11,7 +11,7 @@ from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxError
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.settings import Natural, checked
-from bellmax.settings.limits import Repeats, Rows
+from bellmax.settings.schema import Repeats, Rows
 from bellmax.storage.checkpoints import Checkpointed
 
 

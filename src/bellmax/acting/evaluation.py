@@ -23,7 +23,7 @@ from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.policies.ranges import warn_of
 from bellmax.settings import Count, Natural, checked
-from bellmax.settings.limits import Repeats
+from bellmax.settings.schema import Repeats
 
 DEFAULT_EPISODES = 10
 DEFAULT_NUM_ENVS = 4

@@ -18,7 +18,7 @@ from bellmax.policies.function import Exploration
 from bellmax.policies.linear import LinearModel
 from bellmax.policies.models import Model
 from bellmax.settings import NonNegative, Positive
-from bellmax.settings.limits import Period, Rows
+from bellmax.settings.schema import Period, Rows
 
 MAX_ARMS = 4096
 FADES = 8

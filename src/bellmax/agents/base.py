@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -24,8 +24,7 @@ from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import Count, Natural, NonNegative, Positive, Range, Settings, Share, checked
-from bellmax.settings.given import with_defaults
-from bellmax.settings.limits import Period, Rows, at_most
+from bellmax.settings.schema import Period, Rows, Traced, at_most
 from bellmax.settings.tables import to_table
 
 Metrics = dict[str, Float[Array, ""]]
@@ -44,8 +43,11 @@ Lookahead = Annotated[int, at_most(4_096)]
 Unrolled = Annotated[int, at_most(65_536, least=0)]
 """Steps through which a memory is unrolled."""
 Rate = Annotated[
-    float, Range(f"a number above 0, up to {MAX_UPDATES_PER_STEP:,}", lambda value: 0 < value <= MAX_UPDATES_PER_STEP)
+    float,
+    Range(f"a number above 0, up to {MAX_UPDATES_PER_STEP:,}", lambda value: 0 < value <= MAX_UPDATES_PER_STEP),
+    Traced(as_fraction=True),
 ]
+TargetRate = Annotated[Share, Traced(when=lambda rate: rate != 1)]
 
 
 class Collection(NamedTuple):
@@ -68,7 +70,7 @@ class Agent(Settings, abc.ABC):
     """Clips the gradient to this norm."""
     gamma: Share = 0.99
     """The discount for each step."""
-    fit_gamma: bool | None = None
+    fit_gamma: Annotated[bool, Traced()] | None = None
     """Lowers gamma where short time limits end all episodes and rewards are dense. None does, unless gamma is given."""
     normalize_observations: bool = True
     """Scales each observed number by its running mean and deviation, which become part of the policy."""
@@ -108,18 +110,25 @@ class Agent(Settings, abc.ABC):
         """Why this agent has no meaning for the environment, if it has none."""
         return None
 
-    def resolved(self) -> Self:
-        """The same agent with every "None takes the default" filled in."""
-        agent = with_defaults(self, network=self.network.completed_by(self.default_network))
-        choices = {
+    def derived_defaults(self) -> dict[str, Any]:
+        return {
+            "network": self.network.completed_by(self.default_network),
             "fit_gamma": "gamma" not in self.given_names and self.gamma == Agent.gamma,
-            "normalize_rewards": not self.counts_on_reward_units(),
+            "normalize_rewards": self.normalizes_rewards,
         }
-        return with_defaults(agent, **{name: value for name, value in choices.items() if getattr(self, name) is None})
 
-    def suited_to(self, spec: EnvSpec) -> Self:
-        """With the defaults that depend on the environment."""
-        return self
+    def __eq__(self, other: object) -> bool:
+        """A setting that was left out may follow the task, so it differs from one given at its usual default."""
+        return isinstance(other, Agent) and super().__eq__(other) and other.given_names == self.given_names
+
+    __hash__ = Settings.__hash__
+
+    @property
+    def normalizes_rewards(self) -> bool:
+        return not self.counts_on_reward_units() if self.normalize_rewards is None else self.normalize_rewards
+
+    def for_task(self, spec: EnvSpec) -> dict[str, Any]:
+        return {}
 
     @property
     def pretrained_paths(self) -> set[str]:
@@ -227,10 +236,8 @@ class BatchedAgent(Agent):
         length = self.sequence_length if remembers else 1
         return BatchShape(max(size // length, 1), length, 0)
 
-    def resolved(self) -> Self:
-        if self.batch_size is not None:
-            return super().resolved()
-        return with_defaults(super().resolved(), batch_size=self.default_batch_sizes[self.network.memory is not None])
+    def derived_defaults(self) -> dict[str, Any]:
+        return super().derived_defaults() | {"batch_size": self.default_batch_sizes[self.network.memory is not None]}
 
 
 class RolloutAgent(Agent):
@@ -263,7 +270,7 @@ class OffPolicyAgent(BatchedAgent):
     """Updates for each real transition after the warm-up. It may be a fraction."""
     rollout_steps: Rows | None = None
     """Steps in each environment between rounds of updates. None makes a round about 32 transitions."""
-    target_rate: Share = 0.005
+    target_rate: TargetRate = 0.005
     """How far target networks move toward the trained ones; 1 copies them."""
     target_period: Period = 1
     """Updates between moves of the target networks."""

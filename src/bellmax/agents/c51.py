@@ -1,6 +1,6 @@
 """Categorical DQN (Bellemare et al. 2017)."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from bellmax.maths import returns
 from bellmax.maths.returns import NORMALIZED_REACH
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, too_large_for_joint_head
-from bellmax.settings.given import with_defaults
-from bellmax.settings.limits import at_most
+from bellmax.settings.schema import NOT_TRACED, at_most
 
 
 class C51(QLearner):
@@ -27,9 +26,9 @@ class C51(QLearner):
     """
 
     atoms: Annotated[int, at_most(65_536, least=2)] = 51
-    min_return: float | None = None
+    min_return: Annotated[float, NOT_TRACED] | None = None
     """The lowest atom. Returns beyond the atoms are clipped. None spans all that normalized rewards reach."""
-    max_return: float | None = None
+    max_return: Annotated[float, NOT_TRACED] | None = None
     """The highest atom."""
 
     def __post_init__(self) -> None:
@@ -38,12 +37,9 @@ class C51(QLearner):
         if (low, high) != (None, None) and (low is None or high is None or low >= high):
             raise BellmaxError(f"C51 needs a min_return below its max_return, or neither, but has {low} and {high}.")
 
-    def resolved(self) -> Self:
-        agent = super().resolved()
-        if self.min_return is not None:
-            return agent
-        reach = NORMALIZED_REACH if agent.normalize_rewards else 10
-        return with_defaults(agent, min_return=-reach, max_return=reach)
+    def derived_defaults(self) -> dict[str, Any]:
+        reach = NORMALIZED_REACH if self.normalizes_rewards else 10
+        return super().derived_defaults() | {"min_return": -reach, "max_return": reach}
 
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.min_return is not None

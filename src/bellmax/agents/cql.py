@@ -1,7 +1,7 @@
 """Conservative Q-learning (Kumar et al. 2020), on top of SAC."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from bellmax.compute.keys import branch, split
 from bellmax.data.specs import EnvSpec
 from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative
-from bellmax.settings.given import with_defaults
-from bellmax.settings.limits import at_most
+from bellmax.settings.schema import at_most
 
 
 class CQL(SAC, without=ONLINE_SETTINGS):
@@ -42,11 +41,8 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.penalty is not None
 
-    def resolved(self) -> Self:
-        agent = super().resolved()
-        if self.penalty is not None:
-            return agent
-        return with_defaults(agent, penalty=0.05 if agent.normalize_rewards else 1.0)
+    def derived_defaults(self) -> dict[str, Any]:
+        return super().derived_defaults() | {"penalty": 0.05 if self.normalizes_rewards else 1.0}
 
     def critic_loss(
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray

@@ -1,12 +1,12 @@
 """Deep Q-learning (Mnih et al. 2015), and what it shares with its distributional form."""
 
 import abc
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.base import Lookahead, Metrics, OffPolicyAgent, Rate
+from bellmax.agents.base import Lookahead, Metrics, OffPolicyAgent, Rate, TargetRate
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.data.naming import stored_as
@@ -18,8 +18,7 @@ from bellmax.policies.function import Exploration
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings import NonNegative, Positive, Share
-from bellmax.settings.given import with_other_defaults
-from bellmax.settings.limits import Period
+from bellmax.settings.schema import Period, Traced
 
 SELF_PLAY = {"epsilon": Schedule(start=1.0, end=0.4, steps=10_000), "n_step": 1, "updates_per_step": 0.5}
 """A greedy player never reaches most positions, and so many random moves would spoil a longer target. The rarest
@@ -39,7 +38,7 @@ class QLearner(OffPolicyAgent):
     normalize_rewards: bool | None = None
     n_step: Lookahead = 3
     updates_per_step: Rate = 0.25
-    target_rate: Share = 1.0
+    target_rate: TargetRate = 1.0
     target_period: Period = 100
     double: bool = True
     """Lets the trained network choose the action that the target network values (van Hasselt et al. 2016)."""
@@ -49,7 +48,7 @@ class QLearner(OffPolicyAgent):
     """The chance of a uniform legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
-    weight_averaging: Share = 0.1  # type: ignore[misc]
+    weight_averaging: Annotated[Share, Traced(when=lambda share: share != 0)] = 0.1  # type: ignore[misc]
     """The greedy policy averages its weights over about this share of the updates so far. Where two actions are worth
     nearly the same, the noise of single updates would otherwise decide between them."""
 
@@ -68,8 +67,8 @@ class QLearner(OffPolicyAgent):
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs discrete actions, and this action has continuous parts" if spec.layout.amounts else None
 
-    def suited_to(self, spec: EnvSpec) -> Self:
-        return with_other_defaults(self, **SELF_PLAY) if spec.game == "self-play" else self
+    def for_task(self, spec: EnvSpec) -> dict[str, Any]:
+        return SELF_PLAY if spec.game == "self-play" else {}
 
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.temperature is not None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent
+from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent, TargetRate
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, StateCritic
 from bellmax.agents.optimizers import Trainable
@@ -37,7 +37,7 @@ class IQL(OffPolicyAgent, without=ONLINE_SETTINGS):
 
     learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
     normalize_rewards: bool | None = None
-    target_rate: Share = 0.02
+    target_rate: TargetRate = 0.02
     expectile: Share = 0.8
     """0.5 values the policy that logged the data, and toward 1 its best actions."""
     sharpness: NonNegative = 3.0

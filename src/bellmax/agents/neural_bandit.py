@@ -21,7 +21,7 @@ from bellmax.policies.function import Exploration
 from bellmax.policies.neural_linear import NeuralLinearModel
 from bellmax.policies.values import QModel
 from bellmax.settings import Natural, NonNegative, Positive, Share
-from bellmax.settings.limits import Period
+from bellmax.settings.schema import Period
 
 MAX_ARMS = 256
 """Each has a covariance of its own."""

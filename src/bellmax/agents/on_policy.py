@@ -16,7 +16,7 @@ from bellmax.compute.devices import spread
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.settings import NonNegative, Positive
-from bellmax.settings.limits import Repeats, Rows
+from bellmax.settings.schema import Repeats, Rows
 
 Loss = Callable[[Weights, Trajectories, Any], tuple[Array, Metrics]]
 

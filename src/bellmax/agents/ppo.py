@@ -1,6 +1,6 @@
 """Proximal policy optimization (Schulman et al. 2017)."""
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -20,7 +20,7 @@ from bellmax.networks.rules import has_image
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Range, Share
-from bellmax.settings.given import with_other_defaults
+from bellmax.settings.schema import LossWeight
 
 GAE_LAMBDA = 0.95
 SELF_PLAY = {
@@ -72,13 +72,13 @@ class PPO(OnPolicyAgent):
     """How far a value is worth moving in one round."""
     value_weight: NonNegative = 0.5
     """The weight of the squared value error in the loss."""
-    entropy_weight: NonNegative | Schedule = 0.0
+    entropy_weight: LossWeight | Schedule = 0.0
     """The weight of the entropy bonus."""
-    initial_kl_weight: NonNegative = 0.0
+    initial_kl_weight: LossWeight = 0.0
     """The first weight of the KL penalty, which then adapts toward `kl_target`; 0 turns it off."""
     kl_target: Positive = 0.01
     """The KL divergence of one round that the penalty aims for."""
-    magnet_weight: NonNegative | Schedule = 0.0
+    magnet_weight: LossWeight | Schedule = 0.0
     """The weight of KL(new, magnet), where the magnet is a slow copy of the policy (Sokota et al. 2023)."""
     magnet_rate: Share = 0.1
     """How far the magnet moves toward the policy after each round."""
@@ -98,10 +98,8 @@ class PPO(OnPolicyAgent):
     share_encoder: bool | None = None
     """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
 
-    def suited_to(self, spec: EnvSpec) -> Self:
-        if spec.game != "self-play":
-            return self
-        return with_other_defaults(self, **SELF_PLAY | (ON_A_BOARD if has_image(spec, self.network) else {}))
+    def for_task(self, spec: EnvSpec) -> dict[str, Any]:
+        return SELF_PLAY | (ON_A_BOARD if has_image(spec, self.network) else {}) if spec.game == "self-play" else {}
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
         keys = split(key)

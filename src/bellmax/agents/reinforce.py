@@ -19,7 +19,7 @@ from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative
-from bellmax.settings.limits import Repeats
+from bellmax.settings.schema import LossWeight, Repeats
 
 
 @stored_as("actor", "baseline")
@@ -39,7 +39,7 @@ class REINFORCE(RolloutAgent):
     """Whole episodes in one update."""
     baseline: bool = True
     """Learns a value to subtract from returns, and to bootstrap from at a time limit."""
-    entropy_weight: NonNegative | Schedule = 0.0
+    entropy_weight: LossWeight | Schedule = 0.0
     """The weight of the entropy bonus."""
     squash: bool = False
     """Brings bounded amounts into range with a tanh, rather than by clipping."""

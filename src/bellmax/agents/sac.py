@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent, stochastic_settings
+from bellmax.agents.base import Metrics, OffPolicyAgent, TargetRate, stochastic_settings
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.agents.optimizers import Trainable
@@ -37,7 +37,7 @@ class SAC(OffPolicyAgent):
 
     learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
     normalize_rewards: bool | None = None
-    target_rate: Share = 0.02
+    target_rate: TargetRate = 0.02
     initial_temperature: Positive = 0.01
     """The first weight of the entropy."""
     learn_temperature: bool = True

@@ -1,12 +1,12 @@
 """Deterministic policy gradients: TD3 (Fujimoto et al. 2018) and its special case DDPG (Lillicrap et al. 2016)."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent
+from bellmax.agents.base import Metrics, OffPolicyAgent, TargetRate
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, sharing
 from bellmax.agents.optimizers import Trainable
@@ -18,7 +18,7 @@ from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.policies.models import DeterministicModel, Model
 from bellmax.settings import NonNegative, Share
-from bellmax.settings.limits import Copies, Period
+from bellmax.settings.schema import NOT_TRACED, Copies, Period
 
 
 @stored_as("actor", "critic", "target_actor", "target_critic")
@@ -38,11 +38,11 @@ class TD3(OffPolicyAgent):
 
     learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
     normalize_rewards: bool | None = None
-    target_rate: Share = 0.02
+    target_rate: TargetRate = 0.02
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     noise_scale: NonNegative | Schedule = 0.1
     """The deviation of each step's fresh exploration noise."""
-    noise_damping: Share = 0.15
+    noise_damping: Annotated[Share, NOT_TRACED] = 0.15
     """The share of Ornstein-Uhlenbeck noise that fades each step."""
     critics: Copies = 2
     """Targets take the lowest of their values."""

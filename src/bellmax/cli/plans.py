@@ -12,6 +12,7 @@ from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.stored import StoredFile, texts_in
+from bellmax.settings.resolution import resolved
 from bellmax.settings.tables import merged, spelt_out
 from bellmax.settings.toml import read_toml
 from bellmax.storage.configurations import up_to_date
@@ -97,7 +98,7 @@ def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: 
     parser.add_allow()
     add_own(parser)
     if agent:
-        parser.add_settings(agent, agent.__name__, example=agent().resolved())
+        parser.add_settings(agent, agent.__name__, example=resolved(agent()))
     own = ("agent", "dataset", "triggers", "env.make", "actors.count", "evaluate.env")
     is_one_run = command == "train"  # A study takes neither actors nor a table.
     parser.add_settings(Experiment, "run", skip=own if is_one_run else (*own, "actors"))

@@ -1,5 +1,6 @@
 """`bellmax train`."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,6 @@ from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.stored import as_flag, texts_in
 from bellmax.runs.train import run_experiment
-from bellmax.settings.given import with_given
 from bellmax.storage.files import require_inside
 from bellmax.storage.folder import RunFolder
 
@@ -32,8 +32,10 @@ def main(arguments: Sequence[str]) -> None:
     plan = request.plan(_matching_preset(flags["agent"], flags.get("env", {}).get("make", "")) if is_plain else None)
     folder = plan.run_dir or plans.new_folder(plan)
     if not chosen_seeds:
-        return run(with_given(plan, run_dir=folder), resume)
-    each_seed = [with_given(plan, seed=seed, run_dir=RunFolder(folder).of_seed(seed).path) for seed in chosen_seeds]
+        return run(dataclasses.replace(plan, run_dir=folder), resume)
+    each_seed = [
+        dataclasses.replace(plan, seed=seed, run_dir=RunFolder(folder).of_seed(seed).path) for seed in chosen_seeds
+    ]
     try:
         run_seeds(each_seed, resume)
     except (KeyboardInterrupt, SystemExit):

@@ -1,12 +1,12 @@
 """`bellmax tune`."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from bellmax.cli import plans
 from bellmax.cli.flags import Parser
 from bellmax.runs.stored import texts_in
-from bellmax.settings.given import with_given
 from bellmax.settings.schema import from_table, hints
 from bellmax.tuning.tune import Budget, run_study
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str]) -> None:
     budget = budget_in(request.flags)
     space = request.flags.pop("space", None)
     plan = request.plan()
-    plan = with_given(plan, run_dir=plan.run_dir or plans.new_folder(plan, "tune-"))
+    plan = dataclasses.replace(plan, run_dir=plan.run_dir or plans.new_folder(plan, "tune-"))
     run_study(plan, budget, space, request.resume, allowed=request.allowed | texts_in(plan.to_table()))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import Annotated, NamedTuple
 
 from bellmax.settings import Settings
-from bellmax.settings.limits import at_most
+from bellmax.settings.schema import at_most
 
 MASK_KEY = "action_mask"
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"

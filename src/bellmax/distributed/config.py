@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from bellmax.errors import BellmaxError
 from bellmax.settings import Natural, NonNegative, Settings, Share
-from bellmax.settings.limits import Copies, at_most
+from bellmax.settings.schema import Copies, at_most
 
 
 class Actors(Settings):

@@ -14,6 +14,7 @@ from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.table import Table
 from bellmax.distributed.terms import Terms
 from bellmax.errors import BellmaxError
+from bellmax.learning.setup import final_agent
 from bellmax.replay.buffer import ONE_TRANSITION
 from bellmax.replay.config import Replay
 from bellmax.settings import checked
@@ -60,7 +61,8 @@ class ReplayServer(ReplayClient):
         if queue and (agent or replay or length != 1 or min_size or samples_per_insert):
             raise BellmaxError("A queue takes none of agent, replay, length, min_size and samples_per_insert.")
         if checked(agent, OffPolicyAgent | None, "agent") and agent:
-            catalog.require_fit(agent.resolved(), checked(spec, EnvSpec, "spec"))
+            agent = final_agent(agent, checked(spec, EnvSpec, "spec"))
+            catalog.require_fit(agent, spec)
             if length != 1:
                 raise BellmaxError("The agent sets the length of windows. Leave out length=.")
         self._terms = Terms(

@@ -20,6 +20,7 @@ from bellmax.learning.statistics import Statistics
 from bellmax.learning.updates import ReplayUpdate
 from bellmax.replay.ring import Drawn, Ring
 from bellmax.replay.store import ReplayStore
+from bellmax.settings.resolution import resolved
 from bellmax.settings.tables import to_table
 from bellmax.storage import checkpoints
 from bellmax.storage.checkpoints import Checkpoint, Snapshot
@@ -38,7 +39,7 @@ class Table:
         self.save_is_due = False
         if terms.checkpoint is not None and terms.checkpoint.exists():
             with Checkpoint.read(terms.checkpoint).part("table", self.kind) as snapshot:
-                self._set_up(terms.continuing(snapshot))
+                self._set_up(terms.saved_in(snapshot))
                 self.restore(snapshot)
         else:
             self._set_up(terms)
@@ -46,7 +47,7 @@ class Table:
             self.store.renumber()
 
     def _set_up(self, terms: Terms) -> None:
-        self.terms = terms.resolved()
+        self.terms = resolved(terms)
         self._min_size = self.terms.min_size or 0
         self.store: ReplayStore | None = None
         self.measured: Statistics | None = None

@@ -20,7 +20,7 @@ from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.settings import checked
-from bellmax.settings.limits import at_most
+from bellmax.settings.schema import at_most
 
 Workers = Annotated[int, at_most(1_024, least=0)] | Literal["auto"]
 NumEnvs = Annotated[int, at_most(2**20)]

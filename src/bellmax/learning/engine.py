@@ -213,7 +213,7 @@ class LearnerEngine:
         return all(snapshot[key] == value for key, value in self.setup.description().items())
 
     def restore(self, snapshot: Snapshot) -> None:
-        """The engine's setup must be `continuing` this snapshot."""
+        """The engine's setup must be the one that is `saved_in` this snapshot."""
         current = self.state
         state = optimizers.from_by_weight(fill(optimizers.by_weight(current), snapshot["state"]), current)
         if self.source.store is not None:

@@ -1,4 +1,4 @@
-"""The numbers of a setup that enter compiled programs as an argument, so that runs which differ in them share those."""
+"""Traced hyperparameters are arguments of the compiled programs, so runs that differ only in them share those."""
 
 import dataclasses
 from typing import Any
@@ -11,47 +11,42 @@ from bellmax.compute import trees
 from bellmax.learning.pacing import Pace
 from bellmax.learning.setup import Setup
 from bellmax.maths.schedules import Ramp, Schedule
-from bellmax.settings.schema import SomeSettings, alternatives, hints
-
-OF_THE_MODEL = ("min_return", "max_return", "noise_damping")
-"""These are part of a model's structure."""
-SWITCHES = {"entropy_weight": 0, "initial_kl_weight": 0, "magnet_weight": 0, "target_rate": 1, "weight_averaging": 0}
-"""At these values an agent leaves work out."""
+from bellmax.settings.schema import SomeSettings, Traced, alternatives, hints, traced_mark
 
 Values = Float[Array | np.ndarray, " hyperparameters"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Gap:
-    """Where a value was taken out. Arithmetic on it fails, so no program can hold one run's value by mistake."""
+class Placeholder:
+    """Stands in for a traced value. Arithmetic on it fails, so no program can hold one run's value by mistake."""
 
     place: int
 
 
 def split(setup: Setup) -> tuple[Setup, Values]:
-    """The setup with gaps, and what fills them. A user's agent may branch on its settings, and so keeps them."""
+    """Returns the setup with placeholders for its traced values, and those values.
+
+    A user's agent may branch on its settings, so none of them is traced.
+    """
     values: list[float] = []
 
-    def gap(value: Any) -> Any:
+    def placeholder(value: Any) -> Any:
         if isinstance(value, str):
             return value
         values.append(value)
-        return Gap(len(values) - 1)
+        return Placeholder(len(values) - 1)
 
-    def taken_out(name: str, hint: Any, value: Any) -> Any:
-        if value is None or name in OF_THE_MODEL or value == SWITCHES.get(name):
+    def taken_out(hint: Any, value: Any) -> Any:
+        mark = traced_mark(hint) or Traced(when=lambda value: isinstance(value, float | Schedule))
+        if value is None or not mark.when(value):
             return value
         if Schedule in alternatives(hint):
-            return Ramp(*map(gap, Ramp.of(value)))
-        if name == "updates_per_step":
-            return Pace(*map(gap, Pace.of(value)))
-        return gap(value) if isinstance(value, float) or name == "fit_gamma" else value
+            return Ramp(*map(placeholder, Ramp.of(value)))
+        return Pace(*map(placeholder, Pace.of(value))) if mark.as_fraction else placeholder(value)
 
     def emptied(settings: SomeSettings) -> SomeSettings:
-        named = hints(type(settings)).items()
-        return trees.replaced(
-            settings, **{name: taken_out(name, hint, getattr(settings, name)) for name, hint in named}
-        )
+        named = {name: taken_out(hint, getattr(settings, name)) for name, hint in hints(type(settings)).items()}
+        return trees.replaced(settings, **named, given_names=frozenset())
 
     if catalog.is_built_in(setup.agent):
         replay = None if setup.replay is None else emptied(setup.replay)
@@ -65,7 +60,7 @@ def filled(form: Setup, values: Values) -> Setup:
     def value_of(part: Any) -> Any:
         if isinstance(part, Ramp | Pace):
             return type(part)(*map(value_of, part))
-        return values[part.place] if isinstance(part, Gap) else part
+        return values[part.place] if isinstance(part, Placeholder) else part
 
     def completed(settings: SomeSettings) -> SomeSettings:
         return trees.replaced(settings, **{name: value_of(part) for name, part in vars(settings).items()})

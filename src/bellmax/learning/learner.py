@@ -13,13 +13,12 @@ from bellmax.errors import BellmaxError
 from bellmax.learning import warm_start
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.report import mean_of
-from bellmax.learning.setup import Setup, require_single_steps
+from bellmax.learning.setup import Setup, final_agent, require_single_steps
 from bellmax.learning.sources import Server
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.settings import Count, Natural, checked
-from bellmax.settings.given import continuing
-from bellmax.settings.limits import Period
+from bellmax.settings.schema import Period
 from bellmax.settings.tables import differences
 from bellmax.storage.checkpoints import Checkpointed, Part, Snapshot
 
@@ -73,7 +72,7 @@ class Learner(Checkpointed):
             setup = _setup_on(server, agent, spec, warm=source is not None)
         else:
             replay = checked(replay, Replay | None, "replay")
-            setup = Setup.chosen_for(agent, spec, replay and replay.without_hindsight("a Learner"))
+            setup = Setup.chosen_for(final_agent(agent, spec), spec, replay and replay.without_hindsight("a Learner"))
         self._setup = setup if source is None else warm_start.setup_from(source, setup)
         self._engine_for = functools.partial(
             LearnerEngine,
@@ -118,7 +117,7 @@ class Learner(Checkpointed):
 
     def _restore(self, snapshot: Snapshot) -> None:
         """An engine's setup is fixed, so a checkpoint from other defaults gets an engine of its own."""
-        setup = self._setup.continuing(snapshot)
+        setup = self._setup.saved_in(snapshot)
         engine = self._engine if self._engine.is_set_up_like(snapshot) else self._engine_for(setup)
         engine.restore(snapshot)
         self._engine = engine
@@ -128,13 +127,12 @@ def _setup_on(server: Server, agent: Agent, spec: EnvSpec, warm: bool) -> Setup:
     """The server's agent decides what the user did not give, but for what a policy to start from brings."""
     server.setup.spec.require_same(spec, "the table's", "The learner's spec")
     theirs = description(server.setup.agent)
-    agent = agent.resolved()
     if warm:
-        own = description(agent)
+        own = description(final_agent(agent))
         theirs |= {
             name: own[name] for name in ("network", "normalize_observations", "normalize_rewards") if name in own
         }
-    agent = continuing(agent, theirs)
+    agent = final_agent(agent, spec, theirs)
     if found := differences(theirs, description(agent)):
         raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
     setup = Setup.chosen_for(agent, spec, server.setup.replay, served=True)

@@ -1,8 +1,9 @@
-"""All that gives a learner's numbers their meaning."""
+"""The learner's resolved configuration."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from bellmax.agents import catalog
 from bellmax.agents.bandits import LinearBandit
@@ -15,11 +16,13 @@ from bellmax.learning.statistics import Normalization
 from bellmax.networks.rules import ModelSpec, Rules, require_encoder_paths, with_rules
 from bellmax.replay.config import Replay
 from bellmax.settings import checked
-from bellmax.settings.given import continuing, with_defaults
+from bellmax.settings.resolution import resolved, with_defaults, with_stored
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import differences, to_table
 from bellmax.settings.tags import is_code
 from bellmax.storage.checkpoints import Snapshot
+
+SomeAgent = TypeVar("SomeAgent", bound=Agent)
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,7 @@ class Setup:
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
-        """With today's defaults and rules. A `served` replay joins no arrays, since its clients see them."""
-        agent = agent.resolved().suited_to(spec)
+        """Chooses today's rules for a `final_agent`. A `served` replay joins no arrays, since its clients see them."""
         catalog.require_fit(agent, spec)
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
         linear = isinstance(agent, LinearBandit) and agent.standardize
@@ -56,11 +58,11 @@ class Setup:
             "handover": to_table(self.handover),
         }
 
-    def continuing(self, snapshot: Snapshot) -> "Setup":
-        """The setup of a saved learner, unless the user gave something else."""
+    def saved_in(self, snapshot: Snapshot) -> "Setup":
+        """Returns the setup of a saved learner. It refuses whatever the user gave that differs from it."""
         saved = EnvSpec.from_json(snapshot["spec"])
         saved.require_same(self.spec, "the saved one", "The environment", any_order=True)
-        agent = continuing(self.agent, snapshot["agent"])
+        agent = with_stored(self.agent, snapshot["agent"])
         if found := differences(snapshot["agent"], description(agent)):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
         spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec.ordered_like(saved))
@@ -69,7 +71,12 @@ class Setup:
         if self.replay is None or snapshot["replay"] is None:
             return setup
         stored = snapshot["replay"]["settings"]
-        return dataclasses.replace(setup, replay=self.replay.continuing(stored), whole_windows=stored["whole"])
+        return dataclasses.replace(setup, replay=resolved(self.replay, stored), whole_windows=stored["whole"])
+
+
+def final_agent(agent: SomeAgent, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> SomeAgent:
+    """Resolves an agent's settings from those of the user, a stored run and the task."""
+    return resolved(agent, stored, for_task=agent.for_task(spec) if spec else {})
 
 
 def replay_for(agent: Agent, replay: Replay | None) -> Replay | None:

@@ -14,14 +14,14 @@ from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
 from bellmax.learning.handover import Handover
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.updates import LearnerState, Update, update_for
 from bellmax.networks import transfer
 from bellmax.networks.rules import ModelSpec, encoder_paths
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.models import Model
 from bellmax.policies.values import QModel
-from bellmax.settings.given import continuing, with_defaults
+from bellmax.settings.resolution import with_defaults, with_stored
 from bellmax.settings.tables import differences, to_table
 from bellmax.storage.names import fill, named_arrays
 
@@ -34,15 +34,15 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
         stored["normalize_observations"] = source.preprocessor.scales_any
     if isinstance(source.model, QModel):  # Its outputs are in the units that it learned in.
         stored["normalize_rewards"] = source.reward_unit is not None
-    agent = continuing(agent, stored)
+    agent = with_stored(agent, stored)
     if agent.objection(spec):
         return agent
-    update = update_for(Setup.chosen_for(agent, spec))
+    update = update_for(Setup.chosen_for(final_agent(agent, spec), spec))
     # A user's agent may derive its model's network from its own, so one that fits is left alone.
     if to_table(update.shapes(update.greedy).model.network) == to_table(source.model.network):
         return agent
     agent = with_defaults(agent, network=agent.network.completed_by(source.model.network))
-    return continuing(agent, {"network": to_table(source.model.network)})
+    return with_stored(agent, {"network": to_table(source.model.network)})
 
 
 def setup_from(source: PolicyFunction, setup: Setup) -> Setup:

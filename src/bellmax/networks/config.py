@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from bellmax.errors import BellmaxError
 from bellmax.settings import Count, Settings
-from bellmax.settings.given import with_defaults
-from bellmax.settings.limits import Width, at_most
+from bellmax.settings.resolution import with_defaults
+from bellmax.settings.schema import Width, at_most
 
 Activation = Literal["tanh", "relu", "silu", "elu"]
 Factory = Callable[..., Any]

@@ -18,7 +18,7 @@ from bellmax.learning.updates import window_of
 from bellmax.offline.log_data import LogData
 from bellmax.replay.config import Replay
 from bellmax.replay.store import same_transitions
-from bellmax.settings.given import with_defaults
+from bellmax.settings.resolution import with_defaults
 from bellmax.settings.schema import hints
 from bellmax.storage.checkpoints import Checkpoint, Snapshot
 

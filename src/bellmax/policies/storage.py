@@ -22,7 +22,7 @@ from bellmax.policies.models import DeterministicModel, StochasticModel
 from bellmax.policies.neural_linear import NeuralLinearModel
 from bellmax.policies.values import QModel
 from bellmax.settings import checked
-from bellmax.settings.given import continuing
+from bellmax.settings.resolution import with_stored
 from bellmax.settings.schema import from_table
 from bellmax.settings.tables import differences, to_table
 from bellmax.settings.tags import CODE, is_code
@@ -137,6 +137,6 @@ def _with_code(table: dict[str, Any], given: Network) -> Network:
             "Pass the same network: bellmax.load_policy(path, network=bellmax.Network(...))."
         )
     network: Network = from_table(Network, {**table, **parts, "encoders": encoders})
-    if found := differences(to_table(network), to_table(continuing(given.completed_by(network), table))):
+    if found := differences(to_table(network), to_table(with_stored(given.completed_by(network), table))):
         raise BellmaxError(f"It was trained with another network: {'; '.join(found):.600}.")
     return network

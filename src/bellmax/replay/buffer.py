@@ -13,8 +13,8 @@ from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn, Ring
 from bellmax.replay.store import ReplayStore
 from bellmax.settings import Count, Natural, Share, checked
-from bellmax.settings.limits import Rows
-from bellmax.settings.schema import Default
+from bellmax.settings.resolution import resolved
+from bellmax.settings.schema import Default, Rows
 from bellmax.storage.checkpoints import Checkpointed, Part, Snapshot
 
 ONE_TRANSITION = Default(1)
@@ -65,7 +65,7 @@ class ReplayBuffer(Checkpointed):
     def _restore(self, snapshot: Snapshot) -> None:
         stored = snapshot["settings"]
         length = stored["length"] if isinstance(self._length, Default) else self._store.ring.window - 1
-        ring = Ring.holding(self._spec.blank_rollout(1, 1), self._replay.continuing(stored), length)
+        ring = Ring.holding(self._spec.blank_rollout(1, 1), resolved(self._replay, stored), length)
         store = self._store if ring.description() == self._store.ring.description() else ReplayStore(ring, self._spec)
         store.restore(snapshot)
         self._store = store

@@ -1,13 +1,11 @@
 """What the user says about replay."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 from bellmax.errors import BellmaxError
 from bellmax.maths.schedules import Schedule
 from bellmax.settings import NonNegative, Settings, Share
-from bellmax.settings.given import continuing, with_defaults
-from bellmax.settings.limits import at_most
+from bellmax.settings.schema import at_most
 
 MAX_CAPACITY = 2**29
 DEFAULT_CAPACITY = 1_000_000
@@ -42,7 +40,5 @@ class Replay(Settings):
             raise BellmaxError(f"Hindsight needs train with an environment for one player, and cannot go with {user}.")
         return self
 
-    def continuing(self, stored: Mapping[str, Any]) -> "Replay":
-        """With the stored settings where the user gave none. A capacity of None leaves that choice open too."""
-        replay = with_defaults(self, capacity=None) if self.capacity is None else self
-        return continuing(replay, stored, free=("host",))
+    def derived_defaults(self) -> dict[str, Any]:
+        return {"capacity": None}  # It follows from a stored run, or from the size of a row.

@@ -36,8 +36,7 @@ from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.triggers import Action, Context, Trigger
 from bellmax.settings import Count, Natural
-from bellmax.settings.limits import Repeats
-from bellmax.settings.schema import from_table
+from bellmax.settings.schema import Repeats, from_table
 from bellmax.storage.folder import UNNAMED, Row
 
 STOCK_EVALUATIONS = (10, 20)

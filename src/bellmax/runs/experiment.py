@@ -10,13 +10,14 @@ from bellmax.agents import catalog
 from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent
 from bellmax.compute.devices import DeviceCount
+from bellmax.data.specs import EnvSpec
 from bellmax.distributed.config import Actors
 from bellmax.envs import names
 from bellmax.envs.base import Envs
 from bellmax.envs.make import NumEnvs, Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
-from bellmax.learning.setup import replay_for
+from bellmax.learning.setup import final_agent, replay_for
 from bellmax.offline.decisions import LogSource
 from bellmax.offline.log import Log, decisions_of
 from bellmax.policies.policy import Policy
@@ -24,7 +25,7 @@ from bellmax.replay.config import Replay
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.triggers import Export, Trigger
 from bellmax.settings import Count, Natural, Settings, checked
-from bellmax.settings.given import continuing, given_only, with_defaults, with_given
+from bellmax.settings.resolution import given_only, resolved, with_defaults
 from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
 from bellmax.settings.tags import CODE
@@ -213,23 +214,19 @@ class Experiment(Settings):
             plan = with_defaults(self, dataset=Log(**vars(self.dataset)))
         if plan.log is None or not isinstance(plan.agent, LinearBandit):
             return plan
-        return with_given(plan, steps=min(plan.steps, len(plan.log)) if "steps" in plan.given_names else len(plan.log))
+        return dataclasses.replace(
+            plan, steps=min(plan.steps, len(plan.log)) if "steps" in plan.given_names else len(plan.log)
+        )
 
-    def resolved(self) -> "Experiment":
-        return with_defaults(self, agent=self.agent.resolved(), replay=replay_for(self.agent, self.replay))
-
-    def suited_to(self, envs: Envs | None) -> "Experiment":
-        return with_defaults(self, agent=self.agent.suited_to(envs.spec)) if envs else self
-
-    def continuing(self, stored: Mapping[str, Any]) -> "Experiment":
-        """With a stored run's settings wherever the user gave none."""
-        settings = stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored
-        plan = with_defaults(self, agent=continuing(self.agent, settings))
+    def final(self, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> "Experiment":
+        """Resolves the run's settings. Without a spec, the result serves to open the environments that give one."""
+        agent = final_agent(self.agent, spec, stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored)
+        plan = with_defaults(self, agent=agent, replay=replay_for(agent, self.replay))
         # Where experience comes from is never taken from a file unasked, and a ready object cannot change.
         own = {"agent", "dataset"}
         own |= {"env"} if not (isinstance(self.env, Env) and self.env.is_factory) else set()
         own |= {"actors"} if self.actors is None else set()
-        return continuing(plan, stored, free=own | set(FREE_TO_CHANGE) - {"steps"})
+        return resolved(plan, stored, free=own | set(FREE_TO_CHANGE) - {"steps"})
 
     def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
         free = tuple(f"{name}{end}" for name in FREE_TO_CHANGE for end in " .")
@@ -240,7 +237,7 @@ class Experiment(Settings):
             )
 
     def taken_from(self, continued: "Experiment") -> list[str]:
-        """The settings that `continuing` changed, other than those that it only filled in."""
+        """Lists the settings that a stored run changed, other than those that it only filled in."""
         before, after = (flattened(plan.to_table()) for plan in (self, continued))
         changed = {name: value for name, value in after.items() if value != before.get(name)}
         return [f"{name} = {value}" for name, value in changed.items() if name != "num_envs" or self.num_envs]

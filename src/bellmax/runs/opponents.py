@@ -11,8 +11,8 @@ from bellmax.envs.source import Env
 from bellmax.errors import warn
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
-from bellmax.settings.given import with_defaults, with_given
-from bellmax.settings.schema import SomeSettings
+from bellmax.settings.resolution import with_defaults
+from bellmax.settings.schema import SomeSettings, with_given_names
 from bellmax.settings.tags import Resolved
 from bellmax.storage.folder import RunFolder
 
@@ -77,10 +77,10 @@ class KeptOpponents:
 
 
 def _with(settings: SomeSettings, name: str, value: Any) -> SomeSettings:
-    """A copy in which the setting counts as given exactly if it did before."""
+    """Returns a copy in which the setting counts as given exactly if it did before."""
     if value is getattr(settings, name):
         return settings
-    return (with_given if name in settings.given_names else with_defaults)(settings, **{name: value})
+    return with_given_names(with_defaults(settings, **{name: value}), settings.given_names)
 
 
 def _warn_if_trained_since(name: str, folder: RunFolder) -> None:

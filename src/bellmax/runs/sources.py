@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from bellmax.acting.choice import collector_for
 from bellmax.compute.devices import Devices
@@ -27,33 +28,45 @@ from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import Experiment, LoadedDataset
-from bellmax.settings.given import with_defaults
 from bellmax.storage.checkpoints import Checkpoint
 
 Origin = Checkpoint | PolicyFunction | None
 """What a learner's numbers come from, if they are not fresh."""
 
 
+class Source(NamedTuple):
+    """Where a run's experience comes from. If this process does not act, its one environment only gives the spec."""
+
+    envs: Envs | None
+    num_envs: int | None
+    data: Data | None
+
+    @property
+    def spec(self) -> EnvSpec:
+        owner = self.data or self.envs
+        assert owner is not None
+        return owner.spec
+
+
 @contextlib.contextmanager
-def environments(plan: Experiment) -> Iterator[tuple[Envs | None, Experiment]]:
-    """The batch to act in, and the plan with its size. Where this process does not act, one serves for the spec."""
+def source_of(plan: Experiment, origin: Origin) -> Iterator[Source]:
     if plan.env is None:
-        yield None, plan
+        yield Source(None, plan.num_envs, _data(plan, None, origin))
     elif plan.dataset is not None or plan.actors:
         with opened(plan.env, None, min(_workers_of_an_actor(plan), 1), default_count=1) as envs:
             usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
-            yield envs, with_defaults(plan, num_envs=plan.num_envs or usual)
+            yield Source(envs, plan.num_envs or usual, None if plan.actors else _data(plan, envs, origin))
     else:
         with opened(plan.env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
             if envs.source.has_own_timeout and isinstance(envs, PythonBatch) and not envs.workers:
                 warn("The timeout cannot end a step that hangs in this process. Give the environments workers.")
-            yield envs, with_defaults(plan, num_envs=envs.num_envs)
+            yield Source(envs, envs.num_envs, None)
 
 
 @contextlib.contextmanager
-def driver(plan: Experiment, envs: Envs | None, origin: Origin) -> Iterator[Driver]:
-    if plan.dataset is not None:
-        data = _data(plan, envs, origin)
+def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]:
+    envs, _, data = source
+    if data is not None:
         learner = _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin)
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return
@@ -99,7 +112,7 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
     setup = Setup.chosen_for(plan.agent, spec, replay)
     if isinstance(origin, Checkpoint):
         with origin.part("learner", LearnerEngine.kind) as snapshot:
-            setup = setup.continuing(snapshot)
+            setup = setup.saved_in(snapshot)
     elif origin is not None:
         setup = warm_start.setup_from(origin, setup)
     if columns:

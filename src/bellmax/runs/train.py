@@ -28,7 +28,7 @@ from bellmax.runs.signals import Signals
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.runs.triggers import Context, Trigger
 from bellmax.runs.writer import RunWriter
-from bellmax.settings.given import given_only, with_defaults
+from bellmax.settings.resolution import given_only, with_defaults
 from bellmax.settings.schema import Default
 from bellmax.settings.tags import CODE
 from bellmax.storage.checkpoints import Checkpoint
@@ -116,33 +116,30 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     return loop.run
 
 
-def _set_up(plan: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack) -> tuple[Loop, str]:
+def _set_up(given: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack) -> tuple[Loop, str]:
     """The loop at its first step or its newest checkpoint, and a title for it."""
-    stored = writer.folder.settings() if writer and writer.folder.has_progress else None
-    policy = None if writer and writer.folder.saved_checkpoints() else _policy_to_start_from(plan)
+    stored = writer.folder.settings() if writer and writer.folder.has_progress else {}
+    policy = None if writer and writer.folder.saved_checkpoints() else _policy_to_start_from(given)
     if policy is not None:
-        plan = with_defaults(plan, agent=warm_start.agent_from(policy, plan.agent))
-    fresh = plan.resolved()
-    plan = fresh if stored is None else fresh.continuing(stored)
-    if writer and stored is not None:
-        allowed = texts_in(fresh.to_table())
-        StoredFile(writer.folder.configuration, writer.folder.origin, allowed, offers_flag=False).check(plan)
-    envs, plan = stack.enter_context(sources.environments(plan))
-    kept: list[str] = []
-    if stored is not None:
-        kept = fresh.suited_to(envs).taken_from(plan)
-    else:
-        plan = plan.suited_to(envs)
+        given = with_defaults(given, agent=warm_start.agent_from(policy, given.agent))
+    opening = given.final(stored=stored)
+    if writer and stored:
+        allowed = texts_in(given.to_table())
+        StoredFile(writer.folder.configuration, writer.folder.origin, allowed, offers_flag=False).check(opening)
+    checkpoint = writer.newest_checkpoint() if writer else None
+    source = stack.enter_context(sources.source_of(opening, checkpoint or policy))
+    envs = source.envs
+    plan = with_defaults(given.final(source.spec, stored), num_envs=source.num_envs)
+    kept = given.final(source.spec).taken_from(plan) if stored else []
     if not plan.evaluations and plan.dataset is None:
         plan = with_defaults(plan, evaluate=stock_evaluation(envs, plan.agent, plan.steps))
-    if writer and stored is not None:
+    if writer and stored:
         plan.require_unchanged(stored, writer.folder.path)
 
-    checkpoint = writer.newest_checkpoint() if writer else None
-    opponents = KeptOpponents(writer.folder if writer else None, is_resumed=stored is not None)
+    opponents = KeptOpponents(writer.folder if writer else None, is_resumed=bool(stored))
     plan = opponents.in_plan(plan)
     stack.enter_context(opponents.in_batch(envs))
-    driver = stack.enter_context(sources.driver(plan, envs, checkpoint or policy))
+    driver = stack.enter_context(sources.driver(plan, source, checkpoint or policy))
     context = Context(driver.learner.policy.function, envs, writer)
     best = scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else []
     actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]

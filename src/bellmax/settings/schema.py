@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import itertools
 import math
 import numbers
 import os
@@ -9,7 +11,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings.tags import NONE, require_data, untagged
@@ -28,37 +30,98 @@ NonNegative = Annotated[float, Range("a number of 0 or more", lambda value: valu
 Share = Annotated[float, Range("a number from 0 to 1", lambda value: 0 <= value <= 1)]
 
 
+def at_most(limit: int, least: int = 1) -> Range:
+    """Sizes have limits, far above what people bring, so that a typing error is refused at once."""
+    return Range(f"a whole number from {least} to {limit:,}", lambda value: least <= value <= limit)
+
+
+Width = Annotated[int, at_most(65_536)]
+"""The number of units in a layer or a memory."""
+Rows = Annotated[int, at_most(10_000_000)]
+"""The number of steps in a rollout, or of transitions in a batch."""
+Repeats = Annotated[int, at_most(1_000_000)]
+"""A number of epochs or episodes."""
+Copies = Annotated[int, at_most(1_024)]
+"""A number of networks or processes."""
+Period = Annotated[int, at_most(2**31 - 1)]
+"""A number of updates, which compiled code holds in 32 bits."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """Declares, in a setting's annotation, when its value is an argument of the compiled programs.
+
+    Changing a traced value does not recompile. Without this mark, floats and schedules are traced and nothing else is.
+    """
+
+    when: Callable[[Any], bool] = lambda value: True
+    as_fraction: bool = False
+
+
+NOT_TRACED = Traced(when=lambda value: False)
+"""Marks a number that is part of a model's structure."""
+LossWeight = Annotated[NonNegative, Traced(when=lambda value: value != 0)]
+"""The weight of a term, which is left out of the program at 0."""
+
+
 class Default(int):
     """A number that stands in a call although the user did not give it, such as a preset's."""
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
 class Settings:
-    """Subclasses are frozen, keyword-only dataclasses that convert and check every field."""
+    """Subclasses are frozen, keyword-only dataclasses that convert and check every field.
 
-    __slots__ = ("given_names",)  # Outside `vars`, which programs use to copy settings.
+    They remember which settings the user gave, because only the others may follow the task or a stored run.
+    """
+
+    __slots__ = ("given_names",)  # This keeps it out of `vars`.
     given_names: frozenset[str]
-    """The settings that the user gave. A stored run decides the others, whatever their defaults have become."""
+    __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, without: tuple[str, ...] = ()) -> None:
         """`without` names inherited settings that have no meaning here. They become constants."""
-        cls.__annotations__.update(dict.fromkeys(without, typing.ClassVar))
-        dataclasses.dataclass(cls, frozen=True, kw_only=True)
+        own = cls.__annotations__ | dict.fromkeys(without, typing.ClassVar)
+        cls.__annotations__ = {"_original": dataclasses.InitVar, **own}
+        dataclasses.dataclass(cls, frozen=True, kw_only=True, init=False, eq=False, repr=False)
+        cls.__signature__ = inspect.Signature(sorted(map(_parameter, _fields(cls)), key=lambda each: each.kind))
 
-    def __new__(cls, *positional: Any, **values: Any) -> Self:
+    @property
+    def _original(self) -> Self:
+        """`dataclasses.replace` passes its changes first, then this, and then the fields that it only copies."""
+        return self
+
+    def __init__(self, *positional: Any, **values: Any) -> None:
+        cls = type(self)
+        named = list(itertools.takewhile(lambda name: name != "_original", values))
+        original = values.pop("_original", None)
         check_names(values, hints(cls), cls.__name__)
-        given = [name for name, value in values.items() if not isinstance(value, Default)]
-        if len(values) == len(hints(cls)):  # A copy, as from `dataclasses.replace`, passes the defaults too.
-            given = [name for name in given if not _is_default(cls, name, values[name])]
-        return with_given_names(super().__new__(cls), [*list(hints(cls))[: len(positional)], *given])
-
-    def __post_init__(self) -> None:
-        for name, hint in hints(type(self)).items():
-            label = f"{type(self).__name__}'s {name}"
-            value = checked(getattr(self, name), hint, label, default(type(self), name))
+        values = cls.__signature__.bind(*positional, **values).arguments
+        given = {name for name in (named if original else values) if not isinstance(values[name], Default)}
+        with_given_names(self, given.union(original.given_names if original else ()))
+        for name, hint in hints(cls).items():
+            label = f"{cls.__name__}'s {name}"
+            usual = default(cls, name)
+            value = checked(values.get(name, usual), hint, label, usual)
             if isinstance(value, Settings):
                 value.check_in_place_of(alternatives(hint)[0], label)
             object.__setattr__(self, name, value)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """A subclass checks here what depends on several settings."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(getattr(self, each.name) for each in _fields(self) if each.hash is not False))
+
+    def __repr__(self) -> str:
+        """Shows the settings that were given, and those that differ from their defaults."""
+        values = {name: getattr(self, name) for name in hints(type(self))}
+        shown = (name for name in values if name in self.given_names or values[name] != default(type(self), name))
+        return f"{type(self).__name__}({', '.join(f'{name}={values[name]!r}' for name in shown)})"
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         """Copying and pickling would assign to the slot, which a frozen class forbids."""
@@ -66,34 +129,42 @@ class Settings:
         for name, value in {**(fields or {}), **slots}.items():
             object.__setattr__(self, name, value)
 
+    def derived_defaults(self) -> dict[str, Any]:
+        """Returns the values that settings take where they are None, because those depend on other settings."""
+        return {}
+
     def check_in_place_of(self, hint: Any, name: str) -> None:
-        """For settings that can stand where a plain value of the type `hint` would."""
+        """Checks settings that stand where a plain value of the type `hint` could, as a schedule does."""
 
     def adjusted_by(self, table: Mapping[str, Any]) -> Self:
-        """These default settings after a file or flags have given some of them."""
-        return type(self)(**{**vars(self), **table})
+        """Returns these default settings with the values that a file or flags give."""
+        return dataclasses.replace(self, **table)  # type: ignore[type-var]
 
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
 
 
 def with_given_names(fresh: SomeSettings, names: Iterable[str]) -> SomeSettings:
-    """Completes settings that nobody else holds yet."""
+    """Sets the given names in place, and so is only for settings that nobody else holds yet."""
     object.__setattr__(fresh, "given_names", frozenset(names))
     return fresh
 
 
-def _is_default(cls: Any, name: str, value: Any) -> bool:
-    usual = default(cls, name)
-    return value is usual or (isinstance(value, str | int | float | tuple | dict | Settings) and value == usual)
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY if field.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    usual = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return inspect.Parameter(
+        field.name, kind, default=inspect.Parameter.empty if usual is dataclasses.MISSING else usual
+    )
 
 
 def hints(cls: Any) -> dict[str, Any]:
     annotations = _annotations(cls, include_extras=True)
-    return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
+    return {field.name: annotations[field.name] for field in _fields(cls)}
 
 
 _annotations = functools.cache(typing.get_type_hints)
+_fields: Callable[[Any], tuple[dataclasses.Field[Any], ...]] = dataclasses.fields
 
 
 def default(cls: Any, name: str) -> Any:
@@ -111,16 +182,21 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
+def traced_mark(hint: Any) -> Traced | None:
+    marks = (mark for option in alternatives(hint) for mark in getattr(option, "__metadata__", ()))
+    return next((mark for mark in marks if isinstance(mark, Traced)), None)
+
+
 def is_settings(hint: Any) -> bool:
     return isinstance(hint, type) and not typing.get_origin(hint) and issubclass(hint, Settings)
 
 
 def checked(value: Any, hint: Any, name: str, base: Any = None) -> Any:
-    """`value` as the type `hint`. A table stands for nested settings, and changes `base` where that is one."""
+    """Converts a value to the type `hint`. A table stands for nested settings, and changes those in `base`."""
     options = alternatives(hint)
     if type(None) in options and (value is None or (isinstance(value, str) and value.lower() in ("none", NONE))):
         return None
-    for option in sorted(options, key=lambda option: typing.get_origin(option) is not Literal):  # Set words first.
+    for option in sorted(options, key=lambda option: typing.get_origin(option) is not Literal):  # Keywords first.
         try:
             return _convert(value, option, name, base)
         except (TypeError, ValueError, OverflowError):
@@ -144,7 +220,7 @@ def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
     arguments = typing.get_args(hint)
     if origin is Annotated:
         value = _convert(value, arguments[0], name, base)
-        if arguments[1].holds(value):
+        if all(mark.holds(value) for mark in arguments if isinstance(mark, Range)):
             return value
     elif origin is Literal:
         if isinstance(value, str) and value in arguments:
@@ -175,7 +251,7 @@ def _words(hint: Any) -> str:
     origin = typing.get_origin(hint)
     arguments = typing.get_args(hint)
     if origin is Annotated:
-        return str(arguments[1].words)
+        return arguments[1].words if isinstance(arguments[1], Range) else _words(arguments[0])
     if origin is Literal:
         return " or ".join(map(repr, arguments))
     plain = {type(None): "None", bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -184,11 +260,11 @@ def _words(hint: Any) -> str:
 
 
 def from_table(cls: Any, table: Mapping[str, Any], base: Any = None) -> Any:
-    """The settings that a file or flags give. What they leave out comes from `base`, or from the defaults."""
+    """Returns the settings that a file or flags give. What they leave out comes from `base` or the defaults."""
     check_names(table, hints(cls), cls.__name__)
     if isinstance(base, cls):
         return with_given_names(base.adjusted_by(table), table)
     for name in hints(cls):
         if name not in table and default(cls, name) is dataclasses.MISSING:
             raise BellmaxError(f"{cls.__name__} needs a value for {name!r}.")
-    return with_given_names(cls(**table), table)
+    return cls(**table)

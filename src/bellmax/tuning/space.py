@@ -9,7 +9,7 @@ from bellmax.agents.base import Agent
 from bellmax.errors import BellmaxError
 from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment
 from bellmax.settings import Settings
-from bellmax.settings.given import with_changes
+from bellmax.settings.resolution import with_changes
 from bellmax.settings.schema import check_names, from_table, hints
 from bellmax.settings.tables import nested, tagged, to_table
 from bellmax.settings.tags import is_code

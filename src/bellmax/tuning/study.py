@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from bellmax.acting.evaluation import DEFAULT_SEED
 from bellmax.envs.base import Envs
@@ -13,7 +14,6 @@ from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.stored import StoredFile
 from bellmax.runs.triggers import Export
-from bellmax.settings.given import with_given
 from bellmax.settings.tags import untagged
 from bellmax.tuning import finals
 from bellmax.tuning.jobs import ATTEMPTS, Crew, Job
@@ -139,8 +139,10 @@ class StudyEngine:
         workers = (
             0 if stock.workers == "auto" and not (stock.source and stock.source.has_own_timeout) else stock.workers
         )
-        unwritten = {"run_dir": None, "checkpoint_every": None, "export": None}
-        plan = with_given(stock, seed=seed, workers=workers, evaluate=evaluation, triggers=others, **unwritten)
+        unwritten: dict[str, Any] = {"run_dir": None, "checkpoint_every": None, "export": None}
+        plan = dataclasses.replace(
+            stock, seed=seed, workers=workers, evaluate=evaluation, triggers=tuple(others), **unwritten
+        )
         return applied(plan, values)
 
 

@@ -1,5 +1,6 @@
 """One training run of a study."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from bellmax.runs.experiment import Experiment
 from bellmax.runs.run import Run
 from bellmax.runs.train import run_experiment
 from bellmax.runs.triggers import Every
-from bellmax.settings.given import with_given
 
 Report = Callable[[int, float], bool]
 """Takes an evaluation's number and its score, and returns whether to go on."""
@@ -31,7 +31,7 @@ def run_trial(plan: Experiment, report: Report) -> Outcome:
         if not report(run.steps // evaluation.every, run.metrics[evaluation.metric]):
             run.stop()
 
-    watched = with_given(plan, triggers=(*plan.triggers, Every(evaluation.every, ask)))
+    watched = dataclasses.replace(plan, triggers=(*plan.triggers, Every(evaluation.every, ask)))
     with kept_warnings() as messages:
         try:
             run_experiment(watched, resume=False, progress=False)

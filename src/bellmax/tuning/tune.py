@@ -12,6 +12,7 @@ import numpy as np
 
 from bellmax.agents.base import Agent
 from bellmax.compute import platforms
+from bellmax.data.specs import EnvSpec
 from bellmax.envs.doubts import kept_warnings
 from bellmax.envs.make import cores, opened
 from bellmax.errors import BellmaxError, import_extra, shell_word
@@ -21,8 +22,7 @@ from bellmax.runs.experiment import Experiment
 from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings import Settings, checked
-from bellmax.settings.limits import at_most
-from bellmax.settings.schema import Default, check_names, from_table, hints
+from bellmax.settings.schema import Default, at_most, check_names, from_table, hints
 from bellmax.settings.tables import differences
 from bellmax.settings.tags import untagged
 from bellmax.storage.configurations import read_table, write_table
@@ -142,11 +142,12 @@ def _set_up(
     plan: Experiment, budget: Budget, space: Space | None, folder: StudyFolder | None, allowed: frozenset[str]
 ) -> tuple[Experiment, Record, StoredFile | None]:
     """The last result is the file that the space came from, if the user gave none."""
-    stock, episodes = _suited(plan.resolved())
+    spec, episodes = _task_of(plan)
+    stock = plan.final(spec)
     stored_space = None
     if folder and folder.record.exists() and (record := Record.read(folder.record)).trials:
         stored = read_table(folder.stock)
-        stock = stock.continuing(stored)
+        stock = plan.final(spec, stored)
         origin = RunFolder(folder.path).origin
         StoredFile(folder.stock, origin, allowed).check(stock)
         _require_same_study(stock, stored, space, record, folder)
@@ -168,12 +169,12 @@ def _set_up(
     return stock, record, stored_space
 
 
-def _suited(plan: Experiment) -> tuple[Experiment, int]:
-    """The plan with the defaults that the environment brings, and the episodes that an evaluation in it needs."""
+def _task_of(plan: Experiment) -> tuple[EnvSpec | None, int]:
+    """Returns the environment's spec, and the number of episodes that an evaluation in it needs."""
     if plan.env is None:
-        return plan, EPISODES
+        return None, EPISODES
     with kept_warnings(), opened(plan.env, None, workers=0, default_count=1) as envs:  # The trials will warn.
-        return plan.suited_to(envs), episodes_for(envs)
+        return envs.spec, episodes_for(envs)
 
 
 def _require_same_study(

@@ -25,7 +25,7 @@ from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, warn
 from bellmax.settings import checked
-from bellmax.settings.limits import at_most
+from bellmax.settings.schema import at_most
 
 
 def python_batch(
