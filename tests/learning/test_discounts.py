@@ -111,9 +111,9 @@ def test_another_writers_dataset_needs_the_key():
 def test_it_is_never_ignored():
     with pytest.raises(bx.BellmaxError, match=r'info\["wiat"\] is missing.*Did you mean .wait'):
         collected(bx.Env(Waits, discount_key="wiat"))
-    with pytest.raises(bx.BellmaxError, match="compiled environment has no info, and so no discount_key"):
+    with pytest.raises(bx.BellmaxError, match=r'The discount info\["wait"\] is missing'):
         bx.make_envs(bx.Env(bx.envs.CartPole, discount_key="wait"))
-    with pytest.raises(bx.BellmaxError, match="extras"):
+    with pytest.raises(bx.BellmaxError, match="discounts of their own"):
         bx.ReplayBuffer(collected(Waits)[0]).add(collected(WAITS)[1])
 
 
@@ -142,14 +142,14 @@ def test_a_run_that_was_stored_without_discounts_goes_on_alike(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr("bellmax.data.declarations.Declarations.given", lambda self, _: self)
-        assert not trained("old", [bx.Every(70, lambda run: run.stop())]).spec.extras
+        assert not trained("old", [bx.Every(70, lambda run: run.stop())]).spec.fields
     np.testing.assert_allclose(trained("old").values([3]), trained("new").values([3]), rtol=1e-4)
 
 
 def test_a_rollout_may_leave_out_discounts_of_1():
     spec, rollout = collected(Steady)
-    bx.ReplayBuffer(dataclasses.replace(spec, extras=())).add(rollout)
-    rollout.steps.extras = None
+    bx.ReplayBuffer(dataclasses.replace(spec, fields=())).add(rollout)
+    rollout.steps.fields = {}
     buffer = bx.ReplayBuffer(spec)
     buffer.add(rollout)
     assert (buffer.sample(4).rollout.steps.discount == 1).all()

@@ -1,19 +1,14 @@
 """What an agent is shown of experience, and what is left after a fault."""
 
-import dataclasses
-
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from environments import Counter
-from helpers import SMALL, learner_and_actor, trajectories_of
+from helpers import SMALL
 from numpy.testing import assert_allclose
 
 import bellmax as bx
 from bellmax.acting.choice import collector_for
-from bellmax.agents import StochasticModel
 from bellmax.drivers.choice import driver_for
-from bellmax.envs import CartPole
 
 REPLAY = bx.Replay(capacity=100)
 
@@ -44,31 +39,6 @@ def test_rewards_are_clipped_and_then_scaled(normalize):
     size = np.sqrt(np.mean(np.square([-2, 0, 2]))) if normalize else 1  # of the running discounted return
     assert set(rows) == {0, 1, 2}
     assert_allclose(batch.reward[0], np.array([-20, 10, 20])[rows] / size, rtol=1e-5)
-
-
-def test_the_extras_of_a_step_reach_an_agent_through_replay():
-    spec = dataclasses.replace(bx.make_envs(Counter).spec, extras=("cost",))
-    rollout = paying(spec, [0, 0, 0])
-    rollout.steps.extras["cost"][:, 0] = [9, 5, 6, 7]
-    batch, rows = batch_from(bx.DQN(network=SMALL, n_step=1), spec, rollout)
-    assert_allclose(batch.extras["cost"][0], 5 + rows)
-
-
-@pytest.mark.parametrize("env", ["CartPole-v1", CartPole])
-def test_the_extras_of_a_decision_reach_an_on_policy_agent(env):
-    class Telling(StochasticModel):
-        def explore(self, features, *rest):
-            return super().explore(features, *rest)._replace(extras={"place": jnp.abs(features.pooled[:, 0])})
-
-    class Agent(bx.REINFORCE):
-        def init(self, spec, key):
-            networks = super().init(spec, key).model
-            return self.trainable(networks._replace(actor=Telling(self.network, spec, key)))
-
-    learner, actor = learner_and_actor(Agent(network=SMALL, normalize_observations=False), env)
-    rollout = actor.run(learner.collect_policy, episodes=3)
-    shown = trajectories_of(learner, rollout).extras["place"][: len(rollout.valid)]
-    assert_allclose(shown, np.abs(rollout.steps.observation[:-1, :, 0]) * rollout.valid)
 
 
 def test_replay_outlives_a_fault_between_compiled_calls_and_sees_a_gap():

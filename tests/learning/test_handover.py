@@ -10,7 +10,7 @@ from helpers import SMALL, assert_same, learner_and_actor, scrambled
 import bellmax as bx
 from bellmax.agents import OffPolicyAgent, QModel
 from bellmax.envs import CartPole, Pendulum
-from bellmax.learning.handover import Handover
+from bellmax.learning.wrappers import WarmStart
 
 train = functools.partial(bx.train, progress=False)
 NARROW = bx.Network(hidden=(64, 64))
@@ -97,9 +97,9 @@ def test_at_first_only_the_critics_learn_and_the_policy_does_most_of_the_warm_up
 @pytest.mark.parametrize(
     ("easing", "planned", "expected"),
     [
-        (Handover(), np.inf, [0, 0, 0.25, 1, 1]),
-        (Handover(), 55, [0, 0, 1, 1, 1]),
-        (Handover(earliest=9), 55, [0, 0, 0.0625, 0.25, 1]),
+        (WarmStart(), np.inf, [0, 0, 0.25, 1, 1]),
+        (WarmStart(), 55, [0, 0, 1, 1, 1]),
+        (WarmStart(earliest=9), 55, [0, 0, 0.0625, 0.25, 1]),
     ],
 )
 def test_the_share_rises_from_nothing_to_all_within_the_run(easing, planned, expected):

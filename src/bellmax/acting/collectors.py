@@ -167,7 +167,7 @@ class Collector(abc.ABC):
         if len(snapshot["stream"]) != self.columns:
             saved = len(snapshot["stream"]) * self.envs.num_envs // self.columns
             raise BellmaxError(f"num_envs was {saved} and is now {self.envs.num_envs}.")
-        self._step = fill(self._step, named_arrays({"extras": self._step.extras}) | snapshot["step"])
+        self._step = fill(self._step, named_arrays({"fields": self._step.fields}) | snapshot["step"])
         self.envs.restore(snapshot["envs"])
         self._claim = self.envs.claim()
         policy = snapshot["policy"]

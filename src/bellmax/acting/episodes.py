@@ -6,12 +6,13 @@ import numpy as np
 
 from bellmax.data.declarations import BEST_REWARD
 from bellmax.data.experience import TimeStep
+from bellmax.data.fields import info_in
 
 
 def arrivals_of(steps: TimeStep) -> TimeStep:
     """What the tracker needs of a rollout's `[T+1]` steps."""
-    info = {key: values[1:] for key, values in steps.info.items()} if steps.info else None
-    return TimeStep(None, steps.reward[1:], steps.first[1:], steps.terminated[1:], steps.truncated[1:], info=info)
+    fields = {name: values[1:] for name, values in steps.fields.items()}
+    return TimeStep(None, steps.reward[1:], steps.first[1:], steps.terminated[1:], steps.truncated[1:], fields=fields)
 
 
 def over_episodes(key: str, total: np.ndarray, count: np.ndarray) -> dict[str, np.ndarray]:
@@ -30,23 +31,23 @@ class EpisodeTracker:
 
         An episode that was broken off never ends, and so is never counted.
         """
-        first = arrivals.first
+        first, kept = arrivals.first, info_in(arrivals.fields)
         columns = np.arange(len(self.totals))
         terms = [np.where(first, 0, arrivals.reward), ~first]
         for key in self._keys:
-            is_given = ~first & np.isfinite(arrivals.info[key])
-            terms += [np.where(is_given, arrivals.info[key], 0), is_given]
+            is_given = ~first & np.isfinite(kept[key])
+            terms += [np.where(is_given, kept[key], 0), is_given]
         gains = np.stack(terms, -1, dtype=np.float64)
         sums = np.concatenate([np.zeros_like(gains[:1]), gains.cumsum(0)])
         starts = np.maximum.accumulate(first * np.arange(1, len(sums))[:, None])
         running = sums[1:] - sums[starts, columns] + np.where(starts[..., None] == 0, self.totals, 0)
         self.totals = running[-1]
         ended = arrivals.last & ~first
-        info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in (arrivals.info or {}).items()}
+        info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in kept.items()}
         for number, key in enumerate(self._keys, 1):
             info |= over_episodes(key, running[ended, 2 * number], running[ended, 2 * number + 1])
-        if BEST_REWARD in (arrivals.info or {}):
-            info["regret"] = (arrivals.info[BEST_REWARD] - arrivals.reward)[~first]
+        if BEST_REWARD in kept:
+            info["regret"] = (kept[BEST_REWARD] - arrivals.reward)[~first]
         steps = {"reward": gains[~first, 0], "age": running[~first, 1]}
         cut = running[ended & ~arrivals.terminated, :2]
         return {"return": running[ended, 0], "length": running[ended, 1], "cut": cut, **steps, **info}

@@ -18,7 +18,7 @@ from bellmax.acting.steps import CollectorState, take_turns
 from bellmax.agents.base import Collection
 from bellmax.compute import trees
 from bellmax.data import spaces
-from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.experience import Rollout, TimeStep, with_fields, without_fields
 from bellmax.data.seats import with_seats
 from bellmax.envs.compiled.games import CompiledGames
 from bellmax.envs.games import RANDOM, SELF, Games
@@ -34,7 +34,7 @@ PROBE_GAMES = 10
 
 
 class GameCollector(Collector):
-    """Its current step is the policy's columns of the last move, with `has_turn` among the extras."""
+    """Its current step is the policy's columns of the last move, with the field `has_turn`."""
 
     envs: Games
 
@@ -92,7 +92,7 @@ class GameCollector(Collector):
 
     def _queued(self) -> bool:
         assert self._backlog is not None
-        return bool(self._step.extras["has_turn"].any() or self._backlog.filled.max() > 1)
+        return bool(self._step.fields["has_turn"].any() or self._backlog.filled.max() > 1)
 
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
         policy = policy.for_python_environments()
@@ -258,10 +258,8 @@ def _history_after(function: PolicyFunction, rollout: Rollout) -> Any:
 
 
 def _flagged(step: TimeStep, has_turn: Any) -> TimeStep:
-    return dataclasses.replace(step, extras={**(step.extras or {}), "has_turn": has_turn})
+    return with_fields(step, {"has_turn": has_turn})
 
 
 def _unflagged(step: TimeStep) -> tuple[TimeStep, Any]:
-    extras = dict(step.extras)
-    has_turn = extras.pop("has_turn")
-    return dataclasses.replace(step, extras=extras or None), has_turn
+    return without_fields(step, ["has_turn"]), step.fields["has_turn"]

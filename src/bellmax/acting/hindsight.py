@@ -16,6 +16,8 @@ from bellmax.compute.keys import seed_key
 from bellmax.data import spaces
 from bellmax.data.declarations import ACHIEVED, DESIRED
 from bellmax.data.experience import Rollout, TimeStep, concatenated, map_arrays
+from bellmax.data.fields import info_in
+from bellmax.data.specs import EnvSpec
 from bellmax.data.streams import Stream, Stretch
 from bellmax.envs.base import Envs
 from bellmax.envs.goals import Attempts, Verdicts, goal_space
@@ -37,9 +39,10 @@ class Hindsight:
 
     kind = "hindsight"
 
-    def __init__(self, envs: Envs, goals: int, carry: Any, remembers: bool, seed: int) -> None:
+    def __init__(self, envs: Envs, spec: EnvSpec, goals: int, carry: Any, remembers: bool, seed: int) -> None:
         self._envs = envs
-        self._space = goal_space(envs.spec)
+        self._spec = spec
+        self._space = goal_space(spec)
         self._goals = goals
         self._carry = carry
         self._remembers = remembers
@@ -51,7 +54,7 @@ class Hindsight:
         self._judge(self._idle(0).steps)  # What the environment lacks shows before the first step.
 
     def _idle(self, rows: int) -> Stretch:
-        return Stretch.idle(self._envs.spec, rows, self._carry)
+        return Stretch.idle(self._spec, rows, self._carry)
 
     def relabelled(self, rollout: Rollout) -> Iterator[Rollout]:
         """Takes the next rollout, and gives what has become ready."""
@@ -137,7 +140,7 @@ class Hindsight:
             columns = spaces.pairs(self._space, steps.observation[key])
             return self._space.unflatten([column.astype(leaf.dtype) for leaf, column in columns])
 
-        return self._envs.judge(Attempts(len(steps.first), raw(ACHIEVED), raw(goal), steps.info or {}))
+        return self._envs.judge(Attempts(len(steps.first), raw(ACHIEVED), raw(goal), info_in(steps.fields)))
 
     def snapshot(self) -> Snapshot:
         return {

@@ -14,6 +14,7 @@ from bellmax.agents.batches import Batch, BatchShape, Trajectories
 from bellmax.agents.optimizers import Trainable, Weights, norm, optimizer_for
 from bellmax.compute import trees
 from bellmax.data.experience import Sample
+from bellmax.data.fields import StepField
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
@@ -84,6 +85,8 @@ class Agent(Settings, abc.ABC):
     default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
     default_num_envs: ClassVar[int] = 1
     weight_averaging: ClassVar[float] = 0.0
+    step_fields: ClassVar[tuple[StepField, ...]] = ()
+    """Declares the fields that its model's `explore` gives with each action, for `update` to read."""
     offline: ClassVar[bool] = False
     """Whether it has a meaning only for experience that another policy collected."""
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data.experience import Rollout, Sample
+from bellmax.data.fields import info_in
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import Transitions
@@ -37,8 +38,9 @@ def _blank_invalid(valid: Array, tree: Any) -> Any:
     return trees.where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
-def _arrival_extras(rollout: Rollout) -> dict[str, Float[Array, "T B"]]:
-    return trees.rows(rollout.steps.extras or {}, slice(1, None))
+def _fields(rollout: Rollout) -> dict[str, Array]:
+    """A field is 0 where the transition is not real, and where info gave no number."""
+    return dict(_blank_invalid(rollout.valid, jax.tree.map(jnp.nan_to_num, rollout.fields)))
 
 
 def _seen(rollout: Rollout) -> Any:
@@ -62,8 +64,15 @@ class Batch(eqx.Module):
     next_legal: Legal
     valid: Bool[Array, "L N"]
     weights: Float[Array, " N"]
-    extras: dict[str, Float[Array, "L N"]]
-    """Of the step that each action led to."""
+    fields: dict[str, Array]
+    """`[L, N, ...]`: each field of the first step of each transition, by name."""
+    sums: dict[str, Float[Array, "L N"]]
+    """Each field that is one float, summed and discounted over the same steps as `reward`."""
+
+    @property
+    def info(self) -> dict[str, Float[Array, "L N"]]:
+        """The keys of `Env(info=)`, summed like `reward`. A cost's target is `info["cost"] + discount * value`."""
+        return info_in(self.sums)
 
     def mean(self, values: Float[Array, "L N"]) -> Float[Array, ""]:
         """The mean over real transitions, with replay's importance weights."""
@@ -86,7 +95,10 @@ class Batch(eqx.Module):
         seen = (preprocessor.of_window(_seen(window), window.steps.first), window.steps.first[start:])
         carry = trees.rows(window.carry, start)
         steps = trees.rows(steps, slice(context, None))
-        (reward, discount, valid), arrival = returns.n_step(steps, len(steps.valid) - shape.length + 1)
+        n_step = len(steps.valid) - shape.length + 1
+        (reward, discount, valid), arrival = returns.n_step(steps, n_step)
+        fields = trees.rows(_fields(window), slice(context, None))
+        floats = {name: each for name, each in fields.items() if each.ndim == 2 and each.dtype == jnp.float32}
         action = spec.layout.encode(trees.rows(window.action, sequence), valid.shape, jnp)
         return cls(
             inputs=Inputs(*trees.rows(seen, slice(sequence.stop - start)), carry, shape.burn_in),
@@ -98,7 +110,8 @@ class Batch(eqx.Module):
             next_legal=spec.unpack(trees.rows(window.steps.mask, (context + arrival, jnp.arange(len(weights)))), jnp),
             valid=valid,
             weights=weights,
-            extras=_blank_invalid(valid, trees.rows(_arrival_extras(window), sequence)),
+            fields=trees.rows(fields, slice(shape.length)),
+            sums={name: returns.n_step(steps._replace(reward=each), n_step)[0].reward for name, each in floats.items()},
         )
 
 
@@ -116,10 +129,8 @@ class Trajectories(eqx.Module):
     log_prob: Float[Array, "T B"]
     transitions: Transitions
     last: Bool[Array, "T B"]
-    extras: dict[str, Float[Array, "T B"]]
-    """Of each decision, and of the step that it led to."""
-    info: dict[str, Float[Array, "T B"]] = eqx.field(default_factory=dict)
-    """What `Env(info=)` keeps of the step that each action led to; 0 where that gave none."""
+    fields: dict[str, Array]
+    """`[T, B, ...]`: each field of each transition, by name."""
     trace_decay: Float[Array, ""] | None = None
     """The largest lambda that suits the episodes so far, where that is measured. A batch has none."""
 
@@ -132,10 +143,13 @@ class Trajectories(eqx.Module):
         drawn = rollout.sample or spec.layout.encode(rollout.action, rollout.valid.shape, jnp)
         sample, log_prob = _blank_invalid(rollout.valid, (drawn, rollout.log_prob))
         mask = trees.rows(steps.mask, slice(-1))
-        extras = _blank_invalid(rollout.valid, _arrival_extras(rollout) | (rollout.extras or {}))
-        info = {key: jnp.nan_to_num(values[1:]) * rollout.valid for key, values in (steps.info or {}).items()}
         seen = (observation, steps.first, rollout.carry, mask)
-        return cls(spec, preprocessor, *seen, sample, log_prob, transitions, steps.last[1:], extras, info)
+        return cls(spec, preprocessor, *seen, sample, log_prob, transitions, steps.last[1:], _fields(rollout))
+
+    @property
+    def info(self) -> dict[str, Float[Array, "T B"]]:
+        """The keys of `Env(info=)`, from the step that each action led to. A value is 0 where that gave none."""
+        return info_in(self.fields)
 
     @property
     def inputs(self) -> Inputs:

@@ -1,6 +1,5 @@
 """The rules for valid experience, whether it comes from an environment, a dataset or the user's own rollout."""
 
-import dataclasses
 import functools
 import operator
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from bellmax.data import padding, spaces
-from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
-from bellmax.data.seats import without_seats
+from bellmax.data.fields import DISCOUNT, INFO, filled_fields
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 
 REWARD = ArraySpec("the reward", (), np.dtype(np.float32), (-np.inf,), (np.inf,))
+DISCOUNT_RULE = "the discount must be from 0 to 1"
 NOTHING_IS_LEGAL = "the action mask allows nothing, yet the episode goes on"
 
 Faults = dict[str, Any]
@@ -37,6 +36,10 @@ def make_terminal(step: TimeStep) -> None:
     step.terminated, step.truncated = step.last, step.truncated & False
 
 
+def _is_no_discount(values: Any, xp: Any) -> Any:
+    return xp.logical_not(xp.abs(values - 0.5) <= 0.5)
+
+
 def step_faults(spec: EnvSpec, steps: TimeStep, xp: Any = np) -> Faults:
     """The rules for the values of time steps that have the right shapes. `xp` may be `jax.numpy`."""
     faults = {}
@@ -44,6 +47,8 @@ def step_faults(spec: EnvSpec, steps: TimeStep, xp: Any = np) -> Faults:
         wrong = leaf.unfit(values, xp).reshape(*steps.first.shape, leaf.size)
         faults[f"{leaf.name} must be {leaf if leaf.categorical else 'finite'}"] = wrong.any(-1)
     faults["the reward must be finite"] = REWARD.unfit(steps.reward, xp)
+    if DISCOUNT in steps.fields:
+        faults[DISCOUNT_RULE] = _is_no_discount(steps.discount, xp)
     faults |= padding.stray_links(spec.observation, spec.sets, steps.observation, steps.first.ndim)
     if spec.mask_bytes:
         stuck = mask_faults(spec, spec.unpack(steps.mask, xp), xp)
@@ -59,7 +64,7 @@ def transition_faults(spec: EnvSpec, rollout: Rollout) -> Faults:
     faults = {
         "the episode goes on after a step that ends it": steps.last[:-1],
         "the action is outside the action space": ~inside.all(-1),
-        "the discount must be from 0 to 1": np.logical_not(np.abs(steps[1:].discount - 0.5) <= 0.5),
+        DISCOUNT_RULE: _is_no_discount(steps[1:].discount, np),
     }
     for leaf, values in spaces.pairs(spec.action, rollout.action):
         outside = leaf.outside(values).reshape(*rollout.valid.shape, leaf.size).any(-1)
@@ -98,21 +103,25 @@ def conform(spec: EnvSpec, rollout: Rollout, carry: Any = None) -> Rollout:
 
 
 def _to_storage(spec: EnvSpec, rollout: Rollout, carry: Any) -> Rollout:
-    steps = without_seats(rollout.steps)
+    steps = rollout.steps
     rows, columns = steps.first.shape
     observation = spaces.to_storage(spec.observation, steps.observation, (rows, columns))
     action = spaces.to_storage(spec.action, rollout.action, (rows - 1, columns))
     reward = REWARD.to_storage(steps.reward, (rows, columns))
     blank = map_arrays(lambda leaf: np.broadcast_to(leaf, (rows, columns, *leaf.shape)), spec.blank_step(()))
-    if np.all(steps.discount == 1) and {*(steps.extras or ()), *spec.extras} == {DISCOUNT}:
-        steps = dataclasses.replace(steps, extras=blank.extras)  # Discounts of 1 may come or be left out.
-    rest = (_like(name, getattr(steps, name), getattr(blank, name)) for name in TimeStep.__slots__[2:])
+    if missing := [key for key in spec.info if INFO + key not in steps.fields]:
+        raise BellmaxError(f"its info lacks {missing[0]!r}.")
+    if DISCOUNT not in blank.fields and np.any(steps.discount != 1):
+        raise BellmaxError("its steps have discounts of their own, which the spec does not declare.")
+    fields = filled_fields(spec.fields_of("environment"), (rows, columns), steps.fields)
+    extras = filled_fields(spec.fields_of("policy"), (rows - 1, columns), rollout.extras or {}) or None
+    rest = (_like(name, getattr(steps, name), getattr(blank, name)) for name in TimeStep.__slots__[2:-1])
     carry = blank_carry(carry, rows, columns)
     for name, zeros in (carry or {}).items():
         given = () if rollout.carry is None else rollout.carry.get(name, ())
         if _is_memory(zeros) and _is_memory(given):
             carry[name] = _like("carry", given, zeros)
-    return Rollout(TimeStep(observation, reward, *rest), action, carry=carry)
+    return Rollout(TimeStep(observation, reward, *rest, fields=fields), action, carry=carry, extras=extras)
 
 
 def _like(name: str, value: Any, blank: Any) -> Any:

@@ -10,8 +10,6 @@ MASK_KEY = "action_mask"
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 BEST_REWARD = "best_reward"
 """The key in info of what the best action would have paid."""
-DISCOUNT = "discount"
-"""The name of a step's own discount among its extras."""
 ADAPTED_DISCOUNT_KEY = "TimeStep.discount"
 """Where in info an adapter puts the discount of an environment whose steps have one."""
 Limit = Annotated[int, at_most(2**24)]

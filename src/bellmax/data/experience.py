@@ -2,13 +2,13 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bellmax.data.declarations import DISCOUNT
+from bellmax.data.fields import DISCOUNT, INFO, info_in
 from bellmax.data.naming import stored_as
 
 Tree = TypeVar("Tree")
@@ -24,8 +24,8 @@ class Sample(NamedTuple):
     """`float32[..., C]`: each amount, scaled so that its bounds are -1 and 1."""
 
 
-@stored_as("observation", "reward", "first", "terminated", "truncated", "mask", "info", "extras")
-@dataclass(slots=True)
+@stored_as("observation", "reward", "first", "terminated", "truncated", "mask", "fields")
+@dataclass(slots=True, init=False)
 class TimeStep:
     """What environments show on arriving in a state. Index it like an array: `steps[1:]`.
 
@@ -38,12 +38,39 @@ class TimeStep:
     first: Any
     terminated: Any
     truncated: Any
-    mask: Any = None
-    """The legal choices of all discrete actions side by side, as `numpy.packbits` packs them."""
-    info: Any = None
-    """The chosen `info` values by key; NaN where a step gave none."""
-    extras: Any = None
-    """Further numbers that learning reads, by name. The spec says which, such as the step's own "discount"."""
+    mask: Any
+    """The legal options of all discrete actions side by side, as `numpy.packbits` packs them, or None."""
+    fields: dict[str, Any]
+    """The environment's fields by name, as the spec declares them."""
+
+    def __init__(
+        self,
+        observation: Any,
+        reward: Any,
+        first: Any,
+        terminated: Any,
+        truncated: Any,
+        mask: Any = None,
+        info: Any = None,
+        extras: Any = None,
+        *,
+        fields: Any = None,
+    ) -> None:
+        self.observation, self.reward, self.mask = observation, reward, mask
+        self.first, self.terminated, self.truncated = first, terminated, truncated
+        self.fields = {} if fields is None else fields
+        if info or extras:
+            self.fields = self.fields | {INFO + key: values for key, values in (info or {}).items()} | (extras or {})
+
+    @property
+    def info(self) -> Any:
+        """The fields that `Env(info=)` keeps, by their keys, or None. A value is NaN where a step gave none."""
+        return info_in(self.fields) or None
+
+    @property
+    def extras(self) -> Any:
+        """The other fields by name, such as the step's own "discount", or None."""
+        return {name: values for name, values in self.fields.items() if not name.startswith(INFO)} or None
 
     @property
     def last(self) -> Any:
@@ -51,11 +78,23 @@ class TimeStep:
 
     @property
     def discount(self) -> Any:
-        """The step's own, which multiplies gamma."""
-        return (self.extras or {}).get(DISCOUNT, 1.0)
+        """The step's own discount, which multiplies gamma."""
+        return self.fields.get(DISCOUNT, 1.0)
 
     def __getitem__(self, index: Any) -> "TimeStep":
         return map_arrays(lambda array: array[index], self)
+
+
+def with_fields(step: TimeStep, fields: dict[str, Any]) -> TimeStep:
+    return dataclasses.replace(step, fields=step.fields | fields)
+
+
+def without_fields(step: TimeStep, names: Container[str]) -> TimeStep:
+    return dataclasses.replace(step, fields={name: each for name, each in step.fields.items() if name not in names})
+
+
+def _step_of(parts: list[Any]) -> TimeStep:
+    return TimeStep(*parts[:-1], fields=parts[-1])
 
 
 @dataclass(slots=True)
@@ -79,12 +118,17 @@ class Rollout:
     position: Any = None
     """`[B]`: the number of the first row within its stream."""
     extras: Any = None
-    """`[T, B]`: further numbers of each decision, by name, for an on-policy agent."""
+    """`[T, B, ...]`: the policy's fields by name, or None."""
 
     @property
     def valid(self) -> Any:
         """`[T, B]`: true for real transitions, false for resets, restarts and padding."""
         return ~self.steps.first[1:]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """`[T, B, ...]`: every field of each transition, whether the policy or the environment produced it."""
+        return {name: values[1:] for name, values in self.steps.fields.items()} | (self.extras or {})
 
 
 class Span(NamedTuple):
@@ -119,7 +163,7 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
         parts = [map_arrays(function, *group) for group in zip(node, *others, strict=True)]
         node = type(node)(*parts) if hasattr(node, "_fields") else tuple(parts)
     elif isinstance(node, TimeStep):
-        node = TimeStep(*(map_arrays(function, *(getattr(t, n) for t in (node, *others))) for n in node.__slots__))
+        node = _step_of([map_arrays(function, *(getattr(t, n) for t in (node, *others))) for n in node.__slots__])
     else:
         node = function(node, *others)
     return node
@@ -139,7 +183,7 @@ def stack(steps: Sequence[TimeStep]) -> TimeStep:
     def stacked(parts: list[Any]) -> Any:
         return np.array(parts) if type(parts[0]) is np.ndarray else map_arrays(lambda *rows: np.array(rows), *parts)
 
-    return TimeStep(*(stacked([getattr(step, name) for step in steps]) for name in TimeStep.__slots__))
+    return _step_of([stacked([getattr(step, name) for step in steps]) for name in TimeStep.__slots__])
 
 
 def concatenated(trees: Sequence[Tree], axis: int = 0) -> Tree:

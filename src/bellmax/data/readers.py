@@ -9,6 +9,7 @@ import numpy as np
 from bellmax.data import padding
 from bellmax.data.checks import REWARD, is_stuck, mask_faults
 from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
+from bellmax.data.fields import DISCOUNT, StepField
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
@@ -23,15 +24,15 @@ def unpack(result: Any, method: str, expected: str) -> Any:
     return result
 
 
-def one_number(value: Any, name: str, kind: str = "one number", xp: Any = np) -> Any:
-    """A number, also from a list or array of one element, as an array with no axes."""
+def one_number(value: Any, name: str, kind: str = "one number", xp: Any = np, batch: tuple[int, ...] = ()) -> Any:
+    """Returns one number for each step of the batch. A list or array of one element counts as a number."""
     try:
         array = xp.asarray(value)
     except (TypeError, ValueError):
         array = np.asarray(None)
-    if array.size != 1 or array.dtype.kind in "OSUcmM":
-        raise BellmaxError(f"{name} must be {kind}, but is {value!r:.80}.")
-    return array.reshape(())
+    if array.size != math.prod(batch) or array.dtype.kind in "OSUcmM":
+        raise BellmaxError(f"{name} must be {kind}{' for each step' * bool(batch)}, but is {value!r:.80}.")
+    return array.reshape(batch)
 
 
 def read_reward(value: Any) -> Any:
@@ -69,24 +70,28 @@ def read_info(info: Any, kept: tuple[str, ...], doubt: Doubt) -> Any:
     return {}
 
 
-def read_kept(info: Any, key: str) -> Any:
-    value = info.get(key, math.nan)
-    if isinstance(value, int | float) and not abs(value) > 1e38:
-        return value
-    with np.errstate(over="ignore"):  # The infinity is reported where it matters.
-        return one_number(value, f'info["{key}"]', "one number to be kept").astype(np.float32)
+def read_field(field: StepField, info: Any, is_discounted: Any, batch: tuple[int, ...] = (), xp: Any = np) -> Any:
+    """Reads a field from the info of one step, of a batch of steps, or of a step that is being traced.
 
-
-def read_discount(info: Any, key: str, is_needed: bool) -> float:
-    """Nothing is discounted on the way into a first step, or after a termination."""
-    if not is_needed:
+    Nothing is discounted on the way into a first step, or after a termination.
+    """
+    key = field.info_key
+    if field.name != DISCOUNT:
+        value = info.get(key, math.nan)
+        if isinstance(value, int | float) and not abs(value) > 1e38:
+            return value
+        with np.errstate(over="ignore"):  # The infinity is reported where it matters.
+            return one_number(value, f'info["{key}"]', "one number to be kept", xp, batch).astype(np.float32)
+    if is_discounted is False:
         return 1.0
     name = "The discount" if key == ADAPTED_DISCOUNT_KEY else f'The discount info["{key}"]'
     if key not in info:
         raise BellmaxError(f"{name} is missing. Give it on every step that does not terminate. {suggest(key, info)}")
-    discount = float(one_number(info[key], name))
-    if not 0 <= discount <= 1:
-        raise BellmaxError(f"{name} must be from 0 to 1, but is {discount:g}.")
+    discount = one_number(info[key], name, xp=xp, batch=batch)
+    if is_discounted is not True:  # The rules in `checks` cover the range of these.
+        return xp.where(is_discounted, discount, 1.0)
+    if not 0 <= float(discount) <= 1:
+        raise BellmaxError(f"{name} must be from 0 to 1, but is {float(discount):g}.")
     return discount
 
 
@@ -114,9 +119,9 @@ def require_links(spec: EnvSpec, observation: Any, batch: int = 0) -> None:
 
 
 def read_mask(
-    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: bool, doubt: Doubt
+    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: Any, doubt: Doubt
 ) -> np.ndarray | None:
-    """One environment's mask as bits. `method` gives it where neither the padded observation nor info does."""
+    """Returns the mask of one step or of a batch as bits. `method` gives it where the observation and info do not."""
     mask = None
     if not spec.masked:
         if info and key in info:
@@ -129,7 +134,9 @@ def read_mask(
         raise BellmaxError(f'info["{key}"] is missing. Give it on every step that does not end an episode.')
     if not spec.mask_bytes:
         return None
-    return np.packbits(_playable(spec, spec.legal(observation, mask, (), doubt=doubt), last))
+    return np.packbits(
+        _playable(spec, spec.legal(observation, mask, getattr(last, "shape", ()), doubt=doubt), last), -1
+    )
 
 
 def mask_source(spec: EnvSpec, key: str, has_method: bool) -> str | None:

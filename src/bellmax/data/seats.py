@@ -1,11 +1,10 @@
 """How a game's steps say whose turn they are. It is no part of the observation that the game declares."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
-from bellmax.data.experience import TimeStep
+from bellmax.data.experience import TimeStep, with_fields, without_fields
 from bellmax.data.spaces import ArraySpec
 
 SEAT = "seat"
@@ -24,12 +23,11 @@ def with_seats(step: TimeStep, seat: Any, general_sum: Any, xp: Any) -> TimeStep
     blank = xp.zeros(step.first.shape, np.float32)
     values = {SEAT: seat, GENERAL_SUM: general_sum}
     extras = {name: blank + xp.asarray(value, np.float32) for name, value in values.items()}
-    return dataclasses.replace(step, extras={**(step.extras or {}), **extras})
+    return with_fields(step, extras)
 
 
 def without_seats(step: TimeStep) -> TimeStep:
-    extras = {name: value for name, value in (step.extras or {}).items() if name not in (SEAT, GENERAL_SUM)}
-    return dataclasses.replace(step, extras=extras or None)
+    return without_fields(step, (SEAT, GENERAL_SUM))
 
 
 def with_seats_of(source: TimeStep, step: TimeStep) -> TimeStep:

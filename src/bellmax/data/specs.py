@@ -1,7 +1,7 @@
 """The one declaration of shapes. Everything else derives its own from an `EnvSpec`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -11,15 +11,17 @@ import numpy as np
 
 from bellmax.data import choices, padding, sets, spaces
 from bellmax.data.actions import ActionLayout
-from bellmax.data.declarations import DISCOUNT, MASK_KEY, Choice, Declarations
+from bellmax.data.declarations import MASK_KEY, Choice, Declarations
 from bellmax.data.experience import Rollout, TimeStep, blank_carry
+from bellmax.data.fields import INFO, Producer, StepField, declared_fields, filled_fields
 from bellmax.data.masks import Doubt, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
 from bellmax.data.tables import Table
 from bellmax.errors import BellmaxError, suggest
-from bellmax.settings.tables import differences
+from bellmax.settings import checked
+from bellmax.settings.tables import differences, to_table
 
 NOTHING = Declarations()
 
@@ -35,9 +37,8 @@ class EnvSpec:
     """Whether the environment gives masks."""
     mask_key: str | None = None
     """The key of the mask in raw observations, if they hold it."""
-    info: tuple[str, ...] = ()
-    extras: tuple[str, ...] = ()
-    """The names in `TimeStep.extras`."""
+    fields: tuple[StepField, ...] = ()
+    """What each step carries besides its observation, reward and flags."""
     sets: tuple[SetSpec, ...] = ()
     choices: tuple[tuple[str, Choice], ...] = ()
     game: Literal["self-play", "fixed opponents"] | None = None
@@ -82,11 +83,22 @@ class EnvSpec:
             action,
             masked=masked or inside,
             mask_key=key if inside else None,
-            info=declared.info,
-            extras=() if declared.discount_key is None else (DISCOUNT,),
+            fields=declared_fields(declared.info, declared.discount_key),
             sets=found,
             choices=tuple(sorted(declared.choices.items())),
         )
+
+    @cached_property
+    def info(self) -> tuple[str, ...]:
+        """The keys that `Env(info=)` keeps."""
+        return tuple(field.name.removeprefix(INFO) for field in self.fields if field.is_info)
+
+    def fields_of(self, producer: Producer) -> tuple[StepField, ...]:
+        return tuple(field for field in self.fields if field.producer == producer)
+
+    def with_fields(self, added: Iterable[StepField]) -> Self:
+        """Declares more fields. Each takes the place of one that has the same name."""
+        return dataclasses.replace(self, fields=tuple({each.name: each for each in (*self.fields, *added)}.values()))
 
     @cached_property
     def options(self) -> Options:
@@ -177,15 +189,14 @@ class EnvSpec:
             np.zeros(batch, bool),
             np.zeros(batch, bool),
             np.full((*batch, self.mask_bytes), 255, np.uint8) if self.mask_bytes else None,
-            {key: np.zeros(batch, np.float32) for key in self.info} or None,
-            {key: np.full(batch, key == DISCOUNT, np.float32) for key in self.extras} or None,
+            fields=filled_fields(self.fields_of("environment"), batch),
         )
 
     def blank_rollout(self, length: int, columns: int, carry: Any = None) -> Rollout:
         carry = blank_carry(carry, length + 1, columns)
-        return Rollout(
-            self.blank_step((length + 1, columns)), spaces.zeros(self.action, (length, columns)), carry=carry
-        )
+        action = spaces.zeros(self.action, (length, columns))
+        extras = filled_fields(self.fields_of("policy"), (length, columns)) or None
+        return Rollout(self.blank_step((length + 1, columns)), action, carry=carry, extras=extras)
 
     def require_same(self, other: "EnvSpec", mine: str, theirs: str, any_order: bool = False) -> None:
         """Refuses a spec on which the same policy could not act, naming what differs.
@@ -210,12 +221,11 @@ class EnvSpec:
 
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
-        optional: dict[str, Any] = {"extras": list(self.extras)} if self.extras else {}
-        optional |= _declarations(self) if self.sets or self.choices else {}
+        optional = _declarations(self) if self.sets or self.choices else {}
         optional |= {"game": self.game} if self.game else {}
         optional |= {"seats": list(self.seats), "is_symmetric": self.is_symmetric} if self.seats else {}
         optional |= {"table": self.table.to_json()} if self.table else {}
-        return nests | {"masked": self.masked, "mask_key": self.mask_key, "info": list(self.info)} | optional
+        return nests | {"masked": self.masked, "mask_key": self.mask_key, "fields": to_table(self.fields)} | optional
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
@@ -229,8 +239,7 @@ class EnvSpec:
             action,
             masked=data["masked"],
             mask_key=data["mask_key"],
-            info=tuple(data["info"]),
-            extras=tuple(data.get("extras", ())),
+            fields=checked(data["fields"], tuple[StepField, ...], "The fields"),
             sets=tuple(SetSpec(**table) for table in tables),
             choices=tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items()),
             game=data.get("game"),

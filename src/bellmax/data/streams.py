@@ -7,30 +7,34 @@ import numpy as np
 
 from bellmax.data import experience, spaces
 from bellmax.data.experience import Rollout, TimeStep, map_arrays
+from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 
 
-@stored_as("steps", "action", "carry")
+@stored_as("steps", "action", "carry", "extras")
 class Stretch(NamedTuple):
     """Consecutive rows of one stream."""
 
     steps: TimeStep
     action: Any
-    """The one that led to each row."""
+    """The action that led to each row."""
     carry: Any = None
+    extras: Any = None
+    """The policy's fields for that action."""
 
     @classmethod
     def idle(cls, spec: EnvSpec, rows: int, carry: Any = None) -> "Stretch":
         """`carry` is one row of what memories hold."""
         carry = map_arrays(lambda leaf: np.zeros((rows, *leaf.shape), leaf.dtype), carry)
-        return cls(spec.blank_step((rows,)), spaces.zeros(spec.action, (rows,)), carry)
+        extras = filled_fields(spec.fields_of("policy"), (rows,)) or None
+        return cls(spec.blank_step((rows,)), spaces.zeros(spec.action, (rows,)), carry, extras)
 
     @classmethod
     def of(cls, rollout: Rollout, column: int) -> "Stretch":
         """Nothing that it holds led to its first row, whose action is a filler."""
-        steps, action, carry = cls(rollout.steps, rollout.action, rollout.carry).at((slice(None), column))
-        return cls(steps, map_arrays(lambda leaf: np.concatenate([leaf[:1], leaf]), action), carry)
+        action, extras = map_arrays(lambda leaf: np.concatenate([leaf[:1], leaf]), (rollout.action, rollout.extras))
+        return cls(rollout.steps, action, rollout.carry, extras).at((slice(None), column))
 
     @property
     def rows(self) -> int:
@@ -40,8 +44,9 @@ class Stretch(NamedTuple):
         return map_arrays(lambda leaf: leaf[index], self)
 
     def rollout(self) -> Rollout:
-        steps, action, carry = self.at((slice(None), None))
-        return Rollout(steps, map_arrays(lambda leaf: leaf[1:], action), carry=carry)
+        steps, action, carry, extras = self.at((slice(None), None))
+        action, extras = map_arrays(lambda leaf: leaf[1:], (action, extras))
+        return Rollout(steps, action, carry=carry, extras=extras)
 
 
 class Stream:

@@ -54,7 +54,7 @@ class Table:
         self._setup = self.terms.setup()
         if self._setup is not None:
             update = ReplayUpdate(self._setup)
-            self.store = ReplayStore(update.ring, terms.spec, update.carry)
+            self.store = ReplayStore(update.ring, update.spec.inputs, update.carry)
             self.measured = update.fresh_statistics()
             self._measure = jax.jit(update.measured)
         elif terms.replay is not None:
@@ -68,7 +68,7 @@ class Table:
     async def add(self, rollout: Rollout, timeout: float | None) -> None:
         await self._until("add", self._why_not_add, timeout)
         if self.store:
-            stored = checks.conform(self.terms.spec, rollout, self.store.carry)
+            stored = checks.conform(self.store.spec, rollout, self.store.carry)
             self.store.add(stored, Span.of(rollout))
             if self.measured is not None:
                 self.measured = self._measure(self.measured, stored)

@@ -13,7 +13,9 @@ def driver_for(collector: Collector, learner: LearnerEngine, seed: int = 0) -> D
     replay, network = learner.setup.replay, learner.setup.agent.network
     if replay and replay.hindsight:
         remembers = network.memory is not None or network.frames > 1
-        hindsight = Hindsight(collector.envs, replay.hindsight_goals, learner.update.carry, remembers, seed)
+        hindsight = Hindsight(
+            collector.envs, learner.setup.spec.env, replay.hindsight_goals, learner.update.carry, remembers, seed
+        )
         return TurnDriver(collector, learner, hindsight)
     length = learner.setup.agent.collection(collector.columns).length
     if length is None or not learner.source.fuses:

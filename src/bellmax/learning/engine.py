@@ -14,6 +14,7 @@ from bellmax.compute.packing import Packed, Packing
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
+from bellmax.data.fields import filled_fields
 from bellmax.errors import BellmaxError, DivergenceError, warn
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.programs import Program, Programs, programs_for
@@ -156,7 +157,8 @@ class LearnerEngine:
         statistics = self.state.statistics
         for rollout in rollouts:
             carry = blank_carry(self.update.carry, *rollout.steps.first.shape)
-            stored = self.update.joined(Rollout(rollout.steps, rollout.action, carry=carry))
+            extras = filled_fields(self.setup.spec.fields_of("policy"), rollout.valid.shape, rollout.extras or {})
+            stored = self.update.joined(Rollout(rollout.steps, rollout.action, carry=carry, extras=extras or None))
             store.add(stored, Span.of(rollout))
             statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))

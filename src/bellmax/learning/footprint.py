@@ -104,6 +104,7 @@ def _rollout_shapes(update: Update, length: int, columns: int) -> Rollout:
 
     blank = spec.blank_rollout(1, 1, update.carry)
     rollout = Rollout(resized(blank.steps, length + 1, columns), resized(blank.action, length, columns))
+    rollout.extras = resized(blank.extras, length, columns)
     rollout.carry = resized(blank.carry, length + 1, columns)
     if not isinstance(update, ReplayUpdate):
         rollout.log_prob = resized(blank.steps.reward, length, columns)

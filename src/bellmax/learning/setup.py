@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from bellmax.agents import catalog
 from bellmax.agents.bandits import LinearBandit
-from bellmax.agents.base import Agent, OffPolicyAgent, description
+from bellmax.agents.base import Agent, OffPolicyAgent, description, is_fixed_at
 from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.learning.handover import Handover
 from bellmax.learning.statistics import Normalization
+from bellmax.learning.wrappers import RandomWarmUp, UpdateWrapper, WarmStart, WeightAveraging
 from bellmax.networks.rules import ModelSpec, Rules, require_encoder_paths, with_rules
 from bellmax.replay.config import Replay
 from bellmax.settings import checked
@@ -33,17 +33,32 @@ class Setup:
     replay: Replay | None
     whole_windows: bool = False
     """As `Ring.whole`."""
-    handover: Handover | None = None
+    warm_start: WarmStart | None = None
     """How a policy that it started from is eased into learning, if it must be."""
+    added: tuple[UpdateWrapper, ...] = ()
+    """The wrappers that features have added."""
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
         """Chooses today's rules for a `final_agent`. A `served` replay joins no arrays, since its clients see them."""
         catalog.require_fit(agent, spec)
+        spec = spec.with_fields(agent.step_fields)
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
         linear = isinstance(agent, LinearBandit) and agent.standardize
         ruled = with_rules(spec, agent.network, linear, joins=not served)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
+
+    def wrapped_in(self, wrapper: UpdateWrapper) -> "Setup":
+        return dataclasses.replace(self, spec=self.spec.with_fields(wrapper.step_fields), added=(*self.added, wrapper))
+
+    @property
+    def wrappers(self) -> tuple[UpdateWrapper, ...]:
+        """The wrappers around the agent's update, the innermost first."""
+        start = self.warm_start
+        wrappers = (*self.added, start or RandomWarmUp())
+        if (start and start.averaging) or not is_fixed_at(self.agent.weight_averaging, 0):
+            return *wrappers, WeightAveraging(share_of_run=start.averaging if start else None)
+        return wrappers
 
     @property
     def has_users_code(self) -> bool:
@@ -55,7 +70,7 @@ class Setup:
             "spec": self.spec.to_json(),
             "rules": to_table(self.spec.rules),
             "normalizers": to_table(self.normalization),
-            "handover": to_table(self.handover),
+            "warm_start": to_table(self.warm_start),
         }
 
     def saved_in(self, snapshot: Snapshot) -> "Setup":
@@ -66,8 +81,9 @@ class Setup:
         if found := differences(snapshot["agent"], description(agent)):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
         spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec.ordered_like(saved))
-        handover = checked(snapshot["handover"], Handover | None, "Its handover")
-        setup = Setup(agent, spec, from_table(Normalization, snapshot["normalizers"]), self.replay, handover=handover)
+        warm_start = checked(snapshot["warm_start"], WarmStart | None, "Its warm start")
+        normalization = from_table(Normalization, snapshot["normalizers"])
+        setup = dataclasses.replace(self, agent=agent, spec=spec, normalization=normalization, warm_start=warm_start)
         if self.replay is None or snapshot["replay"] is None:
             return setup
         stored = snapshot["replay"]["settings"]

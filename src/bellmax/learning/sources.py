@@ -184,7 +184,7 @@ def _learn_drawn(
     update, state = programs.opened(packed)
     if heard is not None:
         words, theirs = heard
-        statistics = _with_own_inputs(theirs, state.statistics) if update.setup.handover else theirs
+        statistics = _with_own_inputs(theirs, state.statistics) if update.setup.warm_start else theirs
         state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
     state, priorities, report = update.learn_drawn(state, windows, weights)
     return programs.with_state(packed, state), priorities, report
@@ -207,7 +207,7 @@ def _held_by_server(setup: Setup, learner: Setup) -> dict[str, Any]:
         "window": window_of(agent),
         "memory": memory,
         "fit_gamma": agent.fit_gamma and to_table(setup.normalization.horizon),
-        "normalizers": None if learner.handover else to_table(setup.normalization.observation),
+        "normalizers": None if learner.warm_start else to_table(setup.normalization.observation),
         "gamma, reward_clip and the normalizer of rewards": returns if learner.normalization.reward else None,
     }
 

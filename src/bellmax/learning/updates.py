@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, RolloutAgent, is_fixed_at, moved
+from bellmax.agents.base import Agent, Metrics, OffPolicyAgent, RolloutAgent
 from bellmax.agents.batches import Batch, Trajectories
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
@@ -19,15 +20,17 @@ from bellmax.compute.keys import KeyData, branch, next_key, seed_key, split
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout
+from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.seats import with_seats_of
 from bellmax.errors import BellmaxError
-from bellmax.learning import handover, pacing, vitals
+from bellmax.learning import pacing, vitals
 from bellmax.learning.report import MEASURED, Report, all_finite
 from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import SENTINEL, Statistics
+from bellmax.learning.wrappers import Learned, Stage, Step
 from bellmax.maths.returns import masked_mean
-from bellmax.maths.schedules import Clock, float_count, split_count
+from bellmax.maths.schedules import Clock, float_count
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
 from bellmax.replay.store import Inlet
@@ -38,13 +41,11 @@ MODULES_BRANCH = 2**31
 VITALS_PERIOD = 64
 """Updates from replay for each look at the policy."""
 
-LONGEST_AVERAGE = 5
-"""Weights are averaged over at most this many times the updates that a fresh critic needs."""
 Carry = dict[str, Any]
 """The shapes of one row of what the memories hold."""
 
 
-@stored_as("agent", "statistics", "exploration", "clock", "owed", "key", "average")
+@stored_as("agent", "statistics", "exploration", "clock", "owed", "key", "wrappers")
 class LearnerState(NamedTuple):
     agent: Any
     statistics: Statistics
@@ -52,21 +53,22 @@ class LearnerState(NamedTuple):
     clock: Clock
     owed: pacing.Owed
     key: KeyData
-    average: Any = None
-    """The acting model with its weights averaged over the latest updates, where the greedy policy uses that."""
+    wrappers: dict[str, Any]
+    """The state of each wrapper of the update, by its name."""
 
 
 class Update(abc.ABC):
     """Everything around an agent's own update. It holds no state."""
 
     critic_needs: ClassVar[int]
-    """The updates, or on-policy the rounds, that a fresh critic needs."""
+    """As in `Stage`."""
 
     def __init__(self, setup: Setup, carry: Carry | None = None) -> None:
         self._carry = carry
         self.setup = setup
         self.agent: Agent = setup.agent
         self.spec = setup.spec
+        self._wrappers = setup.wrappers
 
     @abc.abstractmethod
     def learn(
@@ -78,12 +80,13 @@ class Update(abc.ABC):
     def init(self, key_data: KeyData, clock: Clock) -> LearnerState:
         kept, key = next_key(key_data)
         agent_state = self.agent.init(self.spec, key)
-        easing = self.setup.handover
-        is_averaged = (easing and easing.averaging) or not is_fixed_at(self.agent.weight_averaging, 0)
-        average = self.agent.model(agent_state) if is_averaged else None
+        wrappers = self.fresh_wrappers(agent_state)
         return LearnerState(
-            agent_state, self.fresh_statistics(), self.exploration(clock), clock, pacing.nothing_owed(), kept, average
+            agent_state, self.fresh_statistics(), self.exploration(clock), clock, pacing.nothing_owed(), kept, wrappers
         )
+
+    def fresh_wrappers(self, agent_state: Any) -> dict[str, Any]:
+        return {wrapper.name: wrapper.init(self.agent.model(agent_state)) for wrapper in self._wrappers}
 
     @in_32_bits
     def fresh_statistics(self) -> Statistics:
@@ -113,12 +116,11 @@ class Update(abc.ABC):
     def greedy(self, state: LearnerState) -> PolicyFunction:
         scale: Any = self.agent.reward_scale
         scale = scale if isinstance(scale, jax.Array) else np.asarray(scale, np.float32)
-        return PolicyFunction(
-            state.statistics.preprocessor,
-            self.agent.model(state.agent) if state.average is None else state.average,
-            reward_unit=state.statistics.reward_unit(self.agent),
-            reward_scale=scale,
-        )
+        model = self.agent.model(state.agent)
+        for wrapper in self._wrappers:
+            model = wrapper.greedy(state.wrappers[wrapper.name], model)
+        unit = state.statistics.reward_unit(self.agent)
+        return PolicyFunction(state.statistics.preprocessor, model, reward_unit=unit, reward_scale=scale)
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
         model = self.agent.model(state.agent)
@@ -133,29 +135,42 @@ class Update(abc.ABC):
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
         if trusted:
-            return self.joined(Rollout(rollout.steps, rollout.action, carry=rollout.carry))
+            return self.joined(Rollout(rollout.steps, rollout.action, carry=rollout.carry, extras=rollout.extras))
         conformed = checks.conform(self.spec, rollout, self.carry)
         return self.joined(dataclasses.replace(conformed, steps=with_seats_of(rollout.steps, conformed.steps)))
 
     def joined(self, rollout: Rollout, xp: Any = np) -> Rollout:
         return dataclasses.replace(rollout, steps=self.spec.joins.in_steps(rollout.steps, xp))
 
-    def _clock(self, state: LearnerState, key: PRNGKeyArray) -> Clock:
-        """As the agent gets it."""
-        is_training = self.spec.rules.module_mode == "training"
-        return state.clock._replace(key=branch(key, MODULES_BRANCH)) if is_training else state.clock
+    def _with_produced(self, state: LearnerState, rollout: Rollout) -> Rollout:
+        """Adds the fields that the wrappers compute."""
+        produced: dict[str, Array] = {}
+        for wrapper in self._wrappers:
+            produced |= wrapper.produce(state.wrappers[wrapper.name], rollout)
+        produced = filled_fields(self.spec.fields_of("update"), rollout.valid.shape, produced, jnp)
+        return dataclasses.replace(rollout, extras=(rollout.extras or {}) | produced)
 
-    def _updated(self, state: LearnerState, learned: Any, planned: Any) -> LearnerState:
-        """The state after one of the run's `planned` updates, in which the agent has arrived at `learned`."""
-        done = state.clock.updates.astype(jnp.float32)
-        length = self.agent.weight_averaging * done
-        if easing := self.setup.handover:
-            learned = handover.eased(state.agent, learned, easing.share(done, planned, self.critic_needs))
-            length = easing.averaging * planned
-        if state.average is not None:
-            rate = 1 / jnp.clip(length, 1, LONGEST_AVERAGE * self.critic_needs)
-            state = state._replace(average=moved(state.average, self.agent.model(learned), rate))
-        return state._replace(agent=learned)
+    def _updated(
+        self, state: LearnerState, stage: Stage, experience: Any, key: PRNGKeyArray
+    ) -> tuple[LearnerState, Metrics, Any]:
+        """Does one update of the agent inside its wrappers. Returns the errors too, if the agent gives them."""
+        is_training = self.spec.rules.module_mode == "training"
+        clock = state.clock._replace(key=branch(key, MODULES_BRANCH)) if is_training else state.clock
+
+        def innermost(before: Learned, experience: Any) -> Learned:
+            agent_state, *results = self.agent.update(before.agent, experience, clock, key)  # type: ignore[attr-defined]
+            return Learned(agent_state, before.wrappers, *results)
+
+        step: Step = innermost
+        for wrapper in self._wrappers:
+            step = functools.partial(wrapper.update, step, stage)
+        after = step(Learned(state.agent, state.wrappers), experience)
+        return state._replace(agent=after.agent, wrappers=after.wrappers), after.metrics, after.errors
+
+    def _adopted(self, stage: Stage, before: Statistics, measured: Statistics) -> Statistics:
+        for wrapper in self._wrappers:
+            measured = wrapper.statistics(stage, before, measured)
+        return measured
 
     def _clipping(self, before: Statistics, rollout: Rollout) -> Metrics:
         """Of the inputs as the policy that acted saw them."""
@@ -171,7 +186,9 @@ class Update(abc.ABC):
             metrics = metrics | {"gamma": statistics.gamma(self.agent)}
         values = jnp.stack([jnp.float32(value) for value in metrics.values()])
         extremes = [jnp.where(jnp.abs(ends) < SENTINEL, 0, jnp.nan) for _, ends in statistics.extremes()]
-        finite = all_finite((values, state.agent, statistics.preprocessor, statistics.return_moments, extremes))
+        finite = all_finite(
+            (values, state.agent, state.wrappers, statistics.preprocessor, statistics.return_moments, extremes)
+        )
         state = state._replace(exploration=self.exploration(state.clock))
         return state, Report(tuple(metrics), jnp.append(values, finite))
 
@@ -190,7 +207,6 @@ class OnPolicyUpdate(Update):
                 raise BellmaxError(f"{type(agent).__name__} learns only from rollouts of its own collect_policy.")
             prepared.sample = rollout.sample
             prepared.log_prob = rollout.log_prob
-            prepared.extras = rollout.extras
         elif agent.network.frames > 1 and rollout.history is None:
             prepared.history = spaces.zeros(self.spec.inputs.observation, (columns, agent.network.frames - 1))
         if agent.collection(columns).episodes:
@@ -207,16 +223,14 @@ class OnPolicyUpdate(Update):
         # every number as 0. A fresh policy hardly depends on its inputs, so it may as well learn from the real ones.
         before = state.statistics.preprocessor
         acted = dataclasses.replace(statistics, preprocessor=before.where_empty(statistics.preprocessor))
-        trajectories = self.trajectories(acted, rollout)
-        agent_state, metrics = self.agent.update(state.agent, trajectories, self._clock(state, key), key)
+        trajectories = self.trajectories(acted, self._with_produced(state, rollout))
+        rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
+        stage = Stage(self.agent, state.clock, rounds, self.critic_needs)
+        learned, metrics, _ = self._updated(state, stage, trajectories, key)
         metrics = metrics | vitals.of_trajectories(self.exploring(state), trajectories, key)
         metrics |= self._clipping(state.statistics, rollout)
-        rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
-        if easing := self.setup.handover:
-            share = easing.share(state.clock.updates, rounds, self.critic_needs)
-            statistics = handover.eased_statistics(state.statistics, statistics, share)
-            clock = clock._replace(updates=clock.updates + 1)
-        state = self._updated(state, agent_state, rounds)._replace(statistics=statistics, clock=clock, key=kept)
+        statistics = self._adopted(stage, state.statistics, statistics)
+        state = learned._replace(statistics=statistics, clock=clock._replace(updates=clock.updates + 1), key=kept)
         state, report = self._conclude(state, {"updates": jnp.ones(()), **metrics})
         return state, None, report
 
@@ -254,12 +268,11 @@ class ReplayUpdate(Update):
 
     def exploration(self, clock: Clock) -> Exploration:
         exploration = self.agent.exploration(clock)
-        epsilon = 0.0 if exploration.epsilon is None else exploration.epsilon
-        if easing := self.setup.handover:
-            is_easing = easing.share(clock.updates, self._planned(clock), self.critic_needs) < easing.pace
-            return exploration._replace(epsilon=jnp.maximum(epsilon, easing.epsilon * is_easing))
-        own_turn = clock.reached(split_count(self.agent.warmup_steps))
-        return exploration._replace(epsilon=jnp.where(own_turn, epsilon, 1.0))
+        if exploration.epsilon is None:
+            exploration = exploration._replace(epsilon=jnp.zeros(()))
+        for wrapper in self._wrappers:
+            exploration = wrapper.exploration(self._stage(clock), exploration)
+        return exploration
 
     @in_32_bits
     def learn(
@@ -281,17 +294,14 @@ class ReplayUpdate(Update):
 
     @in_32_bits
     def taken_in(self, state: LearnerState, rollout: Rollout) -> Statistics:
-        statistics = self.measured(state.statistics, rollout)
-        if self.setup.handover is None:
-            return statistics
-        share = self.setup.handover.share(state.clock.updates, self._planned(state.clock), self.critic_needs)
-        return handover.eased_statistics(state.statistics, statistics, share)
+        return self._adopted(self._stage(state.clock), state.statistics, self.measured(state.statistics, rollout))
 
-    def _planned(self, clock: Clock) -> Array:
-        """About how many updates the whole run has. A run on a dataset has no warm-up, so at most half is taken off."""
+    def _stage(self, clock: Clock) -> Stage:
+        """A run on a dataset has no warm-up, so at most half of the steps are taken off for it."""
         rate: Any = self.agent.updates_per_step
         rate = rate.updates / rate.per if isinstance(rate, pacing.Pace) else rate
-        return rate * jnp.maximum(clock.total - float(self.agent.warmup_steps), clock.total / 2)
+        planned = rate * jnp.maximum(clock.total - float(self.agent.warmup_steps), clock.total / 2)
+        return Stage(self.agent, clock, planned, self.critic_needs)
 
     @in_32_bits
     def learn_stored(self, state: LearnerState, inlet: Inlet, count: Array) -> tuple[LearnerState, Inlet, Report]:
@@ -342,9 +352,8 @@ class ReplayUpdate(Update):
     def _update_on(
         self, state: LearnerState, windows: Rollout, weights: Array, key: PRNGKeyArray
     ) -> tuple[LearnerState, Array, Metrics]:
-        batch = self.batch(state.statistics, windows, weights)
-        agent_state, metrics, errors = self.agent.update(state.agent, batch, self._clock(state, key), key)
-        state = self._updated(state, agent_state, self._planned(state.clock))
+        batch = self.batch(state.statistics, self._with_produced(state, windows), weights)
+        state, metrics, errors = self._updated(state, self._stage(state.clock), batch, key)
         metrics = metrics | self._vitals_if_due(state, batch, key)  # Reading the old weights would cost a copy of them.
         clock = state.clock._replace(updates=state.clock.updates + 1)
         return state._replace(clock=clock), self.ring.priorities(errors, batch.valid), metrics

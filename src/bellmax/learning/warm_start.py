@@ -13,9 +13,9 @@ from bellmax.agents.critics import Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
-from bellmax.learning.handover import Handover
 from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.updates import LearnerState, Update, update_for
+from bellmax.learning.wrappers import WarmStart
 from bellmax.networks import transfer
 from bellmax.networks.rules import ModelSpec, encoder_paths
 from bellmax.policies.function import PolicyFunction
@@ -59,7 +59,9 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     spec = ModelSpec.ruled_by(rules, setup.spec.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     setup = dataclasses.replace(setup, spec=spec, normalization=normalization)
-    return dataclasses.replace(setup, handover=Handover.needed_by(update_for(setup).shapes(lambda state: state.agent)))
+    return dataclasses.replace(
+        setup, warm_start=WarmStart.needed_by(update_for(setup).shapes(lambda state: state.agent))
+    )
 
 
 def _could_be_normalized(source: PolicyFunction, pretrained: Container[str]) -> bool:
@@ -95,8 +97,8 @@ def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> L
     statistics = dataclasses.replace(state.statistics, preprocessor=loaded.preprocessor)
     if source.reward_unit is not None and isinstance(source.model, QModel):
         statistics = statistics.with_reward_unit(update.agent, jnp.asarray(source.reward_unit))
-    average = None if state.average is None else loaded.model
-    return state._replace(agent=adopt(state.agent), statistics=statistics, average=average)
+    agent_state = adopt(state.agent)
+    return state._replace(agent=agent_state, statistics=statistics, wrappers=update.fresh_wrappers(agent_state))
 
 
 def _require_same(of_policy: dict[str, Any], of_agent: dict[str, Any]) -> None:

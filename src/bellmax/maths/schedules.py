@@ -69,7 +69,7 @@ class Clock(NamedTuple):
     total: Float[Array, ""]
     """The steps of the whole run; infinite when unknown."""
     updates: UInt32[Array, ""]
-    """The replay batches learned from so far. It wraps, so use it for periods only."""
+    """The replay batches, or for an on-policy agent the rollouts, learned from so far. It wraps after 2**32."""
     key: PRNGKeyArray | None = None
     """During an update, for modules in training. It rides here since every step of an optimizer gets the clock."""
     pace: Float[Array, ""] | None = None

@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from bellmax.compute import trees
-from bellmax.data import checks, readers, spaces
-from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY, DISCOUNT, Declarations
-from bellmax.data.experience import Rollout
+from bellmax.data import checks, spaces
+from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY, Declarations
+from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.fields import StepField, declared_fields, filled_fields
 from bellmax.data.specs import NOTHING, EnvSpec
 from bellmax.data.streams import Stream, Stretch
+from bellmax.envs.buffers import Slot, StepBuffer
 from bellmax.envs.doubts import Doubts
 from bellmax.errors import BellmaxError, FileError, import_extra, warn
 from bellmax.offline import ids
@@ -37,18 +39,21 @@ class Dataset:
         if not self.data.total_steps:
             raise FileError(f"{self.name} holds no steps.")
         self.mask_key = declared.mask_key
-        self.discount_key = declared.discount_key
-        if ADAPTED_DISCOUNT_KEY in (self.data[0].infos or {}):
-            self.discount_key = ADAPTED_DISCOUNT_KEY
         self._doubts = Doubts()
+        infos = self.data[0].infos or {}
+        of_policy: tuple[StepField, ...] = ()
         if own := self.data.storage.metadata.get("bellmax"):
             recorded = EnvSpec.from_json(migrations.migrated(own, "dataset", own["version"], self.name)["spec"])
             self.mask_key = recorded.mask_key or "action_mask"
             if spec is not None:
                 recorded.require_same(spec, "the dataset", "The environment", any_order=True)
             spec = spec or recorded
-        extras = () if self.discount_key is None else (DISCOUNT,)
-        self.spec: EnvSpec = dataclasses.replace(spec or self._declared_spec(), info=(), extras=extras)
+            of_policy = recorded.fields_of("policy")
+        spec = spec or self._declared_spec()
+        discount_key = ADAPTED_DISCOUNT_KEY if ADAPTED_DISCOUNT_KEY in infos else declared.discount_key
+        fields = declared_fields((key for key in spec.info if key in infos), discount_key)
+        self.spec: EnvSpec = dataclasses.replace(spec, fields=fields + of_policy)
+        self._buffered = dataclasses.replace(spec, fields=fields, mask_key=None)  # `_mask` looks in both places.
         self._other_bounds = self._arrays_with_other_bounds()
         row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.spec.blank_step(())))
         self.rows = int(self.data.total_steps + self.data.total_episodes)
@@ -97,33 +102,41 @@ class Dataset:
     def _episode(self, episode: Any) -> Stretch:
         spec = self.spec
         length = len(episode.rewards)
-        idle = Stretch.idle(spec, length + 1)
         if not length:
-            return idle
-        steps = idle.steps
+            return Stretch.idle(spec, 1)
         try:
             if not np.shape(episode.terminations) == np.shape(episode.truncations) == (length,):
                 raise BellmaxError(f"It must have {length} terminations and truncations, like its rewards.")
-            steps.observation = spaces.to_storage(spec.observation, episode.observations, (length + 1,))
+            steps = self._steps(episode, length)
             self._require_same_units(steps.observation)
-            steps.reward[1:] = checks.REWARD.to_storage(episode.rewards, (length,))
-            steps.first[1:] = False
-            steps.terminated[1:] = episode.terminations
-            steps.truncated[1:] = episode.truncations
-            if self.discount_key is not None:
-                steps.extras[DISCOUNT][1:] = np.where(episode.terminations, 1, self._discounts(episode, length))
-            if spec.mask_bytes:
-                mask = self._mask(episode) if spec.masked else None
-                legal = readers.read_legal(
-                    spec, steps.observation, mask, np.arange(length + 1) == length, (length + 1,)
-                )
-                steps.mask = np.packbits(legal, axis=-1)
             action = self._clipped(spaces.to_storage(spec.action, episode.actions, (length,)))
-            rollout = Rollout(*trees.rows((steps, action), (slice(None), None)))
+            given = {name: values[-length:] for name, values in (episode.infos or {}).items() if np.ndim(values)}
+            extras = filled_fields(spec.fields_of("policy"), (length,), given) or None
+            steps, action, extras = trees.rows((steps, action, extras), (slice(None), None))
+            rollout = Rollout(steps, action, extras=extras)
             checks.require_transitions(spec, rollout)
         except BellmaxError as error:
             raise FileError(f"{self.name}, episode {episode.id}: {error}") from None
         return Stretch.of(rollout, column=0)
+
+    def _steps(self, episode: Any, length: int) -> TimeStep:
+        """Minari has no reward or flags for the reset, and its infos may or may not begin with that of the reset."""
+        first = np.arange(length + 1) == 0
+        reward, *ends = (np.insert(each, 0, 0) for each in (episode.rewards, episode.terminations, episode.truncations))
+        terminated, truncated = np.array(ends, bool)
+        keys = {field.info_key for field in self._buffered.fields} & (episode.infos or {}).keys()
+        info = {key: np.append(np.nan, episode.infos[key])[-length - 1 :] for key in keys}
+        if any(
+            len(episode.infos[key]) not in (length, length + 1) or np.size(episode.infos[key]) > length + 1
+            for key in keys
+        ):
+            raise BellmaxError(f"Its infos must have one number for each step in {list(keys)}.")
+        buffer = StepBuffer(self._buffered, length + 1)
+        slot = Slot(buffer, slice(None), self.mask_key, lambda: self._mask(episode), self._doubts)
+        slot.write(
+            first, episode.observations, reward, terminated, truncated | first[::-1], info
+        )  # The last mask is unused.
+        return dataclasses.replace(buffer.read(lambda row: f"step {row}"), truncated=truncated)
 
     def _require_same_units(self, observations: Any) -> None:
         for leaf, values in spaces.pairs(self.spec.observation, observations):
@@ -144,13 +157,6 @@ class Dataset:
                 value = np.clip(value, low, high).astype(leaf.storage)
             values.append(value)
         return self.spec.action.unflatten(values)
-
-    def _discounts(self, episode: Any, length: int) -> np.ndarray:
-        """Minari's infos may or may not begin with that of the reset."""
-        discounts = np.ravel((episode.infos or {}).get(self.discount_key, ()))
-        if len(discounts) not in (length, length + 1):
-            raise BellmaxError(f"Its infos must have the discount {self.discount_key!r} for each step.")
-        return discounts[-length:]
 
     def _mask(self, episode: Any) -> Any:
         for home in (episode.observations, episode.infos):

@@ -10,7 +10,8 @@ import numpy as np
 from bellmax.compute import trees
 from bellmax.data import checks, spaces
 from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
-from bellmax.data.experience import Rollout, Span, TimeStep, concatenated
+from bellmax.data.experience import Rollout, Span, TimeStep, concatenated, map_arrays
+from bellmax.data.fields import DISCOUNT, INFO
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, import_extra
 from bellmax.offline import ids
@@ -28,6 +29,7 @@ class Underway(NamedTuple):
 
     steps: list[TimeStep]
     actions: list[Any]
+    """Each is paired with the policy's fields."""
 
 
 class DatasetWriter:
@@ -73,7 +75,8 @@ class DatasetWriter:
             if self._positions.get(stream) != position:
                 self._end(stream)
             self._positions[stream] = position + span.length
-            self._follow(stream, conformed.steps[:, column], trees.rows(conformed.action, (slice(None), column)))
+            actions = trees.rows((conformed.action, conformed.extras), (slice(None), column))
+            self._follow(stream, conformed.steps[:, column], actions)
         if len(self._ended) >= EPISODES_AT_ONCE or self._bytes >= BYTES_AT_ONCE:
             self._write()
 
@@ -92,12 +95,14 @@ class DatasetWriter:
     def _end(self, stream: int) -> None:
         if (episode := self._underway.pop(stream, None)) is None:
             return
-        spec, steps, actions = self._spec, concatenated(episode.steps), concatenated(episode.actions)
+        spec, steps, (actions, extras) = self._spec, concatenated(episode.steps), concatenated(episode.actions)
         steps.truncated[-1] |= not steps.terminated[-1]
         columns = [column.astype(leaf.dtype) for leaf, column in spaces.pairs(spec.observation, steps.observation)]
-        observations, infos = spec.observation.unflatten(columns), dict(steps.info or {})
-        if spec.extras:
-            infos[ADAPTED_DISCOUNT_KEY] = steps.discount
+        observations = spec.observation.unflatten(columns)
+        fields = steps.fields | map_arrays(lambda rows: np.concatenate([rows[:1], rows]), extras or {})
+        infos = {
+            ADAPTED_DISCOUNT_KEY if name == DISCOUNT else name.removeprefix(INFO): each for name, each in fields.items()
+        }
         if spec.masked:
             home = observations if spec.mask_key else infos
             home[spec.mask_key or "action_mask"] = spec.unpack(steps.mask).astype(np.int8)

@@ -14,6 +14,7 @@ from bellmax.compute import trees
 from bellmax.compute.keys import split
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Sample
+from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.seats import SEAT_PATH, seat_input
 from bellmax.errors import BellmaxError
@@ -48,8 +49,8 @@ class Decision(NamedTuple):
     action: Any
     sample: Sample
     log_prob: Float[Array, " B"] | None
-    extras: dict[str, Float[Array, " B"]] | None
-    """Whatever else the model wants learning to know of this decision."""
+    extras: dict[str, Array] | None
+    """The fields that the policy produces."""
 
 
 @stored_as("model", "exploration", "critic_trunks", "reward_unit", "reward_scale", preprocessor="observation")
@@ -115,7 +116,11 @@ class PolicyFunction(eqx.Module):
         features, state = self.perceive(observation, first, state)
         draw, chosen = self.choose(features, legal, state.noise, key)
         action = self.model.spec.layout.decode(chosen, jnp)
-        return Decision(action, draw.sample, draw.log_prob, draw.extras), state._replace(noise=draw.noise)
+        declared, given = self.model.spec.fields_of("policy"), draw.fields or {}
+        if unknown := given.keys() - {field.name for field in declared}:
+            raise BellmaxError(f"The model gives the field {min(unknown)!r}. Declare it in the agent's step_fields.")
+        extras = filled_fields(declared, first.shape, given, jnp) or None
+        return Decision(action, draw.sample, draw.log_prob, extras), state._replace(noise=draw.noise)
 
     @in_32_bits
     def perceive(self, observation: Any, first: Bool[Array, " B"], state: PolicyState) -> tuple[Features, PolicyState]:

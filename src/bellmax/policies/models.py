@@ -33,7 +33,8 @@ class Draw(NamedTuple):
     sample: Sample
     log_prob: Float[Array, " B"] | None = None
     noise: Float[Array, "B C"] | None = None
-    extras: dict[str, Float[Array, " B"]] | None = None
+    fields: dict[str, Array] | None = None
+    """`[B, ...]`: values for the fields that the agent declares in `step_fields`."""
 
 
 def only_choices(choices: Int[Array, "... D"]) -> Sample:

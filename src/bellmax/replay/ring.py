@@ -5,6 +5,7 @@ An item is the window of rows that follows from one row. Every row of a window i
 first, so a window is whole for exactly as long as that row is.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,31 +31,36 @@ Serials = UInt32[Array, "..."]
 """Rows by order of arrival. The count wraps, which is harmless since only differences are used."""
 
 
-@stored_as("observation", "reward", "mask", "info", "extras", "carry", "action")
-class Rows(NamedTuple):
+@stored_as("observation", "reward", "mask", "fields", "carry", "action", extras="policy_fields")
+class RingRows(NamedTuple):
     observation: Any
     reward: Any
     mask: Any
-    info: Any
-    extras: Any
+    fields: Any
     carry: Any
     action: Any
     """The action that led to the row, so that a rollout's last row is complete too."""
+    extras: Any
 
     @classmethod
-    def of(cls, rollout: Rollout) -> "Rows":
+    def of(cls, rollout: Rollout) -> "RingRows":
         steps = rollout.steps
-        return cls(steps.observation, steps.reward, steps.mask, steps.info, steps.extras, rollout.carry, rollout.action)
+        return cls(
+            steps.observation, steps.reward, steps.mask, steps.fields, rollout.carry, rollout.action, rollout.extras
+        )
 
-    @property
-    def arrival(self) -> tuple[Any, ...]:
-        """All but the action."""
-        return self[:-1]
+    def mapped(self, function: Callable[..., Any], slots: Array, *others: "RingRows") -> "RingRows":
+        """Maps `function(array, *others, slots)` over the arrays. No action led to a rollout's first row."""
+        of_steps = jax.tree.map(lambda *arrays: function(*arrays, slots), *(each[:-2] for each in (self, *others)))
+        of_actions = jax.tree.map(
+            lambda *arrays: function(*arrays, slots[1:]), *(each[-2:] for each in (self, *others))
+        )
+        return RingRows(*of_steps, *of_actions)
 
 
 @stored_as("rows", "links", "weights", "written", "cursor", "max_priority")
 class RingState(NamedTuple):
-    rows: Rows
+    rows: RingRows
     links: UInt32[Array, " capacity"]
     """The slot of the stream's next row, above the row's three flags."""
     weights: tree.SumTree
@@ -75,13 +81,13 @@ class Drawn(NamedTuple):
     """Importance weights; the largest is 1."""
 
 
-def _stored(into: Any, values: Any, slots: Array) -> Any:
+def _stored(ring: Array, rows: Any, slots: Array) -> Array:
     """A slot beyond the ring is dropped."""
-    return jax.tree.map(lambda ring, rows: ring.at[slots].set(rows.astype(ring.dtype), mode="drop"), into, values)
+    return ring.at[slots].set(rows.astype(ring.dtype), mode="drop")
 
 
 def row_bytes(example: Rollout) -> float:
-    return BOOKKEEPING_BYTES + sum(leaf[0, 0].nbytes for leaf in jax.tree.leaves(Rows.of(example)))
+    return BOOKKEEPING_BYTES + sum(leaf[0, 0].nbytes for leaf in jax.tree.leaves(RingRows.of(example)))
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ class Ring:
 
     @in_32_bits
     def empty(self, example: Rollout) -> RingState:
-        rows = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), Rows.of(example))
+        rows = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[2:]), leaf.dtype), RingRows.of(example))
         links = jnp.zeros(self.capacity, jnp.uint32)
         return RingState(rows, links, tree.empty(self.capacity), jnp.uint32(0), jnp.int32(0), jnp.float32(1))
 
@@ -145,10 +151,7 @@ class Ring:
 
         chain_slots, alive = self._locate(state, chain)
         start = self.window - 2
-        slots = chain_slots[start:]
-        new = Rows.of(rollout)
-        arrival = _stored(state.rows.arrival, new.arrival, slots)
-        rows = Rows._make([*arrival, _stored(state.rows.action, new.action, slots[1:])])
+        rows = state.rows.mapped(_stored, chain_slots[start:], RingRows.of(rollout))
         links = self._linked(state.links, rollout.steps, chain_slots[start - fillers :], continues)
 
         # The windows that this rollout makes ready: by their last row, or by their first real transition.
@@ -167,8 +170,7 @@ class Ring:
             flags = jnp.asarray(flags).at[0].set(jnp.where(continues, flags[0], FIRST))
             flags = jnp.concatenate([jnp.full((fillers, len(continues)), FIRST, jnp.uint32), flags])
             slots = slots.at[:fillers].set(jnp.where(continues, self.capacity, slots[:fillers]))
-        linked: Array = _stored(links, following << FLAG_BITS | flags, slots)
-        return linked
+        return _stored(links, following << FLAG_BITS | flags, slots)
 
     def _weight(self, priority: Array) -> Array:
         return priority**self.replay.exponent if self.replay.prioritized else jnp.ones_like(priority)
@@ -192,13 +194,12 @@ class Ring:
             return (link >> FLAG_BITS).astype(jnp.int32), (slot, link)
 
         _, (slots, links) = jax.lax.scan(follow, starts, length=self.window, unroll=self.window <= 4)
-        arrival = jax.tree.map(lambda ring: tree.take(ring, slots), state.rows.arrival)
-        rows = Rows._make([*arrival, jax.tree.map(lambda ring: tree.take(ring, slots[1:]), state.rows.action)])
+        rows = state.rows.mapped(tree.take, slots)
         first, terminated, truncated = (links & flag != 0 for flag in (FIRST, TERMINATED, TRUNCATED))
         if not self.whole:
             first = first.at[1:].set(first[1:] | (slots[1:] == slots[:-1]))
-        steps = TimeStep(rows.observation, rows.reward, first, terminated, truncated, rows.mask, rows.info, rows.extras)
-        return Rollout(steps, rows.action, carry=rows.carry)
+        steps = TimeStep(rows.observation, rows.reward, first, terminated, truncated, rows.mask, fields=rows.fields)
+        return Rollout(steps, rows.action, carry=rows.carry, extras=rows.extras)
 
     def priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
         """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""

@@ -14,8 +14,8 @@ from bellmax.compute import platforms
 from bellmax.compute.keys import KeyData, next_key, seed_key
 from bellmax.compute.memory import NotEnoughMemory, available_bytes
 from bellmax.compute.packing import Packing
-from bellmax.data.declarations import DISCOUNT
 from bellmax.data.experience import Rollout, Span
+from bellmax.data.fields import filled_fields
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, warn
 from bellmax.maths.schedules import Schedule
@@ -191,8 +191,9 @@ class ReplayStore:
             raise BellmaxError(f"Replay is not set up like the saved one: {'; '.join(found)}.")
         saved = snapshot["ring"]
         rows = {name: _padded(array, self.ring.capacity) for name, array in saved.items() if name.startswith("rows.")}
-        if DISCOUNT in self.spec.extras:  # Rows that were stored without one had none.
-            rows.setdefault(f"rows.extras.{DISCOUNT}", np.ones(self.ring.capacity, np.float32))
+        for field in self.spec.fields_of("environment"):  # An older release may not have read it.
+            if (name := f"rows.fields.{field.name}") not in rows:
+                rows[name] = filled_fields([field], (self.ring.capacity,))[field.name]
         self._state = fill(self._state, saved | rows)  # Frees the old ring before the copy below.
         self._state = jax.device_put(self._state, self._placement)
         self._tails = {tuple(writer): (position, tail) for writer, position, tail in snapshot["tails"]}
@@ -200,7 +201,10 @@ class ReplayStore:
 
 
 def same_transitions(one: Snapshot, other: Snapshot) -> bool:
-    """Whether two stores of a single stream hold the same real transitions, whatever idle rows lie between."""
+    """Whether two stores of a single stream hold the same real transitions, whatever idle rows lie between.
+
+    The second may have more fields than the first.
+    """
 
     def used(ring: dict[str, np.ndarray], name: str) -> np.ndarray:
         links = ring["links"]
@@ -209,7 +213,7 @@ def same_transitions(one: Snapshot, other: Snapshot) -> bool:
         return array[(real | np.roll(real, -1))[: len(array)]]
 
     names, others = ({name for name in each["ring"] if name.startswith("rows.")} for each in (one, other))
-    if names != others:
+    if not names <= others:
         return False
     return all(np.array_equal(used(one["ring"], name), used(other["ring"], name)) for name in ("links", *names))
 

@@ -27,8 +27,8 @@ class Gymnax(CompiledEnv):
         observation, state = self.env.reset_env(key, self.params)
         return state, observation
 
-    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any, Any, Any]:
-        observation, after, reward, done, _ = self.env.step_env(key, state, action, self.params)
+    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, ...]:
+        observation, after, reward, done, info = self.env.step_env(key, state, action, self.params)
         endless = self.params.replace(max_steps_in_episode=2**31 - 1)
         terminated = done & self.env.step_env(key, state, action, endless)[3]  # XLA shares the common work.
         if hasattr(self.env, "is_truncated"):  # From version 1 on, `done` leaves the time limit out.
@@ -36,4 +36,4 @@ class Gymnax(CompiledEnv):
         after = jax.tree.map(
             lambda old, new: jnp.asarray(new, jnp.result_type(old)).reshape(jnp.shape(old)), state, after
         )
-        return after, observation, jnp.squeeze(reward), jnp.squeeze(terminated), jnp.squeeze(done & ~terminated)
+        return after, observation, jnp.squeeze(reward), jnp.squeeze(terminated), jnp.squeeze(done & ~terminated), info

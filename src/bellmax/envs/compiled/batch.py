@@ -12,6 +12,7 @@ from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
 from bellmax.compute.programs import Reusing
 from bellmax.data import checks, readers, spaces
 from bellmax.data.experience import TimeStep
+from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
@@ -20,10 +21,10 @@ from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, EnvError
+from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.storage.names import fill, named_arrays
 
-STEP = "state, observation, reward, terminated, truncated"
+STEP = "state, observation, reward, terminated, truncated, info"
 TRIAL_STEPS = 100
 
 
@@ -38,10 +39,6 @@ class BatchState(NamedTuple):
 
 class CompiledEnvs(Envs):
     def __init__(self, source: Env, doubts: Doubts, env: CompiledEnv, num_envs: int) -> None:
-        if source.info:
-            raise BellmaxError(f"A compiled environment has no info, so {list(source.info)} cannot be kept.")
-        if source.discount_key is not None:
-            raise BellmaxError("A compiled environment has no info, and so no discount_key.")
         super().__init__(source, num_envs, doubts)
         self.env = env
         self.spec = EnvSpec.of(env.observation_space, env.action_space, declared=source.declarations)
@@ -90,7 +87,7 @@ class CompiledEnvs(Envs):
             mask = jax.tree.map(lambda leaf: np.asarray(leaf, bool), spec.mask_in(observation))
             legal = spec.layout.read_mask(mask, doubt=self.doubts)
             action = spaces.to_storage(spec.action, trees.rows(spec.layout.random(rng, 1, legal), 0))
-            state, observation, _, *flags = step(state, action, branch(key, 2 * index + 1))
+            state, observation, _, *flags, _ = step(state, action, branch(key, 2 * index + 1))
             ended = any(flags)
 
     def _limits(self, players: int | None) -> np.ndarray:
@@ -101,31 +98,46 @@ class CompiledEnvs(Envs):
         return readers.unpack(self.env.reset(self._users_key(key)), "reset", "state, observation")
 
     def _step_member(self, state: Any, action: Any, key: Array) -> tuple[Any, ...]:
-        result = readers.unpack(self.env.step(state, action, self._users_key(key)), "step", STEP)
-        after, observation, reward, terminated, truncated = result
+        result: Any = self.env.step(state, action, self._users_key(key))
+        lacks_info = isinstance(result, tuple | list) and len(result) == 5
+        after, observation, reward, terminated, truncated, info = readers.unpack(
+            (*result, {}) if lacks_info else result, "step", STEP
+        )
         before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
         if before != now:
             raise BellmaxError(f"reset gives the state {before}, but step gives {now}.")
         reward = readers.one_number(reward, "the reward", xp=jnp)
         terminated = readers.one_number(terminated, "terminated", "True or False", jnp)
         truncated = readers.one_number(truncated, "truncated", "True or False", jnp)
-        return after, observation, reward, terminated, truncated
+        info = readers.read_info(info, self.spec.info, self.doubts)
+        if missing := [name for name in self.spec.info if name not in info]:
+            raise BellmaxError(
+                f"step must return info as a sixth value, with {missing[0]!r}. {suggest(missing[0], info)}"
+            )
+        return after, observation, reward, terminated, truncated, self._fields(info, terminated == 0)
+
+    def _fields(self, info: Any, is_discounted: Any) -> dict[str, Any]:
+        values = {field.name: readers.read_field(field, info, is_discounted, xp=jnp) for field in self.spec.fields}
+        return filled_fields(self.spec.fields, (), values, jnp)
 
     def _reset(self, key: Array) -> tuple[Any, TimeStep]:
         state, observation = self._reset_member(key)
-        return state, self._time_step(observation, 0.0, True, False, False)
+        return state, self._time_step(True, observation, 0.0, False, False, self._fields({}, False))
 
     def _step(self, state: Any, action: Any, key: Array) -> tuple[Any, TimeStep]:
-        after, observation, reward, *ends = self._step_member(state, action, key)
-        return after, self._time_step(observation, reward, False, *ends)
+        after, *results = self._step_member(state, action, key)
+        return after, self._time_step(False, *results)
 
-    def _time_step(self, observation: Any, reward: Any, *flags: Any) -> TimeStep:
+    def _time_step(
+        self, first: bool, observation: Any, reward: Any, terminated: Any, truncated: Any, fields: Any
+    ) -> TimeStep:
         spec = self.spec
         values = [jnp.asarray(value, leaf.storage) for leaf, value in spaces.pairs(spec.observation, observation)]
         for leaf, value in zip(spec.observation.leaves, values, strict=True):
             if value.shape != leaf.shape:
                 raise BellmaxError(f"{leaf.name} must have shape {leaf.shape}, but has {value.shape}.")
-        step = TimeStep(spec.observation.unflatten(values), jnp.asarray(reward, jnp.float32), *map(jnp.bool, flags))
+        flags = map(jnp.bool, (first, terminated, truncated))
+        step = TimeStep(spec.observation.unflatten(values), jnp.asarray(reward, jnp.float32), *flags, fields=fields)
         if self.source.truncation_is_terminal:
             checks.make_terminal(step)
         if spec.mask_bytes:

@@ -20,5 +20,5 @@ class CompiledEnv(abc.ABC):
         """Returns `state, observation`."""
 
     @abc.abstractmethod
-    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """Returns `state, observation, reward, terminated, truncated`."""
+    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, ...]:
+        """Returns `state, observation, reward, terminated, truncated`, and optionally a dict `info` after them."""

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -10,8 +11,8 @@ import numpy as np
 
 from bellmax.data import checks
 from bellmax.data.experience import TimeStep
-from bellmax.data.spaces import ArraySpec
 from bellmax.envs.base import Envs
+from bellmax.envs.buffers import step_buffers
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.games import Games
 from bellmax.envs.goals import Attempts, Verdicts
@@ -20,10 +21,9 @@ from bellmax.envs.python.game_runner import FLAGS
 from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.pool import Pool
 from bellmax.envs.python.repeatability import REPLAY_SECONDS
-from bellmax.envs.python.step_buffer import step_buffers
 from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, EnvError, warn
+from bellmax.errors import BellmaxError, warn
 from bellmax.settings import checked
 from bellmax.settings.schema import at_most
 
@@ -63,6 +63,7 @@ class PythonBatch(Envs):
         else:
             self.buffers = step_buffers(form.specs, num_envs)
             group.attach(self.buffers)
+        self._places = [functools.partial(self._place, number) for number in range(len(self.buffers))]
         for message in group.take_doubts():
             doubts(message)
         self._take_form(form)
@@ -79,22 +80,14 @@ class PythonBatch(Envs):
                 column[...] = value
         for message in self.group.step() or ():
             self.doubts(message)
-        steps = []
-        for number, buffer in enumerate(self.buffers):
-            for leaf, column in buffer.floats:
-                if np.count_nonzero(np.isfinite(column)) < column.size:
-                    self._refuse(number, leaf, column)
-            steps.append(buffer.read())
-            if self.source.truncation_is_terminal:
-                checks.make_terminal(steps[-1])
+        steps = [buffer.read(place) for buffer, place in zip(self.buffers, self._places, strict=True)]
+        if self.source.truncation_is_terminal:
+            for step in steps:
+                checks.make_terminal(step)
         return steps
 
-    def _refuse(self, buffer: int, leaf: ArraySpec, column: np.ndarray) -> None:
-        for place, value in zip(self.group.places(buffer), column, strict=True):
-            try:
-                leaf.to_storage(value)
-            except BellmaxError as error:
-                raise EnvError(f"{place}: {error}") from None
+    def _place(self, buffer: int, index: int) -> str:
+        return self.group.places(buffer)[index]
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)
@@ -152,11 +145,9 @@ class PythonEnvs(PythonBatch):
 
 class PythonGames(PythonBatch, Games):
     def _take_form(self, form: Form) -> None:
-        self._seat(form.seats, [dataclasses.replace(spec, extras=spec.extras[len(FLAGS) :]) for spec in form.specs])
+        self._seat(form.seats, [dataclasses.replace(spec, fields=spec.fields[: -len(FLAGS)]) for spec in form.specs])
 
     def move(self, actions: Sequence[Any]) -> Move:
         steps = self._exchange(actions)
-        flags = np.array([[step.extras.pop(name) for name in FLAGS] for step in steps], bool)
-        for step in steps:
-            step.extras = step.extras or None
+        flags = np.array([[step.fields.pop(flag.name) for flag in FLAGS] for step in steps])
         return Move(steps, has_turn=flags[:, 0], began=flags[0, 1], over=flags[0, 2])

@@ -1,19 +1,19 @@
 """One game at its row of each seat's buffer."""
 
-import dataclasses
 import zlib
 from collections.abc import Sequence
 
 from bellmax.data import readers, spaces
 from bellmax.data.declarations import Declarations
+from bellmax.data.fields import StepField
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.adapters.pettingzoo import Game, Turn
+from bellmax.envs.buffers import StepBuffer
 from bellmax.envs.python.runner import Runner
-from bellmax.envs.python.step_buffer import StepBuffer
 
-FLAGS = ("has_turn", "began", "over")
-"""They ride in each row's extras. The last two are the game's, and so in the first seat's row."""
+FLAGS = tuple(StepField(name, dtype="bool", producer="environment") for name in ("has_turn", "began", "over"))
+"""The fields by which a game's rows say what happened. The last two are set only in the first seat's row."""
 
 
 class GameRunner(Runner):
@@ -34,7 +34,7 @@ class GameRunner(Runner):
         specs = [
             EnvSpec.of(*pair, pair[1] in masked, declared if pair == shown[learner] else undeclared) for pair in shown
         ]
-        self.specs = tuple(dataclasses.replace(spec, extras=(*FLAGS, *spec.extras)) for spec in specs)
+        self.specs = tuple(spec.with_fields(FLAGS) for spec in specs)
         self.mask_source = readers.mask_source(specs[learner], declared.mask_key, has_method=False)
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
@@ -55,16 +55,21 @@ class GameRunner(Runner):
 
     def _idle(self) -> None:
         for slot in self.slots:
-            slot.extras[: len(FLAGS)] = False
+            slot.fields["has_turn"][...] = False
+        self._flag_game(began=False, over=False)
+
+    def _flag_game(self, began: bool, over: bool) -> None:
+        fields = self.slots[0].fields
+        fields["began"][...], fields["over"][...] = began, over
 
     def _write(self, turns: list[Turn], began: bool) -> None:
         self._idle()
         self.needs_reset = self.env.is_over
-        self.slots[0].extras[1:3] = began, self.needs_reset
+        self._flag_game(began, over=self.needs_reset)
         for turn in turns:
             self._writing = turn.seat
             slot = self.slots[turn.seat]
-            slot.extras[0] = True
+            slot.fields["has_turn"][...] = True
             if turn.observation is None and turn.terminated:
                 slot.write_unseen(turn.first, turn.reward, terminated=True, info=turn.info)
             else:

@@ -10,13 +10,13 @@ from bellmax.envs import attributes, failures
 from bellmax.envs.adapters.base import Adapter
 from bellmax.envs.adapters.pettingzoo import Game
 from bellmax.envs.base import member_seed
+from bellmax.envs.buffers import StepBuffer
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.game_runner import GameRunner
 from bellmax.envs.python.repeatability import RepeatabilityCheck
 from bellmax.envs.python.runner import EnvRunner, Runner
 from bellmax.envs.python.sharing import Tenancy
-from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.envs.python.suspects import ids_of
 from bellmax.envs.python.variables import outside_of
 from bellmax.errors import BellmaxError

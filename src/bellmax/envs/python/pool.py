@@ -11,12 +11,12 @@ import cloudpickle
 
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
+from bellmax.envs.buffers import StepBuffer, size_of, step_buffers
 from bellmax.envs.failures import NotForWorkers
 from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.channel import map_memory, new_memory
 from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.process import Process
-from bellmax.envs.python.step_buffer import StepBuffer, size_of, step_buffers
 from bellmax.envs.source import DEFAULT_TIMEOUT, Env
 from bellmax.errors import BellmaxError, EnvError, warn
 

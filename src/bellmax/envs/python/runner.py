@@ -18,12 +18,11 @@ from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, goals
 from bellmax.envs.adapters.suites import WithoutMission
+from bellmax.envs.buffers import Slot, StepBuffer
 from bellmax.envs.failures import FAILURES, failure
+from bellmax.envs.mask_watch import MaskWatch
 from bellmax.envs.python import layers
 from bellmax.envs.python.carried import CarriedState, entries_in
-from bellmax.envs.python.mask_watch import MaskWatch
-from bellmax.envs.python.slot import Slot
-from bellmax.envs.python.step_buffer import StepBuffer
 from bellmax.envs.python.variables import assign, checksum
 from bellmax.errors import BellmaxError, EnvError
 
@@ -89,7 +88,9 @@ class Runner(abc.ABC):
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
         self.carried = CarriedState(self.env)
-        self.slots = [Slot(buffer, self.index, self.declared, self.mask_method, self.doubt) for buffer in buffers]
+        self.slots = [
+            Slot(buffer, self.index, self.declared.mask_key, self.mask_method, self.doubt) for buffer in buffers
+        ]
 
     def restart(self, seed: int | None, episodes: float) -> None:
         self.needs_reset, self.episodes_left = True, episodes

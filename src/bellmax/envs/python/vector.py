@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from bellmax.data import checks, readers, spaces
-from bellmax.data.declarations import DISCOUNT
+from bellmax.data import checks, readers
 from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.base import Envs, member_seed, require_fixed_sets
+from bellmax.envs.buffers import Slot, StepBuffer
 from bellmax.envs.doubts import Doubts
 from bellmax.envs.python import layers
 from bellmax.envs.python.sharing import Tenancy
@@ -55,7 +55,6 @@ class VectorEnvs(Envs):
         self._false_ends = 0
         self._tenancy = Tenancy([vector], self._start_anew)
         self.restart()
-        self._info_keys: set[Any] = set()
         self._attributes: dict[str, Any] = {}
         with self._naming_failures():
             _, info = readers.unpack(vector.reset(), "reset", readers.RESET)
@@ -66,8 +65,15 @@ class VectorEnvs(Envs):
             if isinstance(vector.unwrapped, AsyncVectorEnv):
                 statistics += self._members_statistics()
         masked = in_info or self.has_mask_method
-        self._declared = source.declarations.given(keys)
-        self.spec = EnvSpec.of(vector.single_observation_space, vector.single_action_space, masked, self._declared)
+        declared = source.declarations.given(keys)
+        self.spec = EnvSpec.of(vector.single_observation_space, vector.single_action_space, masked, declared)
+        self._buffer = StepBuffer(self.spec, self.num_envs)
+        self._masks: list[Any] = [None] * self.num_envs
+        methods = [functools.partial(self._masks.__getitem__, index) for index in range(self.num_envs)]
+        self._slots = [
+            Slot(self._buffer, index, source.mask_key, method if self.has_mask_method else None, doubts)
+            for index, method in enumerate(methods)
+        ]
         require_fixed_sets(self.spec, "A ready vector environment")
         self.mask_source = readers.mask_source(self.spec, source.mask_key, self.has_mask_method)
         layers.warn_of_frozen_statistics(vector, doubts)
@@ -153,8 +159,9 @@ class VectorEnvs(Envs):
             options = {} if members is None else {"options": {"reset_mask": members.copy()}}
             observation, info = readers.unpack(self.vector.reset(seed=self.seed, **options), "reset", readers.RESET)
         self.seed = None
-        step = self.spec.blank_step((self.num_envs,))
-        return self._fill(step, observation, step.reward, info, wanted=step.first if members is None else members)
+        first = np.ones(self.num_envs, bool)
+        results = (first, observation, np.zeros(self.num_envs), ~first, ~first, info)
+        return self._read(results, wanted=first if members is None else members)
 
     def _step(self, action: Any, before: TimeStep) -> TimeStep:
         self.steps += 1
@@ -167,9 +174,8 @@ class VectorEnvs(Envs):
         reward = self._column(reward, "the reward")
         terminated = self._flags(terminated, "terminated")
         truncated = self._flags(truncated, "truncated")
-        step = self.spec.blank_step((self.num_envs,))
-        step.first, step.terminated, step.truncated = ended, ~ended & terminated, ~ended & truncated
-        step = self._fill(step, observation, reward, info, wanted=~ended | (not by_hand))
+        results = (ended, observation, reward, ~ended & terminated, ~ended & truncated, info)
+        step = self._read(results, wanted=~ended | (not by_hand))
         if self.mode == AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
             self._doubt_mode(before, step, ended & (terminated | truncated), info)
         return where(ended, self._reset(ended), step) if by_hand else step
@@ -207,39 +213,30 @@ class VectorEnvs(Envs):
             return readers.read_info(info[index], kept, self.doubts)
         return _info_row(readers.read_info(info, kept, self.doubts), index)
 
-    def _fill(self, step: TimeStep, observation: Any, reward: Any, info: Any, wanted: np.ndarray) -> TimeStep:
-        """Checks the wanted members' results, and copies them into a step that has its flags."""
-        masks = self.vector.unwrapped.call("action_masks") if self.has_mask_method else None
-        columns, last = self.spec.observation.flatten(step.observation), step.last
+    def _read(self, results: tuple[Any, ...], wanted: np.ndarray) -> TimeStep:
+        """Checks and converts the wanted members' results. The rows of the others mean nothing."""
+        first, observation, reward, terminated, truncated, info = results
+        if self.has_mask_method:
+            self._masks[:] = self.vector.unwrapped.call("action_masks")
         for index in np.flatnonzero(wanted).tolist():
-            was_reset = last[index] and self.mode == AutoresetMode.SAME_STEP
+            was_reset = self.mode == AutoresetMode.SAME_STEP and (terminated[index] or truncated[index])
             row = info["final_obs"][index] if was_reset else _row(observation, index)
+            if was_reset:
+                self._masks[index] = None  # It is that of the next episode.
             try:
                 row_info = self._member_info(info.get("final_info", {}) if was_reset else info, index, self.spec.info)
-                step.reward[index] = readers.read_reward(reward[index])
-                for column, (leaf, value) in zip(columns, spaces.pairs(self.spec.observation, row), strict=True):
-                    column[index] = leaf.to_storage(value)
-                readers.require_links(self.spec, self.spec.observation.unflatten([column[index] for column in columns]))
-                method = functools.partial(masks.__getitem__, index) if masks and not was_reset else None
-                mask = readers.read_mask(
-                    self.spec, self.source.mask_key, row, row_info, method, last[index], self.doubts
+                self._slots[index].write(
+                    first[index], row, reward[index], terminated[index], truncated[index], row_info
                 )
-                if mask is not None:
-                    step.mask[index] = mask
-                if self._declared.discount_key is not None:
-                    is_needed = not (step.first[index] or step.terminated[index])
-                    step.extras[DISCOUNT][index] = readers.read_discount(
-                        row_info, self._declared.discount_key, is_needed
-                    )
-                for key in self.spec.info:
-                    step.info[key][index] = readers.read_kept(row_info, key)
-                    self._info_keys.update(row_info)
             except BellmaxError as error:
-                raise EnvError(f"Environment {index}, step {self.steps}: {error}") from None
-        return step
+                raise EnvError(f"{self._place(index)}: {error}") from None
+        return self._buffer.read(self._place)
+
+    def _place(self, index: int) -> str:
+        return f"Environment {index}, step {self.steps}"
 
     def info_keys(self) -> list[str]:
-        return list(map(str, self._info_keys))
+        return list({str(key) for slot in self._slots for key in slot.info_keys})
 
     def _set_attr(self, name: str, value: Any) -> None:
         self._check = None

@@ -10,12 +10,12 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from bellmax.envs import failures
+from bellmax.envs.buffers import size_of, step_buffers
 from bellmax.envs.compiled.protocol import CompiledEnv
 from bellmax.envs.failures import FAILURES, NotForWorkers, what_it_did
 from bellmax.envs.python.channel import Channel, map_memory
 from bellmax.envs.python.group import Group
 from bellmax.envs.python.process import connect
-from bellmax.envs.python.step_buffer import size_of, step_buffers
 from bellmax.errors import BellmaxError, EnvError, with_traceback
 
 

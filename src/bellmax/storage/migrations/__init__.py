@@ -2,7 +2,7 @@
 
 A migration turns the content of one version into that of the next. It works on plain data and uses nothing
 else of Bellmax, so that it stays right however the source and its defaults change. One patch needs the environment,
-and so lies outside: replay and collectors give a discount of 1 to rows that were stored without one.
+and so lies outside: replay and collectors give a declared field its default in rows that were stored without it.
 """
 
 from collections.abc import Callable

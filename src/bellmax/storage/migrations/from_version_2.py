@@ -1,6 +1,7 @@
 """From version 2 to 3. Each setting or rule that version 3 added gets the value that version 2 ran with."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,21 @@ LATER_SETTINGS: dict[tuple[str, ...], Content] = {
     ("double", "dueling", "epsilon"): {"weight_averaging": 0.0},
 }
 """By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
+OF_A_STEP = re.compile(r"^(|rows\.|steps\.|rows\.step\.|move\.steps\.\d+\.)(info|extras)\.")
 RULES = {"seats": [], "ordered": [], "linear_shortcuts": True}
-HANDOVER = {"hold": 1.0, "ramp": 4.0, "longest": "none", "earliest": 0, "epsilon": 0, "pace": 0.25, "averaging": 0}
+WARM_START = {"hold": 1, "ramp": 4, "longest": "none", "earliest": 0, "epsilon": 0, "pace": 0.25, "averaging": 0}
 
 
 def policy(content: Content) -> Content:
     normalizers = list(map(_normalizer, content["normalizers"]))
+    content = _with_fields(content)
     return content | {"normalizers": normalizers, "rules": RULES | content["rules"], "seat": None}
 
 
 def checkpoint(parts: Content) -> Content:
     if parts.get("meter", {}).get("kind") == "meter":  # It is a run's.
         parts = parts | {"start": {"kind": "start", "checksum": None, "returns": []}}
-    return {name: _part(part) for name, part in parts.items()}
+    return {name: _with_fields(_part(part)) for name, part in parts.items()}
 
 
 def configuration(table: Content) -> Content:
@@ -36,8 +39,25 @@ def configuration(table: Content) -> Content:
 
 
 def dataset(metadata: Content) -> Content:
-    """A spec has gained only keys that may be left out."""
-    return metadata
+    return dict(_with_fields(metadata))
+
+
+def _with_fields(node: Any) -> Any:
+    """Version 2 kept info and the step's discount apart from each other, both in specs and in the names of arrays."""
+    if isinstance(node, list):
+        return list(map(_with_fields, node))
+    if not isinstance(node, dict):
+        return node
+    if {"observation", "masked", "info"} <= node.keys():
+        fields = [{"name": f"info/{key}", "info_key": key} for key in node["info"]]
+        fields += [{"name": "discount", "info_key": "TimeStep.discount", "default": [1.0]}] * ("extras" in node)
+        kept = {key: part for key, part in node.items() if key not in ("info", "extras")}
+        return kept | {"fields": [field | {"producer": "environment"} for field in fields]}
+    return {OF_A_STEP.sub(_field_name, key, count=1): _with_fields(part) for key, part in node.items()}
+
+
+def _field_name(match: re.Match[str]) -> str:
+    return f"{match[1]}fields.{'info/' * (match[2] == 'info')}"
 
 
 def _part(part: Content) -> Content:
@@ -49,7 +69,7 @@ def _part(part: Content) -> Content:
         part = part | {"agent": _agent(part["agent"])}
     match part["kind"]:
         case "learner":
-            return part | {"handover": HANDOVER if part["warm"] else "none", "rules": RULES | part["rules"]}
+            return part | {"warm_start": WARM_START if part["warm"] else "none", "rules": RULES | part["rules"]}
         case "actor":
             return _actor(part)
         case "actors":
