@@ -18,7 +18,7 @@ from tables import write_row
 
 import bellmax as bx
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.weights import SentPolicy
 from bellmax.policies.policy import engine_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -86,8 +86,8 @@ def costs() -> None:
             write_row(PAGE, "costs", name, [*(f"{size:,.0f}" for size in sizes), *times, *limit])
 
 
-def _weights(policy: bx.Policy) -> Weights:
-    return Weights.of(engine_of(policy))
+def _weights(policy: bx.Policy) -> SentPolicy:
+    return SentPolicy.of(engine_of(policy))
 
 
 def _seconds(work: Any) -> float:

@@ -14,7 +14,7 @@ from tables import write_row
 
 import bellmax as bx
 from bellmax.learning import programs
-from bellmax.runs import rewards
+from bellmax.runs.metrics import reward_extremes, reward_sums
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/diagnosis.md"
 SECONDS = 20
@@ -32,8 +32,8 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
 
 
 def sum_rewards(samples: dict[str, np.ndarray]) -> None:
-    rewards.sums(samples, 0.99)
-    rewards.extremes(samples)
+    reward_sums(samples, 0.99)
+    reward_extremes(samples)
 
 
 def cost(agent: Any, env: str) -> float:

@@ -24,8 +24,8 @@ import bellmax as bx
 from bellmax.agents.base import NO_BUDGET
 from bellmax.cli import main
 from bellmax.data.sets import leaves_by_path
-from bellmax.distributed.table import Table
-from bellmax.distributed.terms import Terms
+from bellmax.distributed.table import ServerTable
+from bellmax.distributed.terms import ServerSettings
 from bellmax.drivers.base import Driver
 from bellmax.learning.setup import final_agent
 
@@ -153,7 +153,7 @@ def tables(folder, spec):
         "queue": {"agent": None, "replay": None, "queue": 2},
     }
     return [
-        Table(Terms(**terms, **kind, checkpoint=folder / f"{name}.checkpoint", checkpoint_seconds=60))
+        ServerTable(ServerSettings(**terms, **kind, checkpoint=folder / f"{name}.checkpoint", checkpoint_seconds=60))
         for name, kind in kinds.items()
     ]
 

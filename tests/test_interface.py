@@ -5,14 +5,17 @@
 Lines may be added, and a call may gain an argument with a default. Programs rely on all that is there already.
 """
 
+import collections
 import importlib
 import inspect
+import re
 from pathlib import Path
 from unittest import mock
 
 import interface
 import pytest
 
+import bellmax
 from bellmax import cli, tf_agents
 from bellmax.cli.flags import Parser
 from bellmax.runs import presets
@@ -96,6 +99,13 @@ def test_every_exported_name_is_in_the_reference():
 
 def test_every_public_name_has_a_short_path():
     assert {entry.path for entry in interface.entries()} <= exported()
+
+
+def test_no_class_name_means_two_things():
+    """The modules in tf_agents take their names from TF-Agents."""
+    sources = (path for path in Path(bellmax.__file__).parent.rglob("*.py") if "tf_agents" not in path.parts)
+    names = [name for path in sources for name in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.MULTILINE)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 if __name__ == "__main__":

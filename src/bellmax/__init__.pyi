@@ -1,6 +1,5 @@
 from . import agents, envs, tf_agents
 from .acting.actor import Actor
-from .acting.evaluation import Evaluation, evaluate
 from .agents.bandits import LinearThompson, LinUCB
 from .agents.bc import BC
 from .agents.c51 import C51
@@ -17,22 +16,19 @@ from .data.declarations import Choice, Set
 from .data.experience import Rollout, Sample, TimeStep
 from .data.spaces import ArraySpec
 from .data.specs import EnvSpec
-from .data.tables import Column, Table
+from .datasets.writer import DatasetWriter
 from .distributed.client import ReplayClient
 from .distributed.config import Actors
 from .distributed.server import ReplayServer
-from .envs.compiled.protocol import CompiledEnv
+from .envs.compiled_env import CompiledEnv
 from .envs.make import make_envs
 from .envs.source import Env
 from .errors import BellmaxError, BellmaxWarning, OutOfRangeWarning
+from .evaluation.scores import Evaluation, evaluate
 from .learning.learner import Learner
 from .maths.schedules import Schedule
 from .networks.config import Network
-from .offline.estimation import Estimate, estimate
-from .offline.log import Log
-from .offline.writer import DatasetWriter
-from .policies.loading import load_policy
-from .policies.policy import Policy
+from .policies.policy import Policy, load_policy
 from .replay.buffer import ReplayBuffer
 from .replay.config import Replay
 from .replay.ring import Drawn
@@ -43,6 +39,9 @@ from .runs.train import train
 from .runs.triggers import Every, Export
 from .storage.cache import use_compilation_cache
 from .storage.checkpoints import restore_checkpoint, save_checkpoint
+from .tables.estimation import Estimate, estimate
+from .tables.log import Log
+from .tables.schema import Column, Table
 from .tuning.tune import Study, tune
 
 __all__ = [

@@ -1,5 +1,6 @@
 """Errors and warnings. A message says what was expected, what came, where, and what to do."""
 
+import contextlib
 import difflib
 import importlib
 import re
@@ -7,8 +8,9 @@ import shlex
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
+from typing import Any
 
 
 class BellmaxError(Exception):
@@ -79,3 +81,33 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {error.name}, which comes with the {extra!r} extra. "
             f'In your clone of Bellmax, run: pip install ".[{extra}]"'
         ) from None
+
+
+class WarnOnce:
+    """Says each message once. A message so holds nothing that varies, such as a step's number."""
+
+    def __init__(self, say: Callable[[str], None] = warn) -> None:
+        self._say = say
+        self._said: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._say(message)
+
+
+@contextlib.contextmanager
+def kept_warnings() -> Iterator[list[str]]:
+    """Gathers Bellmax's warnings, to be shown elsewhere. Other warnings go their usual way."""
+    messages: list[str] = []
+    show = warnings.showwarning
+
+    def keep(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is BellmaxWarning:
+            messages.append(str(message))
+        else:
+            show(message, category, *place, **more)
+
+    with warnings.catch_warnings(action="always", category=BellmaxWarning):
+        warnings.showwarning = keep
+        yield messages

@@ -11,7 +11,7 @@ from helpers import SMALL, assert_same, learner_and_actor, small, trajectories_o
 
 import bellmax as bx
 from bellmax.agents import on_policy
-from bellmax.agents.ppo import Estimates
+from bellmax.agents.ppo import ValueEstimates
 from bellmax.envs import CartPole
 from bellmax.learning.setup import final_agent
 from bellmax.learning.statistics import REWARD_NORMALIZER
@@ -135,7 +135,7 @@ def test_the_ppo_loss_matches_its_formula():
     rollout, old = actor.run(learner.collect_policy, length=64), learner._engine.state
     rng = np.random.default_rng(0)
     new = jax.tree.map(lambda leaf: leaf + 0.3 * rng.standard_normal(leaf.shape, np.float32), old.agent.networks.model)
-    estimates = Estimates(*rng.normal(size=(2, 64, 2)).astype(np.float32))
+    estimates = ValueEstimates(*rng.normal(size=(2, 64, 2)).astype(np.float32))
     batch, estimates = trajectories_of(learner, rollout).cut(1, estimates)
     valid = np.asarray(batch.transitions.valid)
     loss, metrics = agent.loss(new, old.agent, batch, estimates, valid, old.clock)

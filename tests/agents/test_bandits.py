@@ -7,8 +7,8 @@ from helpers import SMALL, learner_and_actor
 import bellmax as bx
 from bellmax.data.experience import join
 from bellmax.envs import RandomEnv
+from bellmax.models.linear import STANDARD
 from bellmax.networks.things import Features
-from bellmax.policies.linear import STANDARD
 
 TRUTH = np.random.default_rng(0).normal(size=(4, 3))
 

@@ -58,7 +58,8 @@ def random_batch(spec):
         next_legal=legal(),
         valid=ROWS[None] != 2,
         weights=rng.random(N, np.float32),
-        extras={},
+        fields={},
+        sums={},
     )
 
 
@@ -292,7 +293,7 @@ def one_stream():
         log_prob=np.full((9, 1), -1, np.float32),
         transitions=Transitions(rng.standard_normal((9, 1), np.float32) * valid, discount, valid),
         last=last,
-        extras={},
+        fields={},
     )
 
 

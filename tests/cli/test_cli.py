@@ -217,7 +217,7 @@ def test_ten_round_trips_leave_a_configuration_unchanged(kind):
     for _ in range(10):
         write_table(Path("c.toml"), plan.to_table())
         plan = Experiment.from_table(read_table(Path("c.toml")))
-    assert plan == first
+    assert plan.to_table() == first.to_table() and vars(plan.agent) == vars(first.agent) and plan.env == first.env
 
 
 @pytest.mark.parametrize("name", AGENTS)

@@ -16,9 +16,9 @@ from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
 from bellmax.data import experience
-from bellmax.distributed.table import Table
-from bellmax.distributed.terms import Terms
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.table import ServerTable
+from bellmax.distributed.terms import ServerSettings
+from bellmax.distributed.weights import SentPolicy
 from bellmax.learning.learner import ServedReplay
 from bellmax.learning.setup import final_agent
 from bellmax.learning.sources import Server
@@ -48,8 +48,8 @@ def table_and_actor(env=Counter, collector=None, **changes):
         "length": 1,
     }
     terms |= {"queue": None, "min_size": 0, "samples_per_insert": 0, "slack": 0}
-    terms = Terms(**terms | {"checkpoint": None, "checkpoint_seconds": 60} | changes)
-    return Table(terms), lambda: actor.run(learner.collect_policy, length=5)
+    terms = ServerSettings(**terms | {"checkpoint": None, "checkpoint_seconds": 60} | changes)
+    return ServerTable(terms), lambda: actor.run(learner.collect_policy, length=5)
 
 
 def test_a_limiter_that_cannot_proceed_says_what_it_waits_for():
@@ -95,7 +95,7 @@ def test_a_table_that_falls_idle_still_saves():
         table, collect = table_and_actor(checkpoint="table", checkpoint_seconds=0.01)
         await table.add(collect(), 0)
         await asyncio.sleep(0.02)
-        assert Table(table.terms).inserted == 8
+        assert ServerTable(table.terms).inserted == 8
 
     asyncio.run(scenario())
 
@@ -109,7 +109,7 @@ def test_keys_from_before_a_restart_name_no_new_rows(checkpoint):
             await table.save()
         await table.add(collect(), 0)
         (_, keys, _), _ = await table.sample(300, None, 0)
-        table = Table(table.terms)
+        table = ServerTable(table.terms)
         for _ in range(2):
             await table.add(collect(), 0)
         await table.update_priorities(keys, np.full(300, 50, np.float32))
@@ -131,7 +131,7 @@ def test_a_queue_gives_each_rollout_once_in_order_also_after_a_restart():
         with pytest.raises(TimeoutError, match="the queue is full"):
             await table.add(rollouts[2], 0.01)
         await table.save()
-        table = Table(table.terms)
+        table = ServerTable(table.terms)
         waiting = asyncio.create_task(table.add(rollouts[2], 5))
         for rollout in rollouts:
             assert_same(await table.take(5), rollout)
@@ -194,7 +194,7 @@ def test_your_own_network_travels_and_each_actor_can_explore_at_its_own_rate():
     assert list(map(spread.epsilon_of, range(8))) == pytest.approx([0.4**power for power in range(1, 9)])
     network = bx.Network(torso=lambda spec, key: eqx.nn.MLP(spec.size, 4, 4, 1, key=key))
     learner, actor = learner_and_actor(bx.DQN(network=network), Counter)
-    weights = Weights.of(learner._engine.collect_policy)
+    weights = SentPolicy.of(learner._engine.collect_policy)
     assert weights.policy().structure is weights.policy(0.0).structure  # or each version would compile
     greedy = actor.run(bx.Policy(weights.policy(0.0)), length=40)
     assert (greedy.action.ravel() == learner.policy.act_batch(greedy.steps.observation[:-1].reshape(-1, 1))[0]).all()

@@ -99,7 +99,7 @@ class OldCounting:
 )
 def test_every_kind_gives_the_steps_of_its_gymnasium_twin(make, terminates):
     with bx.make_envs(make, num_envs=2) as envs, bx.make_envs(lambda: Counter(4, terminates), num_envs=2) as twins:
-        assert_same(dataclasses.replace(random_steps(envs, 12), extras=None), random_steps(twins, 12))
+        assert_same(dataclasses.replace(random_steps(envs, 12), fields={}), random_steps(twins, 12))
 
 
 @pytest.mark.parametrize("discount", [0.5, 0])

@@ -17,7 +17,7 @@ from helpers import SMALL, assert_same, random_steps
 
 import bellmax as bx
 from bellmax.envs import CartPole, Pendulum
-from bellmax.envs.compiled.classic import State
+from bellmax.envs.compiled.classic import PhysicalState
 
 
 @pytest.mark.mostly_thorough
@@ -43,7 +43,7 @@ def test_compiled_classics_match_gymnasium_step_by_step(compiled, name):
         while not done:
             balancing = name == "CartPole-v1" and episode == 0  # to reach the time limit
             action = int(observation @ [0.1, 0.5, 5, 1] > 0) if balancing else env.action_space.sample()
-            state, *ours = step(State(jnp.float32(np.array(env.unwrapped.state)), time_step), action, None)
+            state, *ours = step(PhysicalState(jnp.float32(np.array(env.unwrapped.state)), time_step), action, None)
             observation, *theirs, _ = env.step(action)
             np.testing.assert_allclose(np.hstack(ours), np.hstack([observation, *theirs]), atol=2e-5, rtol=1e-5)
             done, time_step, ends = theirs[1] or theirs[2], state.time, ends + theirs[2]

@@ -15,7 +15,7 @@ from helpers import SMALL, assert_same, learner_and_actor, random_steps
 import bellmax as bx
 from bellmax.agents.base import Collection
 from bellmax.distributed.collector import RemoteCollector
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.weights import SentPolicy
 from bellmax.envs import RandomEnv
 from bellmax.storage import migrations
 from bellmax.tf_agents import array_spec
@@ -342,7 +342,7 @@ def test_a_remote_actor_hands_its_warnings_back():
     learner, _ = learner_and_actor(PPO, Game)
     remote = RemoteCollector(make, {}, 0)
     deliveries = [
-        remote.collect(Weights.of(learner._engine.collect_policy), None, Collection(length=200)) for _ in range(2)
+        remote.collect(SentPolicy.of(learner._engine.collect_policy), None, Collection(length=200)) for _ in range(2)
     ]
     assert [len(delivery.warnings) for delivery in deliveries] == [2, 0]
     assert 'info["cash"]' in remote.close()[0]

@@ -206,4 +206,4 @@ class Compiled(CartPole):
 @pytest.mark.parametrize("env", [WithoutBase, Decorated(gym.make("CartPole-v1")), Compiled])
 def test_attributes_of_another_interface_do_not_change_an_environments_own(env):
     with bx.make_envs(env) as envs:
-        assert envs.spec.game is None and envs.reset(0).first.tolist() == [True]
+        assert not envs.seats and envs.reset(0).first.tolist() == [True]

@@ -1,6 +1,7 @@
 """Opponents, progress and resuming."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import imageio.v2 as imageio
@@ -15,15 +16,15 @@ from kuhn_poker import KuhnPoker, exploitability
 from parlour import AllAtOnce, InRotation, TakingTurns
 
 import bellmax as bx
-from bellmax.acting import pool
-from bellmax.agents.ppo import Estimates
+from bellmax.agents.ppo import ValueEstimates
 from bellmax.cli import main
-from bellmax.diagnosis.evidence import Evidence
-from bellmax.diagnosis.findings import findings
+from bellmax.evaluation.evidence import Evidence
+from bellmax.evaluation.findings import findings
+from bellmax.games import opponents
+from bellmax.games.outcomes import ratings
 from bellmax.learning.setup import Setup, final_agent
-from bellmax.maths.ratings import ratings
 from bellmax.maths.schedules import Clock
-from bellmax.runs.evaluate import stock_evaluation
+from bellmax.runs.evaluate import default_evaluation
 
 NOUGHTS = "pettingzoo/classic/tictactoe-v3"
 QUICK = bx.PPO(network=SMALL, rollout_steps=16, epochs=2)
@@ -98,7 +99,7 @@ def test_a_fault_in_the_seating_is_named(options, words):
 
 def test_the_pool_stays_spread_over_the_whole_run():
     learner, _ = learner_and_actor(QUICK, NOUGHTS)
-    members, rng = pool.Pool(1000), np.random.default_rng(0)
+    members, rng = opponents.OpponentPool(1000), np.random.default_rng(0)
     members.meet(learner._engine.collect_policy)
     joined = {}
     for steps in range(0, 100_000, 500):
@@ -121,7 +122,7 @@ def test_the_pool_stays_spread_over_the_whole_run():
     ids=["pool", "replay", "compiled"],
 )
 def test_a_resumed_run_ends_with_the_same_bits(agent, game, monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_PERIOD", 10)
+    monkeypatch.setattr(opponents, "FIRST_PERIOD", 10)
     options = {"steps": 600, "num_envs": 2, "progress": False, "resume": True}
     whole = bx.train(agent, game, run_dir="whole", **options)
     for stop in (200, 400):
@@ -158,7 +159,7 @@ def test_a_contest_is_scored_against_random_play_and_a_team_by_itself(capsys):
 def test_a_short_run_has_fewer_and_larger_evaluations(steps, count, games, monkeypatch):
     envs = bx.make_envs(lambda: InRotation([lambda: Counter(length=6)]))
     monkeypatch.setattr(type(envs), "yardstick", "random")
-    evaluation = stock_evaluation(envs, bx.DQN(), steps)
+    evaluation = default_evaluation(envs, bx.DQN(), steps)
     assert (envs.trial.moves, steps // evaluation.every, evaluation.episodes) == (6, count, games)
 
 
@@ -209,7 +210,7 @@ def test_the_magnet_adds_its_divergence_to_the_loss_and_follows_slowly():
     expected = jax.tree.map(lambda old, new: 0.75 * old + 0.25 * new, before.magnet, after.networks.model.actor)
     np.testing.assert_allclose(ravel_pytree(after.magnet)[0], ravel_pytree(expected)[0], atol=1e-6)
 
-    batch, estimates = batch.cut(64, Estimates(*np.zeros((2, 64, 2), np.float32)))
+    batch, estimates = batch.cut(64, ValueEstimates(*np.zeros((2, 64, 2), np.float32)))
     arguments = (after.networks.model, after, batch, estimates, batch.valid, Clock.at(0))
     losses = [bx.PPO(magnet_weight=weight).loss(*arguments)[0] for weight in (1.0, 3.0)]
     models, options = (after.networks.model.actor, after.magnet), [np.full((64, 2, 1), option) for option in (0, 1)]
@@ -276,7 +277,8 @@ def test_self_play_masters_tic_tac_toe(agent, steps, optimized):
     ],
 )
 def test_progress_in_a_game_of_luck_goes_by_the_sampled_policy(greedy, sampled, found):
-    settings = bx.train(QUICK, KuhnPoker, steps=1, progress=False)._loop.plan.to_table()
+    bx.train(QUICK, KuhnPoker, steps=1, run_dir="run", progress=False)
+    settings = tomllib.loads(Path("run/config.toml").read_text())
     settings["evaluate"] = [each | {"episodes": 500} for each in settings["evaluate"]]
     rows = [
         {"steps": 1 + row, "updates": 1, "episodes": 1, "eval_margin_deviation": 2.6, "sampled_margin_deviation": 2.6}

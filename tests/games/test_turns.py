@@ -13,10 +13,10 @@ from helpers import SMALL, assert_same, learner_and_actor, small
 from parlour import SEATS, AllAtOnce, InRotation, Mortal, TakingTurns
 
 import bellmax as bx
-from bellmax.acting.backlog import MAX_LEAD
-from bellmax.acting.choice import collector_for
+from bellmax.acting.collectors import collector_for
 from bellmax.data import experience
 from bellmax.envs import RandomEnv
+from bellmax.games.backlog import MAX_LEAD
 
 
 def replayed(kind, record):

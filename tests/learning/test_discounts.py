@@ -10,7 +10,7 @@ from helpers import SMALL, learner_and_actor, trajectories_of
 from parlour import InRotation
 
 import bellmax as bx
-from bellmax.offline.dataset import Dataset
+from bellmax.datasets.reader import Dataset
 from bellmax.tf_agents import array_spec, py_environment
 from bellmax.tf_agents import time_step as ts
 
@@ -104,7 +104,7 @@ def test_another_writers_dataset_needs_the_key():
     steps = next(Dataset("with", None, WAITS.declarations).rollouts()).steps
     used = ~steps.first & ~steps.terminated
     np.testing.assert_array_equal(steps.discount[used], steps.observation[used][:, 1])
-    with pytest.raises(bx.BellmaxError, match="episode 0: Its infos must have the discount 'wait'"):
+    with pytest.raises(bx.BellmaxError, match=r'episode 0: The discount info\["wait"\] is missing'):
         bx.train(bx.CQL(network=SMALL), WAITS, dataset="without", steps=1)
 
 

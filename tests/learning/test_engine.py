@@ -7,7 +7,7 @@ from helpers import SMALL
 from numpy.testing import assert_allclose
 
 import bellmax as bx
-from bellmax.acting.choice import collector_for
+from bellmax.acting.collectors import collector_for
 from bellmax.drivers.choice import driver_for
 
 REPLAY = bx.Replay(capacity=100)

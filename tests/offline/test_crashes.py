@@ -11,7 +11,7 @@ from environments import Counter
 from helpers import learner_and_actor
 
 import bellmax as bx
-from bellmax.offline import writer
+from bellmax.datasets import writer
 
 
 @pytest.fixture

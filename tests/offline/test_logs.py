@@ -14,8 +14,7 @@ from helpers import SMALL, assert_same
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.envs import RandomEnv
-from bellmax.offline.log import decisions_of
-from bellmax.offline.log_data import LogData
+from bellmax.tables.log import LogData, decisions_of
 
 OFFERS = np.array(["Coupon", "free, fast shipping", "NA"])
 COLUMNS = {"action": "offer", "reward": "spent", "propensity": "chance"}
@@ -127,12 +126,17 @@ def test_truth_values_are_numbers_in_a_file_too():
     rows = decisions(80).assign(member=lambda rows: rows["age"] > 40, spent=lambda rows: rows["spent"] > 1)
     Path("log.csv").write_text(rows.to_csv(index=False).replace("True", "TRUE"))
     assert content(log_of("log.csv")) == content(log_of(rows))
-    assert log_of(rows).spec.table.encoded({"age": 1, "region": "", "member": "TRUE"}, is_batch=False)["member"] == 1
+    assert (
+        log_of(rows).spec.table.observation_from({"age": 1, "region": "", "member": "TRUE"}, is_batch=False)["member"]
+        == 1
+    )
 
 
 def test_a_gap_is_not_the_label_none():
     table = log_of(decisions(80).assign(region=["none", "ten"] * 40)).spec.table
-    assert [table.encoded({"age": 1, "region": each}, is_batch=False)["region"] for each in (None, "None")] == [0, 1]
+    assert [
+        table.observation_from({"age": 1, "region": each}, is_batch=False)["region"] for each in (None, "None")
+    ] == [0, 1]
 
 
 def test_parquet_arrow_and_rows_read_alike():

@@ -16,8 +16,8 @@ from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
 from bellmax.data import experience
+from bellmax.datasets.reader import Dataset
 from bellmax.envs import RandomEnv
-from bellmax.offline.dataset import Dataset
 
 
 def record(env, lengths=(7, 9, 8), num_envs=3, path="data"):
@@ -50,7 +50,7 @@ def nested():
 @pytest.mark.parametrize("env", [nested, bx.Env(Masked, args={"key": "legal"}, mask_key="legal")])
 @pytest.mark.parametrize("piece", [5, 2048])
 def test_a_dataset_gives_back_every_transition_once(env, piece, monkeypatch):
-    monkeypatch.setattr("bellmax.offline.dataset.PIECE_ROWS", piece)
+    monkeypatch.setattr("bellmax.datasets.reader.PIECE_ROWS", piece)
     recorded, dataset = record(env), Dataset("data", None)
     pieces = list(dataset.rollouts())
     assert dataset.spec == bx.make_envs(env).spec

@@ -9,7 +9,7 @@ from helpers import SMALL, assert_same, learner_and_actor
 from minari.data_collector import EpisodeBuffer
 
 import bellmax as bx
-from bellmax.offline.dataset import Dataset
+from bellmax.datasets.reader import Dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:`.*` is set to None", "ignore:env_spec is None")
 

@@ -21,7 +21,7 @@ import bellmax as bx
 from bellmax.cli import main
 from bellmax.data import spaces
 from bellmax.envs import RandomEnv
-from bellmax.policies import litert
+from bellmax.export import litert
 
 NESTED = Dict(arm=Tuple([Box(-9, 9, (2,)), Discrete(4, start=1)]), wide=Box(0, 9, (70,), np.int32))
 MIXED = Dict(tool=MultiDiscrete([3, 2], start=[-1, 5]), force=Box(10, 20, ()), free=Box(-np.inf, np.inf, (2,)))

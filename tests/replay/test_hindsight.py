@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 from helpers import SMALL, assert_same, small
 
 import bellmax as bx
-from bellmax.acting.hindsight import Hindsight
 from bellmax.data.experience import join
+from bellmax.goals.hindsight import Hindsight
 from bellmax.policies.policy import engine_of
 
 HINDSIGHT = bx.Replay(capacity=5_000, hindsight=True)
@@ -63,7 +63,7 @@ def real_and_relabelled(env, remembers=False, rounds=40):
     with bx.make_envs(env, num_envs=3) as envs:
         learner, actor = bx.Learner(bx.DQN(network=SMALL), envs.spec), bx.Actor(envs)
         carry = engine_of(learner.collect_policy).function.blank_state(1).carry
-        hindsight = Hindsight(envs, 4, carry, remembers, seed=0)
+        hindsight = Hindsight(envs, envs.spec, 4, carry, remembers, seed=0)
         rollouts = [actor.run(learner.collect_policy, length=7) for _ in range(rounds)]
         return join(rollouts), join([piece for rollout in rollouts for piece in hindsight.relabelled(rollout)])
 
@@ -278,7 +278,7 @@ def test_functions_written_for_another_library_give_the_same_rows_and_leave_the_
         with bx.make_envs(make) as envs:
             learner, actor = bx.Learner(bx.DQN(network=SMALL), envs.spec), bx.Actor(envs)
             carry = engine_of(learner.collect_policy).function.blank_state(1).carry
-            hindsight = Hindsight(envs, 4, carry, False, seed=0)
+            hindsight = Hindsight(envs, envs.spec, 4, carry, False, seed=0)
             told = [
                 piece for _ in range(30) for piece in hindsight.relabelled(actor.run(learner.collect_policy, length=7))
             ]

@@ -12,9 +12,8 @@ from tasks import LatePay, Quiz, Shift
 
 import bellmax as bx
 from bellmax.cli import main
-from bellmax.diagnosis.evidence import Evidence
-from bellmax.diagnosis.findings import findings
-from bellmax.diagnosis.remarks import remarks
+from bellmax.evaluation.evidence import Evidence
+from bellmax.evaluation.findings import findings, remarks
 
 thorough = pytest.mark.thorough
 QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs": 2}

@@ -14,8 +14,8 @@ from helpers import SMALL
 
 import bellmax as bx
 from bellmax.agents import QModel
+from bellmax.datasets.reader import Dataset
 from bellmax.envs import RandomEnv
-from bellmax.offline.dataset import Dataset
 from bellmax.policies import storage
 from bellmax.runs.loop import Loop
 from bellmax.storage import archives
@@ -75,12 +75,13 @@ def test_no_file_is_written_whose_header_could_not_be_read(monkeypatch):
 
 
 class OwnModel(QModel):
-    pass
+    def __init__(self, network, spec, key, unlisted):
+        super().__init__(network, spec, key)
 
 
 class OwnAgent(bx.DQN):
     def build(self, spec, key):
-        return OwnModel(self.network, spec, key)
+        return OwnModel(self.network, spec, key, 1)
 
 
 class OddState(bx.BC):
@@ -108,7 +109,7 @@ NO_EXPORT = bx.DQN(network=bx.Network(hidden=(4,), encoders={"observation": Call
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"agent": OwnAgent(network=SMALL)}, "cannot describe a OwnModel"),
+        ({"agent": OwnAgent(network=SMALL)}, "builds its model as OwnModel"),
         ({"agent": OddState(network=SMALL)}, "Two arrays would be stored as"),
         ({"agent": NO_EXPORT, "triggers": [bx.Export(10)]}, "JAX cannot export"),
         ({"agent": NO_EXPORT, "triggers": [bx.Export(10, format="onnx")]}, "cannot convert"),

@@ -14,7 +14,7 @@ from environments import Counter
 from helpers import SMALL, learner_and_actor
 
 import bellmax as bx
-from bellmax.offline.dataset import Dataset
+from bellmax.datasets.reader import Dataset
 from bellmax.policies.storage import POLICY
 from bellmax.storage import migrations
 from bellmax.storage.archives import Format

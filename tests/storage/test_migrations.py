@@ -21,11 +21,11 @@ import bellmax as bx
 from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main
 from bellmax.data.naming import stored_as
-from bellmax.distributed.table import Table
+from bellmax.datasets.reader import Dataset
+from bellmax.distributed.table import ServerTable
 from bellmax.learning.horizon import Horizon
 from bellmax.maths.moments import Normalizer
 from bellmax.networks.rules import Encoding
-from bellmax.offline.dataset import Dataset
 from bellmax.runs import presets
 from bellmax.settings import schema
 from bellmax.storage import migrations
@@ -41,8 +41,7 @@ RULES = {
     "learning.statistics.HORIZON": Horizon(share=0.01, shortest=2),
     "learning.statistics.REWARD_NORMALIZER": Normalizer(epsilon=0.5),
     "replay.ring.DEFAULT_CAPACITY": 777,
-    "agents.ppo.SELF_PLAY": {"entropy_weight": 3.0},
-    "agents.dqn.SELF_PLAY": {"target_period": 2},
+    "games.task.SELF_PLAY": {bx.PPO: {"entropy_weight": 3.0}, bx.DQN: {"target_period": 2}},
 }
 DEFAULTS = {
     "gamma": 0.7,
@@ -97,7 +96,7 @@ def in_every_version(pattern):
 def test_the_call_that_began_a_run_ends_it_as_it_would_have_ended(path, later_release, monkeypatch):
     later_release()
     # The stored ends are those of games in which pgx drew the seat that opens.
-    monkeypatch.setattr("bellmax.envs.compiled.games._with_mover_seated", lambda players, *_: players)
+    monkeypatch.setattr("bellmax.games.compiled._with_mover_seated", lambda players, *_: players)
     # A run that started from an untrained policy also kept its empty normalizer, and so learned from zeros.
     monkeypatch.setattr("bellmax.networks.preprocessor.Preprocessor.where_empty", lambda self, other: self)
     stored.check_interrupted(path, interrupted.CALLS[path.name])
@@ -253,13 +252,13 @@ def test_a_table_takes_its_stored_windows_and_normalizers(later_release):
     before, _ = stored.tables(Path("experience"), spec)
     later_release()
     for _ in range(2):  # from the first release's file, and then from today's
-        table = Table(dataclasses.replace(before.terms, agent=bx.DQN(), replay=bx.Replay()))
+        table = ServerTable(dataclasses.replace(before.terms, agent=bx.DQN(), replay=bx.Replay()))
         assert table.store.ring.description() == before.store.ring.description()
         assert table.measured.preprocessor.normalizers == before.measured.preprocessor.normalizers
         assert_same(table.measured, before.measured)
         asyncio.run(table.save())
     with pytest.raises(bx.BellmaxError, match="capacity was 20 and is now 30"):
-        Table(dataclasses.replace(before.terms, replay=bx.Replay(capacity=30)))
+        ServerTable(dataclasses.replace(before.terms, replay=bx.Replay(capacity=30)))
 
 
 def test_opening_rewrites_nothing():

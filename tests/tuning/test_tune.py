@@ -18,7 +18,7 @@ from bellmax.errors import DivergenceError
 from bellmax.runs.experiment import Experiment
 from bellmax.storage.configurations import read_table
 from bellmax.tuning import jobs, space
-from bellmax.tuning.trial import Outcome
+from bellmax.tuning.trial import TrialOutcome
 
 LENGTHS = {"env.args.length": {"low": 1, "high": 40, "whole": True}}
 tune = functools.partial(bx.tune, bx.LinUCB(), Counter, steps=50, space=LENGTHS, repeats=2, processes=0, progress=False)
@@ -40,8 +40,8 @@ def pretend(monkeypatch):
             try:
                 all(report(number, score(plan)) for number in range(1, 6))
             except bx.BellmaxError as error:
-                return Outcome(error, [])
-            return Outcome(None, [])
+                return TrialOutcome(error, [])
+            return TrialOutcome(None, [])
 
         monkeypatch.setattr(jobs, "run_trial", run_trial)
         return plans

@@ -1,1 +1,1 @@
-"""Collecting experience with a policy, and scoring one."""
+"""Collecting experience with a policy."""

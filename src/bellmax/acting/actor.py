@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from bellmax.acting.choice import collector_for
-from bellmax.acting.collectors import Collector
+from bellmax.acting.collectors import Collector, collector_for
 from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout

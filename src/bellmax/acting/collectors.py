@@ -257,3 +257,17 @@ def _kept(old: Any, blank: Any) -> Any:
     leaves, structure = jax.tree.flatten(blank)
     fits = list(map(np.shape, old_leaves)) == list(map(np.shape, leaves))
     return jax.tree.unflatten(structure, old_leaves) if fits else blank
+
+
+class OwnCollector(abc.ABC):
+    """A feature's batch of environments, which is not stepped as the core's are."""
+
+    @abc.abstractmethod
+    def collector(self, seed: int) -> Collector: ...
+
+
+def collector_for(envs: Envs, seed: int) -> Collector:
+    envs.check_repeatability()
+    if isinstance(envs, OwnCollector):
+        return envs.collector(seed)
+    return (CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector)(envs, seed, envs.reset(seed))

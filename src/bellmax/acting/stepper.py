@@ -21,7 +21,7 @@ Seen = tuple[Any, Any, Any]
 """The observation, mask and `first` of a step."""
 
 
-class Record(NamedTuple):
+class StepRecord(NamedTuple):
     """What one step of acting leaves, but for the frame history, which is large and needs no keeping."""
 
     decision: Decision
@@ -34,13 +34,13 @@ class Record(NamedTuple):
         return ActingState(PolicyState(history, self.carry, self.noise), self.key)
 
 
-def _record(function: PolicyFunction, state: ActingState, seen: Seen) -> tuple[Record, Any]:
+def _record(function: PolicyFunction, state: ActingState, seen: Seen) -> tuple[StepRecord, Any]:
     decision, (policy, key) = act(function, *seen, state)
     decision = decision._replace(action=function.model.spec.action.flatten(decision.action))
-    return Record(decision, policy.carry, policy.noise, key), policy.history
+    return StepRecord(decision, policy.carry, policy.noise, key), policy.history
 
 
-class Records(NamedTuple):
+class RecordFormat(NamedTuple):
     """Packed records, for one structure of policy in one batch of environments."""
 
     packing: Packing
@@ -53,13 +53,13 @@ class Records(NamedTuple):
 
     def rollout(self, steps: TimeStep, records: Sequence[Any]) -> Rollout:
         """From `[T+1]` steps and stacked records, on the host or inside compiled code."""
-        rows: Record = self.packing.unpack(records)
+        rows: StepRecord = self.packing.unpack(records)
         decisions = trees.rows(rows.decision, slice(1, None))
         decisions = decisions._replace(action=self.action_space.unflatten(decisions.action))
         return Rollout(steps, **decisions._asdict(), carry=rows.carry)
 
 
-def choose(function: PolicyFunction, form: Records, packing: Packing, given: Packed, history: Any) -> Any:
+def choose(function: PolicyFunction, form: RecordFormat, packing: Packing, given: Packed, history: Any) -> Any:
     before, seen = packing.unpack(given)
     return form.next(function, before, history, seen)
 
@@ -71,7 +71,7 @@ class Stepper:
         self._envs = envs
         self._spec = policy.function.model.spec
         shapes, _ = policy.program(_record).eval_shape(policy.arrays, state, self._seen(step))
-        self.form = Records(Packing(shapes), self._spec.resized(envs.spec.counts).action)
+        self.form = RecordFormat(Packing(shapes), self._spec.resized(envs.spec.counts).action)
         self._no_decision = trees.zeros_like(shapes.decision)
         self.begin(step, state)
         given = Packing((self.records[0], self._seen(step)))
@@ -82,7 +82,7 @@ class Stepper:
         return self._spec.joins(step.observation), step.mask, step.first
 
     def begin(self, step: TimeStep, state: ActingState) -> None:
-        opening = Record(self._no_decision, state.policy.carry, state.policy.noise, state.key)
+        opening = StepRecord(self._no_decision, state.policy.carry, state.policy.noise, state.key)
         self.steps = [step]
         self.records = [self.form.packing.pack_on_host(opening)]
         self.env_seconds = 0.0

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax.agents.base import NO_BUDGET
-from bellmax.compute import trees
 from bellmax.compute.devices import spread
 from bellmax.compute.keys import KeyData, next_key
 from bellmax.data.experience import Rollout, TimeStep
@@ -30,7 +29,8 @@ class CollectorState(NamedTuple):
     envs: Any
     step: TimeStep
     acting: ActingState
-    backlog: Any = None
+    own: Any = None
+    """Whatever else a feature's collector keeps."""
     budget: Any = np.int32(NO_BUDGET)
     """The real transitions that may still be collected."""
 
@@ -44,15 +44,6 @@ def act(
     legal = spec.inputs.fitted_to(observation, batch=1).unpack(mask, jnp)
     decision, policy_state = function(observation, legal, first, state.policy, key)
     return decision, ActingState(policy_state, kept)
-
-
-def take_turns(
-    function: PolicyFunction, step: TimeStep, has_turn: Any, state: ActingState
-) -> tuple[Decision, ActingState]:
-    """`act`, where a seat that waits keeps its memory."""
-    observation = function.model.spec.joins.in_steps(step, jnp).observation
-    decision, after = act(function, observation, step.mask, step.first, state)
-    return decision, after._replace(policy=trees.where(has_turn, after.policy, state.policy))
 
 
 def collect(

@@ -5,13 +5,15 @@ from bellmax.agents.batches import Batch, Trajectories
 from bellmax.agents.critics import ActionCritic, StateCritic
 from bellmax.agents.on_policy import OnPolicyAgent
 from bellmax.agents.optimizers import Trainable
+from bellmax.data.fields import StepField
 from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock
+from bellmax.models.heads import DeterministicModel, Draw, StochasticModel
+from bellmax.models.values import QModel, QValues
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import DeterministicModel, StochasticModel
-from bellmax.policies.values import QModel, QValues
 
 __all__ = [
-    "ActionCritic", "ActionDistribution", "Batch", "Clock", "DeterministicModel", "Exploration", "OffPolicyAgent",
-    "OnPolicyAgent", "QModel", "QValues", "StateCritic", "StochasticModel", "Trainable", "Trajectories",
+    "ActionCritic", "ActionDistribution", "Batch", "Clock", "DeterministicModel", "Draw", "Exploration",
+    "OffPolicyAgent", "OnPolicyAgent", "QModel", "QValues", "StateCritic", "StepField", "StochasticModel", "Trainable",
+    "Trajectories",
 ]  # fmt: skip

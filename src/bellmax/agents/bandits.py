@@ -13,10 +13,10 @@ from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import ILLEGAL
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import Model
+from bellmax.models.linear import LinearModel
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
-from bellmax.policies.linear import LinearModel
-from bellmax.policies.models import Model
 from bellmax.settings import NonNegative, Positive
 from bellmax.settings.schema import Period, Rows
 
@@ -50,6 +50,7 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
     default_network = Network(hidden=(), activation="relu")
     default_num_envs = 1
     encoder_rates = {}  # noqa: RUF012
+    listed_under = "as a bandit "
     sampled: ClassVar[bool]
 
     def __post_init__(self) -> None:
@@ -59,6 +60,10 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
                 f"{type(self).__name__} is linear in fixed features, so it has no network.{unused[0]}. "
                 "NeuralBandit explores in the same way on features that it learns."
             )
+
+    @property
+    def needs_raw_features(self) -> bool:
+        return self.standardize
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(length=self.rollout_steps)

@@ -18,12 +18,12 @@ from bellmax.data.fields import StepField
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks import transfer
 from bellmax.networks.config import Network
 from bellmax.networks.custom import in_training, with_state_of
 from bellmax.networks.trunk import Trunk
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import Count, Natural, NonNegative, Positive, Range, Settings, Share, checked
 from bellmax.settings.schema import Period, Rows, Traced, at_most
 from bellmax.settings.tables import to_table
@@ -89,6 +89,10 @@ class Agent(Settings, abc.ABC):
     """Declares the fields that its model's `explore` gives with each action, for `update` to read."""
     offline: ClassVar[bool] = False
     """Whether it has a meaning only for experience that another policy collected."""
+    needs_own_rollouts: ClassVar[bool] = False
+    """Whether it needs what its policy drew and how likely that was, rather than just the action."""
+    listed_under: ClassVar[str] = ""
+    """The words that come before its name in a list of the agents that fit."""
 
     @abc.abstractmethod
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Any:
@@ -130,8 +134,15 @@ class Agent(Settings, abc.ABC):
     def normalizes_rewards(self) -> bool:
         return not self.counts_on_reward_units() if self.normalize_rewards is None else self.normalize_rewards
 
-    def for_task(self, spec: EnvSpec) -> dict[str, Any]:
-        return {}
+    @property
+    def needs_raw_features(self) -> bool:
+        """Whether its model has no later layer that could undo a scaling or a projection of the inputs."""
+        return False
+
+    @property
+    def default_capacity(self) -> int | None:
+        """The rows of replay that it wants, if not the usual number."""
+        return None
 
     @property
     def pretrained_paths(self) -> set[str]:
@@ -250,8 +261,7 @@ class RolloutAgent(Agent):
 
     default_network = Network(hidden=(64, 64), activation="tanh")
     default_num_envs = 8
-    needs_own_rollouts: ClassVar[bool] = True
-    """Whether it needs what its policy drew and how likely that was, rather than just the action."""
+    needs_own_rollouts = True
 
     @abc.abstractmethod
     def update(

@@ -15,9 +15,9 @@ from bellmax.data.fields import info_in
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import Transitions
+from bellmax.models.heads import Legal
 from bellmax.networks.preprocessor import Preprocessor
 from bellmax.networks.trunk import Inputs
-from bellmax.policies.models import Legal
 
 
 class BatchShape(NamedTuple):

@@ -7,8 +7,8 @@ from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import StochasticModel
 from bellmax.networks.config import Network
-from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative
 
 VALUE_SETTINGS = (*RETURN_SETTINGS, "reward_clip", "reward_scale", "n_step", "target_rate", "target_period")

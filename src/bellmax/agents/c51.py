@@ -14,8 +14,8 @@ from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths import returns
 from bellmax.maths.returns import NORMALIZED_REACH
-from bellmax.policies.models import Model
-from bellmax.policies.values import QModel, too_large_for_joint_head
+from bellmax.models.heads import Model
+from bellmax.models.values import QModel, too_large_for_joint_head
 from bellmax.settings.schema import NOT_TRACED, at_most
 
 

@@ -1,6 +1,6 @@
 """The agents by name, and which of them fit an environment."""
 
-from bellmax.agents.bandits import LinearBandit, LinearThompson, LinUCB
+from bellmax.agents.bandits import LinearThompson, LinUCB
 from bellmax.agents.base import Agent
 from bellmax.agents.bc import BC
 from bellmax.agents.c51 import C51
@@ -38,14 +38,8 @@ def fitting(spec: EnvSpec) -> str:
     groups: dict[str, list[str]] = {"": [], "with a dataset ": [], "as a bandit ": []}
     for agent in AGENTS.values():
         if agent().objection(spec) is None:
-            groups[_use_of(agent)].append(agent.__name__)
+            groups["with a dataset " if agent.offline else agent.listed_under].append(agent.__name__)
     return "; ".join(use + ", ".join(names) for use, names in groups.items() if names)
-
-
-def _use_of(agent: type[Agent]) -> str:
-    if agent.offline:
-        return "with a dataset "
-    return "as a bandit " if issubclass(agent, LinearBandit | NeuralBandit) else ""
 
 
 def require_fit(agent: Agent, spec: EnvSpec) -> None:

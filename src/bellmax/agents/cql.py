@@ -14,7 +14,7 @@ from bellmax.agents.critics import ActionCritic, CriticOutputs
 from bellmax.agents.sac import SAC
 from bellmax.compute.keys import branch, split
 from bellmax.data.specs import EnvSpec
-from bellmax.policies.models import StochasticModel
+from bellmax.models.heads import StochasticModel
 from bellmax.settings import NonNegative
 from bellmax.settings.schema import at_most
 

@@ -18,6 +18,7 @@ from bellmax.maths.amounts import applied
 from bellmax.maths.chains import Chain, Scores
 from bellmax.maths.distributions import Categorical, Choices, by_choice, masked_scores, pick
 from bellmax.maths.returns import masked_mean
+from bellmax.models.heads import Legal, Model
 from bellmax.networks import transfer
 from bellmax.networks.config import Network
 from bellmax.networks.layers import Head
@@ -25,7 +26,6 @@ from bellmax.networks.rules import ModelSpec, has_image, with_rules
 from bellmax.networks.scorer import Scorers, scored, scorers_for
 from bellmax.networks.things import Features
 from bellmax.networks.trunk import Inputs, Trunk
-from bellmax.policies.models import Legal, Model
 
 
 @stored_as("trunk", "head")

@@ -13,21 +13,16 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import Model
+from bellmax.models.values import QModel, too_large_for_joint_head
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import Model
-from bellmax.policies.values import QModel, too_large_for_joint_head
 from bellmax.settings import NonNegative, Positive, Share
 from bellmax.settings.schema import Period, Traced
 
-SELF_PLAY = {"epsilon": Schedule(start=1.0, end=0.4, steps=10_000), "n_step": 1, "updates_per_step": 0.5}
-"""A greedy player never reaches most positions, and so many random moves would spoil a longer target. The rarest
-positions are met only a few times, and need more updates to be learned.
-"""
-
 
 @stored_as("online", "target")
-class State(NamedTuple):
+class QLearnerState(NamedTuple):
     online: Trainable[QModel]
     target: QModel
 
@@ -67,17 +62,14 @@ class QLearner(OffPolicyAgent):
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs discrete actions, and this action has continuous parts" if spec.layout.amounts else None
 
-    def for_task(self, spec: EnvSpec) -> dict[str, Any]:
-        return SELF_PLAY if spec.game == "self-play" else {}
-
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or self.temperature is not None
 
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> QLearnerState:
         model = self.build(spec, key)
-        return State(self.trainable(model), model)
+        return QLearnerState(self.trainable(model), model)
 
-    def model(self, state: State) -> QModel:
+    def model(self, state: QLearnerState) -> QModel:
         return state.online.model
 
     def exploration(self, clock: Clock) -> Exploration:
@@ -85,7 +77,9 @@ class QLearner(OffPolicyAgent):
             return Exploration(epsilon=clock.read(self.epsilon))
         return Exploration(scale=clock.read(self.temperature))
 
-    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+    def update(
+        self, state: QLearnerState, batch: Batch, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[QLearnerState, Metrics, Array]:
         later = state.target(batch.next_inputs, batch.next_legal)
         chooser = state.online.model(batch.next_inputs, batch.next_legal) if self.double else later
         best: Int[Array, "L N D"] = chooser.best()
@@ -98,7 +92,7 @@ class QLearner(OffPolicyAgent):
 
         online, (metrics, errors), norm = self.descend_and_measure(state.online, loss, clock)
         metrics |= {"gradient_norm": norm, **self.target_metrics(later.of(best), batch, state.target)}
-        return State(online, self.follow(state.target, online.model, clock)), metrics, errors
+        return QLearnerState(online, self.follow(state.target, online.model, clock)), metrics, errors
 
 
 class DQN(QLearner):

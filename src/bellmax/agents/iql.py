@@ -13,15 +13,15 @@ from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import StochasticModel
 from bellmax.networks.config import Network
-from bellmax.policies.models import StochasticModel
 from bellmax.settings import NonNegative, Share
 
 LARGEST_WEIGHT = 100.0
 
 
 @stored_as("actor", "critic", "target", "value")
-class State(NamedTuple):
+class IQLState(NamedTuple):
     actor: Trainable[StochasticModel]
     critic: Trainable[ActionCritic]
     target: ActionCritic
@@ -47,17 +47,17 @@ class IQL(OffPolicyAgent, without=ONLINE_SETTINGS):
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
     default_batch_sizes = (256, 512)
 
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> IQLState:
         keys = split(key, 3)
         actor = StochasticModel(self.network, spec, keys[0])
         critic = ActionCritic(self.network, spec, keys[1])
         value = StateCritic(self.network, spec, keys[2], name="value")
-        return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(value))
+        return IQLState(self.trainable(actor), self.trainable(critic), critic, self.trainable(value))
 
-    def model(self, state: State) -> StochasticModel:
+    def model(self, state: IQLState) -> StochasticModel:
         return state.actor.model
 
-    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+    def update(self, state: IQLState, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[IQLState, Metrics, Array]:
         action = batch.action
         logged = state.target(state.target.trunk.features(batch.inputs), action.continuous, action.discrete).min(0)
 
@@ -79,4 +79,4 @@ class IQL(OffPolicyAgent, without=ONLINE_SETTINGS):
 
         actor, policy_loss = self.descend(state.actor, actor_loss, clock.branched(1))
         metrics = outputs.metrics(batch) | {"policy_loss": policy_loss, "gradient_norm": norm}
-        return State(actor, critic, self.follow(state.target, critic.model, clock), value), metrics, outputs.errors
+        return IQLState(actor, critic, self.follow(state.target, critic.model, clock), value), metrics, outputs.errors

@@ -16,10 +16,10 @@ from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule, float_count
+from bellmax.models.neural_linear import NeuralLinearModel
+from bellmax.models.values import QModel
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
-from bellmax.policies.neural_linear import NeuralLinearModel
-from bellmax.policies.values import QModel
 from bellmax.settings import Natural, NonNegative, Positive, Share
 from bellmax.settings.schema import Period
 
@@ -30,7 +30,7 @@ WHITENING_PERIOD = 16
 
 
 @stored_as("online", "gram")
-class State(NamedTuple):
+class NeuralBanditState(NamedTuple):
     online: Trainable[QModel]
     gram: Float[Array, "arms F F"] | None
     """The mean of x x' over replay, for the last layer x where the arm was taken. It follows the network."""
@@ -61,12 +61,17 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
 
     gamma = 0.0
     fit_gamma = False
+    listed_under = "as a bandit "
     default_network = Network(hidden=(64, 64), activation="relu", layer_norm=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.epsilon is not None and self.temperature is not None:
             raise BellmaxError("NeuralBandit explores by epsilon or at a temperature, but has both.")
+
+    @property
+    def default_capacity(self) -> int | None:
+        return self.window and 2 * self.window  # A step is an episode, of two rows.
 
     @property
     def _is_uncertain(self) -> bool:
@@ -81,13 +86,13 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
     def settings_behind(self, model: Any) -> dict[str, Any]:
         return {"uncertainty": "thompson" if model.sampled else "ucb"} if isinstance(model, NeuralLinearModel) else {}
 
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> NeuralBanditState:
         if not self._is_uncertain:
-            return State(self.trainable(QModel(self.network, spec, key, dueling=True)), None)
+            return NeuralBanditState(self.trainable(QModel(self.network, spec, key, dueling=True)), None)
         model = NeuralLinearModel(self.network, spec, key, sampled=self.uncertainty == "thompson")
-        return State(self.trainable(model), jnp.zeros_like(model.whitener))
+        return NeuralBanditState(self.trainable(model), jnp.zeros_like(model.whitener))
 
-    def model(self, state: State) -> QModel:
+    def model(self, state: NeuralBanditState) -> QModel:
         return state.online.model
 
     def counts_on_reward_units(self) -> bool:
@@ -98,7 +103,9 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
             return Exploration(epsilon=clock.read(self.epsilon))
         return Exploration(scale=clock.read(self.exploration_scale if self.temperature is None else self.temperature))
 
-    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+    def update(
+        self, state: NeuralBanditState, batch: Batch, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[NeuralBanditState, Metrics, Array]:
         def loss(model: QModel) -> tuple[Array, tuple[Metrics, Array, Array | None]]:
             features = model.trunk.features(batch.inputs)
             predicted = model.values(features, batch.legal).of(batch.action.discrete)
@@ -113,7 +120,9 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
             state = self._with_uncertainty(state, layer, batch, clock)
         return state, metrics | {"gradient_norm": norm}, errors
 
-    def _with_uncertainty(self, state: State, layer: Float[Array, "L N rows F"], batch: Batch, clock: Clock) -> State:
+    def _with_uncertainty(
+        self, state: NeuralBanditState, layer: Float[Array, "L N rows F"], batch: Batch, clock: Clock
+    ) -> NeuralBanditState:
         model: Any = state.online.model
         assert state.gram is not None
         arm = batch.action.discrete
@@ -131,4 +140,6 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
             return jax.scipy.linalg.solve_triangular(root, same, lower=True)
 
         fresh = jax.lax.cond(clock.updates % WHITENING_PERIOD == 0, whitener, lambda: model.whitener)
-        return State(state.online._replace(model=eqx.tree_at(lambda model: model.whitener, model, fresh)), gram)
+        return NeuralBanditState(
+            state.online._replace(model=eqx.tree_at(lambda model: model.whitener, model, fresh)), gram
+        )

@@ -16,26 +16,16 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
-from bellmax.networks.rules import has_image
+from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.trunk import Inputs
-from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Range, Share
 from bellmax.settings.schema import LossWeight
 
 GAE_LAMBDA = 0.95
-SELF_PLAY = {
-    "entropy_weight": Schedule(start=0.3, end=0.15),
-    "magnet_weight": 0.5,
-    "gae_lambda": 0.5,
-    "share_encoder": False,
-}
-"""With the usual defaults, a game against itself goes round in circles, and forgets the positions that it avoids."""
-ON_A_BOARD = {"epochs": 4, "learning_rate": Schedule(start=1e-3)}
-"""A board's network is larger, and its positions too many to learn by heart."""
 
 
 @stored_as("actor", "critic")
-class Networks(NamedTuple):
+class PPONetworks(NamedTuple):
     actor: StochasticModel
     critic: StateCritic | SharedCritic
 
@@ -44,13 +34,13 @@ class Networks(NamedTuple):
 
 
 @stored_as("networks", "kl_weight", "magnet")
-class State(NamedTuple):
-    networks: Trainable[Networks]
+class PPOState(NamedTuple):
+    networks: Trainable[PPONetworks]
     kl_weight: Float[Array, ""]
     magnet: StochasticModel | None = None
 
 
-class Estimates(NamedTuple):
+class ValueEstimates(NamedTuple):
     value: Float[Array, "T B"]
     advantage: Float[Array, "T B"]
 
@@ -98,10 +88,7 @@ class PPO(OnPolicyAgent):
     share_encoder: bool | None = None
     """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
 
-    def for_task(self, spec: EnvSpec) -> dict[str, Any]:
-        return SELF_PLAY | (ON_A_BOARD if has_image(spec, self.network) else {}) if spec.game == "self-play" else {}
-
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> PPOState:
         keys = split(key)
         actor = StochasticModel(
             self.network,
@@ -113,21 +100,21 @@ class PPO(OnPolicyAgent):
         )
         critic = critic_beside(actor, self.share_encoder, keys[1])
         magnet = None if is_fixed_at(self.magnet_weight, 0) else actor
-        return State(self.trainable(Networks(actor, critic)), jnp.float32(self.initial_kl_weight), magnet)
+        return PPOState(self.trainable(PPONetworks(actor, critic)), jnp.float32(self.initial_kl_weight), magnet)
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         return stochastic_settings(model)
 
-    def model(self, state: State) -> StochasticModel:
+    def model(self, state: PPOState) -> StochasticModel:
         return state.networks.model.actor
 
     def update(
-        self, state: State, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
-    ) -> tuple[State, Metrics]:
+        self, state: PPOState, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[PPOState, Metrics]:
         values = state.networks.model.values(trajectories.inputs)
-        estimates = Estimates(values[:-1], trajectories.advantages(values, self._decay(trajectories)))
+        estimates = ValueEstimates(values[:-1], trajectories.advantages(values, self._decay(trajectories)))
 
-        def loss(networks: Networks, batch: Trajectories, estimates: Estimates) -> tuple[Array, Metrics]:
+        def loss(networks: PPONetworks, batch: Trajectories, estimates: ValueEstimates) -> tuple[Array, Metrics]:
             return self.loss(networks, state, batch, estimates, batch.valid, clock)
 
         is_near = None if self.max_kl is None else lambda metrics: metrics["kl"] <= self.max_kl
@@ -141,7 +128,7 @@ class PPO(OnPolicyAgent):
             factor = jnp.where(kl > 1.5 * self.kl_target, 2, jnp.where(kl < self.kl_target / 1.5, 0.5, 1))
             kl_weight = metrics["kl_weight"] = jnp.clip(kl_weight * factor, 1e-4, 1e4)
         magnet = None if state.magnet is None else moved(state.magnet, networks.model.actor, self.magnet_rate)
-        return State(networks, kl_weight, magnet), metrics
+        return PPOState(networks, kl_weight, magnet), metrics
 
     @property
     def _penalizes(self) -> bool:
@@ -153,7 +140,13 @@ class PPO(OnPolicyAgent):
         return GAE_LAMBDA if trajectories.trace_decay is None else jnp.minimum(trajectories.trace_decay, GAE_LAMBDA)
 
     def loss(
-        self, networks: Networks, old: State, batch: Trajectories, estimates: Estimates, valid: Array, clock: Clock
+        self,
+        networks: PPONetworks,
+        old: PPOState,
+        batch: Trajectories,
+        estimates: ValueEstimates,
+        valid: Array,
+        clock: Clock,
     ) -> tuple[Array, Metrics]:
         features = networks.actor.trunk.features(batch.inputs)
         distribution = networks.actor.distribution(features, batch.legal)

@@ -17,13 +17,13 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
-from bellmax.policies.models import Model, StochasticModel
+from bellmax.models.heads import Model, StochasticModel
 from bellmax.settings import NonNegative
 from bellmax.settings.schema import LossWeight, Repeats
 
 
 @stored_as("actor", "baseline")
-class Networks(NamedTuple):
+class ReinforceNetworks(NamedTuple):
     actor: StochasticModel
     baseline: StateCritic | SharedCritic | None
 
@@ -53,7 +53,7 @@ class REINFORCE(RolloutAgent):
     def collection(self, num_envs: int) -> Collection:
         return Collection(episodes=self.episodes)
 
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[Networks]:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[ReinforceNetworks]:
         keys = split(key)
         actor = StochasticModel(
             self.network,
@@ -64,22 +64,22 @@ class REINFORCE(RolloutAgent):
             initial_log_std=self.initial_log_std,
         )
         return self.trainable(
-            Networks(actor, critic_beside(actor, self.share_encoder, keys[1]) if self.baseline else None)
+            ReinforceNetworks(actor, critic_beside(actor, self.share_encoder, keys[1]) if self.baseline else None)
         )
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         return stochastic_settings(model)
 
-    def model(self, state: Trainable[Networks]) -> StochasticModel:
+    def model(self, state: Trainable[ReinforceNetworks]) -> StochasticModel:
         return state.model.actor
 
     def update(
-        self, state: Trainable[Networks], trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
-    ) -> tuple[Trainable[Networks], Metrics]:
+        self, state: Trainable[ReinforceNetworks], trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
+    ) -> tuple[Trainable[ReinforceNetworks], Metrics]:
         state, metrics, norm = self.descend_and_measure(state, lambda new: self.loss(new, trajectories, clock), clock)
         return state, metrics | {"gradient_norm": norm}
 
-    def loss(self, networks: Networks, trajectories: Trajectories, clock: Clock) -> tuple[Array, Metrics]:
+    def loss(self, networks: ReinforceNetworks, trajectories: Trajectories, clock: Clock) -> tuple[Array, Metrics]:
         inputs = trajectories.inputs
         valid = trajectories.valid
         endings = (trajectories.last & valid).astype(jnp.float32)

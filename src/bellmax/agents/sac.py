@@ -14,14 +14,14 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.config import Network
 from bellmax.networks.things import Features
-from bellmax.policies.models import Model, StochasticModel
 from bellmax.settings import NonNegative, Positive, Share
 
 
 @stored_as("actor", "critic", "target", "log_temperatures")
-class State(NamedTuple):
+class SACState(NamedTuple):
     actor: Trainable[StochasticModel]
     critic: Trainable[ActionCritic]
     target: ActionCritic
@@ -63,7 +63,7 @@ class SAC(OffPolicyAgent):
     def settings_behind(self, model: Model) -> dict[str, Any]:
         return stochastic_settings(model)
 
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> SACState:
         keys = split(key)
         actor = StochasticModel(
             self.network, spec, keys[0], squashed=self.squash, state_dependent_std=self.state_dependent_std
@@ -71,9 +71,9 @@ class SAC(OffPolicyAgent):
         critic = ActionCritic(self.network, spec, keys[1])
         actor = sharing(actor, critic, self.share_encoder)
         log_temperatures = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
-        return State(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
+        return SACState(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
 
-    def model(self, state: State) -> StochasticModel:
+    def model(self, state: SACState) -> StochasticModel:
         return state.actor.model
 
     def critic_loss(
@@ -81,7 +81,7 @@ class SAC(OffPolicyAgent):
     ) -> tuple[Array, CriticOutputs]:
         return critic.loss(batch, later)
 
-    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+    def update(self, state: SACState, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[SACState, Metrics, Array]:
         keys = split(key, 3)
         temperatures = jnp.exp(state.log_temperatures.model)
         layout = state.actor.model.spec.layout
@@ -123,5 +123,5 @@ class SAC(OffPolicyAgent):
             metrics["choice_temperature"] = temperatures[0]
         if layout.amounts:
             metrics["amount_temperature"] = temperatures[1]
-        state = State(actor, critic, self.follow(state.target, critic.model, clock), log_temperatures)
+        state = SACState(actor, critic, self.follow(state.target, critic.model, clock), log_temperatures)
         return state, metrics, outputs.errors

@@ -14,15 +14,15 @@ from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.heads import DeterministicModel, Model
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import DeterministicModel, Model
 from bellmax.settings import NonNegative, Share
 from bellmax.settings.schema import NOT_TRACED, Copies, Period
 
 
 @stored_as("actor", "critic", "target_actor", "target_critic")
-class State(NamedTuple):
+class TD3State(NamedTuple):
     actor: Trainable[DeterministicModel]
     critic: Trainable[ActionCritic]
     target_actor: DeterministicModel
@@ -61,26 +61,26 @@ class TD3(OffPolicyAgent):
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
 
-    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> State:
+    def init(self, spec: EnvSpec, key: PRNGKeyArray) -> TD3State:
         keys = split(key)
         persistence = 0.0 if self.noise == "gaussian" else 1 - self.noise_damping
         actor = DeterministicModel(self.network, spec, keys[0], persistence=persistence)
         critic = ActionCritic(self.network, spec, keys[1], count=self.critics)
         actor = sharing(actor, critic, self.share_encoder)
-        return State(self.trainable(actor), self.trainable(critic), actor, critic)
+        return TD3State(self.trainable(actor), self.trainable(critic), actor, critic)
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         if isinstance(model, DeterministicModel) and model.persistence:
             return {"noise": "ornstein-uhlenbeck", "noise_damping": round(1 - model.persistence, 12)}
         return {"noise": "gaussian"}
 
-    def model(self, state: State) -> DeterministicModel:
+    def model(self, state: TD3State) -> DeterministicModel:
         return state.actor.model
 
     def exploration(self, clock: Clock) -> Exploration:
         return Exploration(scale=clock.read(self.noise_scale))
 
-    def update(self, state: State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[State, Metrics, Array]:
+    def update(self, state: TD3State, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[TD3State, Metrics, Array]:
         limit = self.target_noise_clip
         action = state.target_actor(batch.next_inputs)
         action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
@@ -102,7 +102,7 @@ class TD3(OffPolicyAgent):
         actor = actor._replace(model=sharing(actor.model, critic.model, self.share_encoder))
         targets = self.follow((state.target_actor, state.target_critic), (actor.model, critic.model), clock)
         metrics = outputs.metrics(batch) | {"gradient_norm": norm}
-        return State(actor, critic, *targets), metrics, outputs.errors
+        return TD3State(actor, critic, *targets), metrics, outputs.errors
 
 
 class DDPG(TD3):

@@ -8,9 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.acting import outcomes
 from bellmax.acting.episodes import EpisodeTracker
-from bellmax.acting.match import Played
 from bellmax.agents import catalog
 from bellmax.cli import hints
 from bellmax.cli.flags import Parser, value
@@ -18,14 +16,15 @@ from bellmax.data import experience, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
-from bellmax.envs.compiled.games import CompiledGames
-from bellmax.envs.doubts import kept_warnings
-from bellmax.envs.games import Games
 from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
-from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
 from bellmax.envs.watch import TimeLimitWatch
-from bellmax.errors import EnvError, with_traceback
+from bellmax.errors import EnvError, kept_warnings, with_traceback
+from bellmax.games import outcomes
+from bellmax.games.batch import Games
+from bellmax.games.compiled import CompiledGames
+from bellmax.games.match import Played
+from bellmax.games.scores import Move
 from bellmax.settings import Count, checked
 from bellmax.settings.schema import from_table
 

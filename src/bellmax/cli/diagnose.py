@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax.acting.evaluation import DEFAULT_EPISODES, evaluate
-from bellmax.cli import stored_env
+from bellmax.cli import stored
 from bellmax.cli.flags import Parser, value
 from bellmax.data.specs import EnvSpec
-from bellmax.diagnosis.evidence import Scores
-from bellmax.diagnosis.findings import findings
-from bellmax.diagnosis.remarks import remarks
 from bellmax.errors import BellmaxError
+from bellmax.evaluation.evidence import ScoreSummary, evidence_of
+from bellmax.evaluation.findings import findings, remarks
+from bellmax.evaluation.scores import DEFAULT_EPISODES, evaluate
 from bellmax.networks.rules import ModelSpec, Rules
-from bellmax.policies.loading import load_policy
+from bellmax.policies.policy import load_policy
 from bellmax.policies.storage import POLICY
-from bellmax.runs import verdict
 from bellmax.settings import Natural, checked
 from bellmax.settings.schema import from_table
 from bellmax.storage.folder import RunFolder
@@ -28,10 +26,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
     words = "greedy episodes to compare with training; 0 reads only the log (default: %(default)s)"
     parser.add_argument("--episodes", type=value, default=DEFAULT_EPISODES, metavar="N", help=words)
-    stored_env.add_environment(parser)
+    stored.add_environment(parser)
     flags = parser.read(arguments)
     episodes = checked(flags["episodes"], Natural, "--episodes")
-    env_flags = stored_env.env_flags(flags)
+    env_flags = stored.env_flags(flags)
     for folder in RunFolder(flags["run"].expanduser()).runs():
         _report(folder, env_flags, episodes)
 
@@ -45,7 +43,7 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
         arrays = content["weights"]
         played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
-    evidence = verdict.evidence_of(rows, folder.settings(), spec, arrays, folder, played)
+    evidence = evidence_of(rows, folder.settings(), spec, arrays, folder, played)
     found = findings(evidence)
     greedy = ""
     if played:
@@ -59,12 +57,12 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         print(remark)
 
 
-def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> Scores | None:
+def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> ScoreSummary | None:
     """The log is worth reading even where the run's environment or network is only in its program."""
     try:
-        env = stored_env.environment(folder.path, env_flags)
+        env = stored.environment(folder.path, env_flags)
         returns = evaluate(load_policy(folder.path), env, episodes=episodes, workers="auto").returns
     except BellmaxError as error:
         print(f"The greedy policy was not played. {error}", file=sys.stderr)
         return None
-    return Scores(returns.mean(), returns.std(), len(returns))
+    return ScoreSummary(returns.mean(), returns.std(), len(returns))

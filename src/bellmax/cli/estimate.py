@@ -4,15 +4,15 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from bellmax.cli import stored_policy
+from bellmax.cli import stored
 from bellmax.cli.flags import Parser
 from bellmax.cli.plans import add_columns
 from bellmax.errors import BellmaxError, warn
-from bellmax.offline.decisions import LogSource
-from bellmax.offline.estimation import estimate
-from bellmax.offline.log import Log
 from bellmax.settings.schema import from_table
 from bellmax.storage.folder import RunFolder
+from bellmax.tables.decisions import LogSource
+from bellmax.tables.estimation import estimate
+from bellmax.tables.log import Log
 
 ABOUT = "Estimates what a policy would have earned in a table of past decisions. Its columns default to the run's."
 
@@ -22,16 +22,16 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
     parser.add_argument("log.table", metavar="TABLE", help="a CSV or Parquet file of rows that it has not learned from")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
-    stored_policy.add_sampling(parser)
+    stored.add_sampling(parser)
     add_columns(parser)
     flags = parser.read(arguments)
-    policy = stored_policy.policy(flags["run"], flags["sampled"])
+    policy = stored.policy(flags["run"], flags["sampled"])
     folder = RunFolder.around(flags["run"])
-    stored = folder.settings().get("dataset") if folder.configuration.exists() else None
-    stored = stored if isinstance(stored, dict) else {}
-    if not {"action", "reward"} <= (columns := stored | flags["log"]).keys():
+    named = folder.settings().get("dataset") if folder.configuration.exists() else None
+    named = named if isinstance(named, dict) else {}
+    if not {"action", "reward"} <= (columns := named | flags["log"]).keys():
         raise BellmaxError(f"{flags['run']} names no columns. Give --action, --reward and any --propensity.")
-    if stored.get("table") == columns["table"]:
+    if named.get("table") == columns["table"]:
         warn("The policy has learned from these rows, which flatters it. Estimate on others.")
     log = Log(**vars(from_table(LogSource, columns)))
     result = estimate(policy, log)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.acting import outcomes
-from bellmax.acting.evaluation import DEFAULT_EPISODES, DEFAULT_SEED, INFO_FIELDS, evaluate, finite_means
-from bellmax.cli import stored_env, stored_policy, tournament
+from bellmax.cli import stored, tournament
 from bellmax.cli.flags import Parser, value
 from bellmax.cli.streams import output_reserved
-from bellmax.envs.games import POOL, RANDOM, SELF
+from bellmax.evaluation.scores import DEFAULT_EPISODES, DEFAULT_SEED, INFO_FIELDS, evaluate, finite_means
+from bellmax.games import outcomes
+from bellmax.games.batch import POOL, RANDOM, SELF
 from bellmax.maths.intervals import interval
 from bellmax.storage.folder import RunFolder
 
@@ -29,12 +29,12 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, metavar="N", help="cuts longer episodes")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
-    stored_policy.add_sampling(parser)
-    stored_env.add_environment(parser)
+    stored.add_sampling(parser)
+    stored.add_environment(parser)
     flags = parser.read(arguments)
     paths = flags.pop("runs")
     folder = RunFolder(paths[0])
-    env_flags = stored_env.env_flags(flags)
+    env_flags = stored.env_flags(flags)
     if len(paths) > 1:
         tournament.report(paths, env_flags, flags)
     elif flags.pop("json"):
@@ -57,8 +57,8 @@ def report_seeds(runs: Sequence[RunFolder], env_flags: dict[str, Any], options: 
 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
     options = dict(options)
-    policy = stored_policy.policy(path, options.pop("sampled", False))
-    env = stored_env.environment(path, env_flags)
+    policy = stored.policy(path, options.pop("sampled", False))
+    env = stored.environment(path, env_flags)
     result = evaluate(policy, env, **options)
     returns = result.returns
     length = result.lengths.mean()

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bellmax.cli import stored_policy
+from bellmax.cli import stored
 from bellmax.cli.flags import Parser
-from bellmax.policies import export
+from bellmax.export import programs
 from bellmax.policies.policy import engine_of
 
 
@@ -15,12 +15,12 @@ def main(arguments: Sequence[str]) -> None:
     words = ".stablehlo, .onnx or .tflite (default: policy.stablehlo)"
     parser.add_argument("--out", type=Path, default=Path("policy.stablehlo"), metavar="FILE", help=words)
     parser.add_argument("--seat", metavar="NAME", help="in a game, the seat that the exported policy plays")
-    stored_policy.add_sampling(parser)
+    stored.add_sampling(parser)
     flags = parser.read(arguments)
-    policy = stored_policy.policy(flags["run"], flags["sampled"])
+    policy = stored.policy(flags["run"], flags["sampled"])
     policy = policy.seat(flags["seat"]) if "seat" in flags else policy
     policy.export(flags["out"])
     print(f"Wrote {flags['out']}")
-    for side, arrays in export.signature(engine_of(policy).function, flags["out"].suffix).items():
+    for side, arrays in programs.signature(engine_of(policy).function, flags["out"].suffix).items():
         for name, array in arrays.items():
             print(f"  {side:7}{name}: {array.dtype}[{', '.join(map(str, array.shape))}]")

@@ -13,14 +13,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax.acting.evaluation import DEFAULT_SEED, evaluate
-from bellmax.cli import stored_env, stored_policy
+from bellmax import features
+from bellmax.cli import stored
 from bellmax.cli.flags import Parser, value
-from bellmax.envs.adapters.pettingzoo import Game, is_game
-from bellmax.envs.games import SELF, Games
+from bellmax.envs.adapters.interfaces import interface_of
 from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
+from bellmax.evaluation.scores import DEFAULT_SEED, evaluate
+from bellmax.games.batch import SELF, Games
+from bellmax.games.pettingzoo import Game
 from bellmax.policies.policy import Policy
 from bellmax.storage import files
 from bellmax.storage.folder import RunFolder
@@ -40,8 +42,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--episodes", type=value, default=1, metavar="N", help="(default: 1)")
     parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
-    stored_policy.add_sampling(parser)
-    stored_env.add_environment(parser)
+    stored.add_sampling(parser)
+    stored.add_environment(parser)
     flags = parser.read(arguments)
     run = RunFolder(flags.pop("run")).runs()[0].path
     out = flags.pop("out")
@@ -52,8 +54,8 @@ def main(arguments: Sequence[str]) -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
-    policy = stored_policy.policy(run, flags.pop("sampled"))
-    source = stored_env.environment(run, stored_env.env_flags(flags))
+    policy = stored.policy(run, flags.pop("sampled"))
+    source = stored.environment(run, stored.env_flags(flags))
     if "opponent" not in flags:
         flags["opponent"] = _yardstick(policy, source, flags["max_episode_steps"])
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
@@ -67,7 +69,10 @@ def main(arguments: Sequence[str]) -> None:
         with imageio.get_writer(partial, **timing) as writer:
             hold = math.ceil(ENDING_SECONDS * rate / stride)
             camera = Camera(env, writer.append_data, stride, hold)
-            filmed = Env((FilmedGame if is_game(env) else Filmed)(env, camera), **source.declarations._asdict())
+            filmed = Env(
+                (FilmedGame if interface_of(env) in features.ADAPTERS else Filmed)(env, camera),
+                **source.declarations._asdict(),
+            )
             returns = evaluate(policy, filmed, **flags).returns
     print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.acting.evaluation import DEFAULT_NUM_ENVS, Evaluation, evaluate
-from bellmax.cli import stored_env, stored_policy
+from bellmax.cli import stored
 from bellmax.cli.streams import output_reserved
-from bellmax.envs.games import RANDOM, Games
 from bellmax.envs.make import opened
 from bellmax.errors import BellmaxError
-from bellmax.maths.ratings import ratings
+from bellmax.evaluation.scores import DEFAULT_NUM_ENVS, Evaluation, evaluate
+from bellmax.games.batch import RANDOM, Games
+from bellmax.games.outcomes import ratings
 
 
 def report(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> None:
@@ -40,8 +40,8 @@ def report(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, 
 
 
 def _shares(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> np.ndarray:
-    policies = [stored_policy.policy(path, options["sampled"]) for path in paths]
-    game = stored_env.environment(paths[0], {"opponent": None, "seats": (), **env_flags})
+    policies = [stored.policy(path, options["sampled"]) for path in paths]
+    game = stored.environment(paths[0], {"opponent": None, "seats": (), **env_flags})
     play = {name: options.get(name) for name in ("episodes", "seed", "max_episode_steps")}
     shares = np.zeros((len(paths) + 1,) * 2)
     with opened(game, options.get("num_envs"), options["workers"], DEFAULT_NUM_ENVS) as games:

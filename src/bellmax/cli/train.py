@@ -11,13 +11,13 @@ from bellmax.cli.eval import report_seeds
 from bellmax.cli.flags import Parser, value
 from bellmax.envs.stored_names import StoredNames
 from bellmax.errors import BellmaxError, shell_word
-from bellmax.offline.decisions import LogSource
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.stored import as_flag, texts_in
 from bellmax.runs.train import run_experiment
 from bellmax.storage.files import require_inside
 from bellmax.storage.folder import RunFolder
+from bellmax.tables.decisions import LogSource
 
 ABOUT = "Trains an agent, into a run folder that holds its configuration, metrics, checkpoints and policy."
 

@@ -7,7 +7,6 @@ from bellmax.settings import Settings
 from bellmax.settings.schema import at_most
 
 MASK_KEY = "action_mask"
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 BEST_REWARD = "best_reward"
 """The key in info of what the best action would have paid."""
 ADAPTED_DISCOUNT_KEY = "TimeStep.discount"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bellmax.data import spaces
-from bellmax.data.experience import TimeStep
-from bellmax.data.seats import GENERAL_SUM, SEAT, SEAT_INPUT, SEAT_PATH, UNKNOWN, seat_input, without_seats
+from bellmax.data.experience import TimeStep, without_fields
+from bellmax.data.fields import StepField
 from bellmax.data.sets import array_paths, by_path, leaves_by_path
 from bellmax.data.spaces import ArraySpec, NestSpec, Space
 from bellmax.errors import BellmaxError
@@ -37,12 +37,12 @@ class JoinedSpec(ArraySpec):
 
 @dataclass(frozen=True)
 class Joins:
-    """Each group of paths becomes one array. With any group or a seat, the observation becomes a flat dict by path."""
+    """Each group of paths becomes one array. With any group or field, the observation becomes a flat dict by path."""
 
     source: Space
     groups: tuple[tuple[str, ...], ...] = ()
-    has_seat: bool = False
-    """Whether a game's seat follows as the last array."""
+    fields: tuple[StepField, ...] = ()
+    """The fields that the actor sees. They follow as the last arrays."""
 
     def __post_init__(self) -> None:
         grouped = [path for group in self.groups for path in group]
@@ -59,20 +59,23 @@ class Joins:
 
     @cached_property
     def space(self) -> Space:
-        if not self.groups and not self.has_seat:
+        if not self.groups and not self.fields:
             return self.source
         parts = dict(self._leaves)
         for key, group in self._groups.items():
             parts[key] = JoinedSpec.of([parts.pop(path) for path in group])
-        parts |= {SEAT_PATH: SEAT_INPUT} if self.has_seat else {}
+        for field in self.fields:
+            parts[path_of(field)] = ArraySpec(
+                f"the {field.name}", field.shape, np.dtype(field.dtype), (-np.inf,), (np.inf,)
+            )
         return NestSpec(self.source.name, tuple(parts), tuple(parts.values()), is_dict=True)
 
     def __call__(self, observation: Any, xp: Any = np, rows: Any = None) -> Any:
         """For arrays with any leading axes. What is joined already stays, so the host can do it ahead of a program.
 
-        Where there is a seat it is left unknown, and `rows` must be an array with those leading axes.
+        Fields take their defaults, for which `rows` must be an array with those leading axes.
         """
-        added = (*self._groups, *[SEAT_PATH] * self.has_seat)
+        added = (*self._groups, *map(path_of, self.fields))
         is_joined = isinstance(observation, dict) and all(key in observation for key in added)
         if not added or is_joined or observation is None:
             return observation
@@ -83,13 +86,21 @@ class Joins:
             arrays[key] = xp.concatenate(
                 [arrays.pop(path).reshape(*batch, self._leaves[path].size) for path in group], -1
             )
-        return arrays | {SEAT_PATH: seat_input(rows, UNKNOWN)} if self.has_seat else arrays
+        return arrays | {path_of(field): repeated(field.default, rows) for field in self.fields}
 
     def in_steps(self, steps: TimeStep, xp: Any = np) -> TimeStep:
-        """The seat moves from the extras into the observation."""
+        """Joins the steps' observations, and moves the fields that the actor sees into them."""
         observation = self(steps.observation, xp, steps.first)
-        if SEAT in (steps.extras or ()):
-            if self.has_seat:
-                observation = observation | {SEAT_PATH: xp.stack([steps.extras[SEAT], steps.extras[GENERAL_SUM]], -1)}
-            steps = without_seats(steps)
+        if given := [field for field in self.fields if field.name in steps.fields]:
+            observation = observation | {path_of(field): steps.fields[field.name] for field in given}
+            steps = without_fields(steps, [field.name for field in given])
         return steps if observation is steps.observation else dataclasses.replace(steps, observation=observation)
+
+
+def path_of(field: StepField) -> str:
+    return f"<{field.name}>"
+
+
+def repeated(vector: tuple[float, ...], rows: Any) -> Any:
+    """Returns the vector for every element of `rows`. It derives from that array so that exports keep a free batch."""
+    return rows[..., None].astype(np.float32) * np.float32(0) + np.array(vector, np.float32)

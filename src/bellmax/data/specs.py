@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -18,7 +18,7 @@ from bellmax.data.masks import Doubt, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
-from bellmax.data.tables import Table
+from bellmax.data.task import Task
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings import checked
 from bellmax.settings.tables import differences, to_table
@@ -41,14 +41,7 @@ class EnvSpec:
     """What each step carries besides its observation, reward and flags."""
     sets: tuple[SetSpec, ...] = ()
     choices: tuple[tuple[str, Choice], ...] = ()
-    game: Literal["self-play", "fixed opponents"] | None = None
-    """For a seat of a game, whom it learns against."""
-    seats: tuple[str, ...] = ()
-    """In a game, the names of the seats that learn."""
-    is_symmetric: bool = False
-    """Whether the game is known to need no input that tells its seats apart."""
-    table: Table | None = None
-    """For a `Log`, how its rows become observations."""
+    task: Task = Task()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
         if not self.layout.sizes and self.masked:
@@ -92,6 +85,11 @@ class EnvSpec:
     def info(self) -> tuple[str, ...]:
         """The keys that `Env(info=)` keeps."""
         return tuple(field.name.removeprefix(INFO) for field in self.fields if field.is_info)
+
+    @property
+    def table(self) -> Any:
+        """For a `Log`, the `Table` that says how its rows become observations. Otherwise it is None."""
+        return self.task.table
 
     def fields_of(self, producer: Producer) -> tuple[StepField, ...]:
         return tuple(field for field in self.fields if field.producer == producer)
@@ -222,9 +220,7 @@ class EnvSpec:
     def to_json(self) -> dict[str, Any]:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
         optional = _declarations(self) if self.sets or self.choices else {}
-        optional |= {"game": self.game} if self.game else {}
-        optional |= {"seats": list(self.seats), "is_symmetric": self.is_symmetric} if self.seats else {}
-        optional |= {"table": self.table.to_json()} if self.table else {}
+        optional |= self.task.to_json()
         return nests | {"masked": self.masked, "mask_key": self.mask_key, "fields": to_table(self.fields)} | optional
 
     @classmethod
@@ -242,10 +238,7 @@ class EnvSpec:
             fields=checked(data["fields"], tuple[StepField, ...], "The fields"),
             sets=tuple(SetSpec(**table) for table in tables),
             choices=tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items()),
-            game=data.get("game"),
-            seats=tuple(data.get("seats", ())),
-            is_symmetric=data.get("is_symmetric", False),
-            table=Table.from_json(data["table"]) if "table" in data else None,
+            task=Task.from_json(data),
         )
 
 

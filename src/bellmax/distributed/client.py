@@ -9,8 +9,8 @@ from bellmax.data.experience import Rollout
 from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.terms import Terms
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.terms import ServerSettings
+from bellmax.distributed.weights import SentPolicy
 from bellmax.errors import BellmaxError, WaitError
 from bellmax.learning.learner import ServedReplay
 from bellmax.learning.sources import News, Server
@@ -38,13 +38,13 @@ class ReplayClient(ServedReplay):
         self._name = checked(name, str, "name")
         self._timeout = checked(timeout, NonNegative | None, "timeout")
         self._handle: Any = None
-        self._published: Weights | None = None
+        self._published: SentPolicy | None = None
         self._policy: Policy | None = None
         self._version = 0
         self._closed = False
         with contextlib.ExitStack() as stack:
             self._open(stack, checked(address, str | None, "address"))
-            self._terms: Terms = self._call("describe")
+            self._terms: ServerSettings = self._call("describe")
             self._ending = stack.pop_all()
 
     def _open(self, stack: contextlib.ExitStack, address: str | None) -> None:
@@ -89,7 +89,7 @@ class ReplayClient(ServedReplay):
     def publish(self, policy: Policy) -> None:
         """Leaves a policy on the server, for collectors to fetch."""
         checked(policy, Policy, "policy").spec.require_same(self.spec, "the policy", "The table's spec", any_order=True)
-        self._published = Weights.of(engine_of(policy))
+        self._published = SentPolicy.of(engine_of(policy))
         self._call("publish", self._published)
 
     def fetch_policy(self) -> Policy:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.acting.choice import collector_for
+from bellmax.acting.collectors import collector_for
 from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.weights import SentPolicy
 from bellmax.envs.base import Envs
-from bellmax.envs.doubts import kept_warnings
+from bellmax.errors import kept_warnings
 
 
 class Delivery(NamedTuple):
@@ -34,7 +34,7 @@ class RemoteCollector:
                 envs.set_attr(name, value)
             self._collector = collector_for(envs, seed)
 
-    def collect(self, weights: Weights, epsilon: float | None, collection: Collection) -> Delivery:
+    def collect(self, weights: SentPolicy, epsilon: float | None, collection: Collection) -> Delivery:
         start = time.perf_counter()
         with kept_warnings() as messages:
             rollout = self._collector.run(weights.policy(epsilon), collection)

@@ -14,7 +14,7 @@ from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery
 from bellmax.distributed.config import Actors
 from bellmax.distributed.fleet import Fleet, Post
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.weights import SentPolicy
 from bellmax.drivers.base import Driver, Round
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
@@ -46,7 +46,7 @@ class RemoteDriver(Driver):
         for post in posts:
             while len(post.orders) < depth and (allowance := self._allowance()) > 0:
                 if self.published is None:
-                    self.published = ray().put(Weights.of(self.learner.collect_policy))
+                    self.published = ray().put(SentPolicy.of(self.learner.collect_policy))
                 self.fleet.order(post, self.published, self._epsilon(post), self.updates, allowance)
 
     def _epsilon(self, post: Post) -> float | None:

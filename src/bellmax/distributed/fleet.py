@@ -16,10 +16,9 @@ from bellmax.distributed.collector import Delivery, RemoteCollector
 from bellmax.distributed.config import Actors
 from bellmax.envs import attributes
 from bellmax.envs.base import member_seed
-from bellmax.envs.doubts import Doubts
 from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, warn
+from bellmax.errors import BellmaxError, WarnOnce, warn
 
 PATIENCE = 60.0
 """Seconds after which an actor that owes an answer is mentioned."""
@@ -56,7 +55,7 @@ class Fleet:
         self.settings = settings
         self.seed = seed
         self.collection = collection
-        self.doubts = Doubts()
+        self.doubts = WarnOnce()
         self.attributes: dict[str, Any] = {}
         """For an actor that takes another's place."""
         self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)

@@ -11,8 +11,8 @@ from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.client import NAMESPACE, ReplayClient
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.table import Table
-from bellmax.distributed.terms import Terms
+from bellmax.distributed.table import ServerTable
+from bellmax.distributed.terms import ServerSettings
 from bellmax.errors import BellmaxError
 from bellmax.learning.setup import final_agent
 from bellmax.replay.buffer import ONE_TRANSITION
@@ -65,7 +65,7 @@ class ReplayServer(ReplayClient):
             catalog.require_fit(agent, spec)
             if length != 1:
                 raise BellmaxError("The agent sets the length of windows. Leave out length=.")
-        self._terms = Terms(
+        self._terms = ServerSettings(
             name=name,
             spec=spec,
             agent=agent,
@@ -87,7 +87,7 @@ class ReplayServer(ReplayClient):
             ray().get_runtime_context().get_node_id(), soft=False
         )
         options: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": here}
-        build = functools.partial(Table, self._terms)
+        build = functools.partial(ServerTable, self._terms)
         try:
             self._handle = hosting.start(hosting.WaitingHost, build, name=self._name, namespace=NAMESPACE, **options)
         except ValueError:

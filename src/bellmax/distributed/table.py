@@ -12,8 +12,8 @@ import numpy as np
 from bellmax.agents.base import description
 from bellmax.data import checks, experience
 from bellmax.data.experience import Rollout, Span
-from bellmax.distributed.terms import Terms
-from bellmax.distributed.weights import Weights
+from bellmax.distributed.terms import ServerSettings
+from bellmax.distributed.weights import SentPolicy
 from bellmax.errors import BellmaxError, WaitError, warn
 from bellmax.learning.sources import News
 from bellmax.learning.statistics import Statistics
@@ -27,13 +27,13 @@ from bellmax.storage.checkpoints import Checkpoint, Snapshot
 from bellmax.storage.names import fill, named_arrays
 
 
-class Table:
+class ServerTable:
     kind = "table"
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: ServerSettings) -> None:
         self.queue = collections.deque[Rollout]()
         self.inserted = self.sampled = self.version = 0
-        self.weights: Weights | None = None
+        self.weights: SentPolicy | None = None
         self.waited = {"add": 0.0, "sample": 0.0}
         self.changed = asyncio.Event()
         self.save_is_due = False
@@ -46,7 +46,7 @@ class Table:
         if self.store:  # After a restart, clients still hold keys, and the rows that those named may be gone.
             self.store.renumber()
 
-    def _set_up(self, terms: Terms) -> None:
+    def _set_up(self, terms: ServerSettings) -> None:
         self.terms = resolved(terms)
         self._min_size = self.terms.min_size or 0
         self.store: ReplayStore | None = None
@@ -62,7 +62,7 @@ class Table:
                 Ring.holding(terms.spec.blank_rollout(1, 1), terms.replay, terms.length), terms.spec
             )
 
-    async def describe(self) -> Terms:
+    async def describe(self) -> ServerSettings:
         return self.terms
 
     async def add(self, rollout: Rollout, timeout: float | None) -> None:
@@ -103,12 +103,12 @@ class Table:
         self._moved_on()
         return rollout
 
-    async def publish(self, weights: Weights) -> None:
+    async def publish(self, weights: SentPolicy) -> None:
         self.weights = weights
         self.version = time.time_ns()  # A count would start again after a restart.
         self._moved_on()
 
-    async def policy(self, known: int, timeout: float | None) -> tuple[int, Weights | None]:
+    async def policy(self, known: int, timeout: float | None) -> tuple[int, SentPolicy | None]:
         """The weights are left out if the caller's are the newest, or all that there is."""
         await self._until(None, lambda: None if known or self.weights else "a policy: none is published", timeout)
         return (self.version, self.weights) if self.version not in (0, known) else (known, None)

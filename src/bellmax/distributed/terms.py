@@ -17,7 +17,7 @@ from bellmax.settings.tables import differences
 from bellmax.storage.checkpoints import Snapshot
 
 
-class Terms(Settings):
+class ServerSettings(Settings):
     name: str
     spec: EnvSpec
     agent: OffPolicyAgent | None
@@ -46,7 +46,7 @@ class Terms(Settings):
         normalization = self.normalization or setup.normalization
         return dataclasses.replace(setup, normalization=normalization, whole_windows=self.whole_windows)
 
-    def saved_in(self, snapshot: Snapshot) -> "Terms":
+    def saved_in(self, snapshot: Snapshot) -> "ServerSettings":
         """Returns the settings of a saved table, wherever the user gave nothing else."""
         EnvSpec.from_json(snapshot["spec"]).require_same(self.spec, "the saved one", "The spec")
         if (snapshot["replay"] is None) != (self.replay is None):

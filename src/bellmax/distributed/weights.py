@@ -23,12 +23,12 @@ def _unpickled(pickled: bytes) -> Any:
     return jax.tree.structure(cloudpickle.loads(pickled))
 
 
-class Weights(NamedTuple):
+class SentPolicy(NamedTuple):
     structure: bytes
     leaves: list[np.ndarray]
 
     @classmethod
-    def of(cls, policy: PolicyEngine) -> "Weights":
+    def of(cls, policy: PolicyEngine) -> "SentPolicy":
         leaves, structure = jax.tree.flatten(policy.function)
         return cls(_pickled(structure), jax.device_get(leaves))
 

@@ -2,13 +2,18 @@
 
 import abc
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from bellmax.acting.collectors import Collector
+from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import NO_BUDGET
+from bellmax.data import experience
+from bellmax.data.experience import Rollout
 from bellmax.envs.attributes import Steerable
 from bellmax.learning.engine import LearnerEngine
 from bellmax.storage.checkpoints import Restorable
@@ -40,3 +45,28 @@ class Driver(abc.ABC):
         """What the time went to since the last call."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
+
+
+class TurnDriver(Driver):
+    """Collects and learns in turn, each with compiled calls of its own."""
+
+    def __init__(self, collector: Collector, learner: LearnerEngine) -> None:
+        super().__init__(learner, collector.envs, actor=collector)
+        self._collector = collector
+        self._collection = learner.setup.agent.collection(collector.columns)
+
+    def advance(self, until: int) -> Iterator[Round]:
+        collector = self._collector
+        start = time.perf_counter()
+        waited = collector.env_seconds
+        rollout = collector.run(self.learner.collect_policy, self._collection._replace(budget=self.budget))
+        collected = time.perf_counter()
+        metrics = self._learn(rollout)
+        in_envs = collector.env_seconds - waited
+        self._seconds["environment"] += in_envs
+        self._seconds["acting"] += collected - start - in_envs
+        self._seconds["learning"] += time.perf_counter() - collected
+        yield Round(collector.episodes_in(arrivals_of(rollout.steps)), metrics)
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
+        return self.learner.learn(experience.padded(rollout, self._collection.length), trusted=True)

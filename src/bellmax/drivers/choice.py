@@ -1,22 +1,14 @@
 """The driver with the fewest compiled calls that a collector and a learner allow."""
 
 from bellmax.acting.collectors import Collector, PythonCollector
-from bellmax.acting.hindsight import Hindsight
-from bellmax.drivers.base import Driver
+from bellmax.drivers.base import Driver, TurnDriver
 from bellmax.drivers.compiled import CompiledDriver
 from bellmax.drivers.lockstep import LockstepDriver
-from bellmax.drivers.turns import TurnDriver
 from bellmax.learning.engine import LearnerEngine
 
 
-def driver_for(collector: Collector, learner: LearnerEngine, seed: int = 0) -> Driver:
-    replay, network = learner.setup.replay, learner.setup.agent.network
-    if replay and replay.hindsight:
-        remembers = network.memory is not None or network.frames > 1
-        hindsight = Hindsight(
-            collector.envs, learner.setup.spec.env, replay.hindsight_goals, learner.update.carry, remembers, seed
-        )
-        return TurnDriver(collector, learner, hindsight)
+def driver_for(collector: Collector, learner: LearnerEngine) -> Driver:
+    replay = learner.setup.replay
     length = learner.setup.agent.collection(collector.columns).length
     if length is None or not learner.source.fuses:
         return TurnDriver(collector, learner)

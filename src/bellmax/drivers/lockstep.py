@@ -11,7 +11,7 @@ import numpy as np
 
 from bellmax.acting.collectors import PythonCollector
 from bellmax.acting.episodes import arrivals_of
-from bellmax.acting.stepper import Records, Stepper
+from bellmax.acting.stepper import RecordFormat, Stepper
 from bellmax.agents.base import OFF_POLICY_ROUND
 from bellmax.compute import trees
 from bellmax.compute.packing import Packed, Packing
@@ -32,7 +32,13 @@ class Packings(NamedTuple):
 
 
 def learn_and_choose(
-    programs: Programs, form: Records, packings: Packings, inlet: Packed, packed: Packed, given: Packed, history: Any
+    programs: Programs,
+    form: RecordFormat,
+    packings: Packings,
+    inlet: Packed,
+    packed: Packed,
+    given: Packed,
+    history: Any,
 ) -> Any:
     """Adds the transition between two steps, does the updates that are due, and acts on the later step.
 

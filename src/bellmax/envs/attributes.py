@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from bellmax.envs.adapters.pettingzoo import Game
-from bellmax.envs.python.layers import layers
+from bellmax.envs.adapters.base import ForeignEnv
+from bellmax.envs.layers import layers
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings.tables import tagged
 from bellmax.settings.tags import is_code, untagged
@@ -45,8 +45,8 @@ def owners(env: Any, name: str) -> list[Any]:
 
 
 def _reachable(env: Any, name: str) -> list[Any]:
-    """All else on a game's adapter is Bellmax's own state."""
-    return [layer for layer in layers(env) if name == "reset_options" or not isinstance(layer, Game)]
+    """Returns the layers on which a program may look the name up."""
+    return [layer for layer in layers(env) if name == "reset_options" or not isinstance(layer, ForeignEnv)]
 
 
 def _owner(env: Any, name: str) -> Any:

@@ -12,11 +12,9 @@ import numpy as np
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
-from bellmax.envs.doubts import Doubts
-from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.source import Env
 from bellmax.envs.watch import BrokenOffWatch, InfoWatch, TimeLimitWatch
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, WarnOnce
 from bellmax.settings import checked
 
 
@@ -26,11 +24,13 @@ class Envs(abc.ABC):
     spec: EnvSpec
     num_envs: int
     workers: int = 0
+    seats: tuple[str, ...] = ()
+    """The names of the players, where there are several."""
     mask_source: str | None
     """Where masks come from, in words."""
     _claim: object = None
 
-    def __init__(self, source: Env, num_envs: int, doubts: Doubts) -> None:
+    def __init__(self, source: Env, num_envs: int, doubts: WarnOnce) -> None:
         self.source = source
         self.num_envs = num_envs
         self.doubts = doubts
@@ -90,13 +90,6 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
-
-    def judge(self, attempts: Attempts) -> Verdicts:
-        """By the first environment's own functions for goals."""
-        raise BellmaxError(
-            "Hindsight calls the functions of a single Python environment. Pass a class or an id, in place of a "
-            "compiled or vector environment."
-        )
 
     def watch(self, arrivals: TimeStep) -> None:
         """Takes the next `[T, B]` steps that are learned from, and warns of what only many of them show."""

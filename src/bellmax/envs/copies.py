@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.envs.python.layers import is_simulator
+from bellmax.envs.layers import is_simulator
 
 LARGE_BYTES = 2**20
 MAX_PARTS = 50_000

@@ -11,14 +11,12 @@ from gymnasium.vector import VectorEnv
 from bellmax.envs import failures
 from bellmax.envs.adapters.interfaces import is_batch
 from bellmax.envs.base import Envs
-from bellmax.envs.compiled.protocol import CompiledEnv
-from bellmax.envs.doubts import Doubts
+from bellmax.envs.compiled_env import CompiledEnv
 from bellmax.envs.failures import NotForWorkers
-from bellmax.envs.games import NO_GAME, Games
 from bellmax.envs.python.batch import python_batch
 from bellmax.envs.python.vector import VectorEnvs
-from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError
+from bellmax.envs.source import NO_GAME, Env
+from bellmax.errors import BellmaxError, WarnOnce
 from bellmax.settings import checked
 from bellmax.settings.schema import at_most
 
@@ -42,7 +40,7 @@ def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["
         workers: 0 steps them in this process, n in n processes, and "auto" measures and picks.
             It never changes the result. Compiled and vector environments need none.
     """
-    return _make(env, num_envs, workers, default_count=1, doubts=Doubts())
+    return _make(env, num_envs, workers, default_count=1, doubts=WarnOnce())
 
 
 @contextlib.contextmanager
@@ -57,19 +55,21 @@ def opened(
         yield _with_count(env, num_envs)
         env.conclude(stays_open=True)
     else:
-        with _make(env, num_envs, workers, default_count, beside.doubts if beside else Doubts()) as envs:
+        with _make(env, num_envs, workers, default_count, beside.doubts if beside else WarnOnce()) as envs:
             yield envs
 
 
-def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: Doubts) -> Envs:
+def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: WarnOnce) -> Envs:
     envs = _batch(env, num_envs, workers, default_count, doubts)
-    if not isinstance(envs, Games) and (envs.source.seats or envs.source.opponent is not None):
+    if not envs.seats and (envs.source.seats or envs.source.opponent is not None):
         envs.close()
         raise BellmaxError(NO_GAME)
     return envs
 
 
-def _batch(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: Doubts) -> Envs:
+def _batch(
+    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: WarnOnce
+) -> Envs:
     num_envs = checked(num_envs, NumEnvs | None, "num_envs")
     workers = checked(workers, Workers, "workers")
     source = Env.of(env)
@@ -95,9 +95,9 @@ def _batch(env: Any, num_envs: int | None, workers: int | Literal["auto"], defau
                 raise BellmaxError(str(refusal)) from None
     first = build() if first is None else first
     if isinstance(first, CompiledEnv):
-        from bellmax.envs.compiled.games import compiled_batch  # only these need JAX
+        from bellmax.envs.compiled.batch import CompiledEnvs  # only these need JAX
 
-        return compiled_batch(source, doubts, first, count)
+        return first._batch(CompiledEnvs(source, doubts, first, count))  # noqa: SLF001 (it is no part of the public class)
     if isinstance(first, VectorEnv):
         return _with_count(VectorEnvs(source, doubts, first), num_envs)
     if workers == 0:

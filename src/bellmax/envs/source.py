@@ -7,20 +7,22 @@ from typing import Annotated, Any
 
 import gymnasium
 
+from bellmax import features
 from bellmax.data.declarations import Choice, Declarations, Set
 from bellmax.envs import names
-from bellmax.envs.adapters import ids, pettingzoo, suites
-from bellmax.envs.adapters.interfaces import as_gymnasium
+from bellmax.envs.adapters import ids, suites
+from bellmax.envs.adapters.interfaces import as_gymnasium, interface_of
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
-from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.compiled_env import CompiledEnv
 from bellmax.envs.copies import private_copy
 from bellmax.envs.failures import FAILURES, what_it_did
-from bellmax.envs.python.layers import freeze_statistics
+from bellmax.envs.layers import freeze_statistics
 from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings import Natural, Range, Settings
 from bellmax.tf_agents.py_environment import PyEnvironment
 
 DEFAULT_TIMEOUT = 300.0
+NO_GAME = "opponent and seats need a game of PettingZoo or pgx, and this environment has one player."
 Seconds = Annotated[float, Range("a number above 0, up to 1,000,000", lambda value: 0 < value <= 1e6)]
 
 
@@ -151,9 +153,11 @@ class ResetOptions(gymnasium.Wrapper):
 
 def _wrapped(env: Any, source: Env) -> Any:
     wrappers, reset_options = source.wrappers, source.reset_options
-    if pettingzoo.is_game(env):
-        return pettingzoo.as_game(_wrapped_in(wrappers, env), reset_options)
-    env = suites.compiled_pgx(env) if suites.is_pgx(env) else env
+    if interface_of(env) in features.ADAPTERS:
+        wrapped = _wrapped_in(wrappers, env)  # A wrapper may give it another interface.
+        adapter = features.ADAPTERS.get(str(interface_of(wrapped))) or features.ADAPTERS[str(interface_of(env))]
+        return features.load(adapter)(wrapped, reset_options)
+    env = features.load(features.PGX)(env) if suites.is_pgx(env) else env
     if isinstance(env, CompiledEnv) and wrappers:
         raise BellmaxError("Gymnasium's wrappers cannot wrap a compiled environment. Subclass it instead.")
     if reset_options and not isinstance(env, gymnasium.Env):

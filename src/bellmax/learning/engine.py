@@ -81,7 +81,7 @@ class LearnerEngine:
         self.source = source_for(self.update, self.programs, self.devices, seed, server)
         self._learning: dict[tuple[int, ...], tuple[Packing, Program]] = {}
         self._greedy: tuple[Packed, PolicyEngine] | None = None
-        self._warns_of_staleness = not setup.spec.game  # There, some turns always wait for the next rollout.
+        self._warns_of_staleness = not setup.spec.task.has_stale_steps
 
     @property
     def steps(self) -> int:
@@ -163,12 +163,12 @@ class LearnerEngine:
             statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))
 
-    def store_relabelled(self, rollout: Rollout) -> None:
-        """Its transitions are no steps, and earn no updates."""
+    def store_synthetic(self, rollout: Rollout) -> None:
+        """Adds made-up experience to replay. Its transitions count as no steps, and earn no updates."""
         assert self.source.store is not None
         stored = self.update.prepare(rollout, trusted=True)
         self.source.store.add(stored, Span.of(rollout))
-        self._packed = self.programs.compiled(_measure_relabelled)(self._packed, stored)
+        self._packed = self.programs.compiled(_measure_synthetic)(self._packed, stored)
 
     def start_from(self, source: PolicyFunction) -> None:
         self.load(warm_start.state_from(source, self.update, self.state))
@@ -239,9 +239,9 @@ def _measure(programs: Programs, packed: Packed, statistics: Statistics, rollout
     return update.measured(statistics, rollout)
 
 
-def _measure_relabelled(programs: Programs, packed: Packed, rollout: Rollout) -> Packed:
+def _measure_synthetic(programs: Programs, packed: Packed, rollout: Rollout) -> Packed:
     update, state = programs.opened(packed)
-    # Its episodes are cut at random, so their lengths say nothing of the task's.
+    # The lengths of made-up episodes say nothing of the task's.
     statistics = dataclasses.replace(update.taken_in(state, rollout), tally=state.statistics.tally)
     return programs.with_state(packed, state._replace(statistics=statistics))
 

@@ -13,14 +13,14 @@ from bellmax.errors import BellmaxError
 from bellmax.learning import warm_start
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.report import mean_of
-from bellmax.learning.setup import Setup, final_agent, require_single_steps
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.sources import Server
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.settings import Count, Natural, checked
 from bellmax.settings.schema import Period
 from bellmax.settings.tables import differences
-from bellmax.storage.checkpoints import Checkpointed, Part, Snapshot
+from bellmax.storage.checkpoints import Checkpointed, CheckpointPart, Snapshot
 
 
 class ServedReplay(abc.ABC):
@@ -34,7 +34,7 @@ class Logged(abc.ABC):
     """A public class whose objects a learner takes in place of a rollout."""
 
     @abc.abstractmethod
-    def _rollouts(self, spec: EnvSpec) -> Iterator[Rollout]: ...
+    def _rollouts(self, agent: Agent, spec: EnvSpec) -> Iterator[Rollout]: ...
 
 
 class Learner(Checkpointed):
@@ -104,16 +104,16 @@ class Learner(Checkpointed):
         """Takes in a rollout or a `Log`, and does the updates that are due. Returns their number and mean metrics."""
         if not isinstance(rollout, Logged):
             return self._engine.learn(checked(rollout, Rollout, "rollout"))
-        require_single_steps(self._engine.setup.agent)
-        pieces = rollout._rollouts(self._engine.setup.spec)  # noqa: SLF001 (the facade hands over its engine)
+        setup = self._engine.setup
+        pieces = rollout._rollouts(setup.agent, setup.spec)  # noqa: SLF001 (the facade hands over its engine)
         return mean_of(list(map(self._engine.learn, pieces)))
 
     def update(self, count: int = 1) -> dict[str, float]:
         """Does `count` more updates from replay, without new experience. Returns their number and mean metrics."""
         return self._engine.learn_stored(checked(count, Period, "count"))
 
-    def _part(self) -> Part:
-        return Part(self._engine.kind, self._engine.snapshot, self._restore)
+    def _part(self) -> CheckpointPart:
+        return CheckpointPart(self._engine.kind, self._engine.snapshot, self._restore)
 
     def _restore(self, snapshot: Snapshot) -> None:
         """An engine's setup is fixed, so a checkpoint from other defaults gets an engine of its own."""

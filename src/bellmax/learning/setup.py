@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from bellmax.agents import catalog
-from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent, OffPolicyAgent, description, is_fixed_at
-from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.learning.statistics import Normalization
@@ -44,8 +42,7 @@ class Setup:
         catalog.require_fit(agent, spec)
         spec = spec.with_fields(agent.step_fields)
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
-        linear = isinstance(agent, LinearBandit) and agent.standardize
-        ruled = with_rules(spec, agent.network, linear, joins=not served)
+        ruled = with_rules(spec, agent.network, agent.needs_raw_features, joins=not served)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))
 
     def wrapped_in(self, wrapper: UpdateWrapper) -> "Setup":
@@ -92,22 +89,14 @@ class Setup:
 
 def final_agent(agent: SomeAgent, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> SomeAgent:
     """Resolves an agent's settings from those of the user, a stored run and the task."""
-    return resolved(agent, stored, for_task=agent.for_task(spec) if spec else {})
+    return resolved(agent, stored, for_task=spec.task.defaults_for(agent, spec) if spec else {})
 
 
 def replay_for(agent: Agent, replay: Replay | None) -> Replay | None:
-    if isinstance(agent, NeuralBandit) and agent.window and not (replay and replay.capacity):
-        return with_defaults(replay or Replay(), capacity=2 * agent.window)  # A step is an episode, of two rows.
+    if agent.default_capacity and not (replay and replay.capacity):
+        return with_defaults(replay or Replay(), capacity=agent.default_capacity)
     if isinstance(agent, OffPolicyAgent):
         return replay or Replay()
     if replay is not None:
         raise BellmaxError(f"{type(agent).__name__} is on-policy and has no replay. Leave it out, or use SAC or DQN.")
     return None
-
-
-def require_single_steps(agent: Agent) -> None:
-    """Of an agent that is to learn from a `Log`."""
-    if not isinstance(agent, OffPolicyAgent | LinearBandit):
-        raise BellmaxError(f"{type(agent).__name__} learns only from its own actions. For a Log, use a bandit.")
-    if agent.network.memory or agent.network.frames > 1:
-        raise BellmaxError("The rows of a Log do not follow from each other, so leave out memory and frames.")

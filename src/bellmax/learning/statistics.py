@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 
 from bellmax.agents.base import Agent
 from bellmax.agents.batches import transitions_of
-from bellmax.compute import trees
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.checks import REWARD
 from bellmax.data.experience import Rollout
@@ -68,10 +67,8 @@ class Statistics(eqx.Module):
 
     @in_32_bits
     def updated(self, agent: Agent, rollout: Rollout) -> "Statistics":
-        observations = trees.rows(rollout.steps.observation, slice(-1))
-        preprocessor = self.preprocessor.updated(observations, rollout.valid).with_turns_of(rollout)
         tally = self.tally.updated(rollout, self.horizon)
-        statistics = dataclasses.replace(self, preprocessor=preprocessor, tally=tally)
+        statistics = dataclasses.replace(self, preprocessor=self.preprocessor.updated(rollout), tally=tally)
         if self.reward_normalizer is None:
             return statistics
         gamma = statistics.gamma(agent)

@@ -22,15 +22,16 @@ from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout
 from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
-from bellmax.data.seats import with_seats_of
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.learning import pacing, vitals
 from bellmax.learning.report import MEASURED, Report, all_finite
-from bellmax.learning.setup import Setup
+from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.statistics import SENTINEL, Statistics
 from bellmax.learning.wrappers import Learned, Stage, Step
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, float_count
+from bellmax.models.heads import Model
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.ring import Ring, RingState
 from bellmax.replay.store import Inlet
@@ -136,8 +137,7 @@ class Update(abc.ABC):
         """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
         if trusted:
             return self.joined(Rollout(rollout.steps, rollout.action, carry=rollout.carry, extras=rollout.extras))
-        conformed = checks.conform(self.spec, rollout, self.carry)
-        return self.joined(dataclasses.replace(conformed, steps=with_seats_of(rollout.steps, conformed.steps)))
+        return self.joined(checks.conform(self.spec.received, rollout, self.carry))
 
     def joined(self, rollout: Rollout, xp: Any = np) -> Rollout:
         return dataclasses.replace(rollout, steps=self.spec.joins.in_steps(rollout.steps, xp))
@@ -374,3 +374,10 @@ def window_of(agent: OffPolicyAgent) -> tuple[int, int]:
     """The transitions in one item of replay, and how many of them only fill the frames and burn in."""
     context = agent.network.frames - 1 + agent.batch_shape.burn_in
     return context + agent.batch_shape.length + agent.n_step - 1, context
+
+
+def model_shapes(agent: Agent, spec: EnvSpec) -> Model:
+    """Returns the model that the agent would build, with shapes in place of its weights."""
+    update = update_for(Setup.chosen_for(final_agent(agent, spec), spec))
+    model: Model = update.shapes(update.greedy).model
+    return model

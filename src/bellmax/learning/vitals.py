@@ -10,10 +10,10 @@ from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
 from bellmax.maths.amounts import scaled_limits
 from bellmax.maths.returns import masked_mean
+from bellmax.models.heads import Legal, NeuralModel
 from bellmax.networks.layers import Torso
 from bellmax.networks.trunk import Inputs
 from bellmax.policies.function import PolicyFunction
-from bellmax.policies.models import Legal, NeuralModel
 
 NAMES = ("dead_units", "exploration", "saturated_actions", "pinned_actions")
 SEQUENCES, LENGTH = 16, 16

@@ -13,14 +13,14 @@ from bellmax.agents.critics import Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
-from bellmax.learning.setup import Setup, final_agent
-from bellmax.learning.updates import LearnerState, Update, update_for
+from bellmax.learning.setup import Setup
+from bellmax.learning.updates import LearnerState, Update, model_shapes, update_for
 from bellmax.learning.wrappers import WarmStart
+from bellmax.models.heads import Model
+from bellmax.models.values import QModel
 from bellmax.networks import transfer
 from bellmax.networks.rules import ModelSpec, encoder_paths
 from bellmax.policies.function import PolicyFunction
-from bellmax.policies.models import Model
-from bellmax.policies.values import QModel
 from bellmax.settings.resolution import with_defaults, with_stored
 from bellmax.settings.tables import differences, to_table
 from bellmax.storage.names import fill, named_arrays
@@ -37,9 +37,8 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
     agent = with_stored(agent, stored)
     if agent.objection(spec):
         return agent
-    update = update_for(Setup.chosen_for(final_agent(agent, spec), spec))
     # A user's agent may derive its model's network from its own, so one that fits is left alone.
-    if to_table(update.shapes(update.greedy).model.network) == to_table(source.model.network):
+    if to_table(model_shapes(agent, spec).network) == to_table(source.model.network):
         return agent
     agent = with_defaults(agent, network=agent.network.completed_by(source.model.network))
     return with_stored(agent, {"network": to_table(source.model.network)})

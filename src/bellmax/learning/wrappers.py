@@ -17,9 +17,9 @@ from bellmax.data.experience import Rollout
 from bellmax.data.fields import StepField
 from bellmax.learning.statistics import Statistics
 from bellmax.maths.schedules import Clock, split_count
+from bellmax.models.heads import Model
+from bellmax.models.values import QModel
 from bellmax.policies.function import Exploration
-from bellmax.policies.models import Model
-from bellmax.policies.values import QModel
 from bellmax.settings import NonNegative, Positive, Settings, Share
 
 LONGEST_AVERAGE = 5

@@ -29,7 +29,6 @@ from bellmax.networks.rules import (
     label_count,
     require_encoder_paths,
 )
-from bellmax.networks.seats import SeatEncoder
 from bellmax.networks.things import Features, Links, Mixer, SetForm, Things
 
 
@@ -135,7 +134,6 @@ ENCODERS: dict[str, Any] = {
     "numbers": Numbers,
     "labels": Labels,
     "image": Image,
-    "seat": SeatEncoder,
     "structure": lambda *_: None,
 }
 
@@ -176,6 +174,8 @@ class Encoder(eqx.Module):
             received = _received(leaf, network.frames)
             if name in network.encoders:
                 part = custom(f"The encoder of {leaf.name}", network.encoders[name], received, own)
+            elif encoding.encoder == "task":
+                part = spec.task.input_class.encoder(len(spec.rules.task_labels))
             else:
                 part = ENCODERS[encoding.encoder](leaf, encoding, network.frames, own)
             self.parts.append(part)

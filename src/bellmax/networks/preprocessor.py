@@ -1,8 +1,9 @@
 """What happens to raw observations before any network sees them: joining, stacking frames and normalizing."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -12,15 +13,14 @@ from jaxtyping import Array, Bool, Float
 from bellmax.compute import trees
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout
+from bellmax.data.fields import StepField
 from bellmax.data.joins import Joins
 from bellmax.data.naming import stored_as
-from bellmax.data.seats import SEAT_INPUT
 from bellmax.data.sets import SetSpec, by_path
 from bellmax.data.spaces import ArraySpec, Space
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.networks.config import Network
 from bellmax.networks.rules import Encoding, ModelSpec, encoded_leaves, encoder_paths
-from bellmax.networks.seats import SeatInput
 
 LIMIT = 10.0
 PIXEL_LIMIT = 1.0
@@ -34,8 +34,12 @@ def normalizers_for(spec: ModelSpec, network: Network, is_scaled: Callable[[str]
     """Today's choice, which a stored policy does not depend on. The range is recorded also where it is not scaled."""
 
     def chosen(path: str, leaf: ArraySpec, encoding: Encoding) -> Normalizer | None:
-        if encoding.encoder in ("structure", "seat") or not leaf.size or (spec.table and leaf.categorical):
-            return None  # A table has a label of its own for those that it has not seen.
+        if (
+            encoding.encoder in ("structure", "task")
+            or not leaf.size
+            or (spec.task.has_unseen_label and leaf.categorical)
+        ):
+            return None
         may_be_indices = path in network.encoders and leaf.storage.kind != "f"
         scales = is_scaled(path) and not leaf.categorical and not may_be_indices
         return dataclasses.replace(_normalizer(leaf, encoding), scales=scales)
@@ -51,7 +55,26 @@ def _normalizer(leaf: ArraySpec, encoding: Encoding) -> Normalizer:
     return Normalizer(limit=PIXEL_LIMIT, shared_axes=plane)
 
 
-@stored_as("seats", moments="")
+class TaskInput(eqx.Module):
+    """An input that a task adds after the observation's arrays, with what is measured about it during training."""
+
+    field: ClassVar[StepField]
+    """Its first element is a position in `Rules.task_labels`."""
+    encoder: ClassVar[type]
+    """The class of the input's encoder, which is made with the number of labels."""
+
+    @abc.abstractmethod
+    def __init__(self, spec: ModelSpec) -> None: ...
+
+    @abc.abstractmethod
+    def updated(self, rollout: Rollout) -> Self: ...
+
+    @abc.abstractmethod
+    def __call__(self, values: Array) -> Array:
+        """Returns what the encoder takes."""
+
+
+@stored_as("task_input", moments="")
 class Preprocessor(eqx.Module):
     joins: Joins = eqx.field(static=True)
     sets: tuple[SetSpec, ...] = eqx.field(static=True)
@@ -59,15 +82,14 @@ class Preprocessor(eqx.Module):
     normalizers: Normalizers = eqx.field(static=True)
     moments: list[Moments | None]
     """For each array that has a normalizer. All rows of a set have theirs in common."""
-    seats: SeatInput | None = None
+    task_input: TaskInput | None = None
 
     @classmethod
     def fresh(cls, spec: ModelSpec, frames: int, normalizers: Normalizers) -> "Preprocessor":
         pairs = zip(encoded_leaves(spec.inputs), normalizers, strict=True)
         moments = [None if each is None else Moments.empty(leaf.shape, each) for leaf, each in pairs]
-        return cls(
-            spec.joins, spec.sets, frames, normalizers, moments, SeatInput.fresh(spec) if spec.rules.seats else None
-        )
+        task_input = spec.task.input_class(spec) if spec.rules.task_labels else None
+        return cls(spec.joins, spec.sets, frames, normalizers, moments, task_input)
 
     @property
     def space(self) -> Space:
@@ -77,13 +99,14 @@ class Preprocessor(eqx.Module):
     def scales_any(self) -> bool:
         return any(each and each.scales for each in self.normalizers)
 
-    def updated(self, observation: Any, valid: Bool[Array, "T B"]) -> "Preprocessor":
-        pairs = zip(self.moments, self.in_use(observation, valid, jnp), strict=True)
-        return dataclasses.replace(self, moments=[None if old is None else old.updated(*seen) for old, seen in pairs])
-
-    def with_turns_of(self, rollout: Rollout) -> "Preprocessor":
-        """In a game, takes in what the rollout shows about whether the networks need to know the seat."""
-        return self if self.seats is None else dataclasses.replace(self, seats=self.seats.updated(rollout))
+    def updated(self, rollout: Rollout) -> "Preprocessor":
+        observed = self.in_use(trees.rows(rollout.steps.observation, slice(-1)), rollout.valid, jnp)
+        moments = [
+            None if old is None else old.updated(*seen) for old, seen in zip(self.moments, observed, strict=True)
+        ]
+        return dataclasses.replace(
+            self, moments=moments, task_input=self.task_input and self.task_input.updated(rollout)
+        )
 
     def where_empty(self, other: "Preprocessor") -> "Preprocessor":
         """This preprocessor, with the other one's moments for each array of which it has seen nothing."""
@@ -147,8 +170,8 @@ class Preprocessor(eqx.Module):
                 value = moments.normalize(value.astype(jnp.float32), normalizer)
             elif moments and leaf.categorical:
                 value = moments.held_if_constant(value)
-            elif self.seats and leaf == SEAT_INPUT:
-                value = self.seats(value)
+            elif self.task_input and leaf is self.space.leaves[-1]:
+                value = self.task_input(value)
             values.append(value.astype(jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else value)
         return self.space.unflatten(values)
 

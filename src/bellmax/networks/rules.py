@@ -15,6 +15,7 @@ from bellmax.data.joins import Joins
 from bellmax.data.sets import SetSpec, array_paths, leaves_by_path, row_of
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
+from bellmax.data.task import Task
 from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
 from bellmax.settings import Count, Natural, Positive, Settings
@@ -55,15 +56,13 @@ NATURE = (
 """Mnih et al. (2015)."""
 MINATAR = (Convolution(channels=16, side=3, stride=1),)
 """Young and Tian (2019), for a small grid."""
-BOARD = (Convolution(channels=64, side=4, stride=1),)
-"""In a game one cell decides, through the pattern that it completes. That takes more filters, and wider ones."""
 SHORTEST_SCREEN_SIDE = 36
 
 
 class Encoding(Settings):
     """How one array of the observation becomes a vector, unless the user brings an encoder for it."""
 
-    encoder: Literal["numbers", "labels", "image", "structure", "seat"]
+    encoder: Literal["numbers", "labels", "image", "structure", "task"]
     """A set's flags and links are structure, and no input. Its other arrays are encoded row by row."""
     scaling: Literal["none", "bounds", "log"] = "none"
     """Of integers that are not normalized: to [0, 1] by their bounds, or by a signed logarithm."""
@@ -79,8 +78,8 @@ class Rules(Settings):
     """For each array of the observation, once those that are `joined` count as one."""
     joined: tuple[tuple[str, ...], ...] = ()
     """Groups of arrays, by their paths."""
-    seats: tuple[str, ...] = ()
-    """The seats of a game that the networks can tell apart, by an input that follows the observation's arrays."""
+    task_labels: tuple[str, ...] = ()
+    """The cases that the networks can tell apart by the task's own input, such as the seats of a game."""
     widest_range: Positive
     """An amount with wider bounds counts as unbounded."""
     dueling_centre: Literal["all", "legal"] = "all"
@@ -102,7 +101,7 @@ class Rules(Settings):
         encodings = tuple(
             Encoding(encoder="structure")
             if path in structure
-            else _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts, in_game=bool(spec.game))
+            else _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts, task=spec.task)
             for path, leaf in zip(array_paths(spec.observation), leaves, strict=True)
         )
         if linear:
@@ -114,9 +113,11 @@ class Rules(Settings):
             grouped = {path for group in groups for path in group}
             alone = (each for path, each in by_path.items() if path not in grouped)
             encodings = (*alone, *(by_path[group[0]] for group in groups))
-        seats = spec.seats if len(spec.seats) > 1 and joins and not spec.is_symmetric else ()
-        encodings += (Encoding(encoder="seat", width=len(seats)),) if seats else ()
-        return cls(encodings=encodings, joined=groups, seats=seats, widest_range=WIDEST_RANGE, ordered=_ordered(spec))
+        labels = spec.task.input_labels if joins else ()
+        encodings += (Encoding(encoder="task", width=len(labels)),) if labels else ()
+        return cls(
+            encodings=encodings, joined=groups, task_labels=labels, widest_range=WIDEST_RANGE, ordered=_ordered(spec)
+        )
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,12 @@ class ModelSpec(EnvSpec):
 
     @cached_property
     def joins(self) -> Joins:
-        return Joins(self.observation, self.rules.joined, bool(self.rules.seats))
+        return Joins(self.observation, self.rules.joined, tuple(each for each in self.received.fields if each.is_input))
+
+    @cached_property
+    def received(self) -> EnvSpec:
+        """The spec of the rollouts that reach a learner, with the task's input among their fields."""
+        return self.env.with_fields([self.task.input_class.field] if self.rules.task_labels else [])
 
     @cached_property
     def inputs(self) -> EnvSpec:
@@ -222,12 +228,12 @@ def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> 
     return tuple(tuple(paths) for paths in kinds.values() if len(paths) > MOST_APART)
 
 
-def _encoding(leaf: ArraySpec, frames: int, alone: bool, in_game: bool) -> Encoding:
+def _encoding(leaf: ArraySpec, frames: int, alone: bool, task: Task) -> Encoding:
     if leaf.categorical and (min(leaf.low), max(leaf.high)) != (0, 1):
         return Encoding(encoder="labels", width=EMBEDDING_WIDTH if label_count(leaf) > MAX_ONE_HOT else None)
     scaling = _scaling(leaf)
     if (axis := _height_axis(leaf)) is not None:
-        layers = _convolutions(leaf.shape[axis : axis + 2], small=BOARD if in_game else MINATAR)
+        layers = _convolutions(leaf.shape[axis : axis + 2], small=task.grid_convolutions or MINATAR)
         width = 512 if len(layers) >= len(NATURE) else 128
         return Encoding(encoder="image", scaling=scaling, width=width, height_axis=axis, convolutions=layers)
     wide = not alone and frames * leaf.size > PART_WIDTH

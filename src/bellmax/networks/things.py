@@ -92,7 +92,7 @@ class Messages(eqx.Module):
 
 
 @stored_as("own", "summary", "messages")
-class Round(eqx.Module):
+class MessagePass(eqx.Module):
     """Each thing hears of the whole observation, and of its neighbours."""
 
     own: Dense
@@ -119,7 +119,7 @@ class Mixer(eqx.Module):
     size: int = eqx.field(static=True)
     forms: tuple[tuple[str, SetForm], ...] = eqx.field(static=True)
     entries: dict[str, Dense]
-    rounds: list[dict[str, Round]]
+    rounds: list[dict[str, MessagePass]]
 
     def __init__(self, network: Network, context: int, sets: Mapping[str, SetForm], key: PRNGKeyArray) -> None:
         width = network.set_width
@@ -132,7 +132,7 @@ class Mixer(eqx.Module):
             inputs = 3 * form.row + 2 * (len(FADES) + 1) if form.is_ordered else form.row
             self.entries[path] = with_random_bias(Dense(inputs, width, weight_key), bias_key)
             for layer, layer_key in zip(self.rounds, keys, strict=True):
-                layer[path] = Round(width, self.size, form.link, layer_key)
+                layer[path] = MessagePass(width, self.size, form.link, layer_key)
 
     def __call__(
         self, context: Float[Array, "N context"], rows: Mapping[str, Things], links: Mapping[str, Links]

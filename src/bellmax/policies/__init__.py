@@ -1,1 +1,1 @@
-"""Acting, exploring, saving and export. A policy needs neither its agent nor its environment."""
+"""Acting, exploring and saving. A policy needs neither its agent nor its environment."""

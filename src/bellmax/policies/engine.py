@@ -11,7 +11,6 @@ from bellmax.compute import platforms
 from bellmax.compute.packing import Packed
 from bellmax.compute.programs import Reusing
 from bellmax.errors import BellmaxError
-from bellmax.policies import seats
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.ranges import TrainingRanges, warn_of
 
@@ -59,17 +58,13 @@ class PolicyEngine:
         return TrainingRanges(self.function)
 
     @functools.cached_property
-    def needs_seat(self) -> bool:
-        """Whether it acts by its seat in a game, and has not been given one."""
-        return seats.may_need_seat(self.function) and bool(self.program(seats.acts_by_seat)(self.arrays))
+    def objection(self) -> str | None:
+        """Why it cannot act on an observation alone, if it cannot."""
+        return self.function.model.spec.task.objection_to_acting(self)
 
-    def require_seat(self) -> None:
-        if self.needs_seat:
-            names = self.function.model.spec.rules.seats
-            raise BellmaxError(
-                f"This policy acts differently in different seats, and the observation does not say which one it is "
-                f"in. Choose one of {list(names)!s:.300} first, as in policy.seat({names[0]!r}), or with --seat."
-            )
+    def require_ready(self) -> None:
+        if self.objection:
+            raise BellmaxError(self.objection)
 
     def warn_if_out_of_range(self, observations: Any, count: int) -> None:
         """Warns once of each input."""

@@ -15,15 +15,15 @@ from bellmax.compute.keys import split
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.experience import Sample
 from bellmax.data.fields import filled_fields
+from bellmax.data.joins import path_of, repeated
 from bellmax.data.naming import stored_as
-from bellmax.data.seats import SEAT_PATH, seat_input
 from bellmax.errors import BellmaxError
 from bellmax.maths.chains import Scores, distribution_of
 from bellmax.maths.distributions import Choices, marginals
+from bellmax.models.heads import Draw, Legal, Model, StochasticModel
 from bellmax.networks.preprocessor import Preprocessor
 from bellmax.networks.things import Features
 from bellmax.networks.trunk import Trunk
-from bellmax.policies.models import Draw, Legal, Model, StochasticModel
 from bellmax.settings.tables import to_table
 
 
@@ -70,7 +70,7 @@ class PolicyFunction(eqx.Module):
     is_sampled: bool = eqx.field(static=True, default=False)
     """Whether chance is part of the policy itself, and so of its export, rather than a way to explore."""
     seat: str | None = eqx.field(static=True, default=None)
-    """The seat of a game that it plays, whichever one it is put in."""
+    """From `Policy.seat`: the label that the task's input always has, whatever a step says."""
     code_version: uuid.UUID | None = eqx.field(static=True, default=None)
     """Where a policy has a user's code, each learner and each loading gives it a new one of these. Policies share
     compiled programs only if theirs is the same, since that code, or a global that it reads, may have changed.
@@ -126,9 +126,10 @@ class PolicyFunction(eqx.Module):
     def perceive(self, observation: Any, first: Bool[Array, " B"], state: PolicyState) -> tuple[Features, PolicyState]:
         """What the model decides on, and the state that has taken this observation in."""
         spec = self.model.spec
-        if self.seat is not None and self.seat in spec.rules.seats:
-            seat = seat_input(first, spec.rules.seats.index(self.seat))
-            observation = spec.joins(observation, jnp, first) | {SEAT_PATH: seat}
+        if self.seat is not None and self.seat in spec.rules.task_labels:
+            field = spec.task.input_class.field
+            fixed = repeated((spec.rules.task_labels.index(self.seat), *field.default[1:]), first)
+            observation = spec.joins(observation, jnp, first) | {path_of(field): fixed}
         inputs, history = self.preprocessor(trees.rows(observation, None), first[None], state.history)
         features = {}
         carry = {}

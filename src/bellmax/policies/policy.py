@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from bellmax import features
 from bellmax.compute import trees
 from bellmax.compute.keys import as_key, seed_key
 from bellmax.data import readers, spaces
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.policies import export, questions, seats, storage
+from bellmax.networks.config import Network
+from bellmax.policies import questions, storage
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.settings import Natural, checked
@@ -45,10 +47,10 @@ class Policy:
         """
         spec, seen = self._read(observation, mask, ())
         action, state = self._decide(spec, trees.rows(seen, None), np.array([state is None]), state, seed)
-        if spec.table:
-            return spec.table.actions[action[0]], state
-        space = spec.action
-        return space.unflatten([leaf.member(value[0, ...]) for leaf, value in spaces.pairs(space, action)]), state
+        member = spec.action.unflatten(
+            [leaf.member(value[0, ...]) for leaf, value in spaces.pairs(spec.action, action)]
+        )
+        return spec.task.action_from(member, is_batch=False), state
 
     def act_batch(
         self, observations: Any, state: Any = None, *, first: Any = None, mask: Any = None, seed: int | None = None
@@ -57,13 +59,15 @@ class Policy:
 
         A `Sequence` or `Graph` comes in its padded form, as in a rollout.
         """
-        table = self.spec.table
-        count = self._count(observations)
+        task = self.spec.task
+        observations = task.observation_from(observations, is_batch=True)
+        arrays = self.spec.observation.flatten(observations) or jax.tree.leaves(observations)  # It may be only a mask.
+        count = len(np.atleast_1d(arrays[0]))
         first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
         if first.shape != (count,):
             raise BellmaxError(f"first must have shape ({count},), like the batch, but has {first.shape}.")
         actions, state = self._decide(*self._read(observations, mask, (count,)), first | (state is None), state, seed)
-        return np.take(table.actions, actions) if table else actions, state
+        return task.action_from(actions, is_batch=True), state
 
     def sampled(self) -> "Policy":
         """The policy that draws each action from the learned distribution, where this one takes the likeliest."""
@@ -75,7 +79,7 @@ class Policy:
         Where seats see the same observation and have learned to act differently, only such a policy can act, answer
         questions or be exported. Any other policy from a game does all that with or without a seat.
         """
-        return Policy(PolicyEngine.of(seats.seated(self._engine.function, str(name))))
+        return Policy(PolicyEngine.of(self.spec.task.seated(self._engine.function, str(name))))
 
     def probabilities(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
         """The chance that the sampled policy takes each option, and 0 for an illegal one. Arguments are as for `act`.
@@ -108,8 +112,8 @@ class Policy:
 
     def export(self, path: PathLike) -> None:
         """Writes a program that runs without Bellmax: `*.stablehlo`, `*.onnx` or `*.tflite`. Greedy unless sampled."""
-        self._engine.require_seat()
-        export.export(self._engine.function, path)
+        self._engine.require_ready()
+        features.load(features.EXPORT)(self._engine.function, path)
 
     def __repr__(self) -> str:
         function = self._engine.function
@@ -117,16 +121,10 @@ class Policy:
         kind += "" if function.seat is None else f", in seat {function.seat!r}"
         return f"Policy({kind}, with {sum(leaf.size for leaf in jax.tree.leaves(function.model)):,} weights)"
 
-    def _count(self, observations: Any) -> int:
-        if self.spec.table:
-            return len(observations[next(iter(observations.keys()))]) if hasattr(observations, "keys") else 0
-        arrays = self.spec.observation.flatten(observations) or jax.tree.leaves(observations)  # It may be only a mask.
-        return len(np.atleast_1d(arrays[0]))
-
     def _accepted(self, observation: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, Any]:
         """The spec with the sizes of these sets, and the observation as the policy takes it."""
-        if self.spec.table:
-            observation = self.spec.table.encoded(observation, is_batch=bool(batch))
+        if not batch:
+            observation = self.spec.task.observation_from(observation, is_batch=False)
         observation = self.spec.padded(observation, is_limited=False)
         spec = self.spec.fitted_to(observation, len(batch))
         accepted = spaces.to_storage(spec.observation, observation, batch)
@@ -149,12 +147,10 @@ class Policy:
         self._engine.warn_if_out_of_range(observations, 1)
         arguments = (observations, legal, np.array([state is None]), self._state(state, 1))
         table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
-        if spec.table:
-            return dict(zip(spec.table.actions, table[0].tolist(), strict=True))
-        return spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0)))
+        return spec.task.answer_from(spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0))))
 
     def _joined(self, observation: Any, legal: Any, count: int) -> tuple[Any, Any]:
-        self._engine.require_seat()
+        self._engine.require_ready()
         return self._engine.function.model.spec.joins(observation, np, np.ones(count, bool)), legal
 
     def _state(self, state: Any, count: int) -> PolicyState:
@@ -180,3 +176,15 @@ def engine_of(policy: Policy) -> PolicyEngine:
     if not isinstance(policy, Policy):
         raise BellmaxError(f"Expected a Policy, such as run.policy or learner.collect_policy, not {policy!r:.80}.")
     return policy._engine  # noqa: SLF001 (the facade hands over its engine)
+
+
+def load_policy(path: PathLike, *, network: Network | None = None, model: type | None = None) -> Policy:
+    """Reads a policy file. Nothing in it is imported or run.
+
+    Args:
+        path: A file that `Policy.save` wrote, or a run folder.
+        network: The `Network` that it was trained with, if that had your own modules. They alone are needed.
+        model: The class of its model, if that is a subclass that you wrote.
+    """
+    network, model = checked(network, Network | None, "network"), checked(model, type | None, "model")
+    return Policy(PolicyEngine.of(storage.load(path, network, lambda spec: model)))

@@ -8,10 +8,8 @@ from jaxtyping import Array, Float
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError, warn
 from bellmax.maths.distributions import ILLEGAL
+from bellmax.models.heads import Legal
 from bellmax.policies.function import PolicyFunction, PolicyState
-from bellmax.policies.linear import LinearModel
-from bellmax.policies.models import Legal
-from bellmax.policies.values import QModel
 
 
 def probabilities(
@@ -38,12 +36,7 @@ def values(
     function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
 ) -> Float[Array, "B D K"]:
     """In the units that the policy learned in."""
-    model = function.model
-    if not isinstance(model, QModel | LinearModel):
-        raise BellmaxError(
-            "This policy holds no values of actions. Those of DQN, C51, LinUCB, LinearThompson and NeuralBandit do."
-        )
-    table = model.option_values(function.perceive(observation, first, state)[0], legal)
+    table = function.model.option_values(function.perceive(observation, first, state)[0], legal)
     return jnp.where(table < ILLEGAL / 2, -jnp.inf, table)
 
 

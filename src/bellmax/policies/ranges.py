@@ -27,7 +27,7 @@ LARGEST = np.finfo(np.float32).max
 MOST_NAMED = 5
 
 
-class Range(NamedTuple):
+class InputRange(NamedTuple):
     """The training range of one array. Elements that share their statistics have axes of size 1 in common."""
 
     leaf: ArraySpec
@@ -38,7 +38,7 @@ class Range(NamedTuple):
     highest_trusted: np.ndarray
 
     @classmethod
-    def of(cls, leaf: ArraySpec, moments: Moments | None, normalizer: Normalizer | None) -> "Range":
+    def of(cls, leaf: ArraySpec, moments: Moments | None, normalizer: Normalizer | None) -> "InputRange":
         low: Any
         high: Any
         mean: Any
@@ -59,7 +59,7 @@ class Range(NamedTuple):
         values = values.astype(np.float32)
         return ~((self.lowest_trusted <= values) & (values <= self.highest_trusted))
 
-    def members(self) -> Iterator["Range"]:
+    def members(self) -> Iterator["InputRange"]:
         """The ranges of the observation's own arrays, of which several may have been joined into this one."""
         if not isinstance(self.leaf, JoinedSpec):
             yield self
@@ -67,7 +67,7 @@ class Range(NamedTuple):
         edges = np.cumsum([member.size for member in self.leaf.members])[:-1]
         pieces = [np.split(np.broadcast_to(array, self.leaf.shape), edges) for array in self[1:]]
         for member, *arrays in zip(self.leaf.members, *pieces, strict=True):
-            yield Range(member, *(array.reshape(member.shape) for array in arrays))
+            yield InputRange(member, *(array.reshape(member.shape) for array in arrays))
 
 
 class TrainingRanges:
@@ -77,7 +77,7 @@ class TrainingRanges:
         self._spec = spec = function.model.spec
         self._preprocessor = preprocessor = function.preprocessor
         arrays = (encoded_leaves(spec.inputs), jax.device_get(preprocessor.moments), preprocessor.normalizers)
-        self._ranges = list(map(Range.of, *arrays))
+        self._ranges = list(map(InputRange.of, *arrays))
 
     def far_inputs(self, observation: Any, valid: Bool[np.ndarray, "*batch"]) -> dict[str, str]:
         """A sentence for each input that is far out of range in the valid observations, by the input's name."""
@@ -104,7 +104,7 @@ class TrainingRanges:
     def repaired(self, observation: Any) -> Any:
         """The observation with the training mean in place of NaN, which would otherwise stay in a memory for good."""
 
-        def repair(each: Range, values: Array) -> Array:
+        def repair(each: InputRange, values: Array) -> Array:
             if each.leaf.storage.kind != "f":
                 return values
             return jnp.where(jnp.abs(values) <= np.inf, values, each.mean.astype(values.dtype))
@@ -133,7 +133,7 @@ class TrainingRanges:
         return (1 + FAR) * self._spec.rows[path]
 
 
-def _described(joined: Range, rows: np.ndarray) -> dict[str, str]:
+def _described(joined: InputRange, rows: np.ndarray) -> dict[str, str]:
     """For the first few elements that are far out of range in any of the rows."""
     sizes = [member.leaf.size for member in joined.members()]
     columns = np.split(rows.reshape(len(rows), sum(sizes)), np.cumsum(sizes)[:-1], axis=1)

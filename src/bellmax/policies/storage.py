@@ -1,9 +1,11 @@
 """Policy files: a spec, a description of the model, and named weights."""
 
 import dataclasses
+import json
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +13,15 @@ import numpy as np
 
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.specs import EnvSpec
-from bellmax.errors import BellmaxError, FileError
+from bellmax.errors import BellmaxError, FileError, shell_word
+from bellmax.models.heads import DeterministicModel, Model, StochasticModel
+from bellmax.models.linear import LinearModel
+from bellmax.models.neural_linear import NeuralLinearModel
+from bellmax.models.values import QModel
 from bellmax.networks.config import Network
 from bellmax.networks.preprocessor import Normalizers, Preprocessor
 from bellmax.networks.rules import ModelSpec, Rules
-from bellmax.policies import seats
 from bellmax.policies.function import Exploration, PolicyFunction
-from bellmax.policies.linear import LinearModel
-from bellmax.policies.models import DeterministicModel, StochasticModel
-from bellmax.policies.neural_linear import NeuralLinearModel
-from bellmax.policies.values import QModel
 from bellmax.settings import checked
 from bellmax.settings.resolution import with_stored
 from bellmax.settings.schema import from_table
@@ -28,6 +29,7 @@ from bellmax.settings.tables import differences, to_table
 from bellmax.settings.tags import CODE, is_code
 from bellmax.storage.archives import Format
 from bellmax.storage.files import PathLike
+from bellmax.storage.folder import RunFolder
 from bellmax.storage.names import fill, named_arrays
 
 POLICY = Format("policy", max_bytes=2**32)
@@ -58,21 +60,37 @@ def require_storable(spec: EnvSpec) -> None:
 def _content(function: PolicyFunction, score: float | None) -> dict[str, Any]:
     model = function.model
     exploration = function.exploration
-    if type(model) not in MODELS.values():
-        raise BellmaxError(
-            f"A policy file cannot describe a {type(model).__name__}. "
-            "Train without a run_dir, and export the policy instead."
-        )
     require_storable(model.spec)
+    description = function.description()
+    if type(model) not in MODELS.values():
+        _require_rebuildable(model)
+        description["model"] |= {"kind": CODE, "class": type(model).__name__}
     return {
         "spec": model.spec.to_json(),
-        **function.description(),
+        **description,
         "exploration": None if exploration is None else jax.tree.map(float, exploration._asdict()),
         "sampled": function.is_sampled,
         "seat": function.seat,
         "score": score,
         "weights": named_arrays(function.greedy()),
     }
+
+
+def _require_rebuildable(model: Model) -> None:
+    """A user's model that loading would build differently must be refused now, while its weights still exist."""
+    kind = type(model)
+    try:
+        options = json.loads(json.dumps({name: getattr(model, name) for name in model.option_names}))
+        rebuilt = jax.eval_shape(lambda: cast(Any, kind)(model.network, model.spec, jax.random.key(0), **options))
+        fill(rebuilt, named_arrays(model))
+        for field in dataclasses.fields(model):
+            if field.metadata.get("static") and getattr(rebuilt, field.name) != getattr(model, field.name):
+                raise ValueError(f"its {field.name} would differ")
+    except Exception as error:
+        raise BellmaxError(
+            f"A policy file builds its model as {kind.__name__}(network, spec, key, **options), which fails here "
+            f"({error!s:.200}). List in option_names each further argument, and keep it in a static field."
+        ) from None
 
 
 def score_in(path: PathLike) -> float | None:
@@ -87,10 +105,12 @@ def holds(path: PathLike, function: PolicyFunction) -> bool:
     return all(np.array_equal(stored.get(name, ()), array) for name, array in arrays.items())
 
 
-def load(path: PathLike, network: Network | None) -> PolicyFunction:
+def load(path: PathLike, network: Network | None, own_model: Callable[[EnvSpec], type | None]) -> PolicyFunction:
+    """Reads a file or a run's last policy. `own_model` is asked only if the file needs a user's model class."""
+    path = _policy_file(Path(path).expanduser())
     content = POLICY.read(path)
     try:
-        return _described_by(content, network or Network())
+        return _described_by(content, network or Network(), own_model)
     except BellmaxError as error:
         raise FileError(f"Cannot load {path}. {error}") from error.__cause__
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -98,26 +118,32 @@ def load(path: PathLike, network: Network | None) -> PolicyFunction:
 
 
 @in_32_bits
-def _described_by(content: Mapping[str, Any], given: Network) -> PolicyFunction:
+def _described_by(content: Mapping[str, Any], given: Network, own_model: Callable[[EnvSpec], Any]) -> PolicyFunction:
     spec = EnvSpec.from_json(content["spec"])
     require_storable(spec)
     spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), spec)
     normalizers = checked(content["normalizers"], Normalizers, "Its normalizers")
     network = _with_code(content["network"], given)
     options = dict(content["model"])
-    model = MODELS[options.pop("kind")]
+    kind, name = options.pop("kind"), options.pop("class", None)
+    model = own_model(spec.env) if kind == CODE else MODELS[kind]
+    if kind == CODE and getattr(model, "__name__", None) != name:
+        raise BellmaxError(
+            f"It was trained with your own model class {name!s:.80}, and a policy file holds no code. "
+            f"Pass that class: bellmax.load_policy(path, model={name!s:.80})."
+        )
 
     def build() -> PolicyFunction:
         preprocessor = Preprocessor.fresh(spec, network.frames, normalizers)
         units: Any = {name: jnp.zeros(()) for name in ("reward_unit", "reward_scale") if name in content["weights"]}
         built = model(network, spec, jax.random.key(0), **options)
-        code_version = uuid.uuid4() if is_code(content["network"]) else None
+        code_version = uuid.uuid4() if is_code([content["network"], kind]) else None
         return PolicyFunction(preprocessor, built, code_version=code_version, **units)
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])
     if content["seat"] is not None:
-        greedy = seats.seated(greedy, checked(content["seat"], str, "Its seat"))
+        greedy = spec.task.seated(greedy, checked(content["seat"], str, "Its seat"))
     if content["sampled"]:
         return greedy.sampled()
     if content["exploration"] is None:
@@ -140,3 +166,12 @@ def _with_code(table: dict[str, Any], given: Network) -> Network:
     if found := differences(to_table(network), to_table(with_stored(given.completed_by(network), table))):
         raise BellmaxError(f"It was trained with another network: {'; '.join(found):.600}.")
     return network
+
+
+def _policy_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    own = RunFolder(path).last_policy
+    if not own.exists() and (inner := sorted(path.glob(f"*/{own.name}"))):
+        raise FileError(f"{path} holds several runs. Name one, such as {shell_word(inner[0].parent)}.")
+    return own

@@ -15,7 +15,7 @@ from bellmax.replay.store import ReplayStore
 from bellmax.settings import Count, Natural, Share, checked
 from bellmax.settings.resolution import resolved
 from bellmax.settings.schema import Default, Rows
-from bellmax.storage.checkpoints import Checkpointed, Part, Snapshot
+from bellmax.storage.checkpoints import Checkpointed, CheckpointPart, Snapshot
 
 ONE_TRANSITION = Default(1)
 
@@ -59,8 +59,8 @@ class ReplayBuffer(Checkpointed):
         """Sets the priorities of drawn windows. Those overwritten in the meantime are left out."""
         self._store.reprioritize(*checked_priorities(self._store.ring.replay, keys, priorities))
 
-    def _part(self) -> Part:
-        return Part(self._store.kind, self._store.snapshot, self._restore)
+    def _part(self) -> CheckpointPart:
+        return CheckpointPart(self._store.kind, self._store.snapshot, self._restore)
 
     def _restore(self, snapshot: Snapshot) -> None:
         stored = snapshot["settings"]

@@ -10,8 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.acting import outcomes
-from bellmax.acting.evaluation import (
+from bellmax.agents.base import Agent
+from bellmax.envs.base import Envs
+from bellmax.envs.make import opened
+from bellmax.envs.source import Env, storable_opponent
+from bellmax.errors import BellmaxError
+from bellmax.evaluation.scores import (
     DEFAULT_EPISODES,
     DEFAULT_NUM_ENVS,
     DEFAULT_SEED,
@@ -21,17 +25,13 @@ from bellmax.acting.evaluation import (
     played,
     require_opponent,
 )
-from bellmax.agents.base import Agent
-from bellmax.envs.base import Envs
-from bellmax.envs.games import RANDOM, SELF, Games
-from bellmax.envs.make import opened
-from bellmax.envs.source import Env, storable_opponent
-from bellmax.errors import BellmaxError
-from bellmax.learning.setup import Setup
-from bellmax.learning.updates import update_for
+from bellmax.games import outcomes
+from bellmax.games.batch import Games
+from bellmax.games.scoring import default_schedule
+from bellmax.learning.updates import model_shapes
+from bellmax.models.heads import StochasticModel
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
-from bellmax.policies.models import StochasticModel
 from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.triggers import Action, Context, Trigger
@@ -39,13 +39,7 @@ from bellmax.settings import Count, Natural
 from bellmax.settings.schema import Repeats, from_table
 from bellmax.storage.folder import UNNAMED, Row
 
-STOCK_EVALUATIONS = (10, 20)
-"""The fewer, where the more would be too small to trust."""
-STOCK_SHARES = (0.05, 0.2)
-"""Of a run's steps, in moves of evaluation. A short run gets up to the larger, for `ENOUGH_GAMES` in each."""
-ENOUGH_GAMES = 100
-MOST_GAMES = 500
-STOCK_MOVES = 10_000
+DEFAULT_MOVES = 10_000
 
 
 class Evaluate(Trigger):
@@ -189,23 +183,11 @@ class Evaluate(Trigger):
         return dataclasses.replace(source, info=(*source.info, self._key))
 
 
-def stock_evaluation(envs: Envs | None, agent: Agent, steps: int) -> Evaluate | tuple[Evaluate, ...] | None:
-    """For a run whose own return cannot show progress: self-play in a game that is, or may be, zero-sum.
-
-    Where a game needs a mixed strategy, only the sampled policy shows it.
-    """
-    if not isinstance(envs, Games) or envs.spec.game != "self-play" or envs.yardstick == SELF:
+def default_evaluation(envs: Envs | None, agent: Agent, steps: int) -> Evaluate | tuple[Evaluate, ...] | None:
+    """Only some games get one. Where a game needs a mixed strategy, only the sampled policy shows that."""
+    if not isinstance(envs, Games) or not (schedule := default_schedule(envs, steps)):
         return None
-    if envs.yardstick is None and not envs.trial.results and len(envs.seats) > 2:  # Its games may never end.
-        return None
-    usual, most = (share * steps / envs.trial.moves for share in STOCK_SHARES)
-    count = int(np.clip(usual // ENOUGH_GAMES, *STOCK_EVALUATIONS))
-    games = np.clip(ENOUGH_GAMES, usual / count, most / count)
-    seats = len(envs.seats) if envs.yardstick == RANDOM else 2  # Only in a contest must each seat get its share.
-    rounds = max(int(min(games, MOST_GAMES)) // seats, 2)
-    every = max(steps // count, 1)
-    greedy = Evaluate(every, episodes=rounds * seats, max_episode_steps=STOCK_MOVES)
-    update = update_for(Setup.chosen_for(agent, envs.spec))
-    if not isinstance(update.shapes(update.greedy).model, StochasticModel):
+    greedy = Evaluate(schedule[0], episodes=schedule[1], max_episode_steps=DEFAULT_MOVES)
+    if not isinstance(model_shapes(agent, envs.spec), StochasticModel):
         return greedy
     return greedy, dataclasses.replace(greedy, name="sampled", sampled=True)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax.agents import catalog
-from bellmax.agents.bandits import LinearBandit
 from bellmax.agents.base import Agent
 from bellmax.compute.devices import DeviceCount
 from bellmax.data.specs import EnvSpec
@@ -18,8 +17,6 @@ from bellmax.envs.make import NumEnvs, Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
 from bellmax.learning.setup import final_agent, replay_for
-from bellmax.offline.decisions import LogSource
-from bellmax.offline.log import Log, decisions_of
 from bellmax.policies.policy import Policy
 from bellmax.replay.config import Replay
 from bellmax.runs.evaluate import Evaluate
@@ -29,6 +26,8 @@ from bellmax.settings.resolution import given_only, resolved, with_defaults
 from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
 from bellmax.settings.tags import CODE
+from bellmax.tables.decisions import LogSource
+from bellmax.tables.log import Log, decisions_of, reads_each_row_once
 
 FREE_TO_CHANGE = (
     "steps",
@@ -99,7 +98,7 @@ class Experiment(Settings):
     def of(cls, agent: Agent, **arguments: Any) -> "Experiment":
         """From the arguments of `train`."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        if "steps" not in given and not (isinstance(agent, LinearBandit) and "dataset" in given):
+        if "steps" not in given and not (reads_each_row_once(agent) and "dataset" in given):
             raise BellmaxError("train needs steps. Only a linear bandit that learns from a Log goes without.")
         if "env" in given and not isinstance(given["env"], Envs):
             given["env"] = Env.of(given["env"])
@@ -212,7 +211,7 @@ class Experiment(Settings):
         plan = self
         if isinstance(self.dataset, LogSource):
             plan = with_defaults(self, dataset=Log(**vars(self.dataset)))
-        if plan.log is None or not isinstance(plan.agent, LinearBandit):
+        if plan.log is None or not reads_each_row_once(plan.agent):
             return plan
         return dataclasses.replace(
             plan, steps=min(plan.steps, len(plan.log)) if "steps" in plan.given_names else len(plan.log)

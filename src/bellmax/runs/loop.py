@@ -3,47 +3,45 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from bellmax.acting import outcomes
-from bellmax.diagnosis.evidence import Evidence
-from bellmax.diagnosis.findings import findings
-from bellmax.diagnosis.remarks import remarks
 from bellmax.drivers.base import Driver
 from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
-from bellmax.runs import verdict
+from bellmax.evaluation.evidence import Evidence, evidence_of
+from bellmax.evaluation.findings import findings, record_findings, remarks
+from bellmax.evaluation.start import Start
+from bellmax.games import outcomes
 from bellmax.runs.display import Display
-from bellmax.runs.experiment import Experiment
 from bellmax.runs.log import MetricsLog
 from bellmax.runs.metrics import Meter
-from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
-from bellmax.runs.start import Start
-from bellmax.runs.triggers import Action
 from bellmax.runs.writer import RunWriter
+from bellmax.settings import checked
+from bellmax.settings.tables import listed
 from bellmax.storage.checkpoints import Restorable
 from bellmax.storage.folder import Row
 from bellmax.storage.names import named_arrays
 
+INTERVALS = ("log_every", "checkpoint_every")
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.05
 """Where saving is slow, timed checkpoints grow rarer so as to take at most this share of the run."""
 
 
 class Loop:
-    def __init__(
-        self, plan: Experiment, driver: Driver, actions: Sequence[tuple[int, Action]], writer: RunWriter | None
-    ) -> None:
-        self.run = Run(self)
+    """`settings` is the run's configuration, as its folder stores it."""
+
+    def __init__(self, settings: Mapping[str, Any], driver: Driver, start: Start, writer: RunWriter | None) -> None:
         self.learner = driver.learner
         self._driver = driver
-        self._actions = actions
+        self._actions: Sequence[tuple[int, Callable[[], Any]]] = ()
         self._writer = writer
-        self.total = plan.steps
-        self._log_every = plan.log_every or min(max(plan.steps // 100, 1), 10_000)
-        self._checkpoint_every = plan.checkpoint_every
-        self._meter = Meter(plan.agent.gamma)
-        self.plan = plan
+        self._settings = settings
+        self.total: int = settings["steps"]
+        log_every, self._checkpoint_every = (checked(settings[name], int | None, name) for name in INTERVALS)
+        self._log_every = log_every or min(max(self.total // 100, 1), 10_000)
+        self._meter = Meter(self.learner.setup.agent.gamma)
         self.rows: list[Row] = []
         self._extra: Row | None = None
         """While triggers fire, what those so far have given."""
@@ -51,7 +49,7 @@ class Loop:
         self._stopping = False
         self._reason: str | None = None
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
-        self._start = Start(plan.env_for_comparison, plan.steps)
+        self._start = start
         self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter, "start": self._start}
         self.seconds: dict[str, float] = {}
         """What the time went to, once the run has ended."""
@@ -75,13 +73,17 @@ class Loop:
         policy = self.learner.policy.function
         folder = self._writer.folder if self._writer else None
         spec = policy.model.spec.inputs
-        return verdict.evidence_of(self.rows, self.plan.to_table(), spec, named_arrays(policy), folder)
+        return evidence_of(self.rows, self._settings, spec, named_arrays(policy), folder)
 
     def stop(self, reason: str | None) -> None:
         self._stopping = True
         self._reason = self._reason or reason
 
-    def go(self, display: Display, signals: Signals, started: float) -> None:
+    def go(
+        self, actions: Sequence[tuple[int, Callable[[], Any]]], display: Display, signals: Signals, started: float
+    ) -> None:
+        """Trains to the end. Each action is called whenever the steps pass a multiple of its number."""
+        self._actions = actions
         if self._writer:
             self.rows = [row for row in self._writer.folder.rows() if row["steps"] <= self.learner.steps]
         if self.learner.steps >= self.total:
@@ -108,10 +110,10 @@ class Loop:
             display.say(remark)
 
     def _score_in_words(self) -> str:
-        for trigger in self.plan.evaluations:
-            last = next((row for row in reversed(self.rows) if trigger.metric in row), {})
-            if table := outcomes.in_metrics(last, f"{trigger.name}_"):
-                return f" In its last evaluation of {trigger.episodes} games, {outcomes.in_words(table)}."
+        for evaluation in listed(self._settings["evaluate"]):
+            last = next((row for row in reversed(self.rows) if f"{evaluation['name']}_return" in row), {})
+            if table := outcomes.in_metrics(last, f"{evaluation['name']}_"):
+                return f" In its last evaluation of {evaluation['episodes']} games, {outcomes.in_words(table)}."
         returns = self._meter.recent_returns
         recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
         return f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
@@ -149,7 +151,7 @@ class Loop:
         try:
             for every, action in self._actions:
                 if due(every):
-                    extra |= _numbers(action(self.run))
+                    extra |= _numbers(action())
         except Exception:  # The state is whole, so a fault in a trigger need not cost any training.
             self._record(steps, extra, due, interrupted=True)
             raise
@@ -166,7 +168,7 @@ class Loop:
             if self._log:
                 self._log.write(row)
         if finished and self._writer:  # Before the last checkpoint, after which a crash would leave nothing to resume.
-            verdict.record(self._writer.folder, steps, findings(self.evidence()))
+            record_findings(self._writer.folder, steps, findings(self.evidence()))
         ending = finished or interrupted
         if ending or (due(self._checkpoint_every) if self._checkpoint_every else time.monotonic() > self._save_at):
             self._save(steps)

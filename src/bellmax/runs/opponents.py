@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.acting.opponents import names_a_policy, stored_opponent
 from bellmax.envs.base import Envs
 from bellmax.envs.source import Env
 from bellmax.errors import warn
+from bellmax.games.opponents import names_a_policy, stored_opponent
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
 from bellmax.settings.resolution import with_defaults

@@ -31,7 +31,7 @@ def _rescored(plan: Experiment, trigger: Evaluate, before: dict[str, Any] | None
     path = context.writer.folder.best_policy(trigger.name)
     try:
         old_score = storage.score_in(path)
-        policy = trigger.scored_form(storage.load(path, plan.agent.network))
+        policy = trigger.scored_form(storage.load(path, plan.agent.network, lambda spec: type(context.policy.model)))
     except FileError:  # There is none to beat.
         return None
     with trigger.scoring(context) as scored:

@@ -1,20 +1,17 @@
 """A run as triggers and the caller of `train` see it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from bellmax.diagnosis.findings import findings
 from bellmax.envs.attributes import Steerable
+from bellmax.evaluation.findings import findings
 from bellmax.policies.policy import Policy
-
-if TYPE_CHECKING:
-    from bellmax.runs.loop import Loop
+from bellmax.runs.loop import Loop
 
 
 class Run:
     """What `train` returns, and what a trigger is called with along the way."""
 
-    def __init__(self, loop: "Loop") -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
     @property

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from bellmax.drivers.base import Driver
 from bellmax.errors import BellmaxError, FileError, warn
-from bellmax.policies import export, storage
+from bellmax.export import programs
+from bellmax.policies import storage
 from bellmax.replay.ring import BOOKKEEPING_BYTES, row_bytes
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.triggers import Export
@@ -35,7 +36,7 @@ def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None
         foresee(_require_disk, first_save + growth, folder, "Choose another run_dir, or lower replay.capacity")
     for trigger in plan.all_triggers:
         if isinstance(trigger, Export) and plan.steps // trigger.every > learner.steps // trigger.every:
-            foresee(export.serialized, policy.sampled() if trigger.sampled else policy, f".{trigger.format}")
+            foresee(programs.serialized, policy.sampled() if trigger.sampled else policy, f".{trigger.format}")
 
 
 def _growth_of_replay(plan: Experiment, driver: Driver) -> float:

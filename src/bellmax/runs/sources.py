@@ -4,31 +4,31 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bellmax.acting.choice import collector_for
+from bellmax.acting.collectors import collector_for
 from bellmax.compute.devices import Devices
 from bellmax.data.specs import NOTHING, EnvSpec
+from bellmax.datasets.reader import Dataset
 from bellmax.distributed.drivers import remote_driver
 from bellmax.drivers.base import Driver
 from bellmax.drivers.choice import driver_for
+from bellmax.drivers.offline import Data, offline_driver, replay_holding
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
 from bellmax.envs.python.batch import PythonBatch
 from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
 from bellmax.errors import warn
+from bellmax.goals.hindsight import HindsightDriver
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.engine import LearnerEngine
-from bellmax.learning.setup import Setup, require_single_steps
+from bellmax.learning.setup import Setup
 from bellmax.learning.updates import update_for
-from bellmax.offline.dataset import Dataset
-from bellmax.offline.driver import Data, offline_driver, replay_holding
-from bellmax.offline.log import decisions_of
-from bellmax.offline.log_data import LogData
 from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import Experiment, LoadedDataset
 from bellmax.storage.checkpoints import Checkpoint
+from bellmax.tables.log import LogData, decisions_of, require_single_steps
 
 Origin = Checkpoint | PolicyFunction | None
 """What a learner's numbers come from, if they are not fresh."""
@@ -71,7 +71,7 @@ def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
         return
     assert envs is not None and plan.num_envs is not None
-    if plan.replay and envs.spec.game:
+    if plan.replay and envs.seats:
         plan.replay.without_hindsight("a game")
     columns = plan.num_envs * envs.columns // envs.num_envs  # With actors, this batch is not of their size.
     learner = _learner(plan, envs.spec, plan.replay, origin, columns)
@@ -81,8 +81,10 @@ def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]
         workers = _workers_of_an_actor(plan)
         with remote_driver(plan.actors, envs.source, plan.num_envs, columns, workers, plan.seed, learner) as remote:
             yield remote
+    elif plan.replay and plan.replay.hindsight:
+        yield HindsightDriver(collector_for(envs, plan.seed), learner, plan.seed)
     else:
-        yield driver_for(collector_for(envs, plan.seed), learner, plan.seed)
+        yield driver_for(collector_for(envs, plan.seed), learner)
 
 
 def _data(plan: Experiment, envs: Envs | None, origin: Origin) -> Data:

@@ -1,6 +1,7 @@
 """`train`: a short loop over the actor, the learner, triggers and checkpoints."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any, Literal
 
 from bellmax.agents.base import Agent
 from bellmax.compute.memory import keeping_freed_memory
+from bellmax.data.specs import EnvSpec
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
+from bellmax.evaluation.start import Start
 from bellmax.learning import warm_start
+from bellmax.learning.updates import model_shapes
+from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
-from bellmax.policies.loading import load_policy
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
-from bellmax.runs.evaluate import stock_evaluation
+from bellmax.runs.evaluate import default_evaluation
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.loop import Loop
 from bellmax.runs.opponents import KeptOpponents
@@ -26,7 +30,7 @@ from bellmax.runs.run import Run
 from bellmax.runs.saving import require_savable
 from bellmax.runs.signals import Signals
 from bellmax.runs.stored import StoredFile, texts_in
-from bellmax.runs.triggers import Context, Trigger
+from bellmax.runs.triggers import Action, Context, Trigger
 from bellmax.runs.writer import RunWriter
 from bellmax.settings.resolution import given_only, with_defaults
 from bellmax.settings.schema import Default
@@ -108,16 +112,19 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     plan = plan.with_log_read()
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
-        loop, title = _set_up(plan, writer, stack)
-        scores = {trigger.metric: trigger.name for trigger in loop.plan.evaluations}
+        plan, loop, actions, title = _set_up(plan, writer, stack)
+        run = Run(loop)
+        scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
         with Signals() as signals, Display(title, loop.total, progress, scores) as display, keeping_freed_memory():
-            loop.go(display, signals, started)
+            loop.go([(every, functools.partial(action, run)) for every, action in actions], display, signals, started)
     signals.pass_on()
-    return loop.run
+    return run
 
 
-def _set_up(given: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack) -> tuple[Loop, str]:
-    """The loop at its first step or its newest checkpoint, and a title for it."""
+def _set_up(
+    given: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack
+) -> tuple[Experiment, Loop, list[tuple[int, Action]], str]:
+    """Returns the final plan, the loop at its first step or newest checkpoint, the triggers' actions, and a title."""
     stored = writer.folder.settings() if writer and writer.folder.has_progress else {}
     policy = None if writer and writer.folder.saved_checkpoints() else _policy_to_start_from(given)
     if policy is not None:
@@ -132,7 +139,7 @@ def _set_up(given: Experiment, writer: RunWriter | None, stack: contextlib.ExitS
     plan = with_defaults(given.final(source.spec, stored), num_envs=source.num_envs)
     kept = given.final(source.spec).taken_from(plan) if stored else []
     if not plan.evaluations and plan.dataset is None:
-        plan = with_defaults(plan, evaluate=stock_evaluation(envs, plan.agent, plan.steps))
+        plan = with_defaults(plan, evaluate=default_evaluation(envs, plan.agent, plan.steps))
     if writer and stored:
         plan.require_unchanged(stored, writer.folder.path)
 
@@ -143,14 +150,14 @@ def _set_up(given: Experiment, writer: RunWriter | None, stack: contextlib.ExitS
     context = Context(driver.learner.policy.function, envs, writer)
     best = scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else []
     actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
-    loop = Loop(plan, driver, actions, writer)
+    loop = Loop(plan.to_table(), driver, Start(plan.env_for_comparison, plan.steps), writer)
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
         require_savable(plan, driver, writer.folder)
         opponents.save()
         writer.save_settings(plan.to_table(), best)
-    return loop, _title(plan, envs, driver.learner.steps, kept)
+    return plan, loop, actions, _title(plan, envs, source.spec, driver.learner.steps, kept)
 
 
 def _steps_in(checkpoint: Checkpoint | None) -> int:
@@ -163,22 +170,18 @@ def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
     if isinstance(plan.start_from, Policy):
         return engine_of(plan.start_from).function
     code_alone = given_only(plan.agent.network, {})  # Whether the rest fits shows once the agent has built its model.
-    return engine_of(load_policy(plan.start_from, network=code_alone)).function
+    return storage.load(plan.start_from, code_alone, lambda spec: type(model_shapes(plan.agent, spec)))
 
 
-def _title(plan: Experiment, envs: Envs | None, steps: int, kept: list[str]) -> str:
+def _title(plan: Experiment, envs: Envs | None, spec: EnvSpec, steps: int, kept: list[str]) -> str:
     name = plan.task_name
     actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
-    parts = ["logged data" if plan.dataset is not None else actors + _counted(plan.num_envs, _noun(envs))]
+    parts = ["logged data" if plan.dataset is not None else actors + _counted(plan.num_envs, spec.task.noun)]
     parts += [_counted(envs.workers, "worker")] if envs and envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
     title = f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"
     return f"{title}\nThe run keeps its own {', '.join(kept)}." if kept else title
-
-
-def _noun(envs: Envs | None) -> str:
-    return "game" if envs and envs.spec.game else "environment"
 
 
 def _counted(count: int | None, noun: str) -> str:

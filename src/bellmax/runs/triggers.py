@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxError
-from bellmax.policies import export
+from bellmax.export import programs
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
@@ -64,7 +64,7 @@ class Export(Trigger):
     def opened(self, context: Context) -> contextlib.AbstractContextManager[Action]:
         if context.writer is None:
             raise BellmaxError("Export writes into the run folder. Pass run_dir=, or call policy.export from Every.")
-        export.serializer(f".{self.format}")
+        programs.serializer(f".{self.format}")
         if self.sampled:
             context.policy.sampled()
         folder = context.writer.folder
@@ -72,10 +72,10 @@ class Export(Trigger):
         def write(run: Run) -> None:
             policy = run.policy.sampled() if self.sampled else run.policy
             policy.save(folder.export(run.steps, "policy"))
-            if not engine_of(policy).needs_seat:
+            if not engine_of(policy).objection:
                 policy.export(folder.export(run.steps, self.format))
                 return
-            for seat in policy.spec.seats:
+            for seat in policy.spec.task.input_labels:
                 policy.seat(seat).export(folder.export(run.steps, f"{quote(seat, safe='')}.{self.format}"))
 
         return contextlib.nullcontext(write)

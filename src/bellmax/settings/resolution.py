@@ -79,4 +79,4 @@ def given_only(settings: SomeSettings, table: Mapping[str, Any]) -> SomeSettings
         for name, part in table.items()
         if isinstance(part, Mapping) and isinstance(getattr(settings, name, None), Settings)
     }
-    return with_given_names(replace(settings, **nested), table)
+    return with_given_names(replace(settings, **nested), table.keys() & hints(type(settings)))

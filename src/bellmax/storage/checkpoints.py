@@ -28,7 +28,7 @@ class Restorable(Protocol):
     def restore(self) -> Callable[[Snapshot], None]: ...
 
 
-class Part(NamedTuple):
+class CheckpointPart(NamedTuple):
     kind: str
     snapshot: Callable[[], Snapshot]
     restore: Callable[[Snapshot], None]

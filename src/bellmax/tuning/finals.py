@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bellmax.maths.intervals import interval
-from bellmax.tuning.record import STOCK, Record, Trial
+from bellmax.tuning.record import STOCK, StudyRecord, Trial
 
 FINALISTS = 3
 
@@ -26,14 +26,14 @@ class Final(NamedTuple):
         return f"{self.scores.mean():,.5g} (95% interval {low:,.5g} to {high:,.5g})"
 
 
-def finalists(record: Record, sign: int) -> list[Trial]:
+def finalists(record: StudyRecord, sign: int) -> list[Trial]:
     """The stock trial first."""
     stock = [trial for trial in record.trials if trial.number == STOCK]
     others = [trial for trial in record.trials if trial.number != STOCK and trial.state == "complete"]
     return stock + sorted(others, key=lambda trial: (-sign * trial.score, trial.number))[:FINALISTS]
 
 
-def finals(record: Record, sign: int) -> list[Final]:
+def finals(record: StudyRecord, sign: int) -> list[Final]:
     def scores(trial: Trial) -> np.ndarray:
         return np.array([trial.repeats[str(index)] for index in range(record.repeats)], float)
 

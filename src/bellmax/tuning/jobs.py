@@ -11,7 +11,7 @@ import cloudpickle
 from bellmax.envs.python.process import Process
 from bellmax.errors import BellmaxError
 from bellmax.runs.experiment import Experiment
-from bellmax.tuning.trial import Outcome, Report, run_trial
+from bellmax.tuning.trial import Reporter, TrialOutcome, run_trial
 
 ATTEMPTS = 3
 POLL_SECONDS = 0.2
@@ -22,9 +22,9 @@ KILLED = (-9, -15, 128 + 15)
 
 class Job(NamedTuple):
     plan: Experiment
-    report: Report
-    finish: Callable[[Outcome], None]
-    discard: Callable[[Outcome], None]
+    report: Reporter
+    finish: Callable[[TrialOutcome], None]
+    discard: Callable[[TrialOutcome], None]
     """Forgets what an attempt has reported, before the job is run again."""
     attempt: int = 1
 
@@ -87,16 +87,16 @@ class Crew:
         except OSError as error:
             self._busy.unregister(process.channel.connection)
             death = BellmaxError(f"{process.fate(error, None)}.")
-            self._settle(job, Outcome(death, [], cut_short=process.process.returncode in KILLED), died=True)
+            self._settle(job, TrialOutcome(death, [], cut_short=process.process.returncode in KILLED), died=True)
             return
-        if isinstance(message, Outcome):
+        if isinstance(message, TrialOutcome):
             self._busy.unregister(process.channel.connection)
             self._idle.append(process)
             self._settle(job, message)
         else:
             process.send(job.report(*message))
 
-    def _settle(self, job: Job, outcome: Outcome, died: bool = False) -> None:
+    def _settle(self, job: Job, outcome: TrialOutcome, died: bool = False) -> None:
         if (died or outcome.cut_short) and job.attempt < ATTEMPTS:
             job.discard(outcome)
             self._again.append(job._replace(attempt=job.attempt + 1))

@@ -7,13 +7,13 @@ import numpy as np
 
 from bellmax.runs.figures import drawing, tidy
 from bellmax.tuning.finals import Final
-from bellmax.tuning.record import STOCK, Record, Trial
+from bellmax.tuning.record import STOCK, StudyRecord, Trial
 
 COLUMNS = 3
 MARKS = {"complete": {"color": "C0", "marker": "o"}, "pruned": {"color": "0.6", "marker": "x"}}
 
 
-def draw(record: Record, results: list[Final], metric: str, path: Path) -> None:
+def draw(record: StudyRecord, results: list[Final], metric: str, path: Path) -> None:
     rows = -(-len(record.space) // COLUMNS)
     with drawing(path, (11, 3.6 + 2.5 * rows), extra="tune") as figure:
         top, bottom = figure.subfigures(2, height_ratios=(3.6, 2.5 * rows))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from bellmax.errors import FileError
 from bellmax.storage import files, migrations
-from bellmax.tuning.space import Space, Values, contains
+from bellmax.tuning.space import SearchSpace, TrialValues, contains
 
 STOCK = 0
 """The number of the trial that changes nothing."""
@@ -17,7 +17,7 @@ STOCK = 0
 @dataclass
 class Trial:
     number: int
-    values: Values
+    values: TrialValues
     state: Literal["complete", "pruned", "failed"] = "complete"
     evaluations: list[tuple[int, float]] = field(default_factory=list)
     """Each one's number and score."""
@@ -31,10 +31,10 @@ class Trial:
 
 
 @dataclass
-class Record:
+class StudyRecord:
     """Only trials that have ended. One that a kill cuts short is begun again."""
 
-    space: Space
+    space: SearchSpace
     wanted: int
     repeats: int
     seed_offset: int
@@ -54,7 +54,7 @@ class Record:
             partial.write_text(json.dumps(content, indent=1) + "\n")
 
     @classmethod
-    def read(cls, path: Path) -> "Record":
+    def read(cls, path: Path) -> "StudyRecord":
         try:
             content = json.loads(path.read_bytes())
             content = migrations.migrated(content, "study", content.pop("version"), path)

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from bellmax.errors import import_extra
-from bellmax.tuning.record import Record, Trial
-from bellmax.tuning.space import Values
+from bellmax.tuning.record import StudyRecord, Trial
+from bellmax.tuning.space import TrialValues
 
 RANDOM_TRIALS = 8
 UNPRUNED_TRIALS = 4
@@ -17,13 +17,13 @@ FIRST_PRUNING = 2
 class Search:
     """`sign` times a score is larger where that is better."""
 
-    def __init__(self, record: Record, sign: int) -> None:
+    def __init__(self, record: StudyRecord, sign: int) -> None:
         self._optuna = import_extra("optuna", "tune")
         self._record = record
         self._sign = sign
         self._distributions = {path: self._distribution(entry) for path, entry in record.space.items()}
 
-    def suggest(self, seed: int) -> Values:
+    def suggest(self, seed: int) -> TrialValues:
         drawn = self._study(seed).ask(self._distributions).params
         return {path: self._value(path, drawn[path]) for path in self._record.space}
 

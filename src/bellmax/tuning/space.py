@@ -18,9 +18,9 @@ from bellmax.settings.toml import read_toml
 DEFAULTS = Path(__file__).with_name("spaces.toml")
 FIXED = ("agent", "seed", "actors", *FREE_TO_CHANGE)
 
-Space = dict[str, Any]
+SearchSpace = dict[str, Any]
 """By each setting's dotted path, a list of choices or the table of an `Interval`."""
-Values = dict[str, Any]
+TrialValues = dict[str, Any]
 
 
 class Interval(Settings):
@@ -35,7 +35,7 @@ class Interval(Settings):
             raise BellmaxError("low must be below high, and with log above 0.")
 
 
-def default_space(agent: Agent) -> Space:
+def default_space(agent: Agent) -> SearchSpace:
     """Without the settings that the user gave, which stay as they are."""
     tables = read_toml(DEFAULTS)
     table = next(tables[name] for kind in type(agent).__mro__ if (name := kind.__name__.lower()) in tables)
@@ -49,7 +49,7 @@ def _is_free(agent: Agent, path: str, free: set[str]) -> bool:
     return name in free or (name == "network" and inner not in agent.network.given_names)
 
 
-def read_space(source: Mapping[str, Any] | Path) -> Space:
+def read_space(source: Mapping[str, Any] | Path) -> SearchSpace:
     return dict(_entries(read_toml(source) if isinstance(source, Path) else source))
 
 
@@ -80,12 +80,12 @@ def contains(entry: Any, value: Any) -> bool:
     return bool(value in entry if isinstance(entry, list) else float(entry["low"]) <= value <= float(entry["high"]))
 
 
-def choices_applied(space: Space, plan: Experiment) -> list[Experiment]:
+def choices_applied(space: SearchSpace, plan: Experiment) -> list[Experiment]:
     """The plan with each choice alone."""
     return [applied(plan, {path: value}) for path, entry in space.items() if isinstance(entry, list) for value in entry]
 
 
-def require_usable(space: Space, plan: Experiment) -> None:
+def require_usable(space: SearchSpace, plan: Experiment) -> None:
     """Tries each choice and each end alone, so that a slip shows before the first trial."""
     if not space:
         raise BellmaxError("There is nothing to tune: you gave every setting of the default space, or an empty one.")
@@ -105,7 +105,7 @@ def _probes(interval: Interval) -> tuple[float, ...]:
     return interval.low, interval.high, *inside
 
 
-def applied(plan: Experiment, values: Values) -> Experiment:
+def applied(plan: Experiment, values: TrialValues) -> Experiment:
     table = nested(values)
     own = hints(type(plan.agent))
     check_names(table, hints(Experiment) | own, f"A run of {type(plan.agent).__name__}")

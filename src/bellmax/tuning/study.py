@@ -5,11 +5,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bellmax.acting.evaluation import DEFAULT_SEED
 from bellmax.envs.base import Envs
-from bellmax.envs.doubts import Doubts
-from bellmax.envs.games import SELF, Games
-from bellmax.errors import BellmaxError, DivergenceError
+from bellmax.errors import BellmaxError, DivergenceError, WarnOnce
+from bellmax.evaluation.scores import DEFAULT_SEED
+from bellmax.games.batch import SELF, Games
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.stored import StoredFile
@@ -17,10 +16,10 @@ from bellmax.runs.triggers import Export
 from bellmax.settings.tags import untagged
 from bellmax.tuning import finals
 from bellmax.tuning.jobs import ATTEMPTS, Crew, Job
-from bellmax.tuning.record import STOCK, Record, Trial
+from bellmax.tuning.record import STOCK, StudyRecord, Trial
 from bellmax.tuning.search import Search
-from bellmax.tuning.space import Values, applied
-from bellmax.tuning.trial import Outcome
+from bellmax.tuning.space import TrialValues, applied
+from bellmax.tuning.trial import TrialOutcome
 
 EVALUATIONS = 5
 EPISODES = 20
@@ -36,7 +35,7 @@ class StudyEngine:
     def __init__(
         self,
         stock: Experiment,
-        record: Record,
+        record: StudyRecord,
         stored_space: StoredFile | None,
         keep: Callable[[], None],
         say: Callable[[str], None],
@@ -46,7 +45,7 @@ class StudyEngine:
         self._record = record
         self._keep = keep
         self._say = say
-        self._doubts = Doubts()
+        self._doubts = WarnOnce()
         self.evaluation = evaluation_of(stock, record)
         self._search = Search(record, self.evaluation.sign)
 
@@ -66,15 +65,15 @@ class StudyEngine:
             try:
                 plan = self._plan(trial.values, seed, self.evaluation)
             except BellmaxError as error:  # Values that each work alone may contradict each other.
-                self._end_trial(trial, Outcome(error, []))
+                self._end_trial(trial, TrialOutcome(error, []))
                 continue
             yield self._job(plan, trial, f"Trial {number}", functools.partial(self._end_trial, trial))
 
-    def _job(self, plan: Experiment, trial: Trial, name: str, finish: Callable[[Outcome], None]) -> Job:
+    def _job(self, plan: Experiment, trial: Trial, name: str, finish: Callable[[TrialOutcome], None]) -> Job:
         if self._stored_space:  # Choices that are each harmless alone may not be so together.
             self._stored_space.check(plan)
 
-        def discard(outcome: Outcome) -> None:
+        def discard(outcome: TrialOutcome) -> None:
             trial.state, trial.evaluations = "complete", []
             self._say(f"{name} is run again. {str(outcome.error).splitlines()[0]}")
 
@@ -87,7 +86,7 @@ class StudyEngine:
             trial.state = "pruned"
         return trial.state != "pruned"
 
-    def _end_trial(self, trial: Trial, outcome: Outcome) -> None:
+    def _end_trial(self, trial: Trial, outcome: TrialOutcome) -> None:
         if trial.number == STOCK and outcome.error and not isinstance(outcome.error, DivergenceError):
             raise outcome.error  # The fault is in what all trials share.
         if (error := self._error_in(outcome, trial)) is not None:
@@ -98,7 +97,7 @@ class StudyEngine:
         result += ", pruned" if trial.state == "pruned" else ""
         self._say(f"Trial {trial.number} ({in_words(trial.values)}): {result}")
 
-    def _error_in(self, outcome: Outcome, trial: Trial) -> str | None:
+    def _error_in(self, outcome: TrialOutcome, trial: Trial) -> str | None:
         for message in outcome.warnings:
             self._doubts(message)
         if outcome.error is None and not trial.evaluations:
@@ -121,7 +120,7 @@ class StudyEngine:
             finish = functools.partial(self._end_repeat, trial, index, again)
             yield self._job(plan, again, f"A repeat of trial {trial.number}", finish)
 
-    def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: Outcome) -> None:
+    def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: TrialOutcome) -> None:
         if outcome.cut_short:  # A failure would disqualify these settings for good.
             raise BellmaxError(
                 f"A repeat of trial {trial.number} was killed or ran out of memory {ATTEMPTS} times, the last time "
@@ -132,7 +131,7 @@ class StudyEngine:
         trial.repeats[str(index)] = None if error else again.score
         self._keep()
 
-    def _plan(self, values: Values, seed: int, evaluation: Evaluate) -> Experiment:
+    def _plan(self, values: TrialValues, seed: int, evaluation: Evaluate) -> Experiment:
         """Trials write nothing, and are themselves the parallelism."""
         stock = self._stock
         others = [each for each in stock.all_triggers if each is not self.evaluation and not isinstance(each, Export)]
@@ -158,7 +157,7 @@ def episodes_for(envs: Envs) -> int:
     return -(-GAMES // len(envs.seats)) * len(envs.seats)
 
 
-def evaluation_of(stock: Experiment, record: Record) -> Evaluate:
+def evaluation_of(stock: Experiment, record: StudyRecord) -> Evaluate:
     """The one that scores trials."""
     usual = Evaluate(
         max(stock.steps // EVALUATIONS, 1), episodes=record.episodes, seed=DEFAULT_SEED + record.seed_offset
@@ -171,5 +170,5 @@ def evaluation_of(stock: Experiment, record: Record) -> Evaluate:
     return evaluation
 
 
-def in_words(values: Values) -> str:
+def in_words(values: TrialValues) -> str:
     return ", ".join(f"{path} = {value}" for path, value in untagged(values).items()) or "stock"

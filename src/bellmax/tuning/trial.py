@@ -5,25 +5,24 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bellmax.compute.memory import is_out_of_memory
-from bellmax.envs.doubts import kept_warnings
-from bellmax.errors import BellmaxError, with_traceback
+from bellmax.errors import BellmaxError, kept_warnings, with_traceback
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.run import Run
 from bellmax.runs.train import run_experiment
 from bellmax.runs.triggers import Every
 
-Report = Callable[[int, float], bool]
+Reporter = Callable[[int, float], bool]
 """Takes an evaluation's number and its score, and returns whether to go on."""
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     error: BellmaxError | None
     warnings: list[str]
     cut_short: bool = False
     """Whether it was killed or ran out of memory, which may be no fault of its settings."""
 
 
-def run_trial(plan: Experiment, report: Report) -> Outcome:
+def run_trial(plan: Experiment, report: Reporter) -> TrialOutcome:
     """The plan's first `Evaluate` gives the scores."""
     evaluation = plan.evaluations[0]
 
@@ -36,9 +35,9 @@ def run_trial(plan: Experiment, report: Report) -> Outcome:
         try:
             run_experiment(watched, resume=False, progress=False)
         except BellmaxError as error:
-            return Outcome(type(error)(with_traceback(error)), messages, cut_short=is_out_of_memory(error))
+            return TrialOutcome(type(error)(with_traceback(error)), messages, cut_short=is_out_of_memory(error))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return Outcome(BellmaxError(f"It ran out of memory: {error!r:.200}."), messages, cut_short=True)
-    return Outcome(None, messages)
+            return TrialOutcome(BellmaxError(f"It ran out of memory: {error!r:.200}."), messages, cut_short=True)
+    return TrialOutcome(None, messages)

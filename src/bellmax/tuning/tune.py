@@ -13,11 +13,8 @@ import numpy as np
 from bellmax.agents.base import Agent
 from bellmax.compute import platforms
 from bellmax.data.specs import EnvSpec
-from bellmax.envs.doubts import kept_warnings
 from bellmax.envs.make import cores, opened
-from bellmax.errors import BellmaxError, import_extra, shell_word
-from bellmax.offline.decisions import LogSource
-from bellmax.offline.log import Log
+from bellmax.errors import BellmaxError, import_extra, kept_warnings, shell_word
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
@@ -28,10 +25,12 @@ from bellmax.settings.tags import untagged
 from bellmax.storage.configurations import read_table, write_table
 from bellmax.storage.files import PathLike
 from bellmax.storage.folder import RunFolder
+from bellmax.tables.decisions import LogSource
+from bellmax.tables.log import Log
 from bellmax.tuning import finals, picture
 from bellmax.tuning.folder import StudyFolder
-from bellmax.tuning.record import Record
-from bellmax.tuning.space import Space, applied, choices_applied, default_space, read_space, require_usable
+from bellmax.tuning.record import StudyRecord
+from bellmax.tuning.space import SearchSpace, applied, choices_applied, default_space, read_space, require_usable
 from bellmax.tuning.study import EPISODES, MAX_TRIALS, StudyEngine, episodes_for, in_words, seed_offset
 
 DEFAULT_TRIALS = Default(30)
@@ -139,13 +138,13 @@ def _processes(budget: Budget) -> int:
 
 
 def _set_up(
-    plan: Experiment, budget: Budget, space: Space | None, folder: StudyFolder | None, allowed: frozenset[str]
-) -> tuple[Experiment, Record, StoredFile | None]:
+    plan: Experiment, budget: Budget, space: SearchSpace | None, folder: StudyFolder | None, allowed: frozenset[str]
+) -> tuple[Experiment, StudyRecord, StoredFile | None]:
     """The last result is the file that the space came from, if the user gave none."""
     spec, episodes = _task_of(plan)
     stock = plan.final(spec)
     stored_space = None
-    if folder and folder.record.exists() and (record := Record.read(folder.record)).trials:
+    if folder and folder.record.exists() and (record := StudyRecord.read(folder.record)).trials:
         stored = read_table(folder.stock)
         stock = plan.final(spec, stored)
         origin = RunFolder(folder.path).origin
@@ -156,7 +155,7 @@ def _set_up(
         record.repeats = budget.repeats if "repeats" in budget.given_names else record.repeats
     else:
         space = default_space(plan.agent) if space is None else space
-        record = Record(space, budget.trials, budget.repeats, seed_offset(stock.seed), episodes)
+        record = StudyRecord(space, budget.trials, budget.repeats, seed_offset(stock.seed), episodes)
     require_usable(record.space, stock)
     if stored_space:
         stored_space.check(*choices_applied(record.space, stock))
@@ -178,7 +177,7 @@ def _task_of(plan: Experiment) -> tuple[EnvSpec | None, int]:
 
 
 def _require_same_study(
-    stock: Experiment, stored: dict[str, Any], space: Space | None, record: Record, folder: StudyFolder
+    stock: Experiment, stored: dict[str, Any], space: SearchSpace | None, record: StudyRecord, folder: StudyFolder
 ) -> None:
     """Scores can be compared only for the same steps and evaluation, which a single run may change."""
     stock.require_unchanged(stored, folder.path)
@@ -188,7 +187,7 @@ def _require_same_study(
         raise BellmaxError(f"The study in {folder.path} cannot go on with other settings: {'; '.join(found):.600}.")
 
 
-def _title(stock: Experiment, record: Record, metric: str) -> str:
+def _title(stock: Experiment, record: StudyRecord, metric: str) -> str:
     done = f", of which {len(record.trials)} have ended" if record.trials else ""
     trials = f"{record.wanted} trials of {stock.steps:,} steps{done}"
     return f"Tuning {type(stock.agent).__name__} for {metric}: {trials}, over {', '.join(record.space)}."
@@ -196,7 +195,7 @@ def _title(stock: Experiment, record: Record, metric: str) -> str:
 
 def _conclude(
     stock: Experiment,
-    record: Record,
+    record: StudyRecord,
     results: list[finals.Final],
     engine: StudyEngine,
     folder: StudyFolder | None,

@@ -1,7 +1,7 @@
 """What all adapters to Gymnasium share: its spaces, seeding and rendering."""
 
 import contextlib
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -28,6 +28,13 @@ class Adapter(gymnasium.Env):
 
     def close(self) -> None:
         getattr(self.original, "close", lambda: None)()
+
+
+class ForeignEnv:
+    """A feature's adapter for an interface that is not Gymnasium's. Its attributes are Bellmax's own state."""
+
+    runner: ClassVar[str]
+    """The import path of the `Runner` that steps it."""
 
 
 def offer_seed(env: Any, seed: int) -> bool:

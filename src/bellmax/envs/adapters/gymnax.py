@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from bellmax.envs.adapters.base import gymnasium_space
-from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.compiled_env import CompiledEnv
 from bellmax.errors import BellmaxError, suggest
 
 

@@ -84,12 +84,6 @@ def is_pgx(thing: Any) -> bool:
     return "pgx" in sys.modules and issubclass(kind, sys.modules["pgx"].Env)
 
 
-def compiled_pgx(game: Any) -> Any:
-    from bellmax.envs.adapters.pgx import Pgx  # only this one needs JAX
-
-    return Pgx(game)
-
-
 def pettingzoo(name: str, **args: Any) -> Any:
     """An id of PettingZoo's registry. Where a game has both interfaces, the parallel one needs fewer calls."""
     module = import_extra("pettingzoo", "games")

@@ -17,11 +17,10 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.base import Envs, require_fixed_sets
-from bellmax.envs.compiled.protocol import CompiledEnv
-from bellmax.envs.doubts import Doubts
+from bellmax.envs.compiled_env import CompiledEnv
 from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, EnvError, suggest
+from bellmax.errors import BellmaxError, EnvError, WarnOnce, suggest
 from bellmax.storage.names import fill, named_arrays
 
 STEP = "state, observation, reward, terminated, truncated, info"
@@ -38,7 +37,7 @@ class BatchState(NamedTuple):
 
 
 class CompiledEnvs(Envs):
-    def __init__(self, source: Env, doubts: Doubts, env: CompiledEnv, num_envs: int) -> None:
+    def __init__(self, source: Env, doubts: WarnOnce, env: CompiledEnv, num_envs: int) -> None:
         super().__init__(source, num_envs, doubts)
         self.env = env
         self.spec = EnvSpec.of(env.observation_space, env.action_space, declared=source.declarations)

@@ -9,11 +9,11 @@ from gymnasium.spaces import Box, Discrete
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax.data.naming import stored_as
-from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.compiled_env import CompiledEnv
 
 
 @stored_as("physics", "time")
-class State(NamedTuple):
+class PhysicalState(NamedTuple):
     physics: Float[Array, " N"]
     time: Int[Array, ""]
 
@@ -26,11 +26,13 @@ class CartPole(CompiledEnv):
     observation_space = Box(-_HIGH, _HIGH)
     action_space = Discrete(2)
 
-    def reset(self, key: PRNGKeyArray) -> tuple[State, Array]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PhysicalState, Array]:
         physics = jax.random.uniform(key, (4,), minval=-0.05, maxval=0.05)
-        return State(physics, jnp.int32(0)), physics
+        return PhysicalState(physics, jnp.int32(0)), physics
 
-    def step(self, state: State, action: Array, key: PRNGKeyArray) -> tuple[State, Array, float, Array, Array]:
+    def step(
+        self, state: PhysicalState, action: Array, key: PRNGKeyArray
+    ) -> tuple[PhysicalState, Array, float, Array, Array]:
         gravity, pole_mass, total_mass, half_length, seconds = 9.8, 0.1, 1.1, 0.5, 0.02
         _, speed, angle, spin = state.physics
         sin, cos = jnp.sin(angle), jnp.cos(angle)
@@ -39,7 +41,7 @@ class CartPole(CompiledEnv):
         acceleration = push - pole_mass * half_length * spin_rate * cos / total_mass
         physics = state.physics + seconds * jnp.stack([speed, acceleration, spin, spin_rate])
         fallen = (jnp.abs(physics[0]) > 2.4) | (jnp.abs(physics[2]) > self._MAX_ANGLE)
-        return State(physics, state.time + 1), physics, 1.0, fallen, state.time + 1 >= 500
+        return PhysicalState(physics, state.time + 1), physics, 1.0, fallen, state.time + 1 >= 500
 
 
 class Pendulum(CompiledEnv):
@@ -48,18 +50,20 @@ class Pendulum(CompiledEnv):
     observation_space = Box(np.array([-1, -1, -8], np.float32), np.array([1, 1, 8], np.float32))
     action_space = Box(-2, 2, (1,))
 
-    def reset(self, key: PRNGKeyArray) -> tuple[State, Array]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PhysicalState, Array]:
         physics = jax.random.uniform(key, (2,), minval=-1, maxval=1) * jnp.array([jnp.pi, 1])
-        return State(physics, jnp.int32(0)), self._observe(physics)
+        return PhysicalState(physics, jnp.int32(0)), self._observe(physics)
 
-    def step(self, state: State, action: Array, key: PRNGKeyArray) -> tuple[State, Array, Array, bool, Array]:
+    def step(
+        self, state: PhysicalState, action: Array, key: PRNGKeyArray
+    ) -> tuple[PhysicalState, Array, Array, bool, Array]:
         gravity, seconds = 10.0, 0.05
         (angle, spin), torque = state.physics, jnp.clip(action[0], -2, 2)
         from_upright = (angle + jnp.pi) % (2 * jnp.pi) - jnp.pi
         cost = from_upright**2 + 0.1 * spin**2 + 0.001 * torque**2
         spin = jnp.clip(spin + seconds * (1.5 * gravity * jnp.sin(angle) + 3 * torque), -8, 8)
         physics = jnp.stack([angle + seconds * spin, spin])
-        return State(physics, state.time + 1), self._observe(physics), -cost, False, state.time + 1 >= 200
+        return PhysicalState(physics, state.time + 1), self._observe(physics), -cost, False, state.time + 1 >= 200
 
     def _observe(self, physics: Array) -> Array:
         return jnp.stack([jnp.cos(physics[0]), jnp.sin(physics[0]), physics[1]])

@@ -1,7 +1,6 @@
-"""Environments and games written in Python, in this process or in workers. Where they run never changes the result."""
+"""Environments written in Python, in this process or in workers. Where they run never changes the result."""
 
 import abc
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,33 +8,29 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from bellmax import features
 from bellmax.data import checks
 from bellmax.data.experience import TimeStep
 from bellmax.envs.base import Envs
 from bellmax.envs.buffers import step_buffers
-from bellmax.envs.doubts import Doubts
-from bellmax.envs.games import Games
-from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python import suspects
-from bellmax.envs.python.game_runner import FLAGS
 from bellmax.envs.python.group import Form, Group
-from bellmax.envs.python.pool import Pool
+from bellmax.envs.python.pool import WorkerPool
 from bellmax.envs.python.repeatability import REPLAY_SECONDS
-from bellmax.envs.scores import Move
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, warn
+from bellmax.errors import BellmaxError, WarnOnce, warn
 from bellmax.settings import checked
 from bellmax.settings.schema import at_most
 
 
 def python_batch(
-    source: Env, doubts: Doubts, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
+    source: Env, doubts: WarnOnce, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
 ) -> "PythonBatch":
-    """Whether they are games shows only once they are made, which may be in a worker."""
+    """Their kind shows only once they are made, which may be in a worker."""
     checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
-    group: Pool | Group
+    group: WorkerPool | Group
     if workers:
-        group = Pool(source, num_envs, workers, helping)
+        group = WorkerPool(source, num_envs, workers, helping)
     else:
         group = Group(build, source.builder(), range(num_envs), source.declarations)
     try:
@@ -46,18 +41,18 @@ def python_batch(
             for own, theirs in zip(form.specs, other.specs, strict=True):
                 if theirs != own:
                     own.require_same(theirs, "environment 0", f"Environment {index}")
-        return (PythonGames if form.seats else PythonEnvs)(source, doubts, num_envs, group, form)
+        return (features.load(form.batch) if form.batch else PythonEnvs)(source, doubts, num_envs, group, form)
     except BaseException:
         group.close(owned=source.is_factory)
         raise
 
 
 class PythonBatch(Envs):
-    def __init__(self, source: Env, doubts: Doubts, num_envs: int, group: Pool | Group, form: Form) -> None:
+    def __init__(self, source: Env, doubts: WarnOnce, num_envs: int, group: WorkerPool | Group, form: Form) -> None:
         super().__init__(source, num_envs, doubts)
         self.group = group
         self.mask_source = form.mask_source
-        if isinstance(group, Pool):
+        if isinstance(group, WorkerPool):
             self.workers = len(group.workers)
             self.buffers = group.share_buffers(form.specs)
         else:
@@ -111,8 +106,9 @@ class PythonBatch(Envs):
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self.group.call(name, args, kwargs)
 
-    def judge(self, attempts: Attempts) -> Verdicts:
-        return self.group.judge(attempts)[0]
+    def ask(self, helper: type, *arguments: Any) -> Any:
+        """Calls a helper in the first environment's process, where it is made once as `helper(env, warn)`."""
+        return self.group.ask(helper, *arguments)[0]
 
     def info_keys(self) -> list[str]:
         return self.group.info_keys()
@@ -141,13 +137,3 @@ class PythonEnvs(PythonBatch):
 
     def step(self, action: Any) -> TimeStep:
         return self._exchange((action,))[0]
-
-
-class PythonGames(PythonBatch, Games):
-    def _take_form(self, form: Form) -> None:
-        self._seat(form.seats, [dataclasses.replace(spec, fields=spec.fields[: -len(FLAGS)]) for spec in form.specs])
-
-    def move(self, actions: Sequence[Any]) -> Move:
-        steps = self._exchange(actions)
-        flags = np.array([[step.fields.pop(flag.name) for flag in FLAGS] for step in steps])
-        return Move(steps, has_turn=flags[:, 0], began=flags[0, 1], over=flags[0, 2])

@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 
 from bellmax.envs.copies import GENERATORS, LARGE_BYTES, package_of
-from bellmax.envs.python.layers import layers
+from bellmax.envs.layers import layers
 from bellmax.envs.python.variables import CONTAINERS, Variable, assign, attributes_of, checksum, generator_state
 from bellmax.settings.tables import tagged
 from bellmax.settings.tags import CODE, is_code, untagged

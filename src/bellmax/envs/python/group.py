@@ -4,22 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from bellmax import features
 from bellmax.data.declarations import Declarations
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
-from bellmax.envs.adapters.base import Adapter
-from bellmax.envs.adapters.pettingzoo import Game
+from bellmax.envs.adapters.base import Adapter, ForeignEnv
 from bellmax.envs.base import member_seed
 from bellmax.envs.buffers import StepBuffer
-from bellmax.envs.doubts import Doubts
-from bellmax.envs.goals import Attempts, Verdicts
-from bellmax.envs.python.game_runner import GameRunner
 from bellmax.envs.python.repeatability import RepeatabilityCheck
 from bellmax.envs.python.runner import EnvRunner, Runner
 from bellmax.envs.python.sharing import Tenancy
 from bellmax.envs.python.suspects import ids_of
 from bellmax.envs.python.variables import outside_of
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, WarnOnce
 
 
 class Form(NamedTuple):
@@ -29,6 +26,7 @@ class Form(NamedTuple):
     seats: tuple[str, ...]
     mask_source: str | None
     first_observation: int | None
+    batch: str | None
 
 
 class Group:
@@ -38,11 +36,12 @@ class Group:
         self._factory = factory
         self.runners: list[Runner] = []
         self._news: list[str] = []
-        doubts = Doubts(self._news.append)  # A worker's own warnings would never reach the user's filters.
+        doubts = WarnOnce(self._news.append)  # A worker's own warnings would never reach the user's filters.
         try:
             for index in indices:
                 env = build()
-                self.runners.append((GameRunner if isinstance(env, Game) else EnvRunner)(env, index, declared, doubts))
+                runner = features.load(env.runner) if isinstance(env, ForeignEnv) else EnvRunner
+                self.runners.append(runner(env, index, declared, doubts))
             if len({id(_innermost(runner.env)) for runner in self.runners}) < len(indices):
                 raise BellmaxError(
                     "The same environment object was given for several environments. "
@@ -62,7 +61,9 @@ class Group:
             runner.restart(member_seed(runner.seed or 0, runner.index, generation=runner.steps), runner.episodes_left)
 
     def forms(self) -> list[Form]:
-        return [Form(each.specs, each.seats, each.mask_source, each.first_observation) for each in self.runners]
+        return [
+            Form(each.specs, each.seats, each.mask_source, each.first_observation, each.batch) for each in self.runners
+        ]
 
     def places(self, buffer: int) -> list[str]:
         return [runner.place(buffer) for runner in self.runners]
@@ -118,8 +119,8 @@ class Group:
             self._forget_recording()
         return [runner.call(name, args, kwargs) for runner in self.runners]
 
-    def judge(self, attempts: Attempts) -> list[Verdicts]:
-        return [runner.judge(attempts) for runner in self.runners if runner.index == 0]
+    def ask(self, helper: type, *arguments: Any) -> list[Any]:
+        return [runner.ask(helper, *arguments) for runner in self.runners if runner.index == 0]
 
     def snapshot(self) -> list[Any]:
         shared = ids_of(outside_of(self.runners[0].env, self._factory)) if self.runners else set()

@@ -13,7 +13,6 @@ from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.buffers import StepBuffer, size_of, step_buffers
 from bellmax.envs.failures import NotForWorkers
-from bellmax.envs.goals import Attempts, Verdicts
 from bellmax.envs.python.channel import map_memory, new_memory
 from bellmax.envs.python.group import Form, Group
 from bellmax.envs.python.process import Process
@@ -31,7 +30,7 @@ class Worker(Process):
         self.indices = indices
 
 
-class Pool:
+class WorkerPool:
     """Behaves as one `Group` of all the environments. With `helping`, this process steps a share of them too."""
 
     def __init__(self, source: Env, num_envs: int, workers: int, helping: bool) -> None:
@@ -85,7 +84,7 @@ class Pool:
         if isinstance(reply, BellmaxError):
             raise reply
 
-    def _ask(self, request: Any, own_part: Callable[[], Any], patient: bool = False) -> list[Any]:
+    def _request(self, request: Any, own_part: Callable[[], Any], patient: bool = False) -> list[Any]:
         if not self._end_workers.alive:
             raise BellmaxError("These environments are closed.")
         timeout = None if patient else self.source.timeout
@@ -108,7 +107,7 @@ class Pool:
             except BellmaxError as error:  # As a worker's reply, it leaves the environments open for a last save.
                 return error
 
-        return self._ask((method, *arguments), own_part, patient)
+        return self._request((method, *arguments), own_part, patient)
 
     def _reply(self, index: int, request: Any, timeout: float | None) -> Any:
         while True:
@@ -145,11 +144,11 @@ class Pool:
     def share_buffers(self, specs: Sequence[EnvSpec]) -> list[StepBuffer]:
         buffers = step_buffers(specs, self.num_envs, map_memory(self.memory, size_of(specs, self.num_envs)))
         self.attachment = ("attach", self.memory, specs, self.num_envs)
-        self._ask(self.attachment, lambda: self.own.attach(buffers))
+        self._request(self.attachment, lambda: self.own.attach(buffers))
         return buffers
 
     def step(self) -> list[str]:
-        return self._ask(None, self.own.step)
+        return self._request(None, self.own.step)
 
     def check_repeatability(self, copies: int, seconds: float) -> None:
         self._call("check_repeatability", copies, seconds)
@@ -171,8 +170,8 @@ class Pool:
         _sendable((args, kwargs), name)
         return self._call("call", name, args, kwargs)
 
-    def judge(self, attempts: Attempts) -> list[Verdicts]:
-        return self._call("judge", attempts)
+    def ask(self, helper: type, *arguments: Any) -> list[Any]:
+        return self._call("ask", helper, *arguments)
 
     def snapshot(self) -> list[Any]:
         return self._call("snapshot")

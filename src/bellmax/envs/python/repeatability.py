@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bellmax.envs.python import layers, suspects
+from bellmax.envs import layers
+from bellmax.envs.python import suspects
 from bellmax.envs.python.carried import entries_in
 from bellmax.envs.python.runner import Runner
 from bellmax.envs.python.suspects import Reading

@@ -3,12 +3,11 @@
 import abc
 import contextlib
 import copy
-import functools
 import io
 import math
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,12 +15,11 @@ from bellmax.data import readers
 from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Doubt
 from bellmax.data.specs import EnvSpec
-from bellmax.envs import attributes, goals
+from bellmax.envs import attributes, layers
 from bellmax.envs.adapters.suites import WithoutMission
 from bellmax.envs.buffers import Slot, StepBuffer
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.mask_watch import MaskWatch
-from bellmax.envs.python import layers
 from bellmax.envs.python.carried import CarriedState, entries_in
 from bellmax.envs.python.variables import assign, checksum
 from bellmax.errors import BellmaxError, EnvError
@@ -39,6 +37,8 @@ class Runner(abc.ABC):
     specs: tuple[EnvSpec, ...]
     """Of each buffer."""
     seats: tuple[str, ...] = ()
+    batch: ClassVar[str | None] = None
+    """The import path of a feature's `PythonBatch`. A worker does not import it, since it may need JAX."""
     mask_source: str | None
     first_observation: int | None = None
     """The checksum of what the reset with seed 0 showed, which is the same for copies that repeat."""
@@ -60,6 +60,7 @@ class Runner(abc.ABC):
         self.episode_steps = 0
         self.needs_reset = True
         self.episodes_left = math.inf
+        self._helpers: dict[type, Callable[..., Any]] = {}
 
     @abc.abstractmethod
     def _begin(self, seed: int | None) -> None:
@@ -136,13 +137,11 @@ class Runner(abc.ABC):
         with self._naming_failures():
             return attributes.call_on(self.env, name, args, kwargs)
 
-    def judge(self, attempts: goals.Attempts) -> goals.Verdicts:
+    def ask(self, helper: type, *arguments: Any) -> Any:
         with self._naming_failures():
-            return self._goal_functions.judge(attempts)
-
-    @functools.cached_property
-    def _goal_functions(self) -> goals.GoalFunctions:
-        return goals.GoalFunctions(self.env, self.doubt)
+            if helper not in self._helpers:
+                self._helpers[helper] = helper(self.env, self.doubt)
+            return self._helpers[helper](*arguments)
 
     def snapshot(self, shared: Container[int]) -> dict[str, Any]:
         """`shared` has the ids of the objects that this copy shares with the program, which are not its state."""

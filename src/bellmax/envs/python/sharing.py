@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from bellmax.envs.python.layers import layers
+from bellmax.envs.layers import layers
 
 _OPEN: "weakref.WeakSet[Tenancy]" = weakref.WeakSet()
 

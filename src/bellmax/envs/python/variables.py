@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.envs.copies import ATOMS, GENERATORS, LARGE_BYTES, package_of, parts_of
-from bellmax.envs.python.layers import is_simulator, layers
+from bellmax.envs.layers import is_simulator, layers
 
 MAX_VARIABLES = 2_000
 MAX_ITEMS = 5_000

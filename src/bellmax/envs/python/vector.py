@@ -13,17 +13,15 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from bellmax.data import checks, readers
 from bellmax.data.experience import TimeStep, map_arrays, where
 from bellmax.data.specs import EnvSpec
-from bellmax.envs import attributes, failures
+from bellmax.envs import attributes, failures, layers
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.base import Envs, member_seed, require_fixed_sets
 from bellmax.envs.buffers import Slot, StepBuffer
-from bellmax.envs.doubts import Doubts
-from bellmax.envs.python import layers
 from bellmax.envs.python.sharing import Tenancy
 from bellmax.envs.python.variables import checksum
 from bellmax.envs.python.vector_check import VectorCheck
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, warn
+from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, WarnOnce, warn
 
 FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 """Where libraries put the final observation when they reset in the same step."""
@@ -36,7 +34,7 @@ class VectorEnvs(Envs):
     a member that has ended takes a throwaway step in a throwaway episode, and is then reset alone.
     """
 
-    def __init__(self, source: Env, doubts: Doubts, vector: Any) -> None:
+    def __init__(self, source: Env, doubts: WarnOnce, vector: Any) -> None:
         super().__init__(source, vector.num_envs, doubts)
         self.vector = vector
         self.declared_mode = _declared_mode(vector)

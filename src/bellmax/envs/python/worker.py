@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from bellmax.envs import failures
 from bellmax.envs.buffers import size_of, step_buffers
-from bellmax.envs.compiled.protocol import CompiledEnv
+from bellmax.envs.compiled_env import CompiledEnv
 from bellmax.envs.failures import FAILURES, NotForWorkers, what_it_did
 from bellmax.envs.python.channel import Channel, map_memory
 from bellmax.envs.python.group import Group

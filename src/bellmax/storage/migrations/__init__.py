@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bellmax.errors import FileError, NewerFileError
-from bellmax.storage.migrations import from_version_1, from_version_2, studies, version_1_settings
+from bellmax.storage.migrations import from_version_1, from_version_2, version_1_settings
 
 Content = dict[str, Any]
 
@@ -19,7 +19,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "configuration": [version_1_settings.configuration, from_version_2.configuration],
     "dataset": [from_version_2.dataset],
     "verdict": [],
-    "study": [studies.from_version_1],
+    "study": [from_version_1.study],
 }
 """For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on."""
 

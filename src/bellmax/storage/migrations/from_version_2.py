@@ -14,7 +14,7 @@ LATER_SETTINGS: dict[tuple[str, ...], Content] = {
 }
 """By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
 OF_A_STEP = re.compile(r"^(|rows\.|steps\.|rows\.step\.|move\.steps\.\d+\.)(info|extras)\.")
-RULES = {"seats": [], "ordered": [], "linear_shortcuts": True}
+RULES = {"task_labels": [], "ordered": [], "linear_shortcuts": True}
 WARM_START = {"hold": 1, "ramp": 4, "longest": "none", "earliest": 0, "epsilon": 0, "pace": 0.25, "averaging": 0}
 
 

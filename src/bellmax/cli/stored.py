@@ -1,0 +1,60 @@
+"""The policy and the environment that a command takes from a stored run."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from bellmax.cli.flags import Parser
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, FileError, shell_word
+from bellmax.policies.policy import Policy, load_policy
+from bellmax.runs.opponents import KeptOpponents
+from bellmax.runs.stored import StoredFile, texts_in
+from bellmax.settings.schema import from_table
+from bellmax.settings.tables import merged, spelt_out
+from bellmax.settings.tags import CODE
+from bellmax.storage.folder import RunFolder
+
+
+def add_environment(parser: Parser) -> None:
+    words = "in a game: random, self, a stored policy or module:function (default: the run's, or random or self)"
+    parser.add_argument("--opponent", metavar="WHO", help=words)
+    words = "a Gymnasium id or module:name (default: the run's)"
+    parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
+    parser.add_settings(Env, "env", skip=("env.make", "env.opponent"), prefix="env.")
+    parser.add_allow(dest="env.allow")
+
+
+def env_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes the environment's flags out. An opponent that is given replaces the stored one."""
+    return flags.pop("env", {}) | ({"opponent": flags["opponent"]} if "opponent" in flags else {})
+
+
+def environment(path: Path, flags: dict[str, Any]) -> Env:
+    """The run's own environment, changed by the flags. Another one takes none of its options."""
+    folder, allowed = RunFolder.around(path), texts_in({"env": flags})
+    flags = {name: value for name, value in flags.items() if name != "allow"}
+    stored = spelt_out(folder.settings()).get("env") if folder.configuration.exists() else None
+    stored = stored if isinstance(stored, dict) else {}
+    keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
+    table = merged(stored if keeps_options else {}, flags)
+    if not table and folder.configuration.exists() and isinstance(folder.settings().get("dataset"), dict):
+        raise BellmaxError(f"{path} learned from a table. Score it with: bellmax estimate {shell_word(path)} TABLE")
+    if table.get("make", CODE) == CODE:
+        raise BellmaxError(f"{path} does not name its environment. Give it with --env ID or --env module:name.")
+    env: Env = from_table(Env, table)
+    if keeps_options and stored:
+        StoredFile(folder.configuration, folder.origin, allowed).check_env(env)
+    if "opponent" not in flags:
+        with contextlib.suppress(FileError):  # An opponent that cannot be read matters only if it comes to play.
+            env = KeptOpponents(folder, is_resumed=True).in_env(env)
+    return env
+
+
+def add_sampling(parser: Parser) -> None:
+    words = "draw actions from the learned distribution, in place of taking the likeliest"
+    parser.add_argument("--sampled", action="store_true", help=words)
+
+
+def policy(path: Path, sampled: bool) -> Policy:
+    return load_policy(path).sampled() if sampled else load_policy(path)

@@ -1,0 +1,64 @@
+"""What a feature, such as games or tables, says about a task. The core calls this and never asks which it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from bellmax import features
+from bellmax.errors import BellmaxError
+
+
+@dataclass(frozen=True)
+class Task:
+    """This base class is an ordinary environment. It loads no JAX, so arguments from higher layers are `Any`."""
+
+    noun: ClassVar[str] = "environment"
+    has_stale_steps: ClassVar[bool] = False
+    """Whether even a fresh rollout holds a few steps that the policy before it chose."""
+    has_unseen_label: ClassVar[bool] = False
+    """Whether each categorical input has a value of its own for the labels that training never saw."""
+    grid_convolutions: ClassVar[tuple[Any, ...]] = ()
+    """The layers that encode a small grid, if they are not the usual ones."""
+    input_class: ClassVar[Any] = None
+    """The `TaskInput` that networks take where there are `input_labels`."""
+
+    @property
+    def input_labels(self) -> tuple[str, ...]:
+        """The cases that a new network must be able to tell apart, beyond what the observation shows."""
+        return ()
+
+    @property
+    def table(self) -> Any:
+        return None
+
+    def defaults_for(self, agent: Any, spec: Any) -> Mapping[str, Any]:
+        """Returns the settings that suit this task better than the agent's usual defaults."""
+        return {}
+
+    def observation_from(self, raw: Any, is_batch: bool) -> Any:
+        """Turns what a user passes to a policy into a member of the observation space, or a batch of them."""
+        return raw
+
+    def action_from(self, action: Any, is_batch: bool) -> Any:
+        """Turns a member of the action space, or a batch of them, into what the user gets."""
+        return action
+
+    def answer_from(self, by_option: Any) -> Any:
+        """Turns a number for each option, such as its probability, into what the user gets."""
+        return by_option
+
+    def seated(self, policy_function: Any, name: str) -> Any:
+        """Does the work of `Policy.seat`."""
+        raise BellmaxError("This policy was not trained in a game, and so has no seats.")
+
+    def objection_to_acting(self, policy_engine: Any) -> str | None:
+        """Says why the policy cannot act on an observation alone, if it cannot."""
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the keys that the task adds to a stored spec."""
+        return {}
+
+    @classmethod
+    def from_json(cls, spec: Mapping[str, Any]) -> "Task":
+        return next((features.load(path).from_json(spec) for key, path in features.TASKS.items() if key in spec), cls())

@@ -1,1 +1,0 @@
-"""Why a run did not learn, from what it logged."""

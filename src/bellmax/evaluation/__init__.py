@@ -1,0 +1,1 @@
+"""Scoring a policy, and judging a run by its log."""

@@ -1,0 +1,261 @@
+"""A run's log, as stretches that can be compared."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.data.specs import EnvSpec
+from bellmax.settings.tables import listed
+from bellmax.settings.tags import NONE
+from bellmax.storage.folder import Row, RunFolder
+
+CONFIDENCE = 0.99
+PAIRED_CONFIDENCE = 0.95
+LEAST_LEAD = 1.5
+"""In standard errors."""
+ENOUGH = 4
+"""Episodes in a stretch."""
+CLEAR_GAIN = 0.25
+"""A linear bandit has learned something if it expects to beat random choice by this many deviations of the reward."""
+
+
+class ScoreSummary(NamedTuple):
+    mean: float
+    deviation: float
+    size: float
+    step: float = 0
+    """Where the stretch ends."""
+
+    def exceeds(self, other: "ScoreSummary", confidence: float = CONFIDENCE) -> bool:
+        """By more than chance, in Welch's test."""
+        from scipy.special import stdtrit  # slow to import
+
+        freedoms = np.array([max(each.size - 1, 1) for each in (self, other)])
+        variances = np.array([self.deviation, other.deviation]) ** 2 / freedoms
+        rounding = 1e-6 * max(abs(self.mean), abs(other.mean))
+        if not variances.any():
+            return self.mean - other.mean > rounding
+        freedom = 1 / ((variances / variances.sum()) ** 2 / freedoms).sum()
+        return bool(self.mean - other.mean > stdtrit(freedom, confidence) * math.sqrt(variances.sum()) + rounding)
+
+
+NO_GAIN = ScoreSummary(0, 0, 2)
+
+
+def _pooled(parts: Sequence[ScoreSummary]) -> ScoreSummary | None:
+    """The episodes of several rows as one stretch, if they are enough."""
+    if sum(each.size for each in parts) < ENOUGH:
+        return None
+    means, deviations, sizes, steps = np.array(parts).T
+    mean = np.average(means, weights=sizes)
+    deviation = math.sqrt(np.average(deviations**2 + (means - mean) ** 2, weights=sizes))
+    return ScoreSummary(float(mean), deviation, sizes.sum(), steps[-1])
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rows: Sequence[Row]
+    settings: Mapping[str, Any]
+    """As in the run's configuration, with the agent's among them."""
+    spec: EnvSpec | None = None
+    arrays: Mapping[str, np.ndarray] | None = None
+    """Of the last policy, by their stored names."""
+    played: ScoreSummary | None = None
+    """By the last greedy policy, in the training environment."""
+    best_policy: str | None = None
+
+    @property
+    def steps(self) -> float:
+        return self.rows[-1]["steps"]
+
+    @property
+    def gamma(self) -> float | None:
+        """The run logs it where it may be lower than the setting."""
+        return self.rows[-1].get("gamma", self.settings.get("gamma"))
+
+    def values(self, name: str, start: float = 0, end: float = 1) -> np.ndarray:
+        """Of a metric, between two shares of the run."""
+        inside = (row for row in self.rows if start * self.steps < row["steps"] <= end * self.steps)
+        return np.array([row[name] for row in inside if name in row])
+
+    def mean(self, name: str, start: float = 0, end: float = 1) -> float:
+        """NaN if it was not logged there, which no comparison holds for."""
+        values = self.values(name, start, end)
+        return float(values.mean()) if len(values) else math.nan
+
+    @cached_property
+    def largest_reward(self) -> float:
+        ends = np.concatenate([self.values("min_reward"), self.values("max_reward")])
+        return float(ends[np.abs(ends).argmax()]) if len(ends) else math.nan
+
+    @cached_property
+    def reward_delay(self) -> float:
+        """The steps between rewards, or from an episode's start to them if that is less. Large rewards count most."""
+        paid = [row for row in self.rows if "reward_age" in row]
+        if not paid:
+            return math.nan
+        squares = np.array([row["reward"] ** 2 + row["reward_deviation"] ** 2 for row in paid])
+        sizes = self.values("reward_size")
+        interval = squares.sum() / len(sizes) / sizes.mean() ** 2  # 1 if all steps pay alike, n if one in n pays
+        return float(min(interval, np.average([row["reward_age"] for row in paid], weights=squares)))
+
+    @cached_property
+    def _contests(self) -> list[Mapping[str, Any]]:
+        env = self.settings.get("env")
+        if not isinstance(env, Mapping) or env.get("opponent") not in (NONE, "self", "pool"):
+            return []
+        evaluations = listed(self.settings.get("evaluate"))
+        if any(self._ceased(f"{each['name']}_margin", f"{each['name']}_return") for each in evaluations):
+            return []  # The game has turned out not to be zero-sum.
+        margins = ("margin", "margin_deviation")
+        return [each for each in evaluations if any(self.values(f"{each['name']}_{of}").any() for of in margins)]
+
+    def _ceased(self, name: str, beside: str) -> bool:
+        """Whether a metric was once logged beside another, and no longer is."""
+        logged = [name in row for row in self.rows if beside in row]
+        return any(logged) and not logged[-1]
+
+    @property
+    def contest(self) -> Mapping[str, Any] | None:
+        """The evaluation that shows progress where a policy's return is won from itself, and so shows none.
+
+        A sampled one goes first, since a good mixed strategy may have a poor greedy form.
+        """
+        return max(self._contests, key=lambda each: each["sampled"], default=None)
+
+    @cached_property
+    def greedy_contest(self) -> "Evidence | None":
+        """The same run as its greedy policy shows it, where `contest` is sampled."""
+        contest = self.contest or {"sampled": False}
+        alike = (each for each in self._contests if not each["sampled"] and each["opponent"] == contest["opponent"])
+        greedy = next(alike, None) if contest["sampled"] else None
+        return None if greedy is None else dataclasses.replace(self, settings={**self.settings, "evaluate": greedy})
+
+    @property
+    def is_against_random(self) -> bool:
+        """In every seat in turn, so that random play would have a margin of 0."""
+        return bool(self.contest and self.contest["opponent"] in (NONE, "random") and not self.settings["env"]["seats"])
+
+    @property
+    def measure(self) -> str:
+        if self.contest:
+            return "margin over random play" if self.is_against_random else "margin over the opponent"
+        return "return" if self.rows[-1]["episodes"] else "reward of a step"
+
+    @cached_property
+    def _scores(self) -> list[ScoreSummary]:
+        """Of each row. Where no episode ends, a row's mean reward stands in for one."""
+        if self.contest:
+            name, episodes = f"{self.contest['name']}_margin", self.contest["episodes"]
+            scored = (row for row in self.rows if name in row)
+            return [ScoreSummary(row[name], row[f"{name}_deviation"], episodes, row["steps"]) for row in scored]
+        if self.measure != "return":
+            return [ScoreSummary(row["reward"], 0, 1, row["steps"]) for row in self.rows if "reward" in row]
+        return self._returns("")
+
+    def _returns(self, prefix: str) -> list[ScoreSummary]:
+        counts = np.diff([row.get(f"{prefix}episodes", 0) for row in self.rows], prepend=0)
+        name = f"{prefix}return"
+        ended = ((row, count) for row, count in zip(self.rows, counts, strict=True) if count and name in row)
+        return [ScoreSummary(row[name], row.get(f"{name}_deviation", 0), count, row["steps"]) for row, count in ended]
+
+    def stretch(self, start: float, end: float) -> ScoreSummary | None:
+        """Between two shares of the run, if enough episodes ended there."""
+        return _pooled([each for each in self._scores if start * self.steps < each.step <= end * self.steps])
+
+    @cached_property
+    def starts(self) -> list[ScoreSummary]:
+        """A short one shows quick learning, and a long one shows learning under much noise."""
+        if self.is_against_random:
+            return [ScoreSummary(0, 0, ENOUGH)]
+        untrained = _pooled(self._returns("untrained_")) if self.measure == "return" else None
+        return list(filter(None, (untrained, *(self.stretch(0, end) for end in (0.0125, 0.025, 0.05, 0.1, 0.25, 0.5)))))
+
+    @cached_property
+    def end(self) -> ScoreSummary | None:
+        return self.stretch(0.9, 1) or self.stretch(0.75, 1) or self.stretch(0.5, 1)
+
+    @property
+    def started_from_a_policy(self) -> bool:
+        return bool(self.settings.get("start_from", "none") != "none")
+
+    @cached_property
+    def gain(self) -> ScoreSummary | None:
+        """What the last greedy policy earns beyond the first, episode by episode, if they played two or more alike."""
+        last = self.rows[-1]
+        if last.get("compared_episodes", 0) < 2:
+            return None
+        gain = last["last_policy_return"] - last["first_policy_return"]
+        return ScoreSummary(gain, last["gain_deviation"], last["compared_episodes"])
+
+    @cached_property
+    def has_improved(self) -> bool:
+        if self.started_from_a_policy:
+            return self.gain is not None and self.gain.exceeds(NO_GAIN, PAIRED_CONFIDENCE)
+        if not self.starts or self.end is None:
+            return False
+        if self.mean("expected_gain", 0.75) > CLEAR_GAIN * self.mean("reward_deviation", 0.75):
+            return True  # A linear bandit learns within a few steps, which are too few to measure a start.
+        steady = [end for end in (self.end, self.stretch(0.5, 1)) if end and not end.exceeds(self.end)]
+        return any(end.exceeds(start) for end in steady for start in self.starts)
+
+    @cached_property
+    def is_stuck(self) -> bool:
+        """Whether the run shows that it ends no better than it began. Too little evidence shows no such thing.
+
+        For a policy that it started from, staying as good is no fault.
+        """
+        if self.started_from_a_policy and self.gain is not None:
+            # A few long episodes prove little by themselves, so a fall in training counts as further evidence.
+            has_fallen = self.gain.mean < 0 and self.end and any(start.exceeds(self.end) for start in self.starts)
+            return NO_GAIN.exceeds(self.gain, PAIRED_CONFIDENCE) or bool(has_fallen)
+        if not self.starts or self.end is None:
+            return False
+        ends = list(filter(None, (self.end, self.stretch(0.5, 1))))
+        if self.started_from_a_policy:
+            return self.starts[0].exceeds(self.end)
+        if self.is_against_random and self.contest and self.contest["sampled"]:
+            # In a game of luck even the best play leads by a small part of a deviation, so less proof must do.
+            # Every evaluation has the same seed, so those of a policy that has not changed repeat the same games.
+            distinct = len({each[:2] for each in self._scores}) * self.contest["episodes"]
+            games = min(ends[-1].size, distinct)
+            return ends[-1].mean <= LEAST_LEAD * ends[-1].deviation / math.sqrt(games)
+        # No start may lie a deviation below the end, and some start must rule out a gain of that size.
+        rounding = 1e-6 * abs(self.end.mean)
+        lowered = [end._replace(mean=end.mean - end.deviation - 2 * rounding) for end in ends]
+        is_near = all(lowered[0].mean <= start.mean for start in self.starts)
+        is_sure = any(not end.deviation or start.exceeds(end, 0.95) for end in lowered for start in self.starts)
+        return is_near and is_sure and not self.has_improved
+
+    @cached_property
+    def greedy(self) -> ScoreSummary | None:
+        """From the end of the run. The log has no spread of evaluations, so that of training stands in."""
+        if self.played or self.end is None:
+            return self.played
+        if self.gain is not None:
+            return ScoreSummary(self.rows[-1]["last_policy_return"], self.end.deviation, self.gain.size)
+        for trigger in listed(self.settings.get("evaluate")):
+            is_alike = trigger["env"] in ("none", NONE) and trigger["max_episode_steps"] == "none"
+            scores = self.values(f"{trigger['name']}_return", 0.9)
+            if is_alike and not trigger["sampled"] and len(scores):
+                return ScoreSummary(scores[-1], self.end.deviation, trigger["episodes"])
+        return None
+
+
+def evidence_of(
+    rows: Sequence[Row],
+    table: Mapping[str, Any],
+    spec: EnvSpec | None,
+    arrays: Mapping[str, np.ndarray] | None,
+    folder: RunFolder | None,
+    played: ScoreSummary | None = None,
+) -> Evidence:
+    """`table` is the run's configuration, and `arrays` are its last policy's."""
+    own_agent = table["agent"] if isinstance(table["agent"], Mapping) else {}
+    best = " or ".join(map(str, folder.best_policies())) if folder else None
+    return Evidence(rows, {**table, **own_agent}, spec, arrays, played, best)

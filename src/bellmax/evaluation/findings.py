@@ -1,0 +1,296 @@
+"""Each way in which a run goes wrong, as a function of its evidence. A healthy run must get none of them."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bellmax.data.sets import array_paths
+from bellmax.evaluation.evidence import ENOUGH, Evidence
+from bellmax.goals.functions import DESIRED
+from bellmax.storage import files, migrations
+from bellmax.storage.folder import RunFolder
+
+LATE = 0.75
+"""The last quarter of a run tells how it ended."""
+STILL_RISING = 0.05
+"""A run is still rising if its last quarter brought this share of its whole gain."""
+PINNED = 0.95
+"""Actions are pinned when this share of them sits at one and the same bound."""
+
+
+class Finding(NamedTuple):
+    """Something that went wrong in a run."""
+
+    name: str
+    verdict: str
+    """What happened, with the evidence."""
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.verdict} {self.advice}"
+
+
+Words = tuple[str, str] | None
+
+
+def no_updates(run: Evidence) -> Words:
+    if run.rows[-1]["updates"]:
+        return None
+    return (
+        f"Nothing was learned, since all {run.steps:,.0f} steps were warm-up.",
+        "Train longer, or lower warmup_steps.",
+    )
+
+
+def unchanged_policy(run: Evidence) -> Words:
+    if not run.rows[-1].get("policy_unchanged"):
+        return None
+    return (
+        f"The policy never changed: after {run.steps:,.0f} steps it has the weights that it started with.",
+        "Train longer, and check that learning_rate is above 0.",
+    )
+
+
+def no_reward(run: Evidence) -> Words:
+    if run.largest_reward != 0:
+        return None
+    return (
+        f"No reward was ever seen: all {run.steps:,.0f} steps paid 0.",
+        _hindsight_advice(run) or "Pay for progress toward the goal, or start some episodes near it.",
+    )
+
+
+def no_progress(run: Evidence) -> Words:
+    if run.is_stuck and run.gain is not None:
+        advice = "Keep the policy that the run started from, or train longer with a lower learning_rate."
+        return f"The policy is worse than at the start. {compared_with_the_start(run)}", advice
+    if not run.is_stuck or run.end is None or collapse(run):
+        return None
+    lows, highs = run.values("min_reward"), run.values("max_reward")
+    if len(lows) and lows.min() == highs.max() and run.end.deviation == 0:
+        advice = f"Every step paid {lows[0]:g}, so pay for progress toward the goal, or train much longer."
+    elif run.mean("explained_variance", LATE) < 0.1:
+        advice = "Values explain little of it, so check that the observation shows what matters, or add a memory."
+    else:
+        advice = "Train longer, and check that the observation shows what a good decision depends on."
+    numbers = f"{run.starts[0].mean:,.4g} at first, and {run.end.mean:,.4g} at the end"
+    measure = run.measure if run.contest else f"{run.measure} in training"
+    verdict = f"The {measure} is not significantly better than at the start: {numbers}."
+    return verdict, _hindsight_advice(run) or advice
+
+
+def compared_with_the_start(run: Evidence) -> str:
+    last = run.rows[-1]
+    return (
+        f"On the same {last['compared_episodes']:.0f} episodes, the policy scores {last['last_policy_return']:,.5g}, "
+        f"and scored {last['first_policy_return']:,.5g} at step 0."
+    )
+
+
+def _hindsight_advice(run: Evidence) -> str | None:
+    replay = run.settings.get("replay")
+    has_goals = run.spec and any(path.partition(".")[0] == DESIRED for path in array_paths(run.spec.observation))
+    if not has_goals or (isinstance(replay, dict) and replay.get("hindsight")):
+        return None
+    return "The environment has goals, so train SAC or DQN with Replay(hindsight=True)."
+
+
+def collapse(run: Evidence) -> Words:
+    tenths = filter(None, (run.stretch(start, start + 0.1) for start in np.arange(0, 0.85, 0.05)))
+    peak = max(tenths, default=None)
+    if peak is None or run.end is None or not run.starts:
+        return None
+    start = run.starts[0]
+    if not (peak.exceeds(start) and peak.exceeds(run.end) and peak.mean - run.end.mean > (peak.mean - start.mean) / 2):
+        return None
+    kept = f"The best policy is {run.best_policy}." if run.best_policy else "Evaluate would have kept the best policy."
+    return (
+        f"The {run.measure} rose and collapsed: from {start.mean:,.4g} to {peak.mean:,.4g} near step {peak.step:,.0f}, "
+        f"and then to {run.end.mean:,.4g}. {kept}",
+        "Try a lower learning_rate.",
+    )
+
+
+def runaway_values(run: Evidence) -> Words:
+    gamma = run.gamma or 0
+    horizon = 1 / (1 - gamma) if gamma < 1 else run.values("length").max(initial=0) or math.nan
+    plausible = max(run.values("reward_size").max(initial=0) * horizon, abs(run.largest_reward))
+    value = run.mean("value", LATE)
+    if not 0 < 3 * plausible < abs(value):
+        return None
+    earned = run.mean("earned_value", LATE)
+    beside = "" if math.isnan(earned) else f", where {earned:,.4g} was really earned"
+    if not run.settings.get("normalize_rewards"):
+        advice = "Set normalize_rewards."
+    else:
+        advice = "Lower gamma or learning_rate." if run.settings["network"]["layer_norm"] else "Set network.layer_norm."
+    return f"Values run away: they are {value:,.4g}{beside}, and these rewards allow about {plausible:,.3g}.", advice
+
+
+def exploration_died(run: Evidence) -> Words:
+    exploration = run.mean("exploration", 0.25)
+    if not exploration < 0.01 or run.end is None or (run.contest and not run.is_stuck):
+        return None
+    best, lately = (run.values("max_return", start).max(initial=-math.inf) for start in (0, 0.25))
+    knew_better = best - lately > max(
+        3 * run.end.deviation, (run.end.mean - run.starts[0].mean) / 2 if run.starts else 0
+    )
+    if not (run.is_stuck or knew_better):
+        return None
+    knob = next((name for name in EXPLORING if name in run.settings), "the agent's exploration")
+    beside = f" Early episodes reached {best:,.4g}, and later ones only {lately:,.4g}." if knew_better else ""
+    return (
+        f"Exploration died early: after the first quarter it was {exploration:.1%} of random play's.{beside}",
+        f"Raise {knob}, or lower learning_rate.",
+    )
+
+
+def actions_at_bounds(run: Evidence) -> Words:
+    """A bound is often the best action, so sitting at one is a fault only in a run that is stuck."""
+    saturated, pinned = run.mean("saturated_actions", LATE), run.mean("pinned_actions", LATE)
+    if not (saturated > 0.9 and run.is_stuck):
+        return None
+    side = ", at the same one whatever is observed" if pinned > PINNED else ""
+    return (
+        f"Actions sit at their bounds: {saturated:.0%} of the greedy policy's continuous actions do{side}.",
+        "Widen the bounds if more would be better, and otherwise lower learning_rate.",
+    )
+
+
+def greedy_is_worse(run: Evidence) -> Words:
+    if run.greedy is None or run.end is None or not run.starts or run.measure != "return":
+        return None
+    gain = abs(run.end.mean - run.starts[0].mean)
+    if not (run.end.exceeds(run.greedy) and run.end.mean - run.greedy.mean > max(gain, run.end.deviation) / 2):
+        return None
+    return (
+        f"The greedy policy scores {run.greedy.mean:,.4g}, far below the {run.end.mean:,.4g} of the one that trained.",
+        "It may need chance to leave states that look alike: show it more, add a memory, or use policy.sampled().",
+    )
+
+
+def needs_chance(run: Evidence) -> Words:
+    greedy = run.greedy_contest
+    if greedy is None or greedy.end is None or run.end is None or run.is_stuck:
+        return None
+    if not (run.end.exceeds(greedy.end) and greedy.end.mean < run.end.mean / 2):
+        return None
+    return (
+        f"This game needs a mixed strategy: the {run.measure} is {run.end.mean:,.4g} for the sampled policy, and "
+        f"{greedy.end.mean:,.4g} for the greedy one.",
+        "Play with policy.sampled(), or --sampled.",
+    )
+
+
+def short_gamma(run: Evidence) -> Words:
+    gamma, delay = run.gamma, run.reward_delay
+    if gamma is None or not run.is_stuck or not delay >= 2:
+        return None
+    if (left := gamma ** (delay - 1)) > 0.1:
+        return None
+    return (
+        f"gamma is too short for the delay of the rewards: they come after about {delay:,.0f} steps, and "
+        f"{gamma:.4g} leaves {left:.2g} of them.",
+        f"Try gamma={1 - float(f'{0.5 / delay:.1g}'):g}.",
+    )
+
+
+def dwarfed_rewards(run: Evidence) -> Words:
+    typical = run.values("typical_reward")
+    is_scaled_by_it = run.settings.get("normalize_rewards") and run.settings.get("reward_clip") == "none"
+    if not is_scaled_by_it or not len(typical) or not -run.largest_reward > 1e5 * np.median(typical):
+        return None
+    return (
+        f"A reward of {run.largest_reward:.3g} dwarfs the usual ones, of about {np.median(typical):.2g}, which "
+        "learning then hardly sees.",
+        "Mask the actions that it forbids, or set reward_clip.",
+    )
+
+
+def clipped_targets(run: Evidence) -> Words:
+    if not (share := run.mean("clipped_targets", LATE)) > 0.05:
+        return None
+    return f"{share:.0%} of the targets lie beyond the atoms, and are cut off.", "Widen min_return and max_return."
+
+
+def coarse_inputs(run: Evidence) -> Words:
+    if run.spec is None or run.arrays is None:
+        return None
+    for index, leaf in enumerate(run.spec.observation.leaves):
+        if leaf.dtype.itemsize <= 4 or f"observation.{index}.low" not in run.arrays:
+            continue
+        low, high = (run.arrays[f"observation.{index}.{end}"] for end in ("low", "high"))
+        levels = (high - low) / np.spacing(np.abs(high))
+        if (coarse := (levels < 16) & ((levels > 0) | (np.abs(high) > 2**24))).any():
+            name = leaf.name_at(int(coarse.argmax()))
+            return (
+                f"{name} has a number that stays so near {high[coarse][0]:.7g} that 32 bits lose its changes.",
+                "If they matter, subtract that offset in the environment.",
+            )
+    return None
+
+
+EXPLORING = ("entropy_weight", "epsilon", "noise_scale", "entropy_share")
+DECISIVE = (no_updates, no_reward, unchanged_policy)
+"""After one of these, all else follows."""
+CHECKS: tuple[Callable[[Evidence], Words], ...] = (
+    no_progress,
+    collapse,
+    greedy_is_worse,
+    needs_chance,
+    runaway_values,
+    exploration_died,
+    actions_at_bounds,
+    short_gamma,
+    dwarfed_rewards,
+    clipped_targets,
+    coarse_inputs,
+)
+
+
+def findings(run: Evidence) -> list[Finding]:
+    if not run.rows:
+        return []
+    decisive, others = (
+        [Finding(check.__name__, *words) for check in each if (words := check(run))] for each in (DECISIVE, CHECKS)
+    )
+    return decisive[:1] or others
+
+
+def remarks(run: Evidence) -> Iterator[str]:
+    if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
+        return
+    if run.gain is not None:
+        doubt = "The difference is not significant." if run.gain.size >= ENOUGH else "These are too few to tell."
+        yield compared_with_the_start(run) + ("" if run.has_improved else f" {doubt}")
+    elif not run.has_improved and not findings(run) and run.rows[-1]["episodes"]:
+        yield "The run cannot tell whether its policy has improved. Score it with evaluate or `bellmax eval`."
+    if (run.has_improved or not run.started_from_a_policy) and (rising := _still_rising(run)):
+        yield rising
+    if run.mean("pinned_actions", LATE) > PINNED:
+        yield "The actions sit at the same bound whatever is observed. Widen the bounds if more would be better."
+
+
+def _still_rising(run: Evidence) -> str | None:
+    before, late = run.stretch(0.5, LATE), run.stretch(LATE, 1)
+    if before is None or late is None or not run.starts or not late.exceeds(before, confidence=0.95):
+        return None
+    if late.mean - before.mean < STILL_RISING * (late.mean - run.starts[0].mean):
+        return None
+    return (
+        f"The {run.measure} in training was still rising, from {before.mean:,.4g} in the third quarter to "
+        f"{late.mean:,.4g} in the last. More steps may give a better policy."
+    )
+
+
+def record_findings(folder: RunFolder, steps: int, found: Sequence[Finding]) -> None:
+    content = {
+        "version": migrations.version_of("verdict"),
+        "steps": steps,
+        "findings": [each._asdict() for each in found],
+    }
+    with files.replacing(folder.findings) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Policies as programs that run without Bellmax: StableHLO, ONNX and LiteRT."""

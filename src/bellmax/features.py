@@ -1,0 +1,12 @@
+"""The only place where the core names a feature. An entry is imported when a file or an environment calls for it."""
+
+from pkgutil import resolve_name as load
+
+__all__ = ["load"]
+
+TASKS = {"game": "bellmax.games.task:GameTask", "table": "bellmax.tables.schema:Table"}
+"""The kinds of `Task`, by the key that marks each in a stored spec."""
+ADAPTERS = {"turn-based": "bellmax.games.pettingzoo:TurnBased", "parallel": "bellmax.games.pettingzoo:Simultaneous"}
+"""The kinds of `ForeignEnv`, by the interface of the environment that each adapts."""
+PGX = "bellmax.games.compiled:Pgx"
+EXPORT = "bellmax.export.programs:export"

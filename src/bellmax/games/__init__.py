@@ -1,0 +1,1 @@
+"""Games of several players. The modules that a worker runs load no JAX."""

@@ -1,0 +1,188 @@
+"""Collecting from games. A column is a seat of one game, and a row is that seat's own turn."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bellmax.acting.collectors import EPISODE_CHUNK, Collector
+from bellmax.acting.steps import CollectorState
+from bellmax.agents.base import Collection
+from bellmax.compute import trees
+from bellmax.data import spaces
+from bellmax.data.experience import Rollout, TimeStep, with_fields, without_fields
+from bellmax.errors import BellmaxError
+from bellmax.games import outcomes
+from bellmax.games.backlog import MAX_LEAD, Backlog, QueuedTurn
+from bellmax.games.batch import Games
+from bellmax.games.match import Match, Played
+from bellmax.games.opponents import seat_numbers, take_turns
+from bellmax.games.seat_input import with_seats
+from bellmax.policies.engine import PolicyEngine
+from bellmax.policies.function import PolicyFunction
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+
+class GameCollector(Collector):
+    """Its current step is the policy's columns of the last move, with the field `has_turn`."""
+
+    envs: Games
+
+    def __init__(self, games: Games, seed: int, opponent: Any) -> None:
+        self._match = Match(games, opponent, seed)
+        super().__init__(games, seed, flagged(*self._match.shown()))
+        self._backlog: Backlog | None = None
+        self._restored: Snapshot | None = None
+        """What waits for a policy, which gives it its structure."""
+        self._moves_left = np.inf
+        self._seat_numbers: np.ndarray | None = None
+        """Those by which the policy knows its seats, if its networks take one."""
+
+    @property
+    def ended(self) -> list[Played]:
+        """The games that have ended since the last `run` began."""
+        return self._match.ended
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether `play` has broken off a game at its limit."""
+        return self._match.was_cut
+
+    def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
+        self.ended.clear()
+        return super().run(policy, collection)
+
+    def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
+        samples = super().episodes_in(arrivals)
+        return samples | outcomes.samples(self.ended, self.envs.seats) if self._match.has_opponents else samples
+
+    def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
+        """Here they are whole games, and the limit is on their moves."""
+        self._prepare(policy)
+        try:
+            wanted = len(self.ended) + episodes
+            while len(self.ended) < wanted and self._budget > 0:
+                self._restart(players=min(wanted - len(self.ended), self.envs.num_envs))
+                self._moves_left = limit + 1
+                while (not self._match.is_idle or self._queued()) and self._budget > 0:
+                    yield self.collect(policy, EPISODE_CHUNK)
+        finally:
+            self._moves_left = np.inf
+            self._start_anew()
+
+    def _restart(self, players: int | None = None) -> None:
+        self._match.restart(players=players)
+
+    def _queued(self) -> bool:
+        assert self._backlog is not None
+        return bool(self._step.fields["has_turn"].any() or self._backlog.filled.max() > 1)
+
+    def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
+        policy = policy.for_python_environments()
+        backlog = self._prepare(policy).with_room_for(length, np)
+        choose = policy.program(take_turns)
+        step, has_turn = unflagged(self._step)
+        acting = self._acting
+        with self._recovering():
+            while not backlog.is_ready(length, self._budget, np) and (has_turn.any() or not self._match.is_idle):
+                step = self._seated(step, self._match.is_general_sum, np)
+                decision, after = choose(policy.arrays, step, has_turn, acting)
+                row = jax.tree.map(np.asarray, QueuedTurn(step, acting.policy.carry, decision))
+                backlog = backlog.added(row, has_turn, length, np)
+                acting = after
+                step, has_turn = self._move(row.decision.action)
+        was_cut_short = not backlog.holds(length) and not self._match.is_idle
+        rollout, backlog = backlog.taken(length, np)
+        if backlog.history is not None:
+            backlog = backlog._replace(history=jax.device_get(policy.program(history_after)(policy.arrays, rollout)))
+        self._match.count(int(rollout.valid.sum()))
+        self._take(CollectorState(None, flagged(step, has_turn), acting, backlog), length)
+        if was_cut_short:
+            self._break_off()
+        return rollout
+
+    def _break_off(self) -> None:
+        """Once the budget is spent, idle rows have filled up the episodes under way. A longer run starts new games."""
+        self._restart()
+        self._move_to(flagged(*self._match.shown()), self._acting, rows=0)
+
+    def _seated(self, step: TimeStep, is_general_sum: Any, xp: Any) -> TimeStep:
+        if self._seat_numbers is None:
+            return step
+        return with_seats(step, self._seat_numbers[self._match.candidate_in_each_column()], is_general_sum, xp)
+
+    def _move(self, action: Any) -> tuple[TimeStep, np.ndarray]:
+        start = time.perf_counter()
+        if self._moves_left:
+            self._moves_left -= 1
+            self._match.step(self.envs.spec.layout.to_env_dtype(action))
+        else:
+            self._match.break_off()
+        self._env_seconds += time.perf_counter() - start
+        return self._match.shown()
+
+    def _take(self, state: CollectorState, rows: int) -> None:
+        self._move_to(state.step, state.acting, rows)
+        self._backlog = state.own
+        remembers = jax.tree.leaves((state.acting.policy.history, state.acting.policy.carry))
+        if remembers and np.ptp(state.own.filled) >= MAX_LEAD:
+            self.envs.doubts(
+                f"One seat has had {MAX_LEAD} turns more than another. The slower one keeps its memory in play, but "
+                "learning restarts it there, and so cannot teach it to remember. Train such seats in separate runs."
+            )
+
+    def _prepare(self, policy: PolicyEngine) -> Backlog:
+        is_new = self._meet(policy)
+        self._match.meet(policy)
+        if self._restored is not None:
+            self._match.restore(self._restored["match"])
+        if is_new:
+            self._seat_numbers = seat_numbers(policy, self._match.candidates)
+            queued = self._restored["backlog"] if self._restored else named_arrays(self._backlog)
+            self._backlog = self._fitted(policy, queued)
+        self._restored = None
+        assert self._backlog is not None
+        return self._backlog
+
+    def _fitted(self, policy: PolicyEngine, arrays: dict[str, np.ndarray]) -> Backlog:
+        """Turns that a policy of another form has queued are dropped, with their games."""
+        step, has_turn = unflagged(self._step)
+        decision, _ = policy.program(take_turns).eval_shape(policy.arrays, step, has_turn, self._acting)
+        state = policy.function.blank_state(self.columns)
+        spec, batch = self.envs.spec, (self.columns,)
+        idle = dataclasses.replace(spec.blank_step(batch), observation=spaces.nearest_to_zero(spec.observation, batch))
+        decision = trees.zeros_like(decision)._replace(action=spaces.nearest_to_zero(spec.action, batch))
+        blank = Backlog.starting_at(QueuedTurn(self._seated(idle, False, np), state.carry, decision), state.history)
+        try:
+            return fill(blank, arrays) if arrays else blank
+        except BellmaxError:
+            self._restart()
+            self._move_to(flagged(*self._match.shown()), self._acting, rows=1)
+            return blank
+
+    def snapshot(self) -> Snapshot:
+        game = self._restored or {"match": self._match.snapshot(), "backlog": named_arrays(self._backlog)}
+        return super().snapshot() | {"game": game}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        super().restore(snapshot)
+        self._backlog = None
+        self._restored = snapshot["game"] if snapshot["game"]["backlog"] else None
+
+
+def history_after(function: PolicyFunction, rollout: Rollout) -> Any:
+    steps = function.model.spec.joins.in_steps(rollout.steps[:-1], jnp)
+    return function.preprocessor.stacked(steps.observation, steps.first, rollout.history)[1]
+
+
+def flagged(step: TimeStep, has_turn: Any) -> TimeStep:
+    return with_fields(step, {"has_turn": has_turn})
+
+
+def unflagged(step: TimeStep) -> tuple[TimeStep, Any]:
+    return without_fields(step, ["has_turn"]), step.fields["has_turn"]

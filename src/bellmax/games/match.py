@@ -1,0 +1,207 @@
+"""A batch of games as one policy sees it: a column for each of its seats, while opponents play the others."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool
+
+from bellmax.compute.keys import seed_key
+from bellmax.data.experience import TimeStep, map_arrays, where
+from bellmax.errors import warn
+from bellmax.games.batch import POOL, Games
+from bellmax.games.opponents import OpponentPool, Seat, opponent_for
+from bellmax.games.scores import GameResult, Move, Payoffs, Scoreboard
+from bellmax.policies.engine import PolicyEngine
+from bellmax.storage.names import fill, named_arrays
+
+
+class Played(NamedTuple):
+    result: GameResult
+    seats: Bool[np.ndarray, " S"]
+    """The policy's."""
+
+
+class Match:
+    """Column `place * G + game` is the policy's seat number `place` in that game."""
+
+    def __init__(self, games: Games, opponent: Any, seed: int) -> None:
+        self._games = games
+        self._seating = seating = games.seating(opponent)
+        count = games.num_envs
+        self.has_opponents = bool(seating.opponents)
+        self._pool = OpponentPool(count)
+        self._has_pool = POOL in seating.opponents.values()
+        self._no_actions = dict(enumerate(games.no_actions()))
+        self._opponents = {}
+        for number, given in seating.opponents.items():
+            seat = Seat(games.seats[number], games.specs[number], count, seed_key(seed, f"opponent {number}"))
+            self._opponents[number] = opponent_for(seat, given, self._pool)
+        self._rng = np.random.default_rng(seed_key(seed, "opponents"))
+        self._board = Scoreboard(len(games.seats), count, games.spec.info)
+        self._payoffs = Payoffs(len(games.seats))
+        """Of this match's own games alone, so that no evaluation can change what training does."""
+        self._begun = np.zeros(count, np.int64)
+        self.ended: list[Played] = []
+        self.was_cut = False
+        self.is_general_sum = False
+        """Whether this match's games have shown that the sum of the seats' returns varies."""
+        self.restart(seed)
+
+    def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        games = self._games
+        games.restart(seed, players)
+        nowhere = np.zeros(games.num_envs, bool)
+        steps = [spec.blank_step((games.num_envs,)) for spec in games.specs]
+        self._move = Move(steps, np.zeros((len(steps), games.num_envs), bool), nowhere, nowhere)
+        self._is_due = True
+        self._is_endless = players is None
+
+    @property
+    def _under_way(self) -> Bool[np.ndarray, " G"]:
+        return self._move.has_turn.any(0) & ~self._move.over
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the games that a restart allowed have all ended."""
+        return not (self._is_endless or self._is_due or self._under_way.any())
+
+    def meet(self, policy: PolicyEngine) -> None:
+        self._pool.meet(policy)
+        for opponent in self._opponents.values():
+            opponent.meet(policy)
+
+    def count(self, steps: int) -> None:
+        if self._has_pool:
+            self._pool.count(steps)
+
+    def shown(self) -> tuple[TimeStep, Bool[np.ndarray, " B"]]:
+        """The policy's columns of the last move, and which of them have a turn."""
+        return columns_of(self._move, self._seating.candidates, self._rows(), np)
+
+    @property
+    def candidates(self) -> list[str]:
+        """The names of the seats that the policy may take."""
+        return [self._games.seats[seat] for seat in self._seating.candidates]
+
+    def candidate_in_each_column(self) -> np.ndarray:
+        """Positions in `candidates`, for the columns that `shown` gives."""
+        if self._seating.takes_turns:
+            return self._turn()
+        return np.arange(len(self._seating.candidates)).repeat(self._games.num_envs)
+
+    def step(self, action: Any) -> None:
+        self._move = move = self._games.move(self._actions(action))
+        self._board.add(move)
+        self._begun += move.began
+        self._is_due = False
+        if self._has_pool:
+            self._pool.choose(move.began, self._rng)
+        for result in self._record(move.over):
+            self._payoffs.add(result.returns)
+            self.is_general_sum = self._payoffs.is_contest is False
+            self._games.payoffs.add(result.returns)
+
+    def break_off(self) -> None:
+        """Counts the games under way as they stand."""
+        self.was_cut |= bool(self._under_way.any())
+        for result in self._record(self._under_way):
+            self._games.payoffs.add_unfinished(result.returns)
+        self.restart(players=0)
+        self._is_due = False
+
+    def _record(self, games: Bool[np.ndarray, " G"]) -> list[GameResult]:
+        if not games.any():
+            return []
+        own = self._own_seats()
+        played = [Played(self._board.result(game), own[:, game]) for game in np.flatnonzero(games).tolist()]
+        self.ended += played
+        in_any_game = np.isin(range(len(own)), self._seating.candidates)
+        for result, _ in played:
+            self._games.report_unlearned(result.unlearned(in_any_game))
+        return [each.result for each in played]
+
+    def _turn(self) -> np.ndarray:
+        """Which candidate the policy is in each game. Games that are played in rounds so take the seats in turn."""
+        count = self._games.num_envs
+        turn: np.ndarray = ((self._begun - 1) * count + np.arange(count)) % len(self._seating.candidates)
+        return turn
+
+    def _rows(self) -> Any:
+        """Of the candidates' steps side by side."""
+        count = self._games.num_envs
+        return self._turn() * count + np.arange(count) if self._seating.takes_turns else None
+
+    def _own_seats(self) -> Bool[np.ndarray, "S G"]:
+        seats = np.arange(len(self._games.seats))[:, None]
+        if self._seating.takes_turns:
+            return seats == np.take(self._seating.candidates, self._turn())
+        return np.isin(seats, self._seating.candidates).repeat(self._games.num_envs, axis=1)
+
+    def _actions(self, action: Any) -> list[Any]:
+        games = self._games
+        candidates = self._seating.candidates
+        own = [action] * len(candidates) if self._seating.takes_turns else by_place(action, len(candidates))
+        actions = dict(zip(candidates, own, strict=True))
+        if self._opponents:
+            actions = self._no_actions | actions
+            theirs = self._move.has_turn & ~self._own_seats()
+        for seat, opponent in self._opponents.items():
+            step = self._move.steps[seat]
+            if (due := theirs[seat] & ~step.last).any():
+                answer = games.specs[seat].layout.to_env_dtype(opponent.act(step, due, self._rng))
+                actions[seat] = where(due, answer, actions[seat])
+        return [actions[seat] for seat in range(len(games.seats))]
+
+    def _arrays(self) -> dict[str, Any]:
+        memories = {str(seat): opponent.memory for seat, opponent in self._opponents.items()}
+        progress = {"begun": self._begun, "scores": self._board.totals}
+        return {"move": self._move._asdict(), "memories": memories, **progress}
+
+    def snapshot(self) -> dict[str, Any]:
+        pool = self._pool.snapshot() if self._has_pool else None
+        return {
+            "arrays": named_arrays(self._arrays()),
+            "pool": pool,
+            "random_state": self._rng.bit_generator.state,
+            "opponents": {str(seat): opponent.fingerprint() for seat, opponent in self._opponents.items()},
+            "payoffs": [self._payoffs.low, self._payoffs.high] if np.isfinite(self._payoffs.low).all() else None,
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """Call `meet(policy)` first."""
+        arrays = jax.tree.map(np.array, fill(self._arrays(), snapshot["arrays"]))
+        self._move = Move(**arrays["move"])
+        for seat, opponent in self._opponents.items():
+            opponent.memory = arrays["memories"][str(seat)]
+        self._begun = arrays["begun"]
+        self._board.totals = arrays["scores"]
+        self._rng.bit_generator.state = snapshot["random_state"]
+        if self._has_pool:
+            self._pool.restore(snapshot["pool"])
+        if snapshot["payoffs"]:
+            self._payoffs.low, self._payoffs.high = snapshot["payoffs"]
+            self.is_general_sum = self._payoffs.is_contest is False
+            self._games.payoffs.include(self._payoffs)
+        for seat, opponent in self._opponents.items():
+            if snapshot["opponents"].get(str(seat)) not in (None, opponent.fingerprint()):
+                warn(
+                    f"The opponent in seat {self._games.seats[seat]!r} is not the one that was playing when the "
+                    "checkpoint was saved: it is another policy, or a function whose own state no checkpoint holds. "
+                    "This run will differ from an uninterrupted one."
+                )
+                break
+
+
+def columns_of(move: Move, seats: tuple[int, ...], rows: Any, xp: Any) -> tuple[TimeStep, Any]:
+    """These seats side by side, or just some `rows` of that."""
+    step = map_arrays(lambda *parts: xp.concatenate(parts), *(move.steps[seat] for seat in seats))
+    has_turn = move.has_turn[np.array(seats)].ravel()
+    return (step, has_turn) if rows is None else (step[rows], has_turn[rows])
+
+
+def by_place(action: Any, places: int) -> list[Any]:
+    """The inverse, for a batch of actions."""
+    stacked = map_arrays(lambda leaf: leaf.reshape(places, -1, *leaf.shape[1:]), action)
+    return [map_arrays(operator.itemgetter(place), stacked) for place in range(places)]

@@ -1,0 +1,277 @@
+"""Those who play the seats that do not learn. Each acts for one seat of all the games at once."""
+
+import abc
+import dataclasses
+import inspect
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+
+from bellmax.acting.steps import ActingState, act
+from bellmax.compute import trees
+from bellmax.compute.keys import KeyData
+from bellmax.data import checks, experience, spaces
+from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.specs import EnvSpec
+from bellmax.envs import names
+from bellmax.errors import BellmaxError, FileError
+from bellmax.games.batch import POOL, RANDOM, SELF
+from bellmax.games.seat_input import UNKNOWN, with_seats
+from bellmax.policies.engine import PolicyEngine, Structure
+from bellmax.policies.function import Decision, PolicyFunction
+from bellmax.policies.policy import Policy, engine_of, load_policy
+from bellmax.settings.tags import Resolved
+from bellmax.storage.names import checksum_of, fill, named_arrays
+
+ByGame = Bool[np.ndarray, " G"]
+MAX_MEMBERS = 16
+FIRST_PERIOD = 1000
+"""Steps between members. It doubles whenever the pool is full, so the members stay spread over the whole run."""
+NEWEST_SHARE = 0.5
+"""Of games, against the policy as it is now."""
+NEWEST = -1
+
+
+class OpponentPool:
+    newest: PolicyEngine
+
+    def __init__(self, games: int) -> None:
+        self.form: Structure | None = None
+        self._members: list[PolicyEngine] = []
+        self._period = FIRST_PERIOD
+        self._steps = 0
+        self._chosen = np.full(games, NEWEST)
+
+    def meet(self, learner: PolicyEngine) -> None:
+        """Takes the policy that is about to collect. A policy of another form starts a new pool."""
+        self.newest = learner
+        if learner.structure is not self.form:
+            self.form = learner.structure
+            self._members = []
+            self._steps = 0
+            self._chosen[:] = NEWEST
+
+    def count(self, steps: int) -> None:
+        """The newest policy has collected so many."""
+        if self._steps >= len(self._members) * self._period:
+            self._members.append(PolicyEngine.of(self.newest.function))  # without the rest of a learner's state
+        if len(self._members) > MAX_MEMBERS:
+            self._members = self._members[::2]
+            self._period *= 2
+            self._chosen //= 2
+        self._steps += steps
+
+    def choose(self, began: Bool[np.ndarray, " G"], rng: np.random.Generator) -> None:
+        """A member plays a whole game, in all the seats that the learner leaves."""
+        if self._members:
+            drawn = rng.integers(len(self._members), size=len(began))
+            self._chosen = np.where(began, np.where(rng.random(len(began)) < NEWEST_SHARE, NEWEST, drawn), self._chosen)
+
+    def playing(self, games: Bool[np.ndarray, " G"]) -> Iterator[tuple[PolicyEngine, Bool[np.ndarray, " G"]]]:
+        for member in np.unique(self._chosen[games]):
+            yield self.newest if member == NEWEST else self._members[member], games & (self._chosen == member)
+
+    def snapshot(self) -> dict[str, Any]:
+        members = [named_arrays(member.function) for member in self._members]
+        return {"members": members, "period": self._period, "steps": self._steps, "chosen": self._chosen}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """It must have met a policy of the members' form."""
+        self._members = [PolicyEngine.of(fill(self.newest.function, arrays)) for arrays in snapshot["members"]]
+        self._period = snapshot["period"]
+        self._steps = snapshot["steps"]
+        self._chosen = np.array(snapshot["chosen"])
+
+
+@dataclasses.dataclass
+class Seat:
+    name: str
+    spec: EnvSpec
+    games: int
+    key: KeyData
+
+
+class Opponent(abc.ABC):
+    memory: ActingState | None = None
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+
+    def meet(self, learner: PolicyEngine) -> None:  # noqa: B027 (most do not care)
+        """Comes before each rollout."""
+
+    @abc.abstractmethod
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        """`[G]` actions, of which those count that are due."""
+
+    def fingerprint(self) -> int | None:
+        """A checksum of what decides this opponent's play and is in no checkpoint, or None if there is nothing."""
+        return None
+
+
+class RandomOpponent(Opponent):
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        return self.seat.spec.layout.random(rng, len(due), self.seat.spec.unpack(step.mask))
+
+
+class PolicyOpponent(Opponent):
+    def __init__(self, seat: Seat, policy: PolicyEngine) -> None:
+        super().__init__(seat)
+        self._policy = policy.for_python_environments()
+        self.memory = _fresh_memory(seat, policy)
+        self._number = seat_numbers(policy, [seat.name])
+
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        step = _in_seat(step, self._number)
+        decision, self.memory = self._policy.program(take_turns)(self._policy.arrays, step, due, self.memory)
+        return jax.tree.map(np.asarray, decision.action)
+
+    def fingerprint(self) -> int:
+        return checksum_of(self._policy.function)
+
+
+class PoolOpponent(Opponent):
+    def __init__(self, seat: Seat, pool: OpponentPool) -> None:
+        super().__init__(seat)
+        self._pool = pool
+        self._form: Any = None
+        self._number: np.ndarray | None = None
+
+    def meet(self, learner: PolicyEngine) -> None:
+        if self._pool.form is not self._form:
+            self._form = self._pool.form
+            self.memory = _fresh_memory(self.seat, self._pool.newest)
+            self._number = seat_numbers(self._pool.newest, [self.seat.name])
+
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        action = spaces.zeros(self.seat.spec.action, due.shape)
+        step = _in_seat(step, self._number)
+        for policy, games in self._pool.playing(due):
+            decision, self.memory = policy.program(take_turns)(policy.arrays, step, games, self.memory)
+            action = experience.where(games, decision.action, action)
+        return action
+
+
+class FunctionOpponent(Opponent):
+    """It gets the observation as the game gave it, and `mask=` if it takes that."""
+
+    def __init__(self, seat: Seat, function: Callable[..., Any]) -> None:
+        super().__init__(seat)
+        self._function = function
+        self._takes_mask = "mask" in inspect.signature(function).parameters
+        self._first_state = _state_checksum(function)
+
+    def fingerprint(self) -> int | None:
+        """A function has one only once play has changed its state. Its code may differ between processes."""
+        state = _state_checksum(self._function)
+        return None if state == self._first_state else state
+
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        space = self.seat.spec.action
+        action = spaces.zeros(space, due.shape)
+        for game in np.flatnonzero(due):
+            for column, value in zip(space.flatten(action), space.flatten(self._answer(step[game, ...])), strict=True):
+                column[game] = value
+        return action
+
+    def _answer(self, step: TimeStep) -> Any:
+        spec = self.seat.spec
+        stored = spaces.pairs(spec.observation, step.observation)
+        observation = spec.observation.unflatten([leaf.member(leaf.to_env_dtype(value)) for leaf, value in stored])
+        mask = None if step.mask is None else spec.unpack(step.mask).astype(np.int8)
+        if spec.mask_key:
+            observation[spec.mask_key] = mask
+        answer = self._function(observation, **({"mask": mask} if self._takes_mask else {}))
+        try:
+            action = spaces.to_storage(spec.action, answer)
+            _require_legal(spec, step, action)
+        except BellmaxError as error:
+            raise BellmaxError(f"The opponent in seat {self.seat.name!r} answered {answer!r:.80}: {error}") from None
+        return action
+
+
+def opponent_for(seat: Seat, given: Any, pool: OpponentPool) -> Opponent:
+    if isinstance(given, Resolved):
+        given = given.value
+    if isinstance(given, str):
+        if given in (RANDOM, POOL):
+            return RandomOpponent(seat) if given == RANDOM else PoolOpponent(seat, pool)
+        given = stored_opponent(given) if names_a_policy(given) else _function_named(given)
+    if isinstance(given, Policy):
+        return PolicyOpponent(seat, engine_of(given))
+    if not callable(given):
+        raise BellmaxError(f'An opponent is "{RANDOM}", "{POOL}", a policy, its path or a function, not {given!r:.80}.')
+    return FunctionOpponent(seat, given)
+
+
+def names_a_policy(text: str) -> bool:
+    """Whether an opponent's name is the path of a policy file or run folder."""
+    is_function = names.FUNCTION.fullmatch(text) and not Path(text).exists()
+    return not is_function and text not in (RANDOM, POOL, SELF)
+
+
+def _function_named(text: str) -> Any:
+    module, _, name = text.partition(":")
+    return names.member_named(module, name, kind="function") if name else text
+
+
+def stored_opponent(text: str) -> Policy:
+    try:
+        return load_policy(text)
+    except FileError as error:
+        kinds = f'"{RANDOM}", "{POOL}", module:function, or a policy that can be read'
+        raise FileError(f"An opponent is {kinds}. {error}") from None
+
+
+def _state_checksum(function: Callable[..., Any]) -> int | None:
+    """Covers a callable object's attributes, and the variables that a function closes over or names as globals."""
+    variables = inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ()
+    try:
+        return zlib.crc32(cloudpickle.dumps((function, variables)))
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError):  # It holds a process or a connection.
+        return None
+
+
+def seat_numbers(policy: PolicyEngine, seats: Sequence[str]) -> np.ndarray | None:
+    """The numbers by which a policy knows these seats, or None if its networks take no seat."""
+    known = policy.function.model.spec.rules.task_labels
+    if (unknown := [name for name in seats if name not in known]) and policy.objection:
+        raise BellmaxError(
+            f"This policy acts differently in the seats {list(known)!s:.300}, and has never played {unknown[0]!r}. "
+            f"Say which of its own it should play there, as in policy.seat({known[0]!r})."
+        )
+    return np.array([known.index(name) if name in known else UNKNOWN for name in seats]) if known else None
+
+
+def _in_seat(step: TimeStep, number: np.ndarray | None) -> TimeStep:
+    return step if number is None else with_seats(step, number, False, np)
+
+
+def _fresh_memory(seat: Seat, policy: PolicyEngine) -> ActingState:
+    policy.function.model.spec.require_playable(seat.spec, "the opponent", f"Seat {seat.name!r}")
+    return ActingState(policy.function.blank_state(seat.games), seat.key)
+
+
+def _require_legal(spec: EnvSpec, step: TimeStep, action: Any) -> None:
+    steps = experience.stack([step[None], dataclasses.replace(step, first=np.array(False))[None]])
+    rollout = Rollout(steps, experience.map_arrays(lambda value: value[None, None], action))
+    for rule, where in checks.transition_faults(spec, rollout).items():
+        if where.any():
+            raise BellmaxError(f"{rule}.")
+
+
+def take_turns(
+    function: PolicyFunction, step: TimeStep, has_turn: Any, state: ActingState
+) -> tuple[Decision, ActingState]:
+    """`act`, where a seat that waits keeps its memory."""
+    observation = function.model.spec.joins.in_steps(step, jnp).observation
+    decision, after = act(function, observation, step.mask, step.first, state)
+    return decision, after._replace(policy=trees.where(has_turn, after.policy, state.policy))

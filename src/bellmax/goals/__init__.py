@@ -1,0 +1,1 @@
+"""Learning to reach goals with hindsight."""

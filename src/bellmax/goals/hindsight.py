@@ -1,0 +1,187 @@
+"""Episodes told again with goals that they happened to reach (Andrychowicz et al. 2017).
+
+They are ordinary rows of one more stream, so agents and replay know nothing of goals.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from bellmax.acting.collectors import Collector
+from bellmax.compute.keys import seed_key
+from bellmax.data import spaces
+from bellmax.data.experience import Rollout, TimeStep, concatenated, map_arrays
+from bellmax.data.fields import info_in
+from bellmax.data.specs import EnvSpec
+from bellmax.data.streams import Stream, Stretch
+from bellmax.drivers.base import TurnDriver
+from bellmax.envs.base import Envs
+from bellmax.envs.python.batch import PythonBatch
+from bellmax.errors import BellmaxError
+from bellmax.goals.ends import GoalEnds
+from bellmax.goals.functions import ACHIEVED, DESIRED, Attempts, GoalFunctions, Verdicts, goal_space
+from bellmax.learning.engine import LearnerEngine
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+PIECE = 256
+LONGEST = 1_000
+"""A longer episode is told in parts."""
+ROUNDED_SHARE = 0.2
+"""Of an episode's rewards, so many may change when goals are rounded to 32 bits."""
+
+
+class Hindsight:
+    """Retells each step with `goals` others. `carry` is one row of what memories hold.
+
+    Where the policy `remembers`, each telling begins with its episode, since a cue may lie there.
+    """
+
+    kind = "hindsight"
+
+    def __init__(self, envs: Envs, spec: EnvSpec, goals: int, carry: Any, remembers: bool, seed: int) -> None:
+        self._space = goal_space(spec)
+        if not isinstance(envs, PythonBatch):
+            raise BellmaxError(
+                "Hindsight calls the functions of a single Python environment. Pass a class or an id, in place of a "
+                "compiled or vector environment."
+            )
+        self._envs = envs
+        self._spec = spec
+        self._goals = goals
+        self._carry = carry
+        self._remembers = remembers
+        self._rng = np.random.default_rng(seed_key(seed, "hindsight"))
+        self._stream = Stream(self._idle(1), PIECE)
+        self._goal_ends = GoalEnds()
+        self._has_warned = False
+        self._under_way = [self._idle(0)] * envs.columns
+        self._judge(self._idle(0).steps)  # What the environment lacks shows before the first step.
+
+    def _idle(self, rows: int) -> Stretch:
+        return Stretch.idle(self._spec, rows, self._carry)
+
+    def relabelled(self, rollout: Rollout) -> Iterator[Rollout]:
+        """Takes the next rollout, and gives what has become ready."""
+        action = spaces.to_storage(self._envs.spec.action, rollout.action, rollout.valid.shape)
+        rollout = dataclasses.replace(rollout, action=action)
+        for column in range(self._envs.columns):
+            for episode in self._ended(column, Stretch.of(rollout, column)):
+                yield from self._stream.add(self._retold(episode))
+
+    def _ended(self, column: int, new: Stretch) -> list[Stretch]:
+        old = self._under_way[column]
+        rows = concatenated([old, new.at(slice(1, None))]) if old.rows else new
+        starts = sorted({0, *np.flatnonzero(rows.steps.first).tolist()})
+        if rows.steps.last[-1] or rows.rows - starts[-1] > LONGEST:
+            starts.append(rows.rows)
+        self._under_way[column] = rows.at(slice(starts[-1], None))
+        return [rows.at(slice(start, end)) for start, end in itertools.pairwise(starts) if end - start > 1]
+
+    def _spans(self, length: int) -> Iterator[tuple[int, int]]:
+        """The first row of each telling, and the row of its goal.
+
+        Each cut is uniform over what is left. So each step's goal is uniform over the steps after it.
+        """
+        start, left = 0, self._goals * length
+        while left > 0:
+            end = int(self._rng.integers(start, length)) + 1
+            yield start, end
+            left -= end - start
+            start = 0 if self._remembers else end % length
+
+    def _retold(self, episode: Stretch) -> Stretch:
+        starts, ends = np.array(list(self._spans(episode.rows - 1))).T
+        telling = np.repeat(np.arange(len(starts)), ends - starts + 1)
+        first = np.diff(telling, prepend=-1) > 0
+        rows: Int[np.ndarray, " N"] = starts[telling] + np.arange(len(telling)) - np.flatnonzero(first)[telling]
+        told = episode.at(rows)
+        goal = episode.steps[ends[telling]].observation[ACHIEVED]
+        goal = map_arrays(lambda leaf, like: leaf.astype(like.dtype), goal, told.steps.observation[DESIRED])
+        steps = dataclasses.replace(told.steps, observation={**told.steps.observation, DESIRED: goal}, first=first)
+        best = self._judge(episode.steps, goal=ACHIEVED).reward
+        failures = self._failures(episode.steps, best)
+        verdicts = self._judge(steps)
+        terminated = failures[rows] | self._reached(verdicts, best[rows])
+        steps.reward = verdicts.reward * ~first
+        steps.terminated = terminated & ~first
+        steps.truncated = (rows == ends[telling]) & ~steps.terminated
+        ends_before = np.cumsum(steps.terminated) - steps.terminated
+        return told._replace(steps=steps).at(ends_before == ends_before[first][telling])
+
+    def _failures(self, steps: TimeStep, best: np.ndarray) -> np.ndarray:
+        """The terminations of a real episode that the goal does not explain. They hold for any goal.
+
+        `best` is what each step would have paid with its achieved goal as the desired one.
+        """
+        verdicts = self._judge(steps)
+        self._compare_rewards(steps.reward[1:], verdicts.reward[1:], best[1:])
+        ended = steps.terminated & (True if verdicts.terminated is None else ~verdicts.terminated)
+        self._goal_ends.add((best - verdicts.reward)[1:], ended[1:], went_on=~steps.last[1:])
+        failures: np.ndarray = steps.terminated & ~self._reached(verdicts, best)
+        return failures
+
+    def _reached(self, verdicts: Verdicts, best: np.ndarray) -> np.ndarray:
+        """Where the goal ends the episode, by the environment's function or by the pattern of the real episodes."""
+        limit = self._goal_ends.limit(has_function=verdicts.terminated is not None)
+        reached = np.zeros(len(best), bool) if limit is None else best - verdicts.reward <= limit
+        return reached if verdicts.terminated is None else reached | verdicts.terminated
+
+    def _compare_rewards(self, paid: np.ndarray, computed: np.ndarray, best: np.ndarray) -> None:
+        """A rounded goal can turn one of the function's rewards into another, but into nothing else."""
+        tolerance = 1e-3 * np.abs(paid).max()
+        differs = np.abs(computed - paid) > tolerance
+        is_foreign = (np.abs(paid[differs, None] - np.append(computed, best)) > tolerance).all(1)
+        if not self._has_warned and (is_foreign.any() or differs.sum() > max(ROUNDED_SHARE * len(differs), 1)):
+            row = np.flatnonzero(differs)[is_foreign.argmax()]
+            self._has_warned = True
+            self._envs.doubts(
+                f"A step paid {paid[row]:g}, where compute_reward gives {computed[row]:g} for its goals. "
+                "Hindsight then mixes two kinds of reward. Make them agree, also through any wrapper."
+            )
+
+    def _judge(self, steps: TimeStep, goal: str = DESIRED) -> Verdicts:
+        def raw(key: str) -> Any:
+            columns = spaces.pairs(self._space, steps.observation[key])
+            return self._space.unflatten([column.astype(leaf.dtype) for leaf, column in columns])
+
+        attempts = Attempts(len(steps.first), raw(ACHIEVED), raw(goal), info_in(steps.fields))
+        verdicts: Verdicts = self._envs.ask(GoalFunctions, attempts)
+        return verdicts
+
+    def snapshot(self) -> Snapshot:
+        return {
+            "stretches": list(map(named_arrays, [self._stream.held, *self._under_way])),
+            "stream": self._stream.name,
+            "position": self._stream.position,
+            "random_state": self._rng.bit_generator.state,
+            "shortfalls": self._goal_ends.shortfalls,
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        held, *self._under_way = (fill(self._idle(len(each["steps.first"])), each) for each in snapshot["stretches"])
+        self._stream.go_to(snapshot["stream"], snapshot["position"], held)
+        self._rng.bit_generator.state = snapshot["random_state"]
+        self._goal_ends.shortfalls = np.array(snapshot["shortfalls"])
+
+
+class HindsightDriver(TurnDriver):
+    """Adds the relabelled episodes to replay before it learns from a rollout."""
+
+    def __init__(self, collector: Collector, learner: LearnerEngine, seed: int) -> None:
+        super().__init__(collector, learner)
+        setup, network = learner.setup, learner.setup.agent.network
+        assert setup.replay is not None
+        remembers = network.memory is not None or network.frames > 1
+        self.parts["hindsight"] = self._hindsight = Hindsight(
+            collector.envs, setup.spec.env, setup.replay.hindsight_goals, learner.update.carry, remembers, seed
+        )
+
+    def _learn(self, rollout: Rollout) -> dict[str, float]:
+        for relabelled in self._hindsight.relabelled(rollout):
+            self.learner.store_synthetic(relabelled)
+        return super()._learn(rollout)

@@ -1,0 +1,235 @@
+"""A linear estimate of each choice's reward, with its uncertainty."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bellmax.compute import trees
+from bellmax.data.experience import Sample
+from bellmax.data.naming import stored_as
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
+from bellmax.maths.confidence import Estimates
+from bellmax.maths.distributions import masked_scores, pick
+from bellmax.maths.moments import Moments, Normalizer
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.ridge import Change, Fit, affine, changed, included, pull
+from bellmax.models.heads import Draw, Legal, Model, only_choices
+from bellmax.networks.config import Network
+from bellmax.networks.custom import Custom
+from bellmax.networks.rules import MAX_LINEAR_FEATURES, with_rules
+from bellmax.networks.things import Features, Things
+from bellmax.networks.trunk import Trunk
+
+Vectors = Float[Array, "... F"]
+
+
+STANDARD = Normalizer(limit=3.0)
+SHARING_RIDGE = 2.0
+"""The penalty on the weights that all arms share, over that on an arm's own."""
+LEAST_NOISE = 1e-4
+NOISE_MEMORY = 12
+"""The noise is measured on about the latest twelfth of all rows, since earlier errors were mostly ignorance."""
+
+
+@stored_as("seen", "basis", "noise", "penalty")
+class Scales(NamedTuple):
+    """The moments are of the features and, last, the reward."""
+
+    seen: Moments
+    basis: Moments
+    """What the regression is standardized by. Following `seen` costs far more than a row, and so happens seldom."""
+    noise: Float[Array, ""]
+    """The share of the reward's variance that the features do not explain."""
+    penalty: Float[Array, ""]
+    """The ridge in force. It follows the noise whenever the basis moves."""
+
+
+@stored_as("scales", "pull", fit="")
+class LinearModel(Model):
+    """Ridge regression on the features and a constant. It explores by adding each estimate's deviation times `scale`:
+    as it is, or `sampled` times a normal number.
+
+    Each arm has its own weights. Where they are `standardized`, a part of them is common to all arms. Arms that are
+    rows of a set share all their weights, and their features are the context's and then the row's. The first `crossed`
+    of those also enter times each of the others.
+    """
+
+    kind = "linear"
+    option_names = ("sampled", "standardized", "crossed")
+    sampled: bool = eqx.field(static=True)
+    crossed: int = eqx.field(static=True)
+    fit: Fit
+    scales: Scales | None
+    pull: Float[Array, "arms F"] | None
+    """What the common part adds to the weights that each arm would have alone."""
+
+    def __init__(
+        self,
+        network: Network,
+        spec: EnvSpec,
+        key: PRNGKeyArray,
+        *,
+        sampled: bool = False,
+        standardized: bool = False,
+        crossed: int | None = None,
+        ridge: float = 1.0,
+    ) -> None:
+        self.network = network
+        self.spec = with_rules(spec, network)
+        self.sampled = sampled
+        self.trunk = Trunk("policy", network, self.spec, key, mixes=False)
+        context = self.trunk.size
+        row = sum(self.trunk.encoder.row_sizes)
+        has_context = len(spec.counts) < len(spec.observation.leaves)
+        can_cross = bool(row) and has_context
+        if self.spec.rules.linear_shortcuts:
+            can_cross &= (context + 1) * (row + 1) <= 1024
+        else:
+            _require_small(self.trunk, terms=(context + 1) * (row + 1) if can_cross else 0)
+        self.crossed = context * can_cross if crossed is None else crossed
+        size = (self.crossed + 1) * (context + row - self.crossed + 1)
+        self.scales = None
+        if standardized:
+            ridge *= size  # The weights together are then expected to explain the reward's variance.
+            moments = Moments.empty((context + row + 1,), STANDARD)
+            self.scales = Scales(moments, moments, noise=jnp.ones(()), penalty=jnp.float32(ridge))
+        arms = 1 if spec.sets else spec.layout.choices
+        self.pull = jnp.zeros((arms, size)) if standardized and not spec.sets else None
+        self.fit = Fit(jnp.zeros((arms, size)), jnp.tile(jnp.eye(size) / ridge**0.5, (arms, 1, 1)))
+
+    @property
+    def standardized(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def weights(self) -> Float[Array, "arms F"]:
+        return self.fit.weights if self.pull is None else self.fit.weights + self.pull
+
+    def _raw(self, features: Features) -> Things:
+        """A vector for each arm of a set, or else one that serves all arms."""
+        context = features.pooled[..., None, :]
+        if not features.things:
+            return Things(context, jnp.ones(context.shape[:-1], bool))
+        ((rows, present),) = features.things.values()
+        context = jnp.broadcast_to(context, (*rows.shape[:-1], context.shape[-1]))
+        return Things(jnp.concatenate([context, rows], -1), present)
+
+    def standard(self, raw: Vectors, reward: Any = 0.0) -> tuple[Vectors, Array]:
+        """The features with their products and constant, and the reward, as the regression takes them."""
+        row = _joined(raw, reward)
+        if self.scales is not None:
+            row = self.scales.basis.normalize(row, STANDARD)
+        inputs = _joined(row[..., self.crossed : -1], 1.0)
+        if self.crossed:
+            products = _joined(row[..., : self.crossed], 1.0)[..., :, None] * inputs[..., None, :]
+            inputs = products.reshape(*row.shape[:-1], self.fit.weights.shape[1])
+        return inputs, row[..., -1]
+
+    def means(self, features: Features) -> Float[Array, "... arms"]:
+        means = self.standard(self._raw(features).vectors)[0] @ self.weights.T
+        return means[..., 0] if features.things else means[..., 0, :]
+
+    def deviations(self, features: Features) -> Float[Array, "... arms"]:
+        """In units of the noise."""
+        inputs, _ = self.standard(self._raw(features).vectors)
+        sizes = jnp.linalg.norm(jnp.einsum("kij,...j->...ki", self.fit.whitener, inputs), axis=-1)
+        return sizes[..., 0] if features.things else sizes[..., 0, :]
+
+    def fitted(
+        self,
+        features: Features,
+        arm: Int[Array, " N"],
+        reward: Float[Array, " N"],
+        weight: Float[Array, " N"],
+        ridge: float,
+    ) -> tuple["LinearModel", Float[Array, " N"]]:
+        """The model with these rows too, and the errors that it made on them before."""
+        raw, present = self._raw(features)
+        # Arms that were not taken are measured too. A feature that has never varied would look alike in all of them.
+        model = self._rebased_if_due(_joined(raw, reward[:, None]), present & (weight > 0)[:, None], ridge)
+        row, own = (arm, 0 * arm) if features.things else (0, arm)
+        inputs, target = model.standard(raw[jnp.arange(len(arm)), row], reward)
+        errors = target - pick(model.means(features), arm)
+        fit = included(model.fit, inputs * jnp.sqrt(weight)[:, None], own, target * jnp.sqrt(weight))
+        scales = model.scales
+        if self.scales and scales:
+            surprise = masked_mean(errors**2 / (1 + pick(model.deviations(features), arm) ** 2), weight > 0)
+            share = 1 - (self.scales.seen.rows / jnp.maximum(scales.seen.rows, 1)) ** NOISE_MEMORY
+            noise = scales.noise + share * (self.scales.seen.rows > 0) * (surprise - scales.noise)
+            scales = scales._replace(noise=jnp.clip(noise, LEAST_NOISE, 1))
+        return model.with_fit(fit, scales), errors
+
+    def with_fit(self, fit: Fit, scales: Scales | None) -> "LinearModel":
+        if self.pull is None or scales is None:
+            return trees.replaced(self, fit=fit, scales=scales)
+        return trees.replaced(self, fit=fit, scales=scales, pull=pull(fit, scales.penalty, SHARING_RIDGE))
+
+    def faded(self, weight: Float[Array, ""], ridge: float) -> "LinearModel":
+        """As if each row so far had counted only so much."""
+        change = Change(jnp.eye(self.fit.weights.shape[1]), weight=weight)
+        penalty = self.scales.penalty if self.scales else ridge
+        fit = jax.lax.cond(weight < 1, lambda: changed(self.fit, change, penalty, penalty), lambda: self.fit)
+        return trees.replaced(self, fit=fit)
+
+    def _rebased_if_due(self, rows: Float[Array, "N K F"], valid: Bool[Array, "N K"], ridge: float) -> "LinearModel":
+        if (old := self.scales) is None:
+            return self
+        seen = old.seen.updated(rows, valid)
+        ridge *= self.fit.weights.shape[1]
+
+        def rebase() -> "LinearModel":
+            before, after = (each.scale(STANDARD, each.mean) for each in (old.basis, seen))
+            after = jnp.where(after > 0, after, jnp.inf)
+            gain, shift = before / after, (old.basis.mean - seen.mean) / after
+            features = jnp.kron(*(affine(gain[part], shift[part]) for part in np.s_[: self.crossed, self.crossed : -1]))
+            noise = jnp.where(gain[-1] > 0, jnp.clip(old.noise * gain[-1] ** 2, LEAST_NOISE, 1), 1)
+            fit = changed(self.fit, Change(features, gain[-1], shift[-1]), old.penalty, ridge * noise)
+            return self.with_fit(fit, Scales(seen, seen, noise, ridge * noise))
+
+        is_outgrown = (seen.rows > 2 * old.basis.rows) | (old.basis.clips(rows, STANDARD) & valid[..., None]).any()
+        due = is_outgrown | (jnp.abs(jnp.log2(ridge * old.noise / old.penalty)) > 1)
+        rebased: LinearModel = jax.lax.cond(due, rebase, lambda: trees.replaced(self, scales=old._replace(seen=seen)))
+        return rebased
+
+    def option_values(self, features: Features, legal: Legal) -> Float[Array, "... 1 arms"]:
+        means = self.means(features)
+        if self.scales is not None:
+            basis = self.scales.basis
+            means = basis.mean[-1] + basis.scale(STANDARD, basis.mean)[-1] * means
+        return masked_scores(means, legal, means.shape[-1:])
+
+    def greedy(self, features: Features, legal: Legal) -> Sample:
+        return only_choices(self._scores(features, legal).argmax(-1))
+
+    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
+        return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
+
+    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
+        return self._estimates(features, legal, scale).chances()[..., None, :]
+
+    def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
+        deviations = scale * self.deviations(features) * (jnp.sqrt(self.scales.noise) if self.scales else 1)
+        estimates = Estimates(self._scores(features, legal)[..., 0, :], deviations)
+        return estimates if self.sampled else estimates.optimistic(breaks_ties=self.standardized)
+
+    def _scores(self, features: Features, legal: Legal) -> Float[Array, "... 1 arms"]:
+        means = self.means(features)
+        return masked_scores(means, legal, means.shape[-1:])
+
+
+def _require_small(trunk: Trunk, terms: int) -> None:
+    advice = f"A linear bandit takes at most {MAX_LINEAR_FEATURES:,}. Use NeuralBandit"
+    if terms > MAX_LINEAR_FEATURES:
+        raise BellmaxError(f"The products of the context and an arm's features make {terms:,} terms. {advice}.")
+    for leaf, part in zip(trunk.encoder.spec.inputs.observation.leaves, trunk.encoder.parts, strict=True):
+        if not isinstance(part, Custom) and jax.tree.leaves(part):  # Nothing would train its weights.
+            raise BellmaxError(f"{leaf.name} has too many features. {advice}, or give it a fixed encoder of your own.")
+
+
+def _joined(features: Vectors, last: Any) -> Vectors:
+    return jnp.concatenate([features, jnp.broadcast_to(last, features.shape[:-1])[..., None]], -1)
