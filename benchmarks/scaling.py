@@ -18,7 +18,7 @@ from tables import write_row
 
 import bellmax as bx
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.weights import SentPolicy
+from bellmax.distributed.hosting import SentPolicy
 from bellmax.policies.policy import engine_of
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -49,7 +49,7 @@ def cost(agent: Any, env: str) -> float:
         rollout = actor.run(measuring.collect_policy, length=length)
         measuring.learn(rollout)
         with (
-            mock.patch("bellmax.learning.vitals.measure", return_value={}),
+            mock.patch("bellmax.learning.report.measure", return_value={}),
             mock.patch("bellmax.learning.updates.Update._clipping", return_value={}),
         ):
             assert "exploration" not in plain.learn(rollout)

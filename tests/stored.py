@@ -24,8 +24,7 @@ import bellmax as bx
 from bellmax.agents.base import NO_BUDGET
 from bellmax.cli import main
 from bellmax.data.sets import leaves_by_path
-from bellmax.distributed.table import ServerTable
-from bellmax.distributed.terms import ServerSettings
+from bellmax.distributed.table import ServerSettings, ServerTable
 from bellmax.drivers.base import Driver
 from bellmax.learning.setup import final_agent
 

@@ -8,7 +8,7 @@ import bellmax as bx
 from bellmax.data.experience import join
 from bellmax.envs import RandomEnv
 from bellmax.models.linear import STANDARD
-from bellmax.networks.things import Features
+from bellmax.networks.entities import Features
 
 TRUTH = np.random.default_rng(0).normal(size=(4, 3))
 

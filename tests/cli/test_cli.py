@@ -16,8 +16,7 @@ from bellmax.learning.setup import final_agent
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
 from bellmax.settings.schema import hints
-from bellmax.storage.configurations import read_table, write_table
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import RunFolder, read_table, write_table
 
 QUICK = "--steps 1e2 --num-envs 2 --rollout-steps 16 --epochs 2 --network.hidden 16"
 TOML = """# Expérience

@@ -15,7 +15,7 @@ from helpers import read_rows
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.settings.tables import merged
-from bellmax.storage.configurations import read_table, write_table
+from bellmax.storage.folder import read_table, write_table
 
 LEAVES_MARKER = "open({marker!r}, 'w').close()\nfrom environments import Counter\n"
 PROJECT = """
@@ -134,7 +134,7 @@ def test_no_command_calls_a_stored_function(line, stored, marker, command):
     [
         {"make": "a_library:touch", "args": {"path": "MARKER"}},
         {"make": "my_project:mkdir", "args": {"path": "MARKER"}},
-        {"make": "bellmax.storage.configurations:write_table"},
+        {"make": "bellmax.storage.folder:write_table"},
         {"make": "venv.__main__:Some-v0"},
         {"make": "theirs.shipped:Counter"},
         {"make": "theirs.shipped:CartPole-v1"},

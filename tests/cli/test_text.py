@@ -16,7 +16,7 @@ from helpers import learner_and_actor
 
 import bellmax as bx
 from bellmax.cli import main
-from bellmax.storage.configurations import read_table
+from bellmax.storage.folder import read_table
 
 QUICK = ["linucb", "environments:Counter", "--steps", "20", "--workers", "0"]
 NOISY = """

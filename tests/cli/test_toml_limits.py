@@ -4,7 +4,7 @@ import pytest
 
 import bellmax as bx
 from bellmax.cli import main
-from bellmax.storage.configurations import read_table, write_table
+from bellmax.storage.folder import read_table, write_table
 
 LONG_KEY = ".".join("a" * 40_000)
 DEEP = "more than 64 levels"

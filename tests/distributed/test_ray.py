@@ -16,9 +16,8 @@ from helpers import SMALL, assert_same, learner_and_actor, small
 
 import bellmax as bx
 from bellmax.data import experience
-from bellmax.distributed.table import ServerTable
-from bellmax.distributed.terms import ServerSettings
-from bellmax.distributed.weights import SentPolicy
+from bellmax.distributed.hosting import SentPolicy
+from bellmax.distributed.table import ServerSettings, ServerTable
 from bellmax.learning.learner import ServedReplay
 from bellmax.learning.setup import final_agent
 from bellmax.learning.sources import Server

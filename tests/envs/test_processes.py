@@ -17,13 +17,14 @@ from environments import Counter
 from helpers import random_steps
 
 import bellmax as bx
-from bellmax.envs.python import channel, process
+from bellmax.envs.python import process
+from bellmax.envs.python.process import Channel
 
 
 def test_a_long_message_is_not_copied_again_for_each_of_its_parts():
     """Where the parts are joined anew each time, the old and the new whole exist at once."""
     part = bytes(2**12)
-    reader = channel.Channel(socket.socket())
+    reader = Channel(socket.socket())
     with reader.connection:
         reader.connection = mock.NonCallableMock(recv=lambda size: part)
         tracemalloc.start()
@@ -111,7 +112,7 @@ def test_a_wait_for_a_hung_worker_keeps_returning_to_python(timeout):
         return []
 
     with socket.socket() as connection:
-        waiting = channel.Channel(connection)
+        waiting = Channel(connection)
         waiting.selector.close()
         waiting.selector = mock.NonCallableMock(selectors.BaseSelector, select=select)
         with pytest.raises(KeyboardInterrupt):

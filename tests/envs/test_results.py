@@ -15,7 +15,7 @@ from helpers import SMALL, assert_same, learner_and_actor, random_steps
 import bellmax as bx
 from bellmax.agents.base import Collection
 from bellmax.distributed.collector import RemoteCollector
-from bellmax.distributed.weights import SentPolicy
+from bellmax.distributed.hosting import SentPolicy
 from bellmax.envs import RandomEnv
 from bellmax.storage import migrations
 from bellmax.tf_agents import array_spec

@@ -100,7 +100,7 @@ def test_a_fault_in_the_seating_is_named(options, words):
 def test_the_pool_stays_spread_over_the_whole_run():
     learner, _ = learner_and_actor(QUICK, NOUGHTS)
     members, rng = opponents.OpponentPool(1000), np.random.default_rng(0)
-    members.meet(learner._engine.collect_policy)
+    members.use_policy(learner._engine.collect_policy)
     joined = {}
     for steps in range(0, 100_000, 500):
         members.count(500)

@@ -13,8 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bellmax as bx
 from bellmax.agents import OffPolicyAgent, OnPolicyAgent, StepField, StochasticModel
-from bellmax.distributed.table import ServerTable
-from bellmax.distributed.terms import ServerSettings
+from bellmax.distributed.table import ServerSettings, ServerTable
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.wrappers import UpdateWrapper

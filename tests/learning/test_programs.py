@@ -16,9 +16,9 @@ import bellmax as bx
 from bellmax.agents.catalog import AGENTS
 from bellmax.compute import programs as machine_code
 from bellmax.envs import CartPole
-from bellmax.learning import hyperparameters, programs
+from bellmax.learning import programs
 from bellmax.learning.setup import final_agent
-from bellmax.settings.schema import hints
+from bellmax.settings.schema import NOT_TRACED, hints, traced_mark
 
 QUICK = {"rollout_steps": 4, "warmup_steps": 4, "batch_size": 8, "epochs": 2, "episodes": 2}
 EVERY_TERM = {"value_clip": 0.5, "entropy_weight": 0.01, "initial_kl_weight": 0.5, "max_kl": 0.5, "gae_lambda": 0.9}
@@ -44,7 +44,7 @@ def lowered(settings):
     for name, value in vars(settings).items():
         if isinstance(value, bx.Schedule):
             changes[name] = bx.Schedule(start=0.8 * value.start, end=0.8 * value.end, steps=20)
-        elif isinstance(value, float) and name not in hyperparameters.OF_THE_MODEL:
+        elif isinstance(value, float) and traced_mark(hints(type(settings))[name]) is not NOT_TRACED:
             changes[name] = 0.8 * value
     return dataclasses.replace(settings, **changes)
 

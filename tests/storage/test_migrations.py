@@ -23,14 +23,14 @@ from bellmax.cli import main
 from bellmax.data.naming import stored_as
 from bellmax.datasets.reader import Dataset
 from bellmax.distributed.table import ServerTable
-from bellmax.learning.horizon import Horizon
+from bellmax.learning.statistics import Horizon
 from bellmax.maths.moments import Normalizer
 from bellmax.networks.rules import Encoding
 from bellmax.runs import presets
 from bellmax.settings import schema
 from bellmax.storage import migrations
 from bellmax.storage.checkpoints import CHECKPOINT
-from bellmax.storage.configurations import read_table
+from bellmax.storage.folder import read_table
 from bellmax.storage.names import fill, named_arrays
 
 FIRST = stored.FORMATS / "1"

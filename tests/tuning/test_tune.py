@@ -16,7 +16,7 @@ from bellmax.agents.catalog import AGENTS
 from bellmax.cli import main
 from bellmax.errors import DivergenceError
 from bellmax.runs.experiment import Experiment
-from bellmax.storage.configurations import read_table
+from bellmax.storage.folder import read_table
 from bellmax.tuning import jobs, space
 from bellmax.tuning.trial import TrialOutcome
 

@@ -130,7 +130,7 @@ class Collector(abc.ABC):
         self._acting = acting
         self._position += rows
 
-    def _meet(self, policy: PolicyEngine) -> bool:
+    def _use_policy(self, policy: PolicyEngine) -> bool:
         """Fits the acting state to a policy, keeping what it shares with the one before. Returns whether it is new."""
         if not self.envs.is_claimed_by(self._claim):
             raise BellmaxError(
@@ -199,7 +199,7 @@ class PythonCollector(Collector):
     @contextlib.contextmanager
     def stepping(self, policy: PolicyEngine) -> Iterator[Stepper]:
         """For single steps with the weights of any policy of this structure."""
-        if self._meet(policy):
+        if self._use_policy(policy):
             self._stepper = Stepper(self.envs, policy, self._step, self._acting)
         self._stepper.begin(self._step, self._acting)
         with self._recovering():
@@ -227,7 +227,7 @@ class CompiledCollector(Collector):
         return self
 
     def state_for(self, policy: PolicyEngine) -> CollectorState:
-        self._meet(policy)
+        self._use_policy(policy)
         return CollectorState(self.envs.state, self._step, self._acting)
 
     def collect_purely(

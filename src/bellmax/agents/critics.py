@@ -14,17 +14,17 @@ from bellmax.compute.keys import branch, split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.maths.amounts import applied
 from bellmax.maths.chains import Chain, Scores
+from bellmax.maths.continuous import applied
 from bellmax.maths.distributions import Categorical, Choices, by_choice, masked_scores, pick
 from bellmax.maths.returns import masked_mean
 from bellmax.models.heads import Legal, Model
 from bellmax.networks import transfer
 from bellmax.networks.config import Network
+from bellmax.networks.entities import Features
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, has_image, with_rules
 from bellmax.networks.scorer import Scorers, scored, scorers_for
-from bellmax.networks.things import Features
 from bellmax.networks.trunk import Inputs, Trunk
 
 

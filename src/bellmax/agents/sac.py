@@ -16,7 +16,7 @@ from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.config import Network
-from bellmax.networks.things import Features
+from bellmax.networks.entities import Features
 from bellmax.settings import NonNegative, Positive, Share
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,14 @@ import numpy as np
 
 from bellmax.acting.episodes import EpisodeTracker
 from bellmax.agents import catalog
-from bellmax.cli import hints
 from bellmax.cli.flags import Parser, value
 from bellmax.data import experience, spaces
+from bellmax.data.choices import action_paths
 from bellmax.data.experience import TimeStep
+from bellmax.data.masks import sizes_of
+from bellmax.data.sets import leaves_by_path
+from bellmax.data.spaces import ArraySpec
+from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
 from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
@@ -43,15 +47,15 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.read(arguments)
     most = checked(flags["steps"], Count, "--steps")
     try:
-        with kept_warnings() as doubts:
+        with kept_warnings() as messages:
             for heading, text in _report(from_table(Env, flags["env"]), most):
                 print(f"{heading:13}{text}")
     except EnvError as error:
         print(f"{'Faults':13}{with_traceback(error)}")
         return 1
     finally:
-        for index, doubt in enumerate(dict.fromkeys(doubts)):
-            print(f"{'' if index else 'Warnings':13}{doubt}")
+        for index, message in enumerate(dict.fromkeys(messages)):
+            print(f"{'' if index else 'Warnings':13}{message}")
     return 0
 
 
@@ -63,13 +67,13 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
         for heading, space in (("Observation", spec.observation), ("Action", spec.action)):
             for index, leaf in enumerate(space.leaves):
                 yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
-        for index, words in enumerate([*hints.declared_sets(spec), *hints.likely_sets(spec)]):
+        for index, words in enumerate([*declared_sets(spec), *likely_sets(spec)]):
             yield "" if index else "Sets", words
         played = _play(envs, most)
         steps = _own_turns(envs, played) if isinstance(envs, Games) else experience.stack(played)
         envs.watch(steps)
         if env.truncation_is_terminal is None:
-            TimeLimitWatch(envs.doubts, enough=ENOUGH_ENDS).add(steps)
+            TimeLimitWatch(envs.warn_once, enough=ENOUGH_ENDS).add(steps)
         yield "Masks", _masks(envs, steps)
         yield "Faults", f"none in {len(played) - 1:,} steps"
         for leaf, values in spaces.pairs(spec.observation, steps.observation):
@@ -163,3 +167,61 @@ def _speed(envs: Envs) -> str:
         else "workers would not speed up 8 environments"
     )
     return f"{envs.num_envs / seconds_per_step(envs):,.0f} steps a second; {advice} here"
+
+
+FEWEST_ENTITIES = 5
+
+
+def declared_sets(spec: EnvSpec) -> Iterator[str]:
+    for each in spec.sets:
+        choosers = ", ".join(part.path for part in spec.options.parts if part.among == each.path)
+        use = f"{choosers} chooses among them" if choosers else "no choice is among them"
+        yield f"{each.path} has up to {spec.rows[each.path]:,} things{' with links' * bool(each.links)}; {use}"
+
+
+def likely_sets(spec: EnvSpec) -> Iterator[str]:
+    """For each choice that has as many options as some set or array has rows, or one more."""
+    arrays = {path: leaf for path, leaf in leaves_by_path(spec.observation).items() if path not in spec.counts}
+    for path, leaf in zip(action_paths(spec.action), spec.action.leaves, strict=True):
+        sizes = set(sizes_of(leaf))
+        if len(sizes) != 1 or (size := sizes.pop()) < FEWEST_ENTITIES or path in dict(spec.choices):
+            continue
+        if declared := next((name for name, rows in spec.rows.items() if rows == size), None):
+            yield (
+                f"{leaf.name} has {size:,} options, like the set {declared}. If it picks one of those things, add "
+                f'Env(choices={{"{path}": Choice(among="{declared}")}}), or {_choice_flag(path, declared)}.'
+            )
+        else:
+            yield from _undeclared(path, leaf, size, arrays)
+
+
+def _undeclared(path: str, choice: ArraySpec, size: int, arrays: Mapping[str, ArraySpec]) -> Iterator[str]:
+    tables = [name for name, array in arrays.items() if len(array.shape) == 2 and size in array.shape]
+    flags = [
+        name for name, each in arrays.items() if each.shape == (size,) and each.categorical and max(each.high) == 1
+    ]
+    lists = [name for name, array in arrays.items() if array.shape == (size,) and name not in flags]
+    if (rows := next(iter(tables or lists), None)) is None:
+        yield from _one_row_short(choice.name, size, arrays.values())
+        return
+    present = f'present="{flags[0]}"' if flags else ""
+    caveat = f" Leave present out unless {flags[0]} marks the rows in use." if flags else ""
+    layout = "" if arrays[rows].shape[0] == size else " Transpose it, so that each has a row."
+    yield (
+        f"{choice.name} has {size:,} options, like an axis of {arrays[rows].name}. If it picks one of those "
+        f'things, declare Env(sets={{"{rows}": Set({present})}}, choices={{"{path}": Choice(among="{rows}")}}), '
+        f"or --env.sets '{rows}={{{present}}}' {_choice_flag(path, rows)}.{caveat}{layout}"
+    )
+
+
+def _choice_flag(path: str, among: str) -> str:
+    return f"--env.choices '{path}={{among=\"{among}\"}}'"
+
+
+def _one_row_short(choice: str, size: int, arrays: Iterable[ArraySpec]) -> Iterator[str]:
+    for array in arrays:
+        if len(array.shape) == 2 and array.shape[0] == size - 1 != array.shape[1]:  # A square is rather a board.
+            yield (
+                f"{choice} has {size:,} options, one more than {array.name} has rows. If it picks one of those things "
+                "or none, add a row for none, with a feature that marks it, and check again for the declaration."
+            )

@@ -15,8 +15,7 @@ from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.resolution import resolved
 from bellmax.settings.tables import merged, spelt_out
 from bellmax.settings.toml import read_toml
-from bellmax.storage.configurations import up_to_date
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import RunFolder, up_to_date
 
 AGENTS = """{about}
 

@@ -57,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     policy = stored.policy(run, flags.pop("sampled"))
     source = stored.environment(run, stored.env_flags(flags))
     if "opponent" not in flags:
-        flags["opponent"] = _yardstick(policy, source, flags["max_episode_steps"])
+        flags["opponent"] = _default_opponent(policy, source, flags["max_episode_steps"])
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
         rate = getattr(env, "metadata", {}).get("render_fps") or GIF_RATE
         stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1
@@ -77,13 +77,13 @@ def main(arguments: Sequence[str]) -> None:
     print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 
 
-def _yardstick(policy: Policy, source: Env, limit: int) -> Any:
+def _default_opponent(policy: Policy, source: Env, limit: int) -> Any:
     """Finding the default opponent takes some games, which must not be filmed."""
     with make_envs(source) as envs:
         if not isinstance(envs, Games):
             return None
         evaluate(policy, envs, max_episode_steps=limit)
-        return envs.yardstick or SELF
+        return envs.default_opponent or SELF
 
 
 def _rendering(source: Env) -> Any:

@@ -17,9 +17,8 @@ from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import hints
 from bellmax.settings.tables import merged
 from bellmax.settings.tags import CODE
-from bellmax.storage.configurations import read_table
-from bellmax.storage.folder import RunFolder
-from bellmax.tuning.folder import StudyFolder
+from bellmax.storage.folder import RunFolder, read_table
+from bellmax.tuning.record import StudyFolder
 from bellmax.tuning.tune import Budget, run_study
 
 
@@ -45,9 +44,9 @@ def main(arguments: Sequence[str]) -> None:
     budget = budget_in(flags)
     path = Path(flags["run_dir"]).expanduser()
     if (study := StudyFolder(path)).record.exists():
-        stock = Experiment.from_table(merged(read_table(study.stock), flags))
-        StoredFile(study.stock, RunFolder(path).origin, allowed).check(stock)
-        run_study(stock, budget, space=None, resume=True, allowed=allowed)
+        base = Experiment.from_table(merged(read_table(study.base), flags))
+        StoredFile(study.base, RunFolder(path).origin, allowed).check(base)
+        run_study(base, budget, space=None, resume=True, allowed=allowed)
         return
     if budget.given_names:
         raise BellmaxError(f"--{min(budget.given_names)} is for a study, and {path} holds none.")

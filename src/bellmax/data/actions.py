@@ -9,7 +9,7 @@ import numpy as np
 
 from bellmax.data import masks
 from bellmax.data.experience import Sample
-from bellmax.data.masks import Doubt, is_discrete, sizes_of
+from bellmax.data.masks import Warn, is_discrete, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.spaces import MAX_NUMBERS, ArraySpec, Space, pairs
 from bellmax.errors import BellmaxError
@@ -146,11 +146,11 @@ class ActionLayout:
 
     def random(self, rng: np.random.Generator, count: int, legal: np.ndarray | None = None) -> Any:
         """`count` uniform legal actions, for probing an environment."""
-        chance = rng.random((count, self.choices))
+        probability = rng.random((count, self.choices))
         discrete = np.zeros((count, len(self.sizes)), np.int32)
         for _ in range(self.options.depth):
             allowed = self.options.given(legal, discrete, np)
-            scores = chance + (0 if allowed is None else allowed)
+            scores = probability + (0 if allowed is None else allowed)
             for index, (offset, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
                 discrete[:, index] = scores[:, offset : offset + size].argmax(-1)
         action = self.decode(Sample(discrete, rng.uniform(-1, 1, (count, self.amounts))), np)
@@ -159,9 +159,9 @@ class ActionLayout:
     def to_env_dtype(self, action: Any) -> Any:
         return self.space.unflatten([leaf.to_env_dtype(value) for leaf, value in pairs(self.space, action)])
 
-    def read_mask(self, mask: Any, batch: tuple[int, ...] = (), xp: Any = np, doubt: Doubt | None = None) -> Any:
+    def read_mask(self, mask: Any, batch: tuple[int, ...] = (), xp: Any = np, warn_once: Warn | None = None) -> Any:
         """A mask in any accepted form as `bool[*batch, choices]`."""
-        return masks.read(self.space, mask, batch, xp, doubt)
+        return masks.read(self.space, mask, batch, xp, warn_once)
 
     def plain_mask(self, legal: np.ndarray) -> Any:
         """A flat mask in a form that cannot be misread."""

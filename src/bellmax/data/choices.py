@@ -80,7 +80,13 @@ def with_sizes(action: Space, sizes: Mapping[str, int]) -> Space:
 
 
 def read_mask(
-    action: Space, options: Options, mask: Any, counts: Mapping[str, int], batch: tuple[int, ...], xp: Any, doubt: Any
+    action: Space,
+    options: Options,
+    mask: Any,
+    counts: Mapping[str, int],
+    batch: tuple[int, ...],
+    xp: Any,
+    warn_once: Any,
 ) -> Any:
     """A mask in any accepted form as a flat one. For a set in `counts`, it may leave the padding out."""
     if mask is None:
@@ -90,7 +96,7 @@ def read_mask(
     if parts is None and has_tables and hasattr(mask, "shape") and mask.shape == (*batch, options.mask_size):
         return masks.as_flags(mask, batch, xp, action.name)
     if parts is None:
-        flat = masks.read(action, mask, batch, xp, doubt)
+        flat = masks.read(action, mask, batch, xp, warn_once)
         return xp.concatenate([flat, xp.ones((*batch, options.mask_size - flat.shape[-1]), bool)], -1)
 
     given = dict(zip(action_paths(action), zip(action.leaves, parts, strict=True), strict=True))
@@ -98,7 +104,7 @@ def read_mask(
     for part in options.parts:
         leaf, own = given[part.path]
         if own is None or not (part.among or part.is_dependent):
-            entries.append(masks.read(leaf, own, batch, xp, doubt))
+            entries.append(masks.read(leaf, own, batch, xp, warn_once))
             table = None
         else:
             flat, table = _read_declared(options, part, masks.as_flags(own, batch, xp, leaf.name), counts, batch, xp)

@@ -11,7 +11,7 @@ from bellmax.errors import BellmaxError
 
 MAX_CHOICES = 2**20
 """An integer `Box` with more values than this for one element is an amount, and is rounded."""
-Doubt = Callable[[str], None]
+Warn = Callable[[str], None]
 """Takes a message about an input that can be read, but may not mean what it is read as."""
 
 
@@ -30,13 +30,13 @@ def sizes_of(space: Space) -> tuple[int, ...]:
 
 
 @lru_cache(64)
-def _doubt_of_order(space: Space) -> str | None:
+def _warning_about_order(space: Space) -> str | None:
     """Gymnasium sorts the keys of a plain dict. So where they are in order, that may not be the author's order."""
     if isinstance(space, ArraySpec):
         return None
     sizes = {key: sum(sizes_of(part)) for key, part in zip(space.keys, space.parts, strict=True) if sizes_of(part)}
     if not space.is_dict or len(sizes) < 2 or list(map(str, sizes)) != sorted(map(str, sizes)):
-        return next(filter(None, map(_doubt_of_order, space.parts)), None)
+        return next(filter(None, map(_warning_about_order, space.parts)), None)
     order = ", then ".join(f"{size} for {key!r}" for key, size in sizes.items())
     form = ", ".join(f'"{key}": [...]' for key in sizes)
     return (
@@ -46,23 +46,25 @@ def _doubt_of_order(space: Space) -> str | None:
 
 
 def plain(space: Space, legal: np.ndarray) -> Any:
-    if isinstance(space, ArraySpec) or not _doubt_of_order(space):
+    if isinstance(space, ArraySpec) or not _warning_about_order(space):
         return legal
     pieces = np.split(legal, np.cumsum([sum(sizes_of(part)) for part in space.parts])[:-1])
     parts = zip(space.keys, space.parts, pieces, strict=True)
     return {key: plain(part, piece) for key, part, piece in parts if len(piece)}
 
 
-def read(space: Space, mask: Any, batch: tuple[int, ...], xp: Any, doubt: Doubt | None) -> Any:
+def read(space: Space, mask: Any, batch: tuple[int, ...], xp: Any, warn_once: Warn | None) -> Any:
     """As `bool[*batch, choices]`."""
     sizes = sizes_of(space)
     if mask is None:
         return xp.ones((*batch, sum(sizes)), bool)
     if isinstance(space, NestSpec):
         if (parts := _by_part(space, mask, batch)) is not None:
-            return xp.concatenate([read(*pair, batch, xp, doubt) for pair in zip(space.parts, parts, strict=True)], -1)
-        if doubt and (message := _doubt_of_order(space)):
-            doubt(message)
+            return xp.concatenate(
+                [read(*pair, batch, xp, warn_once) for pair in zip(space.parts, parts, strict=True)], -1
+            )
+        if warn_once and (message := _warning_about_order(space)):
+            warn_once(message)
     arrays = _mask_arrays(mask, batch, xp, space.name)
     lengths = tuple(array.shape[-1] for array in arrays)
     flat = arrays[0] if len(arrays) == 1 else xp.concatenate(arrays, -1)
@@ -72,8 +74,8 @@ def read(space: Space, mask: Any, batch: tuple[int, ...], xp: Any, doubt: Doubt 
         used = np.arange(max(sizes)) < np.array(sizes)[:, None]
         shape = (len(lengths), lengths[0]) if len(arrays) > 1 else np.shape(mask)[len(batch) :]
         is_table = shape == sizes != used.shape
-        if doubt and (is_table or (xp is np and flat[..., ~used.ravel()].any())):
-            doubt(
+        if warn_once and (is_table or (xp is np and flat[..., ~used.ravel()].any())):
+            warn_once(
                 f"The mask for {space.name} is read as one row for each of the choices {list(sizes)!s:.80}, with "
                 "padding, but looks like a table of legal combinations. Each choice is masked on its own: leave the "
                 "padding 0, or make the combinations one Discrete action with the table as its flat mask."

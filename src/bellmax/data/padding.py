@@ -57,13 +57,13 @@ def _padded_set(spec: SetSpec, space: NestSpec, value: Any, is_limited: bool) ->
     return result
 
 
-def _columns(space: Space, things: Any, is_stacked: bool) -> list[np.ndarray]:
+def _columns(space: Space, entities: Any, is_stacked: bool) -> list[np.ndarray]:
     """One checked array for each leaf, with a row for each thing."""
-    if not hasattr(things, "__len__"):
-        raise BellmaxError(f"{space.name} must hold a row for each thing, but is {things!r:.80}.")
-    rows = [] if is_stacked else [space.flatten(thing) for thing in things]
+    if not hasattr(entities, "__len__"):
+        raise BellmaxError(f"{space.name} must hold a row for each thing, but is {entities!r:.80}.")
+    rows = [] if is_stacked else [space.flatten(thing) for thing in entities]
     columns = (
-        space.flatten(things) if is_stacked else [[row[index] for row in rows] for index in range(len(space.leaves))]
+        space.flatten(entities) if is_stacked else [[row[index] for row in rows] for index in range(len(space.leaves))]
     )
     count = len(columns[0])
     return [

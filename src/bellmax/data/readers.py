@@ -10,7 +10,7 @@ from bellmax.data import padding
 from bellmax.data.checks import REWARD, is_stuck, mask_faults
 from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
 from bellmax.data.fields import DISCOUNT, StepField
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, suggest
 
@@ -41,12 +41,12 @@ def read_reward(value: Any) -> Any:
     return REWARD.to_storage(one_number(value, REWARD.name))
 
 
-def read_flag(value: Any, name: str, doubt: Doubt) -> bool:
+def read_flag(value: Any, name: str, warn_once: Warn) -> bool:
     """Python's own truth would end an episode on `[False]`, on "False" and on a misplaced info."""
     if type(value) is int and value in (0, 1):
         return bool(value)
     if value is None:
-        doubt(f"{name} is None, which counts as False. Return True or False.")
+        warn_once(f"{name} is None, which counts as False. Return True or False.")
         return False
     if isinstance(value, Mapping):
         raise BellmaxError(f"{name} must be True or False, but is {value!r:.80}. step must return ({STEP}).")
@@ -55,18 +55,18 @@ def read_flag(value: Any, name: str, doubt: Doubt) -> bool:
     if math.isnan(number):
         raise BellmaxError(f"{name} must be True or False, but is nan.")
     if number not in (0, 1):
-        doubt(f"{name} is a number other than 0 and 1, which counts as True. step must return ({STEP}).")
+        warn_once(f"{name} is a number other than 0 and 1, which counts as True. step must return ({STEP}).")
     return bool(number)
 
 
-def read_info(info: Any, kept: tuple[str, ...], doubt: Doubt) -> Any:
+def read_info(info: Any, kept: tuple[str, ...], warn_once: Warn) -> Any:
     """Info as something to look keys up in. Where none is to be kept, it may be left out."""
     if hasattr(info, "get"):
         return info
     if kept:
         raise BellmaxError(f"info must be a dict to keep {list(kept)} from it, but is {info!r:.80}.")
     if info is not None:
-        doubt(f"info is of the type {type(info).__name__}, and is ignored with any mask in it. Return a dict.")
+        warn_once(f"info is of the type {type(info).__name__}, and is ignored with any mask in it. Return a dict.")
     return {}
 
 
@@ -119,7 +119,7 @@ def require_links(spec: EnvSpec, observation: Any, batch: int = 0) -> None:
 
 
 def read_mask(
-    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: Any, doubt: Doubt
+    spec: EnvSpec, key: str, observation: Any, info: Any, method: Callable[[], Any] | None, last: Any, warn_once: Warn
 ) -> np.ndarray | None:
     """Returns the mask of one step or of a batch as bits. `method` gives it where the observation and info do not."""
     mask = None
@@ -135,7 +135,7 @@ def read_mask(
     if not spec.mask_bytes:
         return None
     return np.packbits(
-        _playable(spec, spec.legal(observation, mask, getattr(last, "shape", ()), doubt=doubt), last), -1
+        _playable(spec, spec.legal(observation, mask, getattr(last, "shape", ()), warn_once=warn_once), last), -1
     )
 
 

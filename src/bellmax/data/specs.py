@@ -14,7 +14,7 @@ from bellmax.data.actions import ActionLayout
 from bellmax.data.declarations import MASK_KEY, Choice, Declarations
 from bellmax.data.experience import Rollout, TimeStep, blank_carry
 from bellmax.data.fields import INFO, Producer, StepField, declared_fields, filled_fields
-from bellmax.data.masks import Doubt, sizes_of
+from bellmax.data.masks import Warn, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
@@ -157,14 +157,14 @@ class EnvSpec:
         return {path: int(present[path].nonzero()[0].max(initial=-1)) + 1 for path in loose}
 
     def legal(
-        self, observation: Any, mask: Any, batch: tuple[int, ...], xp: Any = np, doubt: Doubt | None = None
+        self, observation: Any, mask: Any, batch: tuple[int, ...], xp: Any = np, warn_once: Warn | None = None
     ) -> Any:
         """A mask in any accepted form, or None, as a flat one that also knows the rows of the padded observation."""
         if not self.choices:
-            return self.layout.read_mask(mask, batch, xp, doubt)
+            return self.layout.read_mask(mask, batch, xp, warn_once)
         present = self.present(observation, len(batch), xp)
         counts = {} if batch or mask is None else self.loose_counts(present)
-        flat = choices.read_mask(self.action, self.options, mask, counts, batch, xp, doubt)
+        flat = choices.read_mask(self.action, self.options, mask, counts, batch, xp, warn_once)
         return self.options.playable(flat, present, batch, xp)
 
     def mask_in(self, observation: Any) -> Any:

@@ -39,7 +39,7 @@ class Dataset(Data):
         if not self.data.total_steps:
             raise FileError(f"{self.name} holds no steps.")
         self.mask_key = declared.mask_key
-        self._doubts = WarnOnce()
+        self._warn_once = WarnOnce()
         infos = self.data[0].infos or {}
         of_policy: tuple[StepField, ...] = ()
         if own := self.data.storage.metadata.get("bellmax"):
@@ -132,7 +132,7 @@ class Dataset(Data):
         ):
             raise BellmaxError(f"Its infos must have one number for each step in {list(keys)}.")
         buffer = StepBuffer(self._buffered, length + 1)
-        slot = Slot(buffer, slice(None), self.mask_key, lambda: self._mask(episode), self._doubts)
+        slot = Slot(buffer, slice(None), self.mask_key, lambda: self._mask(episode), self._warn_once)
         slot.write(
             first, episode.observations, reward, terminated, truncated | first[::-1], info
         )  # The last mask is unused.
@@ -153,7 +153,7 @@ class Dataset(Data):
             reach = NOISE_WIDTHS * (high - low)
             may_be_noise = leaf.storage.kind == "f" and leaf.name not in self._other_bounds
             if may_be_noise and leaf.outside(value).any() and ((low - reach <= value) & (value <= high + reach)).all():
-                self._doubts(f"{self.name}: {leaf.name} leaves its bounds, {leaf}, and is clipped to them.")
+                self._warn_once(f"{self.name}: {leaf.name} leaves its bounds, {leaf}, and is clipped to them.")
                 value = np.clip(value, low, high).astype(leaf.storage)
             values.append(value)
         return self.spec.action.unflatten(values)

@@ -9,11 +9,11 @@ from bellmax.data.experience import Rollout
 from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.terms import ServerSettings
-from bellmax.distributed.weights import SentPolicy
+from bellmax.distributed.hosting import SentPolicy
+from bellmax.distributed.table import ServerSettings
 from bellmax.errors import BellmaxError, WaitError
 from bellmax.learning.learner import ServedReplay
-from bellmax.learning.sources import News, Server
+from bellmax.learning.sources import Server, ServerProgress
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.buffer import checked_draw, checked_priorities
 from bellmax.replay.config import Replay
@@ -119,9 +119,9 @@ class ReplayClient(ServedReplay):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _draw(self, count: int, correction: float | None) -> tuple[Drawn, News]:
-        drawn, news = self._call("sample", count, correction, self._timeout)
-        return drawn, news
+    def _draw(self, count: int, correction: float | None) -> tuple[Drawn, ServerProgress]:
+        drawn, progress = self._call("sample", count, correction, self._timeout)
+        return drawn, progress
 
     def _server(self) -> Server:
         setup = self._terms.setup()

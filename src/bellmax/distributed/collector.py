@@ -12,7 +12,7 @@ from bellmax.acting.collectors import collector_for
 from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout
-from bellmax.distributed.weights import SentPolicy
+from bellmax.distributed.hosting import SentPolicy
 from bellmax.envs.base import Envs
 from bellmax.errors import kept_warnings
 

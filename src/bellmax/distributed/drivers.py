@@ -14,7 +14,7 @@ from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery
 from bellmax.distributed.config import Actors
 from bellmax.distributed.fleet import Fleet, Post
-from bellmax.distributed.weights import SentPolicy
+from bellmax.distributed.hosting import SentPolicy
 from bellmax.drivers.base import Driver, Round
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError

@@ -41,7 +41,7 @@ class Post:
     """How many have held it before. Each gets another seed."""
     restarts: int = 0
     running: bool = False
-    heard: float = 0.0
+    last_heard: float = 0.0
     """When it last answered, or was last given work while it had none. Infinite once its silence is reported."""
     orders: collections.deque[Order] = field(default_factory=collections.deque)
 
@@ -55,7 +55,7 @@ class Fleet:
         self.settings = settings
         self.seed = seed
         self.collection = collection
-        self.doubts = WarnOnce()
+        self.warn_once = WarnOnce()
         self.attributes: dict[str, Any] = {}
         """For an actor that takes another's place."""
         self.make_envs = functools.partial(make_envs, env.portable(), num_envs=num_envs, workers=workers)
@@ -68,7 +68,7 @@ class Fleet:
         seed = member_seed(self.seed, post.index, post.generation)
         build = functools.partial(RemoteCollector, self.make_envs, self.attributes, seed)
         post.handle = hosting.start(hosting.Host, build, num_cpus=self.cpus, scheduling_strategy="SPREAD")
-        post.running, post.heard = False, time.monotonic()
+        post.running, post.last_heard = False, time.monotonic()
         post.orders.clear()
 
     def _replace(self, post: Post) -> None:
@@ -85,7 +85,7 @@ class Fleet:
         self._fill(post)
 
     def order(self, post: Post, weights: Any, epsilon: float | None, version: int, budget: int) -> None:
-        post.heard = post.heard if post.orders else time.monotonic()
+        post.last_heard = post.last_heard if post.orders else time.monotonic()
         reference = post.handle.call.remote("collect", weights, epsilon, self.collection._replace(budget=budget))
         post.orders.append(Order(reference, version, budget))
 
@@ -104,22 +104,22 @@ class Fleet:
             return None
         except BellmaxError as error:
             raise type(error)(f"Actor {post.index}: {error}") from None
-        post.running, post.heard = True, time.monotonic()
+        post.running, post.last_heard = True, time.monotonic()
         for message in delivery.warnings:
-            self.doubts(message)
+            self.warn_once(message)
         return post, delivery, order.version
 
     def _first_to_answer(self, waiting: dict[Any, Post]) -> Post:
         while True:
             ready, _ = ray().wait(list(waiting), timeout=PATIENCE / 4, fetch_local=False)
             for reference, post in waiting.items():
-                if time.monotonic() - post.heard > PATIENCE and not ray().wait([reference], timeout=0)[0]:
+                if time.monotonic() - post.last_heard > PATIENCE and not ray().wait([reference], timeout=0)[0]:
                     place = f"It may be waiting for a node with {self.cpus:g} free CPUs."
                     hint = (
                         "If environments can hang, give them workers, which have a timeout." if post.running else place
                     )
                     warn(f"Actor {post.index} has not answered for {PATIENCE:g} s. {hint}")
-                    post.heard = math.inf
+                    post.last_heard = math.inf
             if ready:
                 return waiting[ready[0]]
 
@@ -128,7 +128,7 @@ class Fleet:
         asked = {index: self.posts[index].handle.call.remote(*words) for index, words in requests.items()}
         answers = {}
         for index, reference in asked.items():
-            self.posts[index].heard = time.monotonic()
+            self.posts[index].last_heard = time.monotonic()
             self._first_to_answer({reference: self.posts[index]})
             with contextlib.suppress(*hosting.losses()):
                 answers[index] = hosting.result(reference)
@@ -137,7 +137,7 @@ class Fleet:
     def set_attr(self, name: str, value: Any) -> None:
         for messages in self._ask({post.index: ("set_attr", name, value) for post in self.posts}).values():
             for message in messages:
-                self.doubts(message)
+                self.warn_once(message)
         self.attributes[name] = copy.deepcopy(value)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -176,4 +176,4 @@ class Fleet:
             ray().kill(post.handle)
         if answers and all(answers):  # What never came to one actor may have come to another.
             for message in answers[0]:
-                self.doubts(message)
+                self.warn_once(message)

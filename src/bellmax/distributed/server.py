@@ -11,8 +11,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.distributed import hosting
 from bellmax.distributed.client import NAMESPACE, ReplayClient
 from bellmax.distributed.cluster import connection, ray
-from bellmax.distributed.table import ServerTable
-from bellmax.distributed.terms import ServerSettings
+from bellmax.distributed.table import ServerSettings, ServerTable
 from bellmax.errors import BellmaxError
 from bellmax.learning.setup import final_agent
 from bellmax.replay.buffer import ONE_TRANSITION

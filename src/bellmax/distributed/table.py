@@ -2,29 +2,101 @@
 
 import asyncio
 import collections
+import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from bellmax.agents.base import description
+from bellmax.agents.base import OffPolicyAgent, description
 from bellmax.data import checks, experience
 from bellmax.data.experience import Rollout, Span
-from bellmax.distributed.terms import ServerSettings
-from bellmax.distributed.weights import SentPolicy
+from bellmax.data.specs import EnvSpec
+from bellmax.distributed.hosting import SentPolicy
 from bellmax.errors import BellmaxError, WaitError, warn
-from bellmax.learning.sources import News
-from bellmax.learning.statistics import Statistics
+from bellmax.learning.setup import Setup
+from bellmax.learning.sources import ServerProgress
+from bellmax.learning.statistics import Normalization, Statistics
 from bellmax.learning.updates import ReplayUpdate
+from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn, Ring
 from bellmax.replay.store import ReplayStore
-from bellmax.settings.resolution import resolved
-from bellmax.settings.tables import to_table
+from bellmax.settings import Count, Natural, NonNegative, Positive, Settings
+from bellmax.settings.resolution import resolved, with_defaults, with_stored
+from bellmax.settings.schema import from_table
+from bellmax.settings.tables import differences, to_table
 from bellmax.storage import checkpoints
 from bellmax.storage.checkpoints import Checkpoint, Snapshot
 from bellmax.storage.names import fill, named_arrays
+
+
+class ServerSettings(Settings):
+    name: str
+    spec: EnvSpec
+    agent: OffPolicyAgent | None
+    replay: Replay | None
+    length: Count
+    queue: Count | None
+    min_size: Natural | None
+    samples_per_insert: NonNegative | None
+    slack: Natural
+    checkpoint: Path | None
+    checkpoint_seconds: Positive
+    normalization: Normalization | None = None
+    """None is today's choice."""
+    whole_windows: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.replay:
+            self.replay.without_hindsight("a ReplayServer")
+
+    def setup(self) -> Setup | None:
+        """That of the learner which the table is made for."""
+        if self.agent is None:
+            return None
+        setup = Setup.chosen_for(self.agent, self.spec, self.replay, served=True)
+        normalization = self.normalization or setup.normalization
+        return dataclasses.replace(setup, normalization=normalization, whole_windows=self.whole_windows)
+
+    def saved_in(self, snapshot: Snapshot) -> "ServerSettings":
+        """Returns the settings of a saved table, wherever the user gave nothing else."""
+        EnvSpec.from_json(snapshot["spec"]).require_same(self.spec, "the saved one", "The spec")
+        if (snapshot["replay"] is None) != (self.replay is None):
+            raise BellmaxError("One of them is a queue, and the other is not.")
+        if self.replay is None:
+            return self
+        stored = snapshot["replay"]["settings"]
+        terms = with_defaults(self, replay=resolved(self.replay, stored), whole_windows=stored["whole"])
+        if self.agent is None or snapshot["agent"] is None:
+            return with_stored(terms, {"length": stored["length"]} if self.agent is None else {})
+        # An agent that only learns differently may take over a table. One that measures differently may not.
+        agent = with_stored(self.agent, snapshot["agent"])
+        normalization = from_table(Normalization, snapshot["normalizers"])
+        wanted = Setup.chosen_for(agent, self.spec, self.replay, served=True).normalization
+        measured = self._measured(normalization, snapshot["agent"].get("fit_gamma", False))
+        if found := differences(measured, self._measured(wanted, agent.fit_gamma)):
+            raise BellmaxError(f"It was made for another agent: {'; '.join(found)}.")
+        return with_defaults(terms, agent=agent, normalization=normalization)
+
+    def derived_defaults(self) -> dict[str, Any]:
+        if (agent := self.agent) is None:
+            return {"min_size": 0, "samples_per_insert": 0}
+        windows = agent.updates_per_step * agent.batch_shape.sequences
+        return {"min_size": agent.warmup_steps, "samples_per_insert": windows}
+
+    def _measured(self, normalization: Normalization, fit_gamma: bool | None) -> dict[str, bool]:
+        """Whether integers are normalized is a rule, and no setting."""
+        leaves = zip(self.spec.observation.leaves, normalization.observation, strict=True)
+        floats = any(normalizer for leaf, normalizer in leaves if leaf.storage.kind == "f")
+        return {
+            "normalize_observations": floats,
+            "normalize_rewards": bool(normalization.reward),
+            "fit_gamma": bool(fit_gamma),
+        }
 
 
 class ServerTable:
@@ -78,14 +150,14 @@ class ServerTable:
         self.inserted += int(rollout.valid.sum())
         self._moved_on()
 
-    async def sample(self, count: int, correction: float | None, timeout: float | None) -> tuple[Drawn, News]:
+    async def sample(self, count: int, correction: float | None, timeout: float | None) -> tuple[Drawn, ServerProgress]:
         if not self.store:
             raise BellmaxError(f"The table {self.terms.name!r} is a queue. Call take().")
         await self._until("sample", self._why_not_sample, timeout)
         drawn = jax.device_get(self.store.draw(count, correction))
         self.sampled += count
         self._moved_on()
-        return drawn, News(self.inserted, jax.device_get(jax.tree.leaves(self.measured)))
+        return drawn, ServerProgress(self.inserted, jax.device_get(jax.tree.leaves(self.measured)))
 
     async def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         assert self.store

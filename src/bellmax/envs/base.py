@@ -30,13 +30,13 @@ class Envs(abc.ABC):
     """Where masks come from, in words."""
     _claim: object = None
 
-    def __init__(self, source: Env, num_envs: int, doubts: WarnOnce) -> None:
+    def __init__(self, source: Env, num_envs: int, warn_once: WarnOnce) -> None:
         self.source = source
         self.num_envs = num_envs
-        self.doubts = doubts
-        self._time_limits = TimeLimitWatch(doubts)
-        self._kept_info = InfoWatch(source.info, self.info_keys, doubts)
-        self._breaks = BrokenOffWatch(doubts)
+        self.warn_once = warn_once
+        self._time_limits = TimeLimitWatch(warn_once)
+        self._kept_info = InfoWatch(source.info, self.info_keys, warn_once)
+        self._breaks = BrokenOffWatch(warn_once)
         self._is_watched = False
 
     @abc.abstractmethod
@@ -79,7 +79,9 @@ class Envs(abc.ABC):
         """
         self._set_attr(checked(name, str, "An attribute's name"), value)
         if not attributes.is_data(value):
-            self.doubts(f"The value of {name} is a Python object, which no checkpoint holds. Set it again on resuming.")
+            self.warn_once(
+                f"The value of {name} is a Python object, which no checkpoint holds. Set it again on resuming."
+            )
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Each environment's result of a method, or its value of an attribute. A resume does not repeat the call."""

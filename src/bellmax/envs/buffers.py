@@ -14,7 +14,7 @@ import numpy as np
 from bellmax.data import readers
 from bellmax.data.checks import REWARD
 from bellmax.data.experience import TimeStep
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.mask_watch import MaskWatch
@@ -91,13 +91,13 @@ class Slot:
     """
 
     def __init__(
-        self, buffer: StepBuffer, index: Any, mask_key: str, mask_method: Callable[[], Any] | None, doubt: Doubt
+        self, buffer: StepBuffer, index: Any, mask_key: str, mask_method: Callable[[], Any] | None, warn_once: Warn
     ) -> None:
         spec = self._spec = buffer.spec
         self._batch = buffer.steps[index].shape
         self._mask_key = mask_key
         self._mask_method = mask_method
-        self._doubt = doubt
+        self._warn_once = warn_once
         self.mask_watch: MaskWatch | None = None
         step_row, self.action_row = (
             each[index, ...][None].view(np.uint8).data for each in (buffer.steps, buffer.actions)
@@ -134,9 +134,9 @@ class Slot:
             if not (isinstance(reward, float) and -1e38 < reward < 1e38):
                 reward = readers.read_reward(reward)
             if type(terminated) not in FLAG_TYPES:
-                terminated = readers.read_flag(terminated, "terminated", self._doubt)
+                terminated = readers.read_flag(terminated, "terminated", self._warn_once)
             if type(truncated) not in FLAG_TYPES:
-                truncated = readers.read_flag(truncated, "truncated", self._doubt)
+                truncated = readers.read_flag(truncated, "truncated", self._warn_once)
             HEAD.pack_into(self.row, 0, reward, first, terminated, truncated)
             last = terminated or truncated
             if spec.sets:
@@ -149,8 +149,8 @@ class Slot:
         if spec.sets:
             readers.require_links(spec, self._written, len(self._batch))
         if type(info) is not dict:
-            info = readers.read_info(info, spec.info, self._doubt)
-        mask = readers.read_mask(spec, self._mask_key, observation, info, self._mask_method, last, self._doubt)
+            info = readers.read_info(info, spec.info, self._warn_once)
+        mask = readers.read_mask(spec, self._mask_key, observation, info, self._mask_method, last, self._warn_once)
         if mask is not None:
             self._mask[:] = mask
         if self.mask_watch and self.mask_watch.steps_left and not last:
@@ -163,7 +163,7 @@ class Slot:
         """Writes a row whose observation nothing will look at."""
         HEAD.pack_into(self.row, 0, readers.read_reward(reward), first, terminated, False)
         if info is not None and self._from_info:
-            self._write_fields(readers.read_info(info, self._spec.info, self._doubt), is_discounted=False)
+            self._write_fields(readers.read_info(info, self._spec.info, self._warn_once), is_discounted=False)
 
     def _write_fields(self, info: Any, is_discounted: Any) -> None:
         for field, cells in self._from_info:

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.errors import BellmaxError
 
 RUNNING_STATISTICS = {
@@ -71,20 +71,20 @@ def _may_change(wrapper: Any, what: str) -> bool:
     return isinstance(wrapper, kinds[what]) or not type(wrapper).__module__.startswith(("gymnasium.", "bellmax."))
 
 
-def warn_of_frozen_statistics(env: Any, doubt: Doubt) -> None:
+def warn_of_frozen_statistics(env: Any, warn_once: Warn) -> None:
     for name in (_attributes(layer)[FROZEN] for layer in layers(env) if FROZEN in _attributes(layer)):
         what, setting = RUNNING_STATISTICS[name]
-        doubt(
+        warn_once(
             f"A wrapper normalizes {what} by running statistics, which no policy keeps. Bellmax has stopped them, so "
             f"a fresh wrapper passes {what} on unchanged. Remove it, also where the policy is used, and give the "
             f"agent {setting}=True. A policy that was trained with the statistics needs Env(running_statistics=True)."
         )
 
 
-def doubt_statistics(names: Iterable[str], doubt: Doubt) -> None:
+def warn_of_statistics(names: Iterable[str], warn_once: Warn) -> None:
     for name in names:
         what, setting = RUNNING_STATISTICS[name]
-        doubt(
+        warn_once(
             f"A wrapper normalizes {what} by running statistics. Each copy of the environment has its own, and no "
             f"policy or checkpoint keeps them, so evaluation will not match training. Remove the wrapper, and give "
             f"the agent {setting}=True."

@@ -40,7 +40,7 @@ def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["
         workers: 0 steps them in this process, n in n processes, and "auto" measures and picks.
             It never changes the result. Compiled and vector environments need none.
     """
-    return _make(env, num_envs, workers, default_count=1, doubts=WarnOnce())
+    return _make(env, num_envs, workers, default_count=1, warn_once=WarnOnce())
 
 
 @contextlib.contextmanager
@@ -55,12 +55,14 @@ def opened(
         yield _with_count(env, num_envs)
         env.conclude(stays_open=True)
     else:
-        with _make(env, num_envs, workers, default_count, beside.doubts if beside else WarnOnce()) as envs:
+        with _make(env, num_envs, workers, default_count, beside.warn_once if beside else WarnOnce()) as envs:
             yield envs
 
 
-def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: WarnOnce) -> Envs:
-    envs = _batch(env, num_envs, workers, default_count, doubts)
+def _make(
+    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, warn_once: WarnOnce
+) -> Envs:
+    envs = _batch(env, num_envs, workers, default_count, warn_once)
     if not envs.seats and (envs.source.seats or envs.source.opponent is not None):
         envs.close()
         raise BellmaxError(NO_GAME)
@@ -68,7 +70,7 @@ def _make(env: Any, num_envs: int | None, workers: int | Literal["auto"], defaul
 
 
 def _batch(
-    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, doubts: WarnOnce
+    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, warn_once: WarnOnce
 ) -> Envs:
     num_envs = checked(num_envs, NumEnvs | None, "num_envs")
     workers = checked(workers, Workers, "workers")
@@ -81,13 +83,13 @@ def _batch(
                 f"One environment object, {source.make!r:.80}, cannot serve as several or move to a worker. "
                 "Pass its class, or a function that makes a new one on each call."
             )
-        return python_batch(source, doubts, build, 1, 0)
+        return python_batch(source, warn_once, build, 1, 0)
     if workers == "auto" and source.has_own_timeout:  # Only a worker can be ended in the middle of a step.
         workers = cores()
     first: Any = None
     if workers not in (0, "auto") and source.is_factory and not source.is_known_batch:
         try:
-            return python_batch(source, doubts, build, count, min(workers, count))
+            return python_batch(source, warn_once, build, count, min(workers, count))
         except NotForWorkers as refusal:
             first = build()
             if not isinstance(first, CompiledEnv | VectorEnv):
@@ -97,15 +99,15 @@ def _batch(
     if isinstance(first, CompiledEnv):
         from bellmax.envs.compiled.batch import CompiledEnvs  # only these need JAX
 
-        return first._batch(CompiledEnvs(source, doubts, first, count))  # noqa: SLF001 (it is no part of the public class)
+        return first._batch(CompiledEnvs(source, warn_once, first, count))  # noqa: SLF001 (it is no part of the public class)
     if isinstance(first, VectorEnv):
-        return _with_count(VectorEnvs(source, doubts, first), num_envs)
+        return _with_count(VectorEnvs(source, warn_once, first), num_envs)
     if workers == 0:
         made = [first]
-        return python_batch(source, doubts, lambda: made.pop() if made else build(), count, 0)
-    with python_batch(source, doubts, lambda: first, 1, 0) as probe:
+        return python_batch(source, warn_once, lambda: made.pop() if made else build(), count, 0)
+    with python_batch(source, warn_once, lambda: first, 1, 0) as probe:
         chosen = useful_workers(probe, count)
-    return python_batch(source, doubts, build, count, *chosen)
+    return python_batch(source, warn_once, build, count, *chosen)
 
 
 def cores() -> int:

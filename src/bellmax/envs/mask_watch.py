@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.data.declarations import MASK_KEY
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 
@@ -19,12 +19,12 @@ SIMILAR_NAMES = ("action_masks", "action_mask", "valid_action_mask", "legal_acti
 class MaskWatch:
     """Looks at an environment's first steps for a mask that is not the one in use."""
 
-    def __init__(self, env: Any, spec: EnvSpec, key: str, uses_method: bool, doubt: Doubt) -> None:
+    def __init__(self, env: Any, spec: EnvSpec, key: str, uses_method: bool, warn_once: Warn) -> None:
         self._env = env
         self._spec = spec
         self._key = key
         self._uses_method = uses_method
-        self._doubt = doubt
+        self._warn_once = warn_once
         self.steps_left = WATCHED_STEPS if spec.layout.sizes else 0
 
     def add(self, observation: Any, info: Any, used: np.ndarray | None) -> None:
@@ -35,7 +35,7 @@ class MaskWatch:
                 other = self._spec.legal(self._spec.padded(observation), give(), ())
                 if ((True if used is None else used) & ~other).any():
                     self.steps_left = 0
-                    self._doubt(
+                    self._warn_once(
                         f"{source} forbids actions that Bellmax takes for legal, since it does not read masks from "
                         f'there. Give one mask, from the first reset on: as "{self._key}" in the observation and its '
                         f"space, or else in info, or else from the method {METHOD}(). Env(mask_key=) names another key."

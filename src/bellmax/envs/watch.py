@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bellmax.data.experience import TimeStep
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.errors import suggest
 
 ENOUGH_ENDS = 20
@@ -23,8 +23,8 @@ PATIENT_ENDS = 1000
 class TimeLimitWatch:
     """Finds true ends that are sent as time limits: none terminates, yet one environment's lengths keep changing."""
 
-    def __init__(self, doubt: Doubt, enough: int = ENOUGH_ENDS) -> None:
-        self._doubt = doubt
+    def __init__(self, warn_once: Warn, enough: int = ENOUGH_ENDS) -> None:
+        self._warn_once = warn_once
         self._enough = enough
         self._settled = False
         self._rows = self._ends = 0
@@ -38,7 +38,7 @@ class TimeLimitWatch:
             return
         self._measure(arrivals.first[:, :WATCHED_COLUMNS], arrivals.truncated[:, :WATCHED_COLUMNS])
         if self._ends >= self._enough and any(_changes(lengths) > 1 for lengths in self._lengths):
-            self._doubt(
+            self._warn_once(
                 "Every episode ends as if by a time limit, yet their lengths differ. Learning bootstraps after a time "
                 "limit, so a true end must be `terminated`, or have a discount of 0. Mend the environment, or pass "
                 "Env(truncation_is_terminal=True). If they really are time limits, set that to False."
@@ -62,8 +62,8 @@ def _changes(lengths: list[int]) -> int:
 class BrokenOffWatch:
     """Finds episodes that are broken off again and again, so that learning never sees one end."""
 
-    def __init__(self, doubt: Doubt) -> None:
-        self._doubt = doubt
+    def __init__(self, warn_once: Warn) -> None:
+        self._warn_once = warn_once
         self._in_a_row = 0
         self._was_under_way = False
 
@@ -73,7 +73,7 @@ class BrokenOffWatch:
         self._in_a_row *= not arrivals.last.any()
         self._was_under_way = not (arrivals.first[-1] | arrivals.last[-1]).all()
         if self._in_a_row >= ENOUGH_BREAKS:
-            self._doubt(
+            self._warn_once(
                 f"{ENOUGH_BREAKS} episodes in a row were broken off before they ended, as happens when evaluation uses "
                 "the same simulator. Evaluate less often than episodes end, or in a second environment."
             )
@@ -82,11 +82,11 @@ class BrokenOffWatch:
 class InfoWatch:
     """Finds kept keys that give no metric. `offered` gives the keys that have come."""
 
-    def __init__(self, keys: tuple[str, ...], offered: Callable[[], list[str]], doubt: Doubt) -> None:
+    def __init__(self, keys: tuple[str, ...], offered: Callable[[], list[str]], warn_once: Warn) -> None:
         self._keys = keys
         self._awaited = list(keys)
         self._offered = offered
-        self._doubt = doubt
+        self._warn_once = warn_once
         self._ends = 0
 
     def add(self, arrivals: TimeStep) -> None:
@@ -96,7 +96,7 @@ class InfoWatch:
         last = arrivals.last
         for key in self._keys:
             if np.isinf(arrivals.info[key][last]).any():
-                self._doubt(
+                self._warn_once(
                     f'info["{key}"] is infinite, or too large for float32, at the end of an episode. The log has no '
                     "mean of it for such a stretch. Give a finite number, or leave the key out of that step's info."
                 )
@@ -117,6 +117,6 @@ class InfoWatch:
         for key in list(self._awaited):
             if not only_misspelt or difflib.get_close_matches(key.lower(), map(str.lower, others), cutoff=0.75):
                 self._awaited.remove(key)
-                self._doubt(
+                self._warn_once(
                     f'info["{key}"] is to be kept, but no step has given a number for it. {suggest(key, others)}'
                 )

@@ -172,7 +172,7 @@ def greedy_is_worse(run: Evidence) -> Words:
     )
 
 
-def needs_chance(run: Evidence) -> Words:
+def needs_noise(run: Evidence) -> Words:
     greedy = run.greedy_contest
     if greedy is None or greedy.end is None or run.end is None or run.is_stuck:
         return None
@@ -240,7 +240,7 @@ CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     no_progress,
     collapse,
     greedy_is_worse,
-    needs_chance,
+    needs_noise,
     runaway_values,
     exploration_died,
     actions_at_bounds,
@@ -264,8 +264,8 @@ def remarks(run: Evidence) -> Iterator[str]:
     if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
         return
     if run.gain is not None:
-        doubt = "The difference is not significant." if run.gain.size >= ENOUGH else "These are too few to tell."
-        yield compared_with_the_start(run) + ("" if run.has_improved else f" {doubt}")
+        caveat = "The difference is not significant." if run.gain.size >= ENOUGH else "These are too few to tell."
+        yield compared_with_the_start(run) + ("" if run.has_improved else f" {caveat}")
     elif not run.has_improved and not findings(run) and run.rows[-1]["episodes"]:
         yield "The run cannot tell whether its policy has improved. Score it with evaluate or `bellmax eval`."
     if (run.has_improved or not run.started_from_a_policy) and (rising := _still_rising(run)):

@@ -22,7 +22,7 @@ from bellmax.data.sets import array_paths
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, import_extra
 from bellmax.maths.distributions import by_choice
-from bellmax.networks.things import Features
+from bellmax.networks.entities import Features
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.ranges import TrainingRanges
 from bellmax.storage import files

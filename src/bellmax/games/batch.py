@@ -164,7 +164,7 @@ class Games(Envs, OwnCollector):
         """Warns once about seats whose returns hold a reward that is part of no transition."""
         if seats.any() and not self._has_reported_unlearned:
             self._has_reported_unlearned = True
-            self.doubts(
+            self.warn_once(
                 f"Seat {self.seats[seats.argmax()]!r} gets a reward that follows none of its own actions: before its "
                 "first turn, on joining, or after it has left. That reward counts in the game's return, but no agent "
                 "learns from it. If it should guide play, pay it to the seat whose action earns it, while that seat "
@@ -179,7 +179,7 @@ class Games(Envs, OwnCollector):
             return False
 
     @property
-    def yardstick(self) -> Any:
+    def default_opponent(self) -> Any:
         """The opponent against which a policy is scored, unless the user names one.
 
         It follows all the games so far, and is None while they give no evidence about the kind of game.
@@ -193,6 +193,8 @@ class Games(Envs, OwnCollector):
         return {True: RANDOM, False: SELF, None: None}[self.payoffs.is_contest]
 
     @property
-    def yardstick_is_final(self) -> bool:
+    def default_opponent_is_final(self) -> bool:
         """Better play may yet show that a seeming contest is none. Nothing can show the reverse."""
-        return not self.task.is_self_play or self.yardstick == SELF or 0 < len(self.source.seats) < len(self.seats)
+        return (
+            not self.task.is_self_play or self.default_opponent == SELF or 0 < len(self.source.seats) < len(self.seats)
+        )

@@ -131,14 +131,14 @@ class GameCollector(Collector):
         self._backlog = state.own
         remembers = jax.tree.leaves((state.acting.policy.history, state.acting.policy.carry))
         if remembers and np.ptp(state.own.filled) >= MAX_LEAD:
-            self.envs.doubts(
+            self.envs.warn_once(
                 f"One seat has had {MAX_LEAD} turns more than another. The slower one keeps its memory in play, but "
                 "learning restarts it there, and so cannot teach it to remember. Train such seats in separate runs."
             )
 
     def _prepare(self, policy: PolicyEngine) -> Backlog:
-        is_new = self._meet(policy)
-        self._match.meet(policy)
+        is_new = self._use_policy(policy)
+        self._match.use_policy(policy)
         if self._restored is not None:
             self._match.restore(self._restored["match"])
         if is_new:

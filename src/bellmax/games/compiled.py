@@ -85,7 +85,7 @@ class CompiledGames(Games):
     """Deals the steps of the boards, which show whoever is to move, out to the seats."""
 
     def __init__(self, boards: CompiledEnvs, game: Pgx) -> None:
-        super().__init__(boards.source, boards.num_envs, boards.doubts)
+        super().__init__(boards.source, boards.num_envs, boards.warn_once)
         self.boards = boards
         self.collector_class = CompiledGameCollector
         self.mask_source = boards.mask_source

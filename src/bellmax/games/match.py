@@ -67,10 +67,10 @@ class Match:
         """Whether the games that a restart allowed have all ended."""
         return not (self._is_endless or self._is_due or self._under_way.any())
 
-    def meet(self, policy: PolicyEngine) -> None:
-        self._pool.meet(policy)
+    def use_policy(self, policy: PolicyEngine) -> None:
+        self._pool.use_policy(policy)
         for opponent in self._opponents.values():
-            opponent.meet(policy)
+            opponent.use_policy(policy)
 
     def count(self, steps: int) -> None:
         if self._has_pool:
@@ -170,7 +170,7 @@ class Match:
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        """Call `meet(policy)` first."""
+        """Call `use_policy(policy)` first."""
         arrays = jax.tree.map(np.array, fill(self._arrays(), snapshot["arrays"]))
         self._move = Move(**arrays["move"])
         for seat, opponent in self._opponents.items():

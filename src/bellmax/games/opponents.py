@@ -50,7 +50,7 @@ class OpponentPool:
         self._steps = 0
         self._chosen = np.full(games, NEWEST)
 
-    def meet(self, learner: PolicyEngine) -> None:
+    def use_policy(self, learner: PolicyEngine) -> None:
         """Takes the policy that is about to collect. A policy of another form starts a new pool."""
         self.newest = learner
         if learner.structure is not self.form:
@@ -105,7 +105,7 @@ class Opponent(abc.ABC):
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
 
-    def meet(self, learner: PolicyEngine) -> None:  # noqa: B027 (most do not care)
+    def use_policy(self, learner: PolicyEngine) -> None:  # noqa: B027 (most do not care)
         """Comes before each rollout."""
 
     @abc.abstractmethod
@@ -145,7 +145,7 @@ class PoolOpponent(Opponent):
         self._form: Any = None
         self._number: np.ndarray | None = None
 
-    def meet(self, learner: PolicyEngine) -> None:
+    def use_policy(self, learner: PolicyEngine) -> None:
         if self._pool.form is not self._form:
             self._form = self._pool.form
             self.memory = _fresh_memory(self.seat, self._pool.newest)

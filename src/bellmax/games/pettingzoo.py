@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.data import readers
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.envs.adapters.base import ForeignEnv
 from bellmax.envs.copies import private_copy
 from bellmax.errors import BellmaxError
@@ -43,7 +43,7 @@ class Game(ForeignEnv, abc.ABC):
         self.name = getattr(original, "metadata", {}).get("name", type(self.unwrapped).__name__)
         self.agents = list(original.possible_agents)
         self.np_random = np.random.default_rng()
-        self.doubt: Doubt = lambda _: None
+        self.warn_once: Warn = lambda _: None
         self.due: list[int] = []
         """The seats whose actions the next step takes."""
         self.is_over = True
@@ -85,8 +85,8 @@ class Game(ForeignEnv, abc.ABC):
         return self._seats[agent]
 
     def _turn(self, seat: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Turn:
-        terminated = readers.read_flag(terminated, "terminated", self.doubt) if terminated is not False else False
-        truncated = readers.read_flag(truncated, "truncated", self.doubt) if truncated is not False else False
+        terminated = readers.read_flag(terminated, "terminated", self.warn_once) if terminated is not False else False
+        truncated = readers.read_flag(truncated, "truncated", self.warn_once) if truncated is not False else False
         first = seat not in self._playing
         if terminated or truncated:
             self._playing.discard(seat)
@@ -148,7 +148,7 @@ class TurnBased(Game):
         if self._moves >= CHECKED_MOVES or turn.first:
             return
         if not math.isclose(paid, readers.read_reward(turn.reward), rel_tol=1e-3, abs_tol=1e-4):
-            self.doubt(
+            self.warn_once(
                 f"In {self.name}, last() reports another reward than rewards has paid since that player's turn, and "
                 "learning goes by last(). In step, set the mover's _cumulative_rewards to 0, set all rewards anew, "
                 "and call _accumulate_rewards()."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from bellmax.data import readers, spaces
 from bellmax.data.declarations import Declarations
 from bellmax.data.fields import StepField
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.buffers import StepBuffer
 from bellmax.envs.python.runner import Runner
@@ -20,16 +20,16 @@ class GameRunner(Runner):
     env: Game
     batch = "bellmax.games.python:PythonGames"
 
-    def __init__(self, game: Game, index: int, declared: Declarations, doubt: Doubt) -> None:
-        super().__init__(game, index, declared, doubt)
-        game.doubt = doubt
+    def __init__(self, game: Game, index: int, declared: Declarations, warn_once: Warn) -> None:
+        super().__init__(game, index, declared, warn_once)
+        game.warn_once = warn_once
         self.seats = tuple(map(str, game.agents))
         self._writing: int | None = None
         with self._naming_failures():
             infos = [(turn.seat, turn.info) for turn in game.reset(seed=0)] + game.waiting_infos()
             shown = game.spaces()
         # Some games give a mask only to whoever is to move, so seats with the same actions are taken to be alike.
-        masked = [shown[seat][1] for seat, info in infos if declared.mask_key in readers.read_info(info, (), doubt)]
+        masked = [shown[seat][1] for seat, info in infos if declared.mask_key in readers.read_info(info, (), warn_once)]
         learner = next((seat for seat, name in enumerate(self.seats) if name in declared.seats), 0)
         undeclared = Declarations(declared.mask_key, declared.info)
         specs = [

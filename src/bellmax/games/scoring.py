@@ -37,14 +37,14 @@ def scored_games(
             observer(piece)
         return collector
 
-    if opponent is not None or games.yardstick_is_final:
-        return play(games.yardstick if opponent is None else opponent, episodes)
+    if opponent is not None or games.default_opponent_is_final:
+        return play(games.default_opponent if opponent is None else opponent, episodes)
     # Random play may never reach the rewards that show what kind of game this is, so the policy's own games count too.
     probes = min(episodes, PROBE_GAMES)
     against_itself = play(SELF, probes)
-    if games.yardstick != SELF:
+    if games.default_opponent != SELF:
         against_random = play(RANDOM, episodes)
-        if games.yardstick == RANDOM:
+        if games.default_opponent == RANDOM:
             return against_random
     return against_itself if probes == episodes else play(SELF, episodes)
 
@@ -54,12 +54,14 @@ def default_schedule(games: Games, steps: int) -> tuple[int, int] | None:
 
     That is self-play in a game that is, or may be, zero-sum.
     """
-    if not games.task.is_self_play or games.yardstick == SELF:
+    if not games.task.is_self_play or games.default_opponent == SELF:
         return None
-    if games.yardstick is None and not games.trial.results and len(games.seats) > 2:  # Its games may never end.
+    if games.default_opponent is None and not games.trial.results and len(games.seats) > 2:  # Its games may never end.
         return None
     usual, most = (share * steps / games.trial.moves for share in DEFAULT_SHARES)
     count = int(np.clip(usual // ENOUGH_GAMES, *DEFAULT_EVALUATIONS))
     played = np.clip(ENOUGH_GAMES, usual / count, most / count)
-    seats = len(games.seats) if games.yardstick == RANDOM else 2  # Only in a contest must each seat get its share.
+    seats = (
+        len(games.seats) if games.default_opponent == RANDOM else 2
+    )  # Only in a contest must each seat get its share.
     return max(steps // count, 1), seats * max(int(min(played, MOST_GAMES)) // seats, 2)

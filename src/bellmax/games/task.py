@@ -20,8 +20,8 @@ from bellmax.maths.distributions import ILLEGAL
 from bellmax.maths.schedules import Schedule
 from bellmax.models.heads import Legal, StochasticModel
 from bellmax.models.values import QModel
+from bellmax.networks.entities import Features
 from bellmax.networks.rules import Convolution, has_image
-from bellmax.networks.things import Features
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 
@@ -128,10 +128,10 @@ def _preferences(
         scores = model.option_values(features, legal)
         is_legal = scores > ILLEGAL / 2
     elif isinstance(model, StochasticModel):
-        scores = function.sampled().chances(features, legal)
+        scores = function.sampled().probabilities(features, legal)
         is_legal = scores > 0
     else:
-        return function.chances(features, legal)
+        return function.probabilities(features, legal)
     below_best = scores - scores.max(-1, keepdims=True)
     widest = jnp.where(is_legal & is_used[:, None, None], -below_best, 0).max()
     return jnp.where(widest > 0, below_best / widest, 0)

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from bellmax.data import checks, readers, spaces
 from bellmax.data.experience import map_arrays
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.data.spaces import NestSpec, Space
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
@@ -59,8 +59,8 @@ class GoalFunctions:
     Such a function may have side effects. That of AntMaze v3 moves the goal when it is reached.
     """
 
-    def __init__(self, env: Any, doubt: Doubt) -> None:
-        self._doubt = doubt
+    def __init__(self, env: Any, warn_once: Warn) -> None:
+        self._warn_once = warn_once
         # Each layer is copied by its attributes. Its own way of copying may construct a second simulator.
         self._copies = {id(layer): blank for layer in layers(env) if (blank := _blank(layer)) is not None}
         self._originals = [layer for layer in layers(env) if id(layer) in self._copies]
@@ -82,7 +82,7 @@ class GoalFunctions:
         flags = self._results("compute_terminated", rows)
         if flags is None:
             return Verdicts(reward, None)
-        flags = [readers.read_flag(each, "compute_terminated's result", self._doubt) for each in flags]
+        flags = [readers.read_flag(each, "compute_terminated's result", self._warn_once) for each in flags]
         return Verdicts(reward, np.array(flags, bool))
 
     def _refresh(self) -> None:

@@ -1,4 +1,7 @@
-"""A learner's compiled programs. They hold no state and no hyperparameter, so the runs of a process share them."""
+"""A learner's compiled programs, which the runs of a process share.
+
+They hold no state. Traced hyperparameters are among their arguments, so changing one does not recompile.
+"""
 
 import dataclasses
 import functools
@@ -9,22 +12,82 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from bellmax.compute import platforms
+from bellmax.agents import catalog
+from bellmax.compute import platforms, trees
 from bellmax.compute.devices import Devices
 from bellmax.compute.keys import KeyData, seed_key
 from bellmax.compute.packing import Packed, Packing
 from bellmax.compute.programs import Reusing
 from bellmax.data.experience import Rollout
-from bellmax.learning import hyperparameters
-from bellmax.learning.hyperparameters import Values
+from bellmax.learning.pacing import Pace
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import LearnerState, Update, update_for
-from bellmax.maths.schedules import Clock
+from bellmax.maths.schedules import Clock, Ramp, Schedule
 from bellmax.policies.engine import Structure
 from bellmax.policies.function import PolicyFunction
 from bellmax.replay.store import Inlet
+from bellmax.settings.schema import SomeSettings, Traced, alternatives, hints, traced_mark
+
+Values = Float[Array | np.ndarray, " hyperparameters"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placeholder:
+    """Stands in for a traced value. Arithmetic on it fails, so no program can hold one run's value by mistake."""
+
+    place: int
+
+
+def split_hyperparameters(setup: Setup) -> tuple[Setup, Values]:
+    """Returns the setup with placeholders for its traced values, and those values.
+
+    A user's agent may branch on its settings, so none of them is traced.
+    """
+    values: list[float] = []
+
+    def placeholder(value: Any) -> Any:
+        if isinstance(value, str):
+            return value
+        values.append(value)
+        return Placeholder(len(values) - 1)
+
+    def taken_out(hint: Any, value: Any) -> Any:
+        mark = traced_mark(hint) or Traced(when=lambda value: isinstance(value, float | Schedule))
+        if value is None or not mark.when(value):
+            return value
+        if Schedule in alternatives(hint):
+            return Ramp(*map(placeholder, Ramp.of(value)))
+        return Pace(*map(placeholder, Pace.of(value))) if mark.as_fraction else placeholder(value)
+
+    def emptied(settings: SomeSettings) -> SomeSettings:
+        named = {name: taken_out(hint, getattr(settings, name)) for name, hint in hints(type(settings)).items()}
+        return trees.replaced(settings, **named, given_names=frozenset())
+
+    if catalog.is_built_in(setup.agent):
+        replay = None if setup.replay is None else emptied(setup.replay)
+        setup = dataclasses.replace(setup, agent=emptied(setup.agent), replay=replay)
+    return setup, np.array(values, np.float32)
+
+
+def with_hyperparameters(form: Setup, values: Values) -> Setup:
+    """The inverse of `split_hyperparameters`, for values that may be traced."""
+
+    def value_of(part: Any) -> Any:
+        if isinstance(part, Ramp | Pace):
+            return type(part)(*map(value_of, part))
+        return values[part.place] if isinstance(part, Placeholder) else part
+
+    def completed(settings: SomeSettings) -> SomeSettings:
+        return trees.replaced(settings, **{name: value_of(part) for name, part in vars(settings).items()})
+
+    if not len(values):
+        return form
+    replay = None if form.replay is None else completed(form.replay)
+    return dataclasses.replace(form, agent=completed(form.agent), replay=replay)
+
 
 MAX_SETUPS = 8
 MAX_PROGRAMS = 16
@@ -97,7 +160,7 @@ class Programs:
         return dataclasses.replace(update.exploring(state), code_version=self.code_version)
 
     def _filled(self, values: Values) -> Setup:
-        return hyperparameters.filled(self._form, values)
+        return with_hyperparameters(self._form, values)
 
 
 _shared = functools.lru_cache(MAX_SETUPS)(Programs)
@@ -105,6 +168,6 @@ _shared = functools.lru_cache(MAX_SETUPS)(Programs)
 
 def programs_for(setup: Setup, devices: Devices) -> tuple[Programs, Values]:
     """With the values of its hyperparameters. A user's code may have changed since the last run, and is traced anew."""
-    form, values = hyperparameters.split(setup)
+    form, values = split_hyperparameters(setup)
     private = setup.has_users_code
     return (Programs if private else _shared)(form, len(values), devices, platforms.current(), private), values

@@ -1,4 +1,4 @@
-"""What a round of learning tells the host."""
+"""The metrics that a round of learning reports to the host, with those that show a policy's health."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,68 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bellmax.agents.base import Metrics
+from bellmax.agents.batches import Trajectories
+from bellmax.compute.keys import split
 from bellmax.compute.packing import SMALL
-from bellmax.learning import vitals
+from bellmax.data.experience import Sample
+from bellmax.maths.continuous import scaled_limits
+from bellmax.maths.returns import masked_mean
+from bellmax.models.heads import Legal, NeuralModel
+from bellmax.networks.layers import Torso
+from bellmax.networks.trunk import Inputs
+from bellmax.policies.function import PolicyFunction
+
+VITALS = ("dead_units", "exploration", "saturated_actions", "pinned_actions")
+SEQUENCES, LENGTH = 16, 16
+DORMANT = 0.025
+"""A unit is dead if it is this much less active than its layer's mean (Sokar et al. 2023)."""
+NEAR_A_BOUND = 0.02
+"""In units of half the range."""
+
+
+def vitals_of_trajectories(function: PolicyFunction, trajectories: Trajectories, key: PRNGKeyArray) -> Metrics:
+    sequences, _ = trajectories.cut(min(LENGTH, len(trajectories.last)), None)
+    stride = max(sequences.last.shape[1] // SEQUENCES, 1)
+    sample = sequences.mapped(lambda array: array[:, ::stride])
+    return vitals_of(function, sample.inputs, sample.legal, sample.valid, key)
+
+
+def vitals_of(
+    function: PolicyFunction, inputs: Inputs, legal: Legal, valid: Bool[Array, "L N"], key: PRNGKeyArray
+) -> Metrics:
+    model = function.model
+    if not isinstance(model, NeuralModel):
+        return {}
+    rows = (model.trunk.features(inputs), legal, valid)
+    features, legal, valid = jax.tree.map(lambda array: array.reshape(valid.size, *array.shape[2:]), rows)
+    keys = split(key)
+    _, greedy = function.choose(features, legal, None, None)
+    _, exploring = function.choose(features, legal, jnp.zeros_like(greedy.continuous), keys[0])
+    uniform = function.sometimes_uniform(greedy, features, legal, 1.0, keys[1])
+    most = masked_mean(_distance(uniform, greedy), valid)
+    metrics = {"exploration": jnp.where(most > 0, masked_mean(_distance(exploring, greedy), valid) / most, 1)}
+    if isinstance(model.head.torso, Torso) and model.head.torso.layers:
+        activity = [_column_means(jnp.abs(layer), valid) for layer in model.head.torso.activations(features.pooled)]
+        metrics["dead_units"] = jnp.concatenate([units <= DORMANT * units.mean() for units in activity]).mean()
+    if model.spec.layout.amounts:
+        low, high = scaled_limits(model.spec.layout)
+        side = 1.0 * (greedy.continuous >= high - NEAR_A_BOUND) - (greedy.continuous <= low + NEAR_A_BOUND)
+        metrics["saturated_actions"] = _column_means(jnp.abs(side), valid).mean()
+        metrics["pinned_actions"] = jnp.abs(_column_means(side, valid)).mean()
+    return metrics
+
+
+def _distance(first: Sample, second: Sample) -> Float[Array, " N"]:
+    apart = jnp.minimum(jnp.abs(first.continuous - second.continuous), 2)
+    return (first.discrete != second.discrete).sum(-1) + apart.sum(-1)
+
+
+def _column_means(values: Float[Array, "N C"], valid: Bool[Array, " N"]) -> Float[Array, " C"]:
+    return jax.vmap(masked_mean, (1, None))(values, valid)
+
 
 MEASURED = "vitals_measured"
 """The share of updates that measured the vitals. The others report 0 for them."""
@@ -30,7 +88,7 @@ class Report:
         *values, finite = np.asarray(self.values).tolist()
         metrics = dict(zip(self.names, values, strict=True))
         if (share := metrics.pop(MEASURED, 1.0)) != 1:
-            rare = {name: metrics.pop(name) for name in vitals.NAMES if name in metrics}
+            rare = {name: metrics.pop(name) for name in VITALS if name in metrics}
             metrics |= {name: total / share for name, total in rare.items() if share}
         return metrics if metrics["updates"] else {"updates": 0.0}, bool(finite)
 

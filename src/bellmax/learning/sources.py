@@ -29,14 +29,14 @@ BATCHES_AT_ONCE = 16
 """A call to a server costs as much as many small updates. Priorities are at most this many updates late."""
 
 
-class News(NamedTuple):
+class ServerProgress(NamedTuple):
     """What a server has measured of the rollouts that its learner never sees."""
 
     steps: int
     statistics: list[np.ndarray]
 
 
-Heard = tuple[Any, Statistics]
+TracedProgress = tuple[Any, Statistics]
 """News as a compiled call takes it: the words of the clock, and the statistics."""
 
 
@@ -45,7 +45,7 @@ class Server(NamedTuple):
 
     name: str
     setup: Setup
-    draw: Callable[[int, float], tuple[Drawn, News]]
+    draw: Callable[[int, float], tuple[Drawn, ServerProgress]]
     reprioritize: Callable[[np.ndarray, np.ndarray], None]
 
 
@@ -96,12 +96,12 @@ class DistantSource(BatchSource, abc.ABC):
         self._programs = programs
 
     @abc.abstractmethod
-    def _draw(self, count: int, correction: float) -> tuple[Drawn, News | None]: ...
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, ServerProgress | None]: ...
 
     @abc.abstractmethod
     def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
-    def _heard(self, news: News | None) -> Heard | None:
+    def _traced(self, progress: ServerProgress | None) -> TracedProgress | None:
         return None
 
     @in_32_bits
@@ -114,16 +114,16 @@ class DistantSource(BatchSource, abc.ABC):
         while len(reports) < count and (not reports or reports[-1].finite):
             batches = min(count - len(reports), BATCHES_AT_ONCE)
             try:
-                (windows, keys, weights), news = self._draw(batches * size, correction)
+                (windows, keys, weights), progress = self._draw(batches * size, correction)
             except WaitError:
                 if not reports:
                     raise
                 break  # The updates so far are kept, and the next call raises if the wait goes on.
-            heard = self._heard(news)
+            traced = self._traced(progress)
             priorities = []
             for part in (slice(index * size, (index + 1) * size) for index in range(batches)):
                 batch = trees.rows(windows, (slice(None), part))
-                packed, own, report = learn(packed, batch, weights[part] / weights[part].max(), heard)
+                packed, own, report = learn(packed, batch, weights[part] / weights[part].max(), traced)
                 reports.append(report)
                 priorities.append(own)
             if replay.prioritized and reports[-1].finite:
@@ -158,14 +158,14 @@ class ServerSource(DistantSource):
         self._server = server
         self._measured = jax.tree.structure(jax.eval_shape(update_for(server.setup).fresh_statistics))
 
-    def _heard(self, news: News | None) -> Heard:
-        assert news is not None
-        return split_count(news.steps), jax.tree.unflatten(self._measured, news.statistics)
+    def _traced(self, progress: ServerProgress | None) -> TracedProgress:
+        assert progress is not None
+        return split_count(progress.steps), jax.tree.unflatten(self._measured, progress.statistics)
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
         raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
 
-    def _draw(self, count: int, correction: float) -> tuple[Drawn, News]:
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, ServerProgress]:
         return self._server.draw(count, correction)
 
     def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
@@ -179,11 +179,11 @@ def _learn_stored(programs: Programs, inlet: Inlet, packed: Packed, count: Any) 
 
 
 def _learn_drawn(
-    programs: Programs, packed: Packed, windows: Rollout, weights: Any, heard: Heard | None
+    programs: Programs, packed: Packed, windows: Rollout, weights: Any, traced: TracedProgress | None
 ) -> tuple[Packed, Any, Report]:
     update, state = programs.opened(packed)
-    if heard is not None:
-        words, theirs = heard
+    if traced is not None:
+        words, theirs = traced
         statistics = _with_own_inputs(theirs, state.statistics) if update.setup.warm_start else theirs
         state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
     state, priorities, report = update.learn_drawn(state, windows, weights)

@@ -24,8 +24,8 @@ from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.learning import pacing, vitals
-from bellmax.learning.report import MEASURED, Report, all_finite
+from bellmax.learning import pacing
+from bellmax.learning.report import MEASURED, Report, all_finite, vitals_of, vitals_of_trajectories
 from bellmax.learning.setup import Setup, final_agent
 from bellmax.learning.statistics import SENTINEL, Statistics
 from bellmax.learning.wrappers import Learned, Stage, Step
@@ -227,7 +227,7 @@ class OnPolicyUpdate(Update):
         rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
         stage = Stage(self.agent, state.clock, rounds, self.critic_needs)
         learned, metrics, _ = self._updated(state, stage, trajectories, key)
-        metrics = metrics | vitals.of_trajectories(self.exploring(state), trajectories, key)
+        metrics = metrics | vitals_of_trajectories(self.exploring(state), trajectories, key)
         metrics |= self._clipping(state.statistics, rollout)
         statistics = self._adopted(stage, state.statistics, statistics)
         state = learned._replace(statistics=statistics, clock=clock._replace(updates=clock.updates + 1), key=kept)
@@ -359,7 +359,7 @@ class ReplayUpdate(Update):
         return state._replace(clock=clock), self.ring.priorities(errors, batch.valid), metrics
 
     def _vitals_if_due(self, state: LearnerState, batch: Batch, key: PRNGKeyArray) -> Metrics:
-        measure = jax.jit(lambda: vitals.measure(self.exploring(state), batch.inputs, batch.legal, batch.valid, key))
+        measure = jax.jit(lambda: vitals_of(self.exploring(state), batch.inputs, batch.legal, batch.valid, key))
         nothing = trees.zeros_like(jax.eval_shape(measure))
         due = state.clock.updates % VITALS_PERIOD == 0
         return {**jax.lax.cond(due, measure, lambda: nothing), MEASURED: due.astype(jnp.float32)}

@@ -28,19 +28,19 @@ class Estimates(NamedTuple):
     def best_draw(self, key: PRNGKeyArray) -> Int[Array, "..."]:
         return (self.means + self.deviations * jax.random.normal(key, self.means.shape)).argmax(-1)
 
-    def chances(self) -> Float[Array, "... arms"]:
+    def probabilities(self) -> Float[Array, "... arms"]:
         """Of each result of `best_draw`. One arm's draw wins with the product of the others' Phi at that height."""
         count = self.means.shape[-1]
         deviations = jnp.maximum(self.deviations, TINY)
 
-        def chance(arm: Any) -> Float[Array, "..."]:
+        def probability(arm: Any) -> Float[Array, "..."]:
             leads = self.means[..., arm, None] - self.means
             heights = leads[..., None] + deviations[..., arm, None, None] * GRID
             wins = log_ndtr(jnp.clip(heights / deviations[..., None], -40, 40))
             others = jnp.where(jnp.arange(count)[:, None] == arm, 0, wins).sum(-2)
             return jnp.exp(others - GRID**2 / 2).sum(-1)
 
-        masses = jnp.moveaxis(jax.lax.map(chance, jnp.arange(count)), 0, -1) * (self.means > ILLEGAL / 2)
+        masses = jnp.moveaxis(jax.lax.map(probability, jnp.arange(count)), 0, -1) * (self.means > ILLEGAL / 2)
         is_certain = (self.deviations == 0).all(-1, keepdims=True)
         return jnp.where(
             is_certain, jax.nn.one_hot(self.means.argmax(-1), count), masses / masses.sum(-1, keepdims=True)

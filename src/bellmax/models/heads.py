@@ -14,14 +14,14 @@ from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.maths.amounts import scaled_limits
 from bellmax.maths.chains import distribution_of
+from bellmax.maths.continuous import scaled_limits
 from bellmax.maths.distributions import ActionDistribution, Normal, marginals, squash
 from bellmax.networks.config import Network
+from bellmax.networks.entities import Features
 from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, with_rules
 from bellmax.networks.scorer import Scorers, scored, scorers_for
-from bellmax.networks.things import Features
 from bellmax.networks.trunk import Inputs, Trunk
 
 Legal = Bool[Array, "... choices"] | None
@@ -60,7 +60,7 @@ class Model(eqx.Module):
     @abc.abstractmethod
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw: ...
 
-    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
         """That `explore` takes each option."""
         raise BellmaxError(f"A {type(self).__name__} does not tell the chances of its actions.")
 
@@ -145,7 +145,7 @@ class StochasticModel(NeuralModel):
         sample = distribution.sample(key)
         return Draw(sample, distribution.log_prob(sample))
 
-    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
         return marginals(self.distribution(features, legal).discrete)
 
     def squash(self, sample: Sample) -> Sample:

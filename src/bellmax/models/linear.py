@@ -21,8 +21,8 @@ from bellmax.maths.ridge import Change, Fit, affine, changed, included, pull
 from bellmax.models.heads import Draw, Legal, Model, only_choices
 from bellmax.networks.config import Network
 from bellmax.networks.custom import Custom
+from bellmax.networks.entities import Entities, Features
 from bellmax.networks.rules import MAX_LINEAR_FEATURES, with_rules
-from bellmax.networks.things import Features, Things
 from bellmax.networks.trunk import Trunk
 
 Vectors = Float[Array, "... F"]
@@ -110,14 +110,14 @@ class LinearModel(Model):
     def weights(self) -> Float[Array, "arms F"]:
         return self.fit.weights if self.pull is None else self.fit.weights + self.pull
 
-    def _raw(self, features: Features) -> Things:
+    def _raw(self, features: Features) -> Entities:
         """A vector for each arm of a set, or else one that serves all arms."""
         context = features.pooled[..., None, :]
-        if not features.things:
-            return Things(context, jnp.ones(context.shape[:-1], bool))
-        ((rows, present),) = features.things.values()
+        if not features.entities:
+            return Entities(context, jnp.ones(context.shape[:-1], bool))
+        ((rows, present),) = features.entities.values()
         context = jnp.broadcast_to(context, (*rows.shape[:-1], context.shape[-1]))
-        return Things(jnp.concatenate([context, rows], -1), present)
+        return Entities(jnp.concatenate([context, rows], -1), present)
 
     def standard(self, raw: Vectors, reward: Any = 0.0) -> tuple[Vectors, Array]:
         """The features with their products and constant, and the reward, as the regression takes them."""
@@ -132,13 +132,13 @@ class LinearModel(Model):
 
     def means(self, features: Features) -> Float[Array, "... arms"]:
         means = self.standard(self._raw(features).vectors)[0] @ self.weights.T
-        return means[..., 0] if features.things else means[..., 0, :]
+        return means[..., 0] if features.entities else means[..., 0, :]
 
     def deviations(self, features: Features) -> Float[Array, "... arms"]:
         """In units of the noise."""
         inputs, _ = self.standard(self._raw(features).vectors)
         sizes = jnp.linalg.norm(jnp.einsum("kij,...j->...ki", self.fit.whitener, inputs), axis=-1)
-        return sizes[..., 0] if features.things else sizes[..., 0, :]
+        return sizes[..., 0] if features.entities else sizes[..., 0, :]
 
     def fitted(
         self,
@@ -152,7 +152,7 @@ class LinearModel(Model):
         raw, present = self._raw(features)
         # Arms that were not taken are measured too. A feature that has never varied would look alike in all of them.
         model = self._rebased_if_due(_joined(raw, reward[:, None]), present & (weight > 0)[:, None], ridge)
-        row, own = (arm, 0 * arm) if features.things else (0, arm)
+        row, own = (arm, 0 * arm) if features.entities else (0, arm)
         inputs, target = model.standard(raw[jnp.arange(len(arm)), row], reward)
         errors = target - pick(model.means(features), arm)
         fit = included(model.fit, inputs * jnp.sqrt(weight)[:, None], own, target * jnp.sqrt(weight))
@@ -209,8 +209,8 @@ class LinearModel(Model):
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
         return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
 
-    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
-        return self._estimates(features, legal, scale).chances()[..., None, :]
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
+        return self._estimates(features, legal, scale).probabilities()[..., None, :]
 
     def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
         deviations = scale * self.deviations(features) * (jnp.sqrt(self.scales.noise) if self.scales else 1)

@@ -13,7 +13,7 @@ from bellmax.models.heads import Draw, Legal, only_choices
 from bellmax.models.values import QModel
 from bellmax.networks.config import Network
 from bellmax.networks.custom import output_shape, vector_spec
-from bellmax.networks.things import Features
+from bellmax.networks.entities import Features
 
 
 @stored_as("whitener")
@@ -46,8 +46,8 @@ class NeuralLinearModel(QModel):
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
         return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
 
-    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
-        return self._estimates(features, legal, scale).chances()[..., None, :]
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
+        return self._estimates(features, legal, scale).probabilities()[..., None, :]
 
     def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
         means = self.option_values(features, legal)[..., 0, :]

@@ -18,9 +18,9 @@ from bellmax.maths.distributions import ILLEGAL, by_choice, pick
 from bellmax.models.chained_values import ChainedValues
 from bellmax.models.heads import Draw, Legal, NeuralModel, only_choices
 from bellmax.networks.config import Network
+from bellmax.networks.entities import Features
 from bellmax.networks.rules import with_rules
 from bellmax.networks.scorer import scored
-from bellmax.networks.things import Features
 from bellmax.networks.trunk import Inputs
 
 MAX_JOINT_ACTIONS = 4096
@@ -47,8 +47,8 @@ class QValues:
     def scores(self) -> Float[Array, "... D K"]:
         if not self.model.support:
             return jnp.where(self.legal, self.table[..., 0, :, :], ILLEGAL)
-        chances = jax.nn.softmax(jnp.moveaxis(self.base[..., None, None] + self.table, -3, -1))
-        return jnp.where(self.legal, (chances * self.model.atoms).sum(-1), ILLEGAL)
+        probabilities = jax.nn.softmax(jnp.moveaxis(self.base[..., None, None] + self.table, -3, -1))
+        return jnp.where(self.legal, (probabilities * self.model.atoms).sum(-1), ILLEGAL)
 
     def best(self) -> Int[Array, "... D"]:
         """The legal action of the highest value."""
@@ -165,7 +165,7 @@ class QModel(NeuralModel):
             return Draw(self.greedy(features, legal))
         return Draw(only_choices(self.values(features, legal).soft_best(scale, key)))
 
-    def chances(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
         values = self.values(features, legal)
         if scale is None:
             return jax.nn.one_hot(values.best(), max(self.spec.options.among(features.rows).sizes))

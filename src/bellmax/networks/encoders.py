@@ -19,6 +19,7 @@ from bellmax.data.spaces import ArraySpec
 from bellmax.errors import BellmaxError
 from bellmax.networks.config import Network
 from bellmax.networks.custom import custom, output_shape
+from bellmax.networks.entities import Entities, Features, Links, Mixer, SetForm
 from bellmax.networks.layers import Dense, orthogonal
 from bellmax.networks.rules import (
     Convolution,
@@ -29,7 +30,6 @@ from bellmax.networks.rules import (
     label_count,
     require_encoder_paths,
 )
-from bellmax.networks.things import Features, Links, Mixer, SetForm, Things
 
 
 def _scaled(values: Array, spec: ArraySpec, scaling: str) -> Float[Array, "..."]:
@@ -206,10 +206,10 @@ class Encoder(eqx.Module):
         else:  # There is nothing but a mask, or sets.
             features = Features(jnp.ones((count, 1)), {})
         rows, links = self._sets(arrays, parts)
-        features = features._replace(things=rows) if self.mixer is None else self.mixer(features.pooled, rows, links)
+        features = features._replace(entities=rows) if self.mixer is None else self.mixer(features.pooled, rows, links)
         return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), features)
 
-    def _sets(self, arrays: dict[str, Array], parts: dict[str, Any]) -> tuple[dict[str, Things], dict[str, Links]]:
+    def _sets(self, arrays: dict[str, Array], parts: dict[str, Any]) -> tuple[dict[str, Entities], dict[str, Links]]:
         def by_row(paths: tuple[str, ...], present: Array) -> Float[Array, "N rows width"]:
             """Whatever padding holds must not reach an encoder, where it could overflow."""
             if not paths:  # jax2onnx cannot make zeros of a free size.
@@ -222,7 +222,7 @@ class Encoder(eqx.Module):
         rows, links = {}, {}
         for each in self.spec.sets:
             present = each.flags(arrays, 1, jnp)
-            rows[each.path] = Things(by_row(each.rows, present), present)
+            rows[each.path] = Entities(by_row(each.rows, present), present)
             if each.links:
                 linked = each.link_flags(arrays, 1, jnp)
                 links[each.path] = Links(

@@ -10,8 +10,8 @@ from bellmax.data.naming import stored_as
 from bellmax.data.options import Options, Part
 from bellmax.maths.chains import Scores
 from bellmax.networks.config import Network
+from bellmax.networks.entities import Features
 from bellmax.networks.layers import Dense, orthogonal
-from bellmax.networks.things import Features
 
 PAIR_WIDTH = 16
 
@@ -43,7 +43,7 @@ class PartScorer(eqx.Module):
         self.layer_norm = bool(network.layer_norm)
 
     def hidden(self, features: Features, part: Part) -> Float[Array, "... options width"]:
-        rows = features.things[part.among or ""].vectors if self.embedding is None else self.embedding
+        rows = features.entities[part.among or ""].vectors if self.embedding is None else self.embedding
         hidden = self.row(rows) + self.context(features.pooled)[..., None, :]
         return jax.nn.relu(jax.nn.standardize(hidden) if self.layer_norm else hidden)
 

@@ -13,9 +13,9 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.networks.config import Network
 from bellmax.networks.encoders import Encoder
+from bellmax.networks.entities import Features
 from bellmax.networks.memory import Cell, make_cell, output_size
 from bellmax.networks.rules import with_rules
-from bellmax.networks.things import Features
 
 
 class Inputs(eqx.Module):

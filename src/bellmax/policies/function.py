@@ -21,8 +21,8 @@ from bellmax.errors import BellmaxError
 from bellmax.maths.chains import Scores, distribution_of
 from bellmax.maths.distributions import Choices, marginals
 from bellmax.models.heads import Draw, Legal, Model, StochasticModel
+from bellmax.networks.entities import Features
 from bellmax.networks.preprocessor import Preprocessor
-from bellmax.networks.things import Features
 from bellmax.networks.trunk import Trunk
 from bellmax.settings.tables import to_table
 
@@ -163,13 +163,13 @@ class PolicyFunction(eqx.Module):
         )
         return trees.where(jax.random.uniform(keys[2], (count,)) < epsilon, uniform, sample)
 
-    def chances(self, features: Features, legal: Legal) -> Float[Array, "B D K"]:
+    def probabilities(self, features: Features, legal: Legal) -> Float[Array, "B D K"]:
         """That `choose` takes each option."""
         if self.exploration is None:
             widest = max(self.model.spec.options.among(features.rows).sizes)
             return jax.nn.one_hot(self.model.greedy(features, legal).discrete, widest)
         epsilon, scale = self.exploration
-        own = self.model.chances(features, legal, scale)
+        own = self.model.probabilities(features, legal, scale)
         return own if epsilon is None else (1 - epsilon) * own + epsilon * marginals(self._uniform(features, legal))
 
     def _uniform(self, features: Features, legal: Legal) -> Choices:

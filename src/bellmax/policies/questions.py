@@ -19,16 +19,16 @@ def probabilities(
     if function.exploration is None:
         function.stochastic_model("take probabilities from")
         function = function.sampled()
-    return chances(function, observation, legal, first, state)
+    return acting_probabilities(function, observation, legal, first, state)
 
 
 @in_32_bits
-def chances(
+def acting_probabilities(
     function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
 ) -> Float[Array, "B D K"]:
     if not function.model.spec.layout.sizes:
         raise BellmaxError("This action is only amounts, which have no options. Draw some with policy.sampled().")
-    return function.chances(function.perceive(observation, first, state)[0], legal)
+    return function.probabilities(function.perceive(observation, first, state)[0], legal)
 
 
 @in_32_bits

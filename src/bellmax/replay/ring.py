@@ -183,8 +183,8 @@ class Ring:
         starts = tree.draw(state.weights, count, key)
         weights = jnp.ones(count)
         if self.replay.prioritized:
-            chances = tree.read(state.weights, starts)
-            weights = (chances.min() / chances) ** correction
+            probabilities = tree.read(state.weights, starts)
+            weights = (probabilities.min() / probabilities) ** correction
         keys = state.written - 1 - ((state.cursor - 1 - starts) % self.capacity).astype(jnp.uint32)
         return Drawn(self.read(state, starts), keys, weights)
 

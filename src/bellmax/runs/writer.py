@@ -12,9 +12,8 @@ from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
 from bellmax.storage import checkpoints
 from bellmax.storage.checkpoints import Checkpoint, Restorable
-from bellmax.storage.configurations import write_table
 from bellmax.storage.files import is_link, remove_partial_files, require_inside, retrying
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import RunFolder, write_table
 
 KEPT_CHECKPOINTS = 3
 

@@ -9,8 +9,7 @@ import numpy as np
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, warn
 from bellmax.settings import Settings
-from bellmax.tables.cells import Cells
-from bellmax.tables.frames import Frame
+from bellmax.tables.frames import Cells, Frame
 from bellmax.tables.schema import Column, Label, Table, is_gap, key_of
 
 MAX_LABELS = 254
@@ -48,8 +47,10 @@ class Decisions:
         self.rewards = cells.required_numbers(outcome[1])
         self.require(np.abs(self.rewards) < LARGEST, outcome[1], "must be a finite number")
         self.propensities = None if source.propensity is None else cells.required_numbers(outcome[2])
-        if (chances := self.propensities) is not None:
-            self.require((chances > 0) & (chances <= 1), outcome[2], "must be a chance above 0 and at most 1")
+        if (probabilities := self.propensities) is not None:
+            self.require(
+                (probabilities > 0) & (probabilities <= 1), outcome[2], "must be a chance above 0 and at most 1"
+            )
         self.context = {name: self._values(name, cells) for name in context}
 
     def require(self, holds: np.ndarray, column: str, rule: str) -> None:

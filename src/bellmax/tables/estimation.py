@@ -41,15 +41,15 @@ class Estimate(NamedTuple):
     """How many rows of the policy's own decisions the log is worth."""
 
 
-class Chances(NamedTuple):
+class ActionProbabilities(NamedTuple):
     """Each action that the policy might take in each row."""
 
     row: Int[np.ndarray, " M"]
     arm: Int[np.ndarray, " M"]
-    chance: Float[np.ndarray, " M"]
+    probability: Float[np.ndarray, " M"]
 
     def expected(self, values: Float[np.ndarray, " M"], rows: int) -> Float[np.ndarray, " N"]:
-        return np.bincount(self.row, self.chance * values, rows)
+        return np.bincount(self.row, self.probability * values, rows)
 
 
 def estimate(policy: Policy, log: Log) -> Estimate:
@@ -66,7 +66,7 @@ def estimate(policy: Policy, log: Log) -> Estimate:
     data = LogData(decisions, policy.spec)
     arms = data.arms
     observation, legal = data.seen
-    chances = _chances(engine, observation, legal, rows)
+    probabilities = _probabilities(engine, observation, legal, rows)
     context = _Context(decisions, policy.spec, observation)
     propensities = decisions.propensities
     if propensities is None:
@@ -75,18 +75,18 @@ def estimate(policy: Policy, log: Log) -> Estimate:
             "holds only if its context has all that the decisions depended on."
         )
         propensities = context.propensities(arms)
-    weights = chances.expected(chances.arm == arms[chances.row], rows) / propensities
+    weights = probabilities.expected(probabilities.arm == arms[probabilities.row], rows) / propensities
     if decisions.propensities is None:  # True weights average at most 1, so an excess is the estimate's error.
         weights /= max(weights.mean(), 1)
-    of_logged, of_policy = context.rewards(arms, rewards, chances)
-    scores = chances.expected(of_policy, rows) + weights * (rewards - of_logged)
+    of_logged, of_policy = context.rewards(arms, rewards, probabilities)
+    scores = probabilities.expected(of_policy, rows) + weights * (rewards - of_logged)
     effective_rows = weights.sum() ** 2 / max((weights**2).sum(), 1e-300)
-    _doubt_coverage(decisions.name, weights, effective_rows)
+    _warn_of_coverage(decisions.name, weights, effective_rows)
     low, high = interval(scores)
     return Estimate(*map(float, (scores.mean(), low, high, rewards.mean(), effective_rows)))
 
 
-def _doubt_coverage(name: str, weights: Float[np.ndarray, " N"], effective_rows: float) -> None:
+def _warn_of_coverage(name: str, weights: Float[np.ndarray, " N"], effective_rows: float) -> None:
     """Weights average 1, less the share of the policy's decisions that the log could never have made."""
     if effective_rows < FEW_ROWS:
         cause = f"it is worth {effective_rows:.0f} rows of its decisions"
@@ -100,7 +100,7 @@ def _doubt_coverage(name: str, weights: Float[np.ndarray, " N"], effective_rows:
     )
 
 
-def _chances(engine: PolicyEngine, observation: Any, legal: np.ndarray | None, rows: int) -> Chances:
+def _probabilities(engine: PolicyEngine, observation: Any, legal: np.ndarray | None, rows: int) -> ActionProbabilities:
     function = engine.function
     size = max(CHUNK // function.model.spec.layout.choices, 1)
     start_of_episodes = np.ones(size, bool), function.blank_state(size)
@@ -108,11 +108,11 @@ def _chances(engine: PolicyEngine, observation: Any, legal: np.ndarray | None, r
     for start in range(0, rows, size):
         places = np.minimum(np.arange(start, start + size), rows - 1)
         seen, allowed = map_arrays(lambda column: column[places], (observation, legal))  # noqa: B023
-        table = engine.program(questions.chances)(engine.arrays, seen, allowed, *start_of_episodes)
+        table = engine.program(questions.acting_probabilities)(engine.arrays, seen, allowed, *start_of_episodes)
         table = np.asarray(table)[: rows - start, 0]
         row, arm = np.nonzero(table > 1e-9)
         found.append((start + row, arm, table[row, arm]))
-    return Chances(*map(np.concatenate, zip(*found, strict=True)))
+    return ActionProbabilities(*map(np.concatenate, zip(*found, strict=True)))
 
 
 def _trees_for(rows: int) -> dict[str, Any]:
@@ -153,11 +153,11 @@ class _Context:
         return np.maximum(found, LEAST_PROPENSITY)
 
     def rewards(
-        self, arms: Int[np.ndarray, " N"], rewards: Float[np.ndarray, " N"], chances: Chances
+        self, arms: Int[np.ndarray, " N"], rewards: Float[np.ndarray, " N"], probabilities: ActionProbabilities
     ) -> tuple[Float[np.ndarray, " N"], Float[np.ndarray, " M"]]:
         """What a model expects of the logged actions, and of the policy's."""
-        asked_rows = np.concatenate([np.arange(len(arms)), chances.row])
-        asked_arms = np.concatenate([arms, chances.arm])
+        asked_rows = np.concatenate([np.arange(len(arms)), probabilities.row])
+        asked_arms = np.concatenate([arms, probabilities.arm])
         is_label = [*self._is_label, bool(asked_arms.max() < MAX_LABELS)]
         unit = rewards.std() or 1.0  # The trees' tolerances are absolute.
         found = np.zeros(len(asked_rows))

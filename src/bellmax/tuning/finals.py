@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bellmax.maths.intervals import interval
-from bellmax.tuning.record import STOCK, StudyRecord, Trial
+from bellmax.tuning.record import BASE, StudyRecord, Trial
 
 FINALISTS = 3
 
@@ -17,7 +17,7 @@ class Final(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "stock" if self.trial.number == STOCK else f"trial {self.trial.number}"
+        return "stock" if self.trial.number == BASE else f"trial {self.trial.number}"
 
     def __str__(self) -> str:
         if failures := np.isnan(self.scores).sum():
@@ -28,9 +28,9 @@ class Final(NamedTuple):
 
 def finalists(record: StudyRecord, sign: int) -> list[Trial]:
     """The stock trial first."""
-    stock = [trial for trial in record.trials if trial.number == STOCK]
-    others = [trial for trial in record.trials if trial.number != STOCK and trial.state == "complete"]
-    return stock + sorted(others, key=lambda trial: (-sign * trial.score, trial.number))[:FINALISTS]
+    base = [trial for trial in record.trials if trial.number == BASE]
+    others = [trial for trial in record.trials if trial.number != BASE and trial.state == "complete"]
+    return base + sorted(others, key=lambda trial: (-sign * trial.score, trial.number))[:FINALISTS]
 
 
 def finals(record: StudyRecord, sign: int) -> list[Final]:
@@ -45,12 +45,12 @@ def winner(results: list[Final], sign: int) -> Final:
     return max(results, key=lambda final: np.nan_to_num(sign * final.scores.mean(), nan=-np.inf))
 
 
-def verdict(best: Final, stock: Final, sign: int) -> str:
-    if best is stock:
+def verdict(best: Final, base: Final, sign: int) -> str:
+    if best is base:
         return "No trial beats the stock setting on fresh seeds."
-    if np.isnan(stock.scores).any():
-        return f"The best is {best.name}, and the stock setting {stock}."
-    gains = sign * (best.scores - stock.scores)
+    if np.isnan(base.scores).any():
+        return f"The best is {best.name}, and the stock setting {base}."
+    gains = sign * (best.scores - base.scores)
     low, high = interval(gains)
     numbers = f"by {gains.mean():,.4g} (95% interval {low:,.4g} to {high:,.4g})"
     if low > 0:

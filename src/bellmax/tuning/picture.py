@@ -7,7 +7,7 @@ import numpy as np
 
 from bellmax.runs.figures import drawing, tidy
 from bellmax.tuning.finals import Final
-from bellmax.tuning.record import STOCK, StudyRecord, Trial
+from bellmax.tuning.record import BASE, StudyRecord, Trial
 
 COLUMNS = 3
 MARKS = {"complete": {"color": "C0", "marker": "o"}, "pruned": {"color": "0.6", "marker": "x"}}
@@ -36,14 +36,14 @@ def _trials(panel: Any, trials: list[Trial], places: list[Any]) -> None:
     if failed := [x for x, trial in zip(places, trials, strict=True) if trial.state == "failed" and x is not None]:
         panel.plot(failed, [0.03] * len(failed), "vC3", transform=panel.get_xaxis_transform(), label="failed")
     for trial in trials:
-        if trial.number == STOCK and trial.state == "complete":
+        if trial.number == BASE and trial.state == "complete":
             panel.axhline(trial.score, color="C1", linewidth=1, label="stock")
     tidy(panel)
 
 
 def _finals(panel: Any, results: list[Final]) -> None:
     for place, final in enumerate(results):
-        colour = "C1" if final.trial.number == STOCK else "C0"
+        colour = "C1" if final.trial.number == BASE else "C0"
         panel.scatter(np.full(len(final.scores), place), final.scores, color=colour, s=22, alpha=0.6)
         panel.hlines(final.scores.mean(), place - 0.25, place + 0.25, color=colour)
     panel.set_xticks(range(len(results)), [final.name for final in results])

@@ -1,16 +1,21 @@
-"""What a study has found so far, and its file."""
+"""A study's folder and its record."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from bellmax.errors import FileError
+from bellmax.errors import BellmaxError, FileError, shell_word
+from bellmax.runs.writer import locked
 from bellmax.storage import files, migrations
+from bellmax.storage.files import remove_partial_files
+from bellmax.storage.folder import STUDY_RECORD, RunFolder
 from bellmax.tuning.space import SearchSpace, TrialValues, contains
 
-STOCK = 0
+BASE = 0
 """The number of the trial that changes nothing."""
 
 
@@ -62,3 +67,41 @@ class StudyRecord:
             return cls(**content)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise FileError(f"{path} is not a whole record of a study ({error!r:.200}).") from None
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @property
+    def base(self) -> Path:
+        """The configuration that trials vary."""
+        return self.path / "stock.toml"
+
+    @property
+    def record(self) -> Path:
+        return self.path / STUDY_RECORD
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.toml"
+
+    @property
+    def picture(self) -> Path:
+        return self.path / "trials.png"
+
+    @property
+    def way_to_resume(self) -> str:
+        return f"resume=True or `bellmax resume {shell_word(self.path)}`"
+
+    @contextlib.contextmanager
+    def opened(self, resume: bool) -> Iterator[None]:
+        with locked(RunFolder(self.path)):
+            if RunFolder(self.path).contents():
+                raise BellmaxError(f"{self.path} holds a run. Choose another folder for the study.")
+            if self.record.exists() and not resume:
+                way_on = f"Continue it with {self.way_to_resume}, or choose another folder"
+                raise BellmaxError(f"{self.path} already holds a study. {way_on}.")
+            for path in (self.base, self.record, self.best, self.picture):
+                remove_partial_files(path)
+            yield

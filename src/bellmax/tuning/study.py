@@ -16,7 +16,7 @@ from bellmax.runs.triggers import Export
 from bellmax.settings.tags import untagged
 from bellmax.tuning import finals
 from bellmax.tuning.jobs import ATTEMPTS, Crew, Job
-from bellmax.tuning.record import STOCK, StudyRecord, Trial
+from bellmax.tuning.record import BASE, StudyRecord, Trial
 from bellmax.tuning.search import Search
 from bellmax.tuning.space import TrialValues, applied
 from bellmax.tuning.trial import TrialOutcome
@@ -34,19 +34,19 @@ class StudyEngine:
 
     def __init__(
         self,
-        stock: Experiment,
+        base: Experiment,
         record: StudyRecord,
         stored_space: StoredFile | None,
         keep: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
         self._stored_space = stored_space
-        self._stock = stock
+        self._base = base
         self._record = record
         self._keep = keep
         self._say = say
-        self._doubts = WarnOnce()
-        self.evaluation = evaluation_of(stock, record)
+        self._warn_once = WarnOnce()
+        self.evaluation = evaluation_of(base, record)
         self._search = Search(record, self.evaluation.sign)
 
     def run(self, processes: int) -> list[finals.Final]:
@@ -60,8 +60,8 @@ class StudyEngine:
     def _trials(self) -> Iterator[Job]:
         ended = {trial.number for trial in self._record.trials}
         for number in sorted(set(range(self._record.wanted)) - ended):
-            seed = self._stock.seed + self._record.seed_offset + number
-            trial = Trial(number, {} if number == STOCK else self._search.suggest(seed))
+            seed = self._base.seed + self._record.seed_offset + number
+            trial = Trial(number, {} if number == BASE else self._search.suggest(seed))
             try:
                 plan = self._plan(trial.values, seed, self.evaluation)
             except BellmaxError as error:  # Values that each work alone may contradict each other.
@@ -81,13 +81,13 @@ class StudyEngine:
 
     def _report(self, trial: Trial, number: int, score: float) -> bool:
         trial.evaluations.append((number, score))
-        is_last = number >= self._stock.steps // self.evaluation.every
-        if trial.number != STOCK and not is_last and self._search.is_hopeless(trial):
+        is_last = number >= self._base.steps // self.evaluation.every
+        if trial.number != BASE and not is_last and self._search.is_hopeless(trial):
             trial.state = "pruned"
         return trial.state != "pruned"
 
     def _end_trial(self, trial: Trial, outcome: TrialOutcome) -> None:
-        if trial.number == STOCK and outcome.error and not isinstance(outcome.error, DivergenceError):
+        if trial.number == BASE and outcome.error and not isinstance(outcome.error, DivergenceError):
             raise outcome.error  # The fault is in what all trials share.
         if (error := self._error_in(outcome, trial)) is not None:
             trial.state, trial.error = "failed", error
@@ -99,7 +99,7 @@ class StudyEngine:
 
     def _error_in(self, outcome: TrialOutcome, trial: Trial) -> str | None:
         for message in outcome.warnings:
-            self._doubts(message)
+            self._warn_once(message)
         if outcome.error is None and not trial.evaluations:
             return "A trigger stopped it before its first evaluation."
         return None if outcome.error is None else str(outcome.error)
@@ -115,8 +115,8 @@ class StudyEngine:
         for trial, index in due:
             offset = self._record.seed_offset + index
             evaluation = dataclasses.replace(self.evaluation, seed=self.evaluation.seed + 1 + offset)
-            again = Trial(STOCK, trial.values)  # which is never pruned
-            plan = self._plan(trial.values, self._stock.seed + MAX_TRIALS + offset, evaluation)
+            again = Trial(BASE, trial.values)  # which is never pruned
+            plan = self._plan(trial.values, self._base.seed + MAX_TRIALS + offset, evaluation)
             finish = functools.partial(self._end_repeat, trial, index, again)
             yield self._job(plan, again, f"A repeat of trial {trial.number}", finish)
 
@@ -133,14 +133,12 @@ class StudyEngine:
 
     def _plan(self, values: TrialValues, seed: int, evaluation: Evaluate) -> Experiment:
         """Trials write nothing, and are themselves the parallelism."""
-        stock = self._stock
-        others = [each for each in stock.all_triggers if each is not self.evaluation and not isinstance(each, Export)]
-        workers = (
-            0 if stock.workers == "auto" and not (stock.source and stock.source.has_own_timeout) else stock.workers
-        )
+        base = self._base
+        others = [each for each in base.all_triggers if each is not self.evaluation and not isinstance(each, Export)]
+        workers = 0 if base.workers == "auto" and not (base.source and base.source.has_own_timeout) else base.workers
         unwritten: dict[str, Any] = {"run_dir": None, "checkpoint_every": None, "export": None}
         plan = dataclasses.replace(
-            stock, seed=seed, workers=workers, evaluate=evaluation, triggers=tuple(others), **unwritten
+            base, seed=seed, workers=workers, evaluate=evaluation, triggers=tuple(others), **unwritten
         )
         return applied(plan, values)
 
@@ -152,20 +150,20 @@ def seed_offset(seed: int) -> int:
 
 def episodes_for(envs: Envs) -> int:
     """The episodes of each evaluation. In a game, every seat gets as many."""
-    if not isinstance(envs, Games) or envs.yardstick == SELF:
+    if not isinstance(envs, Games) or envs.default_opponent == SELF:
         return EPISODES
     return -(-GAMES // len(envs.seats)) * len(envs.seats)
 
 
-def evaluation_of(stock: Experiment, record: StudyRecord) -> Evaluate:
+def evaluation_of(base: Experiment, record: StudyRecord) -> Evaluate:
     """The one that scores trials."""
     usual = Evaluate(
-        max(stock.steps // EVALUATIONS, 1), episodes=record.episodes, seed=DEFAULT_SEED + record.seed_offset
+        max(base.steps // EVALUATIONS, 1), episodes=record.episodes, seed=DEFAULT_SEED + record.seed_offset
     )
-    evaluation = next(iter(stock.evaluations), usual)
-    if evaluation.every > stock.steps:
+    evaluation = next(iter(base.evaluations), usual)
+    if evaluation.every > base.steps:
         raise BellmaxError(
-            f"Evaluate's every is {evaluation.every:,}, so no trial of {stock.steps:,} steps has a score."
+            f"Evaluate's every is {evaluation.every:,}, so no trial of {base.steps:,} steps has a score."
         )
     return evaluation
 

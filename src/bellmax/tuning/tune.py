@@ -22,14 +22,12 @@ from bellmax.settings import Settings, checked
 from bellmax.settings.schema import Default, at_most, check_names, from_table, hints
 from bellmax.settings.tables import differences
 from bellmax.settings.tags import untagged
-from bellmax.storage.configurations import read_table, write_table
 from bellmax.storage.files import PathLike
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import RunFolder, read_table, write_table
 from bellmax.tables.decisions import LogSource
 from bellmax.tables.log import Log
 from bellmax.tuning import finals, picture
-from bellmax.tuning.folder import StudyFolder
-from bellmax.tuning.record import StudyRecord
+from bellmax.tuning.record import StudyFolder, StudyRecord
 from bellmax.tuning.space import SearchSpace, applied, choices_applied, default_space, read_space, require_usable
 from bellmax.tuning.study import EPISODES, MAX_TRIALS, StudyEngine, episodes_for, in_words, seed_offset
 
@@ -117,15 +115,15 @@ def run_study(
 
     processes = _processes(budget)
     with folder.opened(resume) if folder else contextlib.nullcontext():
-        stock, record, stored_space = _set_up(plan, budget, given, folder, allowed)
-        engine = StudyEngine(stock, record, stored_space, lambda: record.write(folder.record) if folder else None, say)
-        say(_title(stock, record, engine.evaluation.metric))
+        base, record, stored_space = _set_up(plan, budget, given, folder, allowed)
+        engine = StudyEngine(base, record, stored_space, lambda: record.write(folder.record) if folder else None, say)
+        say(_title(base, record, engine.evaluation.metric))
         try:
             results = engine.run(min(processes, record.wanted))
         except KeyboardInterrupt:
             say("Stopped." + (f" Continue with {folder.way_to_resume}." if folder else ""))
             raise
-        return _conclude(stock, record, results, engine, folder, say)
+        return _conclude(base, record, results, engine, folder, say)
 
 
 def _processes(budget: Budget) -> int:
@@ -142,30 +140,30 @@ def _set_up(
 ) -> tuple[Experiment, StudyRecord, StoredFile | None]:
     """The last result is the file that the space came from, if the user gave none."""
     spec, episodes = _task_of(plan)
-    stock = plan.final(spec)
+    base = plan.final(spec)
     stored_space = None
     if folder and folder.record.exists() and (record := StudyRecord.read(folder.record)).trials:
-        stored = read_table(folder.stock)
-        stock = plan.final(spec, stored)
+        stored = read_table(folder.base)
+        base = plan.final(spec, stored)
         origin = RunFolder(folder.path).origin
-        StoredFile(folder.stock, origin, allowed).check(stock)
-        _require_same_study(stock, stored, space, record, folder)
+        StoredFile(folder.base, origin, allowed).check(base)
+        _require_same_study(base, stored, space, record, folder)
         stored_space = None if space else StoredFile(folder.record, origin, allowed)
         record.wanted = budget.trials if "trials" in budget.given_names else record.wanted
         record.repeats = budget.repeats if "repeats" in budget.given_names else record.repeats
     else:
         space = default_space(plan.agent) if space is None else space
-        record = StudyRecord(space, budget.trials, budget.repeats, seed_offset(stock.seed), episodes)
-    require_usable(record.space, stock)
+        record = StudyRecord(space, budget.trials, budget.repeats, seed_offset(base.seed), episodes)
+    require_usable(record.space, base)
     if stored_space:
-        stored_space.check(*choices_applied(record.space, stock))
+        stored_space.check(*choices_applied(record.space, base))
     opponents = KeptOpponents(RunFolder(folder.path) if folder else None, is_resumed=bool(record.trials))
-    stock = opponents.in_plan(stock)
+    base = opponents.in_plan(base)
     if folder:
         opponents.save()
-        write_table(folder.stock, stock.to_table())
+        write_table(folder.base, base.to_table())
         record.write(folder.record)
-    return stock, record, stored_space
+    return base, record, stored_space
 
 
 def _task_of(plan: Experiment) -> tuple[EnvSpec | None, int]:
@@ -177,24 +175,24 @@ def _task_of(plan: Experiment) -> tuple[EnvSpec | None, int]:
 
 
 def _require_same_study(
-    stock: Experiment, stored: dict[str, Any], space: SearchSpace | None, record: StudyRecord, folder: StudyFolder
+    base: Experiment, stored: dict[str, Any], space: SearchSpace | None, record: StudyRecord, folder: StudyFolder
 ) -> None:
     """Scores can be compared only for the same steps and evaluation, which a single run may change."""
-    stock.require_unchanged(stored, folder.path)
-    now = stock.to_table()
+    base.require_unchanged(stored, folder.path)
+    now = base.to_table()
     found = [change for name in ("steps", "evaluate") for change in differences(stored[name], now[name], f"{name}.")]
     if found := found + differences(record.space, space or record.space, "space."):
         raise BellmaxError(f"The study in {folder.path} cannot go on with other settings: {'; '.join(found):.600}.")
 
 
-def _title(stock: Experiment, record: StudyRecord, metric: str) -> str:
+def _title(base: Experiment, record: StudyRecord, metric: str) -> str:
     done = f", of which {len(record.trials)} have ended" if record.trials else ""
-    trials = f"{record.wanted} trials of {stock.steps:,} steps{done}"
-    return f"Tuning {type(stock.agent).__name__} for {metric}: {trials}, over {', '.join(record.space)}."
+    trials = f"{record.wanted} trials of {base.steps:,} steps{done}"
+    return f"Tuning {type(base.agent).__name__} for {metric}: {trials}, over {', '.join(record.space)}."
 
 
 def _conclude(
-    stock: Experiment,
+    base: Experiment,
     record: StudyRecord,
     results: list[finals.Final],
     engine: StudyEngine,
@@ -203,7 +201,7 @@ def _conclude(
 ) -> Study:
     sign = engine.evaluation.sign
     best = finals.winner(results, sign)
-    tuned = applied(stock, best.trial.values)
+    tuned = applied(base, best.trial.values)
     for final in results:
         say(f"  {final.name:10}{final}")
     say(finals.verdict(best, results[0], sign))

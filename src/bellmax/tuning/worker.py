@@ -4,8 +4,7 @@ import contextlib
 import pickle
 import sys
 
-from bellmax.envs.python.channel import Channel
-from bellmax.envs.python.process import connect
+from bellmax.envs.python.process import Channel, connect
 
 
 def serve(channel: Channel) -> None:

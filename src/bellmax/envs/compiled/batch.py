@@ -37,8 +37,8 @@ class BatchState(NamedTuple):
 
 
 class CompiledEnvs(Envs):
-    def __init__(self, source: Env, doubts: WarnOnce, env: CompiledEnv, num_envs: int) -> None:
-        super().__init__(source, num_envs, doubts)
+    def __init__(self, source: Env, warn_once: WarnOnce, env: CompiledEnv, num_envs: int) -> None:
+        super().__init__(source, num_envs, warn_once)
         self.env = env
         self.spec = EnvSpec.of(env.observation_space, env.action_space, declared=source.declarations)
         require_fixed_sets(self.spec, "A compiled environment")
@@ -56,7 +56,7 @@ class CompiledEnvs(Envs):
         except FAILURES as error:
             raise EnvError(f"Tracing the compiled environment {what_it_did(error):.300}.") from error
         if self.spec.masked:
-            self._doubt_masks()
+            self._check_masks()
         self._transition = Reusing(self.transition)
         self._find_fault = Reusing(self.find_fault)
 
@@ -70,12 +70,12 @@ class CompiledEnvs(Envs):
     def _users_key(self, key: Array) -> Array:
         return jax.random.wrap_key_data(jax.random.key_data(key), impl=self._generator) if self._generator else key
 
-    def _doubt_masks(self) -> None:
+    def _check_masks(self) -> None:
         """Compiled code cannot warn. So a mask's form is judged by its shape, and its padding in a short trial."""
         spec, rng = self.spec, np.random.default_rng(0)
         key = as_key(self.state.key)
         shapes = spec.mask_in(jax.eval_shape(self._reset_member, key)[1])
-        spec.legal(spaces.zeros(spec.observation, ()), trees.zeros_like(shapes), (), doubt=self.doubts)
+        spec.legal(spaces.zeros(spec.observation, ()), trees.zeros_like(shapes), (), warn_once=self.warn_once)
         if spec.choices or sum(leaf.size for leaf in jax.tree.leaves(shapes)) == spec.layout.choices:
             return
         reset, step = jax.jit(self._reset_member), jax.jit(self._step_member)
@@ -84,7 +84,7 @@ class CompiledEnvs(Envs):
             if ended:
                 state, observation = reset(branch(key, 2 * index))
             mask = jax.tree.map(lambda leaf: np.asarray(leaf, bool), spec.mask_in(observation))
-            legal = spec.layout.read_mask(mask, doubt=self.doubts)
+            legal = spec.layout.read_mask(mask, warn_once=self.warn_once)
             action = spaces.to_storage(spec.action, trees.rows(spec.layout.random(rng, 1, legal), 0))
             state, observation, _, *flags, _ = step(state, action, branch(key, 2 * index + 1))
             ended = any(flags)
@@ -108,7 +108,7 @@ class CompiledEnvs(Envs):
         reward = readers.one_number(reward, "the reward", xp=jnp)
         terminated = readers.one_number(terminated, "terminated", "True or False", jnp)
         truncated = readers.one_number(truncated, "truncated", "True or False", jnp)
-        info = readers.read_info(info, self.spec.info, self.doubts)
+        info = readers.read_info(info, self.spec.info, self.warn_once)
         if missing := [name for name in self.spec.info if name not in info]:
             raise BellmaxError(
                 f"step must return info as a sixth value, with {missing[0]!r}. {suggest(missing[0], info)}"

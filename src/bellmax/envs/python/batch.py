@@ -24,7 +24,7 @@ from bellmax.settings.schema import at_most
 
 
 def python_batch(
-    source: Env, doubts: WarnOnce, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
+    source: Env, warn_once: WarnOnce, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
 ) -> "PythonBatch":
     """Their kind shows only once they are made, which may be in a worker."""
     checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
@@ -41,15 +41,15 @@ def python_batch(
             for own, theirs in zip(form.specs, other.specs, strict=True):
                 if theirs != own:
                     own.require_same(theirs, "environment 0", f"Environment {index}")
-        return (features.load(form.batch) if form.batch else PythonEnvs)(source, doubts, num_envs, group, form)
+        return (features.load(form.batch) if form.batch else PythonEnvs)(source, warn_once, num_envs, group, form)
     except BaseException:
         group.close(owned=source.is_factory)
         raise
 
 
 class PythonBatch(Envs):
-    def __init__(self, source: Env, doubts: WarnOnce, num_envs: int, group: WorkerPool | Group, form: Form) -> None:
-        super().__init__(source, num_envs, doubts)
+    def __init__(self, source: Env, warn_once: WarnOnce, num_envs: int, group: WorkerPool | Group, form: Form) -> None:
+        super().__init__(source, num_envs, warn_once)
         self.group = group
         self.mask_source = form.mask_source
         if isinstance(group, WorkerPool):
@@ -59,8 +59,8 @@ class PythonBatch(Envs):
             self.buffers = step_buffers(form.specs, num_envs)
             group.attach(self.buffers)
         self._places = [functools.partial(self._place, number) for number in range(len(self.buffers))]
-        for message in group.take_doubts():
-            doubts(message)
+        for message in group.take_warnings():
+            warn_once(message)
         self._take_form(form)
 
     @abc.abstractmethod
@@ -74,7 +74,7 @@ class PythonBatch(Envs):
                     raise BellmaxError(f"A batch of actions must have shape {column.shape}, but has {np.shape(value)}.")
                 column[...] = value
         for message in self.group.step() or ():
-            self.doubts(message)
+            self.warn_once(message)
         steps = [buffer.read(place) for buffer, place in zip(self.buffers, self._places, strict=True)]
         if self.source.truncation_is_terminal:
             for step in steps:
@@ -90,7 +90,7 @@ class PythonBatch(Envs):
     def check_repeatability(self) -> None:
         starts = {form.first_observation for form in self.group.forms()}
         if len(starts - {None}) > 1:
-            self.doubts(suspects.message())
+            self.warn_once(suspects.message())
         else:
             seconds = min(REPLAY_SECONDS, (self.source.timeout or math.inf) / 4)  # A worker must not seem to hang.
             self.group.check_repeatability(self.num_envs, seconds)
@@ -98,7 +98,7 @@ class PythonBatch(Envs):
     def conclude(self, stays_open: bool = False) -> None:
         super().conclude()
         for message in self.group.conclude(stays_open or not self.source.is_factory):
-            self.doubts(message)
+            self.warn_once(message)
 
     def _set_attr(self, name: str, value: Any) -> None:
         self.group.set_attr(name, value)
@@ -118,8 +118,8 @@ class PythonBatch(Envs):
 
     def restore(self, snapshot: Any) -> None:
         problems = {index: problem for index, problem in enumerate(self.group.restore(snapshot)) if problem}
-        for message in self.group.take_doubts():
-            self.doubts(message)
+        for message in self.group.take_warnings():
+            self.warn_once(message)
         if problems:
             warn(
                 f"Environments {list(problems)} cannot return to their place, because {next(iter(problems.values()))}. "

@@ -139,8 +139,8 @@ def _checksum_of(variable: Variable) -> int:
 
 def _is_followed(layer: Any) -> bool:
     """Bellmax's adapters and Gymnasium's wrappers carry nothing but records of their own."""
-    is_stock = package_of(layer) in ("gym", "gymnasium") and ".wrappers" in type(layer).__module__
-    return hasattr(layer, "__dict__") and not is_stock and package_of(layer) != "bellmax"
+    is_base = package_of(layer) in ("gym", "gymnasium") and ".wrappers" in type(layer).__module__
+    return hasattr(layer, "__dict__") and not is_base and package_of(layer) != "bellmax"
 
 
 def _belongs_to_process(variable: Variable) -> bool:

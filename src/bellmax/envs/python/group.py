@@ -35,13 +35,13 @@ class Group:
     def __init__(self, build: Callable[[], Any], factory: Any, indices: range, declared: Declarations) -> None:
         self._factory = factory
         self.runners: list[Runner] = []
-        self._news: list[str] = []
-        doubts = WarnOnce(self._news.append)  # A worker's own warnings would never reach the user's filters.
+        self._warnings: list[str] = []
+        warn_once = WarnOnce(self._warnings.append)  # A worker's own warnings would never reach the user's filters.
         try:
             for index in indices:
                 env = build()
                 runner = features.load(env.runner) if isinstance(env, ForeignEnv) else EnvRunner
-                self.runners.append(runner(env, index, declared, doubts))
+                self.runners.append(runner(env, index, declared, warn_once))
             if len({id(_innermost(runner.env)) for runner in self.runners}) < len(indices):
                 raise BellmaxError(
                     "The same environment object was given for several environments. "
@@ -71,10 +71,10 @@ class Group:
     def info_keys(self) -> list[str]:
         return list({str(key) for runner in self.runners for slot in runner.slots for key in slot.info_keys})
 
-    def take_doubts(self) -> list[str]:
-        news = self._news.copy()
-        self._news.clear()
-        return news
+    def take_warnings(self) -> list[str]:
+        messages = self._warnings.copy()
+        self._warnings.clear()
+        return messages
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
         for runner in self.runners:
@@ -85,7 +85,7 @@ class Group:
         self._tenancy.take()
         for step in self._steps:
             step()
-        return self.take_doubts() if self._news else None
+        return self.take_warnings() if self._warnings else None
 
     def check_repeatability(self, copies: int, seconds: float) -> None:
         for check in self._checks:
@@ -97,7 +97,7 @@ class Group:
             if check.is_pending:
                 self._tenancy.take()
                 check.conclude(stays_open)
-        return self.take_doubts()
+        return self.take_warnings()
 
     def _forget_recording(self) -> None:
         for check in self._checks:

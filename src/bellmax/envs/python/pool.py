@@ -13,9 +13,8 @@ from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.buffers import StepBuffer, size_of, step_buffers
 from bellmax.envs.failures import NotForWorkers
-from bellmax.envs.python.channel import map_memory, new_memory
 from bellmax.envs.python.group import Form, Group
-from bellmax.envs.python.process import Process
+from bellmax.envs.python.process import Process, map_memory, new_memory
 from bellmax.envs.source import DEFAULT_TIMEOUT, Env
 from bellmax.errors import BellmaxError, EnvError, warn
 
@@ -138,7 +137,7 @@ class WorkerPool:
     def info_keys(self) -> list[str]:
         return self._call("info_keys") if self._end_workers.alive else []
 
-    def take_doubts(self) -> list[str]:
+    def take_warnings(self) -> list[str]:
         return self._call("take_doubts")
 
     def share_buffers(self, specs: Sequence[EnvSpec]) -> list[StepBuffer]:

@@ -227,7 +227,7 @@ class RepeatabilityCheck:
     def _warn(self, message: str) -> None:
         """Running statistics change the observations too, and the user has asked for those."""
         if not self._has_warned and not layers.running_statistics(self._runner.env):
-            self._runner.doubt(message)
+            self._runner.warn_once(message)
         self._has_warned = True
 
     def _read(self) -> Reading:

@@ -13,7 +13,7 @@ import numpy as np
 
 from bellmax.data import readers
 from bellmax.data.declarations import Declarations
-from bellmax.data.masks import Doubt
+from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, layers
 from bellmax.envs.adapters.suites import WithoutMission
@@ -43,11 +43,11 @@ class Runner(abc.ABC):
     first_observation: int | None = None
     """The checksum of what the reset with seed 0 showed, which is the same for copies that repeat."""
 
-    def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
+    def __init__(self, env: Any, index: int, declared: Declarations, warn_once: Warn) -> None:
         self.env = env
         self.index = index
         self.declared = declared
-        self.doubt = doubt
+        self.warn_once = warn_once
         self.mask_method: Any = None
         self.slots: list[Slot] = []
         self.steps = self.digest = 0
@@ -90,7 +90,7 @@ class Runner(abc.ABC):
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
         self.carried = CarriedState(self.env)
         self.slots = [
-            Slot(buffer, self.index, self.declared.mask_key, self.mask_method, self.doubt) for buffer in buffers
+            Slot(buffer, self.index, self.declared.mask_key, self.mask_method, self.warn_once) for buffer in buffers
         ]
 
     def restart(self, seed: int | None, episodes: float) -> None:
@@ -140,7 +140,7 @@ class Runner(abc.ABC):
     def ask(self, helper: type, *arguments: Any) -> Any:
         with self._naming_failures():
             if helper not in self._helpers:
-                self._helpers[helper] = helper(self.env, self.doubt)
+                self._helpers[helper] = helper(self.env, self.warn_once)
             return self._helpers[helper](*arguments)
 
     def snapshot(self, shared: Container[int]) -> dict[str, Any]:
@@ -161,7 +161,7 @@ class Runner(abc.ABC):
                 for each in moved:
                     assign(each, each.data)
         if not problem and (left := self.carried.restore(carried)):
-            self.doubt(
+            self.warn_once(
                 f"The environment keeps {', '.join(left[:4])} from one episode to the next, which a resumed run "
                 "cannot restore, and so the state that belongs with it starts anew too. If later episodes depend on "
                 "it, this run will differ from an uninterrupted one. Keep such state as plain numbers, lists or small "
@@ -211,16 +211,16 @@ class Runner(abc.ABC):
 class EnvRunner(Runner):
     """For a Gymnasium environment."""
 
-    def __init__(self, env: Any, index: int, declared: Declarations, doubt: Doubt) -> None:
+    def __init__(self, env: Any, index: int, declared: Declarations, warn_once: Warn) -> None:
         mask_key = declared.mask_key
-        super().__init__(env, index, declared, doubt)
+        super().__init__(env, index, declared, warn_once)
         for name in ("observation_space", "action_space", "reset", "step"):
             if not hasattr(env, name):
                 raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
         with self._naming_failures():
             observation, first_info = readers.unpack(env.reset(seed=0), "reset", readers.RESET)
             method = _find(env, "action_masks")
-            first_info = readers.read_info(first_info, (), doubt)
+            first_info = readers.read_info(first_info, (), warn_once)
         keys = first_info if isinstance(first_info, Mapping) else ()
         in_info = mask_key in keys
         self.declared = declared.given(keys)
@@ -230,11 +230,11 @@ class EnvRunner(Runner):
         self.mask_source = readers.mask_source(spec, mask_key, self.mask_method is not None)
         for layer in layers.layers(env):
             if isinstance(layer, WithoutMission) and layer.warning:
-                doubt(layer.warning)
-        layers.warn_of_frozen_statistics(env, doubt)
+                warn_once(layer.warning)
+        layers.warn_of_frozen_statistics(env, warn_once)
         with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
             observation = spec.padded(observation)
-            readers.read_mask(spec, mask_key, observation, first_info, self.mask_method, False, doubt)
+            readers.read_mask(spec, mask_key, observation, first_info, self.mask_method, False, warn_once)
             self.first_observation = checksum([np.array(leaf) for leaf in spec.observation.flatten(observation)])
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
@@ -242,7 +242,7 @@ class EnvRunner(Runner):
         if self.index == 0:
             spec = self.specs[0]
             uses_method = self.mask_method is not None and not spec.mask_key
-            self.slots[0].mask_watch = MaskWatch(self.env, spec, self.declared.mask_key, uses_method, self.doubt)
+            self.slots[0].mask_watch = MaskWatch(self.env, spec, self.declared.mask_key, uses_method, self.warn_once)
 
     def _begin(self, seed: int | None) -> None:
         slot = self.slots[0]

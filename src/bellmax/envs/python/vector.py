@@ -34,8 +34,8 @@ class VectorEnvs(Envs):
     a member that has ended takes a throwaway step in a throwaway episode, and is then reset alone.
     """
 
-    def __init__(self, source: Env, doubts: WarnOnce, vector: Any) -> None:
-        super().__init__(source, vector.num_envs, doubts)
+    def __init__(self, source: Env, warn_once: WarnOnce, vector: Any) -> None:
+        super().__init__(source, vector.num_envs, warn_once)
         self.vector = vector
         self.declared_mode = _declared_mode(vector)
         self.mode = self.declared_mode or AutoresetMode.NEXT_STEP
@@ -69,13 +69,13 @@ class VectorEnvs(Envs):
         self._masks: list[Any] = [None] * self.num_envs
         methods = [functools.partial(self._masks.__getitem__, index) for index in range(self.num_envs)]
         self._slots = [
-            Slot(self._buffer, index, source.mask_key, method if self.has_mask_method else None, doubts)
+            Slot(self._buffer, index, source.mask_key, method if self.has_mask_method else None, warn_once)
             for index, method in enumerate(methods)
         ]
         require_fixed_sets(self.spec, "A ready vector environment")
         self.mask_source = readers.mask_source(self.spec, source.mask_key, self.has_mask_method)
-        layers.warn_of_frozen_statistics(vector, doubts)
-        layers.doubt_statistics(() if source.running_statistics else statistics, doubts)
+        layers.warn_of_frozen_statistics(vector, warn_once)
+        layers.warn_of_statistics(() if source.running_statistics else statistics, warn_once)
         self._has_statistics = bool(statistics)
 
     def _members_have(self, name: str) -> bool:
@@ -149,7 +149,7 @@ class VectorEnvs(Envs):
             finding = check.finding(self._play, self.steps)
             self._start_anew()
             if finding:
-                self.doubts(finding)
+                self.warn_once(finding)
 
     def _reset(self, members: np.ndarray | None) -> TimeStep:
         with warnings.catch_warnings():
@@ -175,7 +175,7 @@ class VectorEnvs(Envs):
         results = (ended, observation, reward, ~ended & terminated, ~ended & truncated, info)
         step = self._read(results, wanted=~ended | (not by_hand))
         if self.mode == AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
-            self._doubt_mode(before, step, ended & (terminated | truncated), info)
+            self._check_autoreset_mode(before, step, ended & (terminated | truncated), info)
         return where(ended, self._reset(ended), step) if by_hand else step
 
     def _column(self, values: Any, name: str) -> Any:
@@ -188,9 +188,9 @@ class VectorEnvs(Envs):
             return np.full(self.num_envs, values)
         if type(values) is np.ndarray and values.dtype == bool and values.shape == (self.num_envs,):
             return values
-        return np.array([readers.read_flag(value, name, self.doubts) for value in self._column(values, name)])
+        return np.array([readers.read_flag(value, name, self.warn_once) for value in self._column(values, name)])
 
-    def _doubt_mode(self, before: TimeStep, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
+    def _check_autoreset_mode(self, before: TimeStep, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
         """A step that only resets pays nothing and ends nothing."""
         may_shift_rewards = self.declared_mode and self.vector is not self.vector.unwrapped
         paid = not may_shift_rewards and step.reward[step.first].any()
@@ -199,7 +199,7 @@ class VectorEnvs(Envs):
             is_false = _checksum_of(before, index) in self._starts and _checksum_of(step, index) not in self._starts
             self._false_ends = (self._false_ends + 1) * is_false
         if paid or gave_final or ended_again.any() or self._false_ends >= ENOUGH_FALSE_ENDS:
-            self.doubts(
+            self.warn_once(
                 "The vector environment seems to reset in the same step in which an episode ends, and does not say "
                 "so. Each episode then loses its first step and reward, and has the wrong final observation. "
                 "Make it reset on the next step (AutoresetMode.NEXT_STEP), or pass a function that makes one "
@@ -208,8 +208,8 @@ class VectorEnvs(Envs):
 
     def _member_info(self, info: Any, index: int, kept: tuple[str, ...]) -> Any:
         if isinstance(info, list | tuple) and len(info) == self.num_envs:
-            return readers.read_info(info[index], kept, self.doubts)
-        return _info_row(readers.read_info(info, kept, self.doubts), index)
+            return readers.read_info(info[index], kept, self.warn_once)
+        return _info_row(readers.read_info(info, kept, self.warn_once), index)
 
     def _read(self, results: tuple[Any, ...], wanted: np.ndarray) -> TimeStep:
         """Checks and converts the wanted members' results. The rows of the others mean nothing."""

@@ -13,9 +13,8 @@ from bellmax.envs import failures
 from bellmax.envs.buffers import size_of, step_buffers
 from bellmax.envs.compiled_env import CompiledEnv
 from bellmax.envs.failures import FAILURES, NotForWorkers, what_it_did
-from bellmax.envs.python.channel import Channel, map_memory
 from bellmax.envs.python.group import Group
-from bellmax.envs.python.process import connect
+from bellmax.envs.python.process import Channel, connect, map_memory
 from bellmax.errors import BellmaxError, EnvError, with_traceback
 
 

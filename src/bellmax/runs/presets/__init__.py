@@ -6,7 +6,7 @@ from typing import Any
 from bellmax.errors import BellmaxError, suggest
 from bellmax.runs.experiment import Experiment
 from bellmax.settings.tables import spelt_out
-from bellmax.storage.configurations import read_table
+from bellmax.storage.folder import read_table
 
 FOLDER = Path(__file__).parent
 

@@ -19,7 +19,7 @@ FADES = np.array([1 / 2, 1 / 4, 1 / 8, 1 / 32], np.float32)
 """The rates at which the features of a row's place fade with its distance from an end."""
 
 
-class Things(NamedTuple):
+class Entities(NamedTuple):
     vectors: Float[Array, "... rows width"]
     present: Bool[Array, "... rows"]
 
@@ -28,16 +28,16 @@ class Features(NamedTuple):
     """What a trunk makes of the history so far."""
 
     pooled: Float[Array, "... size"]
-    things: dict[str, Things]
+    entities: dict[str, Entities]
     """For each set in the observation, by its path."""
 
     @property
     def present(self) -> dict[str, Bool[Array, "... rows"]]:
-        return {path: each.present for path, each in self.things.items()}
+        return {path: each.present for path, each in self.entities.items()}
 
     @property
     def rows(self) -> dict[str, int]:
-        return {path: each.present.shape[-1] for path, each in self.things.items()}
+        return {path: each.present.shape[-1] for path, each in self.entities.items()}
 
 
 class Links(NamedTuple):
@@ -105,11 +105,11 @@ class MessagePass(eqx.Module):
         self.summary = Dense(summary, width, keys[1], gain=0.5)
         self.messages = None if link is None else Messages(width, link, keys[2])
 
-    def __call__(self, things: Things, summary: Float[Array, "N summary"], links: Links | None) -> Things:
-        heard = self.own(things.vectors) + self.summary(summary)[:, None]
+    def __call__(self, entities: Entities, summary: Float[Array, "N summary"], links: Links | None) -> Entities:
+        heard = self.own(entities.vectors) + self.summary(summary)[:, None]
         if self.messages is not None and links is not None:
-            heard += self.messages(things.vectors, links)
-        return things._replace(vectors=things.vectors + jax.nn.relu(heard) * things.present[..., None])
+            heard += self.messages(entities.vectors, links)
+        return entities._replace(vectors=entities.vectors + jax.nn.relu(heard) * entities.present[..., None])
 
 
 @stored_as("entries", "rounds")
@@ -135,23 +135,23 @@ class Mixer(eqx.Module):
                 layer[path] = MessagePass(width, self.size, form.link, layer_key)
 
     def __call__(
-        self, context: Float[Array, "N context"], rows: Mapping[str, Things], links: Mapping[str, Links]
+        self, context: Float[Array, "N context"], rows: Mapping[str, Entities], links: Mapping[str, Links]
     ) -> Features:
         rows = {path: _in_order(rows[path]) if form.is_ordered else rows[path] for path, form in self.forms}
-        things = {
+        entities = {
             path: each._replace(vectors=jax.nn.relu(self.entries[path](each.vectors)) * each.present[..., None])
             for path, each in rows.items()
         }
         for layer in self.rounds:
-            summary = self._summary(context, things)
-            things = {path: layer[path](each, summary, links.get(path)) for path, each in things.items()}
-        return Features(self._summary(context, things), things)
+            summary = self._summary(context, entities)
+            entities = {path: layer[path](each, summary, links.get(path)) for path, each in entities.items()}
+        return Features(self._summary(context, entities), entities)
 
-    def _summary(self, context: Array, things: Mapping[str, Things]) -> Array:
+    def _summary(self, context: Array, entities: Mapping[str, Entities]) -> Array:
         """Vectors are never negative, and those of absent rows are 0, so padding changes neither sum nor maximum."""
         parts = [context]
         for path, form in self.forms:
-            vectors, present = things[path]
+            vectors, present = entities[path]
             count = present.astype(jnp.float32).sum(-1, keepdims=True)
             size = jnp.log1p(jnp.minimum(count, np.float32(form.limit)))
             parts += [vectors.sum(1) / jnp.maximum(count, 1.0), vectors.max(1), size]
@@ -160,19 +160,19 @@ class Mixer(eqx.Module):
         return jnp.concatenate(parts, -1)
 
 
-def _in_order(things: Things) -> Things:
+def _in_order(entities: Entities) -> Entities:
     """Appends to each row its two neighbours in the sequence, and features of its distance from both ends."""
-    batch_size, rows, width = things.vectors.shape
-    flat = (things.vectors * things.present[..., None]).reshape(-1, width)
+    batch_size, rows, width = entities.vectors.shape
+    flat = (entities.vectors * entities.present[..., None]).reshape(-1, width)
     # A gather, since jax2onnx can neither pad nor join an axis of a free size.
     example, row = (jax.lax.broadcasted_iota(int, (batch_size, rows), axis) for axis in (0, 1))
-    parts = [things.vectors]
-    for offset, distance in zip((-1, 1), _distances_to_the_ends(things.present), strict=True):
+    parts = [entities.vectors]
+    for offset, distance in zip((-1, 1), _distances_to_the_ends(entities.present), strict=True):
         is_end = distance <= 0
         index = rows * example + jnp.where(is_end[..., 0], row, row + offset)
         neighbour = flat.at[index.ravel()].get(mode=IN_BOUNDS).reshape(batch_size, rows, width)
         parts += [jnp.where(is_end, 0.0, neighbour), is_end.astype(jnp.float32), jnp.exp(-distance * FADES)]
-    return things._replace(vectors=jnp.concatenate(parts, -1))
+    return entities._replace(vectors=jnp.concatenate(parts, -1))
 
 
 def _distances_to_the_ends(present: Bool[Array, "N rows"]) -> tuple[Float[Array, "N rows 1"], ...]:
