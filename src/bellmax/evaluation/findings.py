@@ -172,7 +172,7 @@ def greedy_is_worse(run: Evidence) -> Words:
     )
 
 
-def needs_noise(run: Evidence) -> Words:
+def needs_chance(run: Evidence) -> Words:
     greedy = run.greedy_contest
     if greedy is None or greedy.end is None or run.end is None or run.is_stuck:
         return None
@@ -240,7 +240,7 @@ CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     no_progress,
     collapse,
     greedy_is_worse,
-    needs_noise,
+    needs_chance,
     runaway_values,
     exploration_died,
     actions_at_bounds,
