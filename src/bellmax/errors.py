@@ -1,4 +1,4 @@
-"""Errors and warnings. A message says what was expected, what came, where, and what to do."""
+"""Errors and warnings. A message says what was expected, what was found, where, and what to do."""
 
 import contextlib
 import difflib
@@ -22,11 +22,11 @@ class EnvError(BellmaxError):
 
 
 class FileError(BellmaxError):
-    """A file cannot be written, or is not a whole file of the expected kind."""
+    """A file cannot be written, is incomplete, or is not of the expected kind."""
 
 
 class NewerFileError(FileError):
-    """A file is whole, but only a later release can read it."""
+    """A file is intact, but only a later release can read it."""
 
 
 class DivergenceError(BellmaxError):
@@ -38,7 +38,7 @@ class WaitError(BellmaxError, TimeoutError):
 
 
 class BellmaxWarning(UserWarning):
-    """Something went wrong and the work goes on."""
+    """Something went wrong, but the work continues."""
 
 
 class OutOfRangeWarning(BellmaxWarning):
@@ -50,14 +50,14 @@ def warn(message: str) -> None:
 
 
 def suggest(word: object, options: Iterable[object]) -> str:
-    """A sentence that offers the nearest option, or all of them when none is near."""
+    """Returns a sentence that suggests the closest option, or lists all of them if none is close."""
     names = [str(option) for option in options]
     near = difflib.get_close_matches(str(word), names, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"The choices are: {', '.join(names) or 'none'}."
 
 
 def shell_word(path: object) -> str:
-    """A path as it must be typed in a command."""
+    """Returns a path quoted for the shell."""
     text = str(path)
     if text.startswith("-"):
         text = f"./{text}"
@@ -67,7 +67,7 @@ def shell_word(path: object) -> str:
 
 
 def with_traceback(error: BaseException) -> str:
-    """The message, and the traceback of the user's code if that is what failed."""
+    """Returns the error's message, followed by the traceback if the user's code failed."""
     if isinstance(error, EnvError) and error.__cause__:
         return f"{error}\n\n{''.join(traceback.format_exception(error.__cause__))}".rstrip()
     return str(error)
@@ -84,7 +84,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 class WarnOnce:
-    """Says each message once. A message so holds nothing that varies, such as a step's number."""
+    """Gives each warning once. A message must therefore contain nothing that varies, such as a step number."""
 
     def __init__(self, say: Callable[[str], None] = warn) -> None:
         self._say = say
@@ -98,7 +98,7 @@ class WarnOnce:
 
 @contextlib.contextmanager
 def kept_warnings() -> Iterator[list[str]]:
-    """Gathers Bellmax's warnings, to be shown elsewhere. Other warnings go their usual way."""
+    """Collects Bellmax's warnings so that they can be shown elsewhere. Other warnings are shown as usual."""
     messages: list[str] = []
     show = warnings.showwarning
 

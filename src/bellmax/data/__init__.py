@@ -1,1 +1,1 @@
-"""Spaces, specs and experience, and the rules for each. No JAX, so that workers start quickly."""
+"""Spaces, specs and experience, and their checks. Nothing here imports JAX, so that workers start quickly."""

@@ -1,4 +1,4 @@
-"""Every action space is D choices and C amounts. Policies and agents see only that form."""
+"""Flattens any action space to D discrete and C continuous actions. Policies and agents see only that form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,28 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.data import masks
 from bellmax.data.experience import Sample
-from bellmax.data.masks import Warn, is_discrete, sizes_of
+from bellmax.data.masks import is_discrete, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.spaces import MAX_NUMBERS, ArraySpec, Space, pairs
 from bellmax.errors import BellmaxError
 
 MAX_ELEMENTS = 2**16
 WIDEST_RANGE = 1e18
-"""Bounds are taken at their word, up to those that people write for infinity."""
+"""The widest range that counts as bounded. Wider bounds are what people write to mean infinity."""
 
 
-def _fills_dtype(leaf: ArraySpec) -> np.ndarray:
-    """Integers have no infinity, so their dtype's limit stands for it."""
+def _reaches_dtype_limit(leaf: ArraySpec) -> np.ndarray:
+    """Returns which elements have an integer dtype's limit as a bound, which is how integers express infinity."""
     if leaf.dtype.kind == "f":
         return np.zeros(leaf.size, bool)
     low, high = (bound.ravel() for bound in leaf.bounds)
     return (high == np.iinfo(leaf.dtype).max) | ((low < 0) & (low == np.iinfo(leaf.dtype).min))
 
 
-def _inward(leaf: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
-    """The widest float32 bounds inside the leaf's own."""
+def _float32_bounds(leaf: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the widest float32 bounds that lie inside the leaf's own."""
     # Python compares a large integer with a float exactly, where NumPy rounds it first.
     low, high = (bound.ravel().astype(object) for bound in leaf.bounds)
     with np.errstate(over="ignore"):
@@ -41,9 +40,7 @@ def _inward(leaf: ArraySpec) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class ActionLayout:
-    """Any action as discrete choices and continuous amounts."""
-
-    # Where a method takes `xp`, that is `numpy` or `jax.numpy`.
+    """Converts between an action space and its flat form. The argument `xp` is `numpy` or `jax.numpy`."""
 
     space: Space
     widest_range: float = WIDEST_RANGE
@@ -59,7 +56,7 @@ class ActionLayout:
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        """How many values each choice has."""
+        """The number of options of each discrete action."""
         return sizes_of(self.space)
 
     @cached_property
@@ -68,7 +65,7 @@ class ActionLayout:
 
     @cached_property
     def choices(self) -> int:
-        """The options of all choices together."""
+        """The total number of options of all discrete actions."""
         return sum(self.sizes)
 
     @cached_property
@@ -77,8 +74,8 @@ class ActionLayout:
 
     @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """The low and high end of each amount."""
-        bounds = [_inward(leaf) for leaf in self.space.leaves if not is_discrete(leaf)]
+        """The lower and upper bound of each continuous action."""
+        bounds = [_float32_bounds(leaf) for leaf in self.space.leaves if not is_discrete(leaf)]
         low, high = (np.concatenate([np.zeros(0, np.float32), *(pair[end] for pair in bounds)]) for end in (0, 1))
         return low, high
 
@@ -89,18 +86,18 @@ class ActionLayout:
     @cached_property
     def bounded(self) -> np.ndarray:
         widths = self.limits[1].astype(np.float64) - self.limits[0]
-        ends = [_fills_dtype(leaf) for leaf in self.space.leaves if not is_discrete(leaf)]
+        ends = [_reaches_dtype_limit(leaf) for leaf in self.space.leaves if not is_discrete(leaf)]
         return (widths < self.widest_range) & ~(np.concatenate([np.zeros(0, bool), *ends]) & (widths >= 2**30))
 
     @cached_property
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:
-        """The centre and radius of each amount. An unbounded one keeps its own units."""
+        """The centre and radius of each continuous action. An unbounded one keeps its own units."""
         low, high = (np.where(self.bounded, end, 0).astype(np.float64) for end in self.limits)
         centre = np.where(self.bounded, (low + high) / 2, np.clip(0, *self.limits))
         return centre.astype(np.float32), np.where(high > low, (high - low) / 2, 1).astype(np.float32)
 
     def decode(self, sample: Sample, xp: Any) -> Any:
-        """The member of the action space nearest to `sample`, in storage dtypes."""
+        """Returns the member of the action space that is nearest to `sample`, in storage dtypes."""
         centre, radius = self.scaling
         sources = {True: sample.discrete, False: xp.clip(centre + radius * sample.continuous, *self.limits)}
         used = {True: 0, False: 0}
@@ -117,7 +114,7 @@ class ActionLayout:
         return self.space.unflatten(values)
 
     def encode(self, action: Any, batch: tuple[int, ...], xp: Any) -> Sample:
-        """The inverse of `decode`."""
+        """Returns the flat form of an action, which `decode` reverses."""
         discrete = [xp.zeros((*batch, 0), np.int32)]
         continuous = [xp.zeros((*batch, 0), np.float32)]
         for leaf, value in pairs(self.space, action):
@@ -130,9 +127,9 @@ class ActionLayout:
         return Sample(xp.concatenate(discrete, -1), (xp.concatenate(continuous, -1) - centre) / radius)
 
     def nested(self, table: np.ndarray, counts: Mapping[str, int]) -> Any:
-        """A `[D, K]` table as one array `[*shape, options]` for each array of the action, and None for amounts.
+        """Splits a `[D, K]` table into one array `[*shape, options]` for each array of the action.
 
-        A choice among a set in `counts` has only so many options.
+        Continuous arrays get None. A choice among a set that is in `counts` has only that many options.
         """
         among = {part.picks.start: part.among for part in self.options.parts}
         parts: list[np.ndarray | None] = []
@@ -145,31 +142,22 @@ class ActionLayout:
         return self.space.unflatten(parts)
 
     def random(self, rng: np.random.Generator, count: int, legal: np.ndarray | None = None) -> Any:
-        """`count` uniform legal actions, for probing an environment."""
-        probability = rng.random((count, self.choices))
+        """Returns `count` uniformly random legal actions, for probing an environment."""
+        noise = rng.random((count, self.choices))
         discrete = np.zeros((count, len(self.sizes)), np.int32)
         for _ in range(self.options.depth):
             allowed = self.options.given(legal, discrete, np)
-            scores = probability + (0 if allowed is None else allowed)
+            scores = noise + (0 if allowed is None else allowed)
             for index, (offset, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
                 discrete[:, index] = scores[:, offset : offset + size].argmax(-1)
-        action = self.decode(Sample(discrete, rng.uniform(-1, 1, (count, self.amounts))), np)
-        return self.to_env_dtype(action)
+        return self.to_env_dtype(self.decode(Sample(discrete, rng.uniform(-1, 1, (count, self.amounts))), np))
 
     def to_env_dtype(self, action: Any) -> Any:
         return self.space.unflatten([leaf.to_env_dtype(value) for leaf, value in pairs(self.space, action)])
 
-    def read_mask(self, mask: Any, batch: tuple[int, ...] = (), xp: Any = np, warn_once: Warn | None = None) -> Any:
-        """A mask in any accepted form as `bool[*batch, choices]`."""
-        return masks.read(self.space, mask, batch, xp, warn_once)
-
-    def plain_mask(self, legal: np.ndarray) -> Any:
-        """A flat mask in a form that cannot be misread."""
-        return masks.plain(self.space, legal)
-
     def stuck(self, legal: Any, xp: Any = np) -> Any:
-        """Whether some choice has no legal value."""
+        """Returns whether some discrete action has no legal option."""
         if xp is np:
             return ~np.logical_or.reduceat(legal[..., : self.choices], self.offsets, axis=-1).all(-1)
-        sizes = np.array(self.sizes)[:, None]  # JAX's reduceat is a loop, so shorter choices repeat their last value.
+        sizes = np.array(self.sizes)[:, None]  # JAX's reduceat is a loop, so shorter ones repeat their last option.
         return ~legal[..., self.offsets[:, None] + np.minimum(np.arange(sizes.max()), sizes - 1)].any(-1).all(-1)

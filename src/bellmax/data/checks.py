@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.data import padding, spaces
+from bellmax.data import sets, spaces
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, map_arrays
 from bellmax.data.fields import DISCOUNT, INFO, filled_fields
 from bellmax.data.spaces import ArraySpec
@@ -15,16 +15,26 @@ from bellmax.errors import BellmaxError
 
 REWARD = ArraySpec("the reward", (), np.dtype(np.float32), (-np.inf,), (np.inf,))
 DISCOUNT_RULE = "the discount must be from 0 to 1"
-NOTHING_IS_LEGAL = "the action mask allows nothing, yet the episode goes on"
 
 Faults = dict[str, Any]
-"""For each rule in words, `[T, B]` flags of where it is broken."""
+"""Maps the description of each rule to `[T, B]` flags of where it is broken."""
 
 
 def mask_faults(spec: EnvSpec, legal: Any, xp: Any = np) -> Faults:
-    """Where no action is possible."""
+    """Returns where the mask leaves no possible action."""
     shortages = spec.options.shortages(legal, xp) if spec.choices else {}
-    return {**shortages, NOTHING_IS_LEGAL: spec.layout.stuck(legal, xp)}
+    return {**shortages, "the action mask allows nothing, yet the episode goes on": spec.layout.stuck(legal, xp)}
+
+
+def link_faults(spec: EnvSpec, observation: Any, batch: int) -> Faults:
+    """Returns where a link of a set points beyond its rows. `batch` is the number of leading axes."""
+    linked = [(each, each.links) for each in spec.sets if each.links]
+    arrays = sets.by_path(spec.observation, observation) if linked else {}
+    faults = {}
+    for each, links in linked:
+        is_beyond = arrays[links] >= np.shape(arrays[each.rows[0]])[batch]
+        faults[f"the set {each.path!r} has a link to a row that it does not have"] = is_beyond.any((-2, -1))
+    return faults
 
 
 def is_stuck(faults: Faults) -> Any:
@@ -32,24 +42,24 @@ def is_stuck(faults: Faults) -> Any:
 
 
 def make_terminal(step: TimeStep) -> None:
-    """Turns time limits into true ends."""
+    """Turns truncations into terminations, in place."""
     step.terminated, step.truncated = step.last, step.truncated & False
 
 
-def _is_no_discount(values: Any, xp: Any) -> Any:
+def _is_invalid_discount(values: Any, xp: Any) -> Any:
     return xp.logical_not(xp.abs(values - 0.5) <= 0.5)
 
 
 def step_faults(spec: EnvSpec, steps: TimeStep, xp: Any = np) -> Faults:
-    """The rules for the values of time steps that have the right shapes. `xp` may be `jax.numpy`."""
+    """Checks the values of time steps whose shapes are already right. `xp` may be `jax.numpy`."""
     faults = {}
     for leaf, values in spaces.pairs(spec.observation, steps.observation):
         wrong = leaf.unfit(values, xp).reshape(*steps.first.shape, leaf.size)
         faults[f"{leaf.name} must be {leaf if leaf.categorical else 'finite'}"] = wrong.any(-1)
     faults["the reward must be finite"] = REWARD.unfit(steps.reward, xp)
     if DISCOUNT in steps.fields:
-        faults[DISCOUNT_RULE] = _is_no_discount(steps.discount, xp)
-    faults |= padding.stray_links(spec.observation, spec.sets, steps.observation, steps.first.ndim)
+        faults[DISCOUNT_RULE] = _is_invalid_discount(steps.discount, xp)
+    faults |= link_faults(spec, steps.observation, steps.first.ndim)
     if spec.mask_bytes:
         stuck = mask_faults(spec, spec.unpack(steps.mask, xp), xp)
         faults |= {rule: where & ~steps.last for rule, where in stuck.items()}
@@ -57,14 +67,14 @@ def step_faults(spec: EnvSpec, steps: TimeStep, xp: Any = np) -> Faults:
 
 
 def transition_faults(spec: EnvSpec, rollout: Rollout) -> Faults:
-    """The rules for what leads from one time step to the next. Only real transitions are bound by them."""
+    """Checks the transitions from one time step to the next. Resets and padding are exempt."""
     layout, steps = spec.layout, rollout.steps
     choices = layout.encode(rollout.action, rollout.valid.shape, np).discrete
     inside = (choices >= 0) & (choices < layout.sizes)
     faults = {
         "the episode goes on after a step that ends it": steps.last[:-1],
         "the action is outside the action space": ~inside.all(-1),
-        DISCOUNT_RULE: _is_no_discount(steps[1:].discount, np),
+        DISCOUNT_RULE: _is_invalid_discount(steps[1:].discount, np),
     }
     for leaf, values in spaces.pairs(spec.action, rollout.action):
         outside = leaf.outside(values).reshape(*rollout.valid.shape, leaf.size).any(-1)
@@ -88,9 +98,9 @@ def require_transitions(spec: EnvSpec, rollout: Rollout) -> None:
 
 
 def conform(spec: EnvSpec, rollout: Rollout, carry: Any = None) -> Rollout:
-    """A rollout from anywhere, checked and in storage dtypes.
+    """Checks a rollout from any source, and converts it to storage dtypes.
 
-    `carry` is one row of the carry to keep. A memory that the rollout lacks gets zeros.
+    `carry` is one row of the recurrent states to keep. A state that the rollout lacks is filled with zeros.
     """
     if not isinstance(rollout, Rollout) or np.ndim(rollout.steps.first) != 2 or len(rollout.steps.first) < 2:
         raise BellmaxError(f"Expected a Rollout of [T+1, B] time steps with T of 1 or more, not {rollout!r:.80}.")
@@ -119,7 +129,7 @@ def _to_storage(spec: EnvSpec, rollout: Rollout, carry: Any) -> Rollout:
     carry = blank_carry(carry, rows, columns)
     for name, zeros in (carry or {}).items():
         given = () if rollout.carry is None else rollout.carry.get(name, ())
-        if _is_memory(zeros) and _is_memory(given):
+        if _holds_state(zeros) and _holds_state(given):
             carry[name] = _like("carry", given, zeros)
     return Rollout(TimeStep(observation, reward, *rest, fields=fields), action, carry=carry, extras=extras)
 
@@ -131,5 +141,5 @@ def _like(name: str, value: Any, blank: Any) -> Any:
     return map_arrays(lambda array, model: np.asarray(array, model.dtype), value, blank)
 
 
-def _is_memory(carry: Any) -> bool:
+def _holds_state(carry: Any) -> bool:
     return not isinstance(carry, tuple) or len(carry) > 0

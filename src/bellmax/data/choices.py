@@ -1,4 +1,4 @@
-"""Reading what is declared about an action's choices, and masks that follow it."""
+"""Turns `Env(choices=)` into `Options`, and reads the masks of actions that have such declarations."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.data import masks, spaces
+from bellmax.data.actions import ActionLayout
 from bellmax.data.declarations import Choice
 from bellmax.data.options import MAX_TABLE, Options, Part
 from bellmax.data.spaces import ArraySpec, Space
@@ -20,16 +21,12 @@ def action_paths(action: Space) -> list[str]:
 
 
 def options_of(action: Space, declared: Mapping[str, Choice], masked: bool) -> Options:
-    sizes = {
-        path: own
-        for path, leaf in zip(action_paths(action), action.leaves, strict=True)
-        if (own := masks.sizes_of(leaf))
-    }
-    plain = Options(tuple(size for own in sizes.values() for size in own))
     if not declared:
-        return plain
-    for path, choice in declared.items():
-        _require_sound(path, choice, sizes, declared)
+        return Options(masks.sizes_of(action))
+    leaves = zip(action_paths(action), action.leaves, strict=True)
+    sizes = {path: own for path, leaf in leaves if (own := masks.sizes_of(leaf))}
+    for path in declared:
+        _require_valid(path, declared, sizes)
     parts, start = [], 0
     for path, own in sizes.items():
         choice = declared.get(path, Choice())
@@ -37,12 +34,11 @@ def options_of(action: Space, declared: Mapping[str, Choice], masked: bool) -> O
         parts.append(Part(path, range(start, start + len(own)), choice.among, choice.distinct and len(own) > 1, after))
         start += len(own)
     tables = [masked and part.after is not None and len(part.picks) == 1 for part in parts]
-    return Options(plain.sizes, tuple(parts)).with_tables(tables)
+    return Options(masks.sizes_of(action), tuple(parts)).with_tables(tables)
 
 
-def _require_sound(
-    path: str, choice: Choice, sizes: Mapping[str, tuple[int, ...]], declared: Mapping[str, Choice]
-) -> None:
+def _require_valid(path: str, declared: Mapping[str, Choice], sizes: Mapping[str, tuple[int, ...]]) -> None:
+    choice = declared[path]
     for name in filter(None, (path, choice.after)):
         if name not in sizes:
             raise BellmaxError(
@@ -60,15 +56,13 @@ def _require_sound(
         raise BellmaxError(f"The choice {path!r} comes after {choice.after!r}, which must be a single choice.")
     chain = [path]
     while (earlier := declared.get(chain[-1], Choice()).after) is not None:
-        if earlier in chain:
-            raise BellmaxError(
-                f"Choices cannot come after each other in a circle: {' after '.join([*chain, earlier])}."
-            )
         chain.append(earlier)
+        if earlier in chain[:-1]:
+            raise BellmaxError(f"Choices cannot come after each other in a circle: {' after '.join(chain)}.")
 
 
 def with_sizes(action: Space, sizes: Mapping[str, int]) -> Space:
-    """With so many options in the arrays at these paths."""
+    """Returns the action space with the given number of options in the arrays at these paths."""
 
     def resized(leaf: ArraySpec, size: int) -> ArraySpec:
         high = tuple(low + size - 1 for low in leaf.low)
@@ -80,17 +74,10 @@ def with_sizes(action: Space, sizes: Mapping[str, int]) -> Space:
 
 
 def read_mask(
-    action: Space,
-    options: Options,
-    mask: Any,
-    counts: Mapping[str, int],
-    batch: tuple[int, ...],
-    xp: Any,
-    warn_once: Any,
+    layout: ActionLayout, mask: Any, counts: Mapping[str, int], batch: tuple[int, ...], xp: Any, warn_once: Any
 ) -> Any:
-    """A mask in any accepted form as a flat one. For a set in `counts`, it may leave the padding out."""
-    if mask is None:
-        return None
+    """Converts a mask in any accepted form to a flat one. It may omit the padding of a set that is in `counts`."""
+    action, options = layout.space, layout.options
     parts = masks.by_leaf(action, mask, batch)
     has_tables = options.mask_size > sum(options.sizes)
     if parts is None and has_tables and hasattr(mask, "shape") and mask.shape == (*batch, options.mask_size):
@@ -104,22 +91,20 @@ def read_mask(
     for part in options.parts:
         leaf, own = given[part.path]
         if own is None or not (part.among or part.is_dependent):
-            entries.append(masks.read(leaf, own, batch, xp, warn_once))
-            table = None
+            flat, table = masks.read(leaf, own, batch, xp, warn_once), None
         else:
             flat, table = _read_declared(options, part, masks.as_flags(own, batch, xp, leaf.name), counts, batch, xp)
-            entries.append(flat)
+        entries.append(flat)
         if part.has_table:
-            tables.append(
-                (xp.ones((*batch, *options.table_shape(part)), bool) if table is None else table).reshape(*batch, -1)
-            )
+            table = xp.ones((*batch, *options.table_shape(part)), bool) if table is None else table
+            tables.append(table.reshape(*batch, -1))
     return xp.concatenate([*entries, *tables], -1)
 
 
 def _read_declared(
     options: Options, part: Part, flags: Any, counts: Mapping[str, int], batch: tuple[int, ...], xp: Any
 ) -> tuple[Any, Any]:
-    """The part's entries, and its table if it was given one."""
+    """Returns the part's flat mask, and its table of legal pairs if the mask has one."""
     shape = flags.shape[len(batch) :]
     picks, size = len(part.picks), options.size(part)
 

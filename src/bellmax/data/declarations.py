@@ -1,4 +1,4 @@
-"""What the user says about an environment that its spaces cannot."""
+"""What the user declares about an environment because its spaces cannot express it."""
 
 from collections.abc import Container, Mapping
 from typing import Annotated, NamedTuple
@@ -8,41 +8,41 @@ from bellmax.settings.schema import at_most
 
 MASK_KEY = "action_mask"
 BEST_REWARD = "best_reward"
-"""The key in info of what the best action would have paid."""
+"""The key in info that holds the reward of the best action."""
 ADAPTED_DISCOUNT_KEY = "TimeStep.discount"
-"""Where in info an adapter puts the discount of an environment whose steps have one."""
+"""The key in info under which an adapter puts the discount, if the environment's steps have one."""
 Limit = Annotated[int, at_most(2**24)]
 
 
 class Set(Settings):
-    """Marks a part of the observation as a varying number of rows, which one network encodes alike.
+    """Marks a part of the observation as a varying number of entities, which all share one encoder.
 
-    It is a `Sequence`, a `Graph`, or an array with a row for each thing, or a `Dict` of such arrays.
+    The part is a `Sequence`, a `Graph`, an array with a row for each entity, or a `Dict` of such arrays.
     """
 
     present: str | None = None
-    """For an array, the key of the flags of the rows in use. None means that all are."""
+    """For an array, the key of the flags that mark the rows in use. None means that all are in use."""
     links: str | None = None
-    """For an array, the key of `[links, 2]` row numbers: from and to. A negative one marks padding."""
+    """For an array, the key of `[links, 2]` row numbers: source and target. A negative number marks padding."""
     link_features: str | None = None
     """The key of an array with a row for each of those links."""
     limit: Limit | None = None
-    """The most things in a `Sequence` or `Graph`. None is the size of a choice among them."""
+    """The largest number of entities in a `Sequence` or `Graph`. None takes the size of a choice among them."""
     edge_limit: Limit | None = None
-    """The most edges in a `Graph`."""
+    """The largest number of edges in a `Graph`."""
     ordered: bool | None = None
     """Whether the order of the rows matters. None means that it does in a `Sequence`, unless a choice is among it."""
 
 
 class Choice(Settings):
-    """Says more about one discrete array of the action."""
+    """Declares how one discrete array of the action relates to a set or to other discrete actions."""
 
     among: str | None = None
-    """A set's path. Option i is then its row i."""
+    """The path of the set to choose from. Option i is then row i of that set."""
     distinct: bool = False
-    """The picks of this array differ from each other, and are drawn in order."""
+    """Whether the elements of this array must differ from each other. They are then drawn in order."""
     after: str | None = None
-    """The path of a single choice that this one sees. Its mask may then have a row for each of that one's options."""
+    """The path of a single choice that this one depends on. The mask may then have a row for each of its options."""
 
 
 class Declarations(NamedTuple):
@@ -54,6 +54,6 @@ class Declarations(NamedTuple):
     discount_key: str | None = None
 
     def given(self, first_info: Container[str]) -> "Declarations":
-        """With what the info of a reset shows."""
+        """Adds the adapter's discount key if the info of the first reset contains it."""
         is_adapted = self.discount_key is None and ADAPTED_DISCOUNT_KEY in first_info
         return self._replace(discount_key=ADAPTED_DISCOUNT_KEY) if is_adapted else self

@@ -12,22 +12,24 @@ from bellmax.data.fields import DISCOUNT, INFO, info_in
 from bellmax.data.naming import stored_as
 
 Tree = TypeVar("Tree")
+_OVERLAPS = {"steps": 1, "carry": 1, "action": 0, "sample": 0, "log_prob": 0, "extras": 0}
+"""The parts of a rollout that have a time axis, and how many rows of each the next rollout repeats."""
 
 
 @stored_as("discrete", "continuous")
 class Sample(NamedTuple):
-    """Any action, as the policy sees it."""
+    """An action in the flat form that the policy sees."""
 
     discrete: Any
-    """`int32[..., D]`: the index of each choice, counted from 0."""
+    """`int32[..., D]`: the option of each discrete action, counted from 0."""
     continuous: Any
-    """`float32[..., C]`: each amount, scaled so that its bounds are -1 and 1."""
+    """`float32[..., C]`: each continuous action, scaled so that its bounds are -1 and 1."""
 
 
 @stored_as("observation", "reward", "first", "terminated", "truncated", "mask", "fields")
 @dataclass(slots=True, init=False)
 class TimeStep:
-    """What environments show on arriving in a state. Index it like an array: `steps[1:]`.
+    """What environments return on arriving in a state. Index it like an array: `steps[1:]`.
 
     An episode's final observation is an ordinary row. The reset takes the next step, and its row is `first`.
     """
@@ -110,7 +112,7 @@ class Rollout:
     log_prob: Any = None
     """`[T, B]`: the log-probability of `sample`."""
     carry: Any = None
-    """`[T+1, B, ...]`: what each memory held on entering each row."""
+    """`[T+1, B, ...]`: each recurrent state on entering each row."""
     history: Any = None
     """`[B, frames-1, ...]`: the observations before the first row, when frames are stacked."""
     stream: Any = None
@@ -132,7 +134,7 @@ class Rollout:
 
 
 class Span(NamedTuple):
-    """Which rows of which streams a rollout holds."""
+    """The streams, and the range of rows in them, that a rollout holds."""
 
     stream: np.ndarray
     position: np.ndarray
@@ -140,7 +142,7 @@ class Span(NamedTuple):
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Span":
-        """A rollout that does not say is taken for one from streams never seen before."""
+        """Returns the rollout's span. A rollout that names no streams is treated as the start of new ones."""
         length, columns = rollout.valid.shape
         if rollout.stream is None or rollout.position is None:
             return cls(new_streams(columns), np.zeros(columns, np.int64), length)
@@ -153,7 +155,7 @@ def new_streams(count: int) -> np.ndarray:
 
 
 def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
-    """`jax.tree.map` for processes that have not loaded JAX."""
+    """Works like `jax.tree.map`, for processes that have not loaded JAX."""
     node: Any = tree
     if node is None:
         return tree
@@ -175,7 +177,7 @@ def where(rows: np.ndarray, chosen: Any, other: Tree) -> Tree:
 
 
 def blank_carry(row: Any, rows: int, columns: int) -> Any:
-    """Zeros for `Rollout.carry`, given the shapes of one row."""
+    """Returns zeros for `Rollout.carry`, given the shapes of one row."""
     return map_arrays(lambda leaf: np.zeros((rows, columns, *leaf.shape), leaf.dtype), row)
 
 
@@ -191,49 +193,48 @@ def concatenated(trees: Sequence[Tree], axis: int = 0) -> Tree:
 
 
 def join(rollouts: Sequence[Rollout]) -> Rollout:
-    """One actor's consecutive rollouts as one."""
+    """Concatenates one actor's consecutive rollouts in time."""
 
-    def joined(name: str, overlap: int) -> Any:
-        def concatenate(head: Any, *rest: Any) -> np.ndarray:
-            return np.concatenate([head, *(part[overlap:] for part in rest)])
+    def joined(name: str) -> Any:
+        head, *rest = (getattr(rollout, name) for rollout in rollouts)
+        return concatenated([head, *map_arrays(lambda array: array[_OVERLAPS[name] :], tuple(rest))])
 
-        return map_arrays(concatenate, *(getattr(rollout, name) for rollout in rollouts))
-
-    overlaps = {"steps": 1, "carry": 1, "action": 0, "sample": 0, "log_prob": 0, "extras": 0}
-    return dataclasses.replace(rollouts[0], **{name: joined(name, overlap) for name, overlap in overlaps.items()})
+    return dataclasses.replace(rollouts[0], **{name: joined(name) for name in _OVERLAPS})
 
 
 def to_data(rollout: Rollout) -> dict[str, Any]:
-    """A rollout as a file can hold it."""
+    """Returns a rollout as plain data that a file can hold."""
     steps = {name: getattr(rollout.steps, name) for name in TimeStep.__slots__}
     return {name: getattr(rollout, name) for name in Rollout.__slots__} | {"steps": steps}
 
 
 def from_data(data: dict[str, Any]) -> Rollout:
-    def with_tuples(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: with_tuples(part) for key, part in node.items()}
-        return tuple(map(with_tuples, node)) if isinstance(node, list) else node
-
     data = with_tuples(data)
     sample = None if data["sample"] is None else Sample(*data["sample"])
     return Rollout(**data | {"steps": TimeStep(**data["steps"]), "sample": sample})
 
 
+def with_tuples(node: Any) -> Any:
+    """Turns the lists in data from a file back into tuples."""
+    if isinstance(node, dict):
+        return {key: with_tuples(part) for key, part in node.items()}
+    return tuple(map(with_tuples, node)) if isinstance(node, list) else node
+
+
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
-    """Several actors' rollouts as one batch. Shorter ones are padded."""
+    """Combines several actors' rollouts into one batch. Shorter ones are padded."""
     longest = max(len(rollout.valid) for rollout in rollouts)
     rollouts = [padded(rollout, longest) for rollout in rollouts]
 
     def joined(name: str) -> Any:
-        axis = 0 if name in ("history", "stream", "position") else 1
+        axis = 1 if name in _OVERLAPS else 0
         return concatenated([getattr(each, name) for each in rollouts], axis)
 
     return Rollout(*map(joined, Rollout.__slots__))
 
 
 def padded(rollout: Rollout, length: int | None) -> Rollout:
-    """The rollout with invalid transitions added, up to `length`. Each new length would cost a compilation."""
+    """Pads the rollout to `length` with invalid transitions, since each new length would cost a compilation."""
     if length is None or length == len(rollout.valid):
         return rollout
     extra = length - len(rollout.valid)
@@ -241,9 +242,6 @@ def padded(rollout: Rollout, length: int | None) -> Rollout:
     def pad(array: Any) -> np.ndarray:
         return np.concatenate([array, np.repeat(array[-1:], extra, axis=0)])
 
-    fields = {
-        name: map_arrays(pad, getattr(rollout, name))
-        for name in ("steps", "carry", "action", "sample", "log_prob", "extras")
-    }
+    fields = {name: map_arrays(pad, getattr(rollout, name)) for name in _OVERLAPS}
     fields["steps"].first[length + 1 - extra :] = True
     return dataclasses.replace(rollout, **fields)

@@ -1,4 +1,4 @@
-"""The fields of a step beyond its observation, reward and flags. A spec declares them, and all else follows it."""
+"""The fields of a step beyond its observation, reward and flags. Only the spec declares them."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -58,12 +58,10 @@ def filled_fields(
         shape = (*batch, *field.shape)
         if field.name not in given:
             arrays[field.name] = xp.full(shape, np.squeeze(field.default), field.dtype)
-        elif np.shape(given[field.name]) == shape:
+        elif (found := np.shape(given[field.name])) == shape:
             arrays[field.name] = xp.asarray(given[field.name], field.dtype)
         else:
-            raise BellmaxError(
-                f"The field {field.name!r} must have shape {shape}, but has {np.shape(given[field.name])}."
-            )
+            raise BellmaxError(f"The field {field.name!r} must have shape {shape}, but has {found}.")
     return arrays
 
 

@@ -1,4 +1,4 @@
-"""Many small arrays of an observation as one. XLA takes minutes to compile operations on a thousand arrays."""
+"""Joins many small arrays of an observation into one, since XLA takes minutes to compile for a thousand arrays."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.data import spaces
 from bellmax.data.experience import TimeStep, without_fields
 from bellmax.data.fields import StepField
 from bellmax.data.sets import array_paths, by_path, leaves_by_path
-from bellmax.data.spaces import ArraySpec, NestSpec, Space
+from bellmax.data.spaces import ArraySpec, NestSpec, Space, compact
 from bellmax.errors import BellmaxError
 
 
 @dataclass(frozen=True)
 class JoinedSpec(ArraySpec):
-    """The numbers of several arrays of one dtype, side by side."""
+    """The spec of several arrays of one dtype that are flattened and concatenated."""
 
     members: tuple[ArraySpec, ...] = ()
 
@@ -26,9 +25,7 @@ class JoinedSpec(ArraySpec):
         first = members[0]
         low, high = (np.concatenate([each.bounds[end].ravel() for each in members]) for end in (0, 1))
         name = f"{first.name} to {members[-1].name}"
-        return cls(
-            name, low.shape, first.dtype, spaces.compact(low), spaces.compact(high), first.categorical, tuple(members)
-        )
+        return cls(name, low.shape, first.dtype, compact(low), compact(high), first.categorical, tuple(members))
 
     def name_at(self, element: int) -> str:
         ends = np.cumsum([each.size for each in self.members])
@@ -37,7 +34,7 @@ class JoinedSpec(ArraySpec):
 
 @dataclass(frozen=True)
 class Joins:
-    """Each group of paths becomes one array. With any group or field, the observation becomes a flat dict by path."""
+    """Joins each group of paths into one array. Any group or field makes the observation a flat dict by path."""
 
     source: Space
     groups: tuple[tuple[str, ...], ...] = ()
@@ -65,13 +62,12 @@ class Joins:
         for key, group in self._groups.items():
             parts[key] = JoinedSpec.of([parts.pop(path) for path in group])
         for field in self.fields:
-            parts[path_of(field)] = ArraySpec(
-                f"the {field.name}", field.shape, np.dtype(field.dtype), (-np.inf,), (np.inf,)
-            )
+            name = f"the {field.name}"
+            parts[path_of(field)] = ArraySpec(name, field.shape, np.dtype(field.dtype), (-np.inf,), (np.inf,))
         return NestSpec(self.source.name, tuple(parts), tuple(parts.values()), is_dict=True)
 
     def __call__(self, observation: Any, xp: Any = np, rows: Any = None) -> Any:
-        """For arrays with any leading axes. What is joined already stays, so the host can do it ahead of a program.
+        """Joins arrays with any leading axes. A joined observation is left alone, so the host may join it first.
 
         Fields take their defaults, for which `rows` must be an array with those leading axes.
         """
@@ -83,9 +79,8 @@ class Joins:
         for key, group in self._groups.items():
             example = arrays[group[0]]
             batch = example.shape[: example.ndim - len(self._leaves[group[0]].shape)]
-            arrays[key] = xp.concatenate(
-                [arrays.pop(path).reshape(*batch, self._leaves[path].size) for path in group], -1
-            )
+            members = [arrays.pop(path).reshape(*batch, self._leaves[path].size) for path in group]
+            arrays[key] = xp.concatenate(members, -1)
         return arrays | {path_of(field): repeated(field.default, rows) for field in self.fields}
 
     def in_steps(self, steps: TimeStep, xp: Any = np) -> TimeStep:

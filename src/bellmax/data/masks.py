@@ -1,4 +1,4 @@
-"""Action masks in the forms that people give them."""
+"""Reads action masks in the many forms that environments give them."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -10,9 +10,9 @@ from bellmax.data.spaces import ArraySpec, NestSpec, Space
 from bellmax.errors import BellmaxError
 
 MAX_CHOICES = 2**20
-"""An integer `Box` with more values than this for one element is an amount, and is rounded."""
+"""An integer `Box` with more values than this in one element is treated as a continuous action, and rounded."""
 Warn = Callable[[str], None]
-"""Takes a message about an input that can be read, but may not mean what it is read as."""
+"""A function that takes a warning about an input that can be read, but may be misread."""
 
 
 def _counts(leaf: ArraySpec) -> np.ndarray:
@@ -31,7 +31,7 @@ def sizes_of(space: Space) -> tuple[int, ...]:
 
 @lru_cache(64)
 def _warning_about_order(space: Space) -> str | None:
-    """Gymnasium sorts the keys of a plain dict. So where they are in order, that may not be the author's order."""
+    """Returns a warning if a Dict's keys are sorted, because Gymnasium may have changed the author's order."""
     if isinstance(space, ArraySpec):
         return None
     sizes = {key: sum(sizes_of(part)) for key, part in zip(space.keys, space.parts, strict=True) if sizes_of(part)}
@@ -45,24 +45,24 @@ def _warning_about_order(space: Space) -> str | None:
     )
 
 
-def plain(space: Space, legal: np.ndarray) -> Any:
+def unambiguous(space: Space, legal: np.ndarray) -> Any:
+    """Returns a flat mask as a dict if the order of its entries could be misread, and otherwise unchanged."""
     if isinstance(space, ArraySpec) or not _warning_about_order(space):
         return legal
     pieces = np.split(legal, np.cumsum([sum(sizes_of(part)) for part in space.parts])[:-1])
     parts = zip(space.keys, space.parts, pieces, strict=True)
-    return {key: plain(part, piece) for key, part, piece in parts if len(piece)}
+    return {key: unambiguous(part, piece) for key, part, piece in parts if len(piece)}
 
 
-def read(space: Space, mask: Any, batch: tuple[int, ...], xp: Any, warn_once: Warn | None) -> Any:
-    """As `bool[*batch, choices]`."""
+def read(space: Space, mask: Any, batch: tuple[int, ...] = (), xp: Any = np, warn_once: Warn | None = None) -> Any:
+    """Converts a mask in any accepted form to `bool[*batch, options]`."""
     sizes = sizes_of(space)
     if mask is None:
         return xp.ones((*batch, sum(sizes)), bool)
     if isinstance(space, NestSpec):
         if (parts := _by_part(space, mask, batch)) is not None:
-            return xp.concatenate(
-                [read(*pair, batch, xp, warn_once) for pair in zip(space.parts, parts, strict=True)], -1
-            )
+            pairs = zip(space.parts, parts, strict=True)
+            return xp.concatenate([read(*pair, batch, xp, warn_once) for pair in pairs], -1)
         if warn_once and (message := _warning_about_order(space)):
             warn_once(message)
     arrays = _mask_arrays(mask, batch, xp, space.name)
@@ -88,7 +88,7 @@ def read(space: Space, mask: Any, batch: tuple[int, ...], xp: Any, warn_once: Wa
 
 
 def _by_part(space: NestSpec, mask: Any, batch: tuple[int, ...]) -> list[Any] | None:
-    """The mask of each part, if it is nested like the space."""
+    """Returns the mask of each part, or None if the mask is not nested like the space."""
     is_sequence = isinstance(mask, tuple | list) and not _is_one_array(mask, batch)
     if not space.is_dict and is_sequence and len(mask) == len(space.keys):
         return list(mask)
@@ -100,7 +100,7 @@ def _by_part(space: NestSpec, mask: Any, batch: tuple[int, ...]) -> list[Any] | 
 
 
 def by_leaf(space: Space, mask: Any, batch: tuple[int, ...]) -> list[Any] | None:
-    """The mask of each array, if it is nested all the way like the space."""
+    """Returns the mask of each array, or None if the mask is not nested like the space at every level."""
     if isinstance(space, ArraySpec) or mask is None:
         return [mask] * len(space.leaves)
     if (parts := _by_part(space, mask, batch)) is None:
@@ -110,7 +110,7 @@ def by_leaf(space: Space, mask: Any, batch: tuple[int, ...]) -> list[Any] | None
 
 
 def _is_one_array(mask: Any, batch: tuple[int, ...]) -> bool:
-    """Whether a list or tuple is just the numbers of one array, rather than several arrays."""
+    """Returns whether a list or tuple holds the numbers of one array, rather than several arrays."""
     for _ in range(len(batch) + 1):
         if not isinstance(mask, tuple | list) or not mask:
             return False

@@ -1,4 +1,4 @@
-"""The names under which files hold a class's arrays. They are part of the formats, and a field's name is not."""
+"""The names under which files store a class's arrays. These are part of the file formats, unlike fields' names."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -22,7 +22,7 @@ def stored_as(*same: str, **renamed: str) -> Callable[[Class], Class]:
 
 
 def stored_name(cls: type, field: str) -> str:
-    """A class of the user's, or of another library, keeps its own names."""
+    """Returns the name under which a field is stored. A class from outside Bellmax keeps its own names."""
     for base in cls.__mro__:
         if field in _DECLARED.get(base, ()):
             return _DECLARED[base][field]

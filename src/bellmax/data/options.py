@@ -1,9 +1,9 @@
-"""The options of an action's choices: which are rows of a set, and which depend on earlier picks.
+"""The options of discrete actions: which are rows of a set, and which depend on earlier picks.
 
-A flat mask has an entry for each option of each pick, and then each table of legal pairs, row by row.
+A pick is one element of a discrete array. A flat mask has an entry for each option of each pick, followed by each
+table of legal pairs, row by row.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Part(NamedTuple):
     among: str | None = None
     distinct: bool = False
     after: int | None = None
-    """The number of the part that it sees."""
+    """The index of the part that this one depends on."""
     has_table: bool = False
 
     @property
@@ -34,21 +34,19 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """Where a method takes `xp`, that is `numpy` or `jax.numpy`."""
+    """The structure of all the discrete actions of a space. The argument `xp` is `numpy` or `jax.numpy`."""
 
     sizes: tuple[Any, ...]
-    """Of each pick. In an export, that of a set is a symbol."""
+    """The number of options of each pick. In an export, the size of a choice among a set is symbolic."""
     parts: tuple[Part, ...] = ()
-    """Empty where nothing is declared."""
+    """The discrete arrays of the action. This is empty unless `Env(choices=)` declares something."""
 
     def among(self, rows: Mapping[str, Any]) -> "Options":
-        """For sets with these numbers of rows."""
+        """Returns the options for sets that have these numbers of rows."""
         if not self.parts:
             return self
-        sizes = tuple(
-            rows[part.among] if part.among else self.sizes[pick] for part in self.parts for pick in part.picks
-        )
-        return dataclasses.replace(self, sizes=sizes).with_tables([part.has_table for part in self.parts])
+        sizes = (rows[part.among] if part.among else self.sizes[pick] for part in self.parts for pick in part.picks)
+        return Options(tuple(sizes), self.parts).with_tables([part.has_table for part in self.parts])
 
     def with_tables(self, wanted: list[bool]) -> "Options":
         def fits(part: Part) -> bool:
@@ -56,10 +54,10 @@ class Options:
             return not isinstance(size, int) or size <= MAX_TABLE
 
         parts = (part._replace(has_table=flag and fits(part)) for part, flag in zip(self.parts, wanted, strict=True))
-        return dataclasses.replace(self, parts=tuple(parts))
+        return Options(self.sizes, tuple(parts))
 
     def size(self, part: Part) -> Any:
-        """Of each pick of a declared part."""
+        """Returns the number of options of each pick of the part."""
         return self.sizes[part.picks[0]]
 
     def width(self, part: Part) -> Any:
@@ -75,7 +73,7 @@ class Options:
 
     @cached_property
     def own_outputs(self) -> int:
-        """The options that are no rows of a set, and so have an output each."""
+        """The number of options that are not rows of a set, and so need a network output each."""
         return int(sum(self.sizes) - sum(self.width(part) for part in self.parts if part.among))
 
     @cached_property
@@ -85,10 +83,9 @@ class Options:
         return tuple(sorted({*seen, *(pick for part in self.parts if part.distinct for pick in part.picks[:-1])}))
 
     def depth_of(self, part: Part) -> int:
-        """After so many rounds of choosing, each given the one before, its picks are settled."""
-        return (len(part.picks) if part.distinct else 1) + (
-            0 if part.after is None else self.depth_of(self.parts[part.after])
-        )
+        """Returns the number of rounds of sampling, each conditioned on the last, that settle the part's picks."""
+        earlier = 0 if part.after is None else self.depth_of(self.parts[part.after])
+        return earlier + (len(part.picks) if part.distinct else 1)
 
     @cached_property
     def depth(self) -> int:
@@ -100,11 +97,8 @@ class Options:
         return [slice(*pair) for pair in itertools.pairwise(edges)]
 
     def split(self, flat: Any) -> list[Any]:
-        """The entries of each part."""
+        """Returns the entries of each part."""
         return [flat[..., span] for span in self._spans]
-
-    def by_pick(self, part: Part, entries: Any) -> Any:
-        return entries.reshape(*entries.shape[:-1], len(part.picks), self.size(part))
 
     def tables(self, legal: Any) -> dict[Part, Any]:
         found, start = {}, sum(self.sizes)
@@ -115,7 +109,7 @@ class Options:
         return found
 
     def given(self, legal: Any, index: Any, xp: Any) -> Any:
-        """`[..., choices]`: what each pick may be, given the picks `index` that come before it."""
+        """Returns the legal options of each pick, `[..., options]`, given the earlier picks in `index`."""
         if not self.parents:
             return legal
         batch = index.shape[:-1]
@@ -132,11 +126,11 @@ class Options:
         return xp.concatenate(entries, -1)
 
     def taken(self, part: Part, index: Any, xp: Any) -> Any:
-        """`[..., picks, options]`, one-hot."""
+        """Returns the part's picks as one-hot flags, `[..., picks, options]`."""
         return index[..., part.picks.start : part.picks.stop, None] == xp.arange(self.size(part))
 
     def playable(self, legal: Any, present: Mapping[str, Any], batch: tuple[Any, ...], xp: Any) -> Any:
-        """The mask without absent rows, and without options after which a later choice has none."""
+        """Returns the mask without absent rows, and without options that would leave a later choice with none."""
         legal = xp.ones((*batch, self.mask_size), bool) if legal is None else legal
         entries = dict(zip(self.parts, self.split(legal), strict=True))
         for part in self.parts:
@@ -149,11 +143,11 @@ class Options:
         return xp.concatenate([*entries.values(), legal[..., sum(self.sizes) :]], -1)
 
     def shortages(self, legal: Any, xp: Any) -> dict[str, Any]:
-        """For each rule in words, where a declared choice has too few options."""
+        """Returns where a declared choice has too few legal options, by the description of each rule."""
         found = {}
         for part, entries in zip(self.parts, self.split(legal), strict=True):
             if part.among or part.is_dependent:
-                own = self.by_pick(part, entries)
+                own = entries.reshape(*entries.shape[:-1], len(part.picks), self.size(part))
                 cause = f"the set {part.among!r} is empty or all masked out" if part.among else "all is masked out"
                 found[f"the choice {part.path!r} has no legal option: {cause}"] = ~own.any(-1).all(-1)
             if part.distinct:  # A pick is safe with more options than picks before it, or with one that they lack.

@@ -1,4 +1,4 @@
-"""Reading what an environment returns, in the forms that people give it."""
+"""Reads and checks what an environment returns, in the many forms that environments give it."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.data import padding
-from bellmax.data.checks import REWARD, is_stuck, mask_faults
+from bellmax.data.checks import REWARD, is_stuck, link_faults, mask_faults
 from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
 from bellmax.data.fields import DISCOUNT, StepField
 from bellmax.data.masks import Warn
@@ -42,7 +41,7 @@ def read_reward(value: Any) -> Any:
 
 
 def read_flag(value: Any, name: str, warn_once: Warn) -> bool:
-    """Python's own truth would end an episode on `[False]`, on "False" and on a misplaced info."""
+    """Reads `terminated` or `truncated`. `bool` would end an episode on `[False]`, "False" or a misplaced info."""
     if type(value) is int and value in (0, 1):
         return bool(value)
     if value is None:
@@ -60,7 +59,7 @@ def read_flag(value: Any, name: str, warn_once: Warn) -> bool:
 
 
 def read_info(info: Any, kept: tuple[str, ...], warn_once: Warn) -> Any:
-    """Info as something to look keys up in. Where none is to be kept, it may be left out."""
+    """Returns info as a mapping. An environment may omit it if no keys are to be kept."""
     if hasattr(info, "get"):
         return info
     if kept:
@@ -96,14 +95,11 @@ def read_field(field: StepField, info: Any, is_discounted: Any, batch: tuple[int
 
 
 def read_legal(
-    spec: EnvSpec, observation: Any, mask: Any, last: Any = False, batch: tuple[int, ...] = ()
+    spec: EnvSpec, observation: Any, mask: Any, last: Any = False, batch: tuple[int, ...] = (), warn: Warn | None = None
 ) -> np.ndarray:
-    """A raw mask as a flat one. A final observation may allow nothing; it then allows all."""
-    return _playable(spec, spec.legal(observation, mask, batch), last)
-
-
-def _playable(spec: EnvSpec, legal: np.ndarray, last: Any) -> np.ndarray:
-    if not spec.options.parents and not spec.layout.stuck(legal).any():  # This spares naming the rules.
+    """Returns a raw mask as a checked flat one. If a final observation allows nothing, the result allows everything."""
+    legal = spec.legal(observation, mask, batch, warn_once=warn)
+    if not spec.options.parents and not spec.layout.stuck(legal).any():  # This avoids formatting the rules.
         return legal
     faults = mask_faults(spec, legal)
     for rule, where in faults.items():
@@ -113,7 +109,7 @@ def _playable(spec: EnvSpec, legal: np.ndarray, last: Any) -> np.ndarray:
 
 
 def require_links(spec: EnvSpec, observation: Any, batch: int = 0) -> None:
-    for rule, where in padding.stray_links(spec.observation, spec.sets, observation, batch).items():
+    for rule, where in link_faults(spec, observation, batch).items():
         if where.any():
             raise BellmaxError(f"In the observation, {rule}.")
 
@@ -134,13 +130,11 @@ def read_mask(
         raise BellmaxError(f'info["{key}"] is missing. Give it on every step that does not end an episode.')
     if not spec.mask_bytes:
         return None
-    return np.packbits(
-        _playable(spec, spec.legal(observation, mask, getattr(last, "shape", ()), warn_once=warn_once), last), -1
-    )
+    return np.packbits(read_legal(spec, observation, mask, last, getattr(last, "shape", ()), warn_once), -1)
 
 
 def mask_source(spec: EnvSpec, key: str, has_method: bool) -> str | None:
-    """Where `read_mask` looks, in words."""
+    """Describes where `read_mask` finds the mask."""
     if not spec.masked:
         return None
     if spec.mask_key:

@@ -14,7 +14,7 @@ from bellmax.errors import BellmaxError
 
 ROUNDING = 1e-5
 MAX_NUMBERS = 2**27
-"""The most numbers in one array of a space, and the most choices over all discrete actions."""
+"""The limit on the size of one array of a space, and on the options of all discrete actions."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class ArraySpec:
     """One array of an observation or action. A bound is one number, or one for each element."""
 
     name: str
-    """Where the array stands, as in `observation["lidar"]`."""
+    """The array's place in the observation or action, as in `observation["lidar"]`."""
     shape: tuple[int, ...]
     dtype: np.dtype
     low: tuple[float, ...]
     high: tuple[float, ...]
     categorical: bool = False
-    """Whether the values are labels rather than amounts."""
+    """Whether the values are labels rather than quantities."""
 
     def __post_init__(self) -> None:
         if self.size > MAX_NUMBERS or min(self.shape, default=0) < 0:
@@ -49,14 +49,14 @@ class ArraySpec:
 
     @cached_property
     def storage(self) -> np.dtype:
-        """The dtype inside Bellmax. JAX has 32 bits, and integers beyond them would wrap in silence."""
+        """The dtype inside Bellmax. JAX has 32 bits, and integers beyond them would silently wrap around."""
         if self.dtype.itemsize < 4:
             return self.dtype
         fits = self.dtype.kind != "f" and min(self.low) >= -(2**31) and max(self.high) < 2**31
         return np.dtype(np.int32 if fits else np.float32)
 
     def to_storage(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """A checked copy of `value` in the storage dtype."""
+        """Returns a checked copy of `value` in the storage dtype."""
         try:
             array = np.asarray(value)
         except ValueError:
@@ -75,14 +75,14 @@ class ArraySpec:
         return stored
 
     def unfit(self, stored: Any, xp: Any = np) -> Any:
-        """Where a label is none of its values, or a number is not finite. A number may leave its bounds."""
+        """Returns where a label is out of range, or a number is not finite. A number may exceed its bounds."""
         if not self.categorical:
             return ~xp.isfinite(stored)
         low, high = self.bounds
         return (stored < low.astype(self.storage)) | (stored > high.astype(self.storage))
 
     def outside(self, stored: np.ndarray) -> np.ndarray:
-        """Where a value leaves its bounds by more than rounding."""
+        """Returns where a value exceeds its bounds by more than a rounding error."""
         low, high = (bound.astype(np.float64) for bound in self.bounds)
         size = np.maximum(*(np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) for bound in (low, high)))
         slack = ROUNDING * size
@@ -92,17 +92,16 @@ class ArraySpec:
         return bool(((self.bounds[0] <= array) & (array <= self.bounds[1])).all())
 
     def to_env_dtype(self, stored: Any) -> np.ndarray:
-        """A stored value in the environment's own dtype."""
         array = np.asarray(stored, self.dtype)
         # A narrow float64 range may hold no float32 at all.
         return np.asarray(np.clip(array, *self.bounds)) if self.dtype.char == "d" else array
 
     def name_at(self, element: int) -> str:
-        """That of the array which holds this element, for the user."""
+        """Returns the name that the user knows for the array that holds this element."""
         return self.name
 
     def member(self, array: np.ndarray) -> Any:
-        """A copy of one value as Gymnasium gives it: a hashable scalar for `Discrete`, else an array."""
+        """Returns a copy of one value as Gymnasium gives it: a hashable scalar for `Discrete`, or else an array."""
         return array[()] if self.categorical and not self.shape else array.copy()
 
     @property
@@ -155,7 +154,7 @@ def require_parts(space: NestSpec, value: Any) -> None:
         raise BellmaxError(f"{space.name} must be a dict with the keys {list(space.keys)}, but is {value!r:.80}.")
     for key, part in zip(space.keys, space.parts, strict=True):
         if key not in value:
-            raise BellmaxError(f"{part.name} is missing; the keys that came are {list(value)}.")
+            raise BellmaxError(f"{part.name} is missing; the given keys are {list(value)}.")
 
 
 def with_leaves(space: Space, leaves: Iterable[ArraySpec]) -> Space:
@@ -174,7 +173,7 @@ def pairs(space: Space, value: Any) -> Iterator[tuple[ArraySpec, Any]]:
 
 
 def paths(space: Space, root: str = "") -> list[str]:
-    """The keys that lead to each leaf, joined by dots."""
+    """Returns the keys that lead to each leaf, joined by dots."""
     if isinstance(space, ArraySpec):
         return [root]
     children = zip(space.keys, space.parts, strict=True)
@@ -190,7 +189,7 @@ def zeros(space: Space, batch: tuple[int, ...]) -> Any:
 
 
 def nearest_to_zero(space: Space, batch: tuple[int, ...]) -> Any:
-    """A filler that passes the checks of its space."""
+    """Returns a placeholder value that passes the checks of its space."""
     blanks = pairs(space, zeros(space, batch))
     return space.unflatten([np.asarray(np.clip(blank, *leaf.bounds), leaf.storage) for leaf, blank in blanks])
 
@@ -202,16 +201,13 @@ def _child_name(name: str, key: str | int) -> str:
 def from_gymnasium(
     space: Any, name: str, special: Callable[[Any, str, str], Space | None] | None = None, path: str = ""
 ) -> Space:
-    """`special(space, name, path)` may convert any part in its own way."""
+    """Converts a Gymnasium space. `special(space, name, path)` may convert any part in its own way."""
     if special and (converted := special(space, name, path)):
         return converted
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        is_dict = isinstance(space, spaces.Dict)
-        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
-        children = tuple(
-            from_gymnasium(part, _child_name(name, key), special, child_path(path, key)) for key, part in parts.items()
-        )
-        return NestSpec(name, tuple(parts), children, is_dict)
+        parts: dict[Any, Any] = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+        children = (from_gymnasium(parts[key], _child_name(name, key), special, child_path(path, key)) for key in parts)
+        return NestSpec(name, tuple(parts), tuple(children), is_dict=isinstance(space, spaces.Dict))
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.Discrete):
@@ -231,10 +227,8 @@ def from_gymnasium(
 
 def to_gymnasium(space: Space) -> spaces.Space:
     if isinstance(space, NestSpec):
-        parts = map(to_gymnasium, space.parts)
-        return (
-            spaces.Dict(list(zip(map(str, space.keys), parts, strict=True))) if space.is_dict else spaces.Tuple(parts)
-        )
+        parts = [(str(key), to_gymnasium(part)) for key, part in zip(space.keys, space.parts, strict=True)]
+        return spaces.Dict(parts) if space.is_dict else spaces.Tuple(part for _, part in parts)
     low, high = space.bounds
     if not space.categorical:
         return spaces.Box(low, high, space.shape, space.dtype.type)

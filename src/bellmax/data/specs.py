@@ -1,7 +1,7 @@
-"""The one declaration of shapes. Everything else derives its own from an `EnvSpec`."""
+"""The only declaration of shapes. Every other shape is derived from an `EnvSpec`."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -9,12 +9,11 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
-from bellmax.data import choices, padding, sets, spaces
+from bellmax.data import choices, masks, sets, spaces
 from bellmax.data.actions import ActionLayout
 from bellmax.data.declarations import MASK_KEY, Choice, Declarations
-from bellmax.data.experience import Rollout, TimeStep, blank_carry
+from bellmax.data.experience import Rollout, TimeStep, blank_carry, with_tuples
 from bellmax.data.fields import INFO, Producer, StepField, declared_fields, filled_fields
-from bellmax.data.masks import Warn, sizes_of
 from bellmax.data.options import Options
 from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
@@ -28,10 +27,10 @@ NOTHING = Declarations()
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """What one environment shows and takes."""
+    """Describes the observations and actions of one environment."""
 
     observation: Space
-    """Without the mask, so that no encoder or normalizer can touch it."""
+    """The observation space without the mask, so that no encoder or normalizer can touch the mask."""
     action: Space
     masked: bool = False
     """Whether the environment gives masks."""
@@ -53,14 +52,13 @@ class EnvSpec:
             if self.options.size(part) != self.rows[part.among]:
                 raise BellmaxError(
                     f"The choice {part.path!r} has {self.options.size(part):,} options, and the set {part.among!r} "
-                    f"has room for {self.rows[part.among]:,} things. They must be the same, so look at any limit "
-                    "that the set has. An option that is no thing, such as waiting, needs a row too, with a feature "
-                    "that marks it."
+                    f"has room for {self.rows[part.among]:,} entities. They must be equal, so check the set's limit. "
+                    "An option that is not an entity, such as waiting, needs a row too, with a feature that marks it."
                 )
 
     @classmethod
     def of(cls, observation: Any, action: Any, masked: bool = False, declared: Declarations = NOTHING) -> "EnvSpec":
-        """The spec of two Gymnasium spaces. `masked` tells of a mask outside the observation."""
+        """Returns the spec for two Gymnasium spaces. `masked` means that a mask comes outside the observation."""
         key = declared.mask_key
         inside = isinstance(observation, gymnasium.spaces.Dict) and key in observation.spaces
         if inside:
@@ -108,32 +106,32 @@ class EnvSpec:
 
     @cached_property
     def mask_bytes(self) -> int:
-        """Of `TimeStep.mask`, which a choice among a set has even where the environment gives none."""
+        """The size of `TimeStep.mask`. A choice among a set has a mask even if the environment gives none."""
         has_mask = self.masked or any(part.among for part in self.options.parts)
         return -(-self.options.mask_size // 8) * has_mask
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """The rows of each array that belongs to a set."""
+        """The number of rows of each array that belongs to a set, by path."""
         leaves = sets.leaves_by_path(self.observation)
         return {path: leaves[path].shape[0] for each in self.sets for path in (*each.by_row, *each.by_link)}
 
     @cached_property
     def rows(self) -> dict[str, int]:
-        """Of each set."""
+        """The number of rows of each set, by path."""
         return {each.path: self.counts[each.rows[0]] for each in self.sets}
 
     def resized(self, counts: Mapping[str, int]) -> Self:
-        """With other `counts`. No weight belongs to a row, so the same policy serves."""
+        """Returns the spec with other `counts`. No weight belongs to a row, so the same policy still works."""
         if counts == self.counts:
             return self
         rows = {each.path: counts[each.rows[0]] for each in self.sets}
         sizes = {part.path: rows[part.among] for part in self.options.parts if part.among}
-        resized = sets.resized(self.observation, counts), choices.with_sizes(self.action, sizes)
-        return dataclasses.replace(self, observation=resized[0], action=resized[1])
+        observation, action = sets.resized(self.observation, counts), choices.with_sizes(self.action, sizes)
+        return dataclasses.replace(self, observation=observation, action=action)
 
     def fitted_to(self, observation: Any, batch: int) -> Self:
-        """With the sizes of the sets in a padded observation, which has `batch` leading axes."""
+        """Returns the spec resized to the sets in a padded observation, which has `batch` leading axes."""
         if not self.sets:
             return self
         arrays = sets.by_path(self.observation, observation)
@@ -144,39 +142,37 @@ class EnvSpec:
         return self.resized(counts)
 
     def padded(self, observation: Any, is_limited: bool = True) -> Any:
-        return padding.padded(self.observation, self.sets, observation, is_limited)
+        return sets.padded(self.observation, self.sets, observation, is_limited)
 
     def present(self, observation: Any, batch: int, xp: Any = np) -> dict[str, Any]:
-        """For each set, which rows of a padded observation are in use."""
+        """Returns, for each set, which rows of a padded observation are in use."""
         arrays = sets.by_path(self.observation, observation)
         return {each.path: each.flags(arrays, batch, xp) for each in self.sets}
 
     def loose_counts(self, present: Mapping[str, np.ndarray]) -> dict[str, int]:
-        """The things in each `Sequence` and `Graph` of one observation."""
+        """Returns the number of entities in each `Sequence` and `Graph` of one observation."""
         loose = (each.path for each in self.sets if each.form != "arrays")
         return {path: int(present[path].nonzero()[0].max(initial=-1)) + 1 for path in loose}
 
     def legal(
-        self, observation: Any, mask: Any, batch: tuple[int, ...], xp: Any = np, warn_once: Warn | None = None
+        self, observation: Any, mask: Any, batch: tuple[int, ...], xp: Any = np, warn_once: masks.Warn | None = None
     ) -> Any:
-        """A mask in any accepted form, or None, as a flat one that also knows the rows of the padded observation."""
+        """Converts a mask in any accepted form, or None, to a flat one that also forbids the absent rows of sets."""
         if not self.choices:
-            return self.layout.read_mask(mask, batch, xp, warn_once)
+            return masks.read(self.action, mask, batch, xp, warn_once)
         present = self.present(observation, len(batch), xp)
-        counts = {} if batch or mask is None else self.loose_counts(present)
-        flat = choices.read_mask(self.action, self.options, mask, counts, batch, xp, warn_once)
-        return self.options.playable(flat, present, batch, xp)
+        if mask is not None:
+            counts = {} if batch else self.loose_counts(present)
+            mask = choices.read_mask(self.layout, mask, counts, batch, xp, warn_once)
+        return self.options.playable(mask, present, batch, xp)
 
     def mask_in(self, observation: Any) -> Any:
-        """The mask inside a raw observation."""
         if self.mask_key not in observation:
-            raise BellmaxError(
-                f'observation["{self.mask_key}"] is missing; the keys that came are {list(observation)}.'
-            )
+            raise BellmaxError(f'observation["{self.mask_key}"] is missing; the given keys are {list(observation)}.')
         return observation[self.mask_key]
 
     def unpack(self, mask: Any, xp: Any = np) -> Any:
-        """`TimeStep.mask` as `bool[..., choices]`."""
+        """Unpacks `TimeStep.mask` to `bool[..., options]`."""
         return None if mask is None else xp.unpackbits(mask, axis=-1, count=self.options.mask_size).astype(bool)
 
     def blank_step(self, batch: tuple[int, ...]) -> TimeStep:
@@ -199,21 +195,21 @@ class EnvSpec:
     def require_same(self, other: "EnvSpec", mine: str, theirs: str, any_order: bool = False) -> None:
         """Refuses a spec on which the same policy could not act, naming what differs.
 
-        Values go by their keys, so most uses take `any_order` of those. A mask's bits never do.
+        Values are found by key, so most callers allow `any_order` of keys. Masked actions must keep their order.
         """
         if found := differences(_summary(self, any_order), _summary(other, any_order)):
             raise BellmaxError(f"{theirs} does not fit {mine}: {'; '.join(found):.600}.")
 
     def require_playable(self, other: "EnvSpec", mine: str, theirs: str) -> None:
-        """`require_same`, for keys in any order and sets of any size."""
-        if self.counts.keys() == other.counts.keys() and self.sets == other.sets and self.sets:
+        """Works like `require_same`, but allows keys in any order and sets of any size."""
+        if self.sets and self.sets == other.sets:
             size = dict.fromkeys(self.counts, max(*self.counts.values(), *other.counts.values()) + 1)
             self.resized(size).require_same(other.resized(size), mine, theirs, any_order=True)
         else:
             self.require_same(other, mine, theirs, any_order=True)
 
     def ordered_like(self, other: "EnvSpec") -> Self:
-        """With the keys in the order of a spec that is otherwise the same."""
+        """Returns the spec with its keys in the order of `other`, which must otherwise be the same."""
         other = other.resized(self.counts)
         return dataclasses.replace(self, observation=other.observation, action=other.action)
 
@@ -226,17 +222,13 @@ class EnvSpec:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "EnvSpec":
         observation, action = (spaces.from_json(data[name], name) for name in ("observation", "action"))
-        tables: Iterator[dict[str, Any]] = (
-            {name: tuple(part) if isinstance(part, list) else part for name, part in each.items()}
-            for each in data.get("sets", ())
-        )
         return cls(
             observation,
             action,
             masked=data["masked"],
             mask_key=data["mask_key"],
             fields=checked(data["fields"], tuple[StepField, ...], "The fields"),
-            sets=tuple(SetSpec(**table) for table in tables),
+            sets=tuple(SetSpec(**with_tuples(table)) for table in data.get("sets", ())),
             choices=tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items()),
             task=Task.from_json(data),
         )
@@ -256,7 +248,7 @@ def _summary(spec: EnvSpec, any_order: bool) -> dict[str, Any]:
     for each in declared["sets"]:
         del each["ordered"]  # It chooses how a new model is built, and a stored one has its own rule.
     summary: dict[str, Any] = {leaf.name: spaces.to_json(leaf) for leaf in leaves}
-    masked = [leaf for leaf in spec.action.leaves if spec.mask_bytes and sizes_of(leaf)]
+    masked = [leaf for leaf in spec.action.leaves if spec.mask_bytes and masks.sizes_of(leaf)]
     return summary | {
         "the order of keys": [leaf.name for leaf in (masked if any_order else leaves)],
         "masked": spec.masked,

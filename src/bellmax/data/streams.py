@@ -1,4 +1,4 @@
-"""Episodes end to end, cut into rollouts of one length, since each new length would cost a compilation."""
+"""Cuts consecutive episodes into rollouts of one length, since each new length would cost a compilation."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,14 +25,14 @@ class Stretch(NamedTuple):
 
     @classmethod
     def idle(cls, spec: EnvSpec, rows: int, carry: Any = None) -> "Stretch":
-        """`carry` is one row of what memories hold."""
+        """Returns blank rows. `carry` gives the shapes of one row of the recurrent states."""
         carry = map_arrays(lambda leaf: np.zeros((rows, *leaf.shape), leaf.dtype), carry)
         extras = filled_fields(spec.fields_of("policy"), (rows,)) or None
         return cls(spec.blank_step((rows,)), spaces.zeros(spec.action, (rows,)), carry, extras)
 
     @classmethod
     def of(cls, rollout: Rollout, column: int) -> "Stretch":
-        """Nothing that it holds led to its first row, whose action is a filler."""
+        """Returns one column of a rollout. The action that led to its first row is unknown, and is a placeholder."""
         action, extras = map_arrays(lambda leaf: np.concatenate([leaf[:1], leaf]), (rollout.action, rollout.extras))
         return cls(rollout.steps, action, rollout.carry, extras).at((slice(None), column))
 

@@ -10,11 +10,11 @@ from bellmax.errors import BellmaxError
 
 @dataclass(frozen=True)
 class Task:
-    """This base class is an ordinary environment. It loads no JAX, so arguments from higher layers are `Any`."""
+    """The task of an ordinary environment. This module loads no JAX, so arguments from higher layers are `Any`."""
 
     noun: ClassVar[str] = "environment"
     has_stale_steps: ClassVar[bool] = False
-    """Whether even a fresh rollout holds a few steps that the policy before it chose."""
+    """Whether even a fresh rollout holds a few steps that the previous policy chose."""
     has_unseen_label: ClassVar[bool] = False
     """Whether each categorical input has a value of its own for the labels that training never saw."""
     grid_convolutions: ClassVar[tuple[Any, ...]] = ()
@@ -48,7 +48,7 @@ class Task:
         return by_option
 
     def seated(self, policy_function: Any, name: str) -> Any:
-        """Does the work of `Policy.seat`."""
+        """Implements `Policy.seat`."""
         raise BellmaxError("This policy was not trained in a game, and so has no seats.")
 
     def objection_to_acting(self, policy_engine: Any) -> str | None:

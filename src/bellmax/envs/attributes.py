@@ -13,7 +13,7 @@ from bellmax.settings.tags import is_code, untagged
 
 
 class Steerable(Protocol):
-    """Running environments, wherever they are."""
+    """Running environments whose attributes can be set and read, whichever process holds them."""
 
     def set_attr(self, name: str, value: Any) -> None: ...
 
@@ -21,7 +21,7 @@ class Steerable(Protocol):
 
 
 def set_on(env: Any, name: str, value: Any) -> None:
-    """Each environment gets a copy, as it would in a worker."""
+    """Sets the attribute to a copy of the value, which is also what an environment in a worker gets."""
     setattr(_owner(env, name), name, copy.deepcopy(value))
 
 
@@ -39,7 +39,10 @@ def is_method(env: Any, name: str) -> bool:
 
 
 def owners(env: Any, name: str) -> list[Any]:
-    """The outermost first. A wrapper that only passes names on is none, since it would hide a new value."""
+    """Returns the layers that have the attribute, outermost first.
+
+    A wrapper that only forwards names does not count, because a value set on it would not reach the environment.
+    """
     missing = object()
     return [layer for layer in _reachable(env, name) if inspect.getattr_static(layer, name, missing) is not missing]
 
@@ -61,7 +64,7 @@ def to_data(attributes: Iterable[tuple[str, Any]]) -> list[list[Any]]:
 
 
 def from_data(stored: Iterable[Sequence[Any]]) -> list[tuple[str, Any]]:
-    """Without those that no file could hold."""
+    """Reverses `to_data`, leaving out the values that a file could not hold."""
     return [(name, untagged(value)) for name, value in stored if not is_code(value)]
 
 

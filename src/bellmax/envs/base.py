@@ -4,7 +4,6 @@ import abc
 import contextlib
 import time
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +26,7 @@ class Envs(abc.ABC):
     seats: tuple[str, ...] = ()
     """The names of the players, where there are several."""
     mask_source: str | None
-    """Where masks come from, in words."""
+    """A description of where the masks come from."""
     _claim: object = None
 
     def __init__(self, source: Env, num_envs: int, warn_once: WarnOnce) -> None:
@@ -50,11 +49,11 @@ class Envs(abc.ABC):
 
     @property
     def columns(self) -> int:
-        """Of the rollouts that come from here."""
+        """The batch size of the rollouts that these environments produce."""
         return self.num_envs
 
     def random_play(self, seed: int) -> Iterator[tuple[Any, float]]:
-        """A reset and then steps under uniform legal actions, each with its seconds."""
+        """Yields a reset and then steps under uniformly random legal actions, each with the seconds that it took."""
         rng = np.random.default_rng(seed)
         step = self.reset(seed)
         yield step, 0.0
@@ -84,7 +83,7 @@ class Envs(abc.ABC):
             )
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Each environment's result of a method, or its value of an attribute. A resume does not repeat the call."""
+        """Returns each environment's result of a method, or value of an attribute. A resume does not repeat calls."""
         return self._call(checked(name, str, "An attribute's name"), args, kwargs)
 
     @abc.abstractmethod
@@ -94,7 +93,7 @@ class Envs(abc.ABC):
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
 
     def watch(self, arrivals: TimeStep) -> None:
-        """Takes the next `[T, B]` steps that are learned from, and warns of what only many of them show."""
+        """Takes the next `[T, B]` steps of training, and warns of faults that show only over many steps."""
         self._is_watched = True
         self._kept_info.add(arrivals)
         self._breaks.add(arrivals)
@@ -105,16 +104,16 @@ class Envs(abc.ABC):
         """From the next seeded reset on, warns if the environments ignore their seed or disturb each other."""
 
     def conclude(self, stays_open: bool = False) -> None:
-        """Warns of what the steps so far have not brought. With `stays_open`, more steps may follow."""
+        """Warns of kept info keys that no step has given. With `stays_open`, more steps may follow."""
         if self._is_watched:
             self._kept_info.conclude()
 
     def info_keys(self) -> list[str]:
-        """The keys that info has had, if any are to be kept."""
+        """Returns the keys that info has had so far, or nothing if `Env(info=)` keeps none."""
         return []
 
     def claim(self) -> object:
-        """A token for the collector that has just reset or restored them. It voids all earlier ones."""
+        """Returns a token for the collector that has just reset or restored the batch. Earlier tokens become void."""
         self._claim = object()
         return self._claim
 
@@ -123,7 +122,7 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self) -> Any:
-        """Where the environments stand, as data for a file."""
+        """Returns the state of the environments as data for a file."""
 
     @abc.abstractmethod
     def restore(self, snapshot: Any) -> None:
@@ -135,14 +134,14 @@ class Envs(abc.ABC):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         with contextlib.closing(self):
             if error is None:
                 self.conclude()
 
 
 def member_seed(seed: int, index: int, generation: int = 0) -> int:
-    """A seed that depends on the environment's index alone, never on which worker holds it."""
+    """Returns a seed that depends on the environment's index, and never on which worker holds it."""
     # Some simulators take only 31 bits.
     return int(np.random.SeedSequence(seed, spawn_key=(index, generation)).generate_state(1)[0] >> 1)
 

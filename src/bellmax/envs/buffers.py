@@ -21,7 +21,7 @@ from bellmax.envs.mask_watch import MaskWatch
 from bellmax.errors import BellmaxError, EnvError
 
 HEAD = struct.Struct("f???")
-"""How a row begins: reward, first, terminated, truncated."""
+"""The layout of the start of a row: reward, first, terminated, truncated."""
 FLAG_TYPES = frozenset({bool, np.bool_})
 
 
@@ -58,7 +58,7 @@ class StepBuffer:
 
 
 def step_buffers(specs: Sequence[EnvSpec], num_envs: int, memory: Any = None) -> list[StepBuffer]:
-    """Returns one buffer for each spec, of which an environment with several players has several."""
+    """Returns one buffer for each spec. An environment with several players has several specs."""
     memory = bytearray(size_of(specs, num_envs)) if memory is None else memory
     offsets = itertools.accumulate((size_of([spec], num_envs) for spec in specs), initial=0)
     return [StepBuffer(spec, num_envs, memory, offset) for spec, offset in zip(specs, offsets, strict=False)]
@@ -69,7 +69,7 @@ def size_of(specs: Sequence[EnvSpec], num_envs: int) -> int:
 
 
 def _row_types(spec: EnvSpec) -> tuple[np.dtype, np.dtype]:
-    """Checkpoints hold a hash of a step's bytes up to "unhashed", so the layout before that must never change."""
+    """Returns the dtypes of a step and an action. Checkpoints hash a step up to "unhashed", so that part is fixed."""
     step: list[Any] = [("reward", "f4"), ("first", "?"), ("terminated", "?"), ("truncated", "?")]
     step += [(f"o{index}", leaf.storage, leaf.shape) for index, leaf in enumerate(spec.observation.leaves)]
     step += [("mask", "u1", (spec.mask_bytes,))]
@@ -85,9 +85,9 @@ def _rounded(size: int) -> int:
 
 
 class Slot:
-    """Reads actions from one row of a buffer, and checks and writes what came of them.
+    """Reads actions from one row of a buffer, and checks and writes the results of the step.
 
-    With a slice for an index it takes all those rows at once, from arrays with a leading axis.
+    If `index` is a slice, it handles all those rows at once, as arrays with a leading axis.
     """
 
     def __init__(
@@ -99,9 +99,8 @@ class Slot:
         self._mask_method = mask_method
         self._warn_once = warn_once
         self.mask_watch: MaskWatch | None = None
-        step_row, self.action_row = (
-            each[index, ...][None].view(np.uint8).data for each in (buffer.steps, buffer.actions)
-        )
+        self.action_row = buffer.actions[index, ...][None].view(np.uint8).data
+        step_row = buffer.steps[index, ...][None].view(np.uint8).data
         self.row = step_row[: buffer.steps.dtype.fields["unhashed"][1]]  # type: ignore[index]
         self.fields = {name: column[index, ...] for name, column in buffer.fields.items()}
         self.info_keys: set[Any] = set()
@@ -109,9 +108,7 @@ class Slot:
         self._head = [column[index, ...] for column in buffer.head]
         self._mask = buffer.steps["mask"][index]
         cells = [column[index, ...] for column in buffer.observation]
-        self._writers = [
-            _writer(leaf, cell, self._batch) for leaf, cell in zip(spec.observation.leaves, cells, strict=True)
-        ]
+        self._writers = list(map(_writer, spec.observation.leaves, cells))
         self._written = spec.observation.unflatten(cells)
         self._is_bare = isinstance(spec.observation, ArraySpec)
         inputs = [(leaf, column[index, ...]) for leaf, column in zip(spec.action.leaves, buffer.action, strict=True)]
@@ -122,7 +119,7 @@ class Slot:
             self.action = functools.partial(cell.__getitem__, ()) if is_label else cell.copy
 
     def write(self, first: Any, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Any:
-        """Returns whether the episode ends here."""
+        """Checks and writes one time step, and returns whether it ends the episode."""
         spec = self._spec
         raw = observation
         if self._batch:
@@ -172,9 +169,10 @@ class Slot:
             self.info_keys.update(info)
 
 
-def _writer(leaf: ArraySpec, cell: np.ndarray, batch: tuple[int, ...]) -> Callable[[Any], None]:
-    """Copies a value into its cell. The buffer checks floats for NaN all at once, so here their form suffices."""
+def _writer(leaf: ArraySpec, cell: np.ndarray) -> Callable[[Any], None]:
+    """Returns a function that copies a value into the cell. It leaves NaN to `StepBuffer.read`, which is faster."""
     shape = cell.shape
+    batch = shape[: len(shape) - len(leaf.shape)]
     harmless = {leaf.dtype} if leaf.dtype == leaf.storage and not leaf.categorical else set()
     if leaf.storage.kind == "f":
         harmless |= {leaf.dtype, np.dtype(np.float32), np.dtype(np.float64)}

@@ -24,5 +24,5 @@ class CompiledEnv(abc.ABC):
         """Returns `state, observation, reward, terminated, truncated`, and optionally a dict `info` after them."""
 
     def _batch(self, copies: Any) -> Any:
-        """A feature's adapter may present the `CompiledEnvs` as another kind of batch."""
+        """Returns the batch for this environment. A feature's adapter may wrap `copies`, the `CompiledEnvs`."""
         return copies

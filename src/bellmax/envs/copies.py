@@ -13,15 +13,15 @@ from bellmax.envs.layers import is_simulator
 
 LARGE_BYTES = 2**20
 MAX_PARTS = 50_000
-"""A value with more bytes, or made of more objects, is taken for a data set that environments only read."""
+"""A value with more bytes or more objects than this is assumed to be a data set that environments only read."""
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 SHARED_PACKAGES = ("bellmax", "jax", "jaxlib", "multiprocessing")
-"""Their objects never change, or are made for sharing."""
+"""The packages whose objects are immutable, or are made for sharing."""
 
 
 def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
-    """A deep copy that still shares data sets, connections, and whatever else should not or cannot be copied.
+    """Returns a deep copy that still shares data sets, connections, and whatever else should not or cannot be copied.
 
     `copies` holds the copies that have been made already, by the id of their original.
     """
@@ -41,14 +41,14 @@ def private_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
     attempt = shared | copies
     try:
         copied = copy.deepcopy(value, attempt)
-    except Exception:  # Copying raises whatever it meets, such as a lock's TypeError.
+    except Exception:  # Copying can raise anything, such as a lock's TypeError.
         return type(value)(private_copy(part, copies) for part in value) if type(value) in (list, tuple) else value
     copies.update(attempt)
     return copied
 
 
 def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    """The keys and items of a container, or the names and attributes of any other object."""
+    """Returns the keys and items of a container, or the names and attributes of any other object."""
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, list | tuple | collections.deque):
@@ -59,13 +59,13 @@ def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def package_of(value: Any) -> str:
-    """The top-level package that defines a class or function, or the class of any other object."""
+    """Returns the top-level package that defines a class or function, or the class of any other object."""
     owner = value if isinstance(value, type) or type(value).__name__ == "function" else type(value)
     return str(getattr(owner, "__module__", "")).partition(".")[0]  # SWIG's types have none.
 
 
 def is_connection(value: Any) -> bool:
-    """Whether an object stands for something outside Python, such as a socket, a file or a process."""
+    """Returns whether an object stands for something outside Python, such as a socket, a file or a process."""
     return hasattr(type(value), "close") or hasattr(type(value), "__del__")
 
 
@@ -82,7 +82,7 @@ def _stays_shared(value: Any) -> bool:
 
 
 def _shared_parts(value: Any) -> dict[int, Any] | None:
-    """What stays shared inside a value, by id. None means that the value is a data set."""
+    """Returns the objects inside a value that stay shared, by id, or None if the value is a data set."""
     shared, seen, waiting, count = {}, {id(value)}, [value], 0
     while waiting:
         for _, part in parts_of(waiting.pop()):

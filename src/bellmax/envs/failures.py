@@ -1,4 +1,4 @@
-"""What went wrong in an environment's code, as an error that says where."""
+"""Turns exceptions from an environment's code into errors that say where they happened."""
 
 import contextlib
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from bellmax.errors import BellmaxError, EnvError
 
 FAILURES = (Exception, SystemExit)
-"""Some simulators call `sys.exit`, which would end the program as if its work were done."""
+"""The exceptions to catch. Some simulators call `sys.exit`, which would end the program as if it had succeeded."""
 
 
 class NotForWorkers(BellmaxError):
-    """A factory cannot be sent to a worker, or makes there what is a batch by itself."""
+    """A factory cannot be sent to a worker, or what it makes there is already a batch."""
 
 
 def failure(place: str, error: BaseException) -> EnvError:
@@ -26,5 +26,5 @@ def what_it_did(error: BaseException) -> str:
 
 
 def close(env: Any) -> None:
-    with contextlib.suppress(SystemExit):  # It would hide the result, or the error that is on its way.
+    with contextlib.suppress(SystemExit):  # It would hide the result, or an error that is being raised.
         getattr(env, "close", lambda: None)()

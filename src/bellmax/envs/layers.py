@@ -1,4 +1,4 @@
-"""The wrappers and simulators inside an environment, and what they betray."""
+"""Finds the wrappers and simulators inside an environment, and the running statistics that they keep."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,14 +14,14 @@ RUNNING_STATISTICS = {
     "return_rms": ("rewards", "normalize_rewards"),
     "ret_rms": ("rewards", "normalize_rewards"),
 }
-"""By the attribute in which Gymnasium's wrappers and their many copies keep them: of what, and our setting for it."""
+"""For each attribute in which wrappers keep running statistics: what they normalize, and Bellmax's setting for it."""
 SWITCH = "update_running_mean"
 FROZEN = "frozen_by_bellmax"
 """Marks a wrapper whose statistics would run if Bellmax had not stopped them."""
 
 
 def layers(env: Any) -> list[Any]:
-    """The environment and everything in it that steps and resets. Each library has its own name for the inner one."""
+    """Returns the environment and all simulators inside it, whichever attributes a library keeps them in."""
     found = {id(env): env}
     waiting = [env]
     while waiting:
@@ -38,7 +38,7 @@ def is_simulator(value: Any) -> bool:
 
 
 def running_statistics(env: Any) -> list[str]:
-    """The keys of `RUNNING_STATISTICS` that some layer has, and has not frozen."""
+    """Returns the keys of `RUNNING_STATISTICS` that some layer has and still updates."""
     kept = [(layer, name) for layer in layers(env) for name in RUNNING_STATISTICS if name in _attributes(layer)]
     return [name for layer, name in kept if getattr(layer, SWITCH, True)]
 
@@ -53,8 +53,8 @@ def freeze_statistics(env: Any) -> None:
             if not hasattr(type(layer), SWITCH) or any(_may_change(each, what) for each in outer):
                 raise BellmaxError(
                     f"The wrapper {type(layer).__name__} normalizes {what} by running statistics. No policy or "
-                    "checkpoint keeps them, so evaluation and service would not match training. Remove it, with any "
-                    f"wrapper that clips its results, and give the agent {setting}=True. To keep it all the same, "
+                    "checkpoint keeps them, so evaluation and serving would not match training. Remove it, with any "
+                    f"wrapper that clips its results, and give the agent {setting}=True. To keep it anyway, "
                     "pass Env(running_statistics=True)."
                 )
             setattr(layer, SWITCH, False)
@@ -62,7 +62,7 @@ def freeze_statistics(env: Any) -> None:
 
 
 def _may_change(wrapper: Any, what: str) -> bool:
-    """Whether a wrapper may count on normalized values, as one that clips them does."""
+    """Returns whether a wrapper may rely on normalized values, as one that clips them does."""
     vector = gymnasium.vector
     kinds = {
         "observations": (gymnasium.ObservationWrapper, vector.VectorObservationWrapper),

@@ -1,4 +1,4 @@
-"""From any environment argument to a batch."""
+"""Makes a batch from any form of the environment argument."""
 
 import contextlib
 import os
@@ -25,9 +25,9 @@ NumEnvs = Annotated[int, at_most(2**20)]
 
 PROBE_SECONDS = 0.05
 WORTH_A_PROCESS = 70e-6
-"""The seconds of stepping that a process must take over to pay for its messages."""
+"""The seconds of stepping that a process must take over to outweigh the cost of its messages."""
 WORTH_A_SWITCH = 2e-3
-"""With a smaller share than this, switching between a worker and this process on one core costs too much."""
+"""With fewer seconds of work each, switching between a worker and this process on one core costs too much."""
 
 
 def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["auto"] = 0) -> Envs:
@@ -36,7 +36,7 @@ def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["
     Args:
         env: A Gymnasium id, "module:name", a class or function that makes one environment, an `Env`,
             a `CompiledEnv`, or a ready vector environment. Each may also be a game of PettingZoo or pgx.
-        num_envs: How many. The default is one, or the size of a ready vector environment.
+        num_envs: The number of environments. The default is one, or the size of a ready vector environment.
         workers: 0 steps them in this process, n in n processes, and "auto" measures and picks.
             It never changes the result. Compiled and vector environments need none.
     """
@@ -45,11 +45,11 @@ def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["
 
 @contextlib.contextmanager
 def opened(
-    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, beside: Envs | None = None
+    env: Any, num_envs: int | None, workers: Workers, default_count: int, beside: Envs | None = None
 ) -> Iterator[Envs]:
-    """A batch for the length of a `with`. A batch that the caller made stays open.
+    """Provides a batch for a `with` block. A batch that the caller made stays open afterwards.
 
-    It repeats no warning of the batch that it serves `beside`.
+    A new batch does not repeat the warnings that the batch `beside` has given.
     """
     if isinstance(env, Envs):
         yield _with_count(env, num_envs)
@@ -59,9 +59,7 @@ def opened(
             yield envs
 
 
-def _make(
-    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, warn_once: WarnOnce
-) -> Envs:
+def _make(env: Any, num_envs: int | None, workers: Workers, default_count: int, warn_once: WarnOnce) -> Envs:
     envs = _batch(env, num_envs, workers, default_count, warn_once)
     if not envs.seats and (envs.source.seats or envs.source.opponent is not None):
         envs.close()
@@ -69,9 +67,7 @@ def _make(
     return envs
 
 
-def _batch(
-    env: Any, num_envs: int | None, workers: int | Literal["auto"], default_count: int, warn_once: WarnOnce
-) -> Envs:
+def _batch(env: Any, num_envs: int | None, workers: Workers, default_count: int, warn_once: WarnOnce) -> Envs:
     num_envs = checked(num_envs, NumEnvs | None, "num_envs")
     workers = checked(workers, Workers, "workers")
     source = Env.of(env)
@@ -99,7 +95,7 @@ def _batch(
     if isinstance(first, CompiledEnv):
         from bellmax.envs.compiled.batch import CompiledEnvs  # only these need JAX
 
-        return first._batch(CompiledEnvs(source, warn_once, first, count))  # noqa: SLF001 (it is no part of the public class)
+        return first._batch(CompiledEnvs(source, warn_once, first, count))  # noqa: SLF001 (it is not public)
     if isinstance(first, VectorEnv):
         return _with_count(VectorEnvs(source, warn_once, first), num_envs)
     if workers == 0:
@@ -121,17 +117,17 @@ def _with_count(envs: Envs, num_envs: int | None) -> Envs:
 
 
 def useful_workers(probe: Envs, num_envs: int) -> tuple[int, bool]:
-    """How many workers to start, and whether this process steps a share beside them."""
+    """Returns the number of workers to start, and whether this process also steps some of the environments."""
     if min(cores(), num_envs) == 1:
         return 0, False
     seconds = seconds_per_step(probe) * num_envs
     processes = max(min(cores(), num_envs, int(seconds / WORTH_A_PROCESS)), 1)
-    helping = seconds / processes < WORTH_A_SWITCH
-    return processes - helping, helping
+    steps_here = seconds / processes < WORTH_A_SWITCH
+    return processes - steps_here, steps_here
 
 
 def seconds_per_step(envs: Envs) -> float:
-    """The median time of a step under random legal actions."""
+    """Returns the median time of a step under random legal actions."""
     play = envs.random_play(seed=0)
     next(play)  # the reset
     times: list[float] = []

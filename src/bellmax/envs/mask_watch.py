@@ -1,4 +1,4 @@
-"""Finds steps that contradict the source of masks which Bellmax picked at an environment's first reset."""
+"""Warns of a second mask that contradicts the one which Bellmax found at an environment's first reset."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -31,12 +31,12 @@ class MaskWatch:
         """Takes a step that does not end its episode. `used` is the mask in use, with a flag for each action."""
         self.steps_left -= 1
         for source, give in self._unused(observation, info).items():
-            with contextlib.suppress(Exception):  # What cannot be read as a mask is none.
+            with contextlib.suppress(Exception):  # A value that cannot be read is not a mask.
                 other = self._spec.legal(self._spec.padded(observation), give(), ())
                 if ((True if used is None else used) & ~other).any():
                     self.steps_left = 0
                     self._warn_once(
-                        f"{source} forbids actions that Bellmax takes for legal, since it does not read masks from "
+                        f"{source} forbids actions that Bellmax treats as legal, since it does not read masks from "
                         f'there. Give one mask, from the first reset on: as "{self._key}" in the observation and its '
                         f"space, or else in info, or else from the method {METHOD}(). Env(mask_key=) names another key."
                     )

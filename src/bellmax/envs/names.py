@@ -1,7 +1,6 @@
-"""From the text in a file or flag to the thing that it names, and back."""
+"""Resolves the names in files and flags to the objects that they refer to, and finds the names of objects."""
 
 import ast
-import functools
 import importlib
 import itertools
 import re
@@ -14,17 +13,17 @@ from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings.tags import CODE, require_data
 
 FUNCTION = re.compile(r"[\w.]{2,}:\w+")
-"""An opponent's `module:function`. A single letter before the colon is a drive of Windows."""
+"""Matches an opponent's `module:function`. A single letter before the colon is a Windows drive instead."""
 
 
-def name_of(thing: Any) -> str:
-    """Text that finds the same function or class in another program, where there is such a text."""
-    if isinstance(thing, str):
-        return thing
-    module, name = getattr(thing, "__module__", "__main__"), getattr(thing, "__qualname__", "")
+def name_of(value: Any) -> str:
+    """Returns the `module:name` that finds a function or class in another program, or `CODE` if there is none."""
+    if isinstance(value, str):
+        return value
+    module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
     # The outermost package that offers it is the likeliest to keep doing so.
     homes = itertools.accumulate(module.split("."), "{}.{}".format) if module != "__main__" else ()
-    return next((f"{home}:{name}" for home in homes if getattr(sys.modules.get(home), name, None) is thing), CODE)
+    return next((f"{home}:{name}" for home in homes if getattr(sys.modules.get(home), name, None) is value), CODE)
 
 
 def import_module(name: str) -> Any:
@@ -49,7 +48,7 @@ def member_named(module_name: str, name: str, kind: str) -> Any:
 
 
 class WrapperCall(NamedTuple):
-    """`TimeLimit(max_episode_steps=100)` is Gymnasium's, and `module:Name` any other. Arguments are literals."""
+    """A wrapper with literal arguments: `TimeLimit(100)` for one of Gymnasium's, or `module:Name` for any other."""
 
     module: str
     name: str
@@ -75,8 +74,4 @@ class WrapperCall(NamedTuple):
 def wrapper_named(text: str) -> Callable[[Any], Any]:
     call = WrapperCall.parse(text)
     wrapper = member_named(call.module, call.name, kind="wrapper")
-    return functools.partial(_wrap, wrapper, call.arguments, **call.keywords)
-
-
-def _wrap(wrapper: Callable[..., Any], arguments: list[Any], env: Any, /, **keywords: Any) -> Any:
-    return wrapper(env, *arguments, **keywords)
+    return lambda env: wrapper(env, *call.arguments, **call.keywords)

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax.data import spaces
+from bellmax.data import masks, spaces
 from bellmax.data.actions import ActionLayout
 
 
@@ -47,4 +47,4 @@ class RandomEnv(gymnasium.Env):
     def _info(self) -> dict[str, Any]:
         self._legal = self.np_random.random(self._layout.choices) < (0.5 if self._masked else 1)
         self._legal[self._layout.offsets + self.np_random.integers(np.array(self._layout.sizes, int))] = True
-        return {"action_mask": self._layout.plain_mask(self._legal.copy())} if self._masked else {}
+        return {"action_mask": masks.unambiguous(self._layout.space, self._legal.copy())} if self._masked else {}

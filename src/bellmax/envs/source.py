@@ -10,7 +10,7 @@ import gymnasium
 from bellmax import features
 from bellmax.data.declarations import Choice, Declarations, Set
 from bellmax.envs import names
-from bellmax.envs.adapters import ids, suites
+from bellmax.envs.adapters import suites
 from bellmax.envs.adapters.interfaces import as_gymnasium, interface_of
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.compiled_env import CompiledEnv
@@ -34,7 +34,7 @@ class Env(Settings):
     args: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Keyword arguments for the environment. Each copy of it gets its own copy of them, except for large data."""
     wrappers: tuple[str | Callable[..., Any], ...] = ()
-    """Applied in order: "TimeLimit(100)" from Gymnasium, "module:Name(key=value)", or in Python a function."""
+    """Wrappers in order: "TimeLimit(100)" from Gymnasium, "module:Name(key=value)", or in Python a function."""
     reset_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The `options` of every reset."""
     mask_key: str = "action_mask"
@@ -44,9 +44,9 @@ class Env(Settings):
     info: tuple[str, ...] = ()
     """Keys of numbers in info to keep in rollouts. Their values at the end of episodes are logged."""
     sets: dict[str, Set] = dataclasses.field(default_factory=dict)
-    """Parts of the observation that are sets of things, by path. As a flag: 'items={present="left"}'."""
+    """Parts of the observation that are sets of entities, by path. As a flag: 'items={present="left"}'."""
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
-    """Choices among such things, or that depend on each other, by path. As a flag: 'action={among="items"}'."""
+    """Choices among such entities, or that depend on each other, by path. As a flag: 'action={among="items"}'."""
     opponent: Any = None
     """Who else plays a game: "random", "pool" of earlier selves, a policy, a function, a name of either, or by seat."""
     seats: tuple[str, ...] = ()
@@ -56,12 +56,11 @@ class Env(Settings):
     restarts: Natural = 10
     """How often workers that die or hang are restarted before the run stops."""
     truncation_is_terminal: bool | None = None
-    """Takes every time limit for a true end. None does not, but warns where they look like true ends."""
+    """Treats every truncation as a termination. None does not, but warns if truncations look like terminations."""
     running_statistics: bool = False
     """Lets a wrapper go on normalizing by running statistics, although no policy or checkpoint keeps them."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         object.__setattr__(self, "opponent", storable_opponent(self.opponent))
 
     @classmethod
@@ -74,18 +73,18 @@ class Env(Settings):
 
     @property
     def is_factory(self) -> bool:
-        """Whether `builder` gives an environment that nobody else is stepping."""
+        """Whether `builder` makes a new environment on each call, which nothing else is stepping."""
         is_function = callable(self.make) and not callable(getattr(self.make, "step", None))
         return is_function or isinstance(self.make, str | type | CompiledEnv) or suites.is_pgx(self.make)
 
     @property
     def has_own_timeout(self) -> bool:
-        """Every stored configuration names the default, so that is nobody's wish."""
+        """Whether the user chose a timeout. The default does not count, since every stored configuration names it."""
         return self.timeout not in (None, DEFAULT_TIMEOUT)
 
     @property
     def is_known_batch(self) -> bool:
-        """Whether it shows, before anything is made, that Bellmax will not step copies of it one by one."""
+        """Whether it is known to be a compiled or vector environment before anything is made."""
         if isinstance(self.make, str) and self.make.startswith(("gymnax/", "pgx/")):
             return True
         make = self._named() if isinstance(self.make, str) else self.make
@@ -97,7 +96,7 @@ class Env(Settings):
         return names.name_of(self.make)
 
     def factory(self) -> Callable[..., Any]:
-        """Resolves a name here, so that workers can make environments that only this process registered."""
+        """Returns the function that makes the environment. Names resolve here, since workers may not know them."""
         if not isinstance(self.make, str):
             is_ready = isinstance(self.make, CompiledEnv) or not (self.is_factory and callable(self.make))
             return (lambda: self.make) if is_ready else self.make
@@ -111,17 +110,17 @@ class Env(Settings):
             module = names.import_module(module_name)
             if hasattr(module, name):
                 return getattr(module, name)
-            if not ids.is_registered(name) and not ids.versioned(name):
+            if not suites.is_id(name):
                 raise BellmaxError(f"There is no environment {self.make!r}. {suggest(name, names.offered_by(module))}")
-        return ids.registered(name)
+        return suites.registered(name)
 
     def portable(self) -> "Env":
-        """The same environment with every name resolved, for a process that knows none of them."""
+        """Returns a copy with every name resolved, for a process that knows none of them."""
         wrappers = tuple(names.wrapper_named(each) if isinstance(each, str) else each for each in self.wrappers)
         return dataclasses.replace(self, make=self.factory(), wrappers=wrappers)
 
     def builder(self) -> Callable[[], Any]:
-        """A function that makes one environment, and that can be sent to a worker."""
+        """Returns a function that makes one environment, and that can be sent to a worker."""
         resolved = dataclasses.replace(self.portable(), opponent=None)  # Opponents stay in the parent.
 
         def build() -> Any:
@@ -162,7 +161,7 @@ def _wrapped(env: Any, source: Env) -> Any:
         raise BellmaxError("Gymnasium's wrappers cannot wrap a compiled environment. Subclass it instead.")
     if reset_options and not isinstance(env, gymnasium.Env):
         raise BellmaxError(
-            f"reset_options need a single Gymnasium environment, and a {type(env).__name__} is none. "
+            f"reset_options need a single Gymnasium environment, and a {type(env).__name__} is not one. "
             "Give it arguments with Env(args=) instead."
         )
     if isinstance(env, CompiledEnv):
@@ -189,7 +188,7 @@ def _wrapped_in(wrappers: tuple[Any, ...], env: Any) -> Any:
 
 
 def storable_opponent(opponent: Any) -> Any:
-    """Paths as text, which a configuration can hold."""
+    """Turns the paths in an opponent into strings, which a configuration can hold."""
     if isinstance(opponent, Mapping):
         return {str(seat): storable_opponent(each) for seat, each in opponent.items()}
     return os.fspath(opponent) if isinstance(opponent, os.PathLike) else opponent

@@ -1,4 +1,4 @@
-"""Which of the names in a stored `Env` may be imported and called without the user's consent.
+"""Decides which names in a stored `Env` may be imported and called without the user's consent.
 
 Those are the code of the user's own project, and the ids, environment classes and wrapper classes of installed
 packages, with arguments that cannot name a file or more code. Nothing that lies in the stored folder is imported.
@@ -29,17 +29,17 @@ FILE_OR_CODE_KEY = re.compile(
     r"|url|host|address|entry|module|executable|cmd|command)(?![a-z])"
 )
 READ_ONLY_KEYS = ("xml_file",)
-"""The model of Gymnasium's MuJoCo environments."""
+"""The arguments that name a file which is only read, such as the model of Gymnasium's MuJoCo environments."""
 
 
 class Refusal(NamedTuple):
     text: str
-    """What the user has to name."""
+    """The text that the user must give to allow it."""
     reason: str
 
 
 class StoredNames(NamedTuple):
-    """`folder` is the one that the names came in, and `allowed` holds the texts that the user gave."""
+    """Judges names that were stored in `folder`. `allowed` holds the texts that the user gave."""
 
     folder: Path | None
     allowed: Container[str]
@@ -66,7 +66,7 @@ class StoredNames(NamedTuple):
                     yield Refusal(each, "is not a function of your own project")
 
     def _judge_make(self, make: Any) -> tuple[str | None, bool]:
-        """Why it is refused, if it is, and whether it is the user's own code."""
+        """Returns the reason to refuse `make`, or None, and whether it is the user's own code."""
         if not isinstance(make, str):
             return None, not _is_installed(getattr(make, "__module__", None) or "__main__")
         module, _, name = make.rpartition(":")
@@ -100,7 +100,7 @@ class StoredNames(NamedTuple):
         return None
 
     def _judge_import(self, module: str) -> str | None:
-        """Imports one package after the other, each only once its place is known."""
+        """Returns the reason to refuse a module, or None. Each parent package is imported only after it has passed."""
         parts = module.split(".")
         if not all(re.fullmatch(r"[\w-]+", part) for part in parts) or "__main__" in parts:
             return "does not name a module that can be imported safely"
@@ -135,7 +135,7 @@ def _spec_of(module: str) -> ModuleSpec | None:
 
 
 def _homes(module: str) -> list[Path]:
-    """The entries of `sys.path` that provide a module's outermost package."""
+    """Returns the entries of `sys.path` that provide a module's outermost package."""
     spec = _spec_of(module.partition(".")[0])
     if spec is None:
         return []
@@ -147,13 +147,13 @@ def _is_standard(module: str) -> bool:
 
 
 def _runs_from_installation(module: str) -> bool:
-    """A virtual environment, or Bellmax's source, may lie in the same folder as a policy."""
+    """Returns whether a module is installed. A virtual environment or Bellmax itself may lie in a policy's folder."""
     is_bellmax = module.partition(".")[0] == "bellmax"
     return is_bellmax or any(home.name in INSTALL_FOLDERS and home != Path.cwd() for home in _homes(module))
 
 
 def _is_installed(module: str) -> bool:
-    """Whether a module is Python's, Bellmax or put in place by an installer. All others are the user's own."""
+    """Returns whether a module belongs to Python, Bellmax or an installed package. All others are the user's."""
     if module == "__main__":
         return False
     if _is_standard(module) or module.partition(".")[0] == "bellmax" or INSTALL_FOLDERS & set(module.split(".")):
@@ -165,7 +165,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _is_own(module: str, member: Any) -> bool:
-    """What the user's module has only imported from a library, such as `mkdir` from `os`, stays that library's."""
+    """Returns whether a member is the user's code, and not one that their module imported, such as `os.mkdir`."""
     if _is_installed(module):
         return False
     home, name = getattr(member, "__module__", None), getattr(member, "__name__", None)
@@ -174,7 +174,7 @@ def _is_own(module: str, member: Any) -> bool:
 
 
 def _is_environment(member: Any) -> bool:
-    """Of a class or an object. The interfaces that Bellmax takes are known by their methods, and pgx's has `init`."""
+    """Recognizes an environment or its class by its methods. An environment of pgx has `init` instead of `reset`."""
     step, *starts = (callable(getattr(member, name, None)) for name in ("step", "reset", "init"))
     return step and any(starts)
 

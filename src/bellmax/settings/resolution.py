@@ -19,7 +19,7 @@ replace: Callable[..., Any] = dataclasses.replace
 def resolved(
     settings: SomeSettings, stored: Mapping[str, Any] = {}, for_task: Mapping[str, Any] = {}, free: Container[str] = ()
 ) -> SomeSettings:
-    """Returns the final settings. A preset's values are in `settings` already, where they do not count as given."""
+    """Returns the final settings. A preset's values are already in `settings`, but do not count as given."""
     derived = settings.derived_defaults().items()
     values = {name: value for name, value in derived if isinstance(value, Settings) or getattr(settings, name) is None}
     for name in for_task.keys() - settings.given_names:
@@ -31,7 +31,7 @@ def resolved(
 def with_stored(settings: SomeSettings, stored: Mapping[str, Any], free: Container[str] = ()) -> SomeSettings:
     """Takes the stored value wherever the user gave none, except at the dotted paths in `free`.
 
-    What still differs afterwards is the user's doing, and is for the caller to refuse.
+    Any difference that remains comes from the user, and the caller decides whether to refuse it.
     """
 
     def adopt(current: SomeSettings, stored: Mapping[str, Any], given: Container[str], prefix: str) -> SomeSettings:
@@ -55,7 +55,7 @@ def with_stored(settings: SomeSettings, stored: Mapping[str, Any], free: Contain
 
 
 def with_defaults(settings: SomeSettings, **values: Any) -> SomeSettings:
-    """Returns a copy with values that Bellmax chose. Nested settings know for themselves what was given."""
+    """Returns a copy with values that Bellmax chose. Nested settings keep their own record of what was given."""
     chosen = {name for name, value in values.items() if not isinstance(value, Settings)}
     return with_given_names(replace(settings, **values), settings.given_names - chosen)
 
@@ -73,7 +73,7 @@ def with_changes(settings: SomeSettings, table: Mapping[str, Any]) -> SomeSettin
 
 
 def given_only(settings: SomeSettings, table: Mapping[str, Any]) -> SomeSettings:
-    """Returns a copy in which nothing counts as given but what the table names."""
+    """Returns a copy in which only the settings that the table names count as given."""
     nested = {
         name: given_only(getattr(settings, name), part)
         for name, part in table.items()

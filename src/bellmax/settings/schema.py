@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 import math
 import numbers
@@ -10,6 +9,7 @@ import os
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
@@ -19,7 +19,7 @@ from bellmax.settings.tags import NONE, require_data, untagged
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    words: str
+    description: str
     holds: Callable[[float], bool]
 
 
@@ -31,12 +31,12 @@ Share = Annotated[float, Range("a number from 0 to 1", lambda value: 0 <= value 
 
 
 def at_most(limit: int, least: int = 1) -> Range:
-    """Sizes have limits, far above what people bring, so that a typing error is refused at once."""
+    """Returns the range of a size. Limits are far above any real use, so that only a typing error exceeds them."""
     return Range(f"a whole number from {least} to {limit:,}", lambda value: least <= value <= limit)
 
 
 Width = Annotated[int, at_most(65_536)]
-"""The number of units in a layer or a memory."""
+"""The number of units in a layer or a recurrent state."""
 Rows = Annotated[int, at_most(10_000_000)]
 """The number of steps in a rollout, or of transitions in a batch."""
 Repeats = Annotated[int, at_most(1_000_000)]
@@ -65,7 +65,7 @@ LossWeight = Annotated[NonNegative, Traced(when=lambda value: value != 0)]
 
 
 class Default(int):
-    """A number that stands in a call although the user did not give it, such as a preset's."""
+    """A number that is passed as an argument but was not given by the user, such as a preset's value."""
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -77,18 +77,18 @@ class Settings:
 
     __slots__ = ("given_names",)  # This keeps it out of `vars`.
     given_names: frozenset[str]
-    __signature__: ClassVar[inspect.Signature]
+    __signature__: ClassVar[Signature]
 
     def __init_subclass__(cls, without: tuple[str, ...] = ()) -> None:
         """`without` names inherited settings that have no meaning here. They become constants."""
         own = cls.__annotations__ | dict.fromkeys(without, typing.ClassVar)
         cls.__annotations__ = {"_original": dataclasses.InitVar, **own}
         dataclasses.dataclass(cls, frozen=True, kw_only=True, init=False, eq=False, repr=False)
-        cls.__signature__ = inspect.Signature(sorted(map(_parameter, _fields(cls)), key=lambda each: each.kind))
+        cls.__signature__ = Signature(sorted((_parameter(cls, each) for each in _fields(cls)), key=lambda p: p.kind))
 
     @property
     def _original(self) -> Self:
-        """`dataclasses.replace` passes its changes first, then this, and then the fields that it only copies."""
+        """Marks a copy: `dataclasses.replace` passes the changes first, then this, then the unchanged fields."""
         return self
 
     def __init__(self, *positional: Any, **values: Any) -> None:
@@ -101,8 +101,8 @@ class Settings:
         with_given_names(self, given.union(original.given_names if original else ()))
         for name, hint in hints(cls).items():
             label = f"{cls.__name__}'s {name}"
-            usual = default(cls, name)
-            value = checked(values.get(name, usual), hint, label, usual)
+            fallback = default(cls, name)
+            value = checked(values.get(name, fallback), hint, label, fallback)
             if isinstance(value, Settings):
                 value.check_in_place_of(alternatives(hint)[0], label)
             object.__setattr__(self, name, value)
@@ -124,17 +124,17 @@ class Settings:
         return f"{type(self).__name__}({', '.join(f'{name}={values[name]!r}' for name in shown)})"
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
-        """Copying and pickling would assign to the slot, which a frozen class forbids."""
+        """Restores the state directly, because the default would assign to the slot, which a frozen class forbids."""
         fields, slots = state
         for name, value in {**(fields or {}), **slots}.items():
             object.__setattr__(self, name, value)
 
     def derived_defaults(self) -> dict[str, Any]:
-        """Returns the values that settings take where they are None, because those depend on other settings."""
+        """Returns the defaults that depend on other settings. They replace the settings that are None."""
         return {}
 
     def check_in_place_of(self, hint: Any, name: str) -> None:
-        """Checks settings that stand where a plain value of the type `hint` could, as a schedule does."""
+        """Checks settings, such as a schedule, that are given instead of a plain value of the type `hint`."""
 
     def adjusted_by(self, table: Mapping[str, Any]) -> Self:
         """Returns these default settings with the values that a file or flags give."""
@@ -145,17 +145,15 @@ SomeSettings = TypeVar("SomeSettings", bound=Settings)
 
 
 def with_given_names(fresh: SomeSettings, names: Iterable[str]) -> SomeSettings:
-    """Sets the given names in place, and so is only for settings that nobody else holds yet."""
+    """Sets `given_names` in place, so call it only on settings that were just created."""
     object.__setattr__(fresh, "given_names", frozenset(names))
     return fresh
 
 
-def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    kind = inspect.Parameter.KEYWORD_ONLY if field.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
-    usual = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    return inspect.Parameter(
-        field.name, kind, default=inspect.Parameter.empty if usual is dataclasses.MISSING else usual
-    )
+def _parameter(cls: type, field: dataclasses.Field[Any]) -> Parameter:
+    kind = Parameter.KEYWORD_ONLY if field.kw_only else Parameter.POSITIONAL_OR_KEYWORD
+    value = default(cls, field.name)
+    return Parameter(field.name, kind, default=Parameter.empty if value is dataclasses.MISSING else value)
 
 
 def hints(cls: Any) -> dict[str, Any]:
@@ -192,7 +190,7 @@ def is_settings(hint: Any) -> bool:
 
 
 def checked(value: Any, hint: Any, name: str, base: Any = None) -> Any:
-    """Converts a value to the type `hint`. A table stands for nested settings, and changes those in `base`."""
+    """Converts a value to the type `hint`. A table becomes nested settings, whose defaults come from `base`."""
     options = alternatives(hint)
     if type(None) in options and (value is None or (isinstance(value, str) and value.lower() in ("none", NONE))):
         return None
@@ -202,9 +200,8 @@ def checked(value: Any, hint: Any, name: str, base: Any = None) -> Any:
         except (TypeError, ValueError, OverflowError):
             continue
     require_data(value, name)
-    raise BellmaxError(
-        f"{name} must be {' or '.join(map(_words, options))}, but is {value!r}.{_advice(value, options)}"
-    )
+    expected = " or ".join(map(_description, options))
+    raise BellmaxError(f"{name} must be {expected}, but is {value!r}.{_advice(value, options)}")
 
 
 def _advice(value: Any, options: tuple[Any, ...]) -> str:
@@ -247,11 +244,11 @@ def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
     raise TypeError
 
 
-def _words(hint: Any) -> str:
+def _description(hint: Any) -> str:
     origin = typing.get_origin(hint)
     arguments = typing.get_args(hint)
     if origin is Annotated:
-        return arguments[1].words if isinstance(arguments[1], Range) else _words(arguments[0])
+        return arguments[1].description if isinstance(arguments[1], Range) else _description(arguments[0])
     if origin is Literal:
         return " or ".join(map(repr, arguments))
     plain = {type(None): "None", bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -1,4 +1,4 @@
-"""Settings as plain tables, which can be stored, compared, and laid over each other."""
+"""Converts settings to plain tables, which can be stored, compared and merged."""
 
 import functools
 from collections.abc import Mapping
@@ -10,14 +10,13 @@ import numpy as np
 from bellmax.settings.schema import Settings, hints
 from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE, Resolved
 
-SHORT_FORMS = {"env": "make", "actors": "count"}
 SETTINGS_BY_PATH = ("sets", "choices")
 USERS_KEYS = ("args", "reset_options", "opponent", "encoders", "encoder_rates", *SETTINGS_BY_PATH)
-"""Tables whose keys are the user's own text, and no settings."""
+"""The tables whose keys are chosen by the user, and are not the names of settings."""
 
 
 def to_table(value: Any) -> Any:
-    """Settings as plain data that TOML and JSON can both hold."""
+    """Returns settings as plain data that both TOML and JSON can hold."""
     if isinstance(value, Settings):
         untyped = (Any, dict[str, Any])
         return {
@@ -32,7 +31,7 @@ def to_table(value: Any) -> Any:
 
 
 def tagged(value: Any, keeps_arrays: bool = False) -> Any:
-    """A value of no declared type, in a form that comes back from a file as it was. TOML holds no arrays."""
+    """Tags a value of no declared type so that it can be read back from a file. TOML cannot hold arrays."""
     inner = functools.partial(tagged, keeps_arrays=keeps_arrays)
     if type(value) in (list, tuple):
         parts = list(map(inner, value))
@@ -53,12 +52,12 @@ def tagged(value: Any, keeps_arrays: bool = False) -> Any:
 
 
 def listed(tables: Any) -> list[Any]:
-    """A setting that holds one table, several or none, as a list."""
+    """Returns a list for a setting that may hold one table, several or none."""
     return [tables] if isinstance(tables, Mapping) else tables if isinstance(tables, list) else []
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Each value by its dotted path."""
+    """Returns the values of a nested table by their dotted paths."""
     values: dict[str, Any] = {}
     for key, value in table.items():
         values |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
@@ -66,7 +65,7 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flattened`."""
+    """Returns the nested table for values that are given by their dotted paths."""
     table: dict[str, Any] = {}
     for path, value in values.items():
         for key in reversed(path.split(".")):
@@ -76,7 +75,7 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differences(before: Any, after: Any, path: str = "") -> list[str]:
-    """One phrase for each value in which two tables differ."""
+    """Returns one phrase for each value in which two tables differ."""
     if isinstance(before, dict) and isinstance(after, dict):
         return [
             phrase
@@ -98,14 +97,14 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def with_one_length(changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Changes to a schedule that give its length in one way clear the other."""
+    """If the changes give a schedule's length as `share` or as `steps`, this resets the other of the two."""
     return {"share": 1.0, "steps": None, **changes} if changes.keys() & {"share", "steps"} else changes
 
 
 def spelt_out(table: Mapping[str, Any]) -> dict[str, Any]:
-    """`env = "CartPole-v1"` and `actors = 4` as the tables that they stand for."""
+    """Expands the short forms `env = "CartPole-v1"` and `actors = 4` into tables."""
     result = dict(table)
-    for name, key in SHORT_FORMS.items():
+    for name, key in (("env", "make"), ("actors", "count")):
         value = table.get(name, "none")
         if value != "none" and not isinstance(value, Mapping):
             result[name] = {key: value}

@@ -1,19 +1,19 @@
-"""What stands in a file for values that TOML and JSON cannot hold."""
+"""The tags that replace values which TOML and JSON cannot hold."""
 
 from typing import Any
 
 from bellmax.errors import BellmaxError
 
 CODE = "<python>"
-"""A value that is code, since files hold data only."""
+"""Replaces a value that is code, since files hold only data."""
 NONE = "<none>"
 TUPLE = "<tuple>"
 ITEMS = "<items>"
-"""A dict whose keys are not all text."""
+"""Marks a dict whose keys are not all strings."""
 
 
 class Resolved(str):
-    """A name together with what it stood for when it was looked up. A file holds only the name."""
+    """A name together with the value that it referred to when it was looked up. A file holds only the name."""
 
     value: Any
 
@@ -28,7 +28,7 @@ def require_data(value: Any, name: str) -> None:
 
 
 def untagged(value: Any) -> Any:
-    """A value of no declared type, as it was before it was stored. What has no tag stays the very same object."""
+    """Reverses `tagged`. A value that contains no tag is returned itself, without a copy."""
     if isinstance(value, str) and value == CODE:
         raise TypeError
     if not isinstance(value, str | list | dict) or not any(tag in str(value) for tag in (CODE, NONE, TUPLE, ITEMS)):

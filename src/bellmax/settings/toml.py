@@ -1,4 +1,4 @@
-"""TOML files and values, as people write them."""
+"""Reads TOML files and values that users write, within limits of size and depth."""
 
 import io
 import itertools
@@ -13,9 +13,9 @@ from bellmax.settings.tables import SETTINGS_BY_PATH, USERS_KEYS
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
-"""Of arrays and tables in each other. Each part of a dotted key is a level."""
+"""The deepest nesting of arrays and tables. Each part of a dotted key counts as a level."""
 
-_TEXTS_AND_COMMENTS = re.compile(
+_STRINGS_AND_COMMENTS = re.compile(
     r"""
       "{3} (?: \\. | [^"\\] | "(?!"") )* "{0,5}
     | '{3} (?: [^'] | '(?!'') )* '{0,5}
@@ -25,11 +25,11 @@ _TEXTS_AND_COMMENTS = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-"""Closing quotes are optional, so that a text without them is still passed in one sweep."""
+"""Matches strings and comments. Closing quotes are optional, so that an unclosed string is skipped in one pass."""
 
 
 class LimitError(BellmaxError):
-    """Its message goes after the name of the file or flag."""
+    """A TOML text exceeds a limit. The message is written to follow the name of the file or flag."""
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -55,8 +55,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def value_or_text(text: str) -> Any:
-    """The TOML value that all of `text` spells, or else the text itself."""
-    if text.count(".") > 1 and not text.lstrip().startswith(("[", "{", '"', "'")):  # Its dots are no key's.
+    """Parses the whole text as one TOML value, or returns it unchanged if it is not one."""
+    if text.count(".") > 1 and not text.lstrip().startswith(("[", "{", '"', "'")):  # It is no dotted key.
         return text
     try:
         table = _parse(f"v = [{text},]")  # A comment or a second line would break the list.
@@ -85,7 +85,7 @@ def _require_depth(depth: int) -> None:
 
 
 def _depth_of_syntax(text: str) -> int:
-    bare = _TEXTS_AND_COMMENTS.sub("", text)
+    bare = _STRINGS_AND_COMMENTS.sub("", text)
     brackets = itertools.accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", bare))
     dots = (key.count(".") for key in re.split(r"[][{},=\n]", bare))
     return max(itertools.chain(brackets, dots), default=0)
@@ -101,7 +101,7 @@ def _depth_of_content(table: dict[str, Any]) -> int:
 
 
 def _with_underscores(table: Any) -> Any:
-    """Keys may be spelt like their flags, except the user's own."""
+    """Replaces dashes in keys, so that they may be spelt like flags. Keys that the user chose stay unchanged."""
     if isinstance(table, list):
         return list(map(_with_underscores, table))
     if not isinstance(table, dict):

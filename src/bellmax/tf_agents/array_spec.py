@@ -1,13 +1,12 @@
 """The specs of TF-Agents environments."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from bellmax.errors import BellmaxError
-from bellmax.tf_agents.nests import map_specs
 
 __all__ = [
     "ArraySpec",
@@ -24,7 +23,7 @@ __all__ = [
 
 
 class SpecError(BellmaxError, ValueError):
-    """Programs written for TF-Agents catch a `ValueError`."""
+    """An invalid spec or array. It is a `ValueError`, because programs written for TF-Agents catch that."""
 
 
 class ArraySpec:
@@ -53,7 +52,7 @@ class ArraySpec:
 
     @staticmethod
     def from_array(array: Any, name: str | None = None) -> "ArraySpec":
-        """The spec of an example."""
+        """Returns the spec of an example array."""
         example = np.asarray(array)
         if example.dtype.kind not in "biuf":
             raise SpecError(f"from_array needs an array of numbers, or a number, not {array!r:.80}.")
@@ -61,11 +60,11 @@ class ArraySpec:
 
     @staticmethod
     def from_spec(spec: "ArraySpec") -> "ArraySpec":
-        """The same without bounds."""
+        """Returns a copy of the spec without bounds."""
         return ArraySpec(spec.shape, spec.dtype, spec.name)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values for some of the constructor's arguments. None keeps the present value."""
+        """Returns a copy with other values for some of the constructor's arguments. None keeps the current value."""
         return type(self)(**vars(self) | {name: value for name, value in changes.items() if value is not None})
 
 
@@ -99,7 +98,7 @@ class BoundedArraySpec(ArraySpec):
 
     @staticmethod
     def from_spec(spec: ArraySpec, name: str | None = None) -> "BoundedArraySpec":
-        """The same, with the dtype's bounds where it has none."""
+        """Returns a bounded copy of the spec. If the spec has no bounds, the copy takes those of its dtype."""
         return BoundedArraySpec(spec.shape, spec.dtype, *bounds(spec), name=spec.name if name is None else name)
 
 
@@ -136,7 +135,7 @@ def assert_arrays_spec_nest(arrays: Any, spec: Any) -> None:
 
 
 def add_outer_dims_nest(structure: Any, outer_dims: Iterable[int]) -> Any:
-    """A nest of specs with these axes in front of each."""
+    """Returns the nest of specs with these axes added in front of each."""
     outer = tuple(outer_dims)
     return map_specs(lambda _, spec: spec.replace(shape=outer + spec.shape), structure)
 
@@ -144,14 +143,14 @@ def add_outer_dims_nest(structure: Any, outer_dims: Iterable[int]) -> Any:
 def sample_spec_nest(
     structure: Any, rng: np.random.Generator | np.random.RandomState, outer_dims: Iterable[int] = ()
 ) -> Any:
-    """Random arrays for a nest of specs: uniform between finite bounds, and otherwise of a size near 1."""
+    """Returns random arrays for a nest of specs: uniform between finite bounds, and otherwise of a size near 1."""
     generator = rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng.randint(2**31 - 1))
     outer = tuple(outer_dims)
     return map_specs(lambda _, spec: np.asarray(_sample(spec, generator, outer + spec.shape), spec.dtype), structure)
 
 
 def sample_bounded_spec(spec: BoundedArraySpec, rng: np.random.Generator | np.random.RandomState) -> Any:
-    """One random array within a spec's bounds."""
+    """Returns one random array within a spec's bounds."""
     return sample_spec_nest(spec, rng)
 
 
@@ -161,13 +160,13 @@ def _sample(spec: ArraySpec, rng: np.random.Generator, shape: tuple[int, ...]) -
         return rng.integers(low, high, shape, spec.dtype, endpoint=True)
     share, normal = rng.random(shape), rng.standard_normal(shape)
     has_low, has_high = np.isfinite(low), np.isfinite(high)
-    with np.errstate(invalid="ignore"):  # Only where a bound is infinite, and there another choice is taken.
+    with np.errstate(invalid="ignore"):  # Only where a bound is infinite, where another formula is selected.
         choices = [low * (1 - share) + high * share, low + abs(normal), high - abs(normal)]
     return np.select([has_low & has_high, has_low, has_high], choices, normal).clip(low, high)
 
 
 def bounds(spec: Any) -> tuple[Any, Any]:
-    """Also for the specs of TF-Agents and dm_env themselves."""
+    """Returns a spec's minimum and maximum. It also accepts the original specs of TF-Agents and dm_env."""
     return (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else dtype_bounds(spec.dtype)
 
 
@@ -175,3 +174,38 @@ def dtype_bounds(dtype: np.dtype) -> tuple[float, float]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def map_specs(function: Callable[..., Any], specs: Any, *values: Any, name: str = "", plain: bool = False) -> Any:
+    """Applies `function(name, spec, *values)` to every leaf of a nest. With `plain`, lists become tuples.
+
+    It follows the structure of `specs`, because a value may hold a list in place of an array.
+    """
+    if isinstance(specs, Mapping):
+        names: dict[Any, str] = {key: f'{name}["{key}"]' for key in specs}
+    elif isinstance(specs, tuple | list):
+        names = {index: f"{name}[{index}]" for index in range(len(specs))}
+    else:
+        return function(name, specs, *values)
+    parts = {}
+    for key, part_name in names.items():
+        own = [_part(value, key, part_name) for value in values]
+        parts[key] = map_specs(function, specs[key], *own, name=part_name, plain=plain)
+    if isinstance(specs, Mapping):
+        return parts
+    if hasattr(specs, "_fields"):
+        return type(specs)(*parts.values())
+    return (tuple if plain else type(specs))(parts.values())
+
+
+def leaves(specs: Any) -> list[Any]:
+    found: list[Any] = []
+    map_specs(lambda _, spec: found.append(spec), specs)
+    return found
+
+
+def _part(value: Any, key: Any, name: str) -> Any:
+    try:
+        return value[key]
+    except (LookupError, TypeError):
+        raise SpecError(f"{name} is in the spec, but is missing from {value!r:.80}.") from None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.tf_agents import time_step as ts
-from bellmax.tf_agents.nests import map_specs
+from bellmax.tf_agents.array_spec import map_specs
 from bellmax.tf_agents.py_environment import PyEnvironment, batch_shape
 
 __all__ = ["BanditPyEnvironment"]
@@ -28,11 +28,11 @@ class BanditPyEnvironment(PyEnvironment):
 
     @abc.abstractmethod
     def _observe(self) -> Any:
-        """A new context."""
+        """Returns a new context."""
 
     @abc.abstractmethod
     def _apply_action(self, action: Any) -> Any:
-        """The action's reward in the latest context."""
+        """Returns the action's reward in the latest context."""
 
     @property
     def name(self) -> str | None:

@@ -73,7 +73,7 @@ class PyEnvironment(abc.ABC):
         """Releases whatever the environment holds."""
 
     def seed(self, seed: int) -> Any:
-        """With this, runs repeat and resume exactly."""
+        """Seeds the environment. If a subclass provides this, runs repeat and resume exactly."""
         return self.__optional("seed")(seed)
 
     def get_info(self) -> Any:
@@ -91,7 +91,7 @@ class PyEnvironment(abc.ABC):
         return rendered(self.__optional("render"), mode)
 
     def __optional(self, name: str) -> Any:
-        """A method that this class must not hide: that of a later base, or of an environment that names pass on to."""
+        """Returns a method that this class must not hide, from a later base class or through `__getattr__`."""
         found = getattr(super(), name, None)
         if found is None and hasattr(type(self), "__getattr__"):
             with contextlib.suppress(AttributeError):
@@ -108,13 +108,13 @@ class PyEnvironment(abc.ABC):
 
 
 def rendered(render: Callable[..., Any], mode: str) -> Any:
-    """Not every `render` takes a mode."""
+    """Calls `render`, with the mode only if it accepts one."""
     takes_mode = {"mode", "kwargs"} & set(inspect.signature(render).parameters)
     return render(mode=mode) if takes_mode else render()
 
 
 def batch_shape(env: Any) -> tuple[int, ...]:
-    """The leading axis of an environment's steps, if they have one."""
+    """Returns `(batch_size,)` for a batched environment, and otherwise `()`."""
     if not _value(env, "batched"):
         return ()
     size = _value(env, "batch_size")

@@ -14,7 +14,7 @@ __all__ = ["RandomPyEnvironment"]
 
 
 class RandomPyEnvironment(PyEnvironment):
-    """Random observations, and episodes that end by chance. Those of a batch end together.
+    """An environment with random observations, whose episodes end at random. All members of a batch end together.
 
     `reward_fn(step_type, action, observation)` gives the reward, which is otherwise 0.
     """

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.errors import BellmaxError
-from bellmax.tf_agents.array_spec import ArraySpec, BoundedArraySpec
-from bellmax.tf_agents.nests import map_specs
+from bellmax.tf_agents.array_spec import ArraySpec, BoundedArraySpec, map_specs
 
 __all__ = ["StepType", "TimeStep", "restart", "termination", "time_step_spec", "transition", "truncation"]
 

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.errors import BellmaxError
-from bellmax.tf_agents.array_spec import SpecError, add_outer_dims_nest, bounds, sample_spec_nest
-from bellmax.tf_agents.nests import map_specs
+from bellmax.tf_agents.array_spec import SpecError, add_outer_dims_nest, bounds, map_specs, sample_spec_nest
 from bellmax.tf_agents.py_environment import PyEnvironment, batch_shape
 
 __all__ = ["validate_py_environment"]
@@ -18,9 +16,9 @@ def validate_py_environment(
     episodes: int = 5,
     observation_and_action_constraint_splitter: Callable[[Any], tuple[Any, Any]] | None = None,
 ) -> None:
-    """Plays at random until so many episodes have ended, and raises a `ValueError` at an array that breaks its spec.
+    """Plays at random until `episodes` episodes have ended, and raises a `ValueError` at an array that breaks its spec.
 
-    It is stricter than training, which converts dtypes and lets amounts leave their bounds. The splitter returns an
+    It is stricter than training, which converts dtypes and lets values exceed their bounds. The splitter returns an
     observation's features and its mask.
     """
     batch = batch_shape(environment)
@@ -31,7 +29,8 @@ def validate_py_environment(
     step = environment.reset()
     ended = 0
     while ended < episodes:
-        _require_fit(specs, step)
+        for name in ("observation", "reward", "discount"):
+            map_specs(_require_member, getattr(specs, name), getattr(step, name), name=name)
         ended += int(np.sum(step.is_last()))
         if np.all(step.is_last()):
             step = environment.reset()
@@ -46,20 +45,12 @@ def _legal_action(spec: Any, mask: Any, batch: tuple[int, ...], rng: np.random.G
     return np.asarray(scores.argmax(-1).reshape(batch + spec.shape) + spec.minimum, spec.dtype)
 
 
-def _require_fit(specs: Any, step: Any) -> None:
-    try:
-        for name in ("observation", "reward", "discount"):
-            map_specs(_require_member, getattr(specs, name), getattr(step, name), name=name)
-    except BellmaxError as error:
-        raise SpecError(str(error)) from None
-
-
 def _require_member(name: str, spec: Any, value: Any) -> None:
     array = np.asarray(value)
     if array.shape != spec.shape or array.dtype != spec.dtype:
-        raise BellmaxError(
+        raise SpecError(
             f"{name} is {array.dtype} of the shape {array.shape}, and its spec says {spec.dtype} and {spec.shape}."
         )
     low, high = bounds(spec)
     if not np.all((low <= array) & (array <= high)):
-        raise BellmaxError(f"{name} must be from {low} to {high}, but is {array!s:.80}.")
+        raise SpecError(f"{name} must be from {low} to {high}, but is {array!s:.80}.")

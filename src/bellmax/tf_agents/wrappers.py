@@ -1,12 +1,11 @@
-"""Wrappers that environments of TF-Agents are made with, and the base class of their authors' own."""
+"""The common wrappers of TF-Agents, and the base class for writing others."""
 
 from typing import Any
 
 import numpy as np
 
 from bellmax.errors import BellmaxError
-from bellmax.tf_agents import nests
-from bellmax.tf_agents.array_spec import BoundedArraySpec, bounds
+from bellmax.tf_agents.array_spec import BoundedArraySpec, bounds, leaves, map_specs
 from bellmax.tf_agents.py_environment import PyEnvironment, batch_shape, rendered
 from bellmax.tf_agents.time_step import StepType, TimeStep
 
@@ -90,7 +89,7 @@ class TimeLimit(PyEnvironmentBaseWrapper):
 
 
 class ActionRepeat(PyEnvironmentBaseWrapper):
-    """Takes each action so many `times`, or until the episode ends, and sums the rewards."""
+    """Repeats each action `times` times, or until the episode ends, and sums the rewards."""
 
     def __init__(self, env: Any, times: int, handle_auto_reset: bool = False) -> None:
         super().__init__(env, handle_auto_reset)
@@ -105,30 +104,30 @@ class ActionRepeat(PyEnvironmentBaseWrapper):
 
 
 class ActionDiscretizeWrapper(PyEnvironmentBaseWrapper):
-    """Turns each amount into a choice among `num_actions` even levels, from its minimum to its maximum."""
+    """Turns each continuous action into `num_actions` evenly spaced levels, from its minimum to its maximum."""
 
     def __init__(self, env: Any, num_actions: Any, handle_auto_reset: bool = False) -> None:
         super().__init__(env, handle_auto_reset)
-        specs = nests.leaves(env.action_spec())
+        specs = leaves(env.action_spec())
         if len(specs) != 1 or not all(np.isfinite(bound).all() for bound in bounds(specs[0])):
             raise BellmaxError(f"ActionDiscretizeWrapper needs one action array with finite bounds, not {specs}.")
         if np.min(num_actions) < 2:
             raise BellmaxError(f"num_actions must be 2 or more, not {num_actions}.")
-        self._amounts = specs[0]
+        self._continuous = specs[0]
         self._batch = batch_shape(env)
-        shape = () if self._amounts.shape == (1,) else self._amounts.shape  # A single choice has no axis.
+        shape = () if self._continuous.shape == (1,) else self._continuous.shape  # A single action has no axis.
         highest = np.asarray(num_actions) - 1
         highest = highest.reshape(()) if highest.size == 1 else highest
-        self._levels = BoundedArraySpec(shape, np.int32, 0, highest, self._amounts.name)
+        self._levels = BoundedArraySpec(shape, np.int32, 0, highest, self._continuous.name)
 
     def action_spec(self) -> BoundedArraySpec:
         return self._levels
 
     def _step(self, action: Any) -> TimeStep:
-        low, high = bounds(self._amounts)
-        share = np.reshape(action, self._batch + self._amounts.shape) / self._levels.maximum
-        amounts = np.asarray(low * (1 - share) + high * share, self._amounts.dtype)
-        return self._env.step(nests.map_specs(lambda *_: amounts, self._env.action_spec()))
+        low, high = bounds(self._continuous)
+        share = np.reshape(action, self._batch + self._continuous.shape) / self._levels.maximum
+        values = np.asarray(low * (1 - share) + high * share, self._continuous.dtype)
+        return self._env.step(map_specs(lambda *_: values, self._env.action_spec()))
 
 
 def _require_single(wrapper: PyEnvironmentBaseWrapper) -> None:

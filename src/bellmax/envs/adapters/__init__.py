@@ -1,1 +1,1 @@
-"""Other libraries' environments and ids, as Gymnasium or compiled ones."""
+"""Adapts other libraries' environments and ids to Gymnasium or to compiled environments."""

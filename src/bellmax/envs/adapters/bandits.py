@@ -1,4 +1,4 @@
-"""What TF-Agents' bandits say by convention alone."""
+"""The conventions of TF-Agents' bandits, which their specs do not express."""
 
 import inspect
 import math
@@ -9,15 +9,14 @@ import numpy as np
 
 from bellmax.data.declarations import BEST_REWARD, MASK_KEY, Declarations
 from bellmax.errors import BellmaxError
-from bellmax.tf_agents import nests
-from bellmax.tf_agents.array_spec import BoundedArraySpec, bounds
+from bellmax.tf_agents.array_spec import BoundedArraySpec, bounds, leaves
 from bellmax.tf_agents.bandit_spec_utils import NUM_ACTIONS_FEATURE_KEY as NUM_ACTIONS
 from bellmax.tf_agents.bandit_spec_utils import PER_ARM_FEATURE_KEY as PER_ARM
 from bellmax.tf_agents.wrappers import PyEnvironmentBaseWrapper
 
 
 def is_bandit(env: Any) -> bool:
-    """Whether its `_step` is that of a base class for bandits. Many projects have their own copy of one."""
+    """Returns whether the environment's `_step` comes from a base class for bandits, which many projects copy."""
     while isinstance(env, PyEnvironmentBaseWrapper) and _needs_no_reset(env):
         env = env.wrapped_env()
     owner = next((base for base in type(env).__mro__ if "_step" in vars(base)), object)
@@ -29,9 +28,9 @@ def _needs_no_reset(wrapper: PyEnvironmentBaseWrapper) -> bool:
 
 
 class OptimalReward:
-    """An environment's `compute_optimal_reward`, asked at the moment when it means the context that is acted on.
+    """Calls an environment's `compute_optimal_reward` at the moment when it refers to the context being acted on.
 
-    With an argument, that is before the step. With none it is after, since such a method looks one context back.
+    A method with an argument is called before the step. Any other is called after it, as it looks one context back.
     """
 
     def __init__(self, env: Any, declared: Declarations) -> None:
@@ -48,40 +47,40 @@ class OptimalReward:
 
 
 class Arms:
-    """The count of arms in use, as the flags of a set if one names it, and otherwise as a mask."""
+    """Turns the number of arms in use into the flags of a set, if a set names it, and otherwise into a mask."""
 
     def __init__(self, env: Any, declared: Declarations) -> None:
         spec = self.observation_spec = env.observation_spec()
-        self._room = _room(spec)
-        self._as_flags = self._room > 0 and any(each.present == NUM_ACTIONS for each in declared.sets.values())
+        self._rows = _max_arms(spec)
+        self._as_flags = self._rows > 0 and any(each.present == NUM_ACTIONS for each in declared.sets.values())
         self._as_mask = False
         if self._as_flags:
-            self.observation_spec = {**spec, NUM_ACTIONS: BoundedArraySpec((self._room,), np.int8, 0, 1)}
-        elif self._room:
+            self.observation_spec = {**spec, NUM_ACTIONS: BoundedArraySpec((self._rows,), np.int8, 0, 1)}
+        elif self._rows:
             has_own_mask = declared.mask_key != MASK_KEY or MASK_KEY in spec or hasattr(env, "action_masks")
-            self._as_mask = not has_own_mask and _is_choice_among(env.action_spec(), self._room)
+            self._as_mask = not has_own_mask and _is_choice_among(env.action_spec(), self._rows)
 
     def read(self, observation: Any, batch: tuple[int, ...]) -> tuple[Any, dict[str, Any]]:
-        """The observation to show, and additions to info."""
+        """Returns the observation for the policy, and the entries to add to info."""
         if not (self._as_flags or self._as_mask):
             return observation, {}
         count = observation.get(NUM_ACTIONS) if isinstance(observation, Mapping) else None
-        if count is None or np.size(count) != math.prod(batch) or not 0 <= np.min(count) <= np.max(count) <= self._room:
+        if count is None or np.size(count) != math.prod(batch) or not 0 <= np.min(count) <= np.max(count) <= self._rows:
             raise BellmaxError(
-                f'observation["{NUM_ACTIONS}"] must be a count from 0 to {self._room} for each environment, '
+                f'observation["{NUM_ACTIONS}"] must be a count from 0 to {self._rows} for each environment, '
                 f"but is {count!r:.80}."
             )
-        flags = np.arange(self._room) < np.reshape(count, (*batch, 1))
+        flags = np.arange(self._rows) < np.reshape(count, (*batch, 1))
         if self._as_flags:
             return {**observation, NUM_ACTIONS: flags.astype(np.int8)}, {}
         return observation, {MASK_KEY: flags}
 
 
-def _room(spec: Any) -> int:
-    """The most arms, or 0 where they are not counted."""
+def _max_arms(spec: Any) -> int:
+    """Returns the largest number of arms, or 0 if the observation does not count them."""
     if not isinstance(spec, Mapping) or getattr(spec.get(NUM_ACTIONS), "shape", None) not in ((), (1,)):
         return 0
-    shapes = [getattr(part, "shape", ()) for part in nests.leaves(spec.get(PER_ARM))]
+    shapes = [getattr(part, "shape", ()) for part in leaves(spec.get(PER_ARM))]
     return shapes[0][0] if shapes and shapes[0] else 0
 
 

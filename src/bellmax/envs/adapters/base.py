@@ -17,7 +17,7 @@ class Adapter(gymnasium.Env):
             self.action_masks = original.action_masks
 
     def _next_seed(self, seed: int | None) -> int:
-        """Every episode gets a seed from `np_random`, so that a resumed run can return to it."""
+        """Returns an episode's seed. It comes from `np_random`, so that a resumed run can reproduce the episode."""
         super().reset(seed=seed)
         return int(self.np_random.integers(2**31))
 
@@ -38,7 +38,7 @@ class ForeignEnv:
 
 
 def offer_seed(env: Any, seed: int) -> bool:
-    """Returns whether it was taken."""
+    """Seeds the environment if it supports that, and returns whether it did."""
     with contextlib.suppress(NotImplementedError):
         if callable(method := getattr(env, "seed", None)):
             method(seed)
@@ -47,7 +47,7 @@ def offer_seed(env: Any, seed: int) -> bool:
 
 
 def gymnasium_space(space: Any) -> Any:
-    """Gymnasium's counterpart of a space of Gym or gymnax. An unknown one is left for the spec to refuse by path."""
+    """Converts a space of Gym or gymnax to Gymnasium's. An unknown one is left for the spec to refuse by path."""
     kinds = {cls.__name__ for cls in type(space).__mro__}
     if isinstance(space, spaces.Space):
         return space

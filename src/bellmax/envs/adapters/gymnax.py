@@ -12,7 +12,7 @@ from bellmax.errors import BellmaxError, suggest
 
 
 class Gymnax(CompiledEnv):
-    """Its own `step` drops the final observation and takes a time limit for a termination, so this goes beneath."""
+    """Calls `step_env`, because gymnax's `step` drops the final observation and treats time limits as terminal."""
 
     def __init__(self, name: str, **args: Any) -> None:
         if name not in gymnax.registered_envs:

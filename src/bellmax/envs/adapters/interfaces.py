@@ -1,4 +1,4 @@
-"""Telling which interface an environment has, and presenting TF-Agents, dm_env and the old Gym as Gymnasium."""
+"""Detects which interface an environment has, and adapts TF-Agents, dm_env and the old Gym to Gymnasium."""
 
 import inspect
 import math
@@ -28,7 +28,7 @@ BASE_CLASSES: dict[tuple[str, str], Interface] = {
 
 
 def interface_of(env: Any) -> Interface | None:
-    """The interface that the environment's class declares. Methods decide only for a class with no known base.
+    """Returns the interface that the environment's class declares. Methods decide only if it has no known base.
 
     An environment may have attributes of any name, and a wrapper may pass on those of another interface.
     """
@@ -54,7 +54,7 @@ def as_gymnasium(env: Any, declared: Declarations) -> Any:
 
 
 def is_batch(env: Any) -> bool:
-    """Whether an object is a vector environment, or will become one."""
+    """Returns whether an object is a vector environment, or will be adapted to one."""
     interface = interface_of(env)
     return interface == "vector" or (interface == "time steps" and math.prod(batch_shape(env)) > 1)
 
@@ -64,7 +64,7 @@ def _has_methods(env: Any, *names: str) -> bool:
 
 
 class OldGymEnv(Adapter):
-    """Gym's spaces, and before its version 0.26 a `step` of four values and a `reset` of one."""
+    """Adapts Gym's spaces, and its interface before version 0.26, where `step` returns four values and `reset` one."""
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
@@ -89,5 +89,5 @@ class OldGymEnv(Adapter):
             return result
         observation, reward, done, info = result
         by_time = hasattr(info, "get") and info.get("TimeLimit.truncated")
-        flags = (False, done) if by_time else (done, False)  # as it came, for the checks of every step
+        flags = (False, done) if by_time else (done, False)  # `done` stays raw, so that it is checked.
         return observation, reward, *flags, {} if info is None else info

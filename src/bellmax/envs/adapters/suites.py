@@ -1,20 +1,81 @@
-"""Ids of well-known suites, which need an import or a standard preparation before Gymnasium can serve them."""
+"""Resolves environment ids, including those of well-known suites that need an import or standard preprocessing."""
 
 import functools
+import pkgutil
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from bellmax.envs.adapters.ids import registered
 from bellmax.errors import BellmaxError, import_extra, suggest
+
+OLD_ATARI = re.compile(r"([A-Z]\w+?)(?:-ram)?(?:NoFrameskip|Deterministic)?-v[045]")
+
+
+def registered(name: str) -> Callable[..., Any]:
+    """Returns a factory for an id of Gymnasium or the old Gym. It also works in a process that lacks the id."""
+    if name not in gymnasium.registry and (old := _in_old_gym(name)):
+        return lambda **args: old.make(**args)
+    try:
+        spec = gymnasium.spec(name)
+    except gymnasium.error.Error as error:
+        raise BellmaxError(f"There is no environment {name!r}. {_advice(name, error)}") from None
+    return lambda **args: gymnasium.make(spec, **{"disable_env_checker": True, **args})  # Bellmax checks every step.
+
+
+def is_id(name: str) -> bool:
+    """Returns whether the name is a registered id, or would be one with a version added."""
+    return name in gymnasium.registry or _in_old_gym(name) is not None or _newest_version(name) is not None
+
+
+def _newest_version(name: str) -> str | None:
+    versions = [spec for known, spec in gymnasium.registry.items() if known.rpartition("-v")[0] == name]
+    return max(versions, key=lambda spec: spec.version or 0).id if versions else None
+
+
+def _in_old_gym(name: str) -> Any:
+    """Returns the old Gym's spec for an id. Nothing can be registered there unless Gym is already imported."""
+    try:
+        return sys.modules["gym"].spec(name)
+    except Exception:  # Its errors differ from version to version.
+        return None
+
+
+def _advice(name: str, error: Exception) -> str:
+    if newest := _newest_version(name):  # A stored run must not change its task when a newer version comes.
+        return f"Type it with its version: {newest}."
+    if name.endswith(".py"):
+        return f"Name the module and the class in it: {Path(name).stem}:MyEnv."
+    game = OLD_ATARI.fullmatch(name)
+    if game and f"ALE/{game[1]}-v5" in gymnasium.registry:
+        return f"For this Atari game, type ALE/{game[1]}-v5."
+    if isinstance(error, gymnasium.error.VersionNotFound | gymnasium.error.DeprecatedEnv):
+        return str(error)
+    if name.startswith("BabyAI-"):
+        return (
+            f"Type minigrid:{name}, and turn its mission into numbers with the wrapper "
+            "minigrid.wrappers:DictObservationSpaceWrapper."
+        )
+    advice = f"{error} If a package registers it, name that too: {_likely_package(name)}:{name}."
+    if game:
+        advice += f" If it is an Atari game, type ALE/{game[1]}-v5."
+    return advice
+
+
+def _likely_package(name: str) -> str:
+    word = re.split(r"[-/]", name)[0].lower()
+    installed = {module.name for module in pkgutil.iter_modules()}
+    candidates = (word, f"{word}_env", f"{word}_gym", f"gym_{word}", f"gymnasium_{word}")
+    return next((package for package in candidates if package in installed), "its_module")
 
 
 def atari(name: str, **args: Any) -> gymnasium.Env:
-    """Single grey 84 x 84 frames of whole games, with the game's own rewards (Machado et al. 2018)."""
+    """Makes an Atari game with single grey 84 x 84 frames, all lives and unclipped rewards (Machado et al. 2018)."""
     ale = import_extra("ale_py", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     import_extra("cv2", "atari")
@@ -55,7 +116,7 @@ class WithoutMission(wrappers.FilterObservation):
 
 
 def minigrid(name: str, **args: Any) -> gymnasium.Env:
-    """Without the text of the mission. The view holds codes up to 10, yet declares pixels up to 255."""
+    """Makes a MiniGrid task without its mission text. The view declares values up to 255, but holds codes up to 10."""
     import_extra("minigrid", "minigrid")
     env = WithoutMission(registered(name)(**args), name)
     parts: Any = env.observation_space
@@ -78,14 +139,14 @@ def pgx(name: str, **args: Any) -> Any:
     return module.make(game, **args)
 
 
-def is_pgx(thing: Any) -> bool:
-    """Of a game or its class."""
-    kind = thing if isinstance(thing, type) else type(thing)
+def is_pgx(value: Any) -> bool:
+    """Returns whether a value is a game of pgx, or the class of one."""
+    kind = value if isinstance(value, type) else type(value)
     return "pgx" in sys.modules and issubclass(kind, sys.modules["pgx"].Env)
 
 
 def pettingzoo(name: str, **args: Any) -> Any:
-    """An id of PettingZoo's registry. Where a game has both interfaces, the parallel one needs fewer calls."""
+    """Makes a game from PettingZoo's registry. It prefers the parallel interface, which needs fewer calls."""
     module = import_extra("pettingzoo", "games")
     game = name.removeprefix("pettingzoo/")
     if game.startswith("mpe/"):

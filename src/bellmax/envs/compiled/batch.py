@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from bellmax.compute import trees
 from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
 from bellmax.compute.programs import Reusing
-from bellmax.data import checks, readers, spaces
+from bellmax.data import checks, masks, readers, spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
@@ -32,7 +32,7 @@ class BatchState(NamedTuple):
     members: Any
     needs_reset: Bool[Array | np.ndarray, " B"]
     episodes_left: Int[Array | np.ndarray, " B"]
-    """Negative when there is no limit."""
+    """The number of episodes that each environment may still start, or a negative number if there is no limit."""
     key: KeyData
 
 
@@ -71,7 +71,7 @@ class CompiledEnvs(Envs):
         return jax.random.wrap_key_data(jax.random.key_data(key), impl=self._generator) if self._generator else key
 
     def _check_masks(self) -> None:
-        """Compiled code cannot warn. So a mask's form is judged by its shape, and its padding in a short trial."""
+        """Checks the mask's shape, and its padding in a short trial, because compiled code cannot warn later."""
         spec, rng = self.spec, np.random.default_rng(0)
         key = as_key(self.state.key)
         shapes = spec.mask_in(jax.eval_shape(self._reset_member, key)[1])
@@ -84,7 +84,7 @@ class CompiledEnvs(Envs):
             if ended:
                 state, observation = reset(branch(key, 2 * index))
             mask = jax.tree.map(lambda leaf: np.asarray(leaf, bool), spec.mask_in(observation))
-            legal = spec.layout.read_mask(mask, warn_once=self.warn_once)
+            legal = masks.read(spec.action, mask, warn_once=self.warn_once)
             action = spaces.to_storage(spec.action, trees.rows(spec.layout.random(rng, 1, legal), 0))
             state, observation, _, *flags, _ = step(state, action, branch(key, 2 * index + 1))
             ended = any(flags)
@@ -98,10 +98,9 @@ class CompiledEnvs(Envs):
 
     def _step_member(self, state: Any, action: Any, key: Array) -> tuple[Any, ...]:
         result: Any = self.env.step(state, action, self._users_key(key))
-        lacks_info = isinstance(result, tuple | list) and len(result) == 5
-        after, observation, reward, terminated, truncated, info = readers.unpack(
-            (*result, {}) if lacks_info else result, "step", STEP
-        )
+        if isinstance(result, tuple | list) and len(result) == 5:  # Info is optional.
+            result = (*result, {})
+        after, observation, reward, terminated, truncated, info = readers.unpack(result, "step", STEP)
         before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
         if before != now:
             raise BellmaxError(f"reset gives the state {before}, but step gives {now}.")
@@ -110,9 +109,8 @@ class CompiledEnvs(Envs):
         truncated = readers.one_number(truncated, "truncated", "True or False", jnp)
         info = readers.read_info(info, self.spec.info, self.warn_once)
         if missing := [name for name in self.spec.info if name not in info]:
-            raise BellmaxError(
-                f"step must return info as a sixth value, with {missing[0]!r}. {suggest(missing[0], info)}"
-            )
+            advice = suggest(missing[0], info)
+            raise BellmaxError(f"step must return info as a sixth value, with {missing[0]!r}. {advice}")
         return after, observation, reward, terminated, truncated, self._fields(info, terminated == 0)
 
     def _fields(self, info: Any, is_discounted: Any) -> dict[str, Any]:
@@ -154,21 +152,21 @@ class CompiledEnvs(Envs):
         return BatchState(members, step.last | idle, left, kept), step
 
     def transition_if(self, going: Bool[Array, ""], state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:
-        """`transition`, or else a reset of every environment. In this way a loop of fixed length idles."""
+        """Runs `transition` if `going`, and otherwise resets all environments, so that a fixed-length loop can idle."""
         return self.transition(state._replace(needs_reset=state.needs_reset | ~going), action)
 
     def find_fault(self, steps: TimeStep) -> Int[Array, "3"]:
-        """The first fault in `[T, B]` steps as (row, environment, rule), or all -1."""
+        """Returns the first fault in `[T, B]` steps as (row, environment, rule), or all -1."""
         faults = jnp.stack(list(checks.step_faults(self.spec, steps, jnp).values()), -1)
         place = jnp.stack(jnp.unravel_index(faults.argmax(), faults.shape)).astype(jnp.int32)
         return jnp.where(faults.any(), place, -1)
 
     def advance(self, state: BatchState, fault: Any, steps: int) -> None:
-        """Takes the state that `steps` calls of `transition` led to, or raises the fault that they met."""
+        """Adopts the state after `steps` calls of `transition`, or raises the fault that was found in them."""
         row, index, rule = np.asarray(fault).tolist()
         if row >= 0:
-            words = list(checks.step_faults(self.spec, self.spec.blank_step((1, 1))))[rule]
-            raise EnvError(f"Environment {index}, step {self.steps + row}: {words}.")
+            description = list(checks.step_faults(self.spec, self.spec.blank_step((1, 1))))[rule]
+            raise EnvError(f"Environment {index}, step {self.steps + row}: {description}.")
         self.state = state
         self.steps += steps
 
