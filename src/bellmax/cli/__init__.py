@@ -14,7 +14,7 @@ from bellmax.storage import cache
 
 COMMANDS = {
     "train": "train an agent, into a new run folder",
-    "tune": "search for settings that beat the stock ones",
+    "tune": "search for settings that beat the defaults",
     "resume": "continue or extend a run or a study",
     "eval": "score a run's policy",
     "estimate": "say what a policy would have earned on a table of past decisions",

@@ -1,8 +1,8 @@
-"""`bellmax check`: what Bellmax makes of an environment, in plain words."""
+"""`bellmax check` reports in plain words what Bellmax finds in an environment."""
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from bellmax.acting.episodes import EpisodeTracker
 from bellmax.agents import catalog
-from bellmax.cli.flags import Parser, value
+from bellmax.cli.flags import Parser
 from bellmax.data import experience, spaces
 from bellmax.data.choices import action_paths
 from bellmax.data.experience import TimeStep
@@ -35,14 +35,16 @@ from bellmax.settings.schema import from_table
 SECONDS, BYTES = 5.0, 2**28
 """Random play ends early after this much time or data."""
 ENOUGH_ENDS = 4
-"""Of time limits, to doubt them. It is fewer than in training, since the play is short."""
+"""The number of time-limit endings that justifies a warning. It is lower than in training, since the play is short."""
+FEWEST_ENTITIES = 5
+"""An action with fewer options than this is not taken for a choice among entities."""
 
 
 def main(arguments: Sequence[str]) -> int:
     about = "Plays random legal actions, and reports spaces, masks, faults, determinism, speed and the agents that fit."
     parser = Parser("check", about, usage="%(prog)s ENV [flags]")
     parser.add_argument("env.make", metavar="ENV", help="a Gymnasium id, or module:name")
-    parser.add_argument("--steps", type=value, default=1000, metavar="N", help="the most steps to play (default: 1000)")
+    parser.add_number("--steps", "the most steps to play", default=1000)
     parser.add_settings(Env, "env", skip=("env.make", "env.timeout", "env.restarts"), prefix="env.")
     flags = parser.read(arguments)
     most = checked(flags["steps"], Count, "--steps")
@@ -67,7 +69,7 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
         for heading, space in (("Observation", spec.observation), ("Action", spec.action)):
             for index, leaf in enumerate(space.leaves):
                 yield "" if index else heading, f"{leaf.name}: {leaf}" if leaf is not space else str(leaf)
-        for index, words in enumerate([*declared_sets(spec), *likely_sets(spec)]):
+        for index, words in enumerate([*_declared_sets(spec), *_likely_sets(spec)]):
             yield "" if index else "Sets", words
         played = _play(envs, most)
         steps = _own_turns(envs, played) if isinstance(envs, Games) else experience.stack(played)
@@ -86,7 +88,7 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
 
 
 def _own_turns(games: Games, moves: Sequence[Move]) -> TimeStep:
-    """Those of the seats that learn, one seat after another, as one column."""
+    """Returns the turns of the seats that learn, one seat after another, as a single column."""
     seats = games.seating(games.source.opponent).candidates
     return experience.stack([move.steps[seat] for seat in seats for move in moves if move.has_turn[seat, 0]])
 
@@ -120,7 +122,7 @@ def _masks(envs: Envs, steps: TimeStep) -> str:
 
 
 def _play(envs: Envs, count: int) -> list[Any]:
-    """The steps of random play, or a game's moves."""
+    """Plays randomly, and returns the steps, or in a game the moves."""
     play = (step for step, _ in envs.random_play(seed=0))
     steps = [next(play)]
     deadline = time.monotonic() + SECONDS
@@ -161,26 +163,21 @@ def _speed(envs: Envs) -> str:
     if isinstance(envs, CompiledEnvs | CompiledGames):
         return "compiled, so it runs in one loop with the learner"
     workers, _ = useful_workers(envs, 8)
-    advice = (
-        f"8 environments would get {workers} worker{'s' * (workers > 1)}"
-        if workers
-        else "workers would not speed up 8 environments"
-    )
+    advice = "workers would not speed up 8 environments"
+    if workers:
+        advice = f"8 environments would get {workers} worker{'s' * (workers > 1)}"
     return f"{envs.num_envs / seconds_per_step(envs):,.0f} steps a second; {advice} here"
 
 
-FEWEST_ENTITIES = 5
-
-
-def declared_sets(spec: EnvSpec) -> Iterator[str]:
+def _declared_sets(spec: EnvSpec) -> Iterator[str]:
     for each in spec.sets:
         choosers = ", ".join(part.path for part in spec.options.parts if part.among == each.path)
         use = f"{choosers} chooses among them" if choosers else "no choice is among them"
-        yield f"{each.path} has up to {spec.rows[each.path]:,} things{' with links' * bool(each.links)}; {use}"
+        yield f"{each.path} has up to {spec.rows[each.path]:,} entities{' with links' * bool(each.links)}; {use}"
 
 
-def likely_sets(spec: EnvSpec) -> Iterator[str]:
-    """For each choice that has as many options as some set or array has rows, or one more."""
+def _likely_sets(spec: EnvSpec) -> Iterator[str]:
+    """Yields advice for each discrete action that has as many options as some set or array has rows, or one more."""
     arrays = {path: leaf for path, leaf in leaves_by_path(spec.observation).items() if path not in spec.counts}
     for path, leaf in zip(action_paths(spec.action), spec.action.leaves, strict=True):
         sizes = set(sizes_of(leaf))
@@ -188,7 +185,7 @@ def likely_sets(spec: EnvSpec) -> Iterator[str]:
             continue
         if declared := next((name for name, rows in spec.rows.items() if rows == size), None):
             yield (
-                f"{leaf.name} has {size:,} options, like the set {declared}. If it picks one of those things, add "
+                f"{leaf.name} has {size:,} options, like the set {declared}. If it picks one of those entities, add "
                 f'Env(choices={{"{path}": Choice(among="{declared}")}}), or {_choice_flag(path, declared)}.'
             )
         else:
@@ -202,26 +199,23 @@ def _undeclared(path: str, choice: ArraySpec, size: int, arrays: Mapping[str, Ar
     ]
     lists = [name for name, array in arrays.items() if array.shape == (size,) and name not in flags]
     if (rows := next(iter(tables or lists), None)) is None:
-        yield from _one_row_short(choice.name, size, arrays.values())
+        for array in arrays.values():
+            if len(array.shape) == 2 and array.shape[0] == size - 1 != array.shape[1]:  # A square is probably a board.
+                yield (
+                    f"{choice.name} has {size:,} options, one more than {array.name} has rows. If it picks one of "
+                    "those entities or none, add a row for none, with a feature that marks it, and check again for "
+                    "the declaration."
+                )
         return
     present = f'present="{flags[0]}"' if flags else ""
     caveat = f" Leave present out unless {flags[0]} marks the rows in use." if flags else ""
     layout = "" if arrays[rows].shape[0] == size else " Transpose it, so that each has a row."
     yield (
         f"{choice.name} has {size:,} options, like an axis of {arrays[rows].name}. If it picks one of those "
-        f'things, declare Env(sets={{"{rows}": Set({present})}}, choices={{"{path}": Choice(among="{rows}")}}), '
+        f'entities, declare Env(sets={{"{rows}": Set({present})}}, choices={{"{path}": Choice(among="{rows}")}}), '
         f"or --env.sets '{rows}={{{present}}}' {_choice_flag(path, rows)}.{caveat}{layout}"
     )
 
 
 def _choice_flag(path: str, among: str) -> str:
     return f"--env.choices '{path}={{among=\"{among}\"}}'"
-
-
-def _one_row_short(choice: str, size: int, arrays: Iterable[ArraySpec]) -> Iterator[str]:
-    for array in arrays:
-        if len(array.shape) == 2 and array.shape[0] == size - 1 != array.shape[1]:  # A square is rather a board.
-            yield (
-                f"{choice} has {size:,} options, one more than {array.name} has rows. If it picks one of those things "
-                "or none, add a row for none, with a feature that marks it, and check again for the declaration."
-            )

@@ -1,4 +1,4 @@
-"""`bellmax diagnose`."""
+"""`bellmax diagnose` says what went wrong in a run."""
 
 import sys
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.cli import stored
-from bellmax.cli.flags import Parser, value
+from bellmax.cli.flags import Parser
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.evaluation.evidence import ScoreSummary, evidence_of
+from bellmax.evaluation.evidence import Evidence, ScoreSummary
 from bellmax.evaluation.findings import findings, remarks
 from bellmax.evaluation.scores import DEFAULT_EPISODES, evaluate
 from bellmax.networks.rules import ModelSpec, Rules
@@ -24,8 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     about = "Says what went wrong in a run, with the evidence and one thing to try. It changes nothing."
     parser = Parser("diagnose", about, usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
-    words = "greedy episodes to compare with training; 0 reads only the log (default: %(default)s)"
-    parser.add_argument("--episodes", type=value, default=DEFAULT_EPISODES, metavar="N", help=words)
+    parser.add_number("--episodes", "greedy episodes to compare with training; 0 reads only the log", DEFAULT_EPISODES)
     stored.add_environment(parser)
     flags = parser.read(arguments)
     episodes = checked(flags["episodes"], Natural, "--episodes")
@@ -43,7 +42,7 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
         arrays = content["weights"]
         played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
-    evidence = evidence_of(rows, folder.settings(), spec, arrays, folder, played)
+    evidence = Evidence(rows, folder.settings(), spec, arrays, folder, played)
     found = findings(evidence)
     greedy = ""
     if played:
@@ -58,7 +57,7 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
 
 
 def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> ScoreSummary | None:
-    """The log is worth reading even where the run's environment or network is only in its program."""
+    """Scores the greedy policy if it can. The log is worth reading even if only the run's program can rebuild it."""
     try:
         env = stored.environment(folder.path, env_flags)
         returns = evaluate(load_policy(folder.path), env, episodes=episodes, workers="auto").returns

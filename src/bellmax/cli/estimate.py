@@ -1,4 +1,4 @@
-"""`bellmax estimate`."""
+"""`bellmax estimate` says what a policy would have earned on a table of past decisions."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from bellmax.cli.flags import Parser
 from bellmax.cli.plans import add_columns
 from bellmax.errors import BellmaxError, warn
 from bellmax.settings.schema import from_table
-from bellmax.storage.folder import RunFolder
 from bellmax.tables.decisions import LogSource
 from bellmax.tables.estimation import estimate
 from bellmax.tables.log import Log
@@ -26,8 +25,7 @@ def main(arguments: Sequence[str]) -> None:
     add_columns(parser)
     flags = parser.read(arguments)
     policy = stored.policy(flags["run"], flags["sampled"])
-    folder = RunFolder.around(flags["run"])
-    named = folder.settings().get("dataset") if folder.configuration.exists() else None
+    named = stored.settings(flags["run"]).get("dataset")
     named = named if isinstance(named, dict) else {}
     if not {"action", "reward"} <= (columns := named | flags["log"]).keys():
         raise BellmaxError(f"{flags['run']} names no columns. Give --action, --reward and any --propensity.")

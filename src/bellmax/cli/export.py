@@ -1,4 +1,4 @@
-"""`bellmax export`."""
+"""`bellmax export` writes a policy as StableHLO, ONNX or LiteRT."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,6 +1,5 @@
-"""Flags from settings. They give the same table as a TOML file does, so both meet the same checks."""
+"""Derives command-line flags from settings. They give the same table as a TOML file, so both get the same checks."""
 
-import abc
 import argparse
 import ast
 import dataclasses
@@ -18,7 +17,7 @@ from bellmax.settings import schema, toml
 from bellmax.settings.tables import nested
 from bellmax.settings.tags import NONE
 
-ELSEWHERE = {
+FOREIGN_FLAGS = {
     "--lr": "--learning-rate",
     "--total-timesteps": "--steps",
     "--n-timesteps": "--steps",
@@ -30,8 +29,10 @@ ELSEWHERE = {
     "--learning-starts": "--warmup-steps",
     "--tau": "--target-rate",
 }
-"""Other libraries' names, for which the nearest spelling would be the wrong advice."""
+"""Maps other libraries' flags to ours, where the nearest spelling would be the wrong advice."""
 PYTHON_WORDS = {"True": True, "False": False, "None": NONE}
+QUOTED = "\"[^\"]*\"|'[^']*'"
+BRACKETED = r"\[[^][]*\]|\([^()]*\)"
 
 
 class Parser(argparse.ArgumentParser):
@@ -47,17 +48,21 @@ class Parser(argparse.ArgumentParser):
         raise BellmaxError(f"{message}. See `{self.prog} --help`.")
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """The given values as a nested table."""
+        """Parses the arguments, and returns the values that were given as a nested table."""
         spelt = [re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]
         values, unknown = self.parse_known_args(spelt)
         for word in sorted(unknown, key=lambda word: not word.startswith("--")):
             flag = word.partition("=")[0]
             known = self._option_string_actions.keys() - {"--help"}
-            near = suggest(ELSEWHERE[flag] if ELSEWHERE.get(flag) in known else flag, sorted(known))
+            near = suggest(FOREIGN_FLAGS[flag] if FOREIGN_FLAGS.get(flag) in known else flag, sorted(known))
             if flag.startswith("--") and near.startswith("Did"):
                 raise BellmaxError(f"Unknown argument {flag!r:.80}. {near}")
             self.error(f"Unknown argument {flag!r:.80}")
         return nested({name: given for name, given in vars(values).items() if given is not None})
+
+    def add_number(self, flag: str, words: str = "", default: int | str | None = None) -> None:
+        words = words if default is None else f"{words} (default: {default})"
+        self.add_argument(flag, type=value, default=default, metavar="N", help=words.strip())
 
     def add_allow(self, dest: str = "allow") -> None:
         words = "code or files that a stored run names and that you trust, as its refusal spells them"
@@ -66,7 +71,7 @@ class Parser(argparse.ArgumentParser):
     def add_settings(
         self, cls: Any, title: str | None, skip: Container[str] = (), prefix: str = "", example: Any = None
     ) -> None:
-        """A flag for each field. Without a title they are left out of the help; `example` gives its defaults."""
+        """Adds a flag for each field. Without a title they are left out of the help. `example` gives the defaults."""
         group = self.add_argument_group(title) if title else self
         inner = []
         for name, hint in schema.hints(cls).items():
@@ -87,7 +92,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def value(text: str) -> Any:
-    """A TOML value, or else the text itself."""
+    """Parses the text as a TOML value, or else returns it as it is."""
     if text in PYTHON_WORDS:
         return PYTHON_WORDS[text]
     try:
@@ -96,51 +101,40 @@ def value(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"the value {error}") from None
 
 
-class _Words(argparse.Action, abc.ABC):
-    """A flag whose words together give one setting."""
+class _Words(argparse.Action):
+    """A flag whose words together give one setting. `const` is the function that parses them."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, flag: str | None = None) -> None:
         try:
-            setattr(namespace, self.dest, self.setting(words, getattr(namespace, self.dest)))
+            setting = self.const(words)
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentError(self, str(error)) from None
-
-    @abc.abstractmethod
-    def setting(self, words: list[str], earlier: Any) -> Any:
-        """`earlier` is what the same flag gave before, or None."""
+        earlier = getattr(namespace, self.dest)  # A flag of pairs may be repeated, and then adds to them.
+        setattr(namespace, self.dest, earlier | setting if isinstance(earlier, dict) else setting)
 
 
-class _Items(_Words):
-    """`64 64`, `64,64` or `[64, 64]`."""
-
-    def setting(self, words: list[str], earlier: Any) -> Any:
-        items = [item for item in re.split(r"[\s,]+", " ".join(words).strip("[]()")) if item]
-        values = [value(item) for item in items]  # A lone word may be one that stands for the whole, such as none.
-        return values[0] if len(values) == 1 and isinstance(values[0], str) else values
+def _items(words: list[str]) -> Any:
+    """Parses `64 64`, `64,64` or `[64, 64]`."""
+    values = [value(item) for item in re.split(r"[\s,]+", " ".join(words).strip("[]()")) if item]
+    is_keyword = len(values) == 1 and isinstance(values[0], str)  # A lone word such as none stands for the whole list.
+    return values[0] if is_keyword else values
 
 
-class _Keys(_Words):
-    """`a b`, `a,b` or `[a, b]`. Spaces and brackets belong to a key, and so do commas inside brackets or quotes."""
-
-    QUOTED = "\"[^\"]*\"|'[^']*'"
-    BRACKETED = r"\[[^][]*\]|\([^()]*\)"
-
-    def setting(self, words: list[str], earlier: Any) -> Any:
-        text = "\0".join(words)  # No word holds that.
-        inside = re.sub(f"{self.QUOTED}|{self.BRACKETED}", "", text[1:-1])
-        if text[:1] + text[-1:] in ("[]", "()") and not re.search(r"[][()]", inside):
-            text = text[1:-1]
-        pattern = rf"\s*(?:{self.QUOTED})\s*(?![^,])|(?:{self.BRACKETED}|[^,])+"
-        keys = [key.strip() for word in text.split("\0") for key in re.findall(pattern, word)]
-        return [value(key) if re.fullmatch(self.QUOTED, key) else key for key in keys if key]
+def _keys(words: list[str]) -> list[str]:
+    """Parses `a b`, `a,b` or `[a, b]`. A key may hold spaces and brackets, and commas inside brackets or quotes."""
+    text = "\0".join(words)  # No word can hold that character.
+    inside = re.sub(f"{QUOTED}|{BRACKETED}", "", text[1:-1])
+    if text[:1] + text[-1:] in ("[]", "()") and not re.search(r"[][()]", inside):
+        text = text[1:-1]
+    pattern = rf"\s*(?:{QUOTED})\s*(?![^,])|(?:{BRACKETED}|[^,])+"
+    keys = [key.strip() for word in text.split("\0") for key in re.findall(pattern, word)]
+    return [value(key) if re.fullmatch(QUOTED, key) else key for key in keys if key]
 
 
-class _Pairs(_Words):
-    def setting(self, words: list[str], earlier: Any) -> Any:
-        if wrong := [word for word in words if "=" not in word]:
-            raise argparse.ArgumentTypeError(f"takes KEY=VALUE, not {wrong[0]!r:.80}")
-        pairs = {key: value(text) for key, _, text in (word.partition("=") for word in words)}
-        return (earlier or {}) | pairs
+def _pairs(words: list[str]) -> dict[str, Any]:
+    if wrong := [word for word in words if "=" not in word]:
+        raise argparse.ArgumentTypeError(f"takes KEY=VALUE, not {wrong[0]!r:.80}")
+    return {key: value(text) for key, _, text in (word.partition("=") for word in words)}
 
 
 def _form(hint: Any) -> dict[str, Any]:
@@ -150,9 +144,10 @@ def _form(hint: Any) -> dict[str, Any]:
     if origin is tuple and "Callable" in str(hint):  # Calls, whose arguments have commas of their own.
         return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
     if origin is tuple:
-        return {"action": _Keys if typing.get_args(hint)[0] is str else _Items, "nargs": "*", "metavar": "X"}
+        parse = _keys if typing.get_args(hint)[0] is str else _items
+        return {"action": _Words, "const": parse, "nargs": "*", "metavar": "X"}
     if origin is dict:
-        return {"action": _Pairs, "nargs": "+", "metavar": "KEY=VALUE"}
+        return {"action": _Words, "const": _pairs, "nargs": "+", "metavar": "KEY=VALUE"}
     if origin is typing.Literal:
         return {"metavar": "|".join(typing.get_args(hint))}
     return {"type": value, "metavar": "N"} if origin in (typing.Annotated, int, float) else {"metavar": "TEXT"}
@@ -177,7 +172,7 @@ def _help(cls: Any, name: str, schedule_flag: str | None, default: Any) -> str:
 
 @functools.cache
 def _field_docs(cls: Any) -> dict[str, str]:
-    """The string that stands under each field."""
+    """Returns the docstring under each field of a settings class."""
     if not schema.is_settings(cls):
         return {}
     body = typing.cast(ast.ClassDef, ast.parse(inspect.getsource(cls)).body[0]).body

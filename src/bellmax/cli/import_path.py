@@ -1,4 +1,4 @@
-"""What a command can import: the user's modules in the current directory, and no file that came with a stored run."""
+"""Lets a command import the user's modules in the current directory, but no file that came with a stored run."""
 
 import contextlib
 import importlib.util
@@ -13,12 +13,12 @@ from bellmax.storage import imports
 from bellmax.storage.folder import RunFolder
 
 WITHOUT_A_RUN = ("train", "tune", "check")
-"""The first argument of every other command is something stored."""
+"""The commands whose first argument is not a stored run."""
 
 
 @contextlib.contextmanager
 def prepared(command: str, arguments: Sequence[str]) -> Iterator[None]:
-    """Goes by the bare words, since a command imports its libraries before it parses them."""
+    """Sets up the import path from the raw arguments, since a command imports its libraries before it parses them."""
     words = [word.partition("=")[2] if word.startswith("--") else word for word in arguments]
     paths = {word: Path(os.path.expanduser(word)) for word in words}  # noqa: PTH111 (it leaves an unknown ~name alone)
     paths = {word: path for word, path in paths.items() if word and os.path.exists(path)}  # noqa: PTH110 (any length)
@@ -35,7 +35,7 @@ def prepared(command: str, arguments: Sequence[str]) -> Iterator[None]:
 
 
 def _module_in_current_directory(word: str) -> Path | None:
-    """Where the module of `module:name` is, without its suffix, unless it is found somewhere else."""
+    """Returns the path of the module in `module:name`, without its suffix, if it is imported from this directory."""
     if not (match := re.match(r"([\w-]+)((?:\.[\w-]+)*):[^\W\d]", word)) or match[1] == "__main__":
         return None
     here, usual = PathFinder.find_spec(match[1], [str(Path.cwd())]), importlib.util.find_spec(match[1])

@@ -1,4 +1,4 @@
-"""From a command's words, file and preset to an experiment."""
+"""Builds an experiment from a command's arguments, configuration file and preset."""
 
 import itertools
 import re
@@ -33,7 +33,7 @@ class Request(NamedTuple):
     preset: dict[str, Any] | None
     resume: bool
     stored: StoredFile | None
-    """The file, unless the user wrote it."""
+    """The configuration file, if it is stored data and not the user's own."""
     allowed: frozenset[str]
 
     def plan(self, usual_preset: dict[str, Any] | None = None) -> Experiment:
@@ -43,7 +43,8 @@ class Request(NamedTuple):
         plan = Experiment.from_table(merged(self.file or {}, flags), self.preset or usual_preset)
         if self.stored:
             self.stored.check(plan)
-            if plan.run_dir and "run_dir" not in flags and (self.stored.folder or not _is_below_here(plan.run_dir)):
+            is_elsewhere = plan.run_dir and (self.stored.folder or Path.cwd() not in plan.run_dir.resolve().parents)
+            if is_elsewhere and "run_dir" not in flags:
                 raise BellmaxError(
                     f"{self.stored.path} is stored data, and may not choose where a run is written. "
                     f"If that is the place, add to the command: --run-dir {shell_word(plan.run_dir)}"
@@ -53,19 +54,15 @@ class Request(NamedTuple):
         return plan
 
 
-def _is_below_here(path: Path) -> bool:
-    return Path.cwd() in path.resolve().parents
-
-
 def _stored(path: Path, has_version: bool, allowed: frozenset[str]) -> StoredFile | None:
-    """Bellmax gives a version to each file that it writes, and in a run's folder any file counts as stored."""
+    """Returns the file if it counts as stored: it has a version, as all that Bellmax writes does, or is in a run."""
     if (folder := RunFolder.around(path)).is_stored:
         return StoredFile(path, folder.origin, allowed)
     return StoredFile(path, None, allowed) if has_version else None
 
 
 def read(command: str, about: str, add_own: Callable[[Parser], None], arguments: Sequence[str]) -> Request:
-    # The flags depend on the agent, which is the first word or stands in the file.
+    # The flags depend on the agent, which is the first word or is named in the file.
     early = Parser(command, "", add_help=False)
     early.add_argument("--config", type=Path)
     early.add_argument("--preset")
@@ -111,9 +108,9 @@ def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: 
 
 def add_columns(parser: Parser) -> None:
     group = parser.add_argument_group("the columns of a table")
-    group.add_argument("--action", dest="log.action", metavar="NAME", help="what was done")
-    group.add_argument("--reward", dest="log.reward", metavar="NAME", help="what came of it")
-    group.add_argument("--propensity", dest="log.propensity", metavar="NAME", help="the chance of that action")
+    group.add_argument("--action", dest="log.action", metavar="NAME", help="the action that was taken")
+    group.add_argument("--reward", dest="log.reward", metavar="NAME", help="the reward that followed")
+    group.add_argument("--propensity", dest="log.propensity", metavar="NAME", help="the probability of that action")
     words = "what was known beforehand (default: all the others)"
     group.add_argument("--context", dest="log.context", nargs="+", metavar="NAME", help=words)
 

@@ -1,12 +1,13 @@
-"""`bellmax plot`."""
+"""`bellmax plot` draws learning curves."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.cli.flags import Parser, value
+from bellmax.cli.flags import Parser
 from bellmax.errors import BellmaxError, import_extra, suggest
 from bellmax.maths.intervals import interval
 from bellmax.runs.figures import drawing, tidy
@@ -14,12 +15,12 @@ from bellmax.settings import Count, checked
 from bellmax.storage.folder import RunFolder
 
 POINTS = 100
-EPISODES_A_POINT = 10
+EPISODES_PER_POINT = 10
 FORMATS = (".png", ".svg", ".pdf")
 
 
 class Line(NamedTuple):
-    """A run or a folder of seeds, as each panel shows it."""
+    """A run or a folder of seeds, which is one curve in each panel."""
 
     path: Path
     runs: list[RunFolder]
@@ -35,9 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     words = "a panel each (default: return, or eval_margin where a game logs that)"
     parser.add_argument("--metrics", nargs="+", metavar="NAME", help=words)
     parser.add_argument("--labels", nargs="+", metavar="TEXT", help="one for each RUN (default: its path)")
-    parser.add_argument(
-        "--points", type=value, metavar="N", help=f"fewer make a smoother curve (default: up to {POINTS})"
-    )
+    parser.add_number("--points", f"fewer make a smoother curve (default: up to {POINTS})")
     parser.add_argument("--title", default="", metavar="TEXT")
     parser.add_argument("--out", type=Path, default=Path("curves.png"), metavar="FILE", help="(default: curves.png)")
     flags = parser.read(arguments)
@@ -55,26 +54,21 @@ def main(arguments: Sequence[str]) -> None:
         lines.append(Line(path, runs, logged_metrics(runs), label + seeds, f"C{index}"))
     are_games = all("eval_margin" in line.metrics for line in lines)
     metrics = flags.get("metrics", ["eval_margin" if are_games else "return"])
-    columns, rows = _grid(len(metrics))
+    columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
+    rows = math.ceil(len(metrics) / columns)
     with drawing(out, (1.5 + 5 * columns, 4 * rows), extra="plot") as figure:
         figure.suptitle(flags["title"])
-        _fill(figure, lines, metrics, points)
+        _fill(figure, (rows, columns), lines, metrics, points)
     print(f"Wrote {out}")
 
 
-def _grid(panels: int) -> tuple[int, int]:
-    columns = 2 if panels == 4 else min(panels, 3)
-    return columns, -(-panels // columns)
-
-
-def _fill(figure: Any, lines: Sequence[Line], metrics: Sequence[str], points: int | None) -> None:
-    columns, rows = _grid(len(metrics))
+def _fill(figure: Any, grid: tuple[int, int], lines: list[Line], metrics: list[str], points: int | None) -> None:
     drawn = {}
     for place, metric in enumerate(metrics, 1):
         if not any(metric in line.metrics for line in lines):
             advice = "Train with --evaluate.every." if metric == "eval_return" else suggest(metric, lines[0].metrics)
             raise BellmaxError(f"No run logs {metric!r}. {advice}")
-        panel = figure.add_subplot(rows, columns, place)
+        panel = figure.add_subplot(*grid, place)
         for index, line in enumerate(lines):
             if metric in line.metrics:
                 drawn[index] = _draw(panel, *curves(line.runs, metric, points), line.colour)
@@ -83,18 +77,14 @@ def _fill(figure: Any, lines: Sequence[Line], metrics: Sequence[str], points: in
         panel.set(xlabel="steps", ylabel=metric)
         panel.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
         tidy(panel)
-    _add_legend(figure.axes[0], [(drawn[index], lines[index].label) for index in sorted(drawn)])
-
-
-def _add_legend(panel: Any, entries: Sequence[tuple[Any, str]]) -> None:
-    """The labels go in afterwards, since Matplotlib leaves out those that begin with an underscore."""
-    legend = panel.legend([curve for curve, _ in entries], ["label"] * len(entries), frameon=False)
-    for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
-        text.set_text(label)
+    # The labels go in afterwards, since Matplotlib leaves out those that begin with an underscore.
+    legend = figure.axes[0].legend([drawn[index] for index in sorted(drawn)], ["label"] * len(drawn), frameon=False)
+    for text, index in zip(legend.get_texts(), sorted(drawn), strict=True):
+        text.set_text(lines[index].label)
 
 
 def logged_metrics(runs: Sequence[RunFolder]) -> list[str]:
-    """The names that all of these runs have logged."""
+    """Returns the names of the metrics that all of these runs have logged."""
     names = []
     for run in runs:
         if not (rows := run.rows()):
@@ -106,11 +96,11 @@ def logged_metrics(runs: Sequence[RunFolder]) -> list[str]:
 
 
 def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Common steps, as far as every run has come, and `[runs, steps]` means of the rows around them."""
+    """Returns a grid of the steps that all runs have reached, and `[runs, steps]` means of the metric around them."""
     tables = [[row for row in run.rows() if metric in row] for run in runs]
     logs = [np.array([(row["steps"], row[metric]) for row in rows], float).T for rows in tables]
     if points is None and metric.partition("/")[0] in ("return", "length", "info"):  # Single episodes are mostly noise.
-        points = int(np.clip(sum(rows[-1]["episodes"] for rows in tables) // EPISODES_A_POINT, 10, POINTS))
+        points = int(np.clip(sum(rows[-1]["episodes"] for rows in tables) // EPISODES_PER_POINT, 10, POINTS))
     end, count = min(steps[-1] for steps, _ in logs), min(points or POINTS, *map(len, tables))
     grid = np.linspace(min(max(steps[0] for steps, _ in logs), end), end, count)
 
@@ -126,7 +116,7 @@ def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) ->
 def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, colour: str) -> Any:
     (curve,) = panel.plot(steps, values.mean(0), color=colour, marker="o" if len(steps) == 1 else None)
     if len(values) > 1:
-        # The axis spans what the seeds reached, since the interval of two would flatten every curve.
+        # The axis spans only the seeds' values, since the wide interval of two seeds would flatten every curve.
         panel.update_datalim([(steps[0], values.min()), (steps[0], values.max())])
         reached = panel.dataLim.frozen()
         panel.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)

@@ -1,4 +1,4 @@
-"""`bellmax record`."""
+"""`bellmax record` films a policy playing."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ import numpy as np
 
 from bellmax import features
 from bellmax.cli import stored
-from bellmax.cli.flags import Parser, value
+from bellmax.cli.flags import Parser
 from bellmax.envs.adapters.interfaces import interface_of
 from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
@@ -28,7 +28,7 @@ from bellmax.storage import files
 from bellmax.storage.folder import RunFolder
 
 GIF_RATE = 25
-"""Viewers slow down a faster GIF, so frames are left out instead."""
+"""The most frames a second in a GIF. Viewers slow down a faster one, so frames are left out instead."""
 SMALLEST_SIDE = 240
 ENDING_SECONDS = 0.5
 
@@ -36,12 +36,10 @@ ENDING_SECONDS = 0.5
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("record", "Films a policy playing.", usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
-    parser.add_argument(
-        "--out", type=Path, default=Path("play.gif"), metavar="FILE", help=".gif or .mp4 (default: play.gif)"
-    )
-    parser.add_argument("--episodes", type=value, default=1, metavar="N", help="(default: 1)")
-    parser.add_argument("--seed", type=value, default=DEFAULT_SEED, metavar="N", help="(default: %(default)s)")
-    parser.add_argument("--max-episode-steps", type=value, default=1000, metavar="N", help="(default: 1000)")
+    parser.add_argument("--out", type=Path, default="play.gif", metavar="FILE", help=".gif or .mp4 (default: play.gif)")
+    parser.add_number("--episodes", default=1)
+    parser.add_number("--seed", default=DEFAULT_SEED)
+    parser.add_number("--max-episode-steps", default=1000)
     stored.add_sampling(parser)
     stored.add_environment(parser)
     flags = parser.read(arguments)
@@ -60,25 +58,21 @@ def main(arguments: Sequence[str]) -> None:
         flags["opponent"] = _default_opponent(policy, source, flags["max_episode_steps"])
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
         rate = getattr(env, "metadata", {}).get("render_fps") or GIF_RATE
-        stride = math.ceil(rate / GIF_RATE) if out.suffix == ".gif" else 1
-        timing = (
-            {"duration": 1000 * stride / rate, "loop": 0}
-            if out.suffix == ".gif"
-            else {"fps": rate, "macro_block_size": 2}
-        )
+        if out.suffix == ".gif":
+            stride = math.ceil(rate / GIF_RATE)
+            timing = {"duration": 1000 * stride / rate, "loop": 0}
+        else:
+            stride = 1
+            timing = {"fps": rate, "macro_block_size": 2}
         with imageio.get_writer(partial, **timing) as writer:
-            hold = math.ceil(ENDING_SECONDS * rate / stride)
-            camera = Camera(env, writer.append_data, stride, hold)
-            filmed = Env(
-                (FilmedGame if interface_of(env) in features.ADAPTERS else Filmed)(env, camera),
-                **source.declarations._asdict(),
-            )
-            returns = evaluate(policy, filmed, **flags).returns
+            camera = Camera(env, writer.append_data, stride, hold=math.ceil(ENDING_SECONDS * rate / stride))
+            filmed = FilmedGame(env, camera) if interface_of(env) in features.ADAPTERS else Filmed(env, camera)
+            returns = evaluate(policy, Env(filmed, **source.declarations._asdict()), **flags).returns
     print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
 
 
 def _default_opponent(policy: Policy, source: Env, limit: int) -> Any:
-    """Finding the default opponent takes some games, which must not be filmed."""
+    """Finds the default opponent before filming starts, since that takes some games which must not be filmed."""
     with make_envs(source) as envs:
         if not isinstance(envs, Games):
             return None
@@ -99,7 +93,7 @@ def _rendering(source: Env) -> Any:
 
 
 class Camera:
-    """Keeps one frame in `stride`, and the last of an episode `hold` times."""
+    """Keeps one frame in every `stride`, and repeats the last frame of an episode `hold` times."""
 
     def __init__(self, env: Any, keep: Callable[[np.ndarray], None], stride: int, hold: int) -> None:
         self._env = env
@@ -124,7 +118,8 @@ class Camera:
             frame = np.asarray(None)
         if frame.ndim != 3:
             raise BellmaxError('To be filmed, render() must return an RGB array when render_mode is "rgb_array".')
-        frame, zoom = frame * 255 if frame.dtype.kind == "f" else frame, max(SMALLEST_SIDE // min(frame.shape[:2]), 1)
+        zoom = max(SMALLEST_SIDE // min(frame.shape[:2]), 1)
+        frame = frame * 255 if frame.dtype.kind == "f" else frame
         frame = frame.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
         return np.pad(frame, [(0, side % 2) for side in frame.shape[:2]] + [(0, 0)], "edge")  # Video needs even sides.
 
@@ -149,7 +144,7 @@ class FilmedGame:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """The game's own class, which tells its interface."""
+        """The game's own class, from which Bellmax recognizes its interface."""
         return type(self._game)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`bellmax resume`."""
+"""`bellmax resume` continues or extends a run or a study."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,7 +61,7 @@ def _plan(folder: RunFolder, flags: dict[str, Any], allowed: frozenset[str]) -> 
     if not folder.configuration.exists():
         raise BellmaxError(f"{folder.path} is not a run folder: it has no {folder.configuration.name}.")
     table = folder.settings()
-    if folder.saved_checkpoints() and table.get("start_from") == CODE:  # It is needed no more.
+    if folder.saved_checkpoints() and table.get("start_from") == CODE:  # The checkpoint holds the weights.
         del table["start_from"]
     plan = Experiment.from_table(merged(table, flags | {"run_dir": folder.path}))
     StoredFile(folder.configuration, folder.origin, allowed).check(plan)

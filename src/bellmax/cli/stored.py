@@ -26,19 +26,25 @@ def add_environment(parser: Parser) -> None:
 
 
 def env_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """Takes the environment's flags out. An opponent that is given replaces the stored one."""
+    """Removes and returns the environment's flags. An opponent that is given replaces the stored one."""
     return flags.pop("env", {}) | ({"opponent": flags["opponent"]} if "opponent" in flags else {})
 
 
+def settings(path: Path) -> dict[str, Any]:
+    """Returns the configuration of the run that a folder or policy file belongs to, which is empty without one."""
+    folder = RunFolder.around(path)
+    return folder.settings() if folder.configuration.exists() else {}
+
+
 def environment(path: Path, flags: dict[str, Any]) -> Env:
-    """The run's own environment, changed by the flags. Another one takes none of its options."""
+    """Returns the run's environment, changed by the flags. Another environment takes none of the run's options."""
     folder, allowed = RunFolder.around(path), texts_in({"env": flags})
     flags = {name: value for name, value in flags.items() if name != "allow"}
-    stored = spelt_out(folder.settings()).get("env") if folder.configuration.exists() else None
+    stored = spelt_out(settings(path)).get("env")
     stored = stored if isinstance(stored, dict) else {}
     keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
     table = merged(stored if keeps_options else {}, flags)
-    if not table and folder.configuration.exists() and isinstance(folder.settings().get("dataset"), dict):
+    if not table and isinstance(settings(path).get("dataset"), dict):
         raise BellmaxError(f"{path} learned from a table. Score it with: bellmax estimate {shell_word(path)} TABLE")
     if table.get("make", CODE) == CODE:
         raise BellmaxError(f"{path} does not name its environment. Give it with --env ID or --env module:name.")

@@ -1,4 +1,4 @@
-"""`bellmax train`."""
+"""`bellmax train` trains an agent, on one seed or on several."""
 
 import dataclasses
 import sys
@@ -39,9 +39,8 @@ def main(arguments: Sequence[str]) -> None:
     try:
         run_seeds(each_seed, resume)
     except (KeyboardInterrupt, SystemExit):
-        print(
-            f"To go on with all seeds, repeat the command with --resume --run-dir {shell_word(folder)}", file=sys.stderr
-        )
+        flags_to_add = f"--resume --run-dir {shell_word(folder)}"
+        print(f"To go on with all seeds, repeat the command with {flags_to_add}", file=sys.stderr)
         raise
 
 
@@ -64,14 +63,10 @@ def run(plan: Experiment, resume: bool) -> None:
     if isinstance(plan.dataset, LogSource) and not plan.env:
         print(f"See what it would earn on other rows with: bellmax estimate {folder} TABLE")
     else:
-        print(f"See how well it does with: bellmax eval {folder}{'' if plan.env else ' --env ENV'}{_allowing(plan)}")
-
-
-def _allowing(plan: Experiment) -> str:
-    """The flag that a later command needs to make the run's environment, if it needs one."""
-    names = StoredNames(RunFolder(plan.run_dir or Path()).origin, allowed=())
-    refusals = list(names.of_env(plan.source)) if plan.source else []
-    return f" {as_flag(refusals)}" if refusals else ""
+        names = StoredNames(RunFolder(plan.run_dir or Path()).origin, allowed=())
+        refusals = list(names.of_env(plan.source)) if plan.source else []
+        allow = f" {as_flag(refusals)}" if refusals else ""  # A later command needs it to make the run's environment.
+        print(f"See how well it does with: bellmax eval {folder}{'' if plan.env else ' --env ENV'}{allow}")
 
 
 def run_seeds(each_seed: Sequence[Experiment], resume: bool) -> None:

@@ -1,17 +1,18 @@
-"""`bellmax tune`."""
+"""`bellmax tune` searches for settings that beat the defaults."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bellmax.cli import plans
 from bellmax.cli.flags import Parser
 from bellmax.runs.stored import texts_in
-from bellmax.settings.schema import from_table, hints
+from bellmax.settings.schema import hints
 from bellmax.tuning.tune import Budget, run_study
 
-ABOUT = """Searches for settings that beat the stock ones, and checks the best on fresh seeds.
---steps is that of each trial, and a setting that you give stays as it is."""
+ABOUT = """Searches for settings that beat the defaults, and checks the best on fresh seeds.
+--steps applies to each trial, and a setting that you give stays as it is."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,7 +30,6 @@ def _add_flags(parser: Parser) -> None:
     parser.add_settings(Budget, "study")
 
 
-def budget_in(flags: dict[str, object]) -> Budget:
-    """Takes its flags out."""
-    budget: Budget = from_table(Budget, {name: flags.pop(name) for name in hints(Budget) if name in flags})
-    return budget
+def budget_in(flags: dict[str, Any]) -> Budget:
+    """Removes the budget's flags from `flags`, and returns the budget."""
+    return Budget(**{name: flags.pop(name) for name in hints(Budget) if name in flags})

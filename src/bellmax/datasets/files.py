@@ -1,4 +1,4 @@
-"""Where a Minari dataset lies, and how episodes are added to it so that it is whole at every moment."""
+"""Finds a Minari dataset's folder, and adds episodes to it so that a crash never leaves it damaged."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ def versioned(folder: Path) -> Path:
 
 
 def place_and_id(folder: Path) -> tuple[Path, str]:
-    """Returns a new dataset's folder and id. Under Minari's folder the path is the id, and a wrong one breaks all."""
+    """Returns a new dataset's folder and id. Under Minari's folder the path is the id, and a bad id breaks Minari."""
     root = minari_root().resolve()
     if not folder.resolve().is_relative_to(root):
         return folder, re.sub(r"[^\w-]", "_", versioned(folder.resolve()).name)
@@ -39,7 +39,7 @@ def place_and_id(folder: Path) -> tuple[Path, str]:
 
 
 class EpisodeFiles:
-    """Adds episodes to Minari's `storage` for a dataset that is still empty.
+    """Adds episodes to the Minari `storage` of a dataset, which must start empty.
 
     Minari appends to its HDF5 file in place, where a crash can damage every earlier episode too. Here each group of
     episodes gets a file of its own, and the main file holds links to them, which HDF5 follows. `join` merges them.
@@ -50,10 +50,10 @@ class EpisodeFiles:
         self._storage = storage
         self._folder = storage.data_path
         self._episodes = self._steps = 0
-        storage.update_episodes([])  # Until then the main file has no bytes, and is no HDF5 file.
+        storage.update_episodes([])  # Until this call the main file is empty, and not valid HDF5.
 
     def add(self, episodes: Sequence[Any]) -> None:
-        """The episodes count once the metadata does. A call that failed can be repeated."""
+        """Adds episodes, which count only once the metadata is written. A call that failed can be repeated."""
         storage, group = self._storage, self._folder / f"episodes_from_{self._episodes}.hdf5"
         with files.replacing(group) as partial:
             spaces = storage.observation_space, storage.action_space

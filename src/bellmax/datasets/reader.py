@@ -1,4 +1,4 @@
-"""A Minari dataset as one stream of rollouts."""
+"""Reads a Minari dataset as one stream of rollouts."""
 
 import dataclasses
 import itertools
@@ -27,11 +27,11 @@ from bellmax.storage import migrations
 
 PIECE_ROWS, PIECE_BYTES = 2048, 2**25
 NOISE_WIDTHS = 3
-"""How far beyond its range Gaussian exploration takes an amount."""
+"""How many widths of its range Gaussian exploration may take a continuous action beyond its bounds."""
 
 
 class Dataset(Data):
-    """`spec` and what is `declared` are the environment's, where the run has one."""
+    """A Minari dataset to learn from. `spec` and `declared` come from the run's environment, if it has one."""
 
     def __init__(self, source: Any, spec: EnvSpec | None, declared: Declarations = NOTHING) -> None:
         self.data = _open(source)
@@ -73,7 +73,7 @@ class Dataset(Data):
         return EnvSpec.of(observation, self.data.action_space, masked, Declarations(self.mask_key))
 
     def _arrays_with_other_bounds(self) -> set[str]:
-        """A value may leave its bounds. But where the dataset declares other bounds, that means other units."""
+        """Names the arrays whose bounds differ between the dataset and the spec, which suggests other units."""
         observation = _arrays_of(self.data.observation_space, "observation", [])
         declared = () if observation is None else spaces.from_gymnasium(observation, "observation").leaves
         if _arrays_of(self.data.action_space, "action", []) == self.data.action_space:
@@ -84,18 +84,17 @@ class Dataset(Data):
 
     @property
     def stream_rows(self) -> int:
-        """Those of `rollouts`: an idle one, the episodes, and idle ones that fill the last piece."""
+        """The rows that `rollouts` yields: one idle row, the episodes, and idle rows that fill the last piece."""
         return -(-self.rows // self.piece) * self.piece + 1
 
     def rollouts(self) -> Iterator[Rollout]:
-        """Pieces of one length."""
         stream = Stream(Stretch.idle(self.spec, 1), self.piece)
         for episode in self.data.iterate_episodes():
             yield from stream.add(self._episode(episode))
         yield from stream.add(Stretch.idle(self.spec, self.stream_rows - self.rows - 1))
 
     def rewards(self) -> np.ndarray:
-        """Of the first episodes, which show their size."""
+        """Returns the rewards of the first episodes, which are enough to show their size."""
         episodes = itertools.islice(self.data.iterate_episodes(), 100)
         return np.concatenate([episode.rewards for episode in episodes], dtype=np.float64)
 
@@ -120,7 +119,7 @@ class Dataset(Data):
         return Stretch.of(rollout, column=0)
 
     def _steps(self, episode: Any, length: int) -> TimeStep:
-        """Minari has no reward or flags for the reset, and its infos may or may not begin with that of the reset."""
+        """Converts an episode's steps. Minari has no reward or flags for the reset, and may lack its info."""
         first = np.arange(length + 1) == 0
         reward, *ends = (np.insert(each, 0, 0) for each in (episode.rewards, episode.terminations, episode.truncations))
         terminated, truncated = np.array(ends, bool)
@@ -133,9 +132,8 @@ class Dataset(Data):
             raise BellmaxError(f"Its infos must have one number for each step in {list(keys)}.")
         buffer = StepBuffer(self._buffered, length + 1)
         slot = Slot(buffer, slice(None), self.mask_key, lambda: self._mask(episode), self._warn_once)
-        slot.write(
-            first, episode.observations, reward, terminated, truncated | first[::-1], info
-        )  # The last mask is unused.
+        needs_no_mask = truncated | first[::-1]  # The last step's mask is unused.
+        slot.write(first, episode.observations, reward, terminated, needs_no_mask, info)
         return dataclasses.replace(buffer.read(lambda row: f"step {row}"), truncated=truncated)
 
     def _require_same_units(self, observations: Any) -> None:
@@ -146,7 +144,7 @@ class Dataset(Data):
                 )
 
     def _clipped(self, action: Any) -> Any:
-        """People log noisy amounts before the environment clips them. What lies farther out is in other units."""
+        """Clips continuous actions that were logged with noise. Those far out of bounds have other units, and stay."""
         values = []
         for leaf, value in spaces.pairs(self.spec.action, action):
             low, high = (bound.astype(np.float64) for bound in leaf.bounds)
@@ -166,7 +164,7 @@ class Dataset(Data):
 
 
 def _arrays_of(space: gymnasium.Space, name: str, left_out: list[str]) -> gymnasium.Space | None:
-    """The space without the keys of text and the like, whose names go to `left_out`."""
+    """Returns the space without the parts that are not fixed-size arrays, and adds their names to `left_out`."""
     if isinstance(space, gymnasium.spaces.Dict):
         parts = {key: _arrays_of(part, f'{name}["{key}"]', left_out) for key, part in space.items()}
         kept = [(key, part) for key, part in parts.items() if part is not None]

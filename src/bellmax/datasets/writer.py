@@ -1,4 +1,4 @@
-"""Recording rollouts as a Minari dataset."""
+"""Records rollouts as a Minari dataset."""
 
 import importlib.metadata
 from pathlib import Path
@@ -20,15 +20,13 @@ from bellmax.storage import migrations
 from bellmax.storage.files import PathLike
 
 EPISODES_AT_ONCE, BYTES_AT_ONCE = 256, 2**26
-"""Each write makes a file, so episodes go in groups."""
+"""Each write makes a file, so episodes are written in groups of at most this size."""
 
 
-class Underway(NamedTuple):
-    """An episode so far."""
-
+class OpenEpisode(NamedTuple):
     steps: list[TimeStep]
     actions: list[Any]
-    """Each is paired with the policy's fields."""
+    """Pairs of actions and the policy's fields."""
 
 
 class DatasetWriter:
@@ -38,7 +36,7 @@ class DatasetWriter:
 
     Args:
         path: The dataset's new folder. Under Minari's own folder it is an id, and gets `-v0` if it has no version.
-        spec: The environment's, from `envs.spec`.
+        spec: The environment's spec, from `envs.spec`.
     """
 
     def __init__(self, path: PathLike, spec: EnvSpec) -> None:
@@ -63,7 +61,7 @@ class DatasetWriter:
         own = {"version": migrations.version_of("dataset"), "spec": spec.to_json()}  # Minari loses the order of keys.
         storage.update_metadata(names | {"bellmax": own})
         self._files = EpisodeFiles(storage)
-        self._underway: dict[int, Underway] = {}
+        self._underway: dict[int, OpenEpisode] = {}
         self._positions: dict[int, int] = {}
         self._ended: list[Any] = []
         self._bytes = 0
@@ -85,7 +83,7 @@ class DatasetWriter:
         if not real[1]:
             self._end(stream)
         for start, end in zip(starts, ends, strict=True):
-            episode = self._underway.setdefault(stream, Underway([steps[start : start + 1]], []))
+            episode = self._underway.setdefault(stream, OpenEpisode([steps[start : start + 1]], []))
             episode.steps.append(steps[start + 1 : end + 1])
             episode.actions.append(trees.rows(actions, slice(start, end)))
             if steps.last[end] or end < len(steps.first) - 1:

@@ -1,1 +1,1 @@
-"""Actors and replay on Ray. No other part of Bellmax knows of it."""
+"""Actors and replay servers on Ray. No other part of Bellmax uses Ray."""

@@ -25,7 +25,7 @@ RETRY_SECONDS = 0.2
 
 
 class ReplayClient(ServedReplay):
-    """A table that a `ReplayServer` holds. Close it, or use it in a `with`.
+    """A connection to a table that a `ReplayServer` holds. Close it, or use it in a `with`.
 
     Args:
         name: The table's name.
@@ -44,7 +44,7 @@ class ReplayClient(ServedReplay):
         self._closed = False
         with contextlib.ExitStack() as stack:
             self._open(stack, checked(address, str | None, "address"))
-            self._terms: ServerSettings = self._call("describe")
+            self._settings: ServerSettings = self._call("describe")
             self._ending = stack.pop_all()
 
     def _open(self, stack: contextlib.ExitStack, address: str | None) -> None:
@@ -52,12 +52,12 @@ class ReplayClient(ServedReplay):
 
     @property
     def spec(self) -> EnvSpec:
-        """What its rollouts must fit."""
-        return self._terms.spec
+        """The spec that the table's rollouts must fit."""
+        return self._settings.spec
 
     @property
     def address(self) -> str:
-        """What other programs pass to reach it."""
+        """The address that other programs pass to reach the table."""
         return connection.address
 
     def add(self, rollout: Rollout) -> None:
@@ -70,12 +70,12 @@ class ReplayClient(ServedReplay):
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets the priorities of drawn windows. It does not wait for the server."""
-        arguments = checked_priorities(self._terms.replay or Replay(), keys, priorities)
+        arguments = checked_priorities(self._settings.replay or Replay(), keys, priorities)
         self._found(None).call.remote("update_priorities", *arguments)
 
     def take(self) -> Rollout:
         """Removes and returns the oldest rollout of a queue."""
-        # The wait removes nothing, since the server goes on waiting for a reader that has died or was interrupted.
+        # Waiting is a call that removes nothing, since the server keeps waiting for a reader that died or gave up.
         deadline = self._deadline()
         while True:
             try:
@@ -93,14 +93,14 @@ class ReplayClient(ServedReplay):
         self._call("publish", self._published)
 
     def fetch_policy(self) -> Policy:
-        """The policy that was published last. Its weights travel only when they are new."""
+        """Returns the policy that was published last. Its weights are transferred only when they are new."""
         self._version, weights = self._call("policy", self._version, self._timeout)
         self._policy = Policy(weights.policy()) if weights else self._policy
         assert self._policy is not None
         return self._policy
 
     def statistics(self) -> dict[str, float]:
-        """`size` in windows, `capacity` in rows, the transitions `inserted` and the windows `sampled` so far,
+        """Returns `size` in windows, `capacity` in rows, the transitions `inserted` and the windows `sampled` so far,
         `add_wait_seconds` and `sample_wait_seconds`. A queue's `size` and `capacity` are in rollouts.
         """
         return dict(self._call("statistics"))
@@ -120,24 +120,23 @@ class ReplayClient(ServedReplay):
         self.close()
 
     def _draw(self, count: int, correction: float | None) -> tuple[Drawn, ServerProgress]:
-        drawn, progress = self._call("sample", count, correction, self._timeout)
-        return drawn, progress
+        return self._call("sample", count, correction, self._timeout)
 
     def _server(self) -> Server:
-        setup = self._terms.setup()
+        setup = self._settings.setup()
         if setup is None:
             raise BellmaxError(f"A Learner needs a table that is made for it. Start {self._name!r} with agent=.")
         return Server(self._name, setup, self._draw, self.update_priorities)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        """Asks again while the server is being restarted."""
+        """Calls a method of the table, and retries while the server is being restarted."""
         deadline = None
         while True:
             try:
-                if deadline and self._published:  # Or new collectors and the learner would wait for each other.
+                if deadline and self._published:  # Otherwise new collectors and the learner would wait for each other.
                     hosting.result(self._found(deadline).call.remote("publish", self._published))
                 return hosting.result(self._found(deadline).call.remote(method, *arguments))
-            except hosting.losses():
+            except hosting.crash_errors():
                 self._handle = None
                 deadline = deadline or self._deadline()
                 self._pause(deadline)

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that stays on this machine."""
+"""Joins a Ray cluster, or starts one that stays on this machine."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ def ray() -> Any:
 
 
 class Connection:
-    """This process's one connection to Ray. The last user to leave ends it, unless the program made it itself."""
+    """This process's one connection to Ray. It closes when its last user leaves, unless the program opened it."""
 
     def __init__(self) -> None:
         self.users = 0
@@ -120,7 +120,7 @@ def _reason(error: Exception, address: str) -> str:
 
 
 def user_modules() -> list[str]:
-    """The files and packages that this program has imported and that no installer put in place."""
+    """Returns the files and packages that this program has imported and that no installer put in place."""
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     found = []
     for name, module in list(sys.modules.items()):
@@ -154,7 +154,7 @@ def _authenticates() -> bool:
 
 
 def _token_file() -> str:
-    """Where Ray itself keeps the token, so that the user's other programs can join."""
+    """Returns the token's file, creating it if needed. It is where Ray looks, so the user's other programs can join."""
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token")
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError), open(path, "x", opener=functools.partial(os.open, mode=0o600)) as file:
@@ -164,20 +164,20 @@ def _token_file() -> str:
 
 @contextlib.contextmanager
 def _no_address_lookup() -> Iterator[None]:
-    """Otherwise Ray replaces loopback with the address from which it reaches a public DNS server."""
+    """Stops Ray from replacing loopback with the address from which it reaches a public DNS server."""
     with _constant("ENABLE_RAY_CLUSTER", False), _variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
         yield
 
 
 def _installed_packages_only() -> contextlib.AbstractContextManager[None]:
-    """Under `uv run`, Ray would copy the working folder and have uv fetch all packages again for its workers."""
+    """Stops Ray, under `uv run`, from copying the working folder and fetching all packages again for its workers."""
     switch = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
     return contextlib.nullcontext() if switch in os.environ else _constant(switch, False)
 
 
 @contextlib.contextmanager
 def _constant(name: str, value: bool) -> Iterator[None]:
-    """Ray reads its variables once, on import."""
+    """Overrides one of Ray's constants for a while, since Ray reads its environment variables only on import."""
     constants = import_extra("ray._private.ray_constants", "ray")
     usual = getattr(constants, name)
     setattr(constants, name, value)
@@ -203,7 +203,7 @@ def _variables(**values: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_sigterm() -> Iterator[None]:
-    """`ray.init` replaces the program's handler."""
+    """Puts the program's SIGTERM handler back afterwards, since `ray.init` replaces it."""
     handler = signal.getsignal(signal.SIGTERM)
     yield
     if handler is not None and threading.current_thread() is threading.main_thread():

@@ -25,7 +25,7 @@ class Delivery(NamedTuple):
 
 
 class RemoteCollector:
-    """It hands its warnings back, since they belong in the user's own process."""
+    """Runs a collector for a remote actor. Its methods return their warnings, which belong in the user's process."""
 
     def __init__(self, make_envs: Callable[[], Envs], attributes: dict[str, Any], seed: int) -> None:
         with kept_warnings() as self._opening_warnings:

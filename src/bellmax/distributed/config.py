@@ -1,4 +1,4 @@
-"""What the user says about remote actors."""
+"""The settings of remote actors."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -20,7 +20,7 @@ class Actors(Settings):
     lead: Copies = 2
     """The rollouts by which an off-policy actor may run ahead of the learner."""
     epsilons: tuple[Share, ...] | Literal["ape-x"] | None = None
-    """Each off-policy actor's own chance of a uniform action, or "ape-x" for a spread from 0.4 down to 0.0007."""
+    """Each off-policy actor's probability of a uniform action, or "ape-x" for a spread from 0.4 down to 0.0007."""
     restarts: Natural = 10
     """How often each actor is replaced before the run stops."""
 

@@ -1,4 +1,4 @@
-"""Feeding a learner from remote actors."""
+"""Drivers that feed a learner from remote actors."""
 
 import abc
 import contextlib
@@ -13,7 +13,7 @@ from bellmax.data.experience import Rollout
 from bellmax.distributed.cluster import connection, ray
 from bellmax.distributed.collector import Delivery
 from bellmax.distributed.config import Actors
-from bellmax.distributed.fleet import Fleet, Post
+from bellmax.distributed.fleet import ActorSlot, Fleet
 from bellmax.distributed.hosting import SentPolicy
 from bellmax.drivers.base import Driver, Round
 from bellmax.envs.source import Env
@@ -30,29 +30,29 @@ class RemoteDriver(Driver):
 
     @abc.abstractmethod
     def _allowance(self) -> int:
-        """The most steps that the next order may take."""
+        """Returns the most steps that the next request may take."""
 
-    def _next(self, posts: list[Post], depth: int) -> tuple[Post, Delivery, int]:
-        """Keeps `depth` orders open with each of these actors, and returns the first that is filled."""
+    def _next(self, slots: list[ActorSlot], depth: int) -> tuple[ActorSlot, Delivery, int]:
+        """Keeps `depth` requests open with each of these actors, and returns the first rollout that arrives."""
         start = time.perf_counter()
         received = None
         while received is None:
-            self._top_up(posts, depth)
-            received = self.fleet.receive(posts)
+            self._top_up(slots, depth)
+            received = self.fleet.receive(slots)
         self._seconds["waiting for actors"] += time.perf_counter() - start
         return received
 
-    def _top_up(self, posts: list[Post], depth: int) -> None:
-        for post in posts:
-            while len(post.orders) < depth and (allowance := self._allowance()) > 0:
+    def _top_up(self, slots: list[ActorSlot], depth: int) -> None:
+        for slot in slots:
+            while len(slot.requests) < depth and (allowance := self._allowance()) > 0:
                 if self.published is None:
                     self.published = ray().put(SentPolicy.of(self.learner.collect_policy))
-                self.fleet.order(post, self.published, self._epsilon(post), self.updates, allowance)
+                self.fleet.request(slot, self.published, self._epsilon(slot), self.updates, allowance)
 
-    def _epsilon(self, post: Post) -> float | None:
+    def _epsilon(self, slot: ActorSlot) -> float | None:
         agent = self.learner.setup.agent
         warm = isinstance(agent, OffPolicyAgent) and self.learner.steps >= agent.warmup_steps
-        return self.fleet.settings.epsilon_of(post.index) if warm else None
+        return self.fleet.settings.epsilon_of(slot.index) if warm else None
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
         start = time.perf_counter()
@@ -62,8 +62,8 @@ class RemoteDriver(Driver):
         self._seconds["learning"] += time.perf_counter() - start
         return metrics
 
-    def _samples(self, post: Post, delivery: Delivery, version: int) -> dict[str, np.ndarray]:
-        own = {"policy_lag": self.updates - version, f"actor/{post.index}/steps_per_second": delivery.steps_per_second}
+    def _samples(self, slot: ActorSlot, delivery: Delivery, version: int) -> dict[str, np.ndarray]:
+        own = {"policy_lag": self.updates - version, f"actor/{slot.index}/steps_per_second": delivery.steps_per_second}
         return delivery.episodes | {name: np.array([value]) for name, value in own.items()}
 
 
@@ -71,10 +71,10 @@ class InStepDriver(RemoteDriver):
     """Every actor collects with the newest weights, and the learner takes all their rollouts as one."""
 
     def _allowance(self) -> int:
-        return -(-self.budget // len(self.fleet.posts))
+        return -(-self.budget // len(self.fleet.slots))
 
     def advance(self, until: int) -> Iterator[Round]:
-        waiting = list(self.fleet.posts)
+        waiting = list(self.fleet.slots)
         received = []
         while waiting:
             received.append(self._next(waiting, depth=1))
@@ -86,29 +86,29 @@ class InStepDriver(RemoteDriver):
 
 
 class RunningAheadDriver(RemoteDriver):
-    """The learner takes one rollout at a time. An actor gets a new order only then, which bounds its lead."""
+    """The learner takes one rollout at a time. Only then does its actor get a new request, which bounds the lead."""
 
     def __init__(self, fleet: Fleet, learner: LearnerEngine, columns: int) -> None:
         super().__init__(fleet, learner)
-        self.queue = list(fleet.posts)
+        self.queue = list(fleet.slots)
         self._columns = columns
         self._most_steps = (fleet.collection.length or 1) * columns
-        self._in_hand = 0
+        self._unlearned_steps = 0
 
     def _allowance(self) -> int:
-        """An order's last step of its batch may go beyond its budget."""
-        budgets = (order.budget for post in self.queue for order in post.orders)
-        ordered = sum(min(budget + self._columns - 1, self._most_steps) for budget in budgets)
-        return min(self._most_steps, self.budget - self._in_hand - ordered)
+        """Returns the steps that are left to request. A request may overshoot its budget by one step of its batch."""
+        budgets = (request.budget for slot in self.queue for request in slot.requests)
+        requested = sum(min(budget + self._columns - 1, self._most_steps) for budget in budgets)
+        return min(self._most_steps, self.budget - self._unlearned_steps - requested)
 
     def advance(self, until: int) -> Iterator[Round]:
-        post, delivery, version = self._next(self.queue, self.fleet.settings.lead)
-        self.queue.remove(post)
-        self.queue.append(post)  # Where the learner is the slow side, the actors take turns.
-        self._in_hand = int(delivery.rollout.valid.sum())
-        self._top_up([post], self.fleet.settings.lead)
-        self._in_hand = 0
-        yield Round(self._samples(post, delivery, version), self._learn(delivery.rollout))
+        slot, delivery, version = self._next(self.queue, self.fleet.settings.lead)
+        self.queue.remove(slot)
+        self.queue.append(slot)  # Where the learner is the slow side, the actors take turns.
+        self._unlearned_steps = int(delivery.rollout.valid.sum())
+        self._top_up([slot], self.fleet.settings.lead)
+        self._unlearned_steps = 0
+        yield Round(self._samples(slot, delivery, version), self._learn(delivery.rollout))
 
 
 @contextlib.contextmanager

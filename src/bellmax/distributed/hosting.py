@@ -1,4 +1,4 @@
-"""Ordinary objects in Ray processes of their own, and policies on their way to them."""
+"""Hosts ordinary objects in Ray processes of their own, and packs policies to send to them."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from bellmax.policies.engine import PolicyEngine
 
 
 class Surroundings:
-    """What a process on a local Ray takes over from the program that started it."""
+    """The working folder, import path and home that a process on a local Ray takes from the program that started it."""
 
     def __init__(self) -> None:
         self.folder, self.path = Path.cwd(), list(sys.path)
@@ -32,7 +32,7 @@ class Surroundings:
 
 
 class Host:
-    """Errors come back as values, so that an exception from Ray always means that the process is gone."""
+    """Hosts an object in a Ray actor. It returns errors as values, so an exception from Ray means that it died."""
 
     def __init__(self, surroundings: Surroundings | None, pickled_build: bytes) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # The accelerators are the learner's.
@@ -47,7 +47,7 @@ class Host:
 
 
 class WaitingHost(Host):
-    """For an object whose methods are coroutines that wait for each other."""
+    """Hosts an object whose methods are coroutines that wait for each other."""
 
     async def call(self, method: str, *arguments: Any) -> Any:
         if isinstance(self.guest, BellmaxError):
@@ -93,21 +93,21 @@ def result(reference: Any) -> Any:
     return value
 
 
-def losses() -> tuple[type[Exception], ...]:
-    """What Ray raises when a process, or its node, is gone."""
+def crash_errors() -> tuple[type[Exception], ...]:
+    """Returns the errors that Ray raises when a process, or its node, is gone."""
     errors = ray().exceptions
     return errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError, errors.NodeDiedError
 
 
 @functools.lru_cache(maxsize=8)
 def _pickled(structure: Any) -> bytes:
-    """As a tree of zeros: Equinox's structures hold a marker that does not survive pickling."""
+    """Pickles a structure as a tree of zeros, since Equinox's structures hold a marker that pickling breaks."""
     return bytes(cloudpickle.dumps(structure.unflatten([0] * structure.num_leaves)))
 
 
 @functools.lru_cache(maxsize=8)
 def _unpickled(pickled: bytes) -> Any:
-    """Once, or the user's lambdas would be new functions each time, and each version would compile again."""
+    """Unpickles a structure only once, or the user's lambdas would be new each time and every version would compile."""
     return jax.tree.structure(cloudpickle.loads(pickled))
 
 

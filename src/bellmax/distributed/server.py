@@ -1,4 +1,4 @@
-"""Starting a replay server."""
+"""`ReplayServer`, which starts a table on Ray."""
 
 import contextlib
 import functools
@@ -24,8 +24,8 @@ class ReplayServer(ReplayClient):
     """A named table on Ray, which lasts until it is closed or its program ends. It is also a client of itself.
 
     Args:
-        name: By which clients find it.
-        spec: The environment's, from `envs.spec`.
+        name: The name by which clients find the table.
+        spec: The environment's spec, from `envs.spec`.
         agent: The off-policy agent whose `Learner` will use it. It sets the windows, and the defaults of the limiter.
         replay: The capacity and the way of drawing. The default is `Replay()`.
         length: Without an agent, the transitions in one drawn window.
@@ -35,9 +35,9 @@ class ReplayServer(ReplayClient):
             The default keeps the agent's `updates_per_step`. 0 sets no limit, as does having no agent.
         slack: The transitions by which either side may be ahead.
         checkpoint: A file on this machine. The table starts from it, and saves to it at intervals and on closing.
-        checkpoint_seconds: The interval.
+        checkpoint_seconds: The time between those saves.
         address: A Ray cluster's HOST:PORT. None takes the Ray that this program has joined, or starts one here.
-        timeout: As for `ReplayClient`.
+        timeout: The seconds that any call may wait, as for `ReplayClient`.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class ReplayServer(ReplayClient):
             catalog.require_fit(agent, spec)
             if length != 1:
                 raise BellmaxError("The agent sets the length of windows. Leave out length=.")
-        self._terms = ServerSettings(
+        self._settings = ServerSettings(
             name=name,
             spec=spec,
             agent=agent,
@@ -81,12 +81,12 @@ class ReplayServer(ReplayClient):
 
     def _open(self, stack: contextlib.ExitStack, address: str | None) -> None:
         stack.enter_context(connection.to(address))
-        # On this node, where its checkpoint is. Ray restarts it, and it then reads that file again.
+        # The table runs on this node, where its checkpoint is. If Ray restarts it, it reads that file again.
         here = ray().util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray().get_runtime_context().get_node_id(), soft=False
         )
         options: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": here}
-        build = functools.partial(ServerTable, self._terms)
+        build = functools.partial(ServerTable, self._settings)
         try:
             self._handle = hosting.start(hosting.WaitingHost, build, name=self._name, namespace=NAMESPACE, **options)
         except ValueError:
@@ -97,7 +97,7 @@ class ReplayServer(ReplayClient):
     def close(self) -> None:
         """Saves the table if it has a checkpoint, and ends it."""
         try:
-            if self._terms.checkpoint and not self._closed:
+            if self._settings.checkpoint and not self._closed:
                 self.save()
         finally:
             super().close()

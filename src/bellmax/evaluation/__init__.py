@@ -1,1 +1,1 @@
-"""Scoring a policy, and judging a run by its log."""
+"""Scores policies, and judges runs by their logs."""

@@ -1,4 +1,4 @@
-"""A run's log, as stretches that can be compared."""
+"""Summarizes a run's log as stretches of episodes whose scores can be compared."""
 
 import dataclasses
 import math
@@ -17,9 +17,9 @@ from bellmax.storage.folder import Row, RunFolder
 CONFIDENCE = 0.99
 PAIRED_CONFIDENCE = 0.95
 LEAST_LEAD = 1.5
-"""In standard errors."""
+"""The lead over random play, in standard errors, that a sampled policy needs to count as having learned."""
 ENOUGH = 4
-"""Episodes in a stretch."""
+"""The fewest episodes that make a stretch."""
 CLEAR_GAIN = 0.25
 """A linear bandit has learned something if it expects to beat random choice by this many deviations of the reward."""
 
@@ -29,10 +29,10 @@ class ScoreSummary(NamedTuple):
     deviation: float
     size: float
     step: float = 0
-    """Where the stretch ends."""
+    """The step at which the stretch ends."""
 
     def exceeds(self, other: "ScoreSummary", confidence: float = CONFIDENCE) -> bool:
-        """By more than chance, in Welch's test."""
+        """Whether this mean is significantly above the other, by Welch's test."""
         from scipy.special import stdtrit  # slow to import
 
         freedoms = np.array([max(each.size - 1, 1) for each in (self, other)])
@@ -48,7 +48,7 @@ NO_GAIN = ScoreSummary(0, 0, 2)
 
 
 def _pooled(parts: Sequence[ScoreSummary]) -> ScoreSummary | None:
-    """The episodes of several rows as one stretch, if they are enough."""
+    """Pools the episodes of several rows into one stretch. Returns None if there are too few."""
     if sum(each.size for each in parts) < ENOUGH:
         return None
     means, deviations, sizes, steps = np.array(parts).T
@@ -59,15 +59,22 @@ def _pooled(parts: Sequence[ScoreSummary]) -> ScoreSummary | None:
 
 @dataclass(frozen=True)
 class Evidence:
+    """What is known about a run, and the statistics that findings are drawn from."""
+
     rows: Sequence[Row]
-    settings: Mapping[str, Any]
-    """As in the run's configuration, with the agent's among them."""
+    configuration: Mapping[str, Any]
     spec: EnvSpec | None = None
     arrays: Mapping[str, np.ndarray] | None = None
-    """Of the last policy, by their stored names."""
+    """The arrays of the last policy, by their stored names."""
+    folder: RunFolder | None = None
     played: ScoreSummary | None = None
-    """By the last greedy policy, in the training environment."""
-    best_policy: str | None = None
+    """The score of the last greedy policy in the training environment."""
+
+    @cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """The run's settings together with the agent's, which the configuration keeps apart for a user's own agent."""
+        agent = self.configuration.get("agent")
+        return {**self.configuration, **agent} if isinstance(agent, Mapping) else self.configuration
 
     @property
     def steps(self) -> float:
@@ -75,16 +82,16 @@ class Evidence:
 
     @property
     def gamma(self) -> float | None:
-        """The run logs it where it may be lower than the setting."""
+        """The discount in use. The run logs it wherever it may be lower than the setting."""
         return self.rows[-1].get("gamma", self.settings.get("gamma"))
 
     def values(self, name: str, start: float = 0, end: float = 1) -> np.ndarray:
-        """Of a metric, between two shares of the run."""
+        """Returns a metric's values between two fractions of the run."""
         inside = (row for row in self.rows if start * self.steps < row["steps"] <= end * self.steps)
         return np.array([row[name] for row in inside if name in row])
 
     def mean(self, name: str, start: float = 0, end: float = 1) -> float:
-        """NaN if it was not logged there, which no comparison holds for."""
+        """Returns the mean of those values. Without any it is NaN, so that every comparison with it is false."""
         values = self.values(name, start, end)
         return float(values.mean()) if len(values) else math.nan
 
@@ -106,39 +113,37 @@ class Evidence:
 
     @cached_property
     def _contests(self) -> list[Mapping[str, Any]]:
+        """The evaluations of a zero-sum game that is trained by self-play."""
         env = self.settings.get("env")
         if not isinstance(env, Mapping) or env.get("opponent") not in (NONE, "self", "pool"):
             return []
         evaluations = listed(self.settings.get("evaluate"))
-        if any(self._ceased(f"{each['name']}_margin", f"{each['name']}_return") for each in evaluations):
-            return []  # The game has turned out not to be zero-sum.
+        for name in (each["name"] for each in evaluations):
+            has_margin = [f"{name}_margin" in row for row in self.rows if f"{name}_return" in row]
+            if any(has_margin) and not has_margin[-1]:  # The game has turned out not to be zero-sum.
+                return []
         margins = ("margin", "margin_deviation")
         return [each for each in evaluations if any(self.values(f"{each['name']}_{of}").any() for of in margins)]
 
-    def _ceased(self, name: str, beside: str) -> bool:
-        """Whether a metric was once logged beside another, and no longer is."""
-        logged = [name in row for row in self.rows if beside in row]
-        return any(logged) and not logged[-1]
-
     @property
     def contest(self) -> Mapping[str, Any] | None:
-        """The evaluation that shows progress where a policy's return is won from itself, and so shows none.
+        """The evaluation that shows progress in zero-sum self-play, where the training return cannot.
 
-        A sampled one goes first, since a good mixed strategy may have a poor greedy form.
+        A sampled evaluation is preferred, since a good mixed strategy may have a poor greedy form.
         """
         return max(self._contests, key=lambda each: each["sampled"], default=None)
 
     @cached_property
     def greedy_contest(self) -> "Evidence | None":
-        """The same run as its greedy policy shows it, where `contest` is sampled."""
+        """The same run judged by its greedy evaluation, if `contest` is a sampled one."""
         contest = self.contest or {"sampled": False}
         alike = (each for each in self._contests if not each["sampled"] and each["opponent"] == contest["opponent"])
         greedy = next(alike, None) if contest["sampled"] else None
-        return None if greedy is None else dataclasses.replace(self, settings={**self.settings, "evaluate": greedy})
+        return dataclasses.replace(self, configuration={**self.settings, "evaluate": greedy}) if greedy else None
 
     @property
     def is_against_random(self) -> bool:
-        """In every seat in turn, so that random play would have a margin of 0."""
+        """Whether the policy meets random play from every seat in turn, so that a random policy's margin is 0."""
         return bool(self.contest and self.contest["opponent"] in (NONE, "random") and not self.settings["env"]["seats"])
 
     @property
@@ -149,7 +154,7 @@ class Evidence:
 
     @cached_property
     def _scores(self) -> list[ScoreSummary]:
-        """Of each row. Where no episode ends, a row's mean reward stands in for one."""
+        """The score of each row. Where no episode ends, a row's mean reward takes the place of a return."""
         if self.contest:
             name, episodes = f"{self.contest['name']}_margin", self.contest["episodes"]
             scored = (row for row in self.rows if name in row)
@@ -165,12 +170,12 @@ class Evidence:
         return [ScoreSummary(row[name], row.get(f"{name}_deviation", 0), count, row["steps"]) for row, count in ended]
 
     def stretch(self, start: float, end: float) -> ScoreSummary | None:
-        """Between two shares of the run, if enough episodes ended there."""
+        """Returns the score between two fractions of the run, if enough episodes ended there."""
         return _pooled([each for each in self._scores if start * self.steps < each.step <= end * self.steps])
 
     @cached_property
     def starts(self) -> list[ScoreSummary]:
-        """A short one shows quick learning, and a long one shows learning under much noise."""
+        """Early stretches of several lengths. A short one reveals fast learning, and a long one noisy learning."""
         if self.is_against_random:
             return [ScoreSummary(0, 0, ENOUGH)]
         untrained = _pooled(self._returns("untrained_")) if self.measure == "return" else None
@@ -186,7 +191,7 @@ class Evidence:
 
     @cached_property
     def gain(self) -> ScoreSummary | None:
-        """What the last greedy policy earns beyond the first, episode by episode, if they played two or more alike."""
+        """The last greedy policy's gain over the first, episode by episode, if both played at least two."""
         last = self.rows[-1]
         if last.get("compared_episodes", 0) < 2:
             return None
@@ -208,7 +213,7 @@ class Evidence:
     def is_stuck(self) -> bool:
         """Whether the run shows that it ends no better than it began. Too little evidence shows no such thing.
 
-        For a policy that it started from, staying as good is no fault.
+        A run that started from a policy is not stuck if it merely stays as good.
         """
         if self.started_from_a_policy and self.gain is not None:
             # A few long episodes prove little by themselves, so a fall in training counts as further evidence.
@@ -234,7 +239,7 @@ class Evidence:
 
     @cached_property
     def greedy(self) -> ScoreSummary | None:
-        """From the end of the run. The log has no spread of evaluations, so that of training stands in."""
+        """The greedy policy's final score. The log has no deviation for evaluations, so training's is used."""
         if self.played or self.end is None:
             return self.played
         if self.gain is not None:
@@ -245,17 +250,3 @@ class Evidence:
             if is_alike and not trigger["sampled"] and len(scores):
                 return ScoreSummary(scores[-1], self.end.deviation, trigger["episodes"])
         return None
-
-
-def evidence_of(
-    rows: Sequence[Row],
-    table: Mapping[str, Any],
-    spec: EnvSpec | None,
-    arrays: Mapping[str, np.ndarray] | None,
-    folder: RunFolder | None,
-    played: ScoreSummary | None = None,
-) -> Evidence:
-    """`table` is the run's configuration, and `arrays` are its last policy's."""
-    own_agent = table["agent"] if isinstance(table["agent"], Mapping) else {}
-    best = " or ".join(map(str, folder.best_policies())) if folder else None
-    return Evidence(rows, {**table, **own_agent}, spec, arrays, played, best)

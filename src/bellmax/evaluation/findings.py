@@ -1,4 +1,4 @@
-"""Each way in which a run goes wrong, as a function of its evidence. A healthy run must get none of them."""
+"""Findings: one function for each way in which a run goes wrong. A healthy run must get none of them."""
 
 import json
 import math
@@ -14,11 +14,14 @@ from bellmax.storage import files, migrations
 from bellmax.storage.folder import RunFolder
 
 LATE = 0.75
-"""The last quarter of a run tells how it ended."""
+"""The fraction of a run at which its last quarter begins, which shows how the run ended."""
 STILL_RISING = 0.05
 """A run is still rising if its last quarter brought this share of its whole gain."""
 PINNED = 0.95
 """Actions are pinned when this share of them sits at one and the same bound."""
+EXPLORATION_SETTINGS = ("entropy_weight", "epsilon", "noise_scale", "entropy_share")
+Words = tuple[str, str] | None
+"""A finding's verdict and advice, or None if the run does not have that problem."""
 
 
 class Finding(NamedTuple):
@@ -31,9 +34,6 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.verdict} {self.advice}"
-
-
-Words = tuple[str, str] | None
 
 
 def no_updates(run: Evidence) -> Words:
@@ -106,7 +106,8 @@ def collapse(run: Evidence) -> Words:
     start = run.starts[0]
     if not (peak.exceeds(start) and peak.exceeds(run.end) and peak.mean - run.end.mean > (peak.mean - start.mean) / 2):
         return None
-    kept = f"The best policy is {run.best_policy}." if run.best_policy else "Evaluate would have kept the best policy."
+    best = " or ".join(map(str, run.folder.best_policies())) if run.folder else None
+    kept = f"The best policy is {best}." if best else "Evaluate would have kept the best policy."
     return (
         f"The {run.measure} rose and collapsed: from {start.mean:,.4g} to {peak.mean:,.4g} near step {peak.step:,.0f}, "
         f"and then to {run.end.mean:,.4g}. {kept}",
@@ -135,16 +136,15 @@ def exploration_died(run: Evidence) -> Words:
     if not exploration < 0.01 or run.end is None or (run.contest and not run.is_stuck):
         return None
     best, lately = (run.values("max_return", start).max(initial=-math.inf) for start in (0, 0.25))
-    knew_better = best - lately > max(
-        3 * run.end.deviation, (run.end.mean - run.starts[0].mean) / 2 if run.starts else 0
-    )
+    progress = run.end.mean - run.starts[0].mean if run.starts else 0
+    knew_better = best - lately > max(3 * run.end.deviation, progress / 2)
     if not (run.is_stuck or knew_better):
         return None
-    knob = next((name for name in EXPLORING if name in run.settings), "the agent's exploration")
+    setting = next((name for name in EXPLORATION_SETTINGS if name in run.settings), "the agent's exploration")
     beside = f" Early episodes reached {best:,.4g}, and later ones only {lately:,.4g}." if knew_better else ""
     return (
         f"Exploration died early: after the first quarter it was {exploration:.1%} of random play's.{beside}",
-        f"Raise {knob}, or lower learning_rate.",
+        f"Raise {setting}, or lower learning_rate.",
     )
 
 
@@ -168,7 +168,7 @@ def greedy_is_worse(run: Evidence) -> Words:
         return None
     return (
         f"The greedy policy scores {run.greedy.mean:,.4g}, far below the {run.end.mean:,.4g} of the one that trained.",
-        "It may need chance to leave states that look alike: show it more, add a memory, or use policy.sampled().",
+        "It may need randomness to leave states that look alike: show it more, add a memory, or use policy.sampled().",
     )
 
 
@@ -233,9 +233,8 @@ def coarse_inputs(run: Evidence) -> Words:
     return None
 
 
-EXPLORING = ("entropy_weight", "epsilon", "noise_scale", "entropy_share")
 DECISIVE = (no_updates, no_reward, unchanged_policy)
-"""After one of these, all else follows."""
+"""The findings that explain all others. Only the first that applies is reported."""
 CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     no_progress,
     collapse,

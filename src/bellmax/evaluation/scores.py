@@ -1,7 +1,7 @@
-"""Scoring a policy without favouring short episodes."""
+"""Scores a policy on whole episodes, without favouring short ones."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,7 +27,7 @@ from bellmax.settings.schema import Repeats
 DEFAULT_EPISODES = 10
 DEFAULT_NUM_ENVS = 4
 DEFAULT_SEED = 1_000_000
-"""Far from the seeds that people train with, whose first episodes it would repeat."""
+"""It is far from the seeds that people train with, so that evaluation does not repeat their first episodes."""
 INFO_FIELDS = {"info": "info", "info_sum": "info_sums", "info_mean": "info_means"}
 """Maps the prefix of a metric, such as `info_sum` in `info_sum/cost`, to the `Evaluation` field that holds it."""
 
@@ -64,12 +64,12 @@ def evaluate(
     """Plays exactly `episodes` whole episodes. Every one that starts counts, however long it takes.
 
     Args:
-        policy: It is not changed.
+        policy: The policy to score. It is not changed.
         env: Anything that `make_envs` takes, or its result.
-        episodes: How many.
-        num_envs: How many are played at once; by default up to four.
-        workers: As for `make_envs`.
-        seed: Fixes the environments, and the chance in a sampled or exploring policy.
+        episodes: The number of episodes.
+        num_envs: How many episodes are played at once. The default is up to four.
+        workers: The processes that step the environments, as for `make_envs`.
+        seed: The seed of the environments, and of the random draws of a sampled or exploring policy.
         max_episode_steps: Cuts longer episodes. Without it they are cut at 100,000 steps, with a warning.
         opponent: In a game, whatever `Env(opponent=)` takes, or "self". The policy takes each seat in turn.
             None is the game's own fixed opponent, or else "random" in a zero-sum game and "self" in any other.
@@ -82,13 +82,13 @@ def evaluate(
     opponent = storable_opponent(opponent)
     far: dict[str, str] = {}
 
-    def look_at(piece: Rollout) -> None:
+    def note_far_inputs(piece: Rollout) -> None:
         for name, sentence in engine.ranges.far_inputs(piece.steps[:-1].observation, piece.valid).items():
             far.setdefault(name, sentence)
 
     with opened(against(env, opponent), num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
         require_opponent(envs, opponent)
-        result = played(engine, envs, episodes, seed, max_episode_steps, opponent, look_at)
+        result = played(engine, envs, episodes, seed, max_episode_steps, opponent, note_far_inputs)
     warn_of(far, stacklevel=3)
     return result
 
@@ -102,7 +102,7 @@ def played(
     opponent: Any = None,
     observer: Callable[[Rollout], None] = lambda piece: None,
 ) -> Evaluation:
-    """The work of `evaluate`, for arguments that are checked and environments that are open."""
+    """Does the work of `evaluate`, given checked arguments and open environments."""
     limit = max_episode_steps or MAX_EPISODE_STEPS
     if isinstance(envs, Games):
         envs.check_repeatability()
@@ -117,7 +117,7 @@ def played(
 
 
 def against(env: Any, opponent: Any) -> Any:
-    """A game whose policy leaves some seats can only be made with an opponent."""
+    """Returns the environment with this opponent. A game with seats that the policy does not play needs one."""
     return env if opponent is None or isinstance(env, Envs) else dataclasses.replace(Env.of(env), opponent=opponent)
 
 
@@ -127,15 +127,12 @@ def _episodes(pieces: Iterable[Rollout], envs: Envs, observer: Callable[[Rollout
     for piece in pieces:
         observer(piece)
         ended.append(tracker.add(arrivals_of(piece.steps)))
-
-    def joined(name: str) -> np.ndarray:
-        return np.concatenate([part[name] for part in ended])
-
-    return Evaluation(joined("return"), joined("length").astype(np.int64), **_info_fields(joined, envs.spec.info))
+    metrics = {name: np.concatenate([part[name] for part in ended]) for name in ended[0]}
+    return Evaluation(metrics["return"], metrics["length"].astype(np.int64), **_info_fields(metrics, envs.spec.info))
 
 
-def _info_fields(metric: Callable[[str], np.ndarray], keys: Sequence[str]) -> dict[str, Any]:
-    return {name: {key: metric(f"{prefix}/{key}") for key in keys} for prefix, name in INFO_FIELDS.items()}
+def _info_fields(metrics: Mapping[str, np.ndarray], keys: Sequence[str]) -> dict[str, Any]:
+    return {name: {key: metrics[f"{prefix}/{key}"] for key in keys} for prefix, name in INFO_FIELDS.items()}
 
 
 def info_of(result: Evaluation) -> dict[str, np.ndarray]:
@@ -145,7 +142,7 @@ def info_of(result: Evaluation) -> dict[str, np.ndarray]:
 
 
 def finite_means(by_episode: dict[str, np.ndarray]) -> dict[str, float]:
-    """The mean of each array over the episodes that gave a number."""
+    """Returns the mean of each array over the episodes in which it is finite."""
     given = {key: values[np.isfinite(values)] for key, values in by_episode.items()}
     return {key: float(values.mean(dtype=np.float64)) for key, values in given.items() if len(values)}
 
@@ -157,7 +154,7 @@ def _summed_up(played: list[Played], games: Games) -> Evaluation:
     for key in games.spec.info:
         last, total, count = np.transpose([result.info[key][:, own].mean(1) for result, own in played])
         metrics |= {f"info/{key}": last, **over_episodes(key, total, count)}
-    info = _info_fields(metrics.__getitem__, games.spec.info)
+    info = _info_fields(metrics, games.spec.info)
     if played[0].seats.all():
         return Evaluation(returns, lengths, **info)
     others = np.array([result.returns[~own].mean() for result, own in played])
@@ -165,7 +162,7 @@ def _summed_up(played: list[Played], games: Games) -> Evaluation:
 
 
 def require_opponent(envs: Envs, opponent: Any) -> None:
-    """Refuses one that nobody can be scored against here."""
+    """Refuses an opponent that no policy can be scored against in these environments."""
     if opponent is None:
         return
     if not isinstance(envs, Games):

@@ -1,4 +1,4 @@
-"""Comparing the policy that a run delivers with the one that it had at step 0."""
+"""Compares a run's last policy with the one that it had at step 0."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ MOST_EPISODES = 50
 
 
 class Start:
-    """The record of a run's first policy. Its weights have a checksum, and with an `env` it is also scored.
+    """Records a checksum of a run's first policy and, given an `env`, its score.
 
     Training episodes cannot show whether a policy that was already good has improved, since their return rises as
     exploration fades. So the first and the last greedy policy play the same episodes, in a fresh environment.
@@ -37,7 +37,7 @@ class Start:
         self._returns = list(self._played(policy, MOST_EPISODES))
 
     def compared_with(self, policy: PolicyEngine) -> Row:
-        """The metrics that go into the run's last row."""
+        """Returns the metrics of the comparison, which go into the run's last row."""
         if checksum_of(policy.function.model) == self._checksum:
             return {"policy_unchanged": 1.0}
         final = np.array(list(self._played(policy, len(self._returns))))
@@ -49,7 +49,7 @@ class Start:
         return {name: float(value) for name, value in scores.items()}
 
     def _played(self, policy: PolicyEngine, episodes: int) -> Iterator[float]:
-        """The returns of as many of the episodes as end within the budget."""
+        """Yields the returns of as many of the episodes as end within the budget."""
         if self._env is None or not episodes:
             return
         left = self._budget

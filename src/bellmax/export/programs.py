@@ -1,4 +1,4 @@
-"""A policy as a self-contained program with flat, named inputs and outputs."""
+"""Exports a policy as a self-contained program with flat, named inputs and outputs."""
 
 import functools
 import json
@@ -59,7 +59,7 @@ def serializer(suffix: str) -> Callable[[FlatFunction, dict[str, np.ndarray], En
 
 
 def _program(function: PolicyFunction) -> tuple[FlatFunction, dict[str, np.ndarray]]:
-    """The program, and an example of its inputs with a batch of one."""
+    """Returns the program, and an example of its inputs with a batch of one."""
     function = function if function.is_sampled else function.greedy()
     spec = function.model.spec
     ranges = TrainingRanges(function)
@@ -103,7 +103,7 @@ def _chosen(function: PolicyFunction, features: Features, inputs: dict[str, Any]
 
 
 def _shapes(example: dict[str, np.ndarray], spec: EnvSpec, suffix: str) -> dict[str, jax.ShapeDtypeStruct]:
-    """With a symbol for the batch, and for the rows and the links of each set, where the format leaves those free."""
+    """Returns the inputs' shapes, with symbols for the batch and each set's rows and links if the format allows."""
     if suffix == ".tflite":
         return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in example.items()}
     scope = jax.export.SymbolicScope()
@@ -115,22 +115,21 @@ def _shapes(example: dict[str, np.ndarray], spec: EnvSpec, suffix: str) -> dict[
     names = zip(spaces.paths(spec.observation, "observation"), array_paths(spec.observation), strict=True)
     second = {name: counts[path] for name, path in names if path in counts}
     second |= {"action_mask": options.mask_size, "gumbel": sum(options.sizes)}
-    # jax2onnx 0.17 miscounts when it joins axes of free sizes, as the options of several choices are joined.
+    # jax2onnx 0.17 miscounts when it concatenates axes of symbolic size, as for the options of several actions.
     if suffix == ".onnx" and len(spec.options.sizes) > 1 and any(part.among for part in spec.options.parts):
         second = {}
     (batch,) = jax.export.symbolic_shape("batch", scope=scope)
-    return {
-        name: jax.ShapeDtypeStruct(
-            (batch, second[name], *array.shape[2:]) if name in second else (batch, *array.shape[1:]), array.dtype
-        )
-        for name, array in example.items()
-    }
+    shapes = {}
+    for name, array in example.items():
+        inner = (second[name], *array.shape[2:]) if name in second else array.shape[1:]
+        shapes[name] = jax.ShapeDtypeStruct((batch, *inner), array.dtype)
+    return shapes
 
 
 def _stablehlo(program: FlatFunction, example: dict[str, np.ndarray], spec: EnvSpec, ranges: str) -> bytes:
     @functools.wraps(program)
     def annotated(inputs: dict[str, Any]) -> dict[str, Any]:
-        """The format has no metadata of its own, so the ranges are an attribute of the last operation."""
+        """Attaches the ranges to the last operation, since the format has no metadata of its own."""
         outputs = program(inputs)
         trusted = ~outputs["untrusted"]
         with set_xla_metadata(**{RANGES_KEY: ranges}):
@@ -189,7 +188,7 @@ def _litert(program: FlatFunction, example: dict[str, np.ndarray], spec: EnvSpec
 
 @in_32_bits
 def signature(function: PolicyFunction, suffix: str) -> dict[str, dict[str, Any]]:
-    """The shapes and dtypes of an export's inputs and outputs."""
+    """Returns the shapes and dtypes of an export's inputs and outputs."""
     program, example = _program(function)
     inputs = _shapes(example, function.model.spec, suffix)
     return {"input": inputs, "output": jax.eval_shape(program, inputs)}

@@ -1,1 +1,1 @@
-"""A run: its arguments, its loop, and what it shows and stores."""
+"""Training runs: their arguments, their loop, and what they show and store."""

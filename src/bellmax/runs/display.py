@@ -5,14 +5,14 @@ import importlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TextIO
+from typing import Any, Self, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 BAR_SECONDS = 0.1
 LINE_SECONDS = 10.0
-"""Between plain lines. The bar waits as long for the program to end a line that it has begun."""
+"""The time between plain lines. The bar also waits this long for the program to finish a line that it has begun."""
 SHOWN = {"return": "return {:,g}", "length": "length {:,.0f}", "regret": "regret {:,g}"}
 SHOWN_WHEN_WIDE = {"value_loss": "value loss {:.2g}", "kl": "KL {:.2g}"}
 ADVICE = {
@@ -24,7 +24,7 @@ ADVICE = {
 
 
 class SharedStream:
-    """A stream to the bar's terminal. It announces each text, and passes it on untouched."""
+    """Wraps a stream that shares the bar's terminal. It calls `announce` before it writes each text unchanged."""
 
     def __init__(self, stream: TextIO, announce: Callable[[str], None]) -> None:
         self._stream = stream
@@ -46,7 +46,7 @@ class SharedStream:
 
 class Display:
     def __init__(self, title: str, total: int, shown: bool, scores: Mapping[str, str] | None = None) -> None:
-        """`scores` are further metrics to show, with a label for each."""
+        """`scores` maps the names of further metrics to show to their labels."""
         self._shown = SHOWN | {metric: label + " {:,g}" for metric, label in (scores or {}).items()}
         self._title = title
         self._total = total
@@ -78,19 +78,16 @@ class Display:
             self._ending.callback(self._cell_output.update, {"text/plain": ""}, raw=True)
         elif self._live:
             self._ending.enter_context(self._bar)
-            self._share(sys.stdout, contextlib.redirect_stdout)
-            self._share(sys.stderr, contextlib.redirect_stderr)
+            for stream, redirect in (sys.stdout, contextlib.redirect_stdout), (sys.stderr, contextlib.redirect_stderr):
+                if Console(file=stream).is_terminal:
+                    self._ending.enter_context(redirect(cast(TextIO, SharedStream(stream, self._make_room))))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ending.close()
 
-    def _share(self, stream: TextIO, redirect: Callable[[Any], Any]) -> None:
-        if Console(file=stream).is_terminal:
-            self._ending.enter_context(redirect(SharedStream(stream, self._make_room)))
-
     def _make_room(self, text: str) -> None:
-        """The bar leaves the screen until the next update."""
+        """Takes the bar off the screen until the next update."""
         self._bar.stop()
         self._line_is_open = not text.endswith("\n")
 
@@ -127,7 +124,7 @@ class Display:
         return "  ".join([f"{steps:,} steps", *parts])
 
     def summarize(self, steps: int, score: str, seconds: Mapping[str, float]) -> None:
-        """`seconds` holds the whole time of the run, by what it went to."""
+        """Prints the closing summary. `seconds` divides the whole time of the run by activity."""
         total = sum(seconds.values())
         self.say(f"Trained to {steps:,} steps in {total:,.1f} s.{score}")
         self.say("Time: " + ", ".join(f"{name} {spent / total:.0%}" for name, spent in seconds.items()) + ".")

@@ -14,7 +14,7 @@ from bellmax.agents.base import Agent
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
 from bellmax.envs.source import Env, storable_opponent
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, FileError
 from bellmax.evaluation.scores import (
     DEFAULT_EPISODES,
     DEFAULT_NUM_ENVS,
@@ -30,44 +30,49 @@ from bellmax.games.batch import Games
 from bellmax.games.scoring import default_schedule
 from bellmax.learning.updates import model_shapes
 from bellmax.models.heads import StochasticModel
+from bellmax.policies import storage
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 from bellmax.policies.policy import engine_of
 from bellmax.runs.run import Run
 from bellmax.runs.triggers import Action, Context, Trigger
+from bellmax.runs.writer import Rescored
 from bellmax.settings import Count, Natural
 from bellmax.settings.schema import Repeats, from_table
+from bellmax.settings.tables import differences, listed, to_table
+from bellmax.settings.tags import is_code
 from bellmax.storage.folder import UNNAMED, Row
 
 DEFAULT_MOVES = 10_000
+WITHOUT_EFFECT_ON_SCORE = ("every", "stop_at", "patience", "minimize")
 
 
 class Evaluate(Trigger):
     """Scores the policy, logs `eval_return`, `eval_length` and `eval_info/KEY`, and keeps the best as `best.policy`."""
 
     episodes: Repeats = DEFAULT_EPISODES
-    """Episodes in each evaluation."""
+    """The number of episodes in each evaluation."""
     seed: Natural = DEFAULT_SEED
-    """The same each time, so that scores differ by the policy alone."""
+    """The seed of the episodes. Every evaluation uses the same one, so that scores differ only by the policy."""
     max_episode_steps: Count | None = None
-    """Cuts longer episodes."""
+    """The number of steps after which an episode is cut off."""
     env: Any = None
-    """Where to evaluate, if not in fresh copies of the training environment."""
+    """The environment to evaluate in. The default is fresh copies of the training environment."""
     opponent: Any = None
-    """In a game, as for `evaluate`. Against one, it also logs `eval_wins/SEAT`, draws, losses and `eval_margin`."""
+    """The opponent in a game, as for `evaluate`. It adds `eval_wins/SEAT`, draws, losses and `eval_margin`."""
     name: str = UNNAMED
-    """Another name logs NAME_return and so on, and keeps best-NAME.policy."""
+    """The prefix of the metrics. With another name, the run logs NAME_return and so on, and keeps best-NAME.policy."""
     sampled: bool = False
-    """Scores and keeps the sampled policy, in place of the greedy one."""
+    """Whether to score and keep the sampled policy, in place of the greedy one."""
     score: str = "return"
     """What makes a policy the best: the mean "return" or "length", a key of info at the end of episodes as
     "info/KEY", or its sum or mean over an episode as "info_sum/KEY" or "info_mean/KEY"."""
     minimize: bool = False
-    """Takes a lower score for a better one."""
+    """Whether a lower score is better."""
     stop_at: float | None = None
     """Ends the run once the score is at least this good."""
     patience: Count | None = None
-    """Ends the run after so many evaluations in a row without a new best."""
+    """Ends the run after this many evaluations in a row without a new best."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,7 +92,7 @@ class Evaluate(Trigger):
 
     @property
     def sign(self) -> int:
-        """A score times this is larger where it is better."""
+        """The factor, 1 or -1, that makes better scores larger."""
         return -1 if self.minimize else 1
 
     @property
@@ -111,7 +116,7 @@ class Evaluate(Trigger):
                     if earlier and not comparable:
                         context.writer.folder.best_policy(self.name).unlink(missing_ok=True)
                     context.writer.keep_if_best(self.name, policy, score, self.sign)
-                if self.may_stop and (reason := self._reason_to_stop(score, comparable)):
+                if reason := self._reason_to_stop(score, comparable):
                     run.stop(reason)
                 return row
 
@@ -119,10 +124,11 @@ class Evaluate(Trigger):
 
     @contextlib.contextmanager
     def scoring(self, context: Context) -> Iterator[Callable[[PolicyFunction], Row]]:
+        """Opens the environments, and yields a function that returns a policy's metrics."""
         spec = self.scored_form(context.policy).model.spec
         count = min(self.episodes, DEFAULT_NUM_ENVS)
         workers = min(context.envs.workers, count) if context.envs else 0
-        env = against(self._keeping_score(self._env_beside(context.envs)), self.opponent)
+        env = against(self._env_to_score_in(context.envs), self.opponent)
         with opened(env, None, workers, count, context.envs) as envs:
             spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
             require_opponent(envs, self.opponent)
@@ -134,10 +140,10 @@ class Evaluate(Trigger):
         policy = PolicyEngine.of(function)
         result = played(policy, envs, self.episodes, self.seed, self.max_episode_steps, self.opponent)
         info = info_of(result)
-        if self._key is not None and (missing := np.count_nonzero(~np.isfinite(info[self.score]))):
+        if self._info_key is not None and (missing := np.count_nonzero(~np.isfinite(info[self.score]))):
             raise BellmaxError(
-                f'The score is info["{self._key}"], and {missing} of {self.episodes} episodes ended without a finite '
-                "number for it. Give one at the end of every episode, also of one that fails or runs out of time."
+                f'The score is info["{self._info_key}"], and {missing} of {self.episodes} episodes ended without a '
+                "finite number for it. Give one at the end of every episode, even one that fails or runs out of time."
             )
         means = {"return": result.returns.mean(), "length": result.lengths.mean()}
         means |= finite_means(info)
@@ -148,7 +154,7 @@ class Evaluate(Trigger):
         return {f"{self.name}_{name}": float(mean) for name, mean in means.items()}
 
     def _comparable(self, row: Row, earlier: Sequence[Row]) -> Sequence[Row]:
-        """Once a seeming contest has turned out to be none, the scores against random play no longer count."""
+        """Returns the earlier rows that still count. Scores against random play do not, unless the game is zero-sum."""
         margin = f"{self.name}_margin"
         if self.opponent is not None or margin in row:
             return earlier
@@ -157,34 +163,58 @@ class Evaluate(Trigger):
     def _reason_to_stop(self, score: float, history: Sequence[Row]) -> str | None:
         if self.stop_at is not None and self.sign * score >= self.sign * self.stop_at:
             return f"{self.metric} has reached {score:,.5g}."
-        scores = [*(row[self.metric] for row in history if self.metric in row), score]
+        scores = [*(row[self.metric] for row in history), score]
         best = int(np.argmax(self.sign * np.array(scores)))
         if len(scores) - 1 - best >= (self.patience or math.inf):
             return f"{self.metric} has not beaten {scores[best]:,.5g} in {len(scores) - 1 - best} evaluations."
         return None
 
     @property
-    def _key(self) -> str | None:
+    def _info_key(self) -> str | None:
         return self.score.partition("/")[2] or None
 
-    def _env_beside(self, trained: Envs | None) -> Any:
-        if trained and (self.env is None or self.env is trained):
-            return trained.source
-        if self.env is None:
+    def _env_to_score_in(self, trained: Envs | None) -> Any:
+        """Returns the environment to evaluate in, set up to keep the key of info that the score needs."""
+        env = trained.source if trained and (self.env is None or self.env is trained) else self.env
+        if env is None:
             raise BellmaxError("Evaluate needs an environment. Name one beside the dataset, or pass Evaluate(env=).")
-        return self.env
-
-    def _keeping_score(self, env: Any) -> Any:
         source = env.source if isinstance(env, Envs) else Env.of(env)
-        if self._key is None or self._key in source.info:
+        if self._info_key is None or self._info_key in source.info:
             return env
         if isinstance(env, Envs):
-            raise BellmaxError(f"The score is {self.score}, so make its batch from Env(info=({self._key!r},)).")
-        return dataclasses.replace(source, info=(*source.info, self._key))
+            raise BellmaxError(f"The score is {self.score}, so make its batch from Env(info=({self._info_key!r},)).")
+        return dataclasses.replace(source, info=(*source.info, self._info_key))
+
+
+def rescored(trigger: Evaluate, stored: Mapping[str, Any], agent: Agent, context: Context) -> Rescored | None:
+    """Scores a resumed run's best policy again. Returns None if the score in its file still holds.
+
+    That score holds only for the `Evaluate` that gave it, and the resumed run may have other settings than `stored`.
+    """
+    assert context.writer is not None
+    before = next((table for table in listed(stored.get("evaluate")) if table["name"] == trigger.name), None)
+    now = to_table(trigger)
+    changes = differences(before | {name: now[name] for name in WITHOUT_EFFECT_ON_SCORE}, now) if before else []
+    if before and not changes and not is_code(now):  # A change in code shows only in the score.
+        return None
+    path = context.writer.folder.best_policy(trigger.name)
+    try:
+        old_score = storage.score_in(path)
+        policy = trigger.scored_form(storage.load(path, agent.network, lambda spec: type(context.policy.model)))
+    except FileError:  # There is no best policy to beat.
+        return None
+    with trigger.scoring(context) as scored:
+        score = scored(policy)[trigger.metric]
+    if old_score is None or (score == old_score and not changes):
+        return None
+    return Rescored(path, policy, old_score, score, changes)
 
 
 def default_evaluation(envs: Envs | None, agent: Agent, steps: int) -> Evaluate | tuple[Evaluate, ...] | None:
-    """Only some games get one. Where a game needs a mixed strategy, only the sampled policy shows that."""
+    """Returns the evaluations for a run that was given none. Only some games get any.
+
+    A stochastic policy is also scored when sampled, since only that shows whether the game needs a mixed strategy.
+    """
     if not isinstance(envs, Games) or not (schedule := default_schedule(envs, steps)):
         return None
     greedy = Evaluate(schedule[0], episodes=schedule[1], max_episode_steps=DEFAULT_MOVES)

@@ -50,11 +50,11 @@ FREE_TO_CHANGE = (
     "actors.epsilons",
     "actors.restarts",
 )
-"""What a resumed run may set anew."""
+"""The settings that a resumed run may change."""
 
 
 class LoadedDataset(NamedTuple):
-    """A dataset object whose class is an extra's."""
+    """Wraps a dataset object, whose class comes from an optional dependency and so cannot be a setting's type."""
 
     data: Any
 
@@ -62,7 +62,7 @@ class LoadedDataset(NamedTuple):
 class Experiment(Settings):
     """A run's arguments, from `train` or the command line.
 
-    In a file and on the command line, the agent's settings stand beside these, and `agent` is its name.
+    In a file and on the command line, the agent's settings are at the same level as these, and `agent` is its name.
     """
 
     agent: Agent
@@ -70,19 +70,19 @@ class Experiment(Settings):
     dataset: str | LogSource | Log | LoadedDataset | None = None
     """A Minari dataset's folder or id, or a log, to learn from in place of acting. A step is then one update."""
     steps: Count = 100_000
-    """Real transitions over all environments."""
+    """The number of real transitions to train for, over all environments."""
     num_envs: NumEnvs | None = None
-    """None is 8 for an on-policy agent, and 1 for an off-policy one."""
+    """The number of environments. None is 8 for an on-policy agent, and 1 for an off-policy one."""
     workers: Workers = "auto"
-    """Processes that step the environments; 0 is this one, and auto measures. It never changes the result."""
+    """The processes that step the environments. 0 uses this one, and auto measures. It never changes the result."""
     seed: Natural = 0
-    """Fixes the weights, the environments and all that is drawn."""
+    """The seed of the initial weights, the environments and all random draws."""
     devices: DeviceCount = 1
     """How many local devices share each batch, or "all"."""
     replay: Replay | None = None
     actors: Actors | None = None
     run_dir: Path | None = None
-    """None is a new folder under runs/."""
+    """The folder that the run writes to. None is a new folder under runs/."""
     start_from: Path | Policy | None = None
     """A policy file or run folder whose weights the run starts with."""
     checkpoint_every: Count | None = None
@@ -92,11 +92,11 @@ class Experiment(Settings):
     evaluate: Evaluate | tuple[Evaluate, ...] | None = None
     export: Export | None = None
     triggers: tuple[Trigger, ...] = ()
-    """From Python, in their order. They follow `evaluate` and `export`."""
+    """Further triggers, which only Python can give. They fire in order, after `evaluate` and `export`."""
 
     @classmethod
     def of(cls, agent: Agent, **arguments: Any) -> "Experiment":
-        """From the arguments of `train`."""
+        """Returns the experiment that the arguments of `train` describe."""
         given = {name: value for name, value in arguments.items() if value is not None}
         if "steps" not in given and not (reads_each_row_once(agent) and "dataset" in given):
             raise BellmaxError("train needs steps. Only a linear bandit that learns from a Log goes without.")
@@ -114,7 +114,7 @@ class Experiment(Settings):
     def from_table(
         cls, table: Mapping[str, Any], preset: Mapping[str, Any] | None = None, *, needs_task: bool = True
     ) -> "Experiment":
-        """`table` is what the user gave. It is laid over the preset, whose values count as defaults."""
+        """Returns the experiment for the user's `table`, laid over a preset whose values count as defaults."""
         given = spelt_out(table)
         table = merged(spelt_out(preset or {}), given)
         if table.get("triggers") == CODE:
@@ -132,7 +132,7 @@ class Experiment(Settings):
         return given_only(experiment, {**given, "agent": given})
 
     def to_table(self) -> dict[str, Any]:
-        """What the run folder stores."""
+        """Returns the configuration that the run folder stores."""
         evaluations = self.evaluations
         evaluate = evaluations[0] if len(evaluations) == 1 else evaluations or None
         export = next((trigger for trigger in self.all_triggers if isinstance(trigger, Export)), None)
@@ -150,7 +150,7 @@ class Experiment(Settings):
         return {"agent": type(self.agent).__name__.lower(), **table, **agent}
 
     def arguments(self) -> dict[str, Any]:
-        """Those of `train`. A number that the user did not give says so."""
+        """Returns the arguments for `train`. An integer that the user did not give is marked as a `Default`."""
         options = {name: getattr(self, name) for name in hints(Experiment) if name not in ("evaluate", "export")}
         for name in options.keys() - self.given_names:
             options[name] = Default(options[name]) if type(options[name]) is int else options[name]
@@ -159,16 +159,6 @@ class Experiment(Settings):
     @property
     def source(self) -> Env | None:
         return self.env.source if isinstance(self.env, Envs) else self.env
-
-    @property
-    def env_for_comparison(self) -> Env | None:
-        """Where a run that starts from a policy scores it. A simulator that cannot be copied is left to training."""
-        is_wanted = self.start_from is not None and self.dataset is None
-        return self.source if is_wanted and self.source and self.source.is_factory else None
-
-    @property
-    def log(self) -> Log | None:
-        return self.dataset if isinstance(self.dataset, Log) else None
 
     @property
     def _stored_dataset(self) -> str | LogSource | LoadedDataset | None:
@@ -207,21 +197,20 @@ class Experiment(Settings):
             raise BellmaxError("Each actor makes environments of its own. Pass an id, a class or a function.")
 
     def with_log_read(self) -> "Experiment":
-        """A linear bandit takes each row once, and so has no more steps than that."""
+        """Returns the plan with its log loaded. A linear bandit reads each row once, which limits its steps."""
         plan = self
         if isinstance(self.dataset, LogSource):
             plan = with_defaults(self, dataset=Log(**vars(self.dataset)))
-        if plan.log is None or not reads_each_row_once(plan.agent):
+        if not isinstance(plan.dataset, Log) or not reads_each_row_once(plan.agent):
             return plan
-        return dataclasses.replace(
-            plan, steps=min(plan.steps, len(plan.log)) if "steps" in plan.given_names else len(plan.log)
-        )
+        steps = min(plan.steps, len(plan.dataset)) if "steps" in plan.given_names else len(plan.dataset)
+        return dataclasses.replace(plan, steps=steps)
 
     def final(self, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> "Experiment":
-        """Resolves the run's settings. Without a spec, the result serves to open the environments that give one."""
+        """Resolves the run's settings. Without a spec, the result is only good for opening the environments."""
         agent = final_agent(self.agent, spec, stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored)
         plan = with_defaults(self, agent=agent, replay=replay_for(agent, self.replay))
-        # Where experience comes from is never taken from a file unasked, and a ready object cannot change.
+        # A stored file never chooses where experience comes from, and an environment object cannot be changed.
         own = {"agent", "dataset"}
         own |= {"env"} if not (isinstance(self.env, Env) and self.env.is_factory) else set()
         own |= {"actors"} if self.actors is None else set()

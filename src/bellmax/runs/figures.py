@@ -1,4 +1,4 @@
-"""What all of Bellmax's pictures have in common."""
+"""The setup that all of Bellmax's figures share."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from typing import Any
 from bellmax.errors import import_extra
 from bellmax.storage import files
 
-AS_TYPED = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+LITERAL_TEXT = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 
 
 @contextlib.contextmanager
 def drawing(path: Path, inches: tuple[float, float], extra: str) -> Iterator[Any]:
-    """A Matplotlib figure, which is then written whole or not at all."""
-    with import_extra("matplotlib", extra).rc_context(AS_TYPED):
+    """Yields a Matplotlib figure, and then writes it to `path` atomically."""
+    with import_extra("matplotlib", extra).rc_context(LITERAL_TEXT):
         figure = import_extra("matplotlib.figure", extra).Figure(inches, layout="constrained")
         yield figure
         with files.replacing(path) as partial:

@@ -1,50 +1,58 @@
-"""The owner of a run: rounds, and between them triggers, log rows and checkpoints, in that order."""
+"""The training loop. Between rounds it fires triggers, logs a row and saves a checkpoint, in that order."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from bellmax.drivers.base import Driver
-from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
-from bellmax.evaluation.evidence import Evidence, evidence_of
+from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import findings, record_findings, remarks
 from bellmax.evaluation.start import Start
 from bellmax.games import outcomes
 from bellmax.runs.display import Display
-from bellmax.runs.log import MetricsLog
-from bellmax.runs.metrics import Meter
+from bellmax.runs.metrics import Meter, MetricsLog
 from bellmax.runs.signals import Signals
-from bellmax.runs.writer import RunWriter
+from bellmax.runs.writer import RunWriter, how_to_resume
 from bellmax.settings import checked
 from bellmax.settings.tables import listed
 from bellmax.storage.checkpoints import Restorable
 from bellmax.storage.folder import Row
 from bellmax.storage.names import named_arrays
 
-INTERVALS = ("log_every", "checkpoint_every")
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.05
-"""Where saving is slow, timed checkpoints grow rarer so as to take at most this share of the run."""
+"""Where saving is slow, timed checkpoints become rarer, so that they take at most this share of the run's time."""
+TimedAction = tuple[int, Callable[[Any], Any]]
+"""An interval in steps, and a function that is called with the `Run` whenever the steps pass a multiple of it."""
 
 
 class Loop:
-    """`settings` is the run's configuration, as its folder stores it."""
+    """Owns a run's metrics, its log and the timing of its checkpoints. `settings` is its stored configuration."""
 
-    def __init__(self, settings: Mapping[str, Any], driver: Driver, start: Start, writer: RunWriter | None) -> None:
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        driver: Driver,
+        actions: Sequence[TimedAction],
+        start: Start,
+        writer: RunWriter | None,
+    ) -> None:
         self.learner = driver.learner
+        self.envs = driver.envs
+        self.folder = writer.folder if writer else None
         self._driver = driver
-        self._actions: Sequence[tuple[int, Callable[[], Any]]] = ()
+        self._actions = actions
         self._writer = writer
         self._settings = settings
         self.total: int = settings["steps"]
-        log_every, self._checkpoint_every = (checked(settings[name], int | None, name) for name in INTERVALS)
+        self._checkpoint_every = checked(settings["checkpoint_every"], int | None, "checkpoint_every")
+        log_every = checked(settings["log_every"], int | None, "log_every")
         self._log_every = log_every or min(max(self.total // 100, 1), 10_000)
         self._meter = Meter(self.learner.setup.agent.gamma)
         self.rows: list[Row] = []
         self._extra: Row | None = None
-        """While triggers fire, what those so far have given."""
+        """While triggers fire, the metrics that they have returned so far."""
         self._log: MetricsLog | None = None
         self._stopping = False
         self._reason: str | None = None
@@ -52,49 +60,34 @@ class Loop:
         self._start = start
         self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter, "start": self._start}
         self.seconds: dict[str, float] = {}
-        """What the time went to, once the run has ended."""
+        """The time spent on each activity, once the run has ended."""
 
     @property
     def metrics(self) -> Row:
         present = {} if self._extra is None else self._meter.row(self.learner.steps, self._extra)
         return self._meter.latest | present
 
-    @property
-    def envs(self) -> Steerable:
-        if self._driver.envs is None:
-            raise BellmaxError("A run that learns from a dataset steps no environments.")
-        return self._driver.envs
-
-    @property
-    def run_dir(self) -> Path | None:
-        return self._writer.folder.path if self._writer else None
-
     def evidence(self) -> Evidence:
         policy = self.learner.policy.function
-        folder = self._writer.folder if self._writer else None
-        spec = policy.model.spec.inputs
-        return evidence_of(self.rows, self._settings, spec, named_arrays(policy), folder)
+        return Evidence(self.rows, self._settings, policy.model.spec.inputs, named_arrays(policy), self.folder)
 
     def stop(self, reason: str | None) -> None:
         self._stopping = True
         self._reason = self._reason or reason
 
-    def go(
-        self, actions: Sequence[tuple[int, Callable[[], Any]]], display: Display, signals: Signals, started: float
-    ) -> None:
-        """Trains to the end. Each action is called whenever the steps pass a multiple of its number."""
-        self._actions = actions
-        if self._writer:
-            self.rows = [row for row in self._writer.folder.rows() if row["steps"] <= self.learner.steps]
+    def go(self, run: object, display: Display, signals: Signals, started: float) -> None:
+        """Trains until the run ends or a signal arrives. `run` is the `Run` that the actions are called with."""
+        if self.folder:
+            self.rows = [row for row in self.folder.rows() if row["steps"] <= self.learner.steps]
         if self.learner.steps >= self.total:
             if self._writer:
-                self._writer.mend_last_policy(self.learner.policy.function)
+                self._writer.repair_last_policy(self.learner.policy.function)
             display.say(f"The run already has {self.learner.steps:,} steps. Ask for more to extend it.")
             return
-        start_up = self._rounds(display, signals, started)
+        start_up = self._rounds(run, display, signals, started)
         if signals.received:
-            way_on = f" Saved; continue with {self._writer.way_to_resume}." if self._writer else ""
-            display.say(f"Stopped at step {self.learner.steps:,}.{way_on}")
+            advice = f" Saved; continue with {how_to_resume(self.folder.path)}." if self.folder else ""
+            display.say(f"Stopped at step {self.learner.steps:,}.{advice}")
             return
         seconds = {"start-up": start_up, **self._driver.take_seconds()}
         self.seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
@@ -118,11 +111,11 @@ class Loop:
         recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
         return f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
 
-    def _rounds(self, display: Display, signals: Signals, started: float) -> float:
-        """Returns the seconds until the first round had ended."""
+    def _rounds(self, run: object, display: Display, signals: Signals, started: float) -> float:
+        """Runs all the rounds, and returns the seconds from `started` to the end of the first."""
         intervals = [self._log_every, self._checkpoint_every or self.total, *(every for every, _ in self._actions)]
-        if self._writer:
-            self._log = MetricsLog(self._writer.folder, self.learner.steps)
+        if self.folder:
+            self._log = MetricsLog(self.folder, self.rows, self.learner.steps)
         if self.learner.steps == 0:
             self._start.record(self.learner.policy)
         self._meter.start(self.learner.steps)
@@ -135,12 +128,12 @@ class Loop:
             if start_up is None:
                 start_up = time.perf_counter() - started
                 self._driver.take_seconds()
-            ending = self._between_rounds(before, self.learner.steps, signals)
+            ending = self._between_rounds(run, before, self.learner.steps, signals)
             display.update(self.learner.steps, self._meter.latest)
             if ending:
                 return start_up
 
-    def _between_rounds(self, before: int, steps: int, signals: Signals) -> bool:
+    def _between_rounds(self, run: object, before: int, steps: int, signals: Signals) -> bool:
         """Does what is due, and returns whether the run ends here."""
 
         def due(every: int) -> bool:
@@ -151,8 +144,8 @@ class Loop:
         try:
             for every, action in self._actions:
                 if due(every):
-                    extra |= _numbers(action())
-        except Exception:  # The state is whole, so a fault in a trigger need not cost any training.
+                    extra |= _numbers(action(run))
+        except Exception:  # The state is consistent, so an error in a trigger need not cost any training.
             self._record(steps, extra, due, interrupted=True)
             raise
         return self._record(steps, extra, due, interrupted=signals.received is not None)
@@ -167,8 +160,8 @@ class Loop:
             self.rows.append(row)
             if self._log:
                 self._log.write(row)
-        if finished and self._writer:  # Before the last checkpoint, after which a crash would leave nothing to resume.
-            record_findings(self._writer.folder, steps, findings(self.evidence()))
+        if finished and self.folder:  # Before the last checkpoint, after which a crash would leave nothing to resume.
+            record_findings(self.folder, steps, findings(self.evidence()))
         ending = finished or interrupted
         if ending or (due(self._checkpoint_every) if self._checkpoint_every else time.monotonic() > self._save_at):
             self._save(steps)

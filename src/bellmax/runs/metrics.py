@@ -1,24 +1,30 @@
-"""Rounds summed up into rows."""
+"""Aggregates rounds into rows of metrics, and writes those as JSON Lines and as TensorBoard events."""
 
 import collections
+import contextlib
+import json
 import math
+import os
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from bellmax.drivers.base import Round
-from bellmax.storage.folder import Row
+from bellmax.errors import FileError
+from bellmax.storage import files
+from bellmax.storage.folder import Row, RunFolder
 
 RECENT_EPISODES = 20
 RAW = ("reward", "age", "cut")
-"""Samples that go into these sums, and are no metrics by themselves."""
+"""The samples that feed `reward_sums`, and are not logged themselves."""
 HIDDEN = ("_square", "_log_size", "_square_of_return", "_square_of_untrained_return")
 
 
 class Meter:
-    """Means over the episodes and updates since the last row."""
+    """Accumulates means over the episodes and updates since the last row."""
 
     kind = "meter"
 
@@ -67,12 +73,12 @@ class Meter:
         sums[1] += count
 
     def row(self, steps: int, extra: Row) -> Row:
-        """The row that would be logged now."""
+        """Returns the row that would be logged at this point."""
         rate = (steps - self._since[0]) / (time.perf_counter() - self._since[1])
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
-        means = _finished(means, self._extremes)
-        place = {"steps": steps, "time": time.time()}
-        row = {**place, **self._counts, **means, "steps_per_second": rate, **extra} | place
+        means = _derived_metrics(means, self._extremes)
+        position = {"steps": steps, "time": time.time()}
+        row = {**position, **self._counts, **means, "steps_per_second": rate, **extra} | position
         return {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no NaN.
 
     def take_row(self, steps: int, extra: Row) -> Row:
@@ -94,9 +100,10 @@ class Meter:
 
 
 def reward_sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tuple[float, float]]:
-    """Totals with their counts.
+    """Returns the total and the count for each statistic of the rewards.
 
-    `age` is each step's number in its episode, from 1 on. `cut` has the return and length at each time limit.
+    The sample `age` is each step's number in its episode, from 1. `cut` has the return and length of each episode
+    that reached a time limit.
     """
     if not len(reward := samples.get("reward", np.zeros(0))):
         return {}
@@ -116,9 +123,9 @@ def reward_sums(samples: Mapping[str, np.ndarray], gamma: float) -> dict[str, tu
 
 
 def _returns_to_go(samples: Mapping[str, np.ndarray], gamma: float) -> float:
-    """Summed over states. Each reward counts for all earlier states of its episode.
+    """Returns the discounted return to go, summed over states. A reward counts for all earlier states of its episode.
 
-    Values look past a time limit, so such an episode is taken to go on at its mean reward.
+    Value estimates bootstrap at a time limit, so an episode that reached one is assumed to go on at its mean reward.
     """
     if gamma == 1:
         return float(samples["reward"].dot(samples["age"]))
@@ -130,13 +137,13 @@ def _returns_to_go(samples: Mapping[str, np.ndarray], gamma: float) -> float:
 
 
 def reward_extremes(samples: Mapping[str, np.ndarray]) -> Row:
-    """Each is the largest so far of its name, once the sign of a minimum is turned."""
+    """Returns the extremes of the rewards and returns. The minimum is negated, so that `max` combines them all."""
     found = {f"max_{of}": float(samples[of].max()) for of in ("return", "reward") if len(samples.get(of, ()))}
     return found | {"min_reward": -float(samples["reward"].min())} if "max_reward" in found else found
 
 
-def _finished(means: Row, largest: Row) -> Row:
-    """The metrics of one row, from the means of `reward_sums` among others."""
+def _derived_metrics(means: Row, largest: Row) -> Row:
+    """Returns one row's metrics, with the hidden means turned into deviations and the typical reward."""
     row = {name: value for name, value in means.items() if name not in HIDDEN}
     row |= {name: -value if name == "min_reward" else value for name, value in largest.items()}
     for name in ("return", "untrained_return"):
@@ -147,3 +154,72 @@ def _finished(means: Row, largest: Row) -> Row:
     if "_square" in means:
         row["reward_deviation"] = math.sqrt(max(means["_square"] - means["reward"] ** 2, 0))
     return row
+
+
+class MetricsLog:
+    """Opens a run's log as it was at `steps`, when it held `rows`. Any later rows are about to be logged again.
+
+    Programs that follow a file would not notice if it were replaced. So the JSON file is truncated in place, and
+    each start adds an event file, which tells TensorBoard to forget the later steps.
+    """
+
+    def __init__(self, folder: RunFolder, rows: list[Row], steps: int) -> None:
+        self._lines = folder.metrics
+        self._events = folder.next_event_file()
+        self._keep_lines(b"".join(map(_line, rows)))
+        opening = _record(wall_time=time.time(), file_version="brain.Event:2")
+        if folder.event_files():
+            # It is written twice, since TensorBoard takes the first start that it sees as the start of the whole run.
+            opening += 2 * _record(wall_time=time.time(), step=steps + 1, session_log={"status": "START"})
+        else:
+            opening += b"".join(map(_event, rows))
+        with _appending(self._events, "xb") as file:
+            file.write(opening)
+
+    def _keep_lines(self, kept: bytes) -> None:
+        if self._lines.is_file() and not files.is_link(self._lines):
+            with _appending(self._lines) as file:
+                if self._lines.read_bytes().startswith(kept):
+                    file.truncate(len(kept))
+                    return
+        with files.replacing(self._lines) as partial:  # It is new, a link or edited, or a power cut left a hole.
+            partial.write_bytes(kept)
+
+    def write(self, row: Row) -> None:
+        for path, content in ((self._lines, _line(row)), (self._events, _event(row))):
+            with _appending(path) as file:
+                file.write(content)
+
+    def sync(self) -> None:
+        for path in (self._lines, self._events):
+            with _appending(path) as file:
+                os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _appending(path: Path, mode: str = "ab") -> Iterator[IO[bytes]]:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with files.retrying(lambda: path.open(mode)) as file:
+            yield file
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}. The run can be resumed.") from None
+
+
+def _line(row: Row) -> bytes:
+    return f"{json.dumps(row)}\n".encode()
+
+
+def _event(row: Row) -> bytes:
+    values = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("steps", "time")]
+    return _record(wall_time=row["time"], step=int(row["steps"]), summary={"value": values})
+
+
+def _record(**fields: Any) -> bytes:
+    """Encodes one TensorBoard event. TensorBoard's own writer would buffer it in a thread."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(**fields).SerializeToString()
+    parts = (len(event).to_bytes(8, "little"), event)
+    return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)

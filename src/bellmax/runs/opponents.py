@@ -1,11 +1,9 @@
 """Keeps the stored policies that a run plays against, so that they stay the same whatever happens to their files."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.envs.base import Envs
 from bellmax.envs.source import Env
 from bellmax.errors import warn
 from bellmax.games.opponents import names_a_policy, stored_opponent
@@ -27,22 +25,13 @@ class KeptOpponents:
         self._unsaved: list[Resolved] = []
 
     def in_plan(self, plan: Experiment) -> Experiment:
-        """The same plan, in which each opponent's name carries its policy."""
+        """Returns a copy of the plan in which each opponent's name carries its loaded policy."""
         for name in ("env", "evaluate", "triggers"):
             plan = _with(plan, name, self._within(getattr(plan, name)))
         return plan
 
     def in_env(self, env: Env) -> Env:
         return _with(env, "opponent", self._resolved(env.opponent))
-
-    @contextlib.contextmanager
-    def in_batch(self, envs: Envs | None) -> Iterator[None]:
-        """The batch may be the user's, so it gets its own source back afterwards."""
-        with contextlib.ExitStack() as stack:
-            if envs is not None:
-                stack.callback(setattr, envs, "source", envs.source)
-                envs.source = self.in_env(envs.source)
-            yield
 
     def save(self) -> None:
         assert self._folder is not None
@@ -84,7 +73,7 @@ def _with(settings: SomeSettings, name: str, value: Any) -> SomeSettings:
 
 
 def _warn_if_trained_since(name: str, folder: RunFolder) -> None:
-    """A run that holds no copy of its opponent can still compare the times in the two logs."""
+    """Warns if the opponent has been trained since this run began, going by the times in their two logs."""
     path = Path(name).expanduser()
     if not folder.configuration.exists() or name not in str(folder.settings()):
         return

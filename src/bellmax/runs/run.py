@@ -1,27 +1,28 @@
-"""A run as triggers and the caller of `train` see it."""
+"""The view of a run that triggers and the caller of `train` get."""
 
 from pathlib import Path
 
 from bellmax.envs.attributes import Steerable
+from bellmax.errors import BellmaxError
 from bellmax.evaluation.findings import findings
 from bellmax.policies.policy import Policy
 from bellmax.runs.loop import Loop
 
 
 class Run:
-    """What `train` returns, and what a trigger is called with along the way."""
+    """A training run. `train` returns it, and triggers are called with it along the way."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
     @property
     def policy(self) -> Policy:
-        """The greedy policy as it is now."""
+        """The current greedy policy."""
         return Policy(self._loop.learner.policy)
 
     @property
     def steps(self) -> int:
-        """The real transitions so far, over all environments."""
+        """The number of real transitions so far, over all environments."""
         return self._loop.learner.steps
 
     @property
@@ -31,25 +32,27 @@ class Run:
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """The rows logged so far, oldest first, with those from before a resume."""
+        """The rows logged so far, oldest first, including those from before a resume."""
         return [dict(row) for row in self._loop.rows]
 
     @property
     def envs(self) -> Steerable:
-        """The training environments, wherever they run, for their `set_attr` and `call`."""
+        """The training environments, wherever they run. They offer `set_attr` and `call`."""
+        if self._loop.envs is None:
+            raise BellmaxError("A run that learns from a dataset steps no environments.")
         return self._loop.envs
 
     @property
     def findings(self) -> list[str]:
-        """What has gone wrong so far, each in plain words with one thing to try. A healthy run has none."""
+        """The problems found so far, each in plain words with one thing to try. A healthy run has none."""
         return list(map(str, findings(self._loop.evidence())))
 
     @property
     def run_dir(self) -> Path | None:
-        return self._loop.run_dir
+        return self._loop.folder.path if self._loop.folder else None
 
     def stop(self, reason: str | None = None) -> None:
-        """Saves and returns after this round, with `reason` in the summary. Resuming goes on toward the steps."""
+        """Saves and ends the run after this round, with `reason` in the summary. It can be resumed afterwards."""
         self._loop.stop(reason)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Finding out before a run's first step what it could not save later."""
+"""Checks, before a run's first step, that it will be able to save its checkpoints and exports."""
 
 import shutil
 from collections.abc import Callable
@@ -21,10 +21,10 @@ def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None
     first_save += checkpoints.size_of(folder.checkpoint(plan.steps), driver.parts)
     _require_disk(first_save, folder, "Choose another run_dir, or make room")
 
-    # A hook may stop the run long before its end, so what only comes later is no reason to refuse it.
+    # A trigger may stop the run long before its end, and then a problem that comes later is only worth a warning.
     may_stop_early = any(trigger.may_stop for trigger in plan.all_triggers)
 
-    def foresee(check: Callable[..., object], *arguments: object) -> None:
+    def check_ahead(check: Callable[..., object], *arguments: object) -> None:
         try:
             check(*arguments)
         except BellmaxError as error:
@@ -33,16 +33,16 @@ def require_savable(plan: Experiment, driver: Driver, folder: RunFolder) -> None
             warn(f"This run will fail unless a trigger stops it in time. {error}")
 
     if growth := _growth_of_replay(plan, driver):
-        foresee(_require_disk, first_save + growth, folder, "Choose another run_dir, or lower replay.capacity")
+        check_ahead(_require_disk, first_save + growth, folder, "Choose another run_dir, or lower replay.capacity")
     for trigger in plan.all_triggers:
         if isinstance(trigger, Export) and plan.steps // trigger.every > learner.steps // trigger.every:
-            foresee(programs.serialized, policy.sampled() if trigger.sampled else policy, f".{trigger.format}")
+            check_ahead(programs.serialized, policy.sampled() if trigger.sampled else policy, f".{trigger.format}")
 
 
 def _growth_of_replay(plan: Experiment, driver: Driver) -> float:
-    """A checkpoint holds only the rows that have been written, and a dataset's are there from the start."""
+    """Returns the bytes that replay has yet to add to a checkpoint, which holds only the rows written so far."""
     store = driver.learner.source.store
-    if store is None or plan.dataset is not None:
+    if store is None or plan.dataset is not None:  # A dataset's rows are there from the start.
         return 0
     rows = min(plan.steps, store.ring.capacity) - store.filled_rows()
     return max(rows, 0) * (row_bytes(store.spec.blank_rollout(1, 1, store.carry)) - BOOKKEEPING_BYTES)

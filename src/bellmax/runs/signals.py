@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM wait for the end of the round, when there is a whole state to save."""
+"""Delays Ctrl-C and SIGTERM until the end of the round, when there is a consistent state to save."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ import time
 from typing import Any, Self
 
 ECHO_SECONDS = 0.2
-"""Tools such as `timeout` send one SIGTERM to the process and another to its group. A later one does not wait."""
+"""A second SIGTERM kills at once, unless it comes this soon. `timeout` signals both the process and its group."""
 
 
 class Signals:

@@ -28,44 +28,41 @@ from bellmax.policies.function import PolicyFunction
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import Experiment, LoadedDataset
 from bellmax.storage.checkpoints import Checkpoint
-from bellmax.tables.log import LogData, decisions_of, require_single_steps
+from bellmax.tables.log import Log, LogData, decisions_of, require_single_steps
 
 Origin = Checkpoint | PolicyFunction | None
-"""What a learner's numbers come from, if they are not fresh."""
+"""What a learner's weights are loaded from. None means fresh weights."""
 
 
 class Source(NamedTuple):
-    """Where a run's experience comes from. If this process does not act, its one environment only gives the spec."""
+    """A run's environments and data. If this process does not act, it has one environment, which gives the spec."""
 
+    spec: EnvSpec
     envs: Envs | None
     num_envs: int | None
     data: Data | None
-
-    @property
-    def spec(self) -> EnvSpec:
-        owner = self.data or self.envs
-        assert owner is not None
-        return owner.spec
 
 
 @contextlib.contextmanager
 def source_of(plan: Experiment, origin: Origin) -> Iterator[Source]:
     if plan.env is None:
-        yield Source(None, plan.num_envs, _data(plan, None, origin))
+        data = _data(plan, None, origin)
+        yield Source(data.spec, None, plan.num_envs, data)
     elif plan.dataset is not None or plan.actors:
         with opened(plan.env, None, min(_workers_of_an_actor(plan), 1), default_count=1) as envs:
             usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
-            yield Source(envs, plan.num_envs or usual, None if plan.actors else _data(plan, envs, origin))
+            logged = None if plan.actors else _data(plan, envs, origin)
+            yield Source((logged or envs).spec, envs, plan.num_envs or usual, logged)
     else:
         with opened(plan.env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
             if envs.source.has_own_timeout and isinstance(envs, PythonBatch) and not envs.workers:
                 warn("The timeout cannot end a step that hangs in this process. Give the environments workers.")
-            yield Source(envs, envs.num_envs, None)
+            yield Source(envs.spec, envs, envs.num_envs, None)
 
 
 @contextlib.contextmanager
 def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]:
-    envs, _, data = source
+    envs, data = source.envs, source.data
     if data is not None:
         learner = _learner(plan, data.spec, replay_holding(data, plan.agent, plan.replay), origin)
         yield offline_driver(data, learner, origin if isinstance(origin, Checkpoint) else None)
@@ -89,7 +86,7 @@ def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]
 
 def _data(plan: Experiment, envs: Envs | None, origin: Origin) -> Data:
     spec = envs.spec if envs else None
-    if plan.log is None:
+    if not isinstance(plan.dataset, Log):
         source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
         return Dataset(source, spec, plan.source.declarations if plan.source else NOTHING)
     require_single_steps(plan.agent)
@@ -98,18 +95,18 @@ def _data(plan: Experiment, envs: Envs | None, origin: Origin) -> Data:
             spec = spec or EnvSpec.from_json(snapshot["spec"])
     elif origin is not None:
         spec = spec or origin.model.spec.env
-    return LogData(decisions_of(plan.log), spec or plan.log.spec)
+    return LogData(decisions_of(plan.dataset), spec or plan.dataset.spec)
 
 
 def _workers_of_an_actor(plan: Experiment) -> int:
-    """The actors are the parallelism, so "auto" takes a worker only to hold a timeout."""
+    """Returns the workers for each actor. Actors already run in parallel, so "auto" adds one only for a timeout."""
     if not isinstance(plan.env, Env) or not plan.env.is_factory:
         return 0
     return int(plan.env.has_own_timeout) if plan.workers == "auto" else plan.workers
 
 
 def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Origin, columns: int = 0) -> LearnerEngine:
-    if plan.run_dir:  # Compiling for so many arrays would take minutes.
+    if plan.run_dir:  # This comes first, since compiling for a spec with too many arrays would take minutes.
         storage.require_storable(spec)
     setup = Setup.chosen_for(plan.agent, spec, replay)
     if isinstance(origin, Checkpoint):

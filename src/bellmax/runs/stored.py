@@ -1,4 +1,4 @@
-"""A stored run is data. What in it could run code or write elsewhere is used only if the user has named it too."""
+"""Treats a stored run as data. A setting that could run code or write elsewhere is used only if the user names it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,11 +11,11 @@ from bellmax.runs.experiment import Experiment
 from bellmax.storage.imports import lies_in
 
 ACTORS = "actors"
-"""The word by which the user lets Ray start beside a folder that has Python files."""
+"""The word that the user must allow for Ray to start beside a stored folder that has Python files."""
 
 
 def texts_in(table: Mapping[str, Any]) -> frozenset[str]:
-    """All that a table of flags or settings from the user says about environments, opponents and actors."""
+    """Returns every text in the user's flags or settings that concerns environments, opponents or actors."""
 
     def texts(value: Any) -> Iterator[str]:
         if isinstance(value, Mapping):
@@ -35,13 +35,13 @@ def as_flag(refusals: Iterable[Refusal]) -> str:
 
 
 class StoredFile(NamedTuple):
-    """A file of settings, the folder that it came in, if any, and the texts that the user gave."""
+    """A stored file of settings, with the folder that it came in, if any, and the texts that the user allowed."""
 
     path: Path
     folder: Path | None
     allowed: frozenset[str]
     offers_flag: bool = True
-    """Whether `--allow` reaches this check."""
+    """Whether the user can pass `--allow`, so that a refusal should suggest it."""
 
     def check_env(self, env: Env) -> None:
         self._refuse(StoredNames(self.folder, self.allowed).of_env(env))

@@ -1,7 +1,6 @@
-"""`train`: a short loop over the actor, the learner, triggers and checkpoints."""
+"""`train`, and the set-up of a run's environments, learner, triggers and checkpoints."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,9 +8,7 @@ from typing import Any, Literal
 
 from bellmax.agents.base import Agent
 from bellmax.compute.memory import keeping_freed_memory
-from bellmax.data.specs import EnvSpec
 from bellmax.distributed.config import Actors
-from bellmax.envs.base import Envs
 from bellmax.evaluation.start import Start
 from bellmax.learning import warm_start
 from bellmax.learning.updates import model_shapes
@@ -21,21 +18,19 @@ from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
-from bellmax.runs.evaluate import default_evaluation
+from bellmax.runs.evaluate import default_evaluation, rescored
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.loop import Loop
 from bellmax.runs.opponents import KeptOpponents
-from bellmax.runs.rescoring import scored_anew
 from bellmax.runs.run import Run
 from bellmax.runs.saving import require_savable
 from bellmax.runs.signals import Signals
 from bellmax.runs.stored import StoredFile, texts_in
-from bellmax.runs.triggers import Action, Context, Trigger
+from bellmax.runs.triggers import Context, Trigger
 from bellmax.runs.writer import RunWriter
 from bellmax.settings.resolution import given_only, with_defaults
 from bellmax.settings.schema import Default
 from bellmax.settings.tags import CODE
-from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.files import PathLike
 from bellmax.storage.folder import RunFolder
 
@@ -62,17 +57,17 @@ def train(
     log_every: int | None = None,
     progress: bool = True,
 ) -> Run:
-    """Trains an agent. The same arguments give the same bits, except for an off-policy agent with `actors`.
+    """Trains an agent. The same arguments give identical results, except for an off-policy agent with `actors`.
 
     Args:
-        agent: Such as `PPO()` or `DQN()`.
+        agent: The agent to train, such as `PPO()` or `DQN()`.
         env: Anything that `make_envs` takes, or its result. With a dataset it only serves to evaluate.
-        steps: Real transitions over all environments. The run ends with the step of the batch that reaches them.
-            Only a linear bandit on a `Log` needs none: it takes each row once.
-        num_envs: For each actor. By default 8 for an on-policy agent, and 1 for an off-policy one.
-        workers: As for `make_envs`. It never changes the result.
-        seed: Fixes the weights, the environments and all that is drawn.
-        replay: For an off-policy agent. The default is `Replay()`.
+        steps: The number of real transitions over all environments. The run ends with the step of the batch that
+            reaches it. Only a linear bandit on a `Log` can do without, since it reads each row once.
+        num_envs: The environments of each actor. The default is 8 for an on-policy agent, and 1 for an off-policy one.
+        workers: The processes that step the environments, as for `make_envs`. It never changes the result.
+        seed: The seed of the initial weights, the environments and all random draws.
+        replay: The replay settings of an off-policy agent. The default is `Replay()`.
         actors: How many actors collect on Ray, or an `Actors`. Without them this process collects.
         devices: How many local devices share each batch, or "all".
         dataset: A `Log`, or a Minari dataset or its folder or id, to learn from in place of acting.
@@ -112,19 +107,18 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     plan = plan.with_log_read()
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
-        plan, loop, actions, title = _set_up(plan, writer, stack)
+        loop, display = _set_up(plan, writer, stack, progress)
         run = Run(loop)
-        scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
-        with Signals() as signals, Display(title, loop.total, progress, scores) as display, keeping_freed_memory():
-            loop.go([(every, functools.partial(action, run)) for every, action in actions], display, signals, started)
+        with Signals() as signals, display, keeping_freed_memory():
+            loop.go(run, display, signals, started)
     signals.pass_on()
     return run
 
 
 def _set_up(
-    given: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack
-) -> tuple[Experiment, Loop, list[tuple[int, Action]], str]:
-    """Returns the final plan, the loop at its first step or newest checkpoint, the triggers' actions, and a title."""
+    given: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack, progress: bool
+) -> tuple[Loop, Display]:
+    """Returns the loop, at its first step or newest checkpoint, and its display. `stack` closes what they use."""
     stored = writer.folder.settings() if writer and writer.folder.has_progress else {}
     policy = None if writer and writer.folder.saved_checkpoints() else _policy_to_start_from(given)
     if policy is not None:
@@ -145,23 +139,25 @@ def _set_up(
 
     opponents = KeptOpponents(writer.folder if writer else None, is_resumed=bool(stored))
     plan = opponents.in_plan(plan)
-    stack.enter_context(opponents.in_batch(envs))
+    if envs is not None:
+        stack.callback(setattr, envs, "source", envs.source)  # The batch may be the user's, so this is undone.
+        envs.source = opponents.in_env(envs.source)
     driver = stack.enter_context(sources.driver(plan, source, checkpoint or policy))
     context = Context(driver.learner.policy.function, envs, writer)
-    best = scored_anew(plan, stored, context) if stored and _steps_in(checkpoint) < plan.steps else []
+    has_steps_left = (int(Path(checkpoint.path).stem) if checkpoint else 0) < plan.steps
+    best = [rescored(each, stored, plan.agent, context) for each in plan.evaluations if stored and has_steps_left]
     actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
-    loop = Loop(plan.to_table(), driver, Start(plan.env_for_comparison, plan.steps), writer)
+    # A `start_from` policy is scored in a copy of the environment. A simulator that cannot be copied only trains.
+    is_scored = plan.start_from is not None and plan.dataset is None and plan.source and plan.source.is_factory
+    loop = Loop(plan.to_table(), driver, actions, Start(plan.source if is_scored else None, plan.steps), writer)
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
         require_savable(plan, driver, writer.folder)
         opponents.save()
-        writer.save_settings(plan.to_table(), best)
-    return plan, loop, actions, _title(plan, envs, source.spec, driver.learner.steps, kept)
-
-
-def _steps_in(checkpoint: Checkpoint | None) -> int:
-    return int(Path(checkpoint.path).stem) if checkpoint else 0
+        writer.save_settings(plan.to_table(), list(filter(None, best)))
+    scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
+    return loop, Display(_title(plan, source, driver.learner.steps, kept), plan.steps, progress, scores)
 
 
 def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
@@ -173,11 +169,11 @@ def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
     return storage.load(plan.start_from, code_alone, lambda spec: type(model_shapes(plan.agent, spec)))
 
 
-def _title(plan: Experiment, envs: Envs | None, spec: EnvSpec, steps: int, kept: list[str]) -> str:
+def _title(plan: Experiment, source: sources.Source, steps: int, kept: list[str]) -> str:
     name = plan.task_name
     actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
-    parts = ["logged data" if plan.dataset is not None else actors + _counted(plan.num_envs, spec.task.noun)]
-    parts += [_counted(envs.workers, "worker")] if envs and envs.workers else []
+    parts = ["logged data" if plan.dataset is not None else actors + _counted(plan.num_envs, source.spec.task.noun)]
+    parts += [_counted(source.envs.workers, "worker")] if source.envs and source.envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
     title = f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"

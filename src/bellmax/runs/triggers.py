@@ -1,4 +1,4 @@
-"""Things to do at intervals. A trigger fires after each round in which the steps pass a multiple of `every`."""
+"""Actions at intervals. A trigger fires after each round in which the steps pass a multiple of `every`."""
 
 import abc
 import contextlib
@@ -20,10 +20,10 @@ Action = Callable[[Run], Any]
 
 
 class Context(NamedTuple):
-    """What a trigger may use of the run that it is about to serve."""
+    """The parts of a run that a trigger may use while it is set up."""
 
     policy: PolicyFunction
-    """The first one, which shows what all will be like."""
+    """The run's first policy. All later ones have the same structure."""
     envs: Envs | None
     writer: RunWriter | None
 
@@ -38,7 +38,7 @@ class Trigger(Settings, abc.ABC):
 
     @abc.abstractmethod
     def opened(self, context: Context) -> contextlib.AbstractContextManager[Action]:
-        """Gets ready before the first step, so that a fault in the set-up shows at once."""
+        """Sets the trigger up and yields its action. This happens before the first step, so errors show at once."""
 
 
 class Every(Trigger):
@@ -59,7 +59,7 @@ class Export(Trigger):
 
     format: Literal["stablehlo", "onnx", "tflite"] = "stablehlo"
     sampled: bool = False
-    """Exports the sampled policy, in place of the greedy one."""
+    """Whether to export the sampled policy, in place of the greedy one."""
 
     def opened(self, context: Context) -> contextlib.AbstractContextManager[Action]:
         if context.writer is None:

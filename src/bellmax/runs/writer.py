@@ -1,4 +1,4 @@
-"""Writing a run's folder: one writer at a time, and nothing in it is ever lost."""
+"""Writes a run's folder. There is one writer at a time, and nothing in the folder is ever lost."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ KEPT_CHECKPOINTS = 3
 
 
 class Rescored(NamedTuple):
-    """A run's best policy, as another `Evaluate` scores it."""
+    """A run's best policy, with the score that a changed `Evaluate` gives it."""
 
     path: Path
     policy: PolicyFunction
@@ -29,7 +29,7 @@ class Rescored(NamedTuple):
 
 
 def locked(folder: RunFolder) -> contextlib.AbstractContextManager[Any]:
-    """Makes the folder and takes it at once, until the result is left as a context."""
+    """Creates and locks the folder at once. Leaving the returned context releases the lock."""
     for subfolder in folder.subfolders:
         require_inside(subfolder, folder.path)
     try:
@@ -44,6 +44,10 @@ def locked(folder: RunFolder) -> contextlib.AbstractContextManager[Any]:
         ) from None
     except OSError as error:
         raise FileError(f"Cannot use {folder.path} as a run folder: {error.strerror}.") from None
+
+
+def how_to_resume(path: Path) -> str:
+    return f"resume=True or `bellmax resume {shell_word(path)}`"
 
 
 def _rename(path: Path, place: Path) -> None:
@@ -67,8 +71,8 @@ class RunWriter:
         resumable = self.folder.configuration.exists()
         if (taken := self.folder.contents()) and not (self._resume and resumable):
             self._lock.close()
-            way_on = f"Continue it with {self.way_to_resume}, or choose" if resumable else "Choose"
-            raise BellmaxError(f"{path} already holds a run ({taken[0].name}). {way_on} another folder.")
+            advice = f"Continue it with {how_to_resume(path)}, or choose" if resumable else "Choose"
+            raise BellmaxError(f"{path} already holds a run ({taken[0].name}). {advice} another folder.")
         for pattern in self.folder.patterns():
             remove_partial_files(pattern)
         return self
@@ -80,12 +84,8 @@ class RunWriter:
                 self.folder.lock.unlink(missing_ok=True)
                 self.folder.path.rmdir()
 
-    @property
-    def way_to_resume(self) -> str:
-        return f"resume=True or `bellmax resume {shell_word(self.folder.path)}`"
-
     def newest_checkpoint(self) -> Checkpoint | None:
-        """The newest that is whole. A run that never saved one has None, and starts over."""
+        """Returns the newest undamaged checkpoint, or None if the run never saved one and so starts over."""
         for path in reversed(self.folder.saved_checkpoints()):
             try:
                 return Checkpoint.read(path)
@@ -101,28 +101,25 @@ class RunWriter:
         return None
 
     def restore(self, checkpoint: Checkpoint, parts: Mapping[str, Restorable]) -> None:
-        """Once that has worked, the damaged checkpoints after it are set aside."""
+        """Restores the parts, and only then sets aside any damaged checkpoints that are newer."""
         checkpoint.restore(parts)
         for path, problem in self._damaged.items():
             warn(f"{problem} Resuming from {Path(checkpoint.path).name} instead.")
             _rename(path, path.with_suffix(".damaged"))
 
     def save_settings(self, table: Mapping[str, Any], rescored: Sequence[Rescored]) -> None:
-        """In an order that never leaves a score beside settings that did not give it, wherever a crash comes."""
+        """Writes the settings and the new scores, in an order in which no crash leaves a score with other settings."""
         for best in rescored:
-            self._set_best_aside(best)
+            place = self.folder.next_earlier_best()
+            cause = "; ".join(best.changes) or "it, or its environment, gives another result"
+            warn(
+                f"Evaluate is not what it was: {cause:.300}. {best.path} scored {best.old_score:,.6g}, and scores "
+                f"{best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
+            )
+            _rename(best.path, place)
         write_table(self.folder.configuration, table)
         for best in rescored:
             storage.save(best.policy, best.path, best.score)
-
-    def _set_best_aside(self, best: Rescored) -> None:
-        place = self.folder.next_earlier_best()
-        cause = "; ".join(best.changes) or "it, or its environment, gives another result"
-        warn(
-            f"Evaluate is not what it was: {cause:.300}. {best.path} scored {best.old_score:,.6g}, "
-            f"and scores {best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
-        )
-        _rename(best.path, place)
 
     def save(self, steps: int, parts: Mapping[str, Restorable], policy: PolicyFunction) -> None:
         checkpoints.save(self.folder.checkpoint(steps), parts)
@@ -131,15 +128,15 @@ class RunWriter:
                 retrying(old.unlink)
         storage.save(policy, self.folder.last_policy)
 
-    def mend_last_policy(self, policy: PolicyFunction) -> None:
-        """A crash may have come between the last checkpoint and its policy."""
+    def repair_last_policy(self, policy: PolicyFunction) -> None:
+        """Saves the policy unless its file is up to date. A crash may have come between a checkpoint and its policy."""
         with contextlib.suppress(FileError):
             if storage.holds(self.folder.last_policy, policy):
                 return
         storage.save(policy, self.folder.last_policy)
 
     def keep_if_best(self, name: str, policy: PolicyFunction, score: float, sign: int) -> None:
-        """The score to beat lives in the file itself, so a resumed run cannot replace a better policy."""
+        """Saves the policy if it beats the score in the best policy's file, so a resume cannot lose a better one."""
         path = self.folder.best_policy(name)
         with contextlib.suppress(FileError):
             best = storage.score_in(path)

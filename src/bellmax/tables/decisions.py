@@ -1,4 +1,4 @@
-"""The checked columns of a log."""
+"""Reads and checks the columns of a log, and derives its spec from them."""
 
 import collections
 from functools import cached_property
@@ -9,18 +9,18 @@ import numpy as np
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, warn
 from bellmax.settings import Settings
-from bellmax.tables.frames import Cells, Frame
+from bellmax.tables.frames import Frame
 from bellmax.tables.schema import Column, Label, Table, is_gap, key_of
 
 MAX_LABELS = 254
 MAX_ACTIONS = 4096
 ENOUGH_ROWS = 64
-"""A column in which so many labels all differ holds names or ids."""
+"""A column with more labels than this, all of them different, is taken to hold names or ids."""
 LARGEST = 1e30
 
 
 class LogSource(Settings):
-    """A log as a configuration names it."""
+    """The settings that name a log in a configuration."""
 
     table: Any
     action: str
@@ -30,35 +30,33 @@ class LogSource(Settings):
 
 
 class Decisions:
-    """A log's checked columns."""
+    """The actions, rewards, propensities and context of a log, checked and converted to arrays."""
 
     def __init__(self, source: LogSource, frame: Frame) -> None:
         self.source = source
         self.name = frame.name
         self.frame = frame
-        cells = Cells(frame)
         outcome = [frame.column(name) for name in (source.action, source.reward, source.propensity) if name is not None]
         rest = [name for name in frame.rows.columns if name not in outcome]
         context = rest if source.context is None else list(map(frame.column, source.context))
         if twice := [name for name, count in collections.Counter(outcome + context).items() if count > 1]:
             raise BellmaxError(f"The column {twice[0]!r} can be only one of action, reward, propensity and context.")
         self.action_name = outcome[0]
-        self.labels = self._action_labels(cells)
-        self.rewards = cells.required_numbers(outcome[1])
+        self.labels = self._action_labels()
+        self.rewards = frame.required_numbers(outcome[1])
         self.require(np.abs(self.rewards) < LARGEST, outcome[1], "must be a finite number")
-        self.propensities = None if source.propensity is None else cells.required_numbers(outcome[2])
-        if (probabilities := self.propensities) is not None:
-            self.require(
-                (probabilities > 0) & (probabilities <= 1), outcome[2], "must be a chance above 0 and at most 1"
-            )
-        self.context = {name: self._values(name, cells) for name in context}
+        self.propensities = None if source.propensity is None else frame.required_numbers(outcome[2])
+        if self.propensities is not None:
+            is_valid = (self.propensities > 0) & (self.propensities <= 1)
+            self.require(is_valid, outcome[2], "must be a probability above 0 and at most 1")
+        self.context = {name: self._values(name) for name in context}
 
     def require(self, holds: np.ndarray, column: str, rule: str) -> None:
         if not holds.all():
             raise self.frame.refusal(~holds, self.frame.rows[column], rule)
 
-    def _values(self, name: str, cells: Cells) -> np.ndarray:
-        if (numbers := cells.numbers(name)) is None:
+    def _values(self, name: str) -> np.ndarray:
+        if (numbers := self.frame.numbers(name)) is None:
             return self._objects(name)
         self.require(~(np.abs(numbers) >= LARGEST), name, "must be finite or empty")
         return numbers
@@ -67,13 +65,12 @@ class Decisions:
         values: np.ndarray = self.frame.rows[name].to_numpy(object, na_value=None)
         return values
 
-    def _action_labels(self, cells: Cells) -> np.ndarray:
-        """Text stays text, unless it is numbers that all differ as such."""
+    def _action_labels(self) -> np.ndarray:
+        """Returns each row's action. Text becomes numbers only if all labels are plain numbers that stay distinct."""
         labels = self._objects(self.action_name)
-        self.require(
-            np.array([np.isscalar(each) and each != "" for each in labels]), self.action_name, "must be a label"
-        )
-        numbers = cells.numbers(self.action_name) if self.frame.is_text else None
+        is_label = np.array([np.isscalar(each) and each != "" for each in labels])
+        self.require(is_label, self.action_name, "must be a label")
+        numbers = self.frame.numbers(self.action_name) if self.frame.is_text else None
         if numbers is None or not (np.abs(numbers) < 2**53).all() or len(set(numbers)) < len(set(labels)):
             return labels
         are_plain = all(set(label) <= set("-0123456789.,") for label in set(labels))  # and not 10% or $5
@@ -81,7 +78,7 @@ class Decisions:
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:
-        """Those of numbers or labels."""
+        """The context columns that hold numbers or labels."""
         found = (self._column(name, values) for name, values in self.context.items() if not _holds_arrays(values))
         return tuple(filter(None, found))
 
@@ -115,7 +112,7 @@ class Decisions:
         return EnvSpec(table.observation, table.action, task=table)
 
     def _actions(self) -> tuple[Label, ...]:
-        """Each in its commonest spelling."""
+        """Returns the distinct actions, each in its most common spelling."""
         spellings: dict[str, Any] = {}
         for label, _ in collections.Counter(self.labels).most_common():
             label = label.strip() if isinstance(label, str) else np.asarray(label).item()

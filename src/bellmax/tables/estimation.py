@@ -1,4 +1,4 @@
-"""What a policy would have earned on a log, doubly robust (Dudik et al. 2011) with cross-fitted models."""
+"""Doubly robust estimates (Dudik et al. 2011) of what a policy would have earned on a log, with cross-fitted models."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,17 +19,17 @@ from bellmax.tables.log import Log, LogData, decisions_of
 FOLDS = 3
 FEWEST_ROWS = 30
 MOST_FITTED = 100_000
-"""Rows for each model. More would only narrow the interval a little."""
+"""The most rows that each model is fitted to. More would only narrow the interval a little."""
 CHUNK = 2**14
-"""Options that one call asks about."""
+"""The number of action probabilities that one compiled call computes."""
 LEAST_PROPENSITY = 0.002
-"""Of an estimated one."""
+"""The lower bound on an estimated propensity."""
 FEW_ROWS = 50
 UNCOVERED_SHARE = 0.05
 
 
 class Estimate(NamedTuple):
-    """Rewards for each row of the log."""
+    """What a policy would have earned on a log, as a mean reward per row."""
 
     value: float
     low: float
@@ -42,7 +42,7 @@ class Estimate(NamedTuple):
 
 
 class ActionProbabilities(NamedTuple):
-    """Each action that the policy might take in each row."""
+    """A sparse table of the policy's probabilities, with an entry for each action that it might take in each row."""
 
     row: Int[np.ndarray, " M"]
     arm: Int[np.ndarray, " M"]
@@ -53,11 +53,11 @@ class ActionProbabilities(NamedTuple):
 
 
 def estimate(policy: Policy, log: Log) -> Estimate:
-    """What the policy would have earned in the log's rows. Use rows that it has not learned from.
+    """Estimates what the policy would have earned in the log's rows. Use rows that it has not learned from.
 
     Args:
-        policy: Any policy of one choice. A sampled or exploring one counts with its chances.
-        log: Without a propensity column, the propensities are estimated from its context.
+        policy: Any policy with one discrete action. A sampled or exploring one is weighted by its probabilities.
+        log: The past decisions. Without a propensity column, the propensities are estimated from its context.
     """
     engine, decisions = engine_of(policy), decisions_of(log)
     rewards, rows = decisions.rewards, len(log)
@@ -65,13 +65,13 @@ def estimate(policy: Policy, log: Log) -> Estimate:
         raise BellmaxError(f"{decisions.name} has {rows} rows, and an estimate needs at least {FEWEST_ROWS}.")
     data = LogData(decisions, policy.spec)
     arms = data.arms
-    observation, legal = data.seen
+    observation, legal = data.observations_and_masks
     probabilities = _probabilities(engine, observation, legal, rows)
     context = _Context(decisions, policy.spec, observation)
     propensities = decisions.propensities
     if propensities is None:
         warn(
-            f"{decisions.name} has no propensity column, so the chances of its actions are estimated. The result "
+            f"{decisions.name} has no propensity column, so its actions' probabilities are estimated. The result "
             "holds only if its context has all that the decisions depended on."
         )
         propensities = context.propensities(arms)
@@ -87,7 +87,7 @@ def estimate(policy: Policy, log: Log) -> Estimate:
 
 
 def _warn_of_coverage(name: str, weights: Float[np.ndarray, " N"], effective_rows: float) -> None:
-    """Weights average 1, less the share of the policy's decisions that the log could never have made."""
+    """Warns of poor coverage. Weights average 1, minus the share of the policy's decisions that the log never tries."""
     if effective_rows < FEW_ROWS:
         cause = f"it is worth {effective_rows:.0f} rows of its decisions"
     elif 1 - weights.mean() > max(UNCOVERED_SHARE, 4 * weights.std() / len(weights) ** 0.5):
@@ -115,14 +115,8 @@ def _probabilities(engine: PolicyEngine, observation: Any, legal: np.ndarray | N
     return ActionProbabilities(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def _trees_for(rows: int) -> dict[str, Any]:
-    """Small leaves, since an action that was seldom taken matters most."""
-    leaves = 8 if rows < 10_000 else 31
-    return {"learning_rate": 0.2, "max_iter": 5 * leaves, "max_leaf_nodes": leaves, "min_samples_leaf": 5}
-
-
 class _Context:
-    """All that the log knows of each row. No model predicts for a row that it was fitted to."""
+    """Predicts propensities and rewards from a log's context. No model predicts for a row that it was fitted to."""
 
     def __init__(self, decisions: Decisions, spec: EnvSpec, observation: Any) -> None:
         self._trees = import_extra("sklearn.ensemble", "tables")
@@ -155,18 +149,23 @@ class _Context:
     def rewards(
         self, arms: Int[np.ndarray, " N"], rewards: Float[np.ndarray, " N"], probabilities: ActionProbabilities
     ) -> tuple[Float[np.ndarray, " N"], Float[np.ndarray, " M"]]:
-        """What a model expects of the logged actions, and of the policy's."""
+        """Returns the predicted rewards of the logged actions, and of the policy's."""
         asked_rows = np.concatenate([np.arange(len(arms)), probabilities.row])
         asked_arms = np.concatenate([arms, probabilities.arm])
         is_label = [*self._is_label, bool(asked_arms.max() < MAX_LABELS)]
         unit = rewards.std() or 1.0  # The trees' tolerances are absolute.
         found = np.zeros(len(asked_rows))
         for fitted, held_out in self._folds():
+            leaves = 8 if len(fitted) < 10_000 else 31
             model = self._trees.HistGradientBoostingRegressor(
-                categorical_features=is_label, random_state=0, **_trees_for(len(fitted))
+                learning_rate=0.2,
+                max_iter=5 * leaves,
+                max_leaf_nodes=leaves,
+                min_samples_leaf=5,  # Leaves are small, since an action that was seldom taken matters most.
+                categorical_features=is_label,
+                random_state=0,
             ).fit(np.column_stack([self._features[fitted], arms[fitted] + 1]), rewards[fitted] / unit)
             for asked in np.array_split(np.flatnonzero(held_out[asked_rows]), len(asked_rows) // 2**18 + 1):
-                found[asked] = model.predict(
-                    np.column_stack([self._features[asked_rows[asked]], asked_arms[asked] + 1])
-                )
+                features = np.column_stack([self._features[asked_rows[asked]], asked_arms[asked] + 1])
+                found[asked] = model.predict(features)
         return unit * found[: len(arms)], unit * found[len(arms) :]

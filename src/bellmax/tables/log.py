@@ -1,4 +1,4 @@
-"""A table of past decisions, as its users hold it."""
+"""`Log`, a table of past decisions, and its conversion to rollouts."""
 
 import dataclasses
 import os
@@ -25,11 +25,11 @@ from bellmax.tables.frames import frame_of
 from bellmax.tables.schema import Label, numbered
 
 SMALL_PIECE, LARGE_PIECE = 64, 1024
-"""Rows in a rollout. Each further size would cost a compilation."""
+"""The two sizes of a rollout, in rows. Each further size would cost a compilation."""
 
 
 class LogData(Data):
-    """A log as one spec reads it: episodes of one step. A checkpoint holds its digest, to notice a change."""
+    """A log as one-step episodes that fit a spec. A checkpoint holds its digest, so that a change is noticed."""
 
     kind = "log"
     has_single_steps = True
@@ -41,7 +41,7 @@ class LogData(Data):
         self._rows = len(decisions.rewards)
         self._piece = SMALL_PIECE if self._rows < 16 * LARGE_PIECE else LARGE_PIECE
         self.arms: Int[np.ndarray, " N"] = numbered(decisions.labels, _options(spec))
-        """-1 for an action that the spec lacks."""
+        """The index of each row's action, or -1 for an action that the spec lacks."""
 
     @property
     def stream_rows(self) -> int:
@@ -51,8 +51,8 @@ class LogData(Data):
         return self._decisions.rewards
 
     @cached_property
-    def seen(self) -> tuple[Any, Bool[np.ndarray, "N options"] | None]:
-        """The observations in storage dtypes, and what was legal."""
+    def observations_and_masks(self) -> tuple[Any, Bool[np.ndarray, "N options"] | None]:
+        """Each row's observation in storage dtypes, and its legal actions if the spec has masks."""
         if self.spec.table:
             observations = self.spec.table.observation_from(self._decisions.context or {"": self.arms}, is_batch=True)
             return spaces.to_storage(self.spec.observation, observations, (self._rows,)), None
@@ -72,12 +72,12 @@ class LogData(Data):
             raise BellmaxError(f"{self.name}, row {self._decisions.frame.rows.index[place]}: {error}") from None
 
     def rollouts(self) -> Iterator[Rollout]:
-        """Of one transition in each column. All rows are checked before the first comes."""
+        """Yields rollouts with one transition in each column. All rows are checked before the first is yielded."""
         decisions, arms = self._decisions, self.arms
         if arms.min() < 0:
             advice = suggest(decisions.labels[arms.argmin()], _options(self.spec))
             decisions.require(arms >= 0, decisions.action_name, f"must be a known action ({advice:.200})")
-        observation, legal = self.seen
+        observation, legal = self.observations_and_masks
         if legal is not None:
             decisions.require(legal[np.arange(self._rows), arms], decisions.action_name, "must be a legal action")
         mask = None if legal is None else np.packbits(legal, axis=-1)
@@ -111,12 +111,12 @@ class LogData(Data):
 
     @cached_property
     def digest(self) -> int:
-        arrays = [*self.spec.observation.flatten(self.seen[0]), self.arms, self.rewards()]
+        arrays = [*self.spec.observation.flatten(self.observations_and_masks[0]), self.arms, self.rewards()]
         return zlib.crc32(b"".join(each.tobytes() for each in arrays))
 
 
 def _observation(spec: EnvSpec, cells: dict[str, Any]) -> Any:
-    """An environment's: from a column for each key of a `Dict`, or else from the one array or from its numbers."""
+    """Builds an environment's observation from a column per key of a `Dict`, from one array, or from its numbers."""
     if isinstance(spec.observation, NestSpec) and spec.observation.is_dict:
         return cells
     parts = list(cells.values())
@@ -138,9 +138,9 @@ class Log(Logged):
 
     Args:
         table: A CSV or Parquet file, a data frame, or a list of dicts.
-        action: The column of what was done.
-        reward: The column of what came of it.
-        propensity: The column of the chance with which that action was chosen.
+        action: The column of the action that was taken.
+        reward: The column of the reward that followed.
+        propensity: The column of the probability with which that action was chosen.
         context: The columns that were known beforehand. The default is all the others.
     """
 
@@ -160,7 +160,7 @@ class Log(Logged):
 
     @property
     def spec(self) -> EnvSpec:
-        """For a `Learner`. It holds the columns, their labels and the actions."""
+        """The spec to give a `Learner`. It holds the columns, their labels and the actions."""
         return self._decisions.spec
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""How a row of a table becomes an observation, and an action a label. A policy file states it."""
+"""Turns a row of a table into an observation, and an action into a label. Policy files store this schema."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ def is_gap(value: Any) -> bool:
 
 
 def key_of(label: Any) -> str:
-    """What names and labels are compared by, so that letter case, spaces around and a file's types do not matter."""
+    """Returns the key that names and labels are compared by. It ignores case, outer spaces and a file's types."""
     is_whole = isinstance(label, float | np.floating) and label.is_integer()
     return str(int(label) if is_whole else label).strip().casefold()
 
@@ -31,7 +31,7 @@ def _number(value: Any) -> float:
 
 
 def numbered(values: Iterable[Any], labels: Sequence[Label]) -> np.ndarray:
-    """The place of each value among the labels, or -1."""
+    """Returns the index of each value among the labels, or -1."""
     places = {key_of(label): place for place, label in enumerate(labels)}
     place_of = functools.lru_cache(None, typed=True)(
         lambda value: -1 if is_gap(value) else places.get(key_of(value), -1)
@@ -45,9 +45,9 @@ class Column:
 
     name: str
     labels: tuple[str, ...] | None = None
-    """Numbered from 1. A gap or any other label is 0. None is a column of numbers."""
+    """The labels, which are numbered from 1. A missing or unknown label is 0. None means a column of numbers."""
     fill: float = 0.0
-    """What stands for a missing number."""
+    """The value that replaces a missing number."""
     flags_gaps: bool = False
     """Whether a second number is 1 where the first was missing."""
 
@@ -80,7 +80,7 @@ class Table(Task):
     columns: tuple[Column, ...]
     actions: tuple[Label, ...]
     _kinds: tuple[type, ...] = field(init=False, repr=False)
-    """Python takes 1, 1.0 and True for equal, and equal specs share what is compiled for them, with their labels."""
+    """The actions' types. Python finds 1, 1.0 and True equal, and equal specs share compiled programs and labels."""
 
     has_unseen_label = True
 
@@ -107,7 +107,7 @@ class Table(Task):
         return ArraySpec("action", (), np.dtype(np.int32), (0,), (len(self.actions) - 1,), categorical=True)
 
     def observation_from(self, rows: Any, is_batch: bool) -> dict[str, np.ndarray]:
-        """Takes one row as a dict, or a batch as a dict of columns. A data frame or its row does as well."""
+        """Encodes one row given as a dict, or a batch given as a dict of columns. Data frames and rows also work."""
         if not hasattr(rows, "keys"):
             raise BellmaxError(f"This policy takes a row as a dict of {self.observation.keys}, not {rows!r:.80}.")
         names = {key_of(name): name for name in rows.keys()}  # noqa: SIM118 (a pandas row iterates over its values)

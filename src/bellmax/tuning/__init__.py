@@ -1,1 +1,1 @@
-"""Searching for settings that beat the stock ones, on Optuna."""
+"""Searches with Optuna for settings that beat the defaults."""

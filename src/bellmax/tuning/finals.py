@@ -1,23 +1,30 @@
-"""The best trials on fresh seeds. A trial that won among many was partly lucky, and only these scores are not."""
+"""The best trials' scores on fresh seeds, with the verdict and the picture that end a study.
 
-from typing import NamedTuple
+A trial that won among many was partly lucky, so only its scores on fresh seeds are unbiased.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bellmax.maths.intervals import interval
+from bellmax.runs.figures import drawing, tidy
 from bellmax.tuning.record import BASE, StudyRecord, Trial
 
 FINALISTS = 3
+COLUMNS = 3
+MARKS = {"complete": {"color": "C0", "marker": "o"}, "pruned": {"color": "0.6", "marker": "x"}}
 
 
 class Final(NamedTuple):
     trial: Trial
     scores: np.ndarray
-    """One for each fresh seed, and NaN where that run failed."""
+    """The score on each fresh seed, or NaN where that run failed."""
 
     @property
     def name(self) -> str:
-        return "stock" if self.trial.number == BASE else f"trial {self.trial.number}"
+        return "default" if self.trial.number == BASE else f"trial {self.trial.number}"
 
     def __str__(self) -> str:
         if failures := np.isnan(self.scores).sum():
@@ -27,32 +34,72 @@ class Final(NamedTuple):
 
 
 def finalists(record: StudyRecord, sign: int) -> list[Trial]:
-    """The stock trial first."""
+    """Returns the trial with the default settings, followed by the best of the others."""
     base = [trial for trial in record.trials if trial.number == BASE]
     others = [trial for trial in record.trials if trial.number != BASE and trial.state == "complete"]
     return base + sorted(others, key=lambda trial: (-sign * trial.score, trial.number))[:FINALISTS]
 
 
-def finals(record: StudyRecord, sign: int) -> list[Final]:
-    def scores(trial: Trial) -> np.ndarray:
-        return np.array([trial.repeats[str(index)] for index in range(record.repeats)], float)
-
-    return [Final(trial, scores(trial)) for trial in finalists(record, sign)]
-
-
-def winner(results: list[Final], sign: int) -> Final:
-    """The stock setting wins a tie."""
-    return max(results, key=lambda final: np.nan_to_num(sign * final.scores.mean(), nan=-np.inf))
-
-
 def verdict(best: Final, base: Final, sign: int) -> str:
     if best is base:
-        return "No trial beats the stock setting on fresh seeds."
+        return "No trial beats the default settings on fresh seeds."
     if np.isnan(base.scores).any():
-        return f"The best is {best.name}, and the stock setting {base}."
+        return f"The best is {best.name}, and the default settings {base}."
     gains = sign * (best.scores - base.scores)
     low, high = interval(gains)
     numbers = f"by {gains.mean():,.4g} (95% interval {low:,.4g} to {high:,.4g})"
     if low > 0:
-        return f"{best.name.capitalize()} beats the stock setting {numbers}."
-    return f"{best.name.capitalize()} is ahead of the stock setting {numbers}, which may be chance."
+        return f"{best.name.capitalize()} beats the default settings {numbers}."
+    return f"{best.name.capitalize()} is ahead of the default settings {numbers}, but not significantly."
+
+
+def draw(record: StudyRecord, results: list[Final], metric: str, path: Path) -> None:
+    """Draws the trials in order, the finalists, and the scores against each setting."""
+    rows = -(-len(record.space) // COLUMNS)
+    with drawing(path, (11, 3.6 + 2.5 * rows), extra="tune") as figure:
+        top, bottom = figure.subfigures(2, height_ratios=(3.6, 2.5 * rows))
+        order, fresh = top.subplots(1, 2, width_ratios=(2, 1))
+        _trials(order, record.trials, [trial.number for trial in record.trials])
+        order.locator_params(axis="x", integer=True)
+        order.set(xlabel="trial", ylabel=metric, title="Trials")
+        order.legend(frameon=False)
+        _finals(fresh, results)
+        for place, (setting, entry) in enumerate(record.space.items(), 1):
+            panel = bottom.add_subplot(rows, COLUMNS, place, sharey=order)
+            _setting(panel, record.trials, setting, entry)
+
+
+def _trials(panel: Any, trials: list[Trial], places: list[Any]) -> None:
+    for state, mark in MARKS.items():
+        points = [(x, trial.score) for x, trial in zip(places, trials, strict=True) if trial.state == state]
+        if points := [point for point in points if point[0] is not None]:
+            panel.scatter(*zip(*points, strict=True), label=state, s=22, **mark)
+    if failed := [x for x, trial in zip(places, trials, strict=True) if trial.state == "failed" and x is not None]:
+        panel.plot(failed, [0.03] * len(failed), "vC3", transform=panel.get_xaxis_transform(), label="failed")
+    for trial in trials:
+        if trial.number == BASE and trial.state == "complete":
+            panel.axhline(trial.score, color="C1", linewidth=1, label="default")
+    tidy(panel)
+
+
+def _finals(panel: Any, results: list[Final]) -> None:
+    for place, final in enumerate(results):
+        colour = "C1" if final.trial.number == BASE else "C0"
+        panel.scatter(np.full(len(final.scores), place), final.scores, color=colour, s=22, alpha=0.6)
+        panel.hlines(final.scores.mean(), place - 0.25, place + 0.25, color=colour)
+    panel.set_xticks(range(len(results)), [final.name for final in results])
+    panel.set(title="On fresh seeds")
+    tidy(panel)
+
+
+def _setting(panel: Any, trials: list[Trial], setting: str, entry: Any) -> None:
+    values = [trial.values.get(setting) for trial in trials]
+    if isinstance(entry, list):
+        values = [None if value is None else entry.index(value) for value in values]
+        panel.set_xticks(range(len(entry)), [f"{choice!s:.16}" for choice in entry])
+    elif entry["log"]:
+        panel.set_xscale("log")
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.tick_params(axis="x", which="minor", labelbottom=False)
+    _trials(panel, trials, values)
+    panel.set(xlabel=setting)

@@ -1,10 +1,10 @@
-"""Running trials side by side. Their reports all arrive in the caller's thread."""
+"""Runs trials in parallel processes. All their reports arrive in the caller's thread."""
 
 import collections
 import selectors
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import cloudpickle
 
@@ -29,8 +29,8 @@ class Job(NamedTuple):
     attempt: int = 1
 
 
-class Crew:
-    """Up to `size` processes. With 0, jobs run in this one.
+class JobRunner:
+    """Runs jobs in up to `size` processes, or in this one if `size` is 0.
 
     A job whose process dies or runs out of memory is run again, and in its last attempt it has the machine to itself.
     """
@@ -79,9 +79,9 @@ class Crew:
     def _wait(self, until: int) -> None:
         while len(self._busy.get_map()) > until:
             for key, _ in self._busy.select(POLL_SECONDS):
-                self._hear(*key.data)
+                self._receive(*key.data)
 
-    def _hear(self, process: Process, job: Job) -> None:
+    def _receive(self, process: Process, job: Job) -> None:
         try:
             message = process.channel.receive()
         except OSError as error:
@@ -103,10 +103,7 @@ class Crew:
         else:
             job.finish(outcome)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for process in (*self._idle, *(key.data[0] for key in self._busy.get_map().values())):
             process.end(patience=0)
         self._busy.close()

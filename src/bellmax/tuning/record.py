@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from bellmax.errors import BellmaxError, FileError, shell_word
-from bellmax.runs.writer import locked
+from bellmax.errors import BellmaxError, FileError
+from bellmax.runs.writer import how_to_resume, locked
 from bellmax.storage import files, migrations
-from bellmax.storage.files import remove_partial_files
 from bellmax.storage.folder import STUDY_RECORD, RunFolder
 from bellmax.tuning.space import SearchSpace, TrialValues, contains
 
 BASE = 0
-"""The number of the trial that changes nothing."""
+"""The number of the trial that has the default settings."""
 
 
 @dataclass
@@ -25,10 +24,10 @@ class Trial:
     values: TrialValues
     state: Literal["complete", "pruned", "failed"] = "complete"
     evaluations: list[tuple[int, float]] = field(default_factory=list)
-    """Each one's number and score."""
+    """The number and the score of each evaluation."""
     error: str | None = None
     repeats: dict[str, float | None] = field(default_factory=dict)
-    """The score on each fresh seed, and None where that run failed."""
+    """The score on each fresh seed, or None where that run failed."""
 
     @property
     def score(self) -> float:
@@ -37,13 +36,13 @@ class Trial:
 
 @dataclass
 class StudyRecord:
-    """Only trials that have ended. One that a kill cuts short is begun again."""
+    """The stored state of a study. It holds only trials that have ended, so one that was killed starts again."""
 
     space: SearchSpace
     wanted: int
     repeats: int
     seed_offset: int
-    """Is added to every seed, so that studies with neighbouring seeds share none."""
+    """A number that is added to every seed, so that studies with neighbouring seeds share none."""
     episodes: int
     """The episodes of each evaluation, unless the user gave an `Evaluate`."""
     trials: list[Trial] = field(default_factory=list)
@@ -69,30 +68,14 @@ class StudyRecord:
             raise FileError(f"{path} is not a whole record of a study ({error!r:.200}).") from None
 
 
-@dataclass(frozen=True)
 class StudyFolder:
-    path: Path
-
-    @property
-    def base(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.base = path / "stock.toml"
         """The configuration that trials vary."""
-        return self.path / "stock.toml"
-
-    @property
-    def record(self) -> Path:
-        return self.path / STUDY_RECORD
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best.toml"
-
-    @property
-    def picture(self) -> Path:
-        return self.path / "trials.png"
-
-    @property
-    def way_to_resume(self) -> str:
-        return f"resume=True or `bellmax resume {shell_word(self.path)}`"
+        self.record = path / STUDY_RECORD
+        self.best = path / "best.toml"
+        self.picture = path / "trials.png"
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
@@ -100,8 +83,8 @@ class StudyFolder:
             if RunFolder(self.path).contents():
                 raise BellmaxError(f"{self.path} holds a run. Choose another folder for the study.")
             if self.record.exists() and not resume:
-                way_on = f"Continue it with {self.way_to_resume}, or choose another folder"
-                raise BellmaxError(f"{self.path} already holds a study. {way_on}.")
+                advice = f"Continue it with {how_to_resume(self.path)}, or choose another folder"
+                raise BellmaxError(f"{self.path} already holds a study. {advice}.")
             for path in (self.base, self.record, self.best, self.picture):
-                remove_partial_files(path)
+                files.remove_partial_files(path)
             yield

@@ -1,4 +1,4 @@
-"""What to try next, and what to give up, as Optuna sees it. It is told the whole record each time."""
+"""Asks Optuna what to try next and which trials to prune. It is given the whole record for each question."""
 
 import math
 from typing import Any
@@ -9,13 +9,13 @@ from bellmax.tuning.space import TrialValues
 
 RANDOM_TRIALS = 8
 UNPRUNED_TRIALS = 4
-"""So many must be complete before their median means anything."""
+"""The number of trials that must be complete before their median is used for pruning."""
 FIRST_PRUNING = 2
-"""The first evaluation comes too early to tell a slow start from a bad one."""
+"""The first evaluation at which a trial may be pruned. Earlier, a slow start cannot be told from a bad one."""
 
 
 class Search:
-    """`sign` times a score is larger where that is better."""
+    """Suggests and prunes trials. `sign` is the factor, 1 or -1, that makes better scores larger."""
 
     def __init__(self, record: StudyRecord, sign: int) -> None:
         self._optuna = import_extra("optuna", "tune")
@@ -55,11 +55,11 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
         optuna.logging.set_verbosity(verbosity)
-        study.add_trials(map(self._told, self._record.trials))
+        study.add_trials(map(self._optuna_trial, self._record.trials))
         return study
 
-    def _told(self, trial: Trial) -> Any:
-        """A failure is told as pruned, which the sampler steers away from. It would ignore a failed one."""
+    def _optuna_trial(self, trial: Trial) -> Any:
+        """Converts a trial. A failure counts as pruned, which the sampler avoids, since it ignores failed trials."""
         space, states = self._record.space, self._optuna.trial.TrialState
         is_complete = trial.state == "complete"
         evaluations = [] if trial.state == "failed" else trial.evaluations
@@ -76,6 +76,6 @@ class Search:
 
 
 def _rounded(value: float, low: float, high: float) -> float:
-    """To three digits, and as many more as the ends of the interval have in common."""
+    """Rounds to three significant digits, plus as many as the ends of the interval have in common."""
     digits = 3 + round(math.log10(max(abs(low), abs(high)) / (high - low)))
     return min(max(float(f"{value:.{digits}g}"), low), high)

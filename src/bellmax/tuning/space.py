@@ -19,7 +19,7 @@ DEFAULTS = Path(__file__).with_name("spaces.toml")
 FIXED = ("agent", "seed", "actors", *FREE_TO_CHANGE)
 
 SearchSpace = dict[str, Any]
-"""By each setting's dotted path, a list of choices or the table of an `Interval`."""
+"""Maps each setting's dotted path to a list of choices, or to the table of an `Interval`."""
 TrialValues = dict[str, Any]
 
 
@@ -34,19 +34,23 @@ class Interval(Settings):
         if self.low >= self.high or (self.log and self.low <= 0):
             raise BellmaxError("low must be below high, and with log above 0.")
 
+    def probes(self) -> tuple[float, ...]:
+        """Returns both ends and, unless values are whole, a fraction between them."""
+        inside = () if self.whole else (self.low + (self.high - self.low) / 2**0.5,)
+        return self.low, self.high, *inside
+
 
 def default_space(agent: Agent) -> SearchSpace:
-    """Without the settings that the user gave, which stay as they are."""
+    """Returns the agent's default search space, without the settings that the user gave."""
     tables = read_toml(DEFAULTS)
     table = next(tables[name] for kind in type(agent).__mro__ if (name := kind.__name__.lower()) in tables)
     free = hints(type(agent)).keys() - agent.given_names
-    space = dict(_entries(table))
-    return {path: each for path, each in space.items() if _is_free(agent, path, free)}
 
+    def is_free(path: str) -> bool:
+        name, _, inner = path.partition(".")
+        return name in free or (name == "network" and inner not in agent.network.given_names)
 
-def _is_free(agent: Agent, path: str, free: set[str]) -> bool:
-    name, _, inner = path.partition(".")
-    return name in free or (name == "network" and inner not in agent.network.given_names)
+    return {path: each for path, each in _entries(table) if is_free(path)}
 
 
 def read_space(source: Mapping[str, Any] | Path) -> SearchSpace:
@@ -81,18 +85,18 @@ def contains(entry: Any, value: Any) -> bool:
 
 
 def choices_applied(space: SearchSpace, plan: Experiment) -> list[Experiment]:
-    """The plan with each choice alone."""
+    """Returns a copy of the plan for each listed choice, with only that choice applied."""
     return [applied(plan, {path: value}) for path, entry in space.items() if isinstance(entry, list) for value in entry]
 
 
 def require_usable(space: SearchSpace, plan: Experiment) -> None:
-    """Tries each choice and each end alone, so that a slip shows before the first trial."""
+    """Applies each choice and each end of an interval alone, so that a mistake shows before the first trial."""
     if not space:
         raise BellmaxError("There is nothing to tune: you gave every setting of the default space, or an empty one.")
     for path, entry in space.items():
         if any(name in FIXED for name in itertools.accumulate(path.split("."), "{}.{}".format)):
             raise BellmaxError(f"{path} is the same in every trial. Leave it out of the search space.")
-        for value in entry if isinstance(entry, list) else _probes(Interval(**entry)):
+        for value in entry if isinstance(entry, list) else Interval(**entry).probes():
             try:
                 applied(plan, {path: value})
             except BellmaxError as error:
@@ -100,16 +104,11 @@ def require_usable(space: SearchSpace, plan: Experiment) -> None:
                 raise BellmaxError(f"In the search space, {path}: {error}{hint}") from None
 
 
-def _probes(interval: Interval) -> tuple[float, ...]:
-    inside = () if interval.whole else (interval.low + (interval.high - interval.low) / 2**0.5,)
-    return interval.low, interval.high, *inside
-
-
 def applied(plan: Experiment, values: TrialValues) -> Experiment:
     table = nested(values)
     own = hints(type(plan.agent))
     check_names(table, hints(Experiment) | own, f"A run of {type(plan.agent).__name__}")
     changes = {name: table.pop(name) for name in own if name in table}
-    if "gamma" in changes and "fit_gamma" in own:  # As when the user gives it.
+    if "gamma" in changes and "fit_gamma" in own:  # A tuned gamma is kept as it is, like one that the user gives.
         changes = {"fit_gamma": False, **changes}
     return with_changes(plan, table | {"agent": changes})

@@ -1,9 +1,13 @@
-"""The owner of a study: its trials, then its finals, and the record of both."""
+"""Runs a study's trials, repeats the best on fresh seeds, and keeps the record of both."""
 
+import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxError, DivergenceError, WarnOnce
@@ -13,10 +17,11 @@ from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.stored import StoredFile
 from bellmax.runs.triggers import Export
+from bellmax.runs.writer import how_to_resume
 from bellmax.settings.tags import untagged
-from bellmax.tuning import finals
-from bellmax.tuning.jobs import ATTEMPTS, Crew, Job
-from bellmax.tuning.record import BASE, StudyRecord, Trial
+from bellmax.tuning.finals import Final, finalists
+from bellmax.tuning.jobs import ATTEMPTS, Job, JobRunner
+from bellmax.tuning.record import BASE, StudyFolder, StudyRecord, Trial
 from bellmax.tuning.search import Search
 from bellmax.tuning.space import TrialValues, applied
 from bellmax.tuning.trial import TrialOutcome
@@ -26,41 +31,62 @@ EPISODES = 20
 GAMES = 200
 """A game against an opponent gives little more than a win or a loss, so a score needs many."""
 MAX_TRIALS = 10_000
-"""Seeds from this far beyond the study's own are fresh."""
+"""The repeats' seeds start this far beyond the study's own, so that no trial has used them."""
 
 
 class StudyEngine:
-    """`keep` is called whenever the record has changed. `stored_space` is the file that its space came from, if any."""
+    """Owns a study's record. `stored_space` is the file that the search space came from, unless the user gave it."""
 
     def __init__(
         self,
         base: Experiment,
         record: StudyRecord,
         stored_space: StoredFile | None,
-        keep: Callable[[], None],
-        say: Callable[[str], None],
+        folder: StudyFolder | None,
+        progress: bool,
     ) -> None:
         self._stored_space = stored_space
-        self._base = base
-        self._record = record
-        self._keep = keep
-        self._say = say
+        self.base = base
+        self.record = record
+        self.folder = folder
+        self._progress = progress
         self._warn_once = WarnOnce()
-        self.evaluation = evaluation_of(base, record)
+        self.evaluation = _scoring_evaluation(base, record)
         self._search = Search(record, self.evaluation.sign)
 
-    def run(self, processes: int) -> list[finals.Final]:
-        with Crew(processes) as crew:
-            crew.run(self._trials())
-            if not any(trial.state == "complete" for trial in self._record.trials):
-                raise BellmaxError(f"Every trial failed. The last said: {self._record.trials[-1].error}")
-            crew.run(self._repeats())
-        return finals.finals(self._record, self.evaluation.sign)
+    def say(self, text: str) -> None:
+        if self._progress:
+            print(text, file=sys.stderr, flush=True)
+
+    def run(self, processes: int) -> list[Final]:
+        """Runs the trials and repeats that are left, and returns the finalists' scores, with the defaults' first."""
+        record = self.record
+        done = f", of which {len(record.trials)} have ended" if record.trials else ""
+        trials = f"{record.wanted} trials of {self.base.steps:,} steps{done}"
+        agent = type(self.base.agent).__name__
+        self.say(f"Tuning {agent} for {self.evaluation.metric}: {trials}, over {', '.join(record.space)}.")
+        try:
+            with contextlib.closing(JobRunner(min(processes, record.wanted))) as runner:
+                runner.run(self._trials())
+                if not any(trial.state == "complete" for trial in record.trials):
+                    raise BellmaxError(f"Every trial failed. The last said: {record.trials[-1].error}")
+                runner.run(self._repeats())
+        except KeyboardInterrupt:
+            self.say("Stopped." + (f" Continue with {how_to_resume(self.folder.path)}." if self.folder else ""))
+            raise
+        return [
+            Final(trial, np.array([trial.repeats[str(index)] for index in range(record.repeats)], float))
+            for trial in finalists(record, self.evaluation.sign)
+        ]
+
+    def _save(self) -> None:
+        if self.folder:
+            self.record.write(self.folder.record)
 
     def _trials(self) -> Iterator[Job]:
-        ended = {trial.number for trial in self._record.trials}
-        for number in sorted(set(range(self._record.wanted)) - ended):
-            seed = self._base.seed + self._record.seed_offset + number
+        ended = {trial.number for trial in self.record.trials}
+        for number in sorted(set(range(self.record.wanted)) - ended):
+            seed = self.base.seed + self.record.seed_offset + number
             trial = Trial(number, {} if number == BASE else self._search.suggest(seed))
             try:
                 plan = self._plan(trial.values, seed, self.evaluation)
@@ -75,13 +101,13 @@ class StudyEngine:
 
         def discard(outcome: TrialOutcome) -> None:
             trial.state, trial.evaluations = "complete", []
-            self._say(f"{name} is run again. {str(outcome.error).splitlines()[0]}")
+            self.say(f"{name} is run again. {str(outcome.error).splitlines()[0]}")
 
         return Job(plan, functools.partial(self._report, trial), finish, discard)
 
     def _report(self, trial: Trial, number: int, score: float) -> bool:
         trial.evaluations.append((number, score))
-        is_last = number >= self._base.steps // self.evaluation.every
+        is_last = number >= self.base.steps // self.evaluation.every
         if trial.number != BASE and not is_last and self._search.is_hopeless(trial):
             trial.state = "pruned"
         return trial.state != "pruned"
@@ -91,11 +117,11 @@ class StudyEngine:
             raise outcome.error  # The fault is in what all trials share.
         if (error := self._error_in(outcome, trial)) is not None:
             trial.state, trial.error = "failed", error
-        self._record.trials.append(trial)
-        self._keep()
+        self.record.trials.append(trial)
+        self._save()
         result = f"failed. {error.splitlines()[0]}" if error else f"{trial.score:,.5g}"
         result += ", pruned" if trial.state == "pruned" else ""
-        self._say(f"Trial {trial.number} ({in_words(trial.values)}): {result}")
+        self.say(f"Trial {trial.number} ({in_words(trial.values)}): {result}")
 
     def _error_in(self, outcome: TrialOutcome, trial: Trial) -> str | None:
         for message in outcome.warnings:
@@ -105,18 +131,16 @@ class StudyEngine:
         return None if outcome.error is None else str(outcome.error)
 
     def _repeats(self) -> Iterator[Job]:
-        """On episodes that no trial was chosen by, too."""
-        chosen = finals.finalists(self._record, self.evaluation.sign)
-        due = [(trial, index) for index in range(self._record.repeats) for trial in chosen]
+        """Yields the finalists' runs on fresh seeds, which are also scored on episodes that no trial was chosen by."""
+        chosen = finalists(self.record, self.evaluation.sign)
+        due = [(trial, index) for index in range(self.record.repeats) for trial in chosen]
         if due := [(trial, index) for trial, index in due if str(index) not in trial.repeats]:
-            self._say(
-                f"Training the stock setting and the best {len(chosen) - 1} on {self._record.repeats} fresh seeds."
-            )
+            self.say(f"Training the defaults and the best {len(chosen) - 1} on {self.record.repeats} fresh seeds.")
         for trial, index in due:
-            offset = self._record.seed_offset + index
+            offset = self.record.seed_offset + index
             evaluation = dataclasses.replace(self.evaluation, seed=self.evaluation.seed + 1 + offset)
-            again = Trial(BASE, trial.values)  # which is never pruned
-            plan = self._plan(trial.values, self._base.seed + MAX_TRIALS + offset, evaluation)
+            again = Trial(BASE, trial.values)  # A trial of that number is never pruned.
+            plan = self._plan(trial.values, self.base.seed + MAX_TRIALS + offset, evaluation)
             finish = functools.partial(self._end_repeat, trial, index, again)
             yield self._job(plan, again, f"A repeat of trial {trial.number}", finish)
 
@@ -127,13 +151,13 @@ class StudyEngine:
                 f"with no other beside it. {outcome.error} Free some memory, and resume the study or run it again."
             )
         if error := self._error_in(outcome, again):
-            self._say(f"Trial {trial.number} failed on a fresh seed. {error.splitlines()[0]}")
+            self.say(f"Trial {trial.number} failed on a fresh seed. {error.splitlines()[0]}")
         trial.repeats[str(index)] = None if error else again.score
-        self._keep()
+        self._save()
 
     def _plan(self, values: TrialValues, seed: int, evaluation: Evaluate) -> Experiment:
-        """Trials write nothing, and are themselves the parallelism."""
-        base = self._base
+        """Returns a trial's plan. Trials write no files, and already run in parallel, so they seldom get workers."""
+        base = self.base
         others = [each for each in base.all_triggers if each is not self.evaluation and not isinstance(each, Export)]
         workers = 0 if base.workers == "auto" and not (base.source and base.source.has_own_timeout) else base.workers
         unwritten: dict[str, Any] = {"run_dir": None, "checkpoint_every": None, "export": None}
@@ -143,23 +167,16 @@ class StudyEngine:
         return applied(plan, values)
 
 
-def seed_offset(seed: int) -> int:
-    """Gives each study a block of seeds that is large enough for its trials and repeats."""
-    return seed * 2 * MAX_TRIALS % 2**31
-
-
 def episodes_for(envs: Envs) -> int:
-    """The episodes of each evaluation. In a game, every seat gets as many."""
+    """Returns the number of episodes in each evaluation. In a game, every seat gets the same number."""
     if not isinstance(envs, Games) or envs.default_opponent == SELF:
         return EPISODES
     return -(-GAMES // len(envs.seats)) * len(envs.seats)
 
 
-def evaluation_of(base: Experiment, record: StudyRecord) -> Evaluate:
-    """The one that scores trials."""
-    usual = Evaluate(
-        max(base.steps // EVALUATIONS, 1), episodes=record.episodes, seed=DEFAULT_SEED + record.seed_offset
-    )
+def _scoring_evaluation(base: Experiment, record: StudyRecord) -> Evaluate:
+    every = max(base.steps // EVALUATIONS, 1)
+    usual = Evaluate(every, episodes=record.episodes, seed=DEFAULT_SEED + record.seed_offset)
     evaluation = next(iter(base.evaluations), usual)
     if evaluation.every > base.steps:
         raise BellmaxError(
@@ -169,4 +186,4 @@ def evaluation_of(base: Experiment, record: StudyRecord) -> Evaluate:
 
 
 def in_words(values: TrialValues) -> str:
-    return ", ".join(f"{path} = {value}" for path, value in untagged(values).items()) or "stock"
+    return ", ".join(f"{path} = {value}" for path, value in untagged(values).items()) or "default"

@@ -12,7 +12,7 @@ from bellmax.runs.train import run_experiment
 from bellmax.runs.triggers import Every
 
 Reporter = Callable[[int, float], bool]
-"""Takes an evaluation's number and its score, and returns whether to go on."""
+"""A function that takes an evaluation's number and score, and returns whether the trial should go on."""
 
 
 class TrialOutcome(NamedTuple):
@@ -23,7 +23,7 @@ class TrialOutcome(NamedTuple):
 
 
 def run_trial(plan: Experiment, report: Reporter) -> TrialOutcome:
-    """The plan's first `Evaluate` gives the scores."""
+    """Trains one trial, and reports each score of the plan's first `Evaluate`."""
     evaluation = plan.evaluations[0]
 
     def ask(run: Run) -> None:

@@ -1,9 +1,8 @@
-"""`tune`: checks a study's arguments, opens its folder, and reports what it found."""
+"""`tune` checks a study's arguments, opens its folder, and reports what it found."""
 
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,17 +18,17 @@ from bellmax.runs.experiment import Experiment
 from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings import Settings, checked
-from bellmax.settings.schema import Default, at_most, check_names, from_table, hints
+from bellmax.settings.schema import Default, at_most, check_names, hints
 from bellmax.settings.tables import differences
 from bellmax.settings.tags import untagged
 from bellmax.storage.files import PathLike
 from bellmax.storage.folder import RunFolder, read_table, write_table
 from bellmax.tables.decisions import LogSource
 from bellmax.tables.log import Log
-from bellmax.tuning import finals, picture
+from bellmax.tuning import finals
 from bellmax.tuning.record import StudyFolder, StudyRecord
 from bellmax.tuning.space import SearchSpace, applied, choices_applied, default_space, read_space, require_usable
-from bellmax.tuning.study import EPISODES, MAX_TRIALS, StudyEngine, episodes_for, in_words, seed_offset
+from bellmax.tuning.study import EPISODES, MAX_TRIALS, StudyEngine, episodes_for, in_words
 
 DEFAULT_TRIALS = Default(30)
 DEFAULT_REPEATS = Default(5)
@@ -37,25 +36,25 @@ DEFAULT_REPEATS = Default(5)
 
 class Budget(Settings):
     trials: Annotated[int, at_most(MAX_TRIALS, least=2)] = int(DEFAULT_TRIALS)
-    """Settings to try, of which the first is the stock one."""
+    """The number of settings to try. The first trial has the defaults."""
     repeats: Annotated[int, at_most(1_000, least=2)] = int(DEFAULT_REPEATS)
-    """Fresh seeds on which the stock setting and the best three are trained again."""
+    """The number of fresh seeds on which the defaults and the best three trials are trained again."""
     processes: Annotated[int, at_most(1_024, least=0)] | Literal["auto"] = "auto"
     """Trials at once; 0 runs them in this process, and auto takes one for each core, or 0 on an accelerator."""
 
 
 @dataclass(frozen=True)
 class Study:
-    """What `tune` returns."""
+    """The result of `tune`."""
 
     arguments: dict[str, Any]
-    """Those of `train` with the best settings, without a seed or a folder."""
+    """The arguments for `train` that give the best settings, without a seed or a folder."""
     values: dict[str, Any]
-    """The settings that tuning chose. It is empty if nothing beat the stock ones."""
+    """The settings that tuning chose. It is empty if nothing beat the defaults."""
     scores: np.ndarray
-    """Of those settings, on each fresh seed."""
+    """The score of the chosen settings on each fresh seed."""
     stock_scores: np.ndarray
-    """On the same seeds."""
+    """The score of the default settings on the same seeds."""
 
 
 def tune(
@@ -75,30 +74,29 @@ def tune(
     """Searches for settings that beat the agent's own. It needs the `tune` extra.
 
     Args:
-        agent: The first trial. The default space leaves the settings that you give it alone.
-        env: As for `train`.
-        steps: Of each trial.
+        agent: The agent of the first trial. The default space leaves alone the settings that you give it.
+        env: The environment, as for `train`.
+        steps: The steps of each trial.
         trials: How many settings to try.
         space: A table or TOML file of the settings to vary, in place of the agent's default space.
-        repeats: Fresh seeds on which the stock setting and the best three are trained again.
+        repeats: The number of fresh seeds on which the defaults and the best three trials are trained again.
         processes: Trials at once; 0 runs them in this process, and "auto" takes one for each core,
             or 0 on an accelerator.
         run_dir: Where the study, `best.toml` and `trials.png` go. Without it nothing is written.
         resume: Continues the study in `run_dir`, or starts one. More `trials` or `repeats` extend it.
         progress: Shows each trial and a summary on standard error.
-        arguments: Others of `train`. The first `Evaluate` among the triggers gives a trial's score.
+        arguments: Other arguments of `train`. The first `Evaluate` among the triggers gives a trial's score.
     """
     check_names(arguments, {name: None for name in hints(Experiment) if name not in ("evaluate", "export")}, "tune")
     plan = Experiment.of(agent, env=env, steps=steps, run_dir=run_dir, **arguments)
-    given = {"trials": trials, "repeats": repeats, "processes": processes}
-    budget = from_table(Budget, {name: value for name, value in given.items() if not isinstance(value, Default)})
+    budget = Budget(trials=trials, repeats=repeats, processes=processes)
     return run_study(plan, budget, space, resume, texts_in(plan.to_table()), progress)
 
 
 def run_study(
     plan: Experiment, budget: Budget, space: Any, resume: bool, allowed: frozenset[str], progress: bool = True
 ) -> Study:
-    """`allowed` holds the texts that the user gave. Any other in a stored study is checked before it is used."""
+    """Runs a study. `allowed` holds the texts that the user gave, and any other in a stored study is checked first."""
     for module in ("optuna", "matplotlib"):
         import_extra(module, "tune")
     plan.require_runnable(resume)
@@ -108,26 +106,15 @@ def run_study(
         raise BellmaxError("Trials are scored in an environment, and a Log has none. Compare settings with estimate.")
     given = None if space is None else read_space(checked(space, Path | dict[str, Any], "space"))
     folder = StudyFolder(plan.run_dir) if plan.run_dir else None
-
-    def say(text: str) -> None:
-        if progress:
-            print(text, file=sys.stderr, flush=True)
-
     processes = _processes(budget)
     with folder.opened(resume) if folder else contextlib.nullcontext():
         base, record, stored_space = _set_up(plan, budget, given, folder, allowed)
-        engine = StudyEngine(base, record, stored_space, lambda: record.write(folder.record) if folder else None, say)
-        say(_title(base, record, engine.evaluation.metric))
-        try:
-            results = engine.run(min(processes, record.wanted))
-        except KeyboardInterrupt:
-            say("Stopped." + (f" Continue with {folder.way_to_resume}." if folder else ""))
-            raise
-        return _conclude(base, record, results, engine, folder, say)
+        engine = StudyEngine(base, record, stored_space, folder, progress)
+        return _conclude(engine, engine.run(processes))
 
 
 def _processes(budget: Budget) -> int:
-    """By default, each process that uses JAX reserves most of an accelerator's memory."""
+    """Returns the number of processes. By default, each one that uses JAX reserves most of an accelerator's memory."""
     if budget.processes == "auto":
         return cores() if platforms.current().serves_many_processes else 0
     if budget.processes:
@@ -138,7 +125,7 @@ def _processes(budget: Budget) -> int:
 def _set_up(
     plan: Experiment, budget: Budget, space: SearchSpace | None, folder: StudyFolder | None, allowed: frozenset[str]
 ) -> tuple[Experiment, StudyRecord, StoredFile | None]:
-    """The last result is the file that the space came from, if the user gave none."""
+    """Returns the plan that trials vary, the record, and the file that the space came from if the user gave none."""
     spec, episodes = _task_of(plan)
     base = plan.final(spec)
     stored_space = None
@@ -153,7 +140,8 @@ def _set_up(
         record.repeats = budget.repeats if "repeats" in budget.given_names else record.repeats
     else:
         space = default_space(plan.agent) if space is None else space
-        record = StudyRecord(space, budget.trials, budget.repeats, seed_offset(base.seed), episodes)
+        seed_offset = base.seed * 2 * MAX_TRIALS % 2**31  # Each study gets a block of seeds for trials and repeats.
+        record = StudyRecord(space, budget.trials, budget.repeats, seed_offset, episodes)
     require_usable(record.space, base)
     if stored_space:
         stored_space.check(*choices_applied(record.space, base))
@@ -177,7 +165,7 @@ def _task_of(plan: Experiment) -> tuple[EnvSpec | None, int]:
 def _require_same_study(
     base: Experiment, stored: dict[str, Any], space: SearchSpace | None, record: StudyRecord, folder: StudyFolder
 ) -> None:
-    """Scores can be compared only for the same steps and evaluation, which a single run may change."""
+    """Refuses to resume with other settings. Unlike a run, a study needs the same steps and evaluation throughout."""
     base.require_unchanged(stored, folder.path)
     now = base.to_table()
     found = [change for name in ("steps", "evaluate") for change in differences(stored[name], now[name], f"{name}.")]
@@ -185,32 +173,20 @@ def _require_same_study(
         raise BellmaxError(f"The study in {folder.path} cannot go on with other settings: {'; '.join(found):.600}.")
 
 
-def _title(base: Experiment, record: StudyRecord, metric: str) -> str:
-    done = f", of which {len(record.trials)} have ended" if record.trials else ""
-    trials = f"{record.wanted} trials of {base.steps:,} steps{done}"
-    return f"Tuning {type(base.agent).__name__} for {metric}: {trials}, over {', '.join(record.space)}."
-
-
-def _conclude(
-    base: Experiment,
-    record: StudyRecord,
-    results: list[finals.Final],
-    engine: StudyEngine,
-    folder: StudyFolder | None,
-    say: Callable[[str], None],
-) -> Study:
+def _conclude(engine: StudyEngine, results: list[finals.Final]) -> Study:
+    """Picks the best finalist, reports it, and writes its configuration. The defaults come first, and so win a tie."""
     sign = engine.evaluation.sign
-    best = finals.winner(results, sign)
-    tuned = applied(base, best.trial.values)
+    best = max(results, key=lambda final: np.nan_to_num(sign * final.scores.mean(), nan=-np.inf))
+    tuned = applied(engine.base, best.trial.values)
     for final in results:
-        say(f"  {final.name:10}{final}")
-    say(finals.verdict(best, results[0], sign))
+        engine.say(f"  {final.name:10}{final}")
+    engine.say(finals.verdict(best, results[0], sign))
     if best.trial.values:
-        say(f"Its settings: {in_words(best.trial.values)}")
-    if folder:
+        engine.say(f"Its settings: {in_words(best.trial.values)}")
+    if folder := engine.folder:
         write_table(folder.best, tuned.to_table())
-        picture.draw(record, results, engine.evaluation.metric, folder.picture)
-        say(f"Wrote {folder.picture}. Train with: bellmax train --config {shell_word(folder.best)}")
+        finals.draw(engine.record, results, engine.evaluation.metric, folder.picture)
+        engine.say(f"Wrote {folder.picture}. Train with: bellmax train --config {shell_word(folder.best)}")
     named = {"agent", "env", "steps", *tuned.given_names, "triggers"} - {"seed", "run_dir"}
     arguments = {name: value for name, value in tuned.arguments().items() if name in named and value not in (None, [])}
     return Study(arguments, untagged(best.trial.values), best.scores, results[0].scores)

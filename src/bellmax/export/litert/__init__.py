@@ -1,4 +1,4 @@
-"""JAX's programs as LiteRT's builtin operators. Importing this needs the extra."""
+"""Converts JAX programs to LiteRT's builtin operators. Importing this package needs the extra."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from bellmax.export.litert.translator import Translator
 def converted(
     program: Callable[[dict[str, Any]], dict[str, Any]], example: dict[str, np.ndarray], metadata: dict[str, str]
 ) -> bytes:
-    """For inputs of the example's shapes. The file has run once."""
+    """Returns a LiteRT file for inputs of the example's shapes, after checking that it runs."""
     traced, outputs = jax.make_jaxpr(program, return_shape=True)(example)
     graph = Translator(RULES)
     inputs = {name: graph.tensor(array.shape, array.dtype) for name, array in example.items()}

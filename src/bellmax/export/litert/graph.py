@@ -1,4 +1,4 @@
-"""A LiteRT file, built one builtin operator at a time. All shapes are fixed."""
+"""Builds a LiteRT file one builtin operator at a time. All shapes are fixed."""
 
 import collections
 import math
@@ -10,11 +10,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 SCHEMA_VERSION = 3
 FIRST_VERSIONS = {"BROADCAST_TO": 2}
-"""Of the operators that have no version 1."""
+"""The lowest version of each operator that has no version 1."""
 
 
 class Tensor(NamedTuple):
-    """An array that is known only at run time. A new shape costs an operator only if one reads it."""
+    """An array that is known only at run time. Reshaping it adds an operator only if the result is read."""
 
     number: int
     shape: tuple[int, ...]
@@ -47,27 +47,24 @@ class Graph:
 
     def tensor(self, shape: tuple[int, ...], dtype: Any, content: bytes = b"") -> Tensor:
         dtype = np.dtype(dtype)
-        stored = schema.TensorT()
-        stored.name = f"tensor{len(self._tensors)}"
-        stored.shape = _stored_shape(shape)
-        stored.type = getattr(schema.TensorType, dtype.name.upper())
-        stored.buffer = self._buffers.setdefault(content, len(self._buffers))
+        number = len(self._tensors)
+        kind = getattr(schema.TensorType, dtype.name.upper())
+        buffer = self._buffers.setdefault(content, len(self._buffers))
+        stored = schema.TensorT(name=f"tensor{number}", shape=_stored_shape(shape), type=kind, buffer=buffer)
         self._tensors.append(stored)
-        self._as_stored.append(Tensor(len(self._as_stored), _stored_shape(shape), dtype))
+        self._as_stored.append(Tensor(number, _stored_shape(shape), dtype))
         return self._as_stored[-1].reshape(shape)
 
     def apply(
         self, name: str, operands: list[Value], shape: tuple[int, ...], dtype: Any = None, options: Any = None
     ) -> Tensor:
-        """An operator's one result, which has the first operand's dtype unless another is given."""
+        """Adds an operator and returns its one result, which has the first operand's dtype unless another is given."""
         result = self.tensor(shape, operands[0].dtype if dtype is None else dtype)
         self.add(name, operands, [result], options)
         return result
 
     def add(self, name: str, operands: list[Value], results: list[Tensor], options: Any = None) -> None:
-        operator = schema.OperatorT()
-        operator.inputs = [self._number(each) for each in operands]
-        operator.outputs = [each.number for each in results]
+        operator = schema.OperatorT(inputs=list(map(self._number, operands)), outputs=[each.number for each in results])
         operator.opcodeIndex = self._codes.setdefault(name, len(self._codes))
         if options is not None:
             operator.builtinOptions = options
@@ -80,21 +77,13 @@ class Graph:
         # An output needs a tensor of its own, also where it is a constant, an input or another output.
         outputs = {key: self._reshaped(value, value.shape) for key, value in results.items()}
         self._copy_what_is_shared()
-        subgraph = schema.SubGraphT()
-        subgraph.name = name
-        subgraph.tensors = self._tensors
-        subgraph.operators = self._operators
+        subgraph = schema.SubGraphT(name=name, tensors=self._tensors, operators=self._operators)
         subgraph.inputs = [each.number for each in inputs.values()]
         subgraph.outputs = [each.number for each in outputs.values()]
-        signature = schema.SignatureDefT()
-        signature.signatureKey = "serving_default"
+        signature = schema.SignatureDefT(signatureKey="serving_default")
         signature.inputs = [self._named(*each) for each in inputs.items()]
         signature.outputs = [self._named(*each) for each in outputs.items()]
-        model = schema.ModelT()
-        model.version = SCHEMA_VERSION
-        model.description = name
-        model.subgraphs = [subgraph]
-        model.signatureDefs = [signature]
+        model = schema.ModelT(version=SCHEMA_VERSION, description=name, subgraphs=[subgraph], signatureDefs=[signature])
         model.operatorCodes = [_operator_code(each) for each in self._codes]
         model.metadata = [schema.MetadataT(key, len(self._buffers) + place) for place, key in enumerate(metadata)]
         buffers = [*self._buffers, *(text.encode() for text in metadata.values())]
@@ -104,7 +93,7 @@ class Graph:
         return bytes(builder.Output())
 
     def _copy_what_is_shared(self) -> None:
-        """LiteRT 2.4 reshapes without a copy, and may then overwrite the result while the original is still needed."""
+        """Copies shared tensors before a reshape. LiteRT 2.4 reshapes in place, and may then overwrite the original."""
         operators = self._operators
         readers = collections.Counter(number for operator in operators for number in operator.inputs)
         self._operators = []
@@ -133,7 +122,7 @@ class Graph:
 
 
 class _AlignedBuffer(schema.BufferT):
-    """The format asks for weights on multiples of 16 bytes, which its generated writer leaves out."""
+    """Aligns weights to 16 bytes, which the format asks for and its generated writer leaves out."""
 
     def Pack(self, builder: Any) -> int:
         if self.data is not None:
@@ -142,7 +131,7 @@ class _AlignedBuffer(schema.BufferT):
 
 
 def _stored_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(int, shape)) or (1,)  # Kernels differ in what they make of no axes.
+    return tuple(map(int, shape)) or (1,)  # Kernels differ in how they treat a shape without axes.
 
 
 def _operator_code(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The walk through a traced program, which hands each primitive to its rule."""
+"""Walks through a traced program, and hands each primitive to its rule."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +10,9 @@ from jax.extend.core import JaxprEqn, Literal
 from bellmax.export.litert.graph import Graph, Tensor, Value
 
 Rule = Callable[..., Value | list[Value]]
-"""It takes the translator, a primitive's operands and its parameters. Its result may have any shape and dtype."""
+"""A function of the translator, a primitive's operands and its parameters. Its result is cast and reshaped to fit."""
 WIDER = dict.fromkeys(["int8", "uint8", "int16", "uint16"], "int32") | {"uint32": "int64", "float16": "float32"}
-"""Kernels lack these dtypes, or take them for quantized numbers."""
+"""The dtype to compute in, for those that kernels lack or treat as quantized numbers."""
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 """Primitives that only call a function, and the parameter that holds it."""
 
@@ -36,7 +36,7 @@ class Translator(Graph):
         return [read(each) for each in jaxpr.outvars]
 
     def inline(self, function: Callable[..., Any], *operands: Value) -> Value:
-        """A function of JAX's arrays, made of primitives that have rules."""
+        """Translates a function of JAX arrays, which must use only primitives that have rules."""
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
         return self.evaluate(jax.make_jaxpr(function)(*shapes), operands)[0]
 
@@ -68,7 +68,7 @@ def require(is_supported: bool, what: str) -> None:
 
 
 def _needed(jaxpr: Any) -> list[JaxprEqn]:
-    """Without what no output depends on, such as a critic."""
+    """Returns the equations that some output depends on, which leaves out a critic, for example."""
     wanted = set(map(id, jaxpr.outvars))
     kept = []
     for equation in reversed(jaxpr.eqns):

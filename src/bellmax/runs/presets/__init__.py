@@ -1,4 +1,4 @@
-"""Tuned settings. Each is an ordinary configuration file, named AGENT-ENV after what it is for."""
+"""Tuned settings. Each preset is an ordinary configuration file, named AGENT-ENV."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ def names() -> list[str]:
 
 
 def matching(agent: str, env: str) -> str | None:
-    """The preset for this environment, or else for its suite."""
+    """Returns the name of the preset for this environment, or else for its suite."""
     candidates = (f"{agent.lower()}-{part}" for part in (env.replace("/", "-"), env.partition("/")[0]))
     return next((name for name in candidates if name in names()), None)
 
@@ -28,10 +28,10 @@ def table(name: str) -> dict[str, Any]:
 
 
 def preset(name: str, /, **changes: Any) -> dict[str, Any]:
-    """The arguments of `train` that a preset holds: `train(**preset("ppo-2017", env="Hopper-v5"), seed=1)`.
+    """Returns a preset as arguments for `train`: `train(**preset("ppo-2017", env="Hopper-v5"), seed=1)`.
 
     Args:
-        name: Such as "dqn-textbook".
+        name: The preset's name, such as "dqn-textbook".
         changes: Settings of the run or of its agent, as a configuration file would give them.
     """
     own = table(name)
