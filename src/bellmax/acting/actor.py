@@ -1,4 +1,4 @@
-"""An actor as its users hold it."""
+"""The public `Actor`, which checks its arguments and hands them to a collector."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,11 +15,11 @@ from bellmax.storage.checkpoints import Checkpointed
 
 
 class Actor(Checkpointed):
-    """Collects from a batch of environments. Each run goes on where the last one stopped.
+    """Collects experience from a batch of environments. Each run continues where the last one stopped.
 
     Args:
-        envs: From `make_envs`. The actor seeds and resets them.
-        seed: Fixes the environments and the exploration.
+        envs: The result of `make_envs`. The actor seeds and resets the environments.
+        seed: The seed of the environments and of the exploration.
         observers: Functions to call with each `Rollout`.
     """
 
@@ -32,8 +32,8 @@ class Actor(Checkpointed):
     def run(self, policy: Policy, *, length: int | None = None, episodes: int | None = None) -> Rollout:
         """Collects `length` steps in each environment, or that many whole `episodes` over all of them.
 
-        Whole episodes start anew and are shared out beforehand, so short ones are not favoured. An
-        environment that has done its part waits, and its rows are not `valid`.
+        Whole episodes begin with a reset, and are divided among the environments beforehand, so short ones are not
+        favoured. An environment that has played its share waits, and its rows are not `valid`.
         """
         if (length is None) == (episodes is None):
             raise BellmaxError("Actor.run takes either length= or episodes=.")

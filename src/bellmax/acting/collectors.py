@@ -1,9 +1,9 @@
-"""The owners of where collection stands: the current step, the acting state, and the streams' position."""
+"""Collectors, which own the state of collection: the current step, the acting state, and the streams' position."""
 
 import abc
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,12 +25,12 @@ from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
 
 MAX_EPISODE_STEPS = 100_000
-"""Where whole episodes are asked for, a longer one is cut as if by a time limit."""
+"""When whole episodes are requested, a longer one is truncated as if by a time limit."""
 EPISODE_CHUNK = 32
 
 
 class Collector(abc.ABC):
-    """Starts at the `step` of freshly seeded environments. Each rollout goes on where the last one stopped."""
+    """Collects rollouts, each continuing the last. `step` is the first step of the freshly seeded environments."""
 
     kind = "actor"
 
@@ -38,7 +38,8 @@ class Collector(abc.ABC):
         self.envs = envs
         self.columns = len(step.first)
         self._step = step
-        self._env_seconds = 0.0
+        self.env_seconds = 0.0
+        """The time spent in environments so far, where that can be measured apart from acting."""
         self._claim = envs.claim()
         self._acting = ActingState(PolicyState(None, {}, None), seed_key(seed, "actor"))
         self._structure: Structure | None = None
@@ -47,27 +48,17 @@ class Collector(abc.ABC):
         self._budget = NO_BUDGET
         self._tracker = EpisodeTracker(self.columns, envs.spec.info)
 
-    @property
-    def env_seconds(self) -> float:
-        """The time spent in environments so far, where that can be told from acting."""
-        return self._env_seconds
-
-    @property
-    def pure(self) -> "PureCollector | None":
-        """Itself, if it can collect inside a compiled program."""
-        return None
-
     def span(self, length: int = 0) -> Span:
-        """The rows that come next."""
+        """Returns the place of the next `length` rows in the streams."""
         return Span(self._stream, np.full(len(self._stream), self._position), length)
 
     def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
-        """The episodes that end in these steps, which follow those of the last call."""
+        """Returns the episodes that end in these steps, which must follow the steps of the previous call."""
         self.envs.watch(arrivals)
         return self._tracker.add(arrivals)
 
     def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
-        """The rollout may be shorter than was asked for, since stepping stops once the budget is spent."""
+        """Collects a rollout. It may be shorter than requested, since stepping stops once the budget is spent."""
         self._budget = collection.budget
         try:
             if collection.episodes is not None:
@@ -90,7 +81,7 @@ class Collector(abc.ABC):
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout: ...
 
     def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
-        """Whole episodes in pieces. They are played in rounds of at most one for each environment."""
+        """Yields whole episodes in pieces. They are played in rounds of at most one episode for each environment."""
         try:
             while episodes > 0 and self._budget > 0:
                 self._restart(players=min(episodes, self.envs.num_envs))
@@ -106,7 +97,7 @@ class Collector(abc.ABC):
                     playing = not (steps.first[-1] | steps.last[-1]).all()
                     yield piece
         finally:
-            self._start_anew()
+            self._try_restart()
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:
@@ -115,11 +106,11 @@ class Collector(abc.ABC):
         except BaseException:
             # The rows so far are lost. Replay must see a gap, and no transition may lead across it.
             self._move_to(self._step, self._acting, rows=1)
-            self._start_anew()
+            self._try_restart()
             raise
 
-    def _start_anew(self) -> None:
-        with contextlib.suppress(BellmaxError):  # Failed environments must not hide the error that says why.
+    def _try_restart(self) -> None:
+        with contextlib.suppress(BellmaxError):  # A failed restart must not hide the original error.
             self._restart()
 
     def _restart(self, players: int | None = None) -> None:
@@ -131,7 +122,7 @@ class Collector(abc.ABC):
         self._position += rows
 
     def _use_policy(self, policy: PolicyEngine) -> bool:
-        """Fits the acting state to a policy, keeping what it shares with the one before. Returns whether it is new."""
+        """Adapts the acting state to a policy, keeping the parts that fit. Returns whether its structure is new."""
         if not self.envs.is_claimed_by(self._claim):
             raise BellmaxError(
                 "Another actor, or evaluate, has reset this actor's environments. Give each its own: "
@@ -142,20 +133,20 @@ class Collector(abc.ABC):
         policy.function.model.spec.require_playable(self.envs.spec, "the policy", "The environment")
         old = self._acting.policy
         blank = policy.function.blank_state(self.columns)
-        carry = {name: _kept(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
-        state = PolicyState(_kept(old.history, blank.history), carry, _kept(old.noise, blank.noise))
+        carry = {name: _kept_if_fits(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
+        state = PolicyState(_kept_if_fits(old.history, blank.history), carry, _kept_if_fits(old.noise, blank.noise))
         self._acting = self._acting._replace(policy=state)
         self._structure = policy.structure
         return True
 
     def snapshot(self) -> Snapshot:
         history, carry, noise = self._acting.policy
-        carry = {name: _bare(part) for name, part in carry.items()}
+        carry = {name: _leaves(part) for name, part in carry.items()}
         return {
             "spec": self.envs.spec.to_json(),
             "envs": self.envs.snapshot(),
             "step": named_arrays(self._step),
-            "policy": {"history": _bare(history), "carry": carry, "noise": _bare(noise)},
+            "policy": {"history": _leaves(history), "carry": carry, "noise": _leaves(noise)},
             "key": np.asarray(self._acting.key),
             "stream": self._stream,
             "position": self._position,
@@ -178,19 +169,22 @@ class Collector(abc.ABC):
         self._tracker.totals = snapshot["totals"]
 
 
-class PureCollector(Protocol):
+class PureCollector(Collector):
     """A collector whose work can be part of a larger compiled program."""
 
+    @abc.abstractmethod
     def state_for(self, policy: PolicyEngine) -> CollectorState:
-        """What `collect_purely` starts from."""
+        """Returns the state from which `collect_purely` starts."""
 
+    @abc.abstractmethod
     def collect_purely(
         self, function: PolicyFunction, length: int, start: CollectorState
     ) -> tuple[CollectorState, Rollout, Any]:
         """Returns the new state, the rollout, and the environments' first fault in it."""
 
+    @abc.abstractmethod
     def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
-        """Takes what such calls led to."""
+        """Adopts the state that `collect_purely` reached after `rows` rows, and raises any fault."""
 
 
 class PythonCollector(Collector):
@@ -198,14 +192,14 @@ class PythonCollector(Collector):
 
     @contextlib.contextmanager
     def stepping(self, policy: PolicyEngine) -> Iterator[Stepper]:
-        """For single steps with the weights of any policy of this structure."""
+        """Yields a stepper that takes single steps with the weights of any policy of this structure."""
         if self._use_policy(policy):
             self._stepper = Stepper(self.envs, policy, self._step, self._acting)
         self._stepper.begin(self._step, self._acting)
         with self._recovering():
             yield self._stepper
         self._move_to(*self._stepper.end(), rows=len(self._stepper.steps) - 1)
-        self._env_seconds += self._stepper.env_seconds
+        self.env_seconds += self._stepper.env_seconds
 
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout:
         policy = policy.for_python_environments()
@@ -219,12 +213,8 @@ class PythonCollector(Collector):
         return stepper.rollout()
 
 
-class CompiledCollector(Collector):
+class CompiledCollector(PureCollector):
     envs: CompiledEnvs
-
-    @property
-    def pure(self) -> PureCollector:
-        return self
 
     def state_for(self, policy: PolicyEngine) -> CollectorState:
         self._use_policy(policy)
@@ -247,20 +237,20 @@ class CompiledCollector(Collector):
         return on_host
 
 
-def _bare(tree: Any) -> list[np.ndarray]:
-    """Leaves alone. Their structure comes from the next policy."""
+def _leaves(tree: Any) -> list[np.ndarray]:
+    """Returns the leaves of a tree. The next policy supplies their structure."""
     return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def _kept(old: Any, blank: Any) -> Any:
+def _kept_if_fits(old: Any, blank: Any) -> Any:
     old_leaves = jax.tree.leaves(old)
     leaves, structure = jax.tree.flatten(blank)
     fits = list(map(np.shape, old_leaves)) == list(map(np.shape, leaves))
     return jax.tree.unflatten(structure, old_leaves) if fits else blank
 
 
-class OwnCollector(abc.ABC):
-    """A feature's batch of environments, which is not stepped as the core's are."""
+class CollectorProvider(abc.ABC):
+    """A feature's batch of environments that brings its own collector, because it is stepped in its own way."""
 
     @abc.abstractmethod
     def collector(self, seed: int) -> Collector: ...
@@ -268,6 +258,6 @@ class OwnCollector(abc.ABC):
 
 def collector_for(envs: Envs, seed: int) -> Collector:
     envs.check_repeatability()
-    if isinstance(envs, OwnCollector):
+    if isinstance(envs, CollectorProvider):
         return envs.collector(seed)
     return (CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector)(envs, seed, envs.reset(seed))

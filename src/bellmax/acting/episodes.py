@@ -1,4 +1,4 @@
-"""Returns and lengths of episodes, followed across rollouts."""
+"""Tracks the returns and lengths of episodes across rollouts."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from bellmax.data.fields import info_in
 
 
 def arrivals_of(steps: TimeStep) -> TimeStep:
-    """What the tracker needs of a rollout's `[T+1]` steps."""
+    """Returns the last `T` of a rollout's `T+1` steps, without the observations, which the tracker does not need."""
     fields = {name: values[1:] for name, values in steps.fields.items()}
     return TimeStep(None, steps.reward[1:], steps.first[1:], steps.terminated[1:], steps.truncated[1:], fields=fields)
 
 
 def over_episodes(key: str, total: np.ndarray, count: np.ndarray) -> dict[str, np.ndarray]:
-    """The sum and the mean of a key of info in each episode. The mean is NaN where no step gave the key."""
+    """Returns the sum and the mean of a key of info in each episode. The mean is NaN if no step had the key."""
     return {f"info_sum/{key}": total, f"info_mean/{key}": total / np.where(count > 0, count, np.nan)}
 
 
@@ -27,9 +27,9 @@ class EpisodeTracker:
         """The return and length of each episode under way, and then the sum and the count of each key of info."""
 
     def add(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
-        """Takes the next `[T, B]` time steps, and returns the episodes that ended in them, and facts of each step.
+        """Takes the next `[T, B]` time steps, and returns values for each step and each episode that ended.
 
-        An episode that was broken off never ends, and so is never counted.
+        An episode that was interrupted by a restart never ends, and so is never counted.
         """
         first, kept = arrivals.first, info_in(arrivals.fields)
         columns = np.arange(len(self.totals))

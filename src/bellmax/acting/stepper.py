@@ -1,4 +1,4 @@
-"""Acting in Python environments, where every step is a compiled call and so must carry few arrays."""
+"""Acting in Python environments. Every step is a compiled call, so its inputs are packed into few arrays."""
 
 import time
 from collections.abc import Sequence
@@ -17,15 +17,15 @@ from bellmax.envs.base import Envs
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import Decision, PolicyFunction, PolicyState
 
-Seen = tuple[Any, Any, Any]
+PolicyInputs = tuple[Any, Any, Any]
 """The observation, mask and `first` of a step."""
 
 
 class StepRecord(NamedTuple):
-    """What one step of acting leaves, but for the frame history, which is large and needs no keeping."""
+    """The result of one step of acting, without the frame history, which is large and need not be kept."""
 
     decision: Decision
-    """With the action as a list of arrays, which so are the first leaves."""
+    """The decision, whose action is flattened to a list of arrays, so that they are the record's first leaves."""
     carry: dict[str, Any]
     noise: Any
     key: KeyData
@@ -34,34 +34,34 @@ class StepRecord(NamedTuple):
         return ActingState(PolicyState(history, self.carry, self.noise), self.key)
 
 
-def _record(function: PolicyFunction, state: ActingState, seen: Seen) -> tuple[StepRecord, Any]:
-    decision, (policy, key) = act(function, *seen, state)
+def _record(function: PolicyFunction, state: ActingState, inputs: PolicyInputs) -> tuple[StepRecord, Any]:
+    decision, (policy, key) = act(function, *inputs, state)
     decision = decision._replace(action=function.model.spec.action.flatten(decision.action))
     return StepRecord(decision, policy.carry, policy.noise, key), policy.history
 
 
 class RecordFormat(NamedTuple):
-    """Packed records, for one structure of policy in one batch of environments."""
+    """The packed layout of records, for one structure of policy in one batch of environments."""
 
     packing: Packing
     action_space: Space
 
-    def next(self, function: PolicyFunction, before: Packed, history: Any, seen: Seen) -> tuple[Packed, Any]:
-        """Acts. Returns the frame history too."""
-        record, history = _record(function, self.packing.unpack(before).acting_state(history), seen)
+    def next(self, function: PolicyFunction, before: Packed, history: Any, inputs: PolicyInputs) -> tuple[Packed, Any]:
+        """Chooses an action, and returns the packed record and the new frame history."""
+        record, history = _record(function, self.packing.unpack(before).acting_state(history), inputs)
         return self.packing.pack(record), history
 
     def rollout(self, steps: TimeStep, records: Sequence[Any]) -> Rollout:
-        """From `[T+1]` steps and stacked records, on the host or inside compiled code."""
+        """Builds a rollout from `[T+1]` steps and stacked records, on the host or inside compiled code."""
         rows: StepRecord = self.packing.unpack(records)
         decisions = trees.rows(rows.decision, slice(1, None))
         decisions = decisions._replace(action=self.action_space.unflatten(decisions.action))
         return Rollout(steps, **decisions._asdict(), carry=rows.carry)
 
 
-def choose(function: PolicyFunction, form: RecordFormat, packing: Packing, given: Packed, history: Any) -> Any:
-    before, seen = packing.unpack(given)
-    return form.next(function, before, history, seen)
+def choose(function: PolicyFunction, record_format: RecordFormat, packing: Packing, given: Packed, history: Any) -> Any:
+    before, inputs = packing.unpack(given)
+    return record_format.next(function, before, history, inputs)
 
 
 class Stepper:
@@ -70,33 +70,33 @@ class Stepper:
     def __init__(self, envs: Envs, policy: PolicyEngine, step: TimeStep, state: ActingState) -> None:
         self._envs = envs
         self._spec = policy.function.model.spec
-        shapes, _ = policy.program(_record).eval_shape(policy.arrays, state, self._seen(step))
-        self.form = RecordFormat(Packing(shapes), self._spec.resized(envs.spec.counts).action)
+        shapes, _ = policy.program(_record).eval_shape(policy.arrays, state, self._inputs(step))
+        self.format = RecordFormat(Packing(shapes), self._spec.resized(envs.spec.counts).action)
         self._no_decision = trees.zeros_like(shapes.decision)
         self.begin(step, state)
-        given = Packing((self.records[0], self._seen(step)))
+        given = Packing((self.records[0], self._inputs(step)))
         self._pack = given.packer()
-        self._choose = policy.program(choose, self.form, given)
+        self._choose = policy.program(choose, self.format, given)
 
-    def _seen(self, step: TimeStep) -> Seen:
+    def _inputs(self, step: TimeStep) -> PolicyInputs:
         return self._spec.joins(step.observation), step.mask, step.first
 
     def begin(self, step: TimeStep, state: ActingState) -> None:
         opening = StepRecord(self._no_decision, state.policy.carry, state.policy.noise, state.key)
         self.steps = [step]
-        self.records = [self.form.packing.pack_on_host(opening)]
+        self.records = [self.format.packing.pack_on_host(opening)]
         self.env_seconds = 0.0
         self.history = self._opening_history = state.policy.history
 
     def step(self, weights: Packed) -> None:
-        given = self._pack((self.records[-1], self._seen(self.steps[-1])))
+        given = self._pack((self.records[-1], self._inputs(self.steps[-1])))
         self.carry_out(*self._choose(weights, given, self.history))
 
     def carry_out(self, record: Packed, history: Any) -> None:
         """Steps the environments with the action that was chosen for their last step."""
         record = (np.asarray(record[0]), *record[1:])
-        space = self.form.action_space
-        stored = self.form.packing.leaves(record, len(space.leaves))
+        space = self.format.action_space
+        stored = self.format.packing.leaves(record, len(space.leaves))
         action = space.unflatten(map(ArraySpec.to_env_dtype, space.leaves, stored))
         start = time.perf_counter()
         self.steps.append(self._envs.step(action))
@@ -105,10 +105,10 @@ class Stepper:
         self.history = history
 
     def end(self) -> tuple[TimeStep, ActingState]:
-        return self.steps[-1], self.form.packing.unpack(self.records[-1]).acting_state(self.history)
+        return self.steps[-1], self.format.packing.unpack(self.records[-1]).acting_state(self.history)
 
     def rollout(self) -> Rollout:
         stacked = [np.array(arrays) for arrays in zip(*self.records, strict=True)]
-        rollout = self.form.rollout(experience.stack(self.steps), stacked)
+        rollout = self.format.rollout(experience.stack(self.steps), stacked)
         rollout.history = map_arrays(np.asarray, self._opening_history)
         return rollout

@@ -17,22 +17,22 @@ from bellmax.policies.function import Decision, PolicyFunction, PolicyState
 
 @stored_as("policy", "key")
 class ActingState(NamedTuple):
-    """What acting passes from one step to the next."""
+    """The state that acting passes from one step to the next."""
 
     policy: PolicyState
     key: KeyData
 
 
 class CollectorState(NamedTuple):
-    """Where collection from compiled environments stands."""
+    """The state of a collector of compiled environments."""
 
     envs: Any
     step: TimeStep
     acting: ActingState
     own: Any = None
-    """Whatever else a feature's collector keeps."""
+    """Any further state that a feature's collector keeps."""
     budget: Any = np.int32(NO_BUDGET)
-    """The real transitions that may still be collected."""
+    """The number of real transitions that may still be collected."""
 
 
 def act(

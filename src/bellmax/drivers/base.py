@@ -1,4 +1,4 @@
-"""What feeds a learner during `train`."""
+"""A driver feeds a learner during `train`. The simplest one collects and learns in turn."""
 
 import abc
 import sys
@@ -34,15 +34,15 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def advance(self, until: int) -> Iterator[Round]:
-        """Does one round or more, and none after the first that reaches `until` steps. No round outlasts the budget."""
+        """Runs at least one round, and stops after the first that reaches `until` steps. None exceeds the budget."""
 
     @property
     def budget(self) -> int:
-        """The steps that the run has left."""
+        """The number of steps that the run has left."""
         return min((self.learner.total or sys.maxsize) - self.learner.steps, NO_BUDGET)
 
     def take_seconds(self) -> dict[str, float]:
-        """What the time went to since the last call."""
+        """Returns the seconds spent on each activity since the last call."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
 

@@ -1,4 +1,4 @@
-"""Many rounds of collecting and learning inside one compiled call. How many makes no difference to the result."""
+"""Runs many rounds of collecting and learning in one compiled call. Their number does not change the result."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from bellmax.acting.collectors import Collector, PureCollector
+from bellmax.acting.collectors import PureCollector
 from bellmax.acting.episodes import arrivals_of
 from bellmax.acting.steps import CollectorState
 from bellmax.compute import trees
@@ -22,14 +22,14 @@ from bellmax.learning.report import Report
 from bellmax.maths.schedules import split_count
 from bellmax.replay.store import Inlet
 
-# Bounds on the record that one call keeps.
+# These limit the memory for the steps and reports that one call records.
 MAX_ROUNDS = 256
 MAX_ROWS = 2**18
 CALL_SECONDS = 0.5
 
 
-class Progress(NamedTuple):
-    """Where the loop stands after a round."""
+class LoopState(NamedTuple):
+    """The state of the compiled loop after a round."""
 
     packed: Packed
     collector: CollectorState
@@ -38,60 +38,60 @@ class Progress(NamedTuple):
 
 
 class CompiledDriver(Driver):
-    def __init__(self, collector: Collector, pure: PureCollector, learner: LearnerEngine, length: int) -> None:
+    def __init__(self, collector: PureCollector, learner: LearnerEngine, length: int) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
-        self._pure = pure
         self._length = length
-        self._most = min(max(MAX_ROWS // (length * collector.columns), 1), MAX_ROUNDS)
+        self._max_rounds = min(max(MAX_ROWS // (length * collector.columns), 1), MAX_ROUNDS)
         self._rounds = 1
         self._round = jax.jit(self._collect_and_learn, inline=True)
         self._loop = learner.programs.compile(self._repeat, lent=True, has_users_code=True)
 
     def _collect_and_learn(
         self, inlet: Inlet | None, packed: Packed, state: CollectorState
-    ) -> tuple[Inlet | None, Progress, TimeStep]:
+    ) -> tuple[Inlet | None, LoopState, TimeStep]:
         policy = self.learner.programs.exploring.rebuild(packed)
-        state, rollout, fault = self._pure.collect_purely(policy, self._length, state)
+        state, rollout, fault = self._collector.collect_purely(policy, self._length, state)
         inlet, (packed, report) = self.learner.programs.learn(inlet, packed, rollout)
-        return inlet, Progress(packed, state, fault, report), arrivals_of(rollout.steps)
+        return inlet, LoopState(packed, state, fault, report), arrivals_of(rollout.steps)
 
     def _repeat(
         self, programs: Programs, inlet: Inlet | None, packed: Packed, state: CollectorState, until: Any, rounds: Any
     ) -> Any:
         _, shapes, arrivals = jax.eval_shape(self._round, inlet, packed, state)
-        record = jax.tree.map(lambda leaf: jnp.zeros((self._most, *leaf.shape), leaf.dtype), (arrivals, shapes.report))
-        opening = Progress(packed, state, jnp.full(3, -1, jnp.int32), trees.zeros_like(shapes.report))
+        row_shapes = (arrivals, shapes.report)
+        record = jax.tree.map(lambda leaf: jnp.zeros((self._max_rounds, *leaf.shape), leaf.dtype), row_shapes)
+        opening = LoopState(packed, state, jnp.full(3, -1, jnp.int32), trees.zeros_like(shapes.report))
 
-        def going(carry: Any) -> Any:
-            done, progress, *_ = carry
-            healthy = (progress.fault[0] < 0) & (progress.report.values[-1] == 1)
-            reached = programs.state_in(progress.packed).clock.reached(until)
+        def continues(carry: Any) -> Any:
+            done, loop, *_ = carry
+            healthy = (loop.fault[0] < 0) & (loop.report.values[-1] == 1)
+            reached = programs.state_in(loop.packed).clock.reached(until)
             return (done == 0) | ((done < rounds) & healthy & ~reached)
 
         def one_more(carry: Any) -> Any:
-            done, progress, inlet, record = carry
-            inlet, progress, arrivals = self._round(inlet, progress.packed, progress.collector)
-            record = jax.tree.map(lambda table, row: table.at[done].set(row), record, (arrivals, progress.report))
-            return done + 1, progress, inlet, record
+            done, loop, inlet, record = carry
+            inlet, loop, arrivals = self._round(inlet, loop.packed, loop.collector)
+            record = jax.tree.map(lambda table, row: table.at[done].set(row), record, (arrivals, loop.report))
+            return done + 1, loop, inlet, record
 
-        done, progress, inlet, record = jax.lax.while_loop(going, one_more, (jnp.int32(0), opening, inlet, record))
-        row = progress.fault[0]
-        fault = progress.fault.at[0].set(jnp.where(row < 0, row, row + (done - 1) * self._length))
-        return inlet, (progress.packed, (done, progress.collector, fault, progress.report, record))
+        done, loop, inlet, record = jax.lax.while_loop(continues, one_more, (jnp.int32(0), opening, inlet, record))
+        row = loop.fault[0]
+        fault = loop.fault.at[0].set(jnp.where(row < 0, row, row + (done - 1) * self._length))
+        return inlet, (loop.packed, (done, loop.collector, fault, loop.report, record))
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
-        state = self._pure.state_for(self.learner.collect_policy)._replace(budget=np.int32(self.budget))
+        state = self._collector.state_for(self.learner.collect_policy)._replace(budget=np.int32(self.budget))
         with self.learner.transaction(self._collector.span()) as transaction:
             results = transaction.run(self._loop, state, split_count(until), np.int32(self._rounds))
             done, state, fault, report, record = results
             done = int(done)
             arrivals, reports = jax.device_get(record)
-            self._pure.advance(state, fault, done * self._length)
+            self._collector.advance(state, fault, done * self._length)
             transaction.commit(report, done * self._length, int((~arrivals.first[:done]).sum()))
         seconds = time.perf_counter() - start
-        self._rounds = min(max(int(done * CALL_SECONDS / seconds), 1), self._most)
+        self._rounds = min(max(int(done * CALL_SECONDS / seconds), 1), self._max_rounds)
         self._seconds["the compiled loop"] += seconds
         for index in range(done):
             metrics, _ = Report(reports.names, reports.values[index]).read()

@@ -28,12 +28,12 @@ class Packings(NamedTuple):
     inlet: Packing
     step: Packing
     given: Packing
-    """Of two packed steps, each with its record, and whether to learn."""
+    """The packing of a call's input: two packed steps, each with its record, and whether to learn."""
 
 
 def learn_and_choose(
     programs: Programs,
-    form: RecordFormat,
+    record_format: RecordFormat,
     packings: Packings,
     inlet: Packed,
     packed: Packed,
@@ -42,11 +42,11 @@ def learn_and_choose(
 ) -> Any:
     """Adds the transition between two steps, does the updates that are due, and acts on the later step.
 
-    A round's first call only acts. It is the same program, so where rounds begin changes no bits.
+    A round's first call only acts. It is the same program, so the result does not depend on where rounds begin.
     """
     before, after, learns = packings.given.unpack(given)
     steps, records = jax.tree.map(lambda *rows: jnp.stack(rows), before, after)
-    rollout = form.rollout(packings.step.unpack(steps), records)
+    rollout = record_format.rollout(packings.step.unpack(steps), records)
 
     @functools.partial(jax.jit, inline=True)
     def learn(inlet: Packed, packed: Packed) -> tuple[Packed, Packed, Report]:
@@ -57,48 +57,47 @@ def learn_and_choose(
     # A loop, since a branch would copy replay.
     inlet, packed, report = jax.lax.fori_loop(0, learns, lambda _, carry: learn(*carry[:2]), (inlet, packed, no_report))
     step = rollout.steps[1]
-    choice = form.next(programs.exploring.rebuild(packed), after[1], history, (step.observation, step.mask, step.first))
+    policy = programs.exploring.rebuild(packed)
+    choice = record_format.next(policy, after[1], history, (step.observation, step.mask, step.first))
     return inlet, (packed, (report, choice))
 
 
 class LockstepDriver(Driver):
-    """One compiled call for each step, since a call costs as much as a small update. The host accounts for many steps
-    at once.
-    """
+    """Makes one compiled call a step, since a call costs as much as a small update. Bookkeeping is once a round."""
 
     def __init__(self, collector: PythonCollector, learner: LearnerEngine) -> None:
         super().__init__(learner, collector.envs, actor=collector)
         self._collector = collector
-        self._of_step = Packing(learner.setup.spec.inputs.blank_step((collector.envs.num_envs,)))
+        self._step_packing = Packing(learner.setup.spec.inputs.blank_step((collector.envs.num_envs,)))
         self._program: Program | None = None
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
         with self.learner.transaction(self._collector.span()) as transaction:
             with (
-                transaction.packing_replay() as of_inlet,
+                transaction.packing_replay() as inlet_packing,
                 self._collector.stepping(self.learner.collect_policy) as stepper,
             ):
                 if self._program is None:
-                    self._set_up(stepper, of_inlet)
+                    self._program = self._compile(stepper, inlet_packing)
                 report, steps = self._steps(transaction, stepper, until - self.learner.steps)
             metrics = transaction.commit(report, len(stepper.steps) - 1, steps)
         self._seconds["environment"] += stepper.env_seconds
         self._seconds["learning"] += time.perf_counter() - start - stepper.env_seconds  # Acting is in the same call.
         yield Round(self._collector.episodes_in(arrivals_of(experience.stack(stepper.steps))), metrics)
 
-    def _set_up(self, stepper: Stepper, of_inlet: Packing) -> None:
+    def _compile(self, stepper: Stepper, inlet_packing: Packing) -> Program:
         newest = self._newest(stepper)
-        packings = Packings(of_inlet, self._of_step, Packing((newest, newest, ONLY_ACT)))
+        packings = Packings(inlet_packing, self._step_packing, Packing((newest, newest, ONLY_ACT)))
         self._pack = packings.given.packer()
-        self._program = self.learner.programs.compiled(learn_and_choose, stepper.form, packings, lent=True)
+        return self.learner.programs.compiled(learn_and_choose, stepper.format, packings, lent=True)
 
     def _newest(self, stepper: Stepper) -> tuple[Packed, Packed]:
         step = self.learner.setup.spec.joins.in_steps(stepper.steps[-1])
-        return self._of_step.pack_on_host(step), stepper.records[-1]
+        return self._step_packing.pack_on_host(step), stepper.records[-1]
 
     def _steps(self, transaction: Transaction, stepper: Stepper, wanted: int) -> tuple[Report, int]:
-        """Returns their report, and how many were real transitions."""
+        """Takes a round's steps, and returns their merged report and the number of real transitions."""
         assert self._program is not None
         reports: list[np.ndarray] = []
         steps = 0

@@ -21,7 +21,7 @@ from bellmax.settings.resolution import with_defaults
 from bellmax.settings.schema import hints
 from bellmax.storage.checkpoints import Checkpoint, Restorable
 
-ROUND = 50
+UPDATES_PER_ROUND = 50
 
 
 class Data(abc.ABC):
@@ -46,13 +46,13 @@ class Data(abc.ABC):
 
     @property
     def parts(self) -> dict[str, Restorable]:
-        """What a checkpoint holds to notice that the data has changed. Without that, replay is compared with it."""
+        """The checkpoint parts that detect a change in the data. Without any, replay is compared with the data."""
         return {}
 
     def has_changed(self) -> BellmaxError:
         return BellmaxError(
-            f"{self.name} has changed since, and the run would go on with the old data. "
-            "Put that back, or start a new run from this one's policy with start_from."
+            f"{self.name} has changed since, and the run would continue with the old data. "
+            "Restore the old data, or start a new run from this one's policy with start_from."
         )
 
 
@@ -71,7 +71,7 @@ def replay_holding(data: Data, agent: Agent, replay: Replay | None) -> Replay | 
 
 
 class OfflineDriver(Driver):
-    """All the data is in replay, and a step is one update."""
+    """Learns from data that is entirely in replay. One step is one update."""
 
     def __init__(self, data: Data, learner: LearnerEngine) -> None:
         super().__init__(learner, envs=None, **data.parts)
@@ -86,16 +86,16 @@ class OfflineDriver(Driver):
         yield Round(samples, metrics)
 
     def _learn(self) -> dict[str, float]:
-        count = min(ROUND, self.budget)
+        count = min(UPDATES_PER_ROUND, self.budget)
         return self.learner.learn_stored(count, steps=count)
 
 
 class OnePassDriver(OfflineDriver):
-    """For an agent without replay. A step is one row."""
+    """Passes over the data once, for an agent without replay. One step is one row."""
 
     @functools.cached_property
     def _pieces(self) -> Iterator[Rollout]:
-        """Each has one row of transitions. Those before the learner's steps, or beyond the budget, are left out."""
+        """The rollouts of one row each, without transitions that were already learned or that exceed the budget."""
         done = 0
         for piece in self._data.rollouts():
             numbers = done + piece.valid[0].cumsum()

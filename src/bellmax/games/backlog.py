@@ -1,7 +1,7 @@
-"""From turns, which come when a game gives them, to rollouts, in which every column has the same number of rows.
+"""Converts turns, which come whenever a game gives them, to rollouts, in which all columns have equally many rows.
 
 Each column queues its own turns. One that falls behind gets idle rows, which are `first`, and so no transitions.
-These functions serve NumPy, where they write in place, and compiled code alike.
+The methods work both in compiled code and on NumPy arrays, which they change in place.
 """
 
 import dataclasses
@@ -19,26 +19,26 @@ from bellmax.policies.function import Decision
 MAX_LEAD = 128
 """A column that is this far behind gets idle rows even inside an episode. It bounds how stale the others become."""
 ROWS_PER_LAG = 16
-"""Between episodes, a column may be behind by one row in so many of a rollout. Less would waste rows."""
+"""Between episodes, a column may be behind by one row for this many rows of a rollout. Less would waste rows."""
 
 
 @stored_as("step", "carry", "decision")
 class QueuedTurn(NamedTuple):
     step: TimeStep
     carry: dict[str, Any]
-    """On entering the row."""
+    """The recurrent state before the step."""
     decision: Decision
 
 
 @stored_as("rows", "is_turn", "filled", "playing", "history")
 class Backlog(NamedTuple):
     rows: QueuedTurn
-    """`[capacity, B]`. The first is the last row of the rollout before."""
+    """The queued turns, `[capacity, B]`. The first row is the last row of the previous rollout."""
     is_turn: Bool[Array | np.ndarray, "capacity B"]
     filled: Int[Array | np.ndarray, " B"]
     playing: Bool[Array | np.ndarray, " B"]
     history: Any
-    """The frames before the first row."""
+    """The frame history before the first row."""
 
     @classmethod
     def starting_at(cls, row: QueuedTurn, history: Any) -> "Backlog":
@@ -56,16 +56,13 @@ class Backlog(NamedTuple):
     def holds(self, length: int) -> Any:
         return self.filled.min() > length
 
-    def transitions(self, length: int, xp: Any) -> Any:
-        """The real transitions that a rollout of this length would hold now."""
-        numbers = xp.arange(1, length + 1)[:, None]
-        return ((numbers < self.filled) & self.is_turn[1 : length + 1] & ~self.rows.step.first[1 : length + 1]).sum()
-
     def is_ready(self, length: int, budget: Any, xp: Any) -> Any:
         """Whether every column can fill a rollout, or the run's last steps have been taken."""
         if xp is np and budget > length * len(self.filled):  # Counting would cost more than a move.
             return self.holds(length)
-        return self.holds(length) | (self.transitions(length, xp) >= budget)
+        numbers, rows = xp.arange(1, length + 1)[:, None], slice(1, length + 1)
+        is_transition = (numbers < self.filled) & self.is_turn[rows] & ~self.rows.step.first[rows]
+        return self.holds(length) | (is_transition.sum() >= budget)
 
     def added(self, row: QueuedTurn, has_turn: Any, length: int, xp: Any) -> "Backlog":
         place = (self.filled, xp.arange(len(self.filled)))
@@ -84,7 +81,7 @@ class Backlog(NamedTuple):
         return Backlog(rows, is_turn, filled + idles, playing, self.history)
 
     def taken(self, length: int, xp: Any) -> tuple[Rollout, "Backlog"]:
-        """A column that is short is filled up. An idle row repeats the turn before it, whose action may yet arrive."""
+        """Returns a rollout and the rest. Short columns get idle rows, which repeat a turn that may yet be answered."""
         numbers = xp.arange(len(self.is_turn))[:, None]
         is_turn = self.is_turn & (numbers < self.filled)
         source = xp.maximum.accumulate(xp.where(is_turn, numbers, 0), axis=0)

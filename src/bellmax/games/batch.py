@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
 
-from bellmax.acting.collectors import Collector, OwnCollector
+from bellmax.acting.collectors import CollectorProvider
 from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
@@ -26,19 +26,14 @@ TRIAL_MOVES = 1000
 
 
 class Seating(NamedTuple):
-    """Where a policy sits, and who else."""
+    """The seats that a policy may take, and the opponents in the others."""
 
     candidates: tuple[int, ...]
     """The seats that the policy may take."""
     takes_turns: bool
     """Whether it takes one of those in each game. Otherwise it takes them all."""
     opponents: dict[int, Any]
-    """For each seat that the policy may leave."""
-
-    @property
-    def places(self) -> int:
-        """The policy's seats in one game."""
-        return 1 if self.takes_turns else len(self.candidates)
+    """The opponent for each seat that the policy may leave."""
 
 
 class RandomGames(NamedTuple):
@@ -46,35 +41,32 @@ class RandomGames(NamedTuple):
 
     results: list[GameResult]
     moves: float
-    """In one game."""
+    """The mean number of moves in a game."""
     is_contest: bool | None
     """Whether one seat's gain is the others' loss, or None if random play gave no evidence either way."""
 
 
-class Games(Envs, OwnCollector):
+class Games(Envs, CollectorProvider):
     task: GameTask
-    collector_class: Callable[["Games", int, Any], Collector]
     specs: tuple[EnvSpec, ...]
-    """Of each seat. `spec` is that of the seats that learn."""
+    """The spec of each seat. `spec` is the one of the seats that learn."""
     payoffs: Payoffs
     """What all the games that were played here show about the kind of game."""
     _has_reported_unlearned = False
 
     @abc.abstractmethod
     def move(self, actions: Sequence[Any]) -> Move:
-        """Takes `[G]` actions for each seat, of which those count that answer a turn. A game that is over resets."""
+        """Takes `[G]` actions for each seat, and ignores those without a turn. A game that is over resets."""
 
     def step(self, action: Any) -> TimeStep:
         raise BellmaxError("The seats of a game move at different times. Step it with an Actor, or with evaluate.")
 
-    def collector(self, seed: int) -> Collector:
-        return self.collector_class(self, seed, self.source.opponent)
-
     @property
     def columns(self) -> int:
-        return self.num_envs * self.seating(self.source.opponent).places
+        seating = self.seating(self.source.opponent)
+        return self.num_envs * (1 if seating.takes_turns else len(seating.candidates))
 
-    def _seat(self, seats: Sequence[str], specs: Sequence[EnvSpec], is_symmetric: bool = False) -> None:
+    def _set_seats(self, seats: Sequence[str], specs: Sequence[EnvSpec], is_symmetric: bool = False) -> None:
         self.seats = tuple(seats)
         self.specs = tuple(specs)
         self.payoffs = Payoffs(len(seats))
@@ -141,7 +133,7 @@ class Games(Envs, OwnCollector):
 
     @functools.cached_property
     def trial(self) -> RandomGames:
-        """It ends the games under way."""
+        """The results of a few random games. Computing them ends the games under way."""
         board = Scoreboard(len(self.seats), self.num_envs)
         results: list[GameResult] = []
         moves = 0
@@ -172,7 +164,7 @@ class Games(Envs, OwnCollector):
             )
 
     def _is_on_screen(self) -> bool:
-        """Such a game moves at a person's pace."""
+        """Whether the game renders for a person, and so moves at a person's pace."""
         try:
             return "human" in self.call("render_mode")
         except BellmaxError:
@@ -182,7 +174,7 @@ class Games(Envs, OwnCollector):
     def default_opponent(self) -> Any:
         """The opponent against which a policy is scored, unless the user names one.
 
-        It follows all the games so far, and is None while they give no evidence about the kind of game.
+        It depends on all the games so far, and is None while they give no evidence about the kind of game.
         """
         if not self.task.is_self_play:
             return self.source.opponent
@@ -194,7 +186,6 @@ class Games(Envs, OwnCollector):
 
     @property
     def default_opponent_is_final(self) -> bool:
-        """Better play may yet show that a seeming contest is none. Nothing can show the reverse."""
-        return (
-            not self.task.is_self_play or self.default_opponent == SELF or 0 < len(self.source.seats) < len(self.seats)
-        )
+        """Whether the default is settled. Better play may show that a game is not zero-sum, but never the reverse."""
+        has_named_seats = 0 < len(self.source.seats) < len(self.seats)
+        return not self.task.is_self_play or self.default_opponent == SELF or has_named_seats

@@ -1,8 +1,8 @@
-"""Collecting from games. A column is a seat of one game, and a row is that seat's own turn."""
+"""Python games as a batch, and collecting from games. A column is one game's seat, and a row is that seat's turn."""
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,12 +15,16 @@ from bellmax.agents.base import Collection
 from bellmax.compute import trees
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, TimeStep, with_fields, without_fields
+from bellmax.envs.python.batch import PythonBatch
+from bellmax.envs.python.runner import Description
 from bellmax.errors import BellmaxError
 from bellmax.games import outcomes
 from bellmax.games.backlog import MAX_LEAD, Backlog, QueuedTurn
 from bellmax.games.batch import Games
-from bellmax.games.match import Match, Played
+from bellmax.games.match import Match
 from bellmax.games.opponents import seat_numbers, take_turns
+from bellmax.games.runner import FLAGS
+from bellmax.games.scores import Move
 from bellmax.games.seat_input import with_seats
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
@@ -29,54 +33,44 @@ from bellmax.storage.names import fill, named_arrays
 
 
 class GameCollector(Collector):
-    """Its current step is the policy's columns of the last move, with the field `has_turn`."""
+    """Collects from games. Its current step is the policy's columns of the last move, with the field `has_turn`."""
 
     envs: Games
 
     def __init__(self, games: Games, seed: int, opponent: Any) -> None:
-        self._match = Match(games, opponent, seed)
-        super().__init__(games, seed, flagged(*self._match.shown()))
+        self.match = Match(games, opponent, seed)
+        super().__init__(games, seed, flagged(*self.match.shown()))
         self._backlog: Backlog | None = None
         self._restored: Snapshot | None = None
-        """What waits for a policy, which gives it its structure."""
+        """A snapshot that is restored once a policy is given, since the policy supplies its structure."""
         self._moves_left = np.inf
         self._seat_numbers: np.ndarray | None = None
-        """Those by which the policy knows its seats, if its networks take one."""
-
-    @property
-    def ended(self) -> list[Played]:
-        """The games that have ended since the last `run` began."""
-        return self._match.ended
-
-    @property
-    def was_cut(self) -> bool:
-        """Whether `play` has broken off a game at its limit."""
-        return self._match.was_cut
+        """The numbers by which the policy knows its seats, if its networks take the seat as an input."""
 
     def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
-        self.ended.clear()
+        self.match.ended.clear()
         return super().run(policy, collection)
 
     def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
         samples = super().episodes_in(arrivals)
-        return samples | outcomes.samples(self.ended, self.envs.seats) if self._match.has_opponents else samples
+        return samples | outcomes.samples(self.match.ended, self.envs.seats) if self.match.has_opponents else samples
 
     def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
-        """Here they are whole games, and the limit is on their moves."""
+        """Yields whole games in pieces. `episodes` counts games, and `limit` is the most moves in a game."""
         self._prepare(policy)
         try:
-            wanted = len(self.ended) + episodes
-            while len(self.ended) < wanted and self._budget > 0:
-                self._restart(players=min(wanted - len(self.ended), self.envs.num_envs))
+            wanted = len(self.match.ended) + episodes
+            while len(self.match.ended) < wanted and self._budget > 0:
+                self._restart(players=min(wanted - len(self.match.ended), self.envs.num_envs))
                 self._moves_left = limit + 1
-                while (not self._match.is_idle or self._queued()) and self._budget > 0:
+                while (not self.match.is_idle or self._queued()) and self._budget > 0:
                     yield self.collect(policy, EPISODE_CHUNK)
         finally:
             self._moves_left = np.inf
-            self._start_anew()
+            self._try_restart()
 
     def _restart(self, players: int | None = None) -> None:
-        self._match.restart(players=players)
+        self.match.restart(players=players)
 
     def _queued(self) -> bool:
         assert self._backlog is not None
@@ -89,44 +83,43 @@ class GameCollector(Collector):
         step, has_turn = unflagged(self._step)
         acting = self._acting
         with self._recovering():
-            while not backlog.is_ready(length, self._budget, np) and (has_turn.any() or not self._match.is_idle):
-                step = self._seated(step, self._match.is_general_sum, np)
+            while not backlog.is_ready(length, self._budget, np) and (has_turn.any() or not self.match.is_idle):
+                step = self._seated(step, self.match.is_general_sum, np)
                 decision, after = choose(policy.arrays, step, has_turn, acting)
                 row = jax.tree.map(np.asarray, QueuedTurn(step, acting.policy.carry, decision))
                 backlog = backlog.added(row, has_turn, length, np)
                 acting = after
                 step, has_turn = self._move(row.decision.action)
-        was_cut_short = not backlog.holds(length) and not self._match.is_idle
+        was_cut_short = not backlog.holds(length) and not self.match.is_idle
         rollout, backlog = backlog.taken(length, np)
         if backlog.history is not None:
             backlog = backlog._replace(history=jax.device_get(policy.program(history_after)(policy.arrays, rollout)))
-        self._match.count(int(rollout.valid.sum()))
-        self._take(CollectorState(None, flagged(step, has_turn), acting, backlog), length)
-        if was_cut_short:
-            self._break_off()
+        self.match.count(int(rollout.valid.sum()))
+        self._adopt(CollectorState(None, flagged(step, has_turn), acting, backlog), length)
+        if was_cut_short:  # The budget is spent, and idle rows have padded the episodes under way.
+            self._start_new_games(rows=0)
         return rollout
 
-    def _break_off(self) -> None:
-        """Once the budget is spent, idle rows have filled up the episodes under way. A longer run starts new games."""
+    def _start_new_games(self, rows: int) -> None:
         self._restart()
-        self._move_to(flagged(*self._match.shown()), self._acting, rows=0)
+        self._move_to(flagged(*self.match.shown()), self._acting, rows)
 
     def _seated(self, step: TimeStep, is_general_sum: Any, xp: Any) -> TimeStep:
         if self._seat_numbers is None:
             return step
-        return with_seats(step, self._seat_numbers[self._match.candidate_in_each_column()], is_general_sum, xp)
+        return with_seats(step, self._seat_numbers[self.match.candidate_in_each_column()], is_general_sum, xp)
 
     def _move(self, action: Any) -> tuple[TimeStep, np.ndarray]:
         start = time.perf_counter()
         if self._moves_left:
             self._moves_left -= 1
-            self._match.step(self.envs.spec.layout.to_env_dtype(action))
+            self.match.step(self.envs.spec.layout.to_env_dtype(action))
         else:
-            self._match.break_off()
-        self._env_seconds += time.perf_counter() - start
-        return self._match.shown()
+            self.match.break_off()
+        self.env_seconds += time.perf_counter() - start
+        return self.match.shown()
 
-    def _take(self, state: CollectorState, rows: int) -> None:
+    def _adopt(self, state: CollectorState, rows: int) -> None:
         self._move_to(state.step, state.acting, rows)
         self._backlog = state.own
         remembers = jax.tree.leaves((state.acting.policy.history, state.acting.policy.carry))
@@ -138,11 +131,11 @@ class GameCollector(Collector):
 
     def _prepare(self, policy: PolicyEngine) -> Backlog:
         is_new = self._use_policy(policy)
-        self._match.use_policy(policy)
+        self.match.use_policy(policy)
         if self._restored is not None:
-            self._match.restore(self._restored["match"])
+            self.match.restore(self._restored["match"])
         if is_new:
-            self._seat_numbers = seat_numbers(policy, self._match.candidates)
+            self._seat_numbers = seat_numbers(policy, self.match.candidates)
             queued = self._restored["backlog"] if self._restored else named_arrays(self._backlog)
             self._backlog = self._fitted(policy, queued)
         self._restored = None
@@ -150,7 +143,7 @@ class GameCollector(Collector):
         return self._backlog
 
     def _fitted(self, policy: PolicyEngine, arrays: dict[str, np.ndarray]) -> Backlog:
-        """Turns that a policy of another form has queued are dropped, with their games."""
+        """Returns a backlog for this policy. Turns that a different structure queued are dropped, with their games."""
         step, has_turn = unflagged(self._step)
         decision, _ = policy.program(take_turns).eval_shape(policy.arrays, step, has_turn, self._acting)
         state = policy.function.blank_state(self.columns)
@@ -161,18 +154,33 @@ class GameCollector(Collector):
         try:
             return fill(blank, arrays) if arrays else blank
         except BellmaxError:
-            self._restart()
-            self._move_to(flagged(*self._match.shown()), self._acting, rows=1)
+            self._start_new_games(rows=1)
             return blank
 
     def snapshot(self) -> Snapshot:
-        game = self._restored or {"match": self._match.snapshot(), "backlog": named_arrays(self._backlog)}
+        game = self._restored or {"match": self.match.snapshot(), "backlog": named_arrays(self._backlog)}
         return super().snapshot() | {"game": game}
 
     def restore(self, snapshot: Snapshot) -> None:
         super().restore(snapshot)
         self._backlog = None
         self._restored = snapshot["game"] if snapshot["game"]["backlog"] else None
+
+
+class PythonGames(PythonBatch, Games):
+    """A batch of games written in Python."""
+
+    def _set_spec(self, description: Description) -> None:
+        specs = [dataclasses.replace(spec, fields=spec.fields[: -len(FLAGS)]) for spec in description.specs]
+        self._set_seats(description.seats, specs)
+
+    def collector(self, seed: int) -> GameCollector:
+        return GameCollector(self, seed, self.source.opponent)
+
+    def move(self, actions: Sequence[Any]) -> Move:
+        steps = self._exchange(actions)
+        flags = np.array([[step.fields.pop(flag.name) for flag in FLAGS] for step in steps])
+        return Move(steps, has_turn=flags[:, 0], began=flags[0, 1], over=flags[0, 2])
 
 
 def history_after(function: PolicyFunction, rollout: Rollout) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 from jaxtyping import Array, Bool, Float, Int
 
-from bellmax.acting.collectors import PureCollector
+from bellmax.acting.collectors import Collector, PureCollector
 from bellmax.acting.steps import CollectorState
 from bellmax.compute.programs import Reusing
 from bellmax.data import spaces
@@ -32,15 +32,15 @@ from bellmax.storage.names import fill, named_arrays
 
 
 class Pgx(CompiledEnv):
-    """Shows the view of whoever is to move. Its observations are laid out as in PettingZoo's classic games, so that a
-    policy can pass between the two.
+    """Adapts a pgx game, and shows the view of the player to move. Observations are laid out as in PettingZoo's classic
+    games, so that a policy can move between the two.
     """
 
     def __init__(self, game: Any) -> None:
         self.game = game
         self.players: int = game.num_players
         self.is_symmetric = type(game).__module__.startswith("pgx.")
-        """pgx's own games are written for one policy that plays every seat from the observation alone."""
+        """Whether this is one of pgx's own games, in which one policy plays every seat from the observation alone."""
         shapes = jax.eval_shape(game.init, jax.random.key(0))
         shape = shapes.observation.shape
         is_flags = shapes.observation.dtype == bool
@@ -73,7 +73,7 @@ class Seats(NamedTuple):
     playing: Bool[Array | np.ndarray, "S G"]
     """Whether each seat has had a turn in this game."""
     players: Int[Array | np.ndarray, "S G"]
-    """pgx's number for the player in each seat. pgx draws these by lot, while seats are in the order of play."""
+    """pgx's number for the player in each seat. pgx assigns these at random, while seats are in the order of play."""
 
 
 class GamesState(NamedTuple):
@@ -82,17 +82,22 @@ class GamesState(NamedTuple):
 
 
 class CompiledGames(Games):
-    """Deals the steps of the boards, which show whoever is to move, out to the seats."""
+    """Distributes the steps of the boards, which show the view of the player to move, among the seats."""
 
     def __init__(self, boards: CompiledEnvs, game: Pgx) -> None:
         super().__init__(boards.source, boards.num_envs, boards.warn_once)
         self.boards = boards
-        self.collector_class = CompiledGameCollector
         self.mask_source = boards.mask_source
-        self._seat([f"player_{seat}" for seat in range(game.players)], [boards.spec] * game.players, game.is_symmetric)
+        self._set_seats(
+            [f"player_{seat}" for seat in range(game.players)], [boards.spec] * game.players, game.is_symmetric
+        )
         shape = (game.players, self.num_envs)
         self._seats = Seats(np.zeros(shape, np.float32), np.zeros(shape, bool), np.indices(shape, np.int32)[0])
         self._move = Reusing(self._checked_transition)
+
+    def collector(self, seed: int) -> Collector:
+        opponent = self.source.opponent
+        return (GameCollector if self.seating(opponent).opponents else CompiledGameCollector)(self, seed, opponent)
 
     @property
     def state(self) -> GamesState:
@@ -160,23 +165,19 @@ def _with_mover_seated(players: Array, playing: Array, mover: Array) -> Array:
     return jnp.where((is_mover & ~playing).any(0), swapped, players).astype(jnp.int32)
 
 
-class CompiledGameCollector(GameCollector):
-    """Without opponents, it can collect inside a compiled program."""
+class CompiledGameCollector(GameCollector, PureCollector):
+    """Collects from games without opponents, which it can do inside a compiled program."""
 
     envs: CompiledGames
 
-    @property
-    def pure(self) -> PureCollector | None:
-        return None if self._match.has_opponents else self
-
     def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
-        if self.pure and self.envs.payoffs.is_mixed:  # The compiled loop keeps no results of whole games to go by.
+        if self.envs.payoffs.is_mixed:  # The compiled loop keeps no results of whole games, so the steps are checked.
             paid = (arrivals.first & (arrivals.reward != 0)).any(0)
             self.envs.report_unlearned(paid.reshape(len(self.envs.seats), -1).any(1))
         return super().episodes_in(arrivals)
 
     def state_for(self, policy: PolicyEngine) -> CollectorState:
-        backlog = self._prepare(policy)
+        backlog = self._prepare(policy)  # It may restart the games, so it comes first.
         return CollectorState(self.envs.state, self._step, self._acting, backlog)
 
     def collect_purely(
@@ -193,7 +194,7 @@ class CompiledGameCollector(GameCollector):
             decision, acting = take_turns(function, step, has_turn, state.acting)
             backlog = state.own.added(QueuedTurn(step, state.acting.policy.carry, decision), has_turn, length, jnp)
             boards, shown = games.transition(state.envs, by_place(decision.action, len(seats)))
-            return CollectorState(boards, flagged(*columns_of(shown, seats, None, jnp)), acting, backlog, state.budget)
+            return CollectorState(boards, flagged(*columns_of(shown, seats, jnp)), acting, backlog, state.budget)
 
         start = start._replace(own=start.own.with_room_for(length, jnp))
         end = jax.lax.while_loop(lambda state: ~state.own.is_ready(length, state.budget, jnp), move, start)
@@ -204,6 +205,6 @@ class CompiledGameCollector(GameCollector):
 
     def advance(self, state: CollectorState, fault: Any, rows: int) -> None:
         self.envs.advance(state.envs, fault, rows)
-        self._take(state, rows)
+        self._adopt(state, rows)
         if state.budget <= 0:
-            self._break_off()
+            self._start_new_games(rows=0)  # Idle rows have padded the episodes under way, so they cannot continue.

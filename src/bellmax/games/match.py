@@ -20,17 +20,19 @@ from bellmax.storage.names import fill, named_arrays
 class Played(NamedTuple):
     result: GameResult
     seats: Bool[np.ndarray, " S"]
-    """The policy's."""
+    """The seats that the policy took."""
 
 
 class Match:
-    """Column `place * G + game` is the policy's seat number `place` in that game."""
+    """Plays a policy against its opponents. Column `place * G + game` is its seat number `place` in that game."""
 
     def __init__(self, games: Games, opponent: Any, seed: int) -> None:
         self._games = games
         self._seating = seating = games.seating(opponent)
         count = games.num_envs
         self.has_opponents = bool(seating.opponents)
+        self.candidates = [games.seats[seat] for seat in seating.candidates]
+        """The names of the seats that the policy may take."""
         self._pool = OpponentPool(count)
         self._has_pool = POOL in seating.opponents.values()
         self._no_actions = dict(enumerate(games.no_actions()))
@@ -41,10 +43,12 @@ class Match:
         self._rng = np.random.default_rng(seed_key(seed, "opponents"))
         self._board = Scoreboard(len(games.seats), count, games.spec.info)
         self._payoffs = Payoffs(len(games.seats))
-        """Of this match's own games alone, so that no evaluation can change what training does."""
+        """The payoffs of this match's games alone, so that no evaluation can change what training does."""
         self._begun = np.zeros(count, np.int64)
         self.ended: list[Played] = []
+        """The games that have ended. The collector clears the list at the start of each `run`."""
         self.was_cut = False
+        """Whether a game has been stopped at the limit on its moves."""
         self.is_general_sum = False
         """Whether this match's games have shown that the sum of the seats' returns varies."""
         self.restart(seed)
@@ -77,18 +81,18 @@ class Match:
             self._pool.count(steps)
 
     def shown(self) -> tuple[TimeStep, Bool[np.ndarray, " B"]]:
-        """The policy's columns of the last move, and which of them have a turn."""
-        return columns_of(self._move, self._seating.candidates, self._rows(), np)
-
-    @property
-    def candidates(self) -> list[str]:
-        """The names of the seats that the policy may take."""
-        return [self._games.seats[seat] for seat in self._seating.candidates]
+        """Returns the policy's columns of the last move, and which of them have a turn."""
+        step, has_turn = columns_of(self._move, self._seating.candidates, np)
+        if not self._seating.takes_turns:
+            return step, has_turn
+        count = self._games.num_envs
+        rows = self._own_candidate() * count + np.arange(count)
+        return step[rows], has_turn[rows]
 
     def candidate_in_each_column(self) -> np.ndarray:
-        """Positions in `candidates`, for the columns that `shown` gives."""
+        """Returns the index into `candidates` of each column that `shown` gives."""
         if self._seating.takes_turns:
-            return self._turn()
+            return self._own_candidate()
         return np.arange(len(self._seating.candidates)).repeat(self._games.num_envs)
 
     def step(self, action: Any) -> None:
@@ -104,7 +108,7 @@ class Match:
             self._games.payoffs.add(result.returns)
 
     def break_off(self) -> None:
-        """Counts the games under way as they stand."""
+        """Stops the games under way, and records their scores so far."""
         self.was_cut |= bool(self._under_way.any())
         for result in self._record(self._under_way):
             self._games.payoffs.add_unfinished(result.returns)
@@ -122,21 +126,16 @@ class Match:
             self._games.report_unlearned(result.unlearned(in_any_game))
         return [each.result for each in played]
 
-    def _turn(self) -> np.ndarray:
-        """Which candidate the policy is in each game. Games that are played in rounds so take the seats in turn."""
+    def _own_candidate(self) -> np.ndarray:
+        """Returns the candidate that the policy plays in each game. Games played in rounds thus rotate the seats."""
         count = self._games.num_envs
         turn: np.ndarray = ((self._begun - 1) * count + np.arange(count)) % len(self._seating.candidates)
         return turn
 
-    def _rows(self) -> Any:
-        """Of the candidates' steps side by side."""
-        count = self._games.num_envs
-        return self._turn() * count + np.arange(count) if self._seating.takes_turns else None
-
     def _own_seats(self) -> Bool[np.ndarray, "S G"]:
         seats = np.arange(len(self._games.seats))[:, None]
         if self._seating.takes_turns:
-            return seats == np.take(self._seating.candidates, self._turn())
+            return seats == np.take(self._seating.candidates, self._own_candidate())
         return np.isin(seats, self._seating.candidates).repeat(self._games.num_envs, axis=1)
 
     def _actions(self, action: Any) -> list[Any]:
@@ -170,7 +169,7 @@ class Match:
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        """Call `use_policy(policy)` first."""
+        """Restores a snapshot. Call `use_policy(policy)` first."""
         arrays = jax.tree.map(np.array, fill(self._arrays(), snapshot["arrays"]))
         self._move = Move(**arrays["move"])
         for seat, opponent in self._opponents.items():
@@ -194,14 +193,13 @@ class Match:
                 break
 
 
-def columns_of(move: Move, seats: tuple[int, ...], rows: Any, xp: Any) -> tuple[TimeStep, Any]:
-    """These seats side by side, or just some `rows` of that."""
+def columns_of(move: Move, seats: tuple[int, ...], xp: Any) -> tuple[TimeStep, Any]:
+    """Returns the steps of these seats side by side, and which of them have a turn."""
     step = map_arrays(lambda *parts: xp.concatenate(parts), *(move.steps[seat] for seat in seats))
-    has_turn = move.has_turn[np.array(seats)].ravel()
-    return (step, has_turn) if rows is None else (step[rows], has_turn[rows])
+    return step, move.has_turn[np.array(seats)].ravel()
 
 
 def by_place(action: Any, places: int) -> list[Any]:
-    """The inverse, for a batch of actions."""
+    """Splits a batch of actions for the columns of `columns_of` into one batch for each seat."""
     stacked = map_arrays(lambda leaf: leaf.reshape(places, -1, *leaf.shape[1:]), action)
     return [map_arrays(operator.itemgetter(place), stacked) for place in range(places)]

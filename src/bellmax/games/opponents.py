@@ -1,4 +1,4 @@
-"""Those who play the seats that do not learn. Each acts for one seat of all the games at once."""
+"""Opponents, which play the seats that do not learn. Each acts for one seat of all the games at once."""
 
 import abc
 import dataclasses
@@ -7,7 +7,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
@@ -34,9 +34,9 @@ from bellmax.storage.names import checksum_of, fill, named_arrays
 ByGame = Bool[np.ndarray, " G"]
 MAX_MEMBERS = 16
 FIRST_PERIOD = 1000
-"""Steps between members. It doubles whenever the pool is full, so the members stay spread over the whole run."""
+"""The steps between new members. It doubles whenever the pool is full, so members stay spread over the whole run."""
 NEWEST_SHARE = 0.5
-"""Of games, against the policy as it is now."""
+"""The share of games that are played against the current policy."""
 NEWEST = -1
 
 
@@ -44,23 +44,23 @@ class OpponentPool:
     newest: PolicyEngine
 
     def __init__(self, games: int) -> None:
-        self.form: Structure | None = None
+        self.structure: Structure | None = None
         self._members: list[PolicyEngine] = []
         self._period = FIRST_PERIOD
         self._steps = 0
         self._chosen = np.full(games, NEWEST)
 
     def use_policy(self, learner: PolicyEngine) -> None:
-        """Takes the policy that is about to collect. A policy of another form starts a new pool."""
+        """Takes the policy that is about to collect. A policy with another structure starts a new pool."""
         self.newest = learner
-        if learner.structure is not self.form:
-            self.form = learner.structure
+        if learner.structure is not self.structure:
+            self.structure = learner.structure
             self._members = []
             self._steps = 0
             self._chosen[:] = NEWEST
 
     def count(self, steps: int) -> None:
-        """The newest policy has collected so many."""
+        """Counts the steps that the newest policy has collected, and adds it to the pool when a member is due."""
         if self._steps >= len(self._members) * self._period:
             self._members.append(PolicyEngine.of(self.newest.function))  # without the rest of a learner's state
         if len(self._members) > MAX_MEMBERS:
@@ -69,13 +69,13 @@ class OpponentPool:
             self._chosen //= 2
         self._steps += steps
 
-    def choose(self, began: Bool[np.ndarray, " G"], rng: np.random.Generator) -> None:
-        """A member plays a whole game, in all the seats that the learner leaves."""
+    def choose(self, began: ByGame, rng: np.random.Generator) -> None:
+        """Draws a member for each game that began. It plays the whole game, in all of the opponents' seats."""
         if self._members:
             drawn = rng.integers(len(self._members), size=len(began))
             self._chosen = np.where(began, np.where(rng.random(len(began)) < NEWEST_SHARE, NEWEST, drawn), self._chosen)
 
-    def playing(self, games: Bool[np.ndarray, " G"]) -> Iterator[tuple[PolicyEngine, Bool[np.ndarray, " G"]]]:
+    def playing(self, games: ByGame) -> Iterator[tuple[PolicyEngine, ByGame]]:
         for member in np.unique(self._chosen[games]):
             yield self.newest if member == NEWEST else self._members[member], games & (self._chosen == member)
 
@@ -84,15 +84,14 @@ class OpponentPool:
         return {"members": members, "period": self._period, "steps": self._steps, "chosen": self._chosen}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        """It must have met a policy of the members' form."""
+        """Restores the members. Call `use_policy` first, with a policy of their structure."""
         self._members = [PolicyEngine.of(fill(self.newest.function, arrays)) for arrays in snapshot["members"]]
         self._period = snapshot["period"]
         self._steps = snapshot["steps"]
         self._chosen = np.array(snapshot["chosen"])
 
 
-@dataclasses.dataclass
-class Seat:
+class Seat(NamedTuple):
     name: str
     spec: EnvSpec
     games: int
@@ -106,14 +105,14 @@ class Opponent(abc.ABC):
         self.seat = seat
 
     def use_policy(self, learner: PolicyEngine) -> None:  # noqa: B027 (most do not care)
-        """Comes before each rollout."""
+        """Receives the learner's policy before each rollout."""
 
     @abc.abstractmethod
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
-        """`[G]` actions, of which those count that are due."""
+        """Returns `[G]` actions. Only those of the games that are `due` are used."""
 
     def fingerprint(self) -> int | None:
-        """A checksum of what decides this opponent's play and is in no checkpoint, or None if there is nothing."""
+        """Returns a checksum of any state that decides this opponent's play and is in no checkpoint, or else None."""
         return None
 
 
@@ -142,12 +141,12 @@ class PoolOpponent(Opponent):
     def __init__(self, seat: Seat, pool: OpponentPool) -> None:
         super().__init__(seat)
         self._pool = pool
-        self._form: Any = None
+        self._structure: Structure | None = None
         self._number: np.ndarray | None = None
 
     def use_policy(self, learner: PolicyEngine) -> None:
-        if self._pool.form is not self._form:
-            self._form = self._pool.form
+        if self._pool.structure is not self._structure:
+            self._structure = self._pool.structure
             self.memory = _fresh_memory(self.seat, self._pool.newest)
             self._number = seat_numbers(self._pool.newest, [self.seat.name])
 
@@ -161,7 +160,7 @@ class PoolOpponent(Opponent):
 
 
 class FunctionOpponent(Opponent):
-    """It gets the observation as the game gave it, and `mask=` if it takes that."""
+    """Calls a function with the observation as the game gave it, and with `mask=` if it has that parameter."""
 
     def __init__(self, seat: Seat, function: Callable[..., Any]) -> None:
         super().__init__(seat)
@@ -170,7 +169,7 @@ class FunctionOpponent(Opponent):
         self._first_state = _state_checksum(function)
 
     def fingerprint(self) -> int | None:
-        """A function has one only once play has changed its state. Its code may differ between processes."""
+        """Returns a checksum only once play has changed the function's state, since code may differ by process."""
         state = _state_checksum(self._function)
         return None if state == self._first_state else state
 
@@ -204,7 +203,11 @@ def opponent_for(seat: Seat, given: Any, pool: OpponentPool) -> Opponent:
     if isinstance(given, str):
         if given in (RANDOM, POOL):
             return RandomOpponent(seat) if given == RANDOM else PoolOpponent(seat, pool)
-        given = stored_opponent(given) if names_a_policy(given) else _function_named(given)
+        if names_a_policy(given):
+            given = stored_opponent(given)
+        elif ":" in given:
+            module, _, name = given.partition(":")
+            given = names.member_named(module, name, kind="function")
     if isinstance(given, Policy):
         return PolicyOpponent(seat, engine_of(given))
     if not callable(given):
@@ -218,11 +221,6 @@ def names_a_policy(text: str) -> bool:
     return not is_function and text not in (RANDOM, POOL, SELF)
 
 
-def _function_named(text: str) -> Any:
-    module, _, name = text.partition(":")
-    return names.member_named(module, name, kind="function") if name else text
-
-
 def stored_opponent(text: str) -> Policy:
     try:
         return load_policy(text)
@@ -232,7 +230,7 @@ def stored_opponent(text: str) -> Policy:
 
 
 def _state_checksum(function: Callable[..., Any]) -> int | None:
-    """Covers a callable object's attributes, and the variables that a function closes over or names as globals."""
+    """Returns a checksum of a callable object's attributes, or of a function's closure and globals."""
     variables = inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ()
     try:
         return zlib.crc32(cloudpickle.dumps((function, variables)))
@@ -241,7 +239,7 @@ def _state_checksum(function: Callable[..., Any]) -> int | None:
 
 
 def seat_numbers(policy: PolicyEngine, seats: Sequence[str]) -> np.ndarray | None:
-    """The numbers by which a policy knows these seats, or None if its networks take no seat."""
+    """Returns the numbers by which a policy knows these seats, or None if its networks take no seat."""
     known = policy.function.model.spec.rules.task_labels
     if (unknown := [name for name in seats if name not in known]) and policy.objection:
         raise BellmaxError(
@@ -271,7 +269,7 @@ def _require_legal(spec: EnvSpec, step: TimeStep, action: Any) -> None:
 def take_turns(
     function: PolicyFunction, step: TimeStep, has_turn: Any, state: ActingState
 ) -> tuple[Decision, ActingState]:
-    """`act`, where a seat that waits keeps its memory."""
+    """Calls `act`, but leaves the state of a seat unchanged while it waits for its turn."""
     observation = function.model.spec.joins.in_steps(step, jnp).observation
     decision, after = act(function, observation, step.mask, step.first, state)
     return decision, after._replace(policy=trees.where(has_turn, after.policy, state.policy))

@@ -18,7 +18,7 @@ Shares = dict[str, dict[str, float]]
 
 
 def samples(games: Sequence[Played], seats: Sequence[str]) -> dict[str, np.ndarray]:
-    """The return and length of each seat that the policy took, and flags named like `wins/SEAT`."""
+    """Returns the return and length of each seat that the policy took, and flags named like `wins/SEAT`."""
     own = np.array([game.seats for game in games], bool).reshape(-1, len(seats))
 
     def table(rows: list[np.ndarray]) -> np.ndarray:
@@ -51,7 +51,7 @@ def in_metrics(metrics: Mapping[str, float], prefix: str) -> Shares:
 
 
 def about_mixed_strategies(policy: PolicyFunction) -> str:
-    """No score against random play shows whether a greedy policy can be exploited, so every contest ends with this."""
+    """Returns the caution for a zero-sum game, where no score against random play shows if a policy is exploitable."""
     if isinstance(policy.model, StochasticModel):
         remedy = "use policy.sampled(), or --sampled"
     else:
@@ -67,7 +67,7 @@ def in_words(table: Shares) -> str:
 
 
 def ratings(points: Float[np.ndarray, "N N"]) -> Float[np.ndarray, " N"]:
-    """Bradley and Terry's model on Elo's scale, by Zermelo's iteration, with the last player at 0.
+    """Returns Bradley-Terry ratings on the Elo scale, fitted by Zermelo's iteration, with the last player at 0.
 
     `points[i, j]` is what i won from j, where a draw is half a point. Each pair is given one more draw, so that a
     player who never lost has a finite rating.

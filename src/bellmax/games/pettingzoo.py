@@ -1,4 +1,4 @@
-"""Both of PettingZoo's interfaces as one, in which each move gives some seats a turn."""
+"""Adapts both of PettingZoo's interfaces to a single one, in which each move gives some seats a turn."""
 
 import abc
 import math
@@ -14,19 +14,19 @@ from bellmax.envs.copies import private_copy
 from bellmax.errors import BellmaxError
 
 CHECKED_MOVES = 1000
-"""For so many, the rewards that `last` reports are checked against those of each step."""
-MOVE = "observations, rewards, terminations, truncations, infos"
+"""For this many moves, the rewards that `last` reports are checked against the rewards of each step."""
+STEP_RESULTS = "observations, rewards, terminations, truncations, infos"
 
 
 class Turn(NamedTuple):
-    """What a seat is shown. It must answer with an action, unless its episode ends here."""
+    """What a seat sees on its turn. It must answer with an action, unless its episode ends here."""
 
     seat: int
     first: bool
     observation: Any
-    """It may be None once the seat has terminated."""
+    """The observation, which may be None once the seat has terminated."""
     reward: Any
-    """Gathered since the seat's last turn."""
+    """The sum of the rewards since the seat's last turn."""
     terminated: bool
     truncated: bool
     info: Any
@@ -53,7 +53,7 @@ class Game(ForeignEnv, abc.ABC):
         """The seats whose episodes are under way."""
 
     def reset(self, seed: int | None) -> list[Turn]:
-        """Every game gets a seed from `np_random`, so that a resumed run can return to it."""
+        """Starts a game. Every game gets its seed from `np_random`, so that a resumed run can replay it."""
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
         options = {"options": private_copy(self.reset_options)} if self.reset_options else {}
@@ -69,11 +69,11 @@ class Game(ForeignEnv, abc.ABC):
     def _opening(self, result: Any) -> list[Turn]: ...
 
     def spaces(self) -> list[tuple[Any, Any]]:
-        """Each seat's, of observations and of actions."""
+        """Returns the observation space and the action space of each seat."""
         return [(self.original.observation_space(agent), self.original.action_space(agent)) for agent in self.agents]
 
     def waiting_infos(self) -> list[tuple[int, Any]]:
-        """Of the seats that have had no turn yet."""
+        """Returns the seat and info of players who may have had no turn yet."""
         return []
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Game(ForeignEnv, abc.ABC):
 
 
 class TurnBased(Game):
-    """An `AECEnv`. A finished player is selected once more, and must then step with None."""
+    """Adapts an `AECEnv`. A finished player is selected once more, and must then step with None."""
 
     _moves = 0
 
@@ -121,7 +121,7 @@ class TurnBased(Game):
                 self._paid[agent] = self._paid.get(agent, 0.0) + float(readers.read_reward(reward))
 
     def _turns(self) -> list[Turn]:
-        """Up to the next seat that must act. One that leaves and returns at once has its second turn in the next."""
+        """Returns the turns until a seat must act. A seat that leaves and rejoins at once waits for the next call."""
         game = self.original
         turns: dict[int, Turn] = {}
         self.due = []
@@ -150,13 +150,13 @@ class TurnBased(Game):
         if not math.isclose(paid, readers.read_reward(turn.reward), rel_tol=1e-3, abs_tol=1e-4):
             self.warn_once(
                 f"In {self.name}, last() reports another reward than rewards has paid since that player's turn, and "
-                "learning goes by last(). In step, set the mover's _cumulative_rewards to 0, set all rewards anew, "
+                "learning goes by last(). In step, set the mover's _cumulative_rewards to 0, reassign all rewards, "
                 "and call _accumulate_rewards()."
             )
 
 
 class Simultaneous(Game):
-    """A `ParallelEnv`."""
+    """Adapts a `ParallelEnv`."""
 
     def _opening(self, result: Any) -> list[Turn]:
         observations, infos = readers.unpack(result, "reset", "observations, infos")
@@ -164,10 +164,10 @@ class Simultaneous(Game):
 
     def step(self, actions: list[Any]) -> list[Turn]:
         given = {self.agents[seat]: action for seat, action in zip(self.due, actions, strict=True)}
-        return self._turns(*readers.unpack(self.original.step(given), "step", MOVE))
+        return self._turns(*readers.unpack(self.original.step(given), "step", STEP_RESULTS))
 
     def _turns(self, *results: Any) -> list[Turn]:
-        for name, result in zip(MOVE.split(", "), results, strict=True):
+        for name, result in zip(STEP_RESULTS.split(", "), results, strict=True):
             if not isinstance(result, Mapping):
                 raise BellmaxError(f"{name} must be a dict by player, but is {result!r:.80}.")
         observations, rewards, terminations, truncations, infos = results

@@ -1,4 +1,4 @@
-"""One game at its row of each seat's buffer."""
+"""Steps one game into its row of each seat's buffer."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from bellmax.data.fields import StepField
 from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.buffers import StepBuffer
-from bellmax.envs.python.runner import Runner
+from bellmax.envs.python.runner import Description, Runner
 from bellmax.games.pettingzoo import Game, Turn
 
 FLAGS = tuple(StepField(name, dtype="bool", producer="environment") for name in ("has_turn", "began", "over"))
@@ -18,7 +18,6 @@ FLAGS = tuple(StepField(name, dtype="bool", producer="environment") for name in 
 
 class GameRunner(Runner):
     env: Game
-    batch = "bellmax.games.python:PythonGames"
 
     def __init__(self, game: Game, index: int, declared: Declarations, warn_once: Warn) -> None:
         super().__init__(game, index, declared, warn_once)
@@ -35,17 +34,20 @@ class GameRunner(Runner):
         specs = [
             EnvSpec.of(*pair, pair[1] in masked, declared if pair == shown[learner] else undeclared) for pair in shown
         ]
-        self.specs = tuple(spec.with_fields(FLAGS) for spec in specs)
-        self.mask_source = readers.mask_source(specs[learner], declared.mask_key, has_method=False)
+        self.description = Description(
+            specs=tuple(spec.with_fields(FLAGS) for spec in specs),
+            mask_source=readers.mask_source(specs[learner], declared.mask_key, has_method=False),
+            seats=self.seats,
+            batch_class="bellmax.games.collector:PythonGames",
+        )
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
-        """A seat's row is read before its first turn too."""
+        """Fills each seat's row with a valid observation, since the row is read even before the seat's first turn."""
         super().attach(buffers)
         for buffer in buffers:
             space = buffer.spec.observation
-            for column, filler in zip(
-                buffer.observation, space.flatten(spaces.nearest_to_zero(space, ())), strict=True
-            ):
+            fillers = space.flatten(spaces.nearest_to_zero(space, ()))
+            for column, filler in zip(buffer.observation, fillers, strict=True):
                 column[self.index] = filler
 
     def _begin(self, seed: int | None) -> None:
@@ -55,18 +57,17 @@ class GameRunner(Runner):
         self._write(self.env.step([self.slots[seat].action() for seat in self.env.due]), began=False)
 
     def _idle(self) -> None:
+        self._set_flags(began=False, over=False)
+
+    def _set_flags(self, began: bool, over: bool) -> None:
         for slot in self.slots:
             slot.fields["has_turn"][...] = False
-        self._flag_game(began=False, over=False)
-
-    def _flag_game(self, began: bool, over: bool) -> None:
         fields = self.slots[0].fields
         fields["began"][...], fields["over"][...] = began, over
 
     def _write(self, turns: list[Turn], began: bool) -> None:
-        self._idle()
         self.needs_reset = self.env.is_over
-        self._flag_game(began, over=self.needs_reset)
+        self._set_flags(began, over=self.needs_reset)
         for turn in turns:
             self._writing = turn.seat
             slot = self.slots[turn.seat]

@@ -19,14 +19,14 @@ class Move(NamedTuple):
     """What one step of a batch of games shows."""
 
     steps: Sequence[TimeStep]
-    """For each seat, `[G]`. A row means something only where the seat has a turn."""
+    """A `[G]` step for each seat. A row is meaningful only where the seat has a turn."""
     has_turn: Bool[np.ndarray, "S G"]
     began: Bool[np.ndarray, " G"]
     over: Bool[np.ndarray, " G"]
 
 
 class GameResult(NamedTuple):
-    """Of one game, for each seat."""
+    """The result of one game, with a value for each seat."""
 
     returns: Float[np.ndarray, " S"]
     decisions: Int[np.ndarray, " S"]
@@ -38,13 +38,13 @@ class GameResult(NamedTuple):
 
     @property
     def outcomes(self) -> Int[np.ndarray, " S"]:
-        """Indices of `OUTCOMES`. A seat wins if it gets more than the seats do on average, which also serves teams."""
+        """Each seat's index into `OUTCOMES`. A seat wins if its return is above the mean, which suits teams too."""
         lead = self.returns - self.returns.mean()
         is_level = np.abs(lead) <= 1e-6 * np.abs(self.returns).max()
         return np.where(is_level, 1, np.where(lead > 0, 0, 2))
 
     def unlearned(self, own: Bool[np.ndarray, " S"]) -> Bool[np.ndarray, " S"]:
-        """The seats among `own` with a reward that a policy which plays them all cannot learn from.
+        """Returns the seats among `own` with a reward that a policy which plays them all cannot learn from.
 
         The winner of a hand that the other player folded is not one of them, if the policy made that fold and saw
         the loss. The same holds for a seat that never moved in a team whose seats all get the same return.

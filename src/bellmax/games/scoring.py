@@ -8,14 +8,15 @@ import numpy as np
 from bellmax.data.experience import Rollout
 from bellmax.games.batch import RANDOM, SELF, Games
 from bellmax.games.collector import GameCollector
+from bellmax.games.match import Match
 from bellmax.policies.engine import PolicyEngine
 
 PROBE_GAMES = 10
-"""Games of self-play that test whether a game is zero-sum, before a policy is scored against random play."""
+"""The number of self-play games that test whether a game is zero-sum, before a policy is scored against random play."""
 DEFAULT_EVALUATIONS = (10, 20)
-"""The fewer, where the more would be too small to trust."""
+"""The least and the most evaluations in a run. A run gets fewer if more would each be too small to trust."""
 DEFAULT_SHARES = (0.05, 0.2)
-"""Of a run's steps, in moves of evaluation. A short run gets up to the larger, for `ENOUGH_GAMES` in each."""
+"""The usual and the largest ratio of evaluation moves to steps. A short run needs more to reach `ENOUGH_GAMES`."""
 ENOUGH_GAMES = 100
 MOST_GAMES = 500
 
@@ -28,14 +29,14 @@ def scored_games(
     limit: int,
     seed: int,
     observer: Callable[[Rollout], None],
-) -> GameCollector:
+) -> Match:
     """Plays whole games against the opponent, or by default against the one that suits the kind of game."""
 
-    def play(other: Any, count: int) -> GameCollector:
+    def play(other: Any, count: int) -> Match:
         collector = GameCollector(games, seed, other)
         for piece in collector.play(policy, count, limit):
             observer(piece)
-        return collector
+        return collector.match
 
     if opponent is not None or games.default_opponent_is_final:
         return play(games.default_opponent if opponent is None else opponent, episodes)
@@ -61,7 +62,5 @@ def default_schedule(games: Games, steps: int) -> tuple[int, int] | None:
     usual, most = (share * steps / games.trial.moves for share in DEFAULT_SHARES)
     count = int(np.clip(usual // ENOUGH_GAMES, *DEFAULT_EVALUATIONS))
     played = np.clip(ENOUGH_GAMES, usual / count, most / count)
-    seats = (
-        len(games.seats) if games.default_opponent == RANDOM else 2
-    )  # Only in a contest must each seat get its share.
+    seats = len(games.seats) if games.default_opponent == RANDOM else 2  # Only a zero-sum game rotates the seats.
     return max(steps // count, 1), seats * max(int(min(played, MOST_GAMES)) // seats, 2)

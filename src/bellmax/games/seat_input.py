@@ -32,10 +32,10 @@ MOST_COMPARED = 8
 DECAY = 0.998
 """The weight of older comparisons after each new one, so that play in a new part of the game soon counts."""
 SIGNIFICANT = 6.0
-"""The standard errors by which rewards must depend on the seat. It is high because the test is repeated all the run."""
+"""The z-score above which rewards are taken to depend on the seat. It is high because the test is repeated often."""
 ENOUGH_SHARED = 256
 LEAST_COMPARED = 0.05
-"""Where fewer of the shared observations ever come back, rewards cannot be compared, and so the seat is given."""
+"""If a smaller share of the shared observations recurs, rewards cannot be compared, so the seat becomes an input."""
 RAMP = 64
 """The input grows to its full size over this many shared observations, so a rare coincidence hardly changes play."""
 PROBES = (8, 256)
@@ -43,7 +43,7 @@ PROBE_NUMBERS = 2**14
 
 
 def with_seats(step: TimeStep, seat: Any, general_sum: Any, xp: Any) -> TimeStep:
-    """The two values may be single numbers, or one for each row."""
+    """Adds the seat field to a step. `seat` and `general_sum` may be single numbers, or have one value for each row."""
     columns = [xp.broadcast_to(xp.asarray(value, np.float32), step.first.shape) for value in (seat, general_sum)]
     return with_fields(step, {SEAT.name: xp.stack(columns, -1)})
 
@@ -144,7 +144,7 @@ class SeatInput(TaskInput):
         self.probe_masks = jnp.full((count, spec.mask_bytes), 255, jnp.uint8) if spec.mask_bytes else None
 
     def updated(self, rollout: Rollout) -> Self:
-        """The rollout's observations must be joined, and so hold the seat."""
+        """Returns the input updated with a rollout, whose observations must already be joined with the seat field."""
         steps = rollout.steps
         turns = (steps[:-1].observation, steps[:-1].mask, rollout.action, steps.reward[1:], rollout.valid)
         count = rollout.valid.size
@@ -169,7 +169,7 @@ class SeatInput(TaskInput):
         return trees.replaced(self, **counts, probes=kept[0], probe_masks=kept[1])
 
     def __call__(self, values: Float[Array, "... 2"]) -> Float[Array, "... 2"]:
-        """The seat's number and the strength, as `SeatEncoder` takes them."""
+        """Returns the seat's number and the strength, as `SeatEncoder` takes them."""
         seat, numbers = values[..., :1], np.arange(len(self.trained), dtype=np.float32)
         trained = self.trained.astype(jnp.float32)
         is_trained = ((seat == numbers).astype(jnp.float32) * trained).sum(-1, keepdims=True) > 0
@@ -179,7 +179,7 @@ class SeatInput(TaskInput):
 
 
 def _hashed(arrays: list[Array], count: int) -> UInt32[Array, " count"]:
-    """A hash of each row of the arrays, taken together."""
+    """Returns a hash of each row of the arrays, taken together."""
 
     def mixed(words: Any) -> Any:
         for factor in (0x9E3779B1, 0x85EBCA77):

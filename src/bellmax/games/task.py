@@ -21,18 +21,16 @@ from bellmax.maths.schedules import Schedule
 from bellmax.models.heads import Legal, StochasticModel
 from bellmax.models.values import QModel
 from bellmax.networks.entities import Features
-from bellmax.networks.rules import Convolution, has_image
+from bellmax.networks.rules import Convolution, with_rules
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 
 CLEAR_PREFERENCE = 0.2
-"""A smaller difference between seats is taken for noise. It is a share of the widest gap between the
+"""A smaller difference between seats counts as noise. It is a share of the widest gap between the
 probabilities or values of two actions on any kept turn, or a share of half a continuous action's range.
 """
-
-
 SELF_PLAY: dict[type, dict[str, Any]] = {
-    # With the usual defaults, PPO against itself goes round in circles, and forgets the positions that it avoids.
+    # With the usual defaults, PPO against itself cycles between strategies, and forgets the positions that it avoids.
     PPO: {
         "entropy_weight": Schedule(start=0.3, end=0.15),
         "magnet_weight": 0.5,
@@ -40,17 +38,17 @@ SELF_PLAY: dict[type, dict[str, Any]] = {
         "share_encoder": False,
     },
     # A greedy player never reaches most positions, and so many random moves would spoil a longer target. The rarest
-    # positions are met only a few times, and need more updates to be learned.
+    # positions are visited only a few times, and need more updates to be learned.
     QLearner: {"epsilon": Schedule(start=1.0, end=0.4, steps=10_000), "n_step": 1, "updates_per_step": 0.5},
 }
 PPO_ON_A_BOARD = {"epochs": 4, "learning_rate": Schedule(start=1e-3)}
-"""A board's network is larger, and its positions are too many to learn by heart."""
+"""Further defaults for board games, whose network is larger, and whose positions are too many to memorize."""
 
 
 @dataclass(frozen=True)
 class GameTask(Task):
     is_self_play: bool
-    """Otherwise the opponents are fixed."""
+    """Whether the policy plays itself or its earlier versions. Otherwise the opponents are fixed."""
     seats: tuple[str, ...]
     """The names of the seats that learn. Not every policy file lists them."""
     is_symmetric: bool = False
@@ -70,7 +68,8 @@ class GameTask(Task):
         if not self.is_self_play:
             return {}
         defaults = next((table for kind, table in SELF_PLAY.items() if isinstance(agent, kind)), {})
-        return defaults | PPO_ON_A_BOARD if isinstance(agent, PPO) and has_image(spec, agent.network) else defaults
+        encodings = with_rules(spec, agent.network).rules.encodings if isinstance(agent, PPO) else ()
+        return defaults | PPO_ON_A_BOARD if any(each.encoder == "image" for each in encodings) else defaults
 
     def seated(self, function: PolicyFunction, name: str) -> PolicyFunction:
         names = self.seats if function.seat is None else (function.seat,)
@@ -122,7 +121,7 @@ def acts_by_seat(function: PolicyFunction) -> Bool[Array, ""]:
 def _preferences(
     function: PolicyFunction, features: Features, legal: Legal, is_used: Bool[Array, " N"]
 ) -> Float[Array, "N D K"]:
-    """How far each option lies below the best one, as a share of the widest such gap."""
+    """Returns how far each option lies below the best one, as a share of the widest such gap."""
     model = function.model
     if isinstance(model, QModel):
         scores = model.option_values(features, legal)

@@ -1,4 +1,4 @@
-"""Gymnasium's convention for goals, by which an environment can judge a step for any goal."""
+"""Gymnasium's convention for goals, by which an environment can compute a step's reward for any goal."""
 
 import copy
 import operator
@@ -22,8 +22,23 @@ from bellmax.errors import BellmaxError
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
-class Attempts(NamedTuple):
-    """N steps, each with a goal."""
+def _batched(value: Any) -> Any:
+    return map_arrays(lambda array: np.asarray(array)[None], value)
+
+
+CONVENTIONS: tuple[Callable[[Any, Any, Any], tuple[Any, ...]], ...] = (
+    lambda achieved, desired, info: (achieved, desired, info),
+    lambda achieved, desired, info: (_batched(achieved), _batched(desired), np.array([info])),
+    lambda achieved, desired, info: _batched((achieved, desired, info)),
+    lambda achieved, desired, info: (achieved, desired),
+    lambda achieved, desired, info: _batched((achieved, desired)),
+)
+"""The ways to pass one step to a goal function: as Gymnasium does, as a batch with an info for each step as
+Stable-Baselines3 does, as a batch with one info of arrays, and without info."""
+
+
+class GoalSteps(NamedTuple):
+    """A batch of N steps, each with an achieved and a desired goal."""
 
     size: int
     achieved: Any
@@ -31,14 +46,14 @@ class Attempts(NamedTuple):
     info: dict[str, Float[np.ndarray, " N"]]
 
 
-class Verdicts(NamedTuple):
+class GoalResults(NamedTuple):
     reward: Float[np.ndarray, " N"]
     terminated: Bool[np.ndarray, " N"] | None
-    """None where the environment has no function for it."""
+    """The results of `compute_terminated`, or None if the environment has no such function."""
 
 
 def goal_space(spec: EnvSpec) -> Space:
-    """That of the achieved goal, each of whose values must do as a desired one."""
+    """Returns the space of the achieved goal, after checking that each of its values can serve as a desired goal."""
     observed = spec.observation
     parts = dict(zip(observed.keys, observed.parts, strict=True)) if isinstance(observed, NestSpec) else {}
     if ACHIEVED not in parts or DESIRED not in parts:
@@ -56,7 +71,7 @@ def goal_space(spec: EnvSpec) -> Space:
 class GoalFunctions:
     """Calls an environment's `compute_reward` and `compute_terminated`, on a copy that plays no episode.
 
-    Such a function may have side effects. That of AntMaze v3 moves the goal when it is reached.
+    These functions may have side effects. In AntMaze v3, one moves the goal when it is reached.
     """
 
     def __init__(self, env: Any, warn_once: Warn) -> None:
@@ -69,24 +84,27 @@ class GoalFunctions:
         for layer in self._originals:
             vars(made[id(layer)]).update({key: private_copy(part, made) for key, part in vars(layer).items()})
         self._env = made.get(id(env), env)
-        self._functions = {name: _functions_named(self._env, name) for name in ("compute_reward", "compute_terminated")}
+        self._functions = {
+            name: [getattr(owner, name) for owner in attributes.owners(self._env, name)]  # The outermost comes first.
+            for name in ("compute_reward", "compute_terminated")
+        }
         self._conventions = {name: list(CONVENTIONS) for name in self._functions}
 
-    def __call__(self, attempts: Attempts) -> Verdicts:
+    def __call__(self, steps: GoalSteps) -> GoalResults:
         self._refresh()
-        rows = [map_arrays(operator.itemgetter(index), attempts[1:]) for index in range(attempts.size)]
+        rows = [map_arrays(operator.itemgetter(index), steps[1:]) for index in range(steps.size)]
         rewards = self._results("compute_reward", rows)
         if rewards is None:
             raise BellmaxError("Hindsight needs the environment's compute_reward(achieved_goal, desired_goal, info).")
         reward = checks.REWARD.to_storage(np.ravel(rewards), (len(rows),))
         flags = self._results("compute_terminated", rows)
         if flags is None:
-            return Verdicts(reward, None)
+            return GoalResults(reward, None)
         flags = [readers.read_flag(each, "compute_terminated's result", self._warn_once) for each in flags]
-        return Verdicts(reward, np.array(flags, bool))
+        return GoalResults(reward, np.array(flags, bool))
 
     def _refresh(self) -> None:
-        """Takes over the environment's present settings, such as a tolerance that a curriculum has lowered."""
+        """Copies the environment's current settings, such as a tolerance that a curriculum has lowered."""
         for layer in self._originals:
             for key, part in list(vars(layer).items()):
                 if is_plain(part):
@@ -94,7 +112,7 @@ class GoalFunctions:
                     vars(self._copies[id(layer)])[key] = copied
 
     def _results(self, name: str, rows: list[Any]) -> list[Any] | None:
-        """One number for each row, or None where there is no such function, or only a stub."""
+        """Returns the function's result for each row, or None if there is no such function, or only a stub."""
         functions = self._functions[name]
         while functions:
             try:
@@ -120,34 +138,14 @@ class GoalFunctions:
         raise errors[0]
 
 
-def _batched(value: Any) -> Any:
-    return map_arrays(lambda array: np.asarray(array)[None], value)
-
-
-CONVENTIONS: tuple[Callable[[Any, Any, Any], tuple[Any, ...]], ...] = (
-    lambda achieved, desired, info: (achieved, desired, info),
-    lambda achieved, desired, info: (_batched(achieved), _batched(desired), np.array([info])),
-    lambda achieved, desired, info: _batched((achieved, desired, info)),
-    lambda achieved, desired, info: (achieved, desired),
-    lambda achieved, desired, info: _batched((achieved, desired)),
-)
-"""The arguments for one step: as Gymnasium has them, as a batch with an info for each step as Stable-Baselines3 has
-them, as a batch with one info of arrays, and without info."""
-
-
 def _one_result(name: str, result: Any) -> Any:
     if result is None or result is NotImplemented:
         raise NotImplementedError
     return readers.one_number(result, f"The result of {name} for one step")
 
 
-def _functions_named(env: Any, name: str) -> list[Callable[..., Any]]:
-    """The outermost first."""
-    return [getattr(owner, name) for owner in attributes.owners(env, name)]
-
-
 def _blank(layer: Any) -> Any:
-    """An object of the same class with no attributes, where there can be one."""
+    """Returns an object of the same class with no attributes, or None if the class does not allow one."""
     try:
         return object.__new__(type(layer)) if hasattr(layer, "__dict__") else None
     except TypeError:  # Its class is written in C.

@@ -1,6 +1,6 @@
-"""Episodes told again with goals that they happened to reach (Andrychowicz et al. 2017).
+"""Hindsight experience replay: episodes relabelled with goals that they reached (Andrychowicz et al. 2017).
 
-They are ordinary rows of one more stream, so agents and replay know nothing of goals.
+Relabelled episodes are ordinary rows of one more stream, so agents and replay know nothing of goals.
 """
 
 import dataclasses
@@ -22,60 +22,58 @@ from bellmax.drivers.base import TurnDriver
 from bellmax.envs.base import Envs
 from bellmax.envs.python.batch import PythonBatch
 from bellmax.errors import BellmaxError
-from bellmax.goals.functions import ACHIEVED, DESIRED, Attempts, GoalFunctions, Verdicts, goal_space
+from bellmax.goals.functions import ACHIEVED, DESIRED, GoalFunctions, GoalResults, GoalSteps, goal_space
 from bellmax.learning.engine import LearnerEngine
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
 
 NEAR_SHARE = 0.25
-"""An end counts as an arrival only if its shortfall is at most this share of the largest. A pit may lie on the way."""
+"""A termination counts as a success only if its shortfall is at most this share of the largest. It may be a pit."""
+PIECE_ROWS = 256
+MAX_EPISODE_ROWS = 1_000
+"""A longer episode is relabelled in parts."""
+ROUNDED_SHARE = 0.2
+"""The share of an episode's rewards that may change when goals are rounded to 32 bits."""
 
 
 class GoalEnds:
-    """Finds from the real episodes whether reaching the goal ends one. Every further episode can revise that.
+    """Infers from the real episodes whether reaching the goal ends one. Every further episode can revise the answer.
 
-    A step's shortfall is what it would have paid with the achieved goal as the desired one, less what it pays for its
-    own goal. It is 0 at the goal, whatever the scale of the rewards and whatever else they pay for.
+    A step's shortfall is its reward with the achieved goal as the desired one, minus its reward for its own goal.
+    It is 0 at the goal, whatever the scale of the rewards and whatever other terms they have.
     """
 
     def __init__(self) -> None:
         self.shortfalls = np.array([np.inf, -np.inf, -np.inf])
-        """The least and the most of the steps that went on, and the most of the ends that were nearer than those."""
+        """The least and most shortfall of non-final steps, and the most of the terminations that lay below both."""
 
-    def add(self, shortfall: Float[np.ndarray, " N"], ended: Bool[np.ndarray, " N"], went_on: np.ndarray) -> None:
+    def add(self, shortfall: Float[np.ndarray, " N"], ended: Bool[np.ndarray, " N"], continued: np.ndarray) -> None:
         """Takes real steps. `ended` marks the terminations that the environment's own function does not explain."""
-        least, most, arrival = self.shortfalls
-        least, most = shortfall[went_on].min(initial=least), shortfall[went_on].max(initial=most)
-        ends = np.append(shortfall[ended], arrival)
+        least, most, success = self.shortfalls
+        least, most = shortfall[continued].min(initial=least), shortfall[continued].max(initial=most)
+        ends = np.append(shortfall[ended], success)
         is_near = (ends < least) & (ends <= NEAR_SHARE * max(most, 0))
         self.shortfalls = np.array([least, most, ends[is_near].max(initial=-np.inf)])
 
     def limit(self, has_function: bool) -> float | None:
-        """The largest shortfall that ends an episode, or None where reaching the goal ends none.
+        """Returns the largest shortfall that ends an episode, or None if reaching the goal ends none.
 
-        Before any real arrival, a sparse reward is taken to end its episode. If that is wrong, values are too low
-        until the first arrival. The opposite mistake would let them grow without bound.
+        Before any real success, a sparse reward is taken to end its episode. If that is wrong, values are too low
+        until the first success. The opposite mistake would let them grow without bound.
         """
-        least, most, arrival = self.shortfalls
+        least, most, success = self.shortfalls
         if least <= 0:
             return None
-        if arrival > -np.inf:
-            return max(float(arrival), 0.0) if arrival <= 0 or not has_function else None
+        if success > -np.inf:
+            return max(float(success), 0.0) if success <= 0 or not has_function else None
         is_sparse = np.isfinite(least) and np.isclose(least, most, rtol=1e-3)
         return 0.0 if is_sparse and not has_function else None
 
 
-PIECE = 256
-LONGEST = 1_000
-"""A longer episode is told in parts."""
-ROUNDED_SHARE = 0.2
-"""Of an episode's rewards, so many may change when goals are rounded to 32 bits."""
-
-
 class Hindsight:
-    """Retells each step with `goals` others. `carry` is one row of what memories hold.
+    """Relabels each step with `goals` other goals. `carry` is one row of the recurrent state.
 
-    Where the policy `remembers`, each telling begins with its episode, since a cue may lie there.
+    If the policy `remembers`, each relabelled segment begins at the start of its episode, since a cue may lie there.
     """
 
     kind = "hindsight"
@@ -93,34 +91,34 @@ class Hindsight:
         self._carry = carry
         self._remembers = remembers
         self._rng = np.random.default_rng(seed_key(seed, "hindsight"))
-        self._stream = Stream(self._idle(1), PIECE)
+        self._stream = Stream(self._idle(1), PIECE_ROWS)
         self._goal_ends = GoalEnds()
         self._has_warned = False
         self._under_way = [self._idle(0)] * envs.columns
-        self._judge(self._idle(0).steps)  # What the environment lacks shows before the first step.
+        self._compute_rewards(self._idle(0).steps)  # A missing goal function is reported before the first step.
 
     def _idle(self, rows: int) -> Stretch:
         return Stretch.idle(self._spec, rows, self._carry)
 
     def relabelled(self, rollout: Rollout) -> Iterator[Rollout]:
-        """Takes the next rollout, and gives what has become ready."""
+        """Takes the next rollout, and yields the relabelled rollouts that are ready."""
         action = spaces.to_storage(self._envs.spec.action, rollout.action, rollout.valid.shape)
         rollout = dataclasses.replace(rollout, action=action)
         for column in range(self._envs.columns):
             for episode in self._ended(column, Stretch.of(rollout, column)):
-                yield from self._stream.add(self._retold(episode))
+                yield from self._stream.add(self._relabel(episode))
 
     def _ended(self, column: int, new: Stretch) -> list[Stretch]:
         old = self._under_way[column]
         rows = concatenated([old, new.at(slice(1, None))]) if old.rows else new
         starts = sorted({0, *np.flatnonzero(rows.steps.first).tolist()})
-        if rows.steps.last[-1] or rows.rows - starts[-1] > LONGEST:
+        if rows.steps.last[-1] or rows.rows - starts[-1] > MAX_EPISODE_ROWS:
             starts.append(rows.rows)
         self._under_way[column] = rows.at(slice(starts[-1], None))
         return [rows.at(slice(start, end)) for start, end in itertools.pairwise(starts) if end - start > 1]
 
     def _spans(self, length: int) -> Iterator[tuple[int, int]]:
-        """The first row of each telling, and the row of its goal.
+        """Yields the first row of each segment, and the row of its goal.
 
         Each cut is uniform over what is left. So each step's goal is uniform over the steps after it.
         """
@@ -131,64 +129,64 @@ class Hindsight:
             left -= end - start
             start = 0 if self._remembers else end % length
 
-    def _retold(self, episode: Stretch) -> Stretch:
+    def _relabel(self, episode: Stretch) -> Stretch:
         starts, ends = np.array(list(self._spans(episode.rows - 1))).T
-        telling = np.repeat(np.arange(len(starts)), ends - starts + 1)
-        first = np.diff(telling, prepend=-1) > 0
-        rows: Int[np.ndarray, " N"] = starts[telling] + np.arange(len(telling)) - np.flatnonzero(first)[telling]
-        told = episode.at(rows)
-        goal = episode.steps[ends[telling]].observation[ACHIEVED]
-        goal = map_arrays(lambda leaf, like: leaf.astype(like.dtype), goal, told.steps.observation[DESIRED])
-        steps = dataclasses.replace(told.steps, observation={**told.steps.observation, DESIRED: goal}, first=first)
-        best = self._judge(episode.steps, goal=ACHIEVED).reward
+        segment = np.repeat(np.arange(len(starts)), ends - starts + 1)
+        first = np.diff(segment, prepend=-1) > 0
+        rows: Int[np.ndarray, " N"] = starts[segment] + np.arange(len(segment)) - np.flatnonzero(first)[segment]
+        copied = episode.at(rows)
+        goal = episode.steps[ends[segment]].observation[ACHIEVED]
+        goal = map_arrays(lambda leaf, like: leaf.astype(like.dtype), goal, copied.steps.observation[DESIRED])
+        steps = dataclasses.replace(copied.steps, observation={**copied.steps.observation, DESIRED: goal}, first=first)
+        best = self._compute_rewards(episode.steps, goal=ACHIEVED).reward
         failures = self._failures(episode.steps, best)
-        verdicts = self._judge(steps)
-        terminated = failures[rows] | self._reached(verdicts, best[rows])
-        steps.reward = verdicts.reward * ~first
+        results = self._compute_rewards(steps)
+        terminated = failures[rows] | self._reached(results, best[rows])
+        steps.reward = results.reward * ~first
         steps.terminated = terminated & ~first
-        steps.truncated = (rows == ends[telling]) & ~steps.terminated
+        steps.truncated = (rows == ends[segment]) & ~steps.terminated
         ends_before = np.cumsum(steps.terminated) - steps.terminated
-        return told._replace(steps=steps).at(ends_before == ends_before[first][telling])
+        return copied._replace(steps=steps).at(ends_before == ends_before[first][segment])
 
     def _failures(self, steps: TimeStep, best: np.ndarray) -> np.ndarray:
-        """The terminations of a real episode that the goal does not explain. They hold for any goal.
+        """Returns the terminations of a real episode that the goal does not explain. They hold for any goal.
 
-        `best` is what each step would have paid with its achieved goal as the desired one.
+        `best` is each step's reward with its achieved goal as the desired one.
         """
-        verdicts = self._judge(steps)
-        self._compare_rewards(steps.reward[1:], verdicts.reward[1:], best[1:])
-        ended = steps.terminated & (True if verdicts.terminated is None else ~verdicts.terminated)
-        self._goal_ends.add((best - verdicts.reward)[1:], ended[1:], went_on=~steps.last[1:])
-        failures: np.ndarray = steps.terminated & ~self._reached(verdicts, best)
+        results = self._compute_rewards(steps)
+        self._compare_rewards(steps.reward[1:], results.reward[1:], best[1:])
+        ended = steps.terminated & (True if results.terminated is None else ~results.terminated)
+        self._goal_ends.add((best - results.reward)[1:], ended[1:], continued=~steps.last[1:])
+        failures: np.ndarray = steps.terminated & ~self._reached(results, best)
         return failures
 
-    def _reached(self, verdicts: Verdicts, best: np.ndarray) -> np.ndarray:
-        """Where the goal ends the episode, by the environment's function or by the pattern of the real episodes."""
-        limit = self._goal_ends.limit(has_function=verdicts.terminated is not None)
-        reached = np.zeros(len(best), bool) if limit is None else best - verdicts.reward <= limit
-        return reached if verdicts.terminated is None else reached | verdicts.terminated
+    def _reached(self, results: GoalResults, best: np.ndarray) -> np.ndarray:
+        """Returns the steps at which the goal ends the episode, by `compute_terminated` or as `GoalEnds` infers."""
+        limit = self._goal_ends.limit(has_function=results.terminated is not None)
+        reached = np.zeros(len(best), bool) if limit is None else best - results.reward <= limit
+        return reached if results.terminated is None else reached | results.terminated
 
-    def _compare_rewards(self, paid: np.ndarray, computed: np.ndarray, best: np.ndarray) -> None:
-        """A rounded goal can turn one of the function's rewards into another, but into nothing else."""
-        tolerance = 1e-3 * np.abs(paid).max()
-        differs = np.abs(computed - paid) > tolerance
-        is_foreign = (np.abs(paid[differs, None] - np.append(computed, best)) > tolerance).all(1)
+    def _compare_rewards(self, given: np.ndarray, computed: np.ndarray, best: np.ndarray) -> None:
+        """Warns if the rewards disagree. Rounding a goal can only turn one of the function's rewards into another."""
+        tolerance = 1e-3 * np.abs(given).max()
+        differs = np.abs(computed - given) > tolerance
+        is_foreign = (np.abs(given[differs, None] - np.append(computed, best)) > tolerance).all(1)
         if not self._has_warned and (is_foreign.any() or differs.sum() > max(ROUNDED_SHARE * len(differs), 1)):
             row = np.flatnonzero(differs)[is_foreign.argmax()]
             self._has_warned = True
             self._envs.warn_once(
-                f"A step paid {paid[row]:g}, where compute_reward gives {computed[row]:g} for its goals. "
+                f"A step paid {given[row]:g}, where compute_reward gives {computed[row]:g} for its goals. "
                 "Hindsight then mixes two kinds of reward. Make them agree, also through any wrapper."
             )
 
-    def _judge(self, steps: TimeStep, goal: str = DESIRED) -> Verdicts:
+    def _compute_rewards(self, steps: TimeStep, goal: str = DESIRED) -> GoalResults:
         def raw(key: str) -> Any:
             columns = spaces.pairs(self._space, steps.observation[key])
             return self._space.unflatten([column.astype(leaf.dtype) for leaf, column in columns])
 
-        attempts = Attempts(len(steps.first), raw(ACHIEVED), raw(goal), info_in(steps.fields))
-        verdicts: Verdicts = self._envs.ask(GoalFunctions, attempts)
-        return verdicts
+        goal_steps = GoalSteps(len(steps.first), raw(ACHIEVED), raw(goal), info_in(steps.fields))
+        results: GoalResults = self._envs.ask(GoalFunctions, goal_steps)
+        return results
 
     def snapshot(self) -> Snapshot:
         return {

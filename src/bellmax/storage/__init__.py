@@ -1,1 +1,1 @@
-"""Files: whole or absent, data only, and readable by every later release."""
+"""Bellmax's files, which are written atomically, hold only data, and can be read by every later release."""

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,7 @@ class Format:
     max_bytes: float = float("inf")
 
     def write(self, path: PathLike, content: dict[str, Any]) -> None:
-        document, arrays, _ = self._laid_out(path, content)
+        document, arrays, _ = self._layout(path, content)
         version = migrations.version_of(self.kind)
         header = {"format": f"bellmax {self.kind}", "version": str(version), "content": document}
         with replacing(path) as partial:
@@ -38,10 +37,10 @@ class Format:
             _sort_header(partial)
 
     def size_of(self, path: PathLike, content: dict[str, Any]) -> int:
-        """About the bytes that `write` would take. It refuses the same content, and writes nothing."""
-        return self._laid_out(path, content)[2]
+        """Returns roughly the bytes that `write` would take. It refuses the same content, and writes nothing."""
+        return self._layout(path, content)[2]
 
-    def _laid_out(self, path: PathLike, content: dict[str, Any]) -> tuple[str, dict[str, np.ndarray], int]:
+    def _layout(self, path: PathLike, content: dict[str, Any]) -> tuple[str, dict[str, np.ndarray], int]:
         arrays: dict[str, np.ndarray] = {}
         try:
             document = json.dumps(_take_arrays(content, "", arrays))
@@ -56,7 +55,7 @@ class Format:
         return document, arrays, size
 
     def read(self, path: PathLike) -> dict[str, Any]:
-        """The content as today's version has it. The file stays as it is."""
+        """Returns the content, migrated to the current version. The file is not changed."""
         path = Path(path).expanduser()
         try:
             self._check_size(path)
@@ -83,7 +82,7 @@ class Format:
         if size > self.max_bytes:
             raise FileError(f"{path} has {size:,} bytes, and a {self.kind} has at most {self.max_bytes:,}.")
         with path.open("rb") as file:
-            (header_bytes,) = struct.unpack("<Q", file.read(8).ljust(8, b"\xff"))
+            header_bytes = int.from_bytes(file.read(8).ljust(8, b"\xff"), "little")
         if header_bytes > MAX_HEADER_BYTES:
             raise FileError(
                 f"{path} is not a Bellmax {self.kind}: it has no header of up to {MAX_HEADER_BYTES:,} bytes."
@@ -91,13 +90,13 @@ class Format:
 
 
 def _header_bytes(document: str, arrays: dict[str, np.ndarray]) -> int:
-    """At most. The constants cover the other texts, and each tensor's keys, dtype and offsets."""
+    """Returns an upper bound. The constants cover the other metadata, and each tensor's keys, dtype and offsets."""
     entries = json.dumps([[name, array.shape] for name, array in arrays.items()])
     return len(json.dumps(document)) + 256 + len(entries) + 80 * len(arrays)
 
 
 def _sort_header(path: Path) -> None:
-    """safetensors writes its keys in a random order, and the same content should give the same bytes."""
+    """Sorts the header's keys, which safetensors writes in random order, so that equal content gives equal bytes."""
     with retrying(lambda: path.open("rb+")) as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.dumps(json.loads(file.read(length)), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
@@ -129,7 +128,7 @@ def _take_arrays(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _list_as_array(values: Sequence[Any]) -> np.ndarray | None:
-    """None unless the very same list would come back. NaN stands for None."""
+    """Returns the list as an array, or None if that would not give back the same list. NaN stands for None."""
     kinds = set(map(type, values))
     if kinds <= {float, type(None)}:
         array = np.array(values, np.float64)

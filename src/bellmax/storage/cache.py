@@ -15,10 +15,10 @@ THRESHOLD = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
 def use_compilation_cache(folder: PathLike | None = None) -> None:
     """Keeps compiled programs on disk, so that later processes start sooner. The command line does so by itself.
 
-    This is JAX's own cache, and so from now on it serves the process's other JAX code too.
+    This is JAX's own cache, so after this call it serves the process's other JAX code too.
 
     Args:
-        folder: One whose size is yours to limit. By default it is the one that the command line would use.
+        folder: The cache's folder, whose size is then yours to limit. The default is the command line's folder.
     """
     if folder is not None:
         os.environ[VARIABLE] = str(Path(folder).expanduser().absolute())
@@ -33,7 +33,7 @@ def use_compilation_cache(folder: PathLike | None = None) -> None:
 
 
 def set_up() -> None:
-    """Through the environment, which JAX reads on import, here and in the processes that this one starts."""
+    """Sets the environment variables that JAX reads on import, here and in the processes that this one starts."""
     os.environ.setdefault(THRESHOLD, "0")
     if VARIABLE not in os.environ and (folder := _own_folder()):
         os.environ[VARIABLE] = str(folder)
@@ -50,7 +50,8 @@ def _own_folder() -> Path | None:
 
 
 def _trim(folder: Path) -> None:
-    """JAX's own limit reads a file for every entry on every write, and fails on entries made without it."""
+    """Deletes the least recently used entries until the rest fit in `MAX_BYTES`."""
+    # JAX's own limit reads a file for every entry on every write, and fails on entries made without it.
     with contextlib.suppress(OSError):  # Another command may be trimming too.
         entries = [(path.stat(), path) for path in folder.glob("*-cache")]
         entries.sort(key=lambda entry: max(entry[0].st_atime, entry[0].st_mtime), reverse=True)

@@ -16,16 +16,14 @@ Snapshot = dict[str, Any]
 
 
 class Restorable(Protocol):
-    """An owner of state. Its `kind` tells a reader, and a migration, what a snapshot is of."""
+    """An object whose state a checkpoint can hold. Its `kind` tells readers and migrations what the snapshot is."""
 
     @property
     def kind(self) -> str: ...
 
-    @property
-    def snapshot(self) -> Callable[[], Snapshot]: ...
+    def snapshot(self) -> Snapshot: ...
 
-    @property
-    def restore(self) -> Callable[[Snapshot], None]: ...
+    def restore(self, snapshot: Snapshot, /) -> None: ...
 
 
 class CheckpointPart(NamedTuple):
@@ -54,7 +52,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def part(self, name: str, kind: str) -> Iterator[Snapshot]:
-        """A part's snapshot. An error in using it names the file and the part."""
+        """Yields a part's snapshot. An error in using it names the file and the part."""
         if name not in self.content:
             raise BellmaxError(f"{self.path} holds nothing named {name!r}. {suggest(name, self.content)}")
         try:
@@ -80,7 +78,7 @@ def save(path: PathLike, parts: Mapping[str, Restorable]) -> None:
 
 
 def size_of(path: PathLike, parts: Mapping[str, Restorable]) -> int:
-    """Refuses what `save` would."""
+    """Returns roughly the bytes that `save` would write, and refuses the same content."""
     return CHECKPOINT.size_of(path, _content(parts))
 
 
@@ -97,7 +95,7 @@ def save_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
 
 
 def restore_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
-    """Puts the saved state into parts that were made like the saved ones. They may be only some of them.
+    """Loads the saved state into parts that were made like the saved ones. You may pass only some of the parts.
 
     A setting that you did not give takes the saved value.
     """

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import psutil
 import safetensors
-import safetensors.numpy
 
 from bellmax.errors import FileError
 
@@ -33,7 +32,7 @@ _under_way: set[str] = set()
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Gives a path to write to, which then takes the place of `path` whole or not at all.
+    """Yields a path to write to, which then takes the place of `path` whole or not at all.
 
     A link at `path` is replaced, and the file that it leads to stays as it is.
     """
@@ -89,7 +88,7 @@ def remove_partial_files(path: Path) -> None:
 
 
 def _remove_abandoned_writes(folder: Path) -> None:
-    """Clears what killed processes left in a folder where others may be writing right now."""
+    """Clears what killed processes left in a folder where others may still be writing."""
     for scratch in list(folder.glob(f".*{PARTIAL}")):
         with contextlib.suppress(OSError):  # Its writer may have just finished.
             if _is_abandoned(scratch):
@@ -107,7 +106,7 @@ def _is_abandoned(scratch: Path) -> bool:
 
 
 def _machine() -> str:
-    """A short name for the host and the container, which is where a process id has its meaning."""
+    """Returns a short name for the host and the container, which is the scope of a process id."""
     namespace = Path(os.path.realpath("/proc/self/ns/pid")).name
     return f"{zlib.crc32(f'{socket.gethostname()} {namespace}'.encode()):08x}"
 

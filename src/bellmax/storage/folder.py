@@ -22,13 +22,25 @@ EVENTS = "events.out.tfevents.bellmax"
 STUDY_RECORD = "study.json"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
 
+    def __post_init__(self) -> None:
+        self.configuration = self.path / "config.toml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.findings = self.path / "findings.json"
+        self.last_policy = self.path / "last.policy"
+        self.lock = self.path / ".lock"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self.exports = self.path / "exports"
+        self.subfolders = self.checkpoints, self.tensorboard, self.exports
+        self._files = self.configuration, self.metrics, self.best_policy(), self.last_policy, self.findings
+
     @classmethod
     def around(cls, path: Path) -> "RunFolder":
-        """The folder itself, or the one that holds this policy file."""
+        """Returns the folder at `path`, or the run folder that holds the policy file at `path`."""
         if path.is_dir():
             return cls(path)
         above = cls(path.parent.parent)
@@ -36,7 +48,7 @@ class RunFolder:
 
     @property
     def origin(self) -> Path:
-        """The folder that this one was handed over in: itself, or its folder of seeds."""
+        """The folder in which this run would be shared: its own, or the parent folder if it is one of several seeds."""
         path = Path(os.path.abspath(self.path))  # noqa: PTH100 (it resolves ".." and no link)
         return path.parent if path.match("seed-*") else path
 
@@ -48,47 +60,15 @@ class RunFolder:
         is_run = self.configuration.exists() and (self.metrics.exists() or self.has_progress)
         return is_run or bool(self.seeds()) or (self.path / STUDY_RECORD).exists()
 
-    @property
-    def configuration(self) -> Path:
-        return self.path / "config.toml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def findings(self) -> Path:
-        return self.path / "findings.json"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def last_policy(self) -> Path:
-        return self.path / "last.policy"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def exports(self) -> Path:
-        return self.path / "exports"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
     def best_policy(self, name: str = UNNAMED) -> Path:
-        """By the `Evaluate` of this name, which may be a pattern."""
+        """Returns the path of the best policy found by the `Evaluate` of this name, which may be a glob pattern."""
         return self.path / ("best.policy" if name == UNNAMED else f"best-{name}.policy")
 
     def best_policies(self) -> list[Path]:
         return [path for path in (self.best_policy(), *sorted(self.path.glob("best-*.policy"))) if path.exists()]
 
     def opponent(self, name: str) -> Path:
-        """The run's own copy of the stored policy that it was given as an opponent under this name."""
+        """Returns the path of the run's copy of the stored policy that it was given as an opponent under this name."""
         return self.path / f"opponent-{hashlib.sha256(name.encode()).hexdigest()[:12]}.policy"
 
     def checkpoint(self, steps: int) -> Path:
@@ -102,7 +82,7 @@ class RunFolder:
         return next(path for path in paths if not path.exists())
 
     def event_files(self) -> list[Path]:
-        """In TensorBoard's order."""
+        """Returns the event files in the order in which TensorBoard reads them."""
         return sorted(self.tensorboard.glob(f"{EVENTS}*"))
 
     def next_event_file(self) -> Path:
@@ -117,36 +97,28 @@ class RunFolder:
         return sorted(found, key=lambda run: (len(run.path.name), run.path.name))
 
     def runs(self) -> list["RunFolder"]:
-        """The runs that this folder stands for in a command: its own, or else that of each seed."""
+        """Returns the runs that this folder stands for in a command: its own, or else that of each seed."""
         seeds = self.seeds()
         if seeds and self.configuration.exists() and self.metrics.exists():
-            warn(f"{self.path} holds both a run and seeds. The run is taken; for the seeds, move them to a new folder.")
+            warn(f"{self.path} holds both a run and seeds. The run is used; for the seeds, move them to a new folder.")
             return [self]
         return seeds or [self]
 
-    @property
-    def _files(self) -> tuple[Path, ...]:
-        return self.configuration, self.metrics, self.best_policy(), self.last_policy, self.findings
-
-    @property
-    def subfolders(self) -> tuple[Path, ...]:
-        return self.checkpoints, self.tensorboard, self.exports
-
     def contents(self) -> list[Path]:
-        """What a run has written here."""
+        """Returns the files and subfolders that a run has written here."""
         return [path for path in (*self._files, *self.subfolders) if path.exists()]
 
     def patterns(self) -> list[Path]:
-        """Of all that a run writes. Anything else here may belong to another run or program."""
+        """Returns glob patterns for all that a run writes. Anything else here may belong to another run or program."""
         return [*self._files, self.best_policy("*"), *(folder / "*" for folder in self.subfolders)]
 
     def saved_checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Returns the paths of the checkpoints, oldest first."""
         return sorted(path for path in self.checkpoints.glob("*.checkpoint") if path.stem.isdigit())
 
     @property
     def has_progress(self) -> bool:
-        """Without any, a resumed run starts over, and so may have other settings."""
+        """Whether a checkpoint or a policy exists. If not, a resumed run starts over, and may have other settings."""
         policies = (self.last_policy, *self.best_policies(), *self.exports.glob("*.policy"))
         return bool(self.saved_checkpoints()) or any(path.exists() for path in policies)
 
@@ -154,14 +126,14 @@ class RunFolder:
         return read_table(self.configuration)
 
     def rows(self) -> list[Row]:
-        """The rows of the log, without a last line that a crash cut short."""
+        """Returns the rows of the log, without a last line that a crash cut short."""
         if not self.metrics.is_file():
             return []
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
         try:
             return [json.loads(line) for line in lines if line.strip("\0 \r")]
         except ValueError as error:
-            raise FileError(f"{self.metrics} has a line that is not JSON ({error}). Mend or remove it.") from None
+            raise FileError(f"{self.metrics} has a line that is not JSON ({error}). Fix or remove it.") from None
 
 
 def write_table(path: Path, table: Mapping[str, Any]) -> None:
@@ -179,7 +151,7 @@ def read_table(path: Path) -> dict[str, Any]:
 
 
 def up_to_date(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A file that states no version was written by hand, and means today's settings."""
+    """Migrates a configuration. One that states no version was written by hand, and is read as the current version."""
     table = dict(content)
     version = table.pop("version", migrations.version_of("configuration"))
     return migrations.migrated(table, "configuration", version, path)

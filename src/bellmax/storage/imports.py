@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "BELLMAX_GUARDED_FOLDERS"
-"""Tells the processes that this one starts."""
+"""The environment variable that passes the guard on to child processes."""
 
 
 class GuardedImportError(ModuleNotFoundError):
@@ -51,7 +51,7 @@ class ImportGuard:
 
 @contextlib.contextmanager
 def guarding(folders: Sequence[Path]) -> Iterator[None]:
-    """For this process, and for those that it starts and that call `inherit`."""
+    """Guards the folders in this process, and in the child processes that call `inherit`."""
     if not folders:
         yield
         return

@@ -1,4 +1,4 @@
-"""Pytrees as named arrays, by the names that their classes declare with `stored_as`."""
+"""Converts pytrees to and from named arrays, using the names that their classes declare with `stored_as`."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,21 +14,21 @@ from bellmax.errors import BellmaxError
 
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    """On a CPU these are views, not copies."""
+    """Returns a tree's leaves by name. On a CPU they are views, not copies."""
     return {name: np.asarray(_plain(leaf)) for name, leaf in _named_leaves(tree).items()}
 
 
 def checksum_of(tree: Any) -> int:
-    """A checksum of a tree's arrays that is the same in every process."""
+    """Returns a checksum of a tree's arrays that is the same in every process."""
     arrays = named_arrays(tree)
     return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
 
 
 def fill(template: Tree, arrays: Mapping[str, np.ndarray]) -> Tree:
-    """The inverse of `named_arrays`, given a tree of the right structure, shapes and dtypes."""
+    """Rebuilds a tree from `named_arrays`, given a template with the right structure, shapes and dtypes."""
     leaves = _named_leaves(template)
     for name in {**leaves, **arrays}:
-        if name not in leaves or name not in arrays or _form(_plain(leaves[name])) != _form(arrays[name]):
+        if name not in leaves or name not in arrays or _signature(_plain(leaves[name])) != _signature(arrays[name]):
             wanted = _describe(_plain(leaves[name])) if name in leaves else "absent"
             found = _describe(arrays[name]) if name in arrays else "absent"
             raise BellmaxError(f"The stored array {name!r} is {found}, but here it must be {wanted}.")
@@ -68,8 +68,8 @@ def _plain(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def _form(array: Any) -> tuple[Any, ...]:
-    """32 and 64 bits count alike, since `jax_enable_x64` may have been on for only one of writing and reading."""
+def _signature(array: Any) -> tuple[Any, ...]:
+    """Returns shape and dtype. 32 and 64 bits count alike, since writer and reader may differ in `jax_enable_x64`."""
     dtype = np.dtype(array.dtype)
     return array.shape, dtype.kind if dtype.itemsize in (4, 8) else dtype
 

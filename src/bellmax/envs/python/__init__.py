@@ -1,1 +1,1 @@
-"""Environments that Python steps: in this process, in workers, or as a ready vector."""
+"""Python environments, stepped in this process, in worker processes, or as an existing vector environment."""

@@ -1,4 +1,4 @@
-"""Environments written in Python, in this process or in workers. Where they run never changes the result."""
+"""A batch of Python environments, in this process or in workers. Where they run never changes the result."""
 
 import abc
 import functools
@@ -14,9 +14,10 @@ from bellmax.data.experience import TimeStep
 from bellmax.envs.base import Envs
 from bellmax.envs.buffers import step_buffers
 from bellmax.envs.python import suspects
-from bellmax.envs.python.group import Form, Group
+from bellmax.envs.python.group import Group
 from bellmax.envs.python.pool import WorkerPool
 from bellmax.envs.python.repeatability import REPLAY_SECONDS
+from bellmax.envs.python.runner import Description
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, WarnOnce, warn
 from bellmax.settings import checked
@@ -26,7 +27,7 @@ from bellmax.settings.schema import at_most
 def python_batch(
     source: Env, warn_once: WarnOnce, build: Callable[[], Any], num_envs: int, workers: int, helping: bool = False
 ) -> "PythonBatch":
-    """Their kind shows only once they are made, which may be in a worker."""
+    """Makes the environments, and then picks the class of the batch, since their kind is unknown until they exist."""
     checked(num_envs, Annotated[int, at_most(65_536)], "For environments written in Python, num_envs")
     group: WorkerPool | Group
     if workers:
@@ -34,40 +35,43 @@ def python_batch(
     else:
         group = Group(build, source.builder(), range(num_envs), source.declarations)
     try:
-        form, *others = group.forms()
+        first, *others = group.apply(Group.describe)
         for index, other in enumerate(others, 1):
-            if other.seats != form.seats:
-                raise BellmaxError(f"Environment {index} has the seats {other.seats}, and the first has {form.seats}.")
-            for own, theirs in zip(form.specs, other.specs, strict=True):
+            if other.seats != first.seats:
+                raise BellmaxError(f"Environment {index} has the seats {other.seats}, and the first has {first.seats}.")
+            for own, theirs in zip(first.specs, other.specs, strict=True):
                 if theirs != own:
                     own.require_same(theirs, "environment 0", f"Environment {index}")
-        return (features.load(form.batch) if form.batch else PythonEnvs)(source, warn_once, num_envs, group, form)
+        batch_class = features.load(first.batch_class) if first.batch_class else PythonEnvs
+        return batch_class(source, warn_once, num_envs, group, first)
     except BaseException:
         group.close(owned=source.is_factory)
         raise
 
 
 class PythonBatch(Envs):
-    def __init__(self, source: Env, warn_once: WarnOnce, num_envs: int, group: WorkerPool | Group, form: Form) -> None:
+    def __init__(
+        self, source: Env, warn_once: WarnOnce, num_envs: int, group: WorkerPool | Group, description: Description
+    ) -> None:
         super().__init__(source, num_envs, warn_once)
         self.group = group
-        self.mask_source = form.mask_source
+        self.mask_source = description.mask_source
         if isinstance(group, WorkerPool):
             self.workers = len(group.workers)
-            self.buffers = group.share_buffers(form.specs)
+            self.buffers = group.share_buffers(description.specs)
         else:
-            self.buffers = step_buffers(form.specs, num_envs)
+            self.buffers = step_buffers(description.specs, num_envs)
             group.attach(self.buffers)
         self._places = [functools.partial(self._place, number) for number in range(len(self.buffers))]
-        for message in group.take_warnings():
+        for message in group.apply(Group.take_warnings):
             warn_once(message)
-        self._take_form(form)
+        self._set_spec(description)
 
     @abc.abstractmethod
-    def _take_form(self, form: Form) -> None: ...
+    def _set_spec(self, description: Description) -> None: ...
 
     def _exchange(self, actions: Sequence[Any]) -> list[TimeStep]:
-        """One batch of actions for each buffer, and one of steps."""
+        """Takes a batch of actions for each buffer, and returns a batch of steps for each."""
         for buffer, action in zip(self.buffers, actions, strict=True):
             for column, value in zip(buffer.action, buffer.spec.action.flatten(action), strict=True):
                 if np.shape(value) != column.shape:
@@ -82,18 +86,18 @@ class PythonBatch(Envs):
         return steps
 
     def _place(self, buffer: int, index: int) -> str:
-        return self.group.places(buffer)[index]
+        return self.group.apply(Group.places, buffer)[index]
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.group.restart(seed, players)
 
     def check_repeatability(self) -> None:
-        starts = {form.first_observation for form in self.group.forms()}
+        starts = {each.first_observation for each in self.group.apply(Group.describe)}
         if len(starts - {None}) > 1:
             self.warn_once(suspects.message())
         else:
             seconds = min(REPLAY_SECONDS, (self.source.timeout or math.inf) / 4)  # A worker must not seem to hang.
-            self.group.check_repeatability(self.num_envs, seconds)
+            self.group.apply(Group.check_repeatability, self.num_envs, seconds)
 
     def conclude(self, stays_open: bool = False) -> None:
         super().conclude()
@@ -107,23 +111,23 @@ class PythonBatch(Envs):
         return self.group.call(name, args, kwargs)
 
     def ask(self, helper: type, *arguments: Any) -> Any:
-        """Calls a helper in the first environment's process, where it is made once as `helper(env, warn)`."""
-        return self.group.ask(helper, *arguments)[0]
+        """Calls a helper in the first environment's process, where it is created once as `helper(env, warn)`."""
+        return self.group.apply(Group.ask, helper, *arguments)[0]
 
     def info_keys(self) -> list[str]:
         return self.group.info_keys()
 
     def snapshot(self) -> Any:
-        return self.group.snapshot()
+        return self.group.apply(Group.snapshot)
 
     def restore(self, snapshot: Any) -> None:
         problems = {index: problem for index, problem in enumerate(self.group.restore(snapshot)) if problem}
-        for message in self.group.take_warnings():
+        for message in self.group.apply(Group.take_warnings):
             self.warn_once(message)
         if problems:
             warn(
-                f"Environments {list(problems)} cannot return to their place, because {next(iter(problems.values()))}. "
-                "They start new episodes, and may lose state that they kept from one episode to the next, so this run "
+                f"Environments {list(problems)} cannot be restored, because {next(iter(problems.values()))}. They "
+                "start new episodes, and may lose state that they kept from one episode to the next, so this run "
                 "will differ from an uninterrupted one."
             )
 
@@ -132,8 +136,8 @@ class PythonBatch(Envs):
 
 
 class PythonEnvs(PythonBatch):
-    def _take_form(self, form: Form) -> None:
-        (self.spec,) = form.specs
+    def _set_spec(self, description: Description) -> None:
+        (self.spec,) = description.specs
 
     def step(self, action: Any) -> TimeStep:
         return self._exchange((action,))[0]

@@ -1,6 +1,6 @@
 """State that an environment carries from one episode to the next, such as a count of days.
 
-Stepping an episode again restores all that the episode itself made. What then still differs was carried into it.
+Replaying an episode restores everything that the episode itself produced. Whatever still differs was carried into it.
 """
 
 import base64
@@ -22,36 +22,36 @@ from bellmax.settings.tables import tagged
 from bellmax.settings.tags import CODE, is_code, untagged
 
 HANDLE = re.compile(r"(^|_)(pid|port|fd|handle|uid|uuid)s?$")
-"""Such a number names something in the process that saved it, and would name something else now."""
-GYMNASIUMS = ("_np_random", "_np_random_seed")
-"""Gymnasium's own generator and its seed. The runner restores them when it steps the episode again."""
+"""Matches the names of handles, which are valid only in the process that saved them."""
+GYMNASIUM_RNG = ("_np_random", "_np_random_seed")
+"""Gymnasium's own generator and its seed. The runner restores them when it replays the episode."""
 NUMBERS = (int, float, np.number)
 ARRAY = "<array>"
 
 Entries = dict[str, dict[str, Any]]
-"""By the name of each variable that has changed: its `checksum`, its `value`, and perhaps that `before` the reset."""
+"""For each changed variable, by name: its `checksum`, its `value`, and perhaps its value `before` the reset."""
 
 
 class CarriedState:
-    """Follows the variables of one environment that have changed since it was made."""
+    """Tracks the variables of one environment that have changed since it was made."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
-        self._layers = list(filter(_is_followed, layers(env)))
+        self._layers = list(filter(_is_tracked, layers(env)))
         self._initial = {name: _checksum_of(each) for name, each in self._variables().items()}
         self._before_reset: dict[int, dict[str, Any]] = {}
 
     def note_reset(self) -> None:
-        """Call it before every reset. Episodes may be one step long, so it keeps only what is quick to copy."""
+        """Records the values before a reset. Episodes may be one step long, so it keeps only what is quick to copy."""
         for layer in self._layers:
             self._before_reset[id(layer)] = {
                 key: each if issubclass(type(each), NUMBERS) else generator_state(each)
                 for key, each in vars(layer).items()
-                if issubclass(type(each), NUMBERS + GENERATORS) and key not in GYMNASIUMS
+                if issubclass(type(each), NUMBERS + GENERATORS) and key not in GYMNASIUM_RNG
             }
 
     def snapshot(self, shared: Container[int]) -> np.ndarray:
-        """The entries as the bytes of a JSON text, since a file's header has no room for those of many copies.
+        """Returns the entries as JSON bytes, since a file's header has no room for the entries of many copies.
 
         `shared` has the ids of the objects that do not belong to this copy.
         """
@@ -66,7 +66,7 @@ class CarriedState:
         return np.frombuffer(json.dumps(entries, default=_array_as_text).encode(), np.uint8)
 
     def _differing(self, entries: Entries) -> dict[str, Variable | None]:
-        """By name. It is None for a variable that the environment lacks, unless that is an attribute of a layer."""
+        """Returns the variables that differ. A missing one is None, unless it can be made as a layer's attribute."""
         found = self._variables()
         same = {name for name in entries.keys() & found if _checksum_of(found[name]) == entries[name]["checksum"]}
         owners = {name.partition(".")[0]: each.layer for name, each in found.items()}
@@ -79,7 +79,7 @@ class CarriedState:
         return {name: found.get(name) or not_yet_made(name) for name in entries if name not in same}
 
     def rewindable(self, entries: Entries) -> list[Variable]:
-        """The variables that differ from their stored values, and whose value before the episode's reset is known."""
+        """Returns the variables that differ from their stored values, and whose value before the reset is known."""
         found = filter(None, self._differing(entries).values())
         return [each for each in found if each.data is not None and "before" in entries[each.name]]
 
@@ -93,7 +93,7 @@ class CarriedState:
         """Sets the variables that differ from their stored values. Returns the names of those that it cannot set.
 
         A simulator gets all of its values or none, since an index without its list would break it. A wrapper gets none.
-        Its variables often drive something outside the run, such as a recording, that starts anew.
+        Its variables often drive something outside the run that starts afresh, such as a recording.
         """
         differing = self._differing(entries)
         own = {
@@ -112,7 +112,7 @@ class CarriedState:
 
     def _variables(self) -> dict[str, Variable]:
         found = (each for each in attributes_of(self._env) if each.has_data or isinstance(each.value, CONTAINERS))
-        return {each.name: each for each in found if _is_followed(each.layer) and not _belongs_to_process(each)}
+        return {each.name: each for each in found if _is_tracked(each.layer) and not _belongs_to_process(each)}
 
 
 def entries_in(snapshot: np.ndarray | None) -> Entries:
@@ -137,20 +137,20 @@ def _checksum_of(variable: Variable) -> int:
     return checksum(variable.data if variable.has_data else len(variable.value))
 
 
-def _is_followed(layer: Any) -> bool:
-    """Bellmax's adapters and Gymnasium's wrappers carry nothing but records of their own."""
-    is_base = package_of(layer) in ("gym", "gymnasium") and ".wrappers" in type(layer).__module__
-    return hasattr(layer, "__dict__") and not is_base and package_of(layer) != "bellmax"
+def _is_tracked(layer: Any) -> bool:
+    """Whether a layer may carry state. Bellmax's adapters and Gymnasium's wrappers keep only their own records."""
+    is_builtin_wrapper = package_of(layer) in ("gym", "gymnasium") and ".wrappers" in type(layer).__module__
+    return hasattr(layer, "__dict__") and not is_builtin_wrapper and package_of(layer) != "bellmax"
 
 
 def _belongs_to_process(variable: Variable) -> bool:
-    """Whether it is a handle, a path or a reading of the clock, or is named by an address in memory."""
+    """Whether a variable is a handle, a path or a recent timestamp, or is named by an address in memory."""
     value = variable.value
     if isinstance(value, datetime.datetime):
         return abs(datetime.datetime.now(value.tzinfo) - value).days < 1
     is_path = isinstance(value, str) and PurePath(value).is_absolute()
-    is_gymnasiums = variable.holder is variable.layer and variable.key in GYMNASIUMS
-    return is_path or is_gymnasiums or " at 0x" in variable.name or bool(HANDLE.search(str(variable.key)))
+    is_gymnasium_rng = variable.holder is variable.layer and variable.key in GYMNASIUM_RNG
+    return is_path or is_gymnasium_rng or " at 0x" in variable.name or bool(HANDLE.search(str(variable.key)))
 
 
 def _storable(variable: Variable) -> Any:

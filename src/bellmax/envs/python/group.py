@@ -1,36 +1,68 @@
-"""Several environments stepped in turn, in this process or inside a worker."""
+"""Several environments stepped in turn, in this process or inside a worker, and their claim on the simulators."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from bellmax import features
 from bellmax.data.declarations import Declarations
-from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, failures
 from bellmax.envs.adapters.base import Adapter, ForeignEnv
 from bellmax.envs.base import member_seed
 from bellmax.envs.buffers import StepBuffer
+from bellmax.envs.layers import layers
 from bellmax.envs.python.repeatability import RepeatabilityCheck
-from bellmax.envs.python.runner import EnvRunner, Runner
-from bellmax.envs.python.sharing import Tenancy
-from bellmax.envs.python.suspects import ids_of
-from bellmax.envs.python.variables import outside_of
+from bellmax.envs.python.runner import Description, EnvRunner, Runner
+from bellmax.envs.python.variables import ids_of, outside_of
 from bellmax.errors import BellmaxError, WarnOnce
 
+Result = TypeVar("Result")
+_OPEN: "weakref.WeakSet[Tenancy]" = weakref.WeakSet()
 
-class Form(NamedTuple):
-    """What an environment turns out to be, once it is made."""
 
-    specs: tuple[EnvSpec, ...]
-    seats: tuple[str, ...]
-    mask_source: str | None
-    first_observation: int | None
-    batch: str | None
+class Tenancy:
+    """A batch's claim on its simulators. When another batch takes one of them, `evicted` is called.
+
+    Batches share a simulator when, for example, a user evaluates on the hardware that is being trained on.
+    """
+
+    def __init__(self, envs: Iterable[Any], evicted: Callable[[], None]) -> None:
+        self._simulators = {id(layer): layer for env in envs for layer in layers(env)}
+        self.first_env = list(self._simulators.values())[:1]
+        self.ids = self._simulators.keys()
+        self._evicted = evicted
+        self._holds = False
+        _OPEN.add(self)
+        self.take()
+
+    def take(self) -> None:
+        """Takes the simulators over from any other batch. Call it before every use of them."""
+        if not self._holds:
+            for other in self._others():
+                other.evict()
+            self._holds = True
+
+    def evict(self) -> None:
+        if self._holds:
+            self._holds = False
+            self._evicted()
+
+    def leave(self) -> bool:
+        """Gives up the claim, and returns whether the simulators can be closed because no other batch needs them."""
+        _OPEN.discard(self)
+        return not self._others()
+
+    def other_batches(self) -> list[Any]:
+        """Returns one environment from each open batch that shares no simulator with this one."""
+        return [env for other in _OPEN if other.ids.isdisjoint(self.ids) for env in other.first_env]
+
+    def _others(self) -> list["Tenancy"]:
+        return [other for other in _OPEN if other is not self and not other.ids.isdisjoint(self.ids)]
 
 
 class Group:
-    """`build` gives each environment, and `factory` is what they all came from."""
+    """Steps the environments at `indices`. `build` returns each one, and `factory` is the function that made them."""
 
     def __init__(self, build: Callable[[], Any], factory: Any, indices: range, declared: Declarations) -> None:
         self._factory = factory
@@ -50,20 +82,22 @@ class Group:
         except BaseException:
             self._close_all()
             raise
-        self._tenancy = Tenancy((runner.env for runner in self.runners), self._start_anew)
+        self._tenancy = Tenancy((runner.env for runner in self.runners), self._reseed)
         first = self.runners[:1] if 0 in indices else []
         self._checks = [RepeatabilityCheck(runner, factory, self._tenancy.other_batches) for runner in first]
         self._steps = [check.step for check in self._checks] + [runner.step for runner in self.runners[len(first) :]]
 
-    def _start_anew(self) -> None:
-        """Another batch has ended the episodes under way, and its seed would repeat its own episodes."""
+    def _reseed(self) -> None:
+        """Reseeds after another batch has used the simulators, since its seed would repeat its episodes here."""
         for runner in self.runners:
             runner.restart(member_seed(runner.seed or 0, runner.index, generation=runner.steps), runner.episodes_left)
 
-    def forms(self) -> list[Form]:
-        return [
-            Form(each.specs, each.seats, each.mask_source, each.first_observation, each.batch) for each in self.runners
-        ]
+    def apply(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls a method of this class. `WorkerPool.apply` makes the same call in all of its groups."""
+        return method(self, *arguments)
+
+    def describe(self) -> list[Description]:
+        return [runner.description for runner in self.runners]
 
     def places(self, buffer: int) -> list[str]:
         return [runner.place(buffer) for runner in self.runners]
@@ -81,7 +115,7 @@ class Group:
             runner.attach(buffers)
 
     def step(self) -> list[str] | None:
-        """Returns the doubts that are new, if there are any."""
+        """Steps every environment, and returns the new warnings, if there are any."""
         self._tenancy.take()
         for step in self._steps:
             step()
@@ -92,7 +126,7 @@ class Group:
             check.begin(copies, seconds)
 
     def conclude(self, stays_open: bool) -> list[str]:
-        """Returns the warnings that are new."""
+        """Finishes the repeatability check, and returns the new warnings."""
         for check in self._checks:
             if check.is_pending:
                 self._tenancy.take()
@@ -132,7 +166,7 @@ class Group:
         return [runner.restore(snapshots[runner.index]) for runner in self.runners]
 
     def close(self, owned: bool = True) -> None:
-        """An object that the caller made stays the caller's."""
+        """Closes the environments if they are `owned`. An object that the caller made is the caller's to close."""
         if self._tenancy.leave() and owned:
             self._close_all()
 

@@ -13,14 +13,13 @@ from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
 from bellmax.envs.buffers import StepBuffer, size_of, step_buffers
 from bellmax.envs.failures import NotForWorkers
-from bellmax.envs.python.group import Form, Group
+from bellmax.envs.python.group import Group
 from bellmax.envs.python.process import Process, map_memory, new_memory
 from bellmax.envs.source import DEFAULT_TIMEOUT, Env
 from bellmax.errors import BellmaxError, EnvError, warn
 
 FIRST_RESET_SECONDS = 20.0
-"""On top of the timeout, since a simulator may load its world only then."""
-MADE_ANEW = "The environments are made anew, and lose any state that they kept from one episode to the next."
+"""Extra time for the first reset, on top of the timeout, since a simulator may load its world only then."""
 
 
 class Worker(Process):
@@ -30,14 +29,14 @@ class Worker(Process):
 
 
 class WorkerPool:
-    """Behaves as one `Group` of all the environments. With `helping`, this process steps a share of them too."""
+    """Behaves like one `Group` of all the environments. With `helping`, this process steps a share of them too."""
 
     def __init__(self, source: Env, num_envs: int, workers: int, helping: bool) -> None:
         self.source, self.num_envs = source, num_envs
         self.seed = self.restarts = 0
         self.players: int | None = None
         self.attributes: dict[str, Any] = {}
-        """For a worker that takes another's place."""
+        """The attributes set so far, which a replacement worker needs too."""
         build = source.builder()
         try:
             self.build = cloudpickle.dumps(build)
@@ -74,7 +73,7 @@ class WorkerPool:
             self._expect(worker, self.source.timeout and self.source.timeout + FIRST_RESET_SECONDS)
 
     def _expect(self, worker: Worker, timeout: float | None) -> None:
-        """Waits for a step of setting up, whose failure another restart would not cure."""
+        """Waits for the reply to a setup request. A failure is fatal, since another restart would fail the same way."""
         try:
             reply = worker.channel.receive(timeout)
         except OSError as error:
@@ -83,10 +82,10 @@ class WorkerPool:
         if isinstance(reply, BellmaxError):
             raise reply
 
-    def _request(self, request: Any, own_part: Callable[[], Any], patient: bool = False) -> list[Any]:
+    def _request(self, request: Any, own_part: Callable[[], Any], has_timeout: bool = True) -> list[Any]:
         if not self._end_workers.alive:
             raise BellmaxError("These environments are closed.")
-        timeout = None if patient else self.source.timeout
+        timeout = self.source.timeout if has_timeout else None
         for worker in self.workers:
             worker.send(request)
         try:
@@ -99,14 +98,16 @@ class WorkerPool:
                 raise reply
         return [item for reply in replies for item in reply or ()]
 
-    def _call(self, method: str, *arguments: Any, patient: bool = False) -> list[Any]:
+    def apply(self, method: Callable[..., Any], *arguments: Any, has_timeout: bool = True) -> Any:
+        """Calls a method of `Group` on every group, and concatenates the lists that they return."""
+
         def own_part() -> Any:
             try:
-                return getattr(self.own, method)(*arguments)
-            except BellmaxError as error:  # As a worker's reply, it leaves the environments open for a last save.
+                return method(self.own, *arguments)
+            except BellmaxError as error:  # Returned like a worker's error, so the pool stays open for a last save.
                 return error
 
-        return self._request((method, *arguments), own_part, patient)
+        return self._request((method.__name__, *arguments), own_part, has_timeout)
 
     def _reply(self, index: int, request: Any, timeout: float | None) -> Any:
         while True:
@@ -118,9 +119,12 @@ class WorkerPool:
 
     def _replace(self, index: int, fate: str) -> None:
         if self.restarts == self.source.restarts:
-            raise EnvError(f"{fate}, after {self.restarts} restarts. Mend the environment, or raise Env(restarts=).")
+            raise EnvError(f"{fate}, after {self.restarts} restarts. Fix the environment, or raise Env(restarts=).")
         self.restarts += 1
-        warn(f"{fate}. Restart {self.restarts} of {self.source.restarts}: their episodes begin anew. {MADE_ANEW}")
+        warn(
+            f"{fate}. Restart {self.restarts} of {self.source.restarts}: their episodes start again. The environments "
+            "are recreated, and lose any state that they kept from one episode to the next."
+        )
         worker = self.workers[index] = Worker(self.workers[index].indices, self.memory)
         self._open([worker])
         settings = [("set_attr", *pair) for pair in self.attributes.items()]
@@ -128,17 +132,8 @@ class WorkerPool:
             worker.send(request)
             self._expect(worker, DEFAULT_TIMEOUT)
 
-    def forms(self) -> list[Form]:
-        return self._call("forms")
-
-    def places(self, buffer: int) -> list[str]:
-        return self._call("places", buffer)
-
     def info_keys(self) -> list[str]:
-        return self._call("info_keys") if self._end_workers.alive else []
-
-    def take_warnings(self) -> list[str]:
-        return self._call("take_doubts")
+        return self.apply(Group.info_keys) if self._end_workers.alive else []
 
     def share_buffers(self, specs: Sequence[EnvSpec]) -> list[StepBuffer]:
         buffers = step_buffers(specs, self.num_envs, map_memory(self.memory, size_of(specs, self.num_envs)))
@@ -149,43 +144,34 @@ class WorkerPool:
     def step(self) -> list[str]:
         return self._request(None, self.own.step)
 
-    def check_repeatability(self, copies: int, seconds: float) -> None:
-        self._call("check_repeatability", copies, seconds)
-
     def conclude(self, stays_open: bool) -> list[str]:
-        return self._call("conclude", stays_open) if self._end_workers.alive else []
+        return self.apply(Group.conclude, stays_open) if self._end_workers.alive else []
 
     def restart(self, seed: int | None, players: int | None) -> None:
         self.seed = self.seed if seed is None else seed
-        self.players = None if players is None else 0  # A replaced worker sits the round out.
-        self._call("restart", seed, players)
+        self.players = None if players is None else 0  # A replacement worker idles until the next restart.
+        self.apply(Group.restart, seed, players)
 
     def set_attr(self, name: str, value: Any) -> None:
         sent = _sendable(value, name)
-        self._call("set_attr", name, value)
+        self.apply(Group.set_attr, name, value)
         self.attributes[name] = sent
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         _sendable((args, kwargs), name)
-        return self._call("call", name, args, kwargs)
-
-    def ask(self, helper: type, *arguments: Any) -> list[Any]:
-        return self._call("ask", helper, *arguments)
-
-    def snapshot(self) -> list[Any]:
-        return self._call("snapshot")
+        return self.apply(Group.call, name, args, kwargs)
 
     def restore(self, snapshots: Sequence[Any]) -> list[str | None]:
         self.attributes = dict(pair for _, each in snapshots[0]["attributes"] for pair in attributes.from_data(each))
-        return self._call("restore", snapshots, patient=True)
+        return self.apply(Group.restore, snapshots, has_timeout=False)
 
 
 def _sendable(value: Any, name: str) -> Any:
-    """A copy, as a worker would get it."""
+    """Returns a copy of the value, as a worker would receive it."""
     try:
         return cloudpickle.loads(cloudpickle.dumps(value))
     except Exception as error:
-        raise BellmaxError(f"What is given for {name} cannot be sent to a worker: {error}.") from None
+        raise BellmaxError(f"The value given for {name} cannot be sent to a worker: {error}.") from None
 
 
 def _close(workers: Sequence[Worker], memory: int | str) -> None:

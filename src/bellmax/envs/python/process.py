@@ -1,4 +1,4 @@
-"""A worker process, and the channel through which it talks with its parent."""
+"""Starts and stops worker processes, and gives each a message channel and shared memory."""
 
 import contextlib
 import ctypes
@@ -31,11 +31,11 @@ WAKE_SECONDS = 0.2
 """On Windows, Ctrl-C does not interrupt a wait on a socket, so a long wait is made of short ones."""
 
 _LENGTH = struct.Struct("<Q")
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+_yield_cpu = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class Channel:
-    """Carries messages. None, which asks for a step and reports one done, is not even pickled."""
+    """Sends pickled messages over a socket. None, which requests and acknowledges a step, needs no pickling."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -53,12 +53,12 @@ class Channel:
             if time.perf_counter() > deadline:
                 self._sleep(math.inf if timeout is None else timeout)
                 break
-            _give_way()
+            _yield_cpu()
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length)) if length else None
 
     def _sleep(self, seconds: float) -> None:
-        """Waits for a message. It counts its waits, so that time for which the program was suspended is not counted."""
+        """Waits for a message. It counts short waits, so time in which the program was suspended is left out."""
         while not self.selector.select(min(seconds, WAKE_SECONDS)):
             seconds -= WAKE_SECONDS
             if seconds <= 0:
@@ -78,7 +78,7 @@ class Channel:
 
 
 def new_memory() -> int | str:
-    """A handle to memory that has no file name, so that nothing is left of it however its users end."""
+    """Returns a handle to anonymous shared memory, which leaves nothing behind however its processes end."""
     if sys.platform == "win32":
         return f"bellmax-{uuid.uuid4().hex}"
     if hasattr(os, "memfd_create"):
@@ -103,14 +103,14 @@ sys.modules["bellmax"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["bellmax"])
 runpy.run_module(module, run_name="__main__")
 """
-"""Loads the parent's copy of Bellmax. In PYTHONPATH, its folder would come before the standard library."""
+"""A script that loads the parent's Bellmax. PYTHONPATH would put that folder ahead of the standard library."""
 GUARD = "trap '' INT TERM HUP; read line; kill -s KILL 0"
 """A shell command that kills its process group once its input closes."""
 
 
 @functools.cache
 def _launcher(process: int) -> ThreadPoolExecutor:
-    """Linux ends a worker with the thread that started it, so they all start from one that lasts."""
+    """Returns the long-lived thread that starts workers. Linux kills a worker when the thread that started it ends."""
     return ThreadPoolExecutor(1, f"bellmax-launcher-{process}")
 
 
@@ -147,7 +147,7 @@ class Process:
         try:  # noqa: SIM105 (this runs on every step)
             self.channel.send(request)
         except OSError:
-            pass  # The wait for its reply finds that it is dead.
+            pass  # Waiting for the reply will show that the worker is dead.
 
     def end(self, patience: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -164,7 +164,7 @@ class Process:
         self.channel.close()
 
     def fate(self, error: OSError, timeout: float | None) -> str:
-        """Ends a worker that failed to reply, and says what became of it."""
+        """Ends a worker that failed to reply, and returns a description of what happened to it."""
         hung = isinstance(error, TimeoutError)
         self.end(0 if hung else 1)
         what = f"gave no answer in {timeout:g} s" if hung else f"died with exit code {self.process.returncode}"
@@ -172,7 +172,7 @@ class Process:
 
 
 def connect() -> Channel:
-    """The new process's side."""
+    """Sets up a newly started worker, and returns its channel to the parent."""
     # The parent saves before it stops, and needs its environments for that.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to a simulator's own processes.
@@ -199,7 +199,7 @@ def _start_guard() -> None:
 
 
 def _kill_descendants(pid: int) -> None:
-    """Windows has no way to kill a process group."""
+    """Kills the descendants one by one, since Windows cannot kill a process group."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
@@ -212,17 +212,17 @@ def _end_with(parent: int) -> None:
     """Makes sure that this process ends with its parent, even while an environment hangs."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: works when a hang holds the GIL too
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
 
-    def watch() -> None:
-        import psutil
 
-        with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(parent).wait()
-        if sys.platform == "win32":
-            _kill_descendants(os.getpid())
-        os._exit(1)
+def _exit_after(parent: int) -> None:
+    import psutil
 
-    if sys.platform != "linux":
-        threading.Thread(target=watch, daemon=True).start()
-    elif os.getppid() != parent:
-        os._exit(1)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(parent).wait()
+    if sys.platform == "win32":
+        _kill_descendants(os.getpid())
+    os._exit(1)

@@ -1,4 +1,4 @@
-"""One environment at its row of the buffers: stepped, checked, and journalled for exact resume."""
+"""Steps one environment into its row of the buffers, and keeps a journal from which it can resume exactly."""
 
 import abc
 import contextlib
@@ -7,7 +7,7 @@ import io
 import math
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,23 +25,31 @@ from bellmax.envs.python.variables import assign, checksum
 from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
-"""A longer episode is not stepped again on resume."""
+"""The longest episode that is replayed on resume."""
 BEFORE_RESET = -1
+
+DueAttributes = dict[int, list[tuple[str, Any]]]
+
+
+class Description(NamedTuple):
+    """The facts about an environment that are known only once it has been made."""
+
+    specs: tuple[EnvSpec, ...]
+    """One spec for each buffer."""
+    mask_source: str | None
+    first_observation: int | None = None
+    """A checksum of the observation after `reset(seed=0)`. Repeatable copies all have the same one."""
+    seats: tuple[str, ...] = ()
+    batch_class: str | None = None
+    """The import path of a feature's `PythonBatch`. A worker does not import it, since it may need JAX."""
 
 
 class Runner(abc.ABC):
-    """Simulators lose their state when pickled, so a snapshot is the way back instead: the random state
-    before the episode's reset, the actions and attributes given since, and a running hash of what they led to.
+    """Steps one environment. Simulators lose their state when pickled, so a snapshot says how to replay the episode:
+    the random state before its reset, the actions and attributes given since, and a running hash of the results.
     """
 
-    specs: tuple[EnvSpec, ...]
-    """Of each buffer."""
-    seats: tuple[str, ...] = ()
-    batch: ClassVar[str | None] = None
-    """The import path of a feature's `PythonBatch`. A worker does not import it, since it may need JAX."""
-    mask_source: str | None
-    first_observation: int | None = None
-    """The checksum of what the reset with seed 0 showed, which is the same for copies that repeat."""
+    description: Description
 
     def __init__(self, env: Any, index: int, declared: Declarations, warn_once: Warn) -> None:
         self.env = env
@@ -56,7 +64,7 @@ class Runner(abc.ABC):
         self.random_state: Any = None
         self.journal = bytearray()
         self.attributes: dict[int, dict[str, Any]] = {}
-        """What was set after so many of the episode's steps."""
+        """The attributes that were set, keyed by the step of the episode after which they were set."""
         self.episode_steps = 0
         self.needs_reset = True
         self.episodes_left = math.inf
@@ -64,28 +72,25 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _begin(self, seed: int | None) -> None:
-        """Resets the environment, and writes what it shows."""
+        """Resets the environment, and writes the result to the buffers."""
 
     @abc.abstractmethod
     def _advance(self) -> None:
-        """Steps it with the actions in the buffers."""
+        """Steps the environment with the actions in the buffers."""
 
     @abc.abstractmethod
     def _idle(self) -> None: ...
 
     @abc.abstractmethod
     def place(self, buffer: int | None) -> str:
-        """Where it stands, for an error."""
-
-    def _failure(self, error: BaseException) -> EnvError:
-        return failure(self.place(None), error)
+        """Names the environment and its current step, for an error message."""
 
     @contextlib.contextmanager
     def _naming_failures(self) -> Iterator[None]:
         try:
             yield
         except FAILURES as error:
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
+            raise failure(self.place(None), error)  # noqa: B904 (it sets the cause)
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
         self.carried = CarriedState(self.env)
@@ -110,7 +115,7 @@ class Runner(abc.ABC):
                     self.journal += slot.action_row
             self._advance()
         except FAILURES as error:  # A context manager would cost each step a microsecond.
-            raise self._failure(error)  # noqa: B904 (it sets the cause)
+            raise failure(self.place(None), error)  # noqa: B904 (it sets the cause)
 
     def _reset(self) -> None:
         if self.episodes_left == 0:
@@ -144,7 +149,7 @@ class Runner(abc.ABC):
             return self._helpers[helper](*arguments)
 
     def snapshot(self, shared: Container[int]) -> dict[str, Any]:
-        """`shared` has the ids of the objects that this copy shares with the program, which are not its state."""
+        """Returns the runner's state. Objects whose ids are in `shared` belong to the program, and are left out."""
         names = ("seed", "seed_is_due", "random_state", "steps", "episode_steps", "digest")
         journal = np.frombuffer(bytes(self.journal), np.uint8)
         given = [[step, attributes.to_data(each.items())] for step, each in self.attributes.items()]
@@ -152,10 +157,10 @@ class Runner(abc.ABC):
         return {name: getattr(self, name) for name in names} | episode | {"carried": self.carried.snapshot(shared)}
 
     def restore(self, snapshot: Mapping[str, Any]) -> str | None:
-        """Steps the episode again. Returns why that did not lead to the same place, if it did not."""
+        """Replays the saved episode. Returns the reason if that did not reach the saved state, and otherwise None."""
         carried = entries_in(snapshot.get("carried"))
         problem = self._return_to(snapshot, before_reset=lambda: None)
-        if problem and (moved := self.carried.rewindable(carried)):  # The episode may show what was carried into it.
+        if problem and (moved := self.carried.rewindable(carried)):  # The episode may depend on earlier ones.
             problem = self._return_to(snapshot, before_reset=lambda: self.carried.rewind(moved, carried))
             if problem:  # The values may not fit the rest of the environment.
                 for each in moved:
@@ -163,7 +168,7 @@ class Runner(abc.ABC):
         if not problem and (left := self.carried.restore(carried)):
             self.warn_once(
                 f"The environment keeps {', '.join(left[:4])} from one episode to the next, which a resumed run "
-                "cannot restore, and so the state that belongs with it starts anew too. If later episodes depend on "
+                "cannot restore, so the state that belongs with it starts afresh too. If later episodes depend on "
                 "it, this run will differ from an uninterrupted one. Keep such state as plain numbers, lists or small "
                 "arrays, in the environment itself and not in a wrapper."
             )
@@ -175,17 +180,17 @@ class Runner(abc.ABC):
         self.restart(snapshot["seed"], math.inf)
         self.attributes = {}
         due = {step: attributes.from_data(each) for step, each in snapshot["attributes"]}
-        problem = None if snapshot["seed_is_due"] else self._retrace(snapshot, due, before_reset)
+        problem = None if snapshot["seed_is_due"] else self._replay_journal(snapshot, due, before_reset)
         for step in list(due):
             self._set_due(due, step)
         return problem
 
-    def _set_due(self, due: dict[int, list[tuple[str, Any]]], step: int) -> None:
+    def _set_due(self, due: DueAttributes, step: int) -> None:
         for name, value in due.pop(step, ()):
             self.set_attr(name, value)
 
-    def _retrace(
-        self, snapshot: Mapping[str, Any], due: dict[int, list[tuple[str, Any]]], before_reset: Callable[[], Any]
+    def _replay_journal(
+        self, snapshot: Mapping[str, Any], due: DueAttributes, before_reset: Callable[[], Any]
     ) -> str | None:
         journal = io.BytesIO(snapshot["journal"].tobytes())
         try:
@@ -204,12 +209,12 @@ class Runner(abc.ABC):
                     journal.readinto(slot.action_row)
                 self.step()
         except EnvError as error:
-            return f"stepping it again failed ({error})"
+            return f"replaying its episode failed ({error})"
         return None if self.digest == snapshot["digest"] else "the same seed and actions gave other results"
 
 
 class EnvRunner(Runner):
-    """For a Gymnasium environment."""
+    """Runs a Gymnasium environment."""
 
     def __init__(self, env: Any, index: int, declared: Declarations, warn_once: Warn) -> None:
         mask_key = declared.mask_key
@@ -226,21 +231,21 @@ class EnvRunner(Runner):
         self.declared = declared.given(keys)
         self.mask_method = None if in_info else method
         spec = EnvSpec.of(env.observation_space, env.action_space, in_info or method is not None, self.declared)
-        self.specs = (spec,)
-        self.mask_source = readers.mask_source(spec, mask_key, self.mask_method is not None)
+        self.description = Description((spec,), readers.mask_source(spec, mask_key, self.mask_method is not None))
         for layer in layers.layers(env):
             if isinstance(layer, WithoutMission) and layer.warning:
                 warn_once(layer.warning)
         layers.warn_of_frozen_statistics(env, warn_once)
-        with contextlib.suppress(*FAILURES):  # A doubt may explain the error, which the first step will raise.
+        with contextlib.suppress(*FAILURES):  # A warning may explain the error, which the first step will raise.
             observation = spec.padded(observation)
             readers.read_mask(spec, mask_key, observation, first_info, self.mask_method, False, warn_once)
-            self.first_observation = checksum([np.array(leaf) for leaf in spec.observation.flatten(observation)])
+            leaves = [np.array(leaf) for leaf in spec.observation.flatten(observation)]
+            self.description = self.description._replace(first_observation=checksum(leaves))
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
         super().attach(buffers)
         if self.index == 0:
-            spec = self.specs[0]
+            spec = self.description.specs[0]
             uses_method = self.mask_method is not None and not spec.mask_key
             self.slots[0].mask_watch = MaskWatch(self.env, spec, self.declared.mask_key, uses_method, self.warn_once)
 

@@ -1,69 +1,18 @@
-"""What an environment's variables suggest about why it might not repeat. None of it is proof."""
+"""Heuristics that look in an environment's variables for reasons why it might not repeat. None of them is proof."""
 
-import enum
 import itertools
 import random
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from bellmax.envs.copies import ATOMS, GENERATORS, is_connection, package_of, parts_of
-from bellmax.envs.python.variables import (
-    LIBRARIES,
-    OBJECT,
-    Variable,
-    as_data,
-    attributes_of,
-    checksum,
-    names_in,
-    outside_of,
-)
+from bellmax.envs.copies import GENERATORS, is_connection, package_of, parts_of
+from bellmax.envs.python.variables import LIBRARIES, OBJECT, Reading, Variable, checksum, names_in
 
 HIDDEN_SOURCES = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4", "torch"}
-"""Names by which code gets at randomness that no variable shows."""
-GLOBAL_GENERATORS = {
-    "the global generator of numpy.random": np.random.mtrand._rand,  # noqa: SLF001 (it has no public name)
-    "the global generator of the module random": random.random.__self__,  # type: ignore[attr-defined]
-}
-
-
-class Reading(NamedTuple):
-    """An environment's variables at one moment, by name."""
-
-    own: dict[str, Variable]
-    shared: dict[str, Variable]
-
-    @classmethod
-    def of(cls, env: Any, factory: Any) -> "Reading":
-        attributes = attributes_of(env)
-        outside = outside_of(env, factory, attributes)
-        ids = ids_of(outside)
-        own: dict[str, Variable] = {}
-        shared: dict[str, Variable] = {}
-        for each in attributes:
-            (shared if id(each.value) in ids or id(each.holder) in ids else own)[each.name] = each
-        shared = {each.name: each for each in reversed(outside)} | shared
-        for name, generator in GLOBAL_GENERATORS.items():
-            shared[name] = Variable(name, None, None, generator, as_data(generator), None)
-        return cls(own, shared)
-
-    @property
-    def generators(self) -> dict[str, Variable]:
-        return {name: each for name, each in (self.own | self.shared).items() if isinstance(each.value, GENERATORS)}
-
-
-def ids_of(variables: Sequence[Variable]) -> set[int]:
-    """Of the values that can change, and their parts. Equal numbers and texts may be one object by chance."""
-    values = [each.value for each in variables]
-    waiting = [each.value for each in variables if each.has_data]
-    while waiting:
-        if isinstance(container := waiting.pop(), dict | list | tuple):
-            parts = [part for _, part in parts_of(container) if not isinstance(part, ATOMS)]
-            values += parts
-            waiting += parts
-    return {id(value) for value in values if not isinstance(value, (*ATOMS, tuple, frozenset, enum.Enum))}
+"""The names through which code can reach randomness that no variable shows."""
 
 
 def changed(before: dict[str, Variable], after: dict[str, Variable]) -> list[str]:
@@ -71,7 +20,7 @@ def changed(before: dict[str, Variable], after: dict[str, Variable]) -> list[str
 
 
 def overwritten(readings: Sequence[Reading]) -> list[str]:
-    """The shared variables that changed otherwise than a counter, a log, a cache or an iterator does."""
+    """Returns the shared variables that changed in a way that a counter, a log, a cache or an iterator would not."""
     found = [
         each
         for before, after in itertools.pairwise(readings)
@@ -84,7 +33,7 @@ def overwritten(readings: Sequence[Reading]) -> list[str]:
 
 
 def grew(before: Any, after: Any) -> bool:
-    """Whether nothing was taken from plain data or lowered in it."""
+    """Whether plain data has lost no item, and none of its numbers has decreased."""
     if type(before) is dict and type(after) is dict:
         return all(key in after and grew(part, after[key]) for key, part in before.items())
     if type(before) is list and type(after) is list:
@@ -96,7 +45,7 @@ def grew(before: Any, after: Any) -> bool:
 
 
 def unseeded(readings: Sequence[Reading]) -> list[str]:
-    """The generators that were drawn from, and that the seed may not reach.
+    """Returns the generators that were drawn from, and that the seed may not reach.
 
     The first two readings are from before and after a seeded reset, which replaces the `Generator` that it seeds.
     """
@@ -115,33 +64,33 @@ def unseeded(readings: Sequence[Reading]) -> list[str]:
 
 
 def _key_of(generator: Variable) -> int | None:
-    """The older generators are seeded in place. That changes their key, whereas a draw mostly moves their position."""
+    """Returns a checksum of a legacy generator's key. Seeding changes it, and a draw mostly moves only the position."""
     if isinstance(generator.value, np.random.RandomState):
         return checksum(generator.data["state"].get("key"))
     return checksum(generator.data[1][:-1]) if isinstance(generator.data, tuple) else None
 
 
 def _has_system_entropy(generator: np.random.Generator) -> bool:
-    """NumPy takes 128 bits from the system where it is given no seed."""
+    """Whether a generator looks unseeded. NumPy takes 128 bits from the system when it is given no seed."""
     entropy = getattr(generator.bit_generator.seed_seq, "entropy", None)
     return isinstance(entropy, int) and entropy >= 2**96
 
 
 def connections(variables: dict[str, Variable]) -> list[str]:
-    """The sockets, files and the like, whose state lies where no reading sees it."""
+    """Returns the names of sockets, files and the like, whose state lies outside the process's variables."""
     objects = (each for each in variables.values() if each.data is OBJECT and each.layer is not None)
     return [each.name for each in objects if is_connection(each.value) and package_of(each.value) != "gymnasium"]
 
 
 def has_hidden_sources(reading: Reading) -> bool:
     """Whether the steps may depend on something that no variable shows, such as a server, the clock or new entropy."""
-    in_episodes = (each for each in _users_functions(reading) if not _sets_up(each))
+    in_episodes = (each for each in _user_functions(reading) if not _sets_up(each))
     return bool(connections(reading.own)) or any(map(_mentions_hidden_source, in_episodes))
 
 
 def is_transparent(reading: Reading) -> bool:
     """Whether the readings show all that the environment depends on, which they do not for an outside simulator."""
-    for function in _users_functions(reading):
+    for function in _user_functions(reading):
         names = names_in(function.__code__)
         used = (function.__globals__.get(name) for name in names)
         modules = {each.__name__.partition(".")[0] for each in used if isinstance(each, types.ModuleType)}
@@ -154,13 +103,13 @@ def is_transparent(reading: Reading) -> bool:
     return not is_opaque and not connections(reading.own | reading.shared)
 
 
-def _users_functions(reading: Reading) -> list[types.FunctionType]:
+def _user_functions(reading: Reading) -> list[types.FunctionType]:
     values = (each.value for each in (*reading.shared.values(), *reading.own.values()))
     return [each for each in values if isinstance(each, types.FunctionType) and package_of(each) not in LIBRARIES]
 
 
 def _sets_up(function: types.FunctionType) -> bool:
-    """Whether it is one of those in which a healthy environment makes its generators."""
+    """Whether a function is one in which a well-behaved environment creates its generators."""
     return function.__name__ in ("__init__", "reset", "_reset") or "seed" in function.__code__.co_varnames
 
 
@@ -171,14 +120,14 @@ def _mentions_hidden_source(function: types.FunctionType) -> bool:
 
 
 def counters(earlier: Reading, later: Reading) -> list[str]:
-    """The environment's own whole numbers that rose from one seeded reset to the next."""
+    """Returns the names of the environment's own integers that increased from one seeded reset to the next."""
     pairs = {name: (earlier.own[name].value, each.value) for name, each in later.own.items() if name in earlier.own}
     numbers = {name: pair for name, pair in pairs.items() if all(isinstance(each, int | np.integer) for each in pair)}
     return [name for name, (before, after) in numbers.items() if after > before]
 
 
 def message(shared: Sequence[str] = (), generators: Sequence[str] = ()) -> str:
-    """Says that an environment does not repeat, with whatever is known of the cause."""
+    """Returns the warning that an environment does not repeat, with whatever is known about the cause."""
     draws = f" It draws from {_listed(generators)}, which its own seed does not control." if generators else ""
     if shared:
         return (

@@ -12,7 +12,7 @@ import sys
 import types
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,22 +22,27 @@ from bellmax.envs.layers import is_simulator, layers
 
 MAX_VARIABLES = 2_000
 MAX_ITEMS = 5_000
-"""A container with more is taken for a data set or a log, and is passed over."""
+"""A container with more items is assumed to be a dataset or a log, and is skipped."""
 SAMPLED_ELEMENTS = 2**16
-"""Of a larger array, the checksum covers so many elements at each end, and as many from all over it."""
+"""The checksum of a large array covers this many elements at each end, and as many spread over the rest."""
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 LIBRARIES = sys.stdlib_module_names | {"bellmax", "gym", "gymnasium", "jax", "numpy", "pandas", "scipy", "torch"}
 """The globals and class attributes of these packages are not an environment's state."""
 OUTSIDE_EPISODES = ("render", "close")
 VALUE_PACKAGES = ("datetime", "decimal", "fractions", "itertools")
-"""Their objects have no attributes to look at, and are compared by their pickles."""
+"""Objects from these packages have no attributes to inspect, and are compared by their pickles."""
+GLOBAL_GENERATORS = {
+    "the global generator of numpy.random": np.random.mtrand._rand,  # noqa: SLF001 (it has no public name)
+    "the global generator of the module random": random.random.__self__,  # type: ignore[attr-defined]
+}
+OBJECT, TOO_LARGE = "<object>", "<too large>"
 
 
 class Variable(NamedTuple):
     name: str
     holder: Any
     key: Any
-    """The value is this attribute or item of the holder."""
+    """The name of the attribute, or the key of the item, under which the holder keeps the value."""
     value: Any
     data: Any
     """A copy of the value as plain data. It is `OBJECT` where the value's parts are variables instead."""
@@ -55,11 +60,33 @@ class Checksum(NamedTuple):
     crc: int
 
 
-OBJECT, TOO_LARGE = "<object>", "<too large>"
+class Reading(NamedTuple):
+    """An environment's variables at one moment, by name."""
+
+    own: dict[str, Variable]
+    shared: dict[str, Variable]
+
+    @classmethod
+    def of(cls, env: Any, factory: Any) -> "Reading":
+        attributes = attributes_of(env)
+        outside = outside_of(env, factory, attributes)
+        ids = ids_of(outside)
+        own: dict[str, Variable] = {}
+        shared: dict[str, Variable] = {}
+        for each in attributes:
+            (shared if id(each.value) in ids or id(each.holder) in ids else own)[each.name] = each
+        shared = {each.name: each for each in reversed(outside)} | shared
+        for name, generator in GLOBAL_GENERATORS.items():
+            shared[name] = Variable(name, None, None, generator, as_data(generator), None)
+        return cls(own, shared)
+
+    @property
+    def generators(self) -> dict[str, Variable]:
+        return {name: each for name, each in (self.own | self.shared).items() if isinstance(each.value, GENERATORS)}
 
 
 def attributes_of(env: Any) -> list[Variable]:
-    """What can be reached from the attributes of an environment and its wrappers."""
+    """Returns the variables that can be reached from the attributes of an environment and its wrappers."""
     found = layers(env)
     counts = collections.Counter[str]()
     roots = []
@@ -71,21 +98,33 @@ def attributes_of(env: Any) -> list[Variable]:
 
 
 def outside_of(env: Any, factory: Any, attributes: list[Variable] | None = None) -> list[Variable]:
-    """What all copies can reach: class attributes, globals, default arguments, and what the factory closes over."""
+    """Returns the variables that all copies share: class attributes, globals, defaults, and the factory's closure."""
     objects = [*layers(env), *(each.value for each in attributes or attributes_of(env))]
     packages = set(map(package_of, layers(env)))
     code = [each if isinstance(each, types.FunctionType) else type(each) for each in objects]
     return _walk([(getattr(each, "__name__", "factory"), each, None) for each in (*code, factory)], packages)
 
 
+def ids_of(variables: Sequence[Variable]) -> set[int]:
+    """Returns the ids of the mutable values and their parts. Equal numbers or strings may happen to be one object."""
+    values = [each.value for each in variables]
+    waiting = [each.value for each in variables if each.has_data]
+    while waiting:
+        if isinstance(container := waiting.pop(), dict | list | tuple):
+            parts = [part for _, part in parts_of(container) if not isinstance(part, ATOMS)]
+            values += parts
+            waiting += parts
+    return {id(value) for value in values if not isinstance(value, (*ATOMS, tuple, frozenset, enum.Enum))}
+
+
 def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> list[Variable]:
-    """With the `packages` that define the environment, it also looks into classes and functions."""
+    """Searches breadth first. Given the `packages` that define the environment, it enters classes and functions too."""
     waiting = collections.deque({id(root[1]): root for root in roots}.values())
     seen = {id(root[1]) for root in waiting}
     found: list[Variable] = []
     while waiting and len(found) < MAX_VARIABLES:
         path, holder, layer = waiting.popleft()
-        # Proxies and extension types may raise anything when they are looked at. Such values are passed over.
+        # Proxies and extension types may raise anything when they are inspected. Such values are skipped.
         with contextlib.suppress(Exception):
             for name, key, value in itertools.islice(_members(path, holder, packages), MAX_VARIABLES):
                 with contextlib.suppress(Exception):
@@ -98,12 +137,12 @@ def _walk(roots: Iterable[tuple[str, Any, Any]], packages: set[str] | None) -> l
 
 
 def _is_whole_environment(value: Any) -> bool:
-    """A whole environment is a layer of this one or another copy. A bare simulator is a part like any other."""
+    """Whether a value is a layer of this environment or of another copy. A bare simulator is an ordinary part."""
     return is_simulator(value) and any(hasattr(value, name) for name in ("action_space", "action_spec"))
 
 
 def _members(path: str, holder: Any, packages: set[str] | None) -> Iterator[tuple[str, Any, Any]]:
-    """The name, key and value of each variable that an object holds."""
+    """Yields the name, key and value of each variable that an object holds."""
     if isinstance(holder, types.FunctionType | types.MethodType | functools.partial | type | types.ModuleType):
         yield from () if packages is None else _members_of_code(holder, packages)
     elif isinstance(holder, CONTAINERS):
@@ -112,7 +151,7 @@ def _members(path: str, holder: Any, packages: set[str] | None) -> Iterator[tupl
         yield from ((f"{path}.{key}", key, part) for key, part in parts_of(holder))
 
 
-def _is_users(package: str, packages: set[str]) -> bool:
+def _is_user_code(package: str, packages: set[str]) -> bool:
     """Whether code is the environment's own or the program's, and not that of an installed library."""
     is_installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
     return package not in LIBRARIES and (package in packages or not is_installed)
@@ -120,15 +159,14 @@ def _is_users(package: str, packages: set[str]) -> bool:
 
 def _members_of_code(code: Any, packages: set[str]) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(code, type):
-        for base in (base for base in code.__mro__ if _is_users(package_of(base), packages)):
+        for base in (base for base in code.__mro__ if _is_user_code(package_of(base), packages)):
             for key, value in list(vars(base).items()):
                 function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
                 if key not in OUTSIDE_EPISODES and (key[:2] != "__" or isinstance(function, types.FunctionType)):
                     yield f"{base.__name__}.{key}", key, function
     elif isinstance(code, functools.partial):
-        yield from (
-            (str(key), key, part) for key, part in (*enumerate((code.func, *code.args)), *code.keywords.items())
-        )
+        parts = (*enumerate((code.func, *code.args)), *code.keywords.items())
+        yield from ((str(key), key, part) for key, part in parts)
     elif isinstance(code, types.MethodType):
         yield type(code.__self__).__name__, "__self__", code.__self__
         yield code.__name__, "__func__", code.__func__
@@ -136,7 +174,7 @@ def _members_of_code(code: Any, packages: set[str]) -> Iterator[tuple[str, Any, 
         for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The cell is empty.
                 yield name, name, cell.cell_contents
-        if _is_users(package_of(code), packages):
+        if _is_user_code(package_of(code), packages):
             defaults = [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
             yield from ((f"default {key} of {code.__qualname__}", key, part) for key, part in enumerate(defaults))
             yield from _globals_of(code, packages)
@@ -148,18 +186,18 @@ def _globals_of(function: types.FunctionType, packages: set[str]) -> Iterator[tu
         value = function.__globals__[name]
         if not isinstance(value, types.ModuleType):
             yield name, name, value
-        elif _is_users(value.__name__.partition(".")[0], packages):
+        elif _is_user_code(value.__name__.partition(".")[0], packages):
             yield from ((f"{name}.{key}", key, vars(value)[key]) for key in names if key in vars(value))
 
 
 def names_in(code: types.CodeType) -> list[str]:
-    """The globals and attributes that a function mentions."""
+    """Returns the names of the globals and attributes that a function mentions."""
     inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in names_in(part))
     return list(filter(str.isidentifier, dict.fromkeys([*code.co_names, *inner])))
 
 
 def as_data(value: Any) -> Any:
-    """A copy in plain containers, a generator's state, a checksum, `OBJECT` or `TOO_LARGE`."""
+    """Returns a copy in plain containers, a generator's state, a `Checksum`, `OBJECT` or `TOO_LARGE`."""
     if isinstance(value, GENERATORS):
         return generator_state(value)
     try:
@@ -213,7 +251,7 @@ def _checksum_of_sample(array: np.ndarray) -> Checksum:
 
 
 def _plain_key(key: Any) -> str:
-    """Text that is the same in every process."""
+    """Returns a key as text that is the same in every process."""
     if isinstance(key, tuple):
         return repr(list(map(_plain_key, key)))
     if not isinstance(key, ATOMS):
@@ -222,7 +260,7 @@ def _plain_key(key: Any) -> str:
 
 
 def checksum(data: Any) -> int:
-    """Of what `as_data` gives. Equal data has the same one in every process."""
+    """Returns a checksum of a result of `as_data`. Equal data has the same checksum in every process."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file, protocol=4)
     pickler.fast = True  # Otherwise the bytes would depend on which equal objects are one object.
@@ -256,7 +294,7 @@ def assign(variable: Variable, data: Any) -> None:
 
 
 def _refilled(old: Any, new: Any) -> Any:
-    """The old array or container with the new content, or else the new value."""
+    """Returns the old array or container filled with the new content, or the new value if that is not possible."""
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
         if not old.flags.writeable or (old.shape, old.dtype) != (new.shape, new.dtype):
             return new

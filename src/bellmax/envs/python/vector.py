@@ -1,8 +1,9 @@
-"""A ready Gymnasium vector environment, or EnvPool."""
+"""Steps a Gymnasium vector environment or an EnvPool that the user has already made."""
 
 import contextlib
 import copy
 import functools
+import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,20 +18,20 @@ from bellmax.envs import attributes, failures, layers
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.base import Envs, member_seed, require_fixed_sets
 from bellmax.envs.buffers import Slot, StepBuffer
-from bellmax.envs.python.sharing import Tenancy
+from bellmax.envs.python.group import Tenancy
+from bellmax.envs.python.repeatability import VectorCheck
 from bellmax.envs.python.variables import checksum
-from bellmax.envs.python.vector_check import VectorCheck
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, WarnOnce, warn
 
 FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
-"""Where libraries put the final observation when they reset in the same step."""
+"""The keys of info under which libraries put the final observation when they reset in the same step."""
 ENOUGH_FALSE_ENDS = 20
-"""So many episodes in a row that end on the first observation, and then start on another, are no chance."""
+"""If this many episodes in a row end on a first observation and then start on another, it is no coincidence."""
 
 
 class VectorEnvs(Envs):
-    """A vector environment steps all its members, always. Where it does not reset on the next step itself,
+    """Adapts a vector environment, which always steps all of its members. Unless it resets on the next step itself,
     a member that has ended takes a throwaway step in a throwaway episode, and is then reset alone.
     """
 
@@ -39,8 +40,8 @@ class VectorEnvs(Envs):
         self.vector = vector
         self.declared_mode = _declared_mode(vector)
         self.mode = self.declared_mode or AutoresetMode.NEXT_STEP
-        self.is_gymnasiums = isinstance(getattr(vector, "unwrapped", None), SyncVectorEnv | AsyncVectorEnv)
-        if self.mode != AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
+        self.is_from_gymnasium = isinstance(getattr(vector, "unwrapped", None), SyncVectorEnv | AsyncVectorEnv)
+        if self.mode != AutoresetMode.NEXT_STEP and not self.is_from_gymnasium:
             raise BellmaxError(
                 f"This vector environment has the autoreset mode {self.mode.name} and cannot reset one member alone. "
                 "Make it with autoreset_mode=AutoresetMode.NEXT_STEP, or pass a function that makes one environment."
@@ -51,7 +52,7 @@ class VectorEnvs(Envs):
         self._check: VectorCheck | None = None
         self._starts: set[int] = set()
         self._false_ends = 0
-        self._tenancy = Tenancy([vector], self._start_anew)
+        self._tenancy = Tenancy([vector], self._reseed)
         self.restart()
         self._attributes: dict[str, Any] = {}
         with self._naming_failures():
@@ -79,12 +80,11 @@ class VectorEnvs(Envs):
         self._has_statistics = bool(statistics)
 
     def _members_have(self, name: str) -> bool:
-        return self.is_gymnasiums and all(self.vector.unwrapped.call("has_wrapper_attr", name))
+        return self.is_from_gymnasium and all(self.vector.unwrapped.call("has_wrapper_attr", name))
 
     def _members_statistics(self) -> list[str]:
-        """Members in other processes can only be asked."""
-        switch = "update_running_mean"
-        is_frozen = self._members_have(switch) and not any(self.vector.unwrapped.call(switch))
+        """Asks the members which running statistics they keep, since those in other processes cannot be inspected."""
+        is_frozen = self._members_have(layers.SWITCH) and not any(self.vector.unwrapped.call(layers.SWITCH))
         return [] if is_frozen else list(filter(self._members_have, layers.RUNNING_STATISTICS))
 
     @contextlib.contextmanager
@@ -96,7 +96,7 @@ class VectorEnvs(Envs):
         except failures.FAILURES as error:
             raise failures.failure(f"The vector environment, step {self.steps}", error)  # noqa: B904 (it sets the cause)
 
-    def _start_anew(self) -> None:
+    def _reseed(self) -> None:
         self.seed = member_seed(self.last_seed, 0, generation=self.steps + 1)
         self.current: TimeStep | None = None
 
@@ -126,7 +126,7 @@ class VectorEnvs(Envs):
         return shown
 
     def _play(self, action: Any) -> TimeStep:
-        """An action of None resets all members."""
+        """Steps all members, or resets them if the action is None."""
         with self._naming_failures():
             if action is None or self.current is None:
                 self.current = self._reset(None)
@@ -136,8 +136,8 @@ class VectorEnvs(Envs):
         return self.current
 
     def check_repeatability(self) -> None:
-        """EnvPool and others take their seed when they are made, and repeat from there."""
-        is_seedable = self.is_gymnasiums or isinstance(self.vector, TimeStepBatch)
+        """Starts the check if a reset can seed the vector. EnvPool and others are seeded only when they are made."""
+        is_seedable = self.is_from_gymnasium or isinstance(self.vector, TimeStepBatch)
         self._wants_check = is_seedable and not self._is_checked and not self._has_statistics
 
     def conclude(self, stays_open: bool = False) -> None:
@@ -146,10 +146,10 @@ class VectorEnvs(Envs):
         if check:
             self._tenancy.take()
             self._is_checked, self.seed = True, check.seed
-            finding = check.finding(self._play, self.steps)
-            self._start_anew()
-            if finding:
-                self.warn_once(finding)
+            message = check.replay(self._play, self.steps)
+            self._reseed()
+            if message:
+                self.warn_once(message)
 
     def _reset(self, members: np.ndarray | None) -> TimeStep:
         with warnings.catch_warnings():
@@ -163,8 +163,8 @@ class VectorEnvs(Envs):
 
     def _step(self, action: Any, before: TimeStep) -> TimeStep:
         self.steps += 1
-        ended, by_hand = before.last, self.mode != AutoresetMode.NEXT_STEP and before.last.any()
-        if by_hand:
+        ended, resets_here = before.last, self.mode != AutoresetMode.NEXT_STEP and before.last.any()
+        if resets_here:
             legal = self.spec.unpack(self._reset(ended).mask)
             action = where(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
         result = self.vector.step(map_arrays(np.array, action))
@@ -173,10 +173,10 @@ class VectorEnvs(Envs):
         terminated = self._flags(terminated, "terminated")
         truncated = self._flags(truncated, "truncated")
         results = (ended, observation, reward, ~ended & terminated, ~ended & truncated, info)
-        step = self._read(results, wanted=~ended | (not by_hand))
-        if self.mode == AutoresetMode.NEXT_STEP and not self.is_gymnasiums:
+        step = self._read(results, wanted=~ended | (not resets_here))
+        if self.mode == AutoresetMode.NEXT_STEP and not self.is_from_gymnasium:
             self._check_autoreset_mode(before, step, ended & (terminated | truncated), info)
-        return where(ended, self._reset(ended), step) if by_hand else step
+        return where(ended, self._reset(ended), step) if resets_here else step
 
     def _column(self, values: Any, name: str) -> Any:
         if isinstance(values, Mapping | str) or np.ndim(values) == 0 or len(values) != self.num_envs:
@@ -191,14 +191,14 @@ class VectorEnvs(Envs):
         return np.array([readers.read_flag(value, name, self.warn_once) for value in self._column(values, name)])
 
     def _check_autoreset_mode(self, before: TimeStep, step: TimeStep, ended_again: np.ndarray, info: Any) -> None:
-        """A step that only resets pays nothing and ends nothing."""
+        """Warns of signs of a same-step reset. A step that only resets gives no reward and ends no episode."""
         may_shift_rewards = self.declared_mode and self.vector is not self.vector.unwrapped
-        paid = not may_shift_rewards and step.reward[step.first].any()
+        rewarded = not may_shift_rewards and step.reward[step.first].any()
         gave_final = not self.declared_mode and step.last.any() and any(key in _keys(info) for key in FINAL_KEYS)
         for index in np.flatnonzero(step.first[:64]).tolist() if not self.declared_mode else ():
             is_false = _checksum_of(before, index) in self._starts and _checksum_of(step, index) not in self._starts
             self._false_ends = (self._false_ends + 1) * is_false
-        if paid or gave_final or ended_again.any() or self._false_ends >= ENOUGH_FALSE_ENDS:
+        if rewarded or gave_final or ended_again.any() or self._false_ends >= ENOUGH_FALSE_ENDS:
             self.warn_once(
                 "The vector environment seems to reset in the same step in which an episode ends, and does not say "
                 "so. Each episode then loses its first step and reward, and has the wrong final observation. "
@@ -212,15 +212,15 @@ class VectorEnvs(Envs):
         return _info_row(readers.read_info(info, kept, self.warn_once), index)
 
     def _read(self, results: tuple[Any, ...], wanted: np.ndarray) -> TimeStep:
-        """Checks and converts the wanted members' results. The rows of the others mean nothing."""
+        """Checks and converts the wanted members' results. The other rows are meaningless."""
         first, observation, reward, terminated, truncated, info = results
         if self.has_mask_method:
             self._masks[:] = self.vector.unwrapped.call("action_masks")
         for index in np.flatnonzero(wanted).tolist():
             was_reset = self.mode == AutoresetMode.SAME_STEP and (terminated[index] or truncated[index])
-            row = info["final_obs"][index] if was_reset else _row(observation, index)
+            row = info["final_obs"][index] if was_reset else map_arrays(operator.itemgetter(index), observation)
             if was_reset:
-                self._masks[index] = None  # It is that of the next episode.
+                self._masks[index] = None  # The mask belongs to the next episode.
             try:
                 row_info = self._member_info(info.get("final_info", {}) if was_reset else info, index, self.spec.info)
                 self._slots[index].write(
@@ -260,7 +260,7 @@ class VectorEnvs(Envs):
         for name, value in attributes.from_data(snapshot["attributes"]):
             self._set_attr(name, value)
         warn(
-            "A ready vector environment cannot return to its place. It starts new episodes, and loses any state "
+            "A ready vector environment cannot be restored. It starts new episodes, and loses any state "
             "that it kept from one episode to the next, so this run will differ from an uninterrupted one."
         )
         self.steps = snapshot["steps"]
@@ -272,7 +272,7 @@ class VectorEnvs(Envs):
 
 
 def _declared_mode(vector: Any) -> AutoresetMode | None:
-    """The object is asked first. All vectors of a class may share one `metadata`, which the newest overwrites."""
+    """Prefers the object's attribute to `metadata`, which a class's vectors may share and the newest overwrites."""
     declared = [getattr(layer, "autoreset_mode", None) for layer in (vector, vector.unwrapped)]
     declared.append(vector.metadata.get("autoreset_mode"))
     value = next(filter(None, declared), None)
@@ -290,15 +290,10 @@ def _keys(info: Any) -> Any:
     return info if isinstance(info, Mapping) else ()
 
 
-def _row(batch: Any, index: int) -> Any:
-    return map_arrays(lambda column: column[index], batch)
-
-
 def _info_row(info: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Gymnasium marks under `_key` which members gave `key`."""
+    """Returns one member's info. Gymnasium marks under `_key` which members gave `key`."""
     given = (key for key in info if f"_{key}" not in info or info[f"_{key}"][index])
-    columns = {key: info[key] for key in given if not str(key).startswith("_")}
-    return {key: _info_cell(part, index) for key, part in columns.items()}
+    return {key: _info_cell(info[key], index) for key in given if not str(key).startswith("_")}
 
 
 def _info_cell(part: Any, index: int) -> Any:

@@ -1,4 +1,4 @@
-"""A worker process. It never loads JAX."""
+"""The main loop of an environment worker. It never loads JAX."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from bellmax.envs.python.process import Channel, connect, map_memory
 from bellmax.errors import BellmaxError, EnvError, with_traceback
 
 
-def _made(build: Callable[[], Any], count: int) -> list[Any]:
+def _make_envs(build: Callable[[], Any], count: int) -> list[Any]:
     first = build()
     if isinstance(first, CompiledEnv | VectorEnv):
         failures.close(first)
@@ -28,7 +28,7 @@ def _made(build: Callable[[], Any], count: int) -> list[Any]:
 
 def serve(channel: Channel) -> None:
     group: Group
-    made: list[Any] = []
+    envs: list[Any] = []
     while True:
         request = channel.receive()
         reply: object = None
@@ -39,13 +39,13 @@ def serve(channel: Channel) -> None:
                 case ("make", path, pickled_build, count):
                     sys.path[:] = path
                     build = pickle.loads(pickled_build)
-                    made = _made(build, count)
+                    envs = _make_envs(build, count)
                 case ("open", *arguments):
-                    group = Group(iter(made).__next__, build, *arguments)
+                    group = Group(iter(envs).__next__, build, *arguments)
                 case ("attach", handle, specs, num_envs):
                     group.attach(step_buffers(specs, num_envs, map_memory(handle, size_of(specs, num_envs))))
                 case ("close",):
-                    for env in made:
+                    for env in envs:
                         failures.close(env)
                     return
                 case (method, *arguments):
@@ -60,15 +60,11 @@ def serve(channel: Channel) -> None:
             channel.send(reply)
         except OSError:
             raise
-        except Exception as error:  # Pickling raises whatever it meets.
+        except Exception as error:  # Pickling can raise any exception.
             channel.send(EnvError(f"A result cannot leave its worker: {error}. Return plain data."))
 
 
-def main() -> None:
+if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"  # An environment may use JAX itself, and the accelerator is the learner's.
     with contextlib.suppress(OSError):
         serve(connect())
-
-
-if __name__ == "__main__":
-    main()

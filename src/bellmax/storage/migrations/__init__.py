@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from bellmax.errors import FileError, NewerFileError
-from bellmax.storage.migrations import from_version_1, from_version_2, version_1_settings
+from bellmax.storage.migrations import from_version_1, from_version_2
 
 Content = dict[str, Any]
 
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "policy": [from_version_1.policy, from_version_2.policy],
     "checkpoint": [from_version_1.checkpoint, from_version_2.checkpoint],
-    "configuration": [version_1_settings.configuration, from_version_2.configuration],
-    "dataset": [from_version_2.dataset],
+    "configuration": [from_version_1.configuration, from_version_2.configuration],
+    "dataset": [from_version_2.with_fields],
     "verdict": [],
     "study": [from_version_1.study],
 }
@@ -25,7 +25,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
 
 
 def version_of(kind: str) -> int:
-    """The version that this release writes."""
+    """Returns the version that this release writes."""
     return len(MIGRATIONS[kind]) + 1
 
 

@@ -12,22 +12,22 @@ LATER_SETTINGS: dict[tuple[str, ...], Content] = {
     ("gae_lambda", "kl_target"): {"min_ratio": "none", "min_advantage_scale": 0.0},
     ("double", "dueling", "epsilon"): {"weight_averaging": 0.0},
 }
-"""By settings that tell a family of agents. A user's subclass has another name, and the same settings."""
-OF_A_STEP = re.compile(r"^(|rows\.|steps\.|rows\.step\.|move\.steps\.\d+\.)(info|extras)\.")
+"""The new settings, keyed by settings that identify a family of agents, since a user's subclass has another name."""
+STEP_FIELD = re.compile(r"^(|rows\.|steps\.|rows\.step\.|move\.steps\.\d+\.)(info|extras)\.")
 RULES = {"task_labels": [], "ordered": [], "linear_shortcuts": True}
 WARM_START = {"hold": 1, "ramp": 4, "longest": "none", "earliest": 0, "epsilon": 0, "pace": 0.25, "averaging": 0}
 
 
 def policy(content: Content) -> Content:
     normalizers = list(map(_normalizer, content["normalizers"]))
-    content = _with_fields(content)
+    content = with_fields(content)
     return content | {"normalizers": normalizers, "rules": RULES | content["rules"], "seat": None}
 
 
 def checkpoint(parts: Content) -> Content:
-    if parts.get("meter", {}).get("kind") == "meter":  # It is a run's.
+    if parts.get("meter", {}).get("kind") == "meter":  # The checkpoint belongs to a run.
         parts = parts | {"start": {"kind": "start", "checksum": None, "returns": []}}
-    return {name: _with_fields(_part(part)) for name, part in parts.items()}
+    return {name: with_fields(_part(part)) for name, part in parts.items()}
 
 
 def configuration(table: Content) -> Content:
@@ -38,14 +38,10 @@ def configuration(table: Content) -> Content:
     return table | {"agent": _agent(table["agent"])} if isinstance(table.get("agent"), dict) else _agent(table)
 
 
-def dataset(metadata: Content) -> Content:
-    return dict(_with_fields(metadata))
-
-
-def _with_fields(node: Any) -> Any:
-    """Version 2 kept info and the step's discount apart from each other, both in specs and in the names of arrays."""
+def with_fields(node: Any) -> Any:
+    """Turns info and the step's discount, which version 2 kept apart, into fields, in specs and in arrays' names."""
     if isinstance(node, list):
-        return list(map(_with_fields, node))
+        return list(map(with_fields, node))
     if not isinstance(node, dict):
         return node
     if {"observation", "masked", "info"} <= node.keys():
@@ -53,7 +49,7 @@ def _with_fields(node: Any) -> Any:
         fields += [{"name": "discount", "info_key": "TimeStep.discount", "default": [1.0]}] * ("extras" in node)
         kept = {key: part for key, part in node.items() if key not in ("info", "extras")}
         return kept | {"fields": [field | {"producer": "environment"} for field in fields]}
-    return {OF_A_STEP.sub(_field_name, key, count=1): _with_fields(part) for key, part in node.items()}
+    return {STEP_FIELD.sub(_field_name, key, count=1): with_fields(part) for key, part in node.items()}
 
 
 def _field_name(match: re.Match[str]) -> str:
@@ -73,9 +69,8 @@ def _part(part: Content) -> Content:
         case "actor":
             return _actor(part)
         case "actors":
-            return part | {
-                "posts": [post | {"actor": post["actor"] and _actor(post["actor"])} for post in part["posts"]]
-            }
+            posts = [post | {"actor": post["actor"] and _actor(post["actor"])} for post in part["posts"]]
+            return part | {"posts": posts}
         case "hindsight":  # It has seen no episode that shows whether the goal ends one.
             return part | {"shortfalls": [math.inf, -math.inf, -math.inf]}
     return part
