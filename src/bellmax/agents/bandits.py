@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from bellmax.agents.base import RETURN_SETTINGS, Collection, Metrics, RolloutAgent
+from bellmax.agents.base import OPTIMIZER_SETTINGS, RETURN_SETTINGS, Collection, Metrics, RolloutAgent
 from bellmax.agents.batches import Trajectories
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -22,29 +22,22 @@ from bellmax.settings.schema import Period, Rows
 
 MAX_ARMS = 4096
 FADES = 8
-"""In each window. Fading costs far more than a row, so between fades it is the new rows that gain weight."""
+"""How often old rows are discounted in each window. That is costly, so in between new rows gain weight instead."""
 # Nothing descends a gradient or looks ahead, and the model standardizes for itself.
-MEANINGLESS = (
-    "learning_rate",
-    "optimizer",
-    "encoder_rates",
-    "max_grad_norm",
-    "normalize_observations",
-    *RETURN_SETTINGS,
-)
+MEANINGLESS = (*OPTIMIZER_SETTINGS, *RETURN_SETTINGS, "normalize_observations")
 
 
 class LinearBandit(RolloutAgent, without=MEANINGLESS):
     exploration_scale: NonNegative | Schedule = 1.0
-    """How many deviations of an arm's estimate exploring adds to it."""
+    """How many standard deviations exploration adds to each arm's estimated reward."""
     ridge: Positive = 1.0
-    """The precision of the prior on each weight."""
+    """The ridge penalty, which is the precision of the prior on each weight."""
     standardize: bool = True
-    """Measures the features, the rewards and their noise, so that `ridge` and `exploration_scale` have no units."""
+    """Standardizes the features, the rewards and their noise, so that `ridge` and `exploration_scale` have no units."""
     window: Period | None = None
-    """About how many of the latest steps count, for a world that drifts. A step this old counts 1 / e."""
+    """Forgets old steps, for rewards that drift over time. A step that is this many steps old has the weight 1 / e."""
     rollout_steps: Rows = 2
-    """Steps in each environment between rounds of learning."""
+    """The number of steps in each environment between rounds of learning."""
 
     fit_gamma = normalize_observations = normalize_rewards = needs_own_rollouts = False
     default_network = Network(hidden=(), activation="relu")
@@ -91,9 +84,8 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
         self, state: LinearModel, trajectories: Trajectories, clock: Clock, key: PRNGKeyArray
     ) -> tuple[LinearModel, Metrics]:
         reward, _, valid = (part.ravel() for part in trajectories.transitions)
-        features = jax.tree.map(
-            lambda array: array[:-1].reshape(len(valid), *array.shape[2:]), state.trunk.features(trajectories.inputs)
-        )
+        features = state.trunk.features(trajectories.inputs)
+        features = jax.tree.map(lambda array: array[:-1].reshape(len(valid), *array.shape[2:]), features)
         legal = jax.tree.map(lambda array: array.reshape(len(valid), -1), trajectories.legal)
         values = state.option_values(features, legal)[:, 0]
         gains = (values.max(-1) - jax.vmap(masked_mean)(values, values > ILLEGAL / 2)) / self.reward_scale
@@ -109,7 +101,7 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
 
 
 def needs_one_choice(spec: EnvSpec, most: int) -> str | None:
-    """The objection, if there is one. Arms that are rows of a set have no weights of their own, and so no limit."""
+    """Objects unless the action is one choice. Arms that are rows of a set share weights, and so have no limit."""
     is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.options.own_outputs <= most
     return None if is_one_choice else f"It needs an action that is one choice among at most {most:,}"
 

@@ -31,18 +31,19 @@ from bellmax.settings.tables import to_table
 Metrics = dict[str, Float[Array, ""]]
 
 ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
-"""Those of an off-policy agent that have no meaning for a dataset."""
+"""The settings of an off-policy agent that have no meaning for a dataset."""
+OPTIMIZER_SETTINGS = ("learning_rate", "optimizer", "encoder_rates", "max_grad_norm")
 RETURN_SETTINGS = ("gamma", "fit_gamma", "normalize_rewards")
-"""Those that have no meaning for an agent that does not look ahead."""
+"""The settings that have no meaning for an agent that ignores future rewards."""
 OFF_POLICY_ROUND = 32
-"""Transitions between bursts of updates: enough to pay for the call, too few for the policy to go stale."""
+"""The transitions between rounds of updates: enough to pay for the call, too few for the policy to go stale."""
 MAX_UPDATES_PER_STEP = 10_000
 NO_BUDGET = 2**31 - 1
 """More steps than any round has. It fits in 32 bits, as compiled code needs."""
 
 Lookahead = Annotated[int, at_most(4_096)]
 Unrolled = Annotated[int, at_most(65_536, least=0)]
-"""Steps through which a memory is unrolled."""
+"""A number of steps through which a recurrent network is unrolled."""
 Rate = Annotated[
     float,
     Range(f"a number above 0, up to {MAX_UPDATES_PER_STEP:,}", lambda value: 0 < value <= MAX_UPDATES_PER_STEP),
@@ -57,30 +58,30 @@ class Collection(NamedTuple):
     length: int | None = None
     episodes: int | None = None
     budget: int = NO_BUDGET
-    """The real transitions after which collection stops early."""
+    """The number of real transitions after which collection stops early."""
 
 
 class Agent(Settings, abc.ABC):
     network: Network = Network()
     learning_rate: NonNegative | Schedule = 3e-4
     optimizer: Literal["adam", "adamw", "rmsprop", "sgd"] | optax.GradientTransformation | Callable[..., Any] = "adam"
-    """In Python also a function from the learning rate to an Optax optimizer, or a ready one with its own rate."""
+    """The optimizer. In Python it may also be an Optax optimizer, or a function from the learning rate to one."""
     encoder_rates: dict[str, NonNegative] = dataclasses.field(default_factory=dict, hash=False)
-    """Multiples of the learning rate, by observation key as in Network.encoders. 0 freezes that encoder."""
+    """A factor on each encoder's learning rate, by observation key as in Network.encoders. 0 freezes that encoder."""
     max_grad_norm: Positive | None = None
     """Clips the gradient to this norm."""
     gamma: Share = 0.99
-    """The discount for each step."""
+    """The discount factor for each step."""
     fit_gamma: Annotated[bool, Traced()] | None = None
-    """Lowers gamma where short time limits end all episodes and rewards are dense. None does, unless gamma is given."""
+    """Lowers gamma where short time limits end all episodes and rewards are dense. None is on unless gamma is given."""
     normalize_observations: bool = True
-    """Scales each observed number by its running mean and deviation, which become part of the policy."""
+    """Normalizes observations by their running mean and standard deviation, which become part of the policy."""
     normalize_rewards: bool | None = False
-    """Divides rewards by the running size of the discounted return. None does, unless a setting is in their units."""
+    """Divides rewards by the running scale of the discounted return. None is on unless a setting is in reward units."""
     reward_clip: Positive | None = None
-    """Clips rewards to this size for learning."""
+    """Clips rewards to this magnitude for learning."""
     reward_scale: Positive = 1.0
-    """Multiplies rewards for learning. Reported returns are the environment's own."""
+    """Multiplies rewards by this for learning. Reported returns stay in the environment's units."""
 
     default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
     default_num_envs: ClassVar[int] = 1
@@ -88,25 +89,25 @@ class Agent(Settings, abc.ABC):
     step_fields: ClassVar[tuple[StepField, ...]] = ()
     """Declares the fields that its model's `explore` gives with each action, for `update` to read."""
     offline: ClassVar[bool] = False
-    """Whether it has a meaning only for experience that another policy collected."""
+    """Whether the agent learns only from experience that another policy collected."""
     needs_own_rollouts: ClassVar[bool] = False
-    """Whether it needs what its policy drew and how likely that was, rather than just the action."""
+    """Whether the agent needs its policy's raw sample and log-probability, rather than just the action."""
     listed_under: ClassVar[str] = ""
     """The words that come before its name in a list of the agents that fit."""
 
     @abc.abstractmethod
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Any:
-        """The agent's state: any pytree of arrays."""
+        """Returns the agent's initial state, which may be any pytree of arrays."""
 
     @abc.abstractmethod
     def model(self, state: Any) -> Model:
-        """The part of the state that acts."""
+        """Returns the part of the state that acts."""
 
     @abc.abstractmethod
     def collection(self, num_envs: int) -> Collection: ...
 
     def critic_trunks(self, state: Any) -> tuple[Trunk, ...]:
-        """Trunks outside the acting model whose carry is stored with the experience: by default, all that learn."""
+        """Returns the critics' trunks whose recurrent state is stored with each step: by default, all that learn."""
         trunks = trees.nodes(Trunk, [trainable.model for trainable in trees.nodes(Trainable, state)])
         return tuple(trunk for trunk in trunks if trunk.cell and trunk.name != "policy")
 
@@ -114,7 +115,7 @@ class Agent(Settings, abc.ABC):
         return Exploration()
 
     def objection(self, spec: EnvSpec) -> str | None:
-        """Why this agent has no meaning for the environment, if it has none."""
+        """Returns the reason why this agent cannot be used with the environment, or None if it can."""
         return None
 
     def derived_defaults(self) -> dict[str, Any]:
@@ -141,12 +142,12 @@ class Agent(Settings, abc.ABC):
 
     @property
     def default_capacity(self) -> int | None:
-        """The rows of replay that it wants, if not the usual number."""
+        """The replay capacity that the agent wants, or None for the usual default."""
         return None
 
     @property
     def pretrained_paths(self) -> set[str]:
-        """Of the user's encoders that have a rate of their own. Their weights expect inputs as they come."""
+        """The paths of the user's encoders that have a rate of their own. Their weights expect unnormalized inputs."""
         return self.encoder_rates.keys() & self.network.encoders.keys()
 
     def counts_on_reward_units(self) -> bool:
@@ -154,7 +155,7 @@ class Agent(Settings, abc.ABC):
         return self.reward_scale != 1
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
-        """The values of this agent's settings, beyond the network, that would build such a model."""
+        """Returns the values of this agent's settings, other than the network, that would build such a model."""
         return {}
 
     def trainable(self, model: Weights) -> Trainable[Weights]:
@@ -164,45 +165,46 @@ class Agent(Settings, abc.ABC):
     def descend(
         self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
     ) -> tuple[Trainable[Weights], Any]:
-        """One step of the optimizer. `loss` returns a scalar, and anything else, which is passed on."""
+        """Takes one optimizer step. `loss` returns a scalar and a second value, which is returned with the result."""
         return self.descend_and_measure(trainable, loss, clock)[:2]
 
     def descend_and_measure(
         self, trainable: Trainable[Weights], loss: Callable[[Weights], tuple[Array, Any]], clock: Clock
     ) -> tuple[Trainable[Weights], Any, Float[Array, ""]]:
-        """`descend`, with the gradient's norm before clipping."""
+        """Like `descend`, but also returns the gradient's norm before clipping."""
 
         def partly_frozen(model: Weights) -> tuple[Array, Any]:
             return loss(transfer.frozen(model, self.encoder_rates))
 
         def training(model: Weights) -> tuple[Array, Any]:
-            result, left = in_training(model, clock.key, partly_frozen)
-            return result[0], (result[1], left)
+            result, after_loss = in_training(model, clock.key, partly_frozen)
+            return result[0], (result[1], after_loss)
 
-        gradient, (passed_on, left) = eqx.filter_grad(training, has_aux=True)(trainable.model)
+        gradient, (passed_on, after_loss) = eqx.filter_grad(training, has_aux=True)(trainable.model)
         optimizer = optimizer_for(self.optimizer, clock.read(self.learning_rate), self.max_grad_norm)
         weights = eqx.filter(trainable.model, eqx.is_inexact_array)
         updates, optimizer_state = optimizer.update(gradient, trainable.optimizer_state, weights)
         if clock.pace is not None:
             updates = jax.tree.map(lambda change: clock.pace * change, updates)
-        model = with_state_of(left, eqx.apply_updates(trainable.model, transfer.scaled(updates, self.encoder_rates)))
+        updates = transfer.scaled(updates, self.encoder_rates)
+        model = with_state_of(after_loss, eqx.apply_updates(trainable.model, updates))
         return Trainable(model, optimizer_state), passed_on, norm(gradient)
 
 
 def is_fixed_at(setting: Any, value: float) -> bool:
-    """Whether work can be left out for good. The numbers of a built-in agent are otherwise traced."""
+    """Whether a setting has this value and is not traced, so that the work for other values can be left out."""
     return isinstance(setting, int | float) and setting == value
 
 
 def entropy_of(distribution: ActionDistribution, taken: Sample, weight: Any) -> Float[Array, "..."]:
-    """A bonus needs the mean over all earlier picks. For a metric, those that were taken will do, at far less cost."""
+    """Returns the entropy. A bonus averages over all earlier picks; a metric uses those taken, at far less cost."""
     if is_fixed_at(weight, 0):
         distribution = distribution._replace(discrete=distribution.discrete.given(taken.discrete))
     return distribution.entropy()
 
 
 def moved(slow: Weights, trained: Weights, rate: Any) -> Weights:
-    """A slow copy of a model, after it has gone this share of the way."""
+    """Returns a slow copy of a model after it has moved `rate` of the way toward the trained one."""
 
     def move(old: Array, new: Array) -> Array:
         return old + rate * (new - old) if not is_fixed_at(rate, 1) and eqx.is_inexact_array(old) else new
@@ -212,12 +214,18 @@ def moved(slow: Weights, trained: Weights, rate: Any) -> Weights:
 
 
 def description(agent: Agent) -> dict[str, Any]:
-    """Its kind and settings, as files hold them."""
+    """Returns the agent's kind and settings as files store them."""
     return {"agent": type(agent).__name__, **to_table(agent)}
 
 
+def stochastic_actor(agent: Any, spec: EnvSpec, key: PRNGKeyArray, **options: Any) -> StochasticModel:
+    """Builds the actor of an agent that has the settings `squash` and `state_dependent_std`."""
+    options |= {"squashed": agent.squash, "state_dependent_std": agent.state_dependent_std}
+    return StochasticModel(agent.network, spec, key, **options)
+
+
 def stochastic_settings(model: Model) -> dict[str, Any]:
-    """Those that give a stochastic model its form."""
+    """Returns the settings with which `stochastic_actor` would build this model."""
     if not isinstance(model, StochasticModel):
         return {}
     return {"squash": model.squashed, "state_dependent_std": model.state_dependent_std}
@@ -227,21 +235,18 @@ class BatchedAgent(Agent):
     """An agent whose updates take batches of sequences."""
 
     batch_size: Count | None = None
-    """Transitions in one update. None takes the agent's choice, which may be larger with memory."""
+    """The number of transitions in one update. None takes the agent's default, which may be larger with memory."""
     sequence_length: Count = 16
-    """With memory, the transitions in each sequence of a batch."""
+    """With memory, the number of transitions in each sequence of a batch."""
 
     default_batch_sizes: ClassVar[tuple[int, int]] = (64, 256)
-    """Without memory, and with it."""
+    """The default batch sizes without memory and with it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._limit_unrolling("sequence_length")
-
-    def _limit_unrolling(self, name: str) -> None:
-        """Without a memory such a setting has no effect, and so no limit."""
-        if self.network.memory is not None:
-            checked(getattr(self, name), Unrolled, f"With a memory, {type(self).__name__}'s {name}")
+        shape = self.batch_shape  # Without a memory these settings do not shape the batch, and so have no limit.
+        for name, steps in (("sequence_length", shape.length), ("burn_in", shape.burn_in)):
+            checked(steps, Unrolled, f"With a memory, {type(self).__name__}'s {name}")
 
     @property
     def batch_shape(self) -> BatchShape:
@@ -274,23 +279,19 @@ class OffPolicyAgent(BatchedAgent):
 
     batch_size: Rows | None = None
     n_step: Lookahead = 1
-    """Steps of real reward before a target bootstraps."""
+    """The number of steps of real reward before a target bootstraps."""
     burn_in: Natural = 4
-    """With memory, the steps before each sequence that refresh its stored carry."""
+    """With memory, the number of steps before each sequence that only refresh its stored recurrent state."""
     warmup_steps: Annotated[int, at_most(2**63 - 1, least=0)] = 1000
-    """Steps of uniform legal actions before learning starts."""
+    """The number of steps with uniformly random legal actions before learning starts."""
     updates_per_step: Rate = 1.0
-    """Updates for each real transition after the warm-up. It may be a fraction."""
+    """The number of updates for each real transition after the warm-up. It may be a fraction."""
     rollout_steps: Rows | None = None
-    """Steps in each environment between rounds of updates. None makes a round about 32 transitions."""
+    """The number of steps in each environment between rounds of updates. None makes a round about 32 transitions."""
     target_rate: TargetRate = 0.005
-    """How far target networks move toward the trained ones; 1 copies them."""
+    """The fraction of the way that target networks move toward the trained ones. 1 copies them."""
     target_period: Period = 1
-    """Updates between moves of the target networks."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._limit_unrolling("burn_in")
+    """The number of updates between moves of the target networks."""
 
     @abc.abstractmethod
     def update(
@@ -306,8 +307,22 @@ class OffPolicyAgent(BatchedAgent):
         return super().batch_shape._replace(burn_in=self.burn_in if self.network.memory else 0)
 
     def follow(self, target: Weights, trained: Weights, clock: Clock) -> Weights:
-        """The target network after this update."""
+        """Returns the target network after this update."""
         followed = moved(target, trained, self.target_rate)
         if self.target_period == 1:
             return followed
         return trees.where((clock.updates + 1) % self.target_period == 0, followed, target)
+
+
+class OffPolicyActorCritic(OffPolicyAgent):
+    """The defaults that SAC, TD3 and IQL share. The state of such an agent has a trainable `actor`."""
+
+    learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
+    normalize_rewards: bool | None = None
+    target_rate: TargetRate = 0.02
+
+    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
+    default_batch_sizes = (256, 512)
+
+    def model(self, state: Any) -> Model:
+        return state.actor.model

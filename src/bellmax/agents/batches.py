@@ -34,7 +34,7 @@ def transitions_of(rollout: Rollout, gamma: Any, scale: Any, limit: float | None
 
 
 def _blank_invalid(valid: Array, tree: Any) -> Any:
-    """A mask after the fact is too late: an overflow in a masked row still gives a NaN gradient."""
+    """Zeroes the invalid rows. Masking the loss is too late: an overflow in a masked row still gives a NaN gradient."""
     return trees.where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
@@ -44,7 +44,7 @@ def _fields(rollout: Rollout) -> dict[str, Array]:
 
 
 def _seen(rollout: Rollout) -> Any:
-    """The observations, without those that no transition starts from or bootstraps from."""
+    """Returns the observations, with zeros for those that no transition starts from or bootstraps from."""
     edge = jnp.zeros_like(rollout.valid[:1])
     used = jnp.concatenate([rollout.valid, edge]) | (~rollout.steps.first & ~rollout.steps.terminated)
     return _blank_invalid(used, rollout.steps.observation)
@@ -57,9 +57,9 @@ class Batch(eqx.Module):
     legal: Legal
     action: Sample
     reward: Float[Array, "L N"]
-    """Summed over up to `n_step` steps."""
+    """The reward, discounted and summed over up to `n_step` steps."""
     discount: Float[Array, "L N"]
-    """What the value at `next_inputs` is worth: the product of the steps' discounts, or 0 after a termination."""
+    """The factor on the value at `next_inputs`: the product of the steps' discounts, or 0 after a termination."""
     next_inputs: Inputs
     next_legal: Legal
     valid: Bool[Array, "L N"]
@@ -75,7 +75,7 @@ class Batch(eqx.Module):
         return info_in(self.sums)
 
     def mean(self, values: Float[Array, "L N"]) -> Float[Array, ""]:
-        """The mean over real transitions, with replay's importance weights."""
+        """Returns the mean over real transitions, with replay's importance weights."""
         return returns.masked_mean(self.weights * values, self.valid)
 
     @classmethod
@@ -88,7 +88,7 @@ class Batch(eqx.Module):
         shape: BatchShape,
         steps: Transitions,
     ) -> "Batch":
-        """A window is rows to fill the frame stack, rows to burn in, the sequence, and n steps more."""
+        """Builds a batch from windows: rows that fill the frame stack, burn-in rows, the sequence, and n steps more."""
         start = preprocessor.frames - 1
         context = start + shape.burn_in
         sequence = slice(context, context + shape.length)
@@ -121,7 +121,7 @@ class Trajectories(eqx.Module):
     spec: EnvSpec = eqx.field(static=True)
     preprocessor: Preprocessor
     observation: Any
-    """Stacked, but as the environment gave it. Images so stay bytes until their batch is learned from."""
+    """The stacked observations, not yet normalized, so that images stay bytes until their batch is learned from."""
     first: Bool[Array, "T+1 B"]
     carry: dict[str, Any]
     mask: Any
@@ -132,7 +132,7 @@ class Trajectories(eqx.Module):
     fields: dict[str, Array]
     """`[T, B, ...]`: each field of each transition, by name."""
     trace_decay: Float[Array, ""] | None = None
-    """The largest lambda that suits the episodes so far, where that is measured. A batch has none."""
+    """The largest GAE lambda that suits the episodes so far, where that is measured. It is None in a batch."""
 
     @classmethod
     def of(
@@ -164,13 +164,13 @@ class Trajectories(eqx.Module):
         return self.transitions.valid
 
     def mean(self, values: Float[Array, "T B"]) -> Float[Array, ""]:
-        """The mean over real transitions."""
+        """Returns the mean over real transitions."""
         return returns.masked_mean(values, self.valid)
 
     def advantages(
         self, values: Float[Array, "T+1 B"], decay: float | Array, reward: Float[Array, "T B"] | None = None
     ) -> Float[Array, "T B"]:
-        """GAE, of the environment's reward or of another one, such as a cost."""
+        """Returns the GAE advantages of the environment's reward, or of another signal such as a cost."""
         transitions = self.transitions if reward is None else self.transitions._replace(reward=reward)
         return returns.advantages(transitions, values, decay)
 
@@ -178,7 +178,7 @@ class Trajectories(eqx.Module):
         return dataclasses.replace(self, transitions=self.transitions._replace(valid=self.valid & columns))
 
     def cut(self, length: int, beside: Any) -> tuple["Trajectories", Any]:
-        """Side by side, sequences of `length` transitions without their bootstrap row, and `beside` cut alike."""
+        """Cuts the trajectories and `beside` into columns of `length` transitions, without a bootstrap row."""
         total = len(self.last)
 
         def cut(array: Array) -> Array:
@@ -189,6 +189,6 @@ class Trajectories(eqx.Module):
         return self.mapped(cut), jax.tree.map(cut, beside)
 
     def mapped(self, function: Callable[[Array], Array]) -> "Trajectories":
-        """A part of these trajectories, given what to take of each `[T, B]` array."""
+        """Returns these trajectories with `function` applied to each `[T, B]` array."""
         rows = trees.replaced(self, preprocessor=None, trace_decay=None)
         return trees.replaced(jax.tree.map(function, rows), preprocessor=self.preprocessor)

@@ -38,9 +38,9 @@ class BC(OffPolicyAgent, without=ONLINE_SETTINGS + VALUE_SETTINGS):
     ) -> tuple[Trainable[StochasticModel], Metrics, Array]:
         def loss(model: StochasticModel) -> tuple[Array, tuple[Array, Array]]:
             policy = model(batch.inputs, batch.legal)
-            surprise = batch.mean(-policy.log_prob(batch.action))
+            policy_loss = batch.mean(-policy.log_prob(batch.action))
             # A density's logarithm has either sign, so priorities follow how far the action is from the likeliest.
-            return surprise, (surprise, policy.log_prob(policy.mode()) - policy.log_prob(batch.action))
+            return policy_loss, (policy_loss, policy.log_prob(policy.mode()) - policy.log_prob(batch.action))
 
-        state, (surprise, errors), norm = self.descend_and_measure(state, loss, clock)
-        return state, {"policy_loss": surprise, "gradient_norm": norm}, errors
+        state, (policy_loss, errors), norm = self.descend_and_measure(state, loss, clock)
+        return state, {"policy_loss": policy_loss, "gradient_norm": norm}, errors

@@ -27,7 +27,7 @@ class C51(QLearner):
 
     atoms: Annotated[int, at_most(65_536, least=2)] = 51
     min_return: Annotated[float, NOT_TRACED] | None = None
-    """The lowest atom. Returns beyond the atoms are clipped. None spans all that normalized rewards reach."""
+    """The lowest atom. Returns beyond the atoms are clipped. None covers every return of normalized rewards."""
     max_return: Annotated[float, NOT_TRACED] | None = None
     """The highest atom."""
 
@@ -50,10 +50,8 @@ class C51(QLearner):
     def settings_behind(self, model: Model) -> dict[str, Any]:
         if not isinstance(model, QModel) or model.support is None:
             return {}
-        return {
-            "dueling": model.dueling,
-            **dict(zip(("min_return", "max_return", "atoms"), model.support, strict=True)),
-        }
+        low, high, atoms = model.support
+        return {"dueling": model.dueling, "min_return": low, "max_return": high, "atoms": atoms}
 
     def build(self, spec: EnvSpec, key: PRNGKeyArray) -> QModel:
         assert self.min_return is not None and self.max_return is not None

@@ -34,7 +34,7 @@ def is_built_in(agent: Agent) -> bool:
 
 
 def fitting(spec: EnvSpec) -> str:
-    """The agents that fit, in words."""
+    """Lists the agents that fit the environment, for a message."""
     groups: dict[str, list[str]] = {"": [], "with a dataset ": [], "as a bandit ": []}
     for agent in AGENTS.values():
         if agent().objection(spec) is None:

@@ -27,10 +27,11 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     """
 
     penalty: NonNegative | None = None
-    """The weight of the conservative term, in units of reward. More stays closer to the data. None is a weight that
-    suits normalized rewards."""
+    """The weight of the conservative term, in units of reward. A larger one stays closer to the data. None is a weight
+    that suits normalized rewards."""
     action_samples: Annotated[int, at_most(65_536)] = 4
-    """Amounts to draw uniformly, and as many from the policy, to estimate that sum. Choices are summed exactly."""
+    """The number of continuous actions drawn uniformly, and again from the policy, to estimate the conservative term.
+    Discrete actions are summed exactly."""
 
     offline = True
     entropy_in_targets = False
@@ -49,15 +50,15 @@ class CQL(SAC, without=ONLINE_SETTINGS):
     ) -> tuple[Array, CriticOutputs]:
         assert self.penalty is not None
         loss, outputs = critic.loss(batch, later)
-        amounts, log_density = self._proposals(actor, batch, key)
-        features = jax.tree.map(lambda part: jnp.broadcast_to(part, (len(amounts), *part.shape)), outputs.features)
-        overall = jax.nn.logsumexp(critic.soft_maximum(features, amounts, batch.legal) - log_density, axis=1)
+        actions, log_density = self._proposals(actor, batch, key)
+        features = jax.tree.map(lambda part: jnp.broadcast_to(part, (len(actions), *part.shape)), outputs.features)
+        overall = jax.nn.logsumexp(critic.soft_maximum(features, actions, batch.legal) - log_density, axis=1)
         return loss + self.penalty * batch.mean((overall - outputs.values).mean(0)), outputs
 
     def _proposals(
         self, actor: StochasticModel, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, "S L N C"], Float[Array, "S L N"]]:
-        """Amounts for importance sampling, and the logarithm of their density times their number."""
+        """Returns continuous actions for importance sampling, and the log of their density times their number."""
         layout = actor.spec.layout
         count = self.action_samples
         keys = split(key)

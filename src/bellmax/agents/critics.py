@@ -1,4 +1,4 @@
-"""Networks that judge states and actions."""
+"""Networks that estimate the values of states and actions."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from bellmax.networks.trunk import Inputs, Trunk
 
 @stored_as("trunk", "head")
 class StateCritic(eqx.Module):
-    """The value of a state. `name` tells its memory from that of other critics."""
+    """Estimates the value of a state. `name` distinguishes its recurrent state from that of other critics."""
 
     trunk: Trunk
     head: Head
@@ -46,16 +46,16 @@ class StateCritic(eqx.Module):
 
 @stored_as("head")
 class SharedCritic(eqx.Module):
-    """The value of a state, from the actor's features."""
+    """Estimates the value of a state from the actor's features."""
 
     head: Head
 
 
 def critic_beside(actor: Model, share_encoder: bool | None, key: PRNGKeyArray) -> StateCritic | SharedCritic:
-    """None shares where there is an image or a set, whose encoder is most of the work."""
-    is_costly = has_image(actor.spec, actor.network) or bool(actor.spec.sets)
-    shares = is_costly if share_encoder is None else share_encoder
-    if shares:
+    """Builds an actor's critic. By default it shares an encoder of images or sets, which is most of the work."""
+    if share_encoder is None:
+        share_encoder = has_image(actor.spec, actor.network) or bool(actor.spec.sets)
+    if share_encoder:
         return SharedCritic(Head(actor.network, actor.trunk.size, 1, split(key)[1]))
     return StateCritic(actor.network, actor.spec, key)
 
@@ -65,7 +65,7 @@ def state_values(critic: StateCritic | SharedCritic, inputs: Inputs, of_actor: F
 
 
 def sharing(actor: Weights, critic: "ActionCritic", share_encoder: bool) -> Weights:
-    """The actor with the critic's encoder, which then learns from values alone (Yarats et al. 2021)."""
+    """Returns the actor with the critic's encoder, which then learns from values alone (Yarats et al. 2021)."""
     return transfer.with_encoder(actor, critic.trunk.encoder) if share_encoder else actor
 
 
@@ -73,7 +73,7 @@ def sharing(actor: Weights, critic: "ActionCritic", share_encoder: bool) -> Weig
 class ActionCritic(eqx.Module):
     """Several estimates of Q on one trunk. The action enters after the memory, so one unroll scores many.
 
-    Amounts are inputs. Choices are outputs: Q = V + one advantage for each, whose expectation is exact.
+    Continuous actions are inputs. Discrete ones are outputs: Q = V + an advantage for each, so expectations are exact.
     """
 
     spec: ModelSpec = eqx.field(static=True)
@@ -98,7 +98,7 @@ class ActionCritic(eqx.Module):
         amounts: Float[Array, "... C"],
         choices: Int[Array, "... D"] | Choices | None = None,
     ) -> Float[Array, "count ..."]:
-        """Each head's value of the action; given a distribution of choices, its expected value."""
+        """Returns each head's value of the action, or its expected value under a distribution of discrete actions."""
 
         def advantage(scores: Scores) -> Any:
             def table(index: Any) -> Float[Array, "... D K"]:
@@ -113,7 +113,7 @@ class ActionCritic(eqx.Module):
         return jnp.stack([value + advantage(scores) for value, scores in self._outputs(features, amounts)])
 
     def soft_maximum(self, features: Features, amounts: Float[Array, "... C"], legal: Legal) -> Array:
-        """Each head's logarithm of the sum of exp Q over all legal choices, which must be independent."""
+        """Returns each head's log-sum-exp of Q over all legal discrete actions, whose choices must be independent."""
 
         def overall(scores: Scores) -> Array:
             return jax.nn.logsumexp(masked_scores(scores.own[..., 0, :], legal, scores.options.sizes), -1).sum(-1)
@@ -121,7 +121,7 @@ class ActionCritic(eqx.Module):
         return jnp.stack([value + overall(scores) for value, scores in self._outputs(features, amounts)])
 
     def _outputs(self, features: Features | Array, amounts: Array) -> Iterator[tuple[Array, Scores]]:
-        """Each head's value, and its advantages."""
+        """Yields each head's value and advantages."""
         if not isinstance(features, Features):
             if any(part.among for part in self.spec.options.parts):
                 raise BellmaxError("To value a choice among a set, pass a critic its trunk.features(inputs).")
@@ -134,7 +134,7 @@ class ActionCritic(eqx.Module):
             yield outputs[..., 0], scored(scorers, self.spec.options, features, outputs[..., None, 1:])
 
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
-        """Each head's squared error against reward + discount * `later`."""
+        """Returns the heads' mean squared error against reward + discount * `later`."""
         features = self.trunk.features(batch.inputs)
         values = self(features, batch.action.continuous, batch.action.discrete)
         errors = values - (batch.reward + batch.discount * later)
@@ -150,7 +150,7 @@ class CriticOutputs(NamedTuple):
     errors: Float[Array, "L N"]
     values: Float[Array, "count L N"]
     features: Features
-    """Of the batch's states, so that scoring the actor's actions needs no second unroll."""
+    """The features of the batch's states, kept so that scoring the actor's actions needs no second unroll."""
 
     def metrics(self, batch: Batch) -> dict[str, Float[Array, ""]]:
         return {"value_loss": self.loss, "value": masked_mean(self.values.mean(0), batch.valid)}

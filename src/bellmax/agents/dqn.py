@@ -36,16 +36,16 @@ class QLearner(OffPolicyAgent):
     target_rate: TargetRate = 1.0
     target_period: Period = 100
     double: bool = True
-    """Lets the trained network choose the action that the target network values (van Hasselt et al. 2016)."""
+    """Uses double Q-learning: the trained network picks the action that the target values (van Hasselt et al. 2016)."""
     dueling: bool = True
-    """Learns the state's value and each action's advantage apart (Wang et al. 2016)."""
+    """Uses a dueling head, which learns the state's value and each action's advantage separately (Wang et al. 2016)."""
     epsilon: Share | Schedule = Schedule(start=1.0, end=0.05, steps=10_000)
-    """The chance of a uniform legal action."""
+    """The probability of a uniformly random legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
     weight_averaging: Annotated[Share, Traced(when=lambda share: share != 0)] = 0.1  # type: ignore[misc]
-    """The greedy policy averages its weights over about this share of the updates so far. Where two actions are worth
-    nearly the same, the noise of single updates would otherwise decide between them."""
+    """The greedy policy averages its weights over about this fraction of the updates so far. Where two actions are
+    worth nearly the same, the noise of single updates would otherwise decide between them."""
 
     default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
 
@@ -54,7 +54,7 @@ class QLearner(OffPolicyAgent):
 
     @abc.abstractmethod
     def compare(self, predicted: Array, later: Array, batch: Batch, model: QModel) -> tuple[Array, Array]:
-        """Each transition's loss and error, given what the target network says of the best next action."""
+        """Returns each transition's loss and error, given the target network's output for the best next action."""
 
     def target_metrics(self, later: Array, batch: Batch, model: QModel) -> Metrics:
         return {}
@@ -103,7 +103,7 @@ class DQN(QLearner):
 
     loss: Literal["huber", "squared"] = "huber"
     joint: bool = False
-    """Gives each combination of several choices its own value, rather than summing one value for each choice."""
+    """Learns a value for each combination of several discrete choices, instead of summing one for each choice."""
 
     def objection(self, spec: EnvSpec) -> str | None:
         if self.joint and spec.choices:

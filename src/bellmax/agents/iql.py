@@ -5,16 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyAgent, TargetRate
+from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyActorCritic
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, StateCritic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
-from bellmax.maths.schedules import Clock, Schedule
+from bellmax.maths.schedules import Clock
 from bellmax.models.heads import StochasticModel
-from bellmax.networks.config import Network
 from bellmax.settings import NonNegative, Share
 
 LARGEST_WEIGHT = 100.0
@@ -28,24 +27,19 @@ class IQLState(NamedTuple):
     value: Trainable[StateCritic]
 
 
-class IQL(OffPolicyAgent, without=ONLINE_SETTINGS):
+class IQL(OffPolicyActorCritic, without=ONLINE_SETTINGS):
     """Implicit Q-learning from logged data: any action space.
 
     Fits V to an upper expectile of Q over the logged actions, and so never values another action. The policy clones
     the logged actions, each with the weight exp(sharpness * advantage).
     """
 
-    learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
-    normalize_rewards: bool | None = None
-    target_rate: TargetRate = 0.02
     expectile: Share = 0.8
-    """0.5 values the policy that logged the data, and toward 1 its best actions."""
+    """The expectile of Q that V learns. 0.5 values the logging policy, and values toward 1 favour its best actions."""
     sharpness: NonNegative = 3.0
-    """Per deviation of the advantages in a batch. 0 is behavioural cloning."""
+    """The inverse temperature of the cloning weights, per standard deviation of advantage. 0 is behavioural cloning."""
 
     offline = True
-    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
-    default_batch_sizes = (256, 512)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> IQLState:
         keys = split(key, 3)
@@ -53,9 +47,6 @@ class IQL(OffPolicyAgent, without=ONLINE_SETTINGS):
         critic = ActionCritic(self.network, spec, keys[1])
         value = StateCritic(self.network, spec, keys[2], name="value")
         return IQLState(self.trainable(actor), self.trainable(critic), critic, self.trainable(value))
-
-    def model(self, state: IQLState) -> StochasticModel:
-        return state.actor.model
 
     def update(self, state: IQLState, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[IQLState, Metrics, Array]:
         action = batch.action
@@ -74,8 +65,8 @@ class IQL(OffPolicyAgent, without=ONLINE_SETTINGS):
         weight = jnp.exp(jnp.minimum(exponent, jnp.log(LARGEST_WEIGHT)))
 
         def actor_loss(actor: StochasticModel) -> tuple[Array, Array]:
-            surprise = batch.mean(-weight * actor(batch.inputs, batch.legal).log_prob(action))
-            return surprise, surprise
+            loss = batch.mean(-weight * actor(batch.inputs, batch.legal).log_prob(action))
+            return loss, loss
 
         actor, policy_loss = self.descend(state.actor, actor_loss, clock.branched(1))
         metrics = outputs.metrics(batch) | {"policy_loss": policy_loss, "gradient_norm": norm}

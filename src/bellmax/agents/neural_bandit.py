@@ -2,21 +2,21 @@
 
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.bandits import needs_one_choice
-from bellmax.agents.base import Metrics, OffPolicyAgent, Rate
+from bellmax.agents.base import Metrics, OffPolicyAgent
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
+from bellmax.compute import trees
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule, float_count
-from bellmax.models.neural_linear import NeuralLinearModel
+from bellmax.models.linear import NeuralLinearModel
 from bellmax.models.values import QModel
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
@@ -24,7 +24,7 @@ from bellmax.settings import Natural, NonNegative, Positive, Share
 from bellmax.settings.schema import Period
 
 MAX_ARMS = 256
-"""Each has a covariance of its own."""
+"""The number of arms is limited because each has a covariance matrix of its own."""
 GRAM_RATE = 0.02
 WHITENING_PERIOD = 16
 
@@ -45,19 +45,18 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
     learning_rate: NonNegative | Schedule = 2e-3
     normalize_rewards: bool | None = None
     warmup_steps: Natural = 100
-    updates_per_step: Rate = 1.0
     uncertainty: Literal["thompson", "ucb"] = "thompson"
-    """Draws each arm's reward from its posterior, or takes its upper confidence bound."""
+    """Explores by drawing each arm's reward from its posterior, or by taking its upper confidence bound."""
     exploration_scale: NonNegative | Schedule = 1.0
-    """How many deviations of an arm's estimate exploring adds to it."""
+    """How many standard deviations exploration adds to each arm's estimated reward."""
     ridge: Positive = 1.0
-    """The precision of the prior on each weight of the last layer."""
+    """The ridge penalty, which is the precision of the prior on each weight of the last layer."""
     epsilon: Share | Schedule | None = None
-    """The chance of a uniform legal action."""
+    """The probability of a uniformly random legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over rewards at this temperature."""
     window: Period | None = None
-    """How many of the latest steps count, for a world that drifts. It sets the default capacity of replay."""
+    """The number of recent steps to learn from, for rewards that drift. It sets the default capacity of replay."""
 
     gamma = 0.0
     fit_gamma = False
@@ -134,12 +133,10 @@ class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "tar
 
         def whitener() -> Array:
             steps = jnp.minimum(float_count(clock.words), self.window or jnp.inf)
-            same = jnp.broadcast_to(jnp.eye(gram.shape[-1]), gram.shape)
+            identity = jnp.broadcast_to(jnp.eye(gram.shape[-1]), gram.shape)
             rounding = 1e-5 * jnp.trace(gram, axis1=1, axis2=2)[:, None, None]  # keeps it definite in 32 bits
-            root = jnp.linalg.cholesky(steps * gram + jnp.maximum(self.ridge, steps * rounding) * same)
-            return jax.scipy.linalg.solve_triangular(root, same, lower=True)
+            root = jnp.linalg.cholesky(steps * gram + jnp.maximum(self.ridge, steps * rounding) * identity)
+            return jax.scipy.linalg.solve_triangular(root, identity, lower=True)
 
         fresh = jax.lax.cond(clock.updates % WHITENING_PERIOD == 0, whitener, lambda: model.whitener)
-        return NeuralBanditState(
-            state.online._replace(model=eqx.tree_at(lambda model: model.whitener, model, fresh)), gram
-        )
+        return NeuralBanditState(state.online._replace(model=trees.replaced(model, whitener=fresh)), gram)

@@ -22,7 +22,7 @@ Loss = Callable[[Weights, Trajectories, Any], tuple[Array, Metrics]]
 
 
 class Passes(NamedTuple):
-    """What became of each batch of each epoch."""
+    """The metrics of each batch of each epoch, and whether its update was tried and kept."""
 
     history: Metrics
     tried: Bool[Array, " updates"]
@@ -39,9 +39,9 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
     learning_rate: NonNegative | Schedule = Schedule(start=5e-4)
     max_grad_norm: Positive | None = 0.5
     rollout_steps: Rows = 256
-    """Steps in each environment between rounds of learning."""
+    """The number of steps in each environment between rounds of learning."""
     epochs: Repeats = 10
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
 
     default_batch_sizes = (128, 128)
 
@@ -66,7 +66,7 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
 
     def descend_while(
         self,
-        is_near: Callable[[Metrics], Array] | None,
+        should_continue: Callable[[Metrics], Array] | None,
         trainable: Trainable[Weights],
         loss: Loss[Weights],
         trajectories: Trajectories,
@@ -74,7 +74,7 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
         clock: Clock,
         key: PRNGKeyArray,
     ) -> tuple[Trainable[Weights], Passes]:
-        """`descend_in_batches`, up to the first batch whose metrics are not near."""
+        """Like `descend_in_batches`, but stops before the first batch whose metrics fail `should_continue`."""
         sequences, targets = trajectories.cut(self.batch_shape.length, targets)
         clock = clock._replace(pace=_pace(trajectories.valid))
         order = _shuffled(sequences.last.shape[1], self.batch_shape.sequences, self.epochs, key)
@@ -93,42 +93,35 @@ class OnPolicyAgent(RolloutAgent, BatchedAgent):
             return trainable, metrics | {"gradient_norm": norm}
 
         turns = (jnp.arange(len(order)), order)
-        if is_near is not None:
-            return _while_near(is_near, learn, trainable, turns)
-        trainable, history = jax.lax.scan(learn, trainable, turns)
-        return trainable, Passes(history, *jnp.ones((2, len(order)), bool))
+        if should_continue is None:
+            trainable, history = jax.lax.scan(learn, trainable, turns)
+            return trainable, Passes(history, *jnp.ones((2, len(order)), bool))
+        blank = trees.zeros_like(jax.eval_shape(learn, trainable, trees.rows(turns, 0))[1])
+
+        def learn_unless_stopped(carry: tuple[Any, Array], turn: Any) -> tuple[Any, Passes]:
+            trainable, tried = carry
+            learned, metrics = jax.lax.cond(tried, learn, lambda trainable, _: (trainable, blank), trainable, turn)
+            kept = tried & should_continue(metrics)
+            return (trees.where(kept, learned, trainable), kept), Passes(metrics, tried, kept)
+
+        (trainable, _), passes = jax.lax.scan(learn_unless_stopped, (trainable, jnp.bool(True)), turns)
+        return trainable, passes
 
 
 def _pace(valid: Bool[Array, "T B"]) -> Array:
-    """A run's last rollout may be mostly padding, which thins out every batch. Steps shrink with the root of a batch's
-    size, so that a few transitions cannot undo the policy. The last row of any rollout may hold only resets.
-    """
+    """Returns a factor on the step size: the root of the fraction of rows in use. A run's last rollout may be mostly
+    padding, and its few transitions must not undo the policy. Any rollout's last row may hold only resets."""
     rows = len(valid) + 1 - valid.any(1)[::-1].argmax()
     return jnp.sqrt(jnp.minimum(rows / len(valid), 1))
 
 
 def _shuffled(count: int, most: int, epochs: int, key: PRNGKeyArray) -> Int[Array, "updates N"]:
-    """Each epoch holds each sequence once, in batches of even size that are filled up with -1."""
+    """Returns the indices of each batch. An epoch has each sequence once, in equal batches padded with -1."""
     batches = -(-count // most)
     size = -(-count // batches)
-    # Sorting plain numbers is several times quicker than argsort, so each index rides in the low bits of its key.
+    # Sorting plain numbers is several times quicker than argsort, so each index is kept in the low bits of its key.
     low_bits = np.uint32(2 ** count.bit_length() - 1)
     keys = jax.random.bits(key, (epochs, count), jnp.uint32) & ~low_bits | jnp.arange(count, dtype=jnp.uint32)
     order = (jnp.sort(keys, stable=False) & low_bits).astype(jnp.int32)
     order = jnp.pad(order, ((0, 0), (0, batches * size - count)), constant_values=-1)
     return order.reshape(epochs, size, batches).swapaxes(1, 2).reshape(-1, size)
-
-
-def _while_near(
-    is_near: Callable[[Metrics], Array], learn: Callable[..., Any], trainable: Trainable[Weights], turns: Any
-) -> tuple[Trainable[Weights], Passes]:
-    blank = trees.zeros_like(jax.eval_shape(learn, trainable, trees.rows(turns, 0))[1])
-
-    def step(carry: tuple[Any, Array], turn: Any) -> tuple[Any, Passes]:
-        trainable, going = carry
-        learned, metrics = jax.lax.cond(going, learn, lambda trainable, _: (trainable, blank), trainable, turn)
-        near = going & is_near(metrics)
-        return (trees.where(near, learned, trainable), near), Passes(metrics, going, near)
-
-    (trainable, _), passes = jax.lax.scan(step, (trainable, jnp.bool(True)), turns)
-    return trainable, passes

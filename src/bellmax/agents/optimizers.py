@@ -22,7 +22,7 @@ OPTIMIZERS = {
     "sgd": optax.sgd,
 }
 MOMENTS = {"first_moment": "mu", "second_moment": "nu"}
-"""Stored names, and Optax's."""
+"""The names under which moments are stored, with Optax's names for them."""
 LARGEST_JOINED = 2**15
 """Copying a larger array into the vector costs more than kernels of its own."""
 
@@ -42,7 +42,7 @@ class Trainable(NamedTuple, Generic[Weights]):
 
 
 def optimizer_for(choice: Any, rate: Any, max_grad_norm: float | None) -> optax.GradientTransformation:
-    """`choice` is a name, a ready optimizer, or a function from the rate to one."""
+    """Builds the optimizer. `choice` is a name, an Optax optimizer, or a function from the learning rate to one."""
     clip = optax.clip_by_global_norm(max_grad_norm) if max_grad_norm is not None else optax.identity()
     if isinstance(choice, optax.GradientTransformation):
         return optax.chain(clip, choice)
@@ -59,12 +59,12 @@ def optimizer_for(choice: Any, rate: Any, max_grad_norm: float | None) -> optax.
 
 
 def norm(gradient: Any) -> Any:
-    """As the clipping computes it, so that XLA does so once."""
+    """Returns the gradient's norm, computed as the clipping does so that XLA computes it only once."""
     return optax.tree.norm(_joined(gradient, jnp))
 
 
 def _joined(weights: Any, xp: Any) -> list[Any]:
-    """The vector of the small arrays, and then the large ones."""
+    """Returns the small arrays joined into one vector, followed by the large arrays."""
     arrays = jax.tree.leaves(weights)
     small = [array.ravel() for array in arrays if array.size <= LARGEST_JOINED]
     vector = xp.concatenate(small) if small else xp.zeros(0, np.float32)
@@ -86,7 +86,7 @@ def _apart(joined: list[Any], like: Tree) -> Tree:
 
 
 def by_weight(tree: Tree) -> Tree:
-    """Each optimizer's moments in the shape of its model, so that their names say which weight they belong to."""
+    """Gives each optimizer's moments the shape of its model, so that their names say which weight they belong to."""
 
     def convert(trainable: Trainable[Any]) -> Any:
         if not isinstance(trainable.optimizer_state, Flat):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, entropy_of, is_fixed_at, moved, stochastic_settings
+from bellmax.agents.base import Metrics, entropy_of, is_fixed_at, moved, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.on_policy import OnPolicyAgent
@@ -52,52 +52,45 @@ class PPO(OnPolicyAgent):
     """
 
     gae_lambda: Share | None = None
-    """From 0, one-step advantages, to 1, whole returns. None is 0.95, or less where fit_gamma finds short episodes."""
+    """GAE's lambda, from 0 (one step) to 1 (whole returns). None is 0.95, or less if fit_gamma finds short episodes."""
     clip: Positive | Schedule | None = 0.2
-    """How far the ratio of new to old probability is worth moving."""
+    """How far the ratio of new to old probability may move from 1 before the objective is clipped."""
     min_ratio: Annotated[float, Range("a number between 0 and 1", lambda value: 0 < value < 1)] | None = 0.6
-    """Below this ratio, an action that was not clearly bad is pulled back. Clipping alone lets the gradients of other
-    states push it down without limit, which can undo a task that is solved."""
+    """Below this probability ratio, an action that was not clearly bad is pulled back up. With clipping alone, the
+    gradients of other states can push it down without limit, and undo a task that is solved."""
     value_clip: Positive | None = None
-    """How far a value is worth moving in one round."""
+    """How far a value may move in one round before its loss is clipped."""
     value_weight: NonNegative = 0.5
     """The weight of the squared value error in the loss."""
     entropy_weight: LossWeight | Schedule = 0.0
     """The weight of the entropy bonus."""
     initial_kl_weight: LossWeight = 0.0
-    """The first weight of the KL penalty, which then adapts toward `kl_target`; 0 turns it off."""
+    """The initial weight of the KL penalty, which then adapts to reach `kl_target`. 0 turns the penalty off."""
     kl_target: Positive = 0.01
     """The KL divergence of one round that the penalty aims for."""
     magnet_weight: LossWeight | Schedule = 0.0
     """The weight of KL(new, magnet), where the magnet is a slow copy of the policy (Sokota et al. 2023)."""
     magnet_rate: Share = 0.1
-    """How far the magnet moves toward the policy after each round."""
+    """The fraction of the way that the magnet moves toward the policy after each round."""
     max_kl: Positive | None = None
-    """Ends a round once a batch's KL divergence passes this."""
+    """Ends a round of learning once a batch's KL divergence exceeds this."""
     normalize_advantages: bool = True
-    """Shifts and scales the advantages of each batch to a mean of 0 and a deviation of 1."""
+    """Normalizes the advantages of each batch to a mean of 0 and a standard deviation of 1."""
     min_advantage_scale: NonNegative = 0.1
-    """The least that advantages are divided by, in units of normalized reward. Once every episode pays alike,
+    """The smallest divisor of advantages, in units of normalized reward. Once every episode has the same return,
     advantages are only the critic's error, which must not be scaled up."""
     squash: bool = False
-    """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    """Brings bounded continuous actions into range with a tanh, rather than by clipping."""
     state_dependent_std: bool = False
-    """Lets the network choose each amount's deviation."""
+    """Lets the network choose the standard deviation of each continuous action."""
     initial_log_std: float = -0.7
-    """Of amounts, in units of half their range."""
+    """The initial log standard deviation of continuous actions, in units of half their range."""
     share_encoder: bool | None = None
-    """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
+    """Gives actor and critic one encoder and memory. None is on if the observation has an image or a set."""
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> PPOState:
         keys = split(key)
-        actor = StochasticModel(
-            self.network,
-            spec,
-            keys[0],
-            squashed=self.squash,
-            state_dependent_std=self.state_dependent_std,
-            initial_log_std=self.initial_log_std,
-        )
+        actor = stochastic_actor(self, spec, keys[0], initial_log_std=self.initial_log_std)
         critic = critic_beside(actor, self.share_encoder, keys[1])
         magnet = None if is_fixed_at(self.magnet_weight, 0) else actor
         return PPOState(self.trainable(PPONetworks(actor, critic)), jnp.float32(self.initial_kl_weight), magnet)
@@ -115,10 +108,10 @@ class PPO(OnPolicyAgent):
         estimates = ValueEstimates(values[:-1], trajectories.advantages(values, self._decay(trajectories)))
 
         def loss(networks: PPONetworks, batch: Trajectories, estimates: ValueEstimates) -> tuple[Array, Metrics]:
-            return self.loss(networks, state, batch, estimates, batch.valid, clock)
+            return self.loss(networks, state, batch, estimates, clock)
 
-        is_near = None if self.max_kl is None else lambda metrics: metrics["kl"] <= self.max_kl
-        networks, passes = self.descend_while(is_near, state.networks, loss, trajectories, estimates, clock, key)
+        within_kl = None if self.max_kl is None else lambda metrics: metrics["kl"] <= self.max_kl
+        networks, passes = self.descend_while(within_kl, state.networks, loss, trajectories, estimates, clock, key)
         metrics = passes.metrics() | returns.value_metrics(*estimates, trajectories.valid)
         kl_weight = state.kl_weight
         if self._penalizes:
@@ -140,14 +133,9 @@ class PPO(OnPolicyAgent):
         return GAE_LAMBDA if trajectories.trace_decay is None else jnp.minimum(trajectories.trace_decay, GAE_LAMBDA)
 
     def loss(
-        self,
-        networks: PPONetworks,
-        old: PPOState,
-        batch: Trajectories,
-        estimates: ValueEstimates,
-        valid: Array,
-        clock: Clock,
+        self, networks: PPONetworks, old: PPOState, batch: Trajectories, estimates: ValueEstimates, clock: Clock
     ) -> tuple[Array, Metrics]:
+        valid = batch.valid
         features = networks.actor.trunk.features(batch.inputs)
         distribution = networks.actor.distribution(features, batch.legal)
         advantage = estimates.advantage

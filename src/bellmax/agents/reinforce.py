@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Collection, Metrics, RolloutAgent, entropy_of, stochastic_settings
+from bellmax.agents.base import Collection, Metrics, RolloutAgent, entropy_of, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Trajectories
 from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.optimizers import Trainable
@@ -36,36 +36,28 @@ class REINFORCE(RolloutAgent):
 
     learning_rate: NonNegative | Schedule = Schedule(start=3e-3)
     episodes: Repeats = 8
-    """Whole episodes in one update."""
+    """The number of whole episodes in one update."""
     baseline: bool = True
-    """Learns a value to subtract from returns, and to bootstrap from at a time limit."""
+    """Learns a state value to subtract from returns, and to bootstrap from at a time limit."""
     entropy_weight: LossWeight | Schedule = 0.0
     """The weight of the entropy bonus."""
     squash: bool = False
-    """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    """Brings bounded continuous actions into range with a tanh, rather than by clipping."""
     state_dependent_std: bool = False
-    """Lets the network choose each amount's deviation."""
+    """Lets the network choose the standard deviation of each continuous action."""
     initial_log_std: float = 0.0
-    """Of amounts, in units of half their range."""
+    """The initial log standard deviation of continuous actions, in units of half their range."""
     share_encoder: bool | None = None
-    """Gives actor and critic one encoder and memory. None does where the observation has an image or a set."""
+    """Gives actor and critic one encoder and memory. None is on if the observation has an image or a set."""
 
     def collection(self, num_envs: int) -> Collection:
         return Collection(episodes=self.episodes)
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> Trainable[ReinforceNetworks]:
         keys = split(key)
-        actor = StochasticModel(
-            self.network,
-            spec,
-            keys[0],
-            squashed=self.squash,
-            state_dependent_std=self.state_dependent_std,
-            initial_log_std=self.initial_log_std,
-        )
-        return self.trainable(
-            ReinforceNetworks(actor, critic_beside(actor, self.share_encoder, keys[1]) if self.baseline else None)
-        )
+        actor = stochastic_actor(self, spec, keys[0], initial_log_std=self.initial_log_std)
+        baseline = critic_beside(actor, self.share_encoder, keys[1]) if self.baseline else None
+        return self.trainable(ReinforceNetworks(actor, baseline))
 
     def settings_behind(self, model: Model) -> dict[str, Any]:
         return stochastic_settings(model)
@@ -85,18 +77,17 @@ class REINFORCE(RolloutAgent):
         endings = (trajectories.last & valid).astype(jnp.float32)
         whole = returns.discounted_sums(endings, valid.astype(jnp.float32)) > 0  # an unfinished episode has no return
         features = networks.actor.trunk.features(inputs)
-        values = (
-            state_values(networks.baseline, inputs, features) if networks.baseline else jnp.zeros(inputs.first.shape)
-        )
+        baseline = networks.baseline
+        values = state_values(baseline, inputs, features) if baseline else jnp.zeros(inputs.first.shape)
         fixed = jax.lax.stop_gradient(values)
         advantage = trajectories.advantages(fixed, decay=1.0)
         distribution = networks.actor.distribution(trees.rows(features, slice(-1)), trajectories.legal)
         entropy = entropy_of(distribution, trajectories.sample, self.entropy_weight)
         gain = advantage * distribution.log_prob(trajectories.sample) + clock.read(self.entropy_weight) * entropy
-        # Dividing by the steps instead would give batches of short episodes more say.
+        # Dividing by the steps instead would give batches of short episodes more weight.
         policy_loss = -jnp.where(whole, gain, 0).sum() / jnp.maximum(endings.sum(), 1)
         metrics = {"policy_loss": policy_loss, "entropy": masked_mean(entropy, whole)}
-        if networks.baseline:
+        if baseline:
             metrics["value_loss"] = masked_mean((values[:-1] - fixed[:-1] - advantage) ** 2, whole)
             metrics |= returns.value_metrics(fixed[:-1], advantage, whole)
         return policy_loss + metrics.get("value_loss", 0), metrics

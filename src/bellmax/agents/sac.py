@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent, TargetRate, stochastic_settings
+from bellmax.agents.base import Metrics, OffPolicyActorCritic, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.agents.optimizers import Trainable
@@ -13,11 +13,10 @@ from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ActionDistribution
-from bellmax.maths.schedules import Clock, Schedule
+from bellmax.maths.schedules import Clock
 from bellmax.models.heads import Model, StochasticModel
-from bellmax.networks.config import Network
 from bellmax.networks.entities import Features
-from bellmax.settings import NonNegative, Positive, Share
+from bellmax.settings import Positive, Share
 
 
 @stored_as("actor", "critic", "target", "log_temperatures")
@@ -26,35 +25,30 @@ class SACState(NamedTuple):
     critic: Trainable[ActionCritic]
     target: ActionCritic
     log_temperatures: Trainable[Float[Array, "2"]]
-    """Of the choices and of the amounts. With one for both, either part could use up the other's entropy."""
+    """One for the discrete actions and one for the continuous. If they shared one, either could use all the entropy."""
 
 
-class SAC(OffPolicyAgent):
+class SAC(OffPolicyActorCritic):
     """Soft actor-critic: any action space.
 
     Maximizes min(Q1, Q2) + temperature * entropy, and moves the temperature to hold a target entropy.
     """
 
-    learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
-    normalize_rewards: bool | None = None
-    target_rate: TargetRate = 0.02
     initial_temperature: Positive = 0.01
-    """The first weight of the entropy."""
+    """The initial weight of the entropy."""
     learn_temperature: bool = True
-    """Moves the temperature so as to hold the target entropy."""
+    """Adjusts the temperature to hold the entropy at its target."""
     entropy_per_amount: float = -0.5
-    """The target entropy of each continuous element, scaled to the range from -1 to 1."""
+    """The target entropy of each continuous action, when it is scaled to the range from -1 to 1."""
     entropy_share: Share = 0.3
-    """The target entropy of the choices, as a share of the most that the mask allows."""
+    """The target entropy of the discrete actions, as a fraction of the largest that the action mask allows."""
     squash: bool = True
-    """Brings bounded amounts into range with a tanh, rather than by clipping."""
+    """Brings bounded continuous actions into range with a tanh, rather than by clipping."""
     state_dependent_std: bool = True
-    """Lets the network choose each amount's deviation."""
+    """Lets the network choose the standard deviation of each continuous action."""
     share_encoder: bool = False
-    """Gives the actor the critics' encoder, which only their loss trains."""
+    """Gives the actor the critics' encoder, which only the critics' loss trains."""
 
-    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
-    default_batch_sizes = (256, 512)
     entropy_in_targets: ClassVar[bool] = True
 
     def counts_on_reward_units(self) -> bool:
@@ -65,16 +59,11 @@ class SAC(OffPolicyAgent):
 
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> SACState:
         keys = split(key)
-        actor = StochasticModel(
-            self.network, spec, keys[0], squashed=self.squash, state_dependent_std=self.state_dependent_std
-        )
+        actor = stochastic_actor(self, spec, keys[0])
         critic = ActionCritic(self.network, spec, keys[1])
         actor = sharing(actor, critic, self.share_encoder)
         log_temperatures = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
         return SACState(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))
-
-    def model(self, state: SACState) -> StochasticModel:
-        return state.actor.model
 
     def critic_loss(
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
@@ -90,8 +79,8 @@ class SAC(OffPolicyAgent):
             critic: ActionCritic, features: Features, policy: ActionDistribution, key: Array, soft: bool = True
         ) -> tuple[Array, Array]:
             latent = policy.continuous.sample(key)
-            surprise = -policy.continuous.scaled().log_prob(latent)
-            entropies = jnp.stack([policy.discrete.entropy(), surprise], -1)
+            sampled_entropy = -policy.continuous.scaled().log_prob(latent)
+            entropies = jnp.stack([policy.discrete.entropy(), sampled_entropy], -1)
             value = critic(features, policy.continuous.squash(latent), policy.discrete).min(0)
             return value + (entropies * temperatures).sum(-1) if soft else value, entropies
 
@@ -105,15 +94,15 @@ class SAC(OffPolicyAgent):
         def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
             policy = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs, batch.legal)
             value, entropies = soft_value(state.critic.model, outputs.features, policy, keys[1])
-            most = policy.discrete.mean(lambda picks, _: picks.most_entropy())
-            return -batch.mean(value), (-batch.mean(value), entropies, most)
+            max_entropy = policy.discrete.mean(lambda picks, _: picks.most_entropy())
+            return -batch.mean(value), (-batch.mean(value), entropies, max_entropy)
 
-        actor, (policy_loss, entropies, most) = self.descend(state.actor, actor_loss, clock.branched(0))
+        actor, (policy_loss, entropies, max_entropy) = self.descend(state.actor, actor_loss, clock.branched(0))
         actor = actor._replace(model=sharing(actor.model, critic.model, self.share_encoder))
 
         log_temperatures = state.log_temperatures
         if self.learn_temperature:
-            wanted = (self.entropy_share * most, self.entropy_per_amount * layout.amounts)
+            wanted = (self.entropy_share * max_entropy, self.entropy_per_amount * layout.amounts)
             excess = jnp.stack([batch.mean(entropies[..., part] - wanted[part]) for part in (0, 1)])
             log_temperatures, _ = self.descend(log_temperatures, lambda logs: ((logs * excess).sum(), None), clock)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyAgent, TargetRate
+from bellmax.agents.base import Metrics, OffPolicyActorCritic
 from bellmax.agents.batches import Batch
 from bellmax.agents.critics import ActionCritic, sharing
 from bellmax.agents.optimizers import Trainable
@@ -15,7 +15,6 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
 from bellmax.models.heads import DeterministicModel, Model
-from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.settings import NonNegative, Share
 from bellmax.settings.schema import NOT_TRACED, Copies, Period
@@ -29,34 +28,28 @@ class TD3State(NamedTuple):
     target_critic: ActionCritic
 
 
-class TD3(OffPolicyAgent):
+class TD3(OffPolicyActorCritic):
     """Twin delayed deterministic policy gradients: continuous actions.
 
     Moves each Q toward reward + discount * min Q'(s', a' + noise), and the action up the first Q.
     Noise is in units of half the action's range. Targets move after every update; the paper's `target_period` is 2.
     """
 
-    learning_rate: NonNegative | Schedule = Schedule(start=2e-3, end=2e-4)
-    normalize_rewards: bool | None = None
-    target_rate: TargetRate = 0.02
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     noise_scale: NonNegative | Schedule = 0.1
-    """The deviation of each step's fresh exploration noise."""
+    """The standard deviation of the exploration noise drawn at each step, in units of half the action's range."""
     noise_damping: Annotated[Share, NOT_TRACED] = 0.15
-    """The share of Ornstein-Uhlenbeck noise that fades each step."""
+    """The fraction of the Ornstein-Uhlenbeck noise that decays at each step."""
     critics: Copies = 2
-    """Targets take the lowest of their values."""
+    """The number of critics. Targets take the lowest of their values."""
     policy_period: Period = 2
-    """Updates of the critics for each one of the actor."""
+    """The number of updates of the critics for each update of the actor."""
     target_noise: NonNegative = 0.2
-    """Smooths the target over nearby actions."""
+    """The standard deviation of the noise on target actions, which smooths the target over nearby actions."""
     target_noise_clip: NonNegative = 0.5
-    """The largest size of that noise."""
+    """The largest magnitude of the noise on target actions."""
     share_encoder: bool = False
-    """Gives the actor the critics' encoder, which only their loss trains."""
-
-    default_network = Network(hidden=(128, 128), activation="relu", layer_norm=True)
-    default_batch_sizes = (256, 512)
+    """Gives the actor the critics' encoder, which only the critics' loss trains."""
 
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
@@ -74,9 +67,6 @@ class TD3(OffPolicyAgent):
             return {"noise": "ornstein-uhlenbeck", "noise_damping": round(1 - model.persistence, 12)}
         return {"noise": "gaussian"}
 
-    def model(self, state: TD3State) -> DeterministicModel:
-        return state.actor.model
-
     def exploration(self, clock: Clock) -> Exploration:
         return Exploration(scale=clock.read(self.noise_scale))
 
@@ -85,10 +75,8 @@ class TD3(OffPolicyAgent):
         action = state.target_actor(batch.next_inputs)
         action += jnp.clip(self.target_noise * jax.random.normal(key, action.shape), -limit, limit)
         next_features = state.target_critic.trunk.features(batch.next_inputs)
-        later = state.target_critic(next_features, state.target_actor.clip(action))
-        critic, outputs, norm = self.descend_and_measure(
-            state.critic, lambda critic: critic.loss(batch, later.min(0)), clock
-        )
+        later = state.target_critic(next_features, state.target_actor.clip(action)).min(0)
+        critic, outputs, norm = self.descend_and_measure(state.critic, lambda critic: critic.loss(batch, later), clock)
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
             action = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs)

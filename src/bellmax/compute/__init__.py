@@ -1,4 +1,4 @@
-"""How Bellmax uses JAX. Importing any part of this makes its few global settings."""
+"""How Bellmax uses JAX. Importing any part of this package changes a few global settings of JAX."""
 
 import jax
 

@@ -1,4 +1,4 @@
-"""Convolutions as the platform does them best, also those in a user's module."""
+"""Convolutions in the form that is fastest on the platform, including those in a user's module."""
 
 import functools
 from collections.abc import Callable
@@ -14,35 +14,34 @@ from bellmax.data.experience import Tree
 
 
 def convolve(x: Float[Array, "N H W C"], kernel: Float[Array, "height width C outputs"], stride: int) -> Array:
+    strides = (stride, stride)
     if platforms.current().convolves_by_products:
-        return _by_product(x, kernel, (stride, stride))
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
+        return _by_product(x, kernel, strides)
+    return jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def _by_product(
     x: Float[Array, "N *size C"], kernel: Float[Array, "*window C outputs"], strides: tuple[int, ...]
 ) -> Array:
-    """Gathers each place's patch as a row, and multiplies those with the kernel."""
+    """Gathers the patch at each position as a row, and multiplies the rows by the kernel."""
     count, *size, channels = x.shape
     *window, _, outputs = kernel.shape
-    places = [(length - side) // stride + 1 for length, side, stride in zip(size, window, strides, strict=True)]
-    # The last axis joins the channels, so that what is copied are long runs.
+    positions = [(length - side) // stride + 1 for length, side, stride in zip(size, window, strides, strict=True)]
+    # The last axis joins the channels, so that long contiguous runs are copied.
     x = x.reshape(count, *size[:-1], size[-1] * channels)
     steps = (*strides[:-1], strides[-1] * channels)
-    corners = jnp.stack([step * index for step, index in zip(steps, jnp.indices(places), strict=True)], -1)
-    # XLA gathers with the places first, and would copy all patches to have them otherwise.
+    corners = jnp.stack([step * index for step, index in zip(steps, jnp.indices(positions), strict=True)], -1)
+    # XLA gathers with the positions first. Any other order would cost a copy of all patches.
     axes = tuple(range(1, x.ndim))
-    numbers = jax.lax.GatherDimensionNumbers(tuple(len(places) + axis for axis in (0, *axes)), (), axes)
+    numbers = jax.lax.GatherDimensionNumbers(tuple(len(positions) + axis for axis in (0, *axes)), (), axes)
     patch = (count, *window[:-1], window[-1] * channels)
     patches = jax.lax.gather(x, corners, numbers, patch, mode="promise_in_bounds")
     kernel = kernel.reshape(-1, outputs)
-    return jnp.moveaxis((patches.reshape(-1, len(kernel)) @ kernel).reshape(*places, count, outputs), -2, 0)
+    return jnp.moveaxis((patches.reshape(-1, len(kernel)) @ kernel).reshape(*positions, count, outputs), -2, 0)
 
 
 def with_own_convolutions(function: Callable[[], Tree]) -> Tree:
-    """The function's result, with `convolve` in place of JAX's operation wherever that does the same."""
+    """Calls the function with `convolve` in place of JAX's convolution, wherever the two are equivalent."""
     if not platforms.current().convolves_by_products or platforms.config.jax_disable_jit:
         return function()
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
@@ -56,11 +55,9 @@ def _rewritten(part: Any) -> Any:
     equations = list(map(_equation, part.eqns))
     if all(new is old for new, old in zip(equations, part.eqns, strict=True)):
         return part
-    return (
-        part.replace(eqns=equations)
-        if isinstance(part, Jaxpr)
-        else part.replace(jaxpr=part.jaxpr.replace(eqns=equations))
-    )
+    if isinstance(part, Jaxpr):
+        return part.replace(eqns=equations)
+    return part.replace(jaxpr=part.jaxpr.replace(eqns=equations))
 
 
 def _equation(equation: JaxprEqn) -> JaxprEqn:
@@ -74,7 +71,7 @@ def _equation(equation: JaxprEqn) -> JaxprEqn:
 
 
 def _is_plain(convolution: JaxprEqn) -> bool:
-    """Neither grouped, dilated nor transposed, and in single precision."""
+    """Whether a convolution is in single precision, and neither grouped, dilated nor transposed."""
     options = convolution.params
     counts = (options["feature_group_count"], options["batch_group_count"])
     arrays: Any = [each.aval for each in (*convolution.invars, *convolution.outvars)]
@@ -83,7 +80,7 @@ def _is_plain(convolution: JaxprEqn) -> bool:
 
 
 def _general(options: dict[str, Any], x: Array, kernel: Array) -> Array:
-    """With the axes and padding that JAX's operation was given."""
+    """Convolves by a matrix product, with the axes and padding that JAX's operation was given."""
     (batch, channel, *size), (outputs, inputs, *window), result = options["dimension_numbers"]
     edges = [(0, 0, 0), *((before, after, 0) for before, after in options["padding"]), (0, 0, 0)]
     x = jax.lax.pad(x.transpose(batch, *size, channel), jnp.float32(0), edges)

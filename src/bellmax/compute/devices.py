@@ -25,7 +25,9 @@ class Devices:
             raise BellmaxError(f"devices is {count}, but JAX finds only {len(present)}: {present}.")
         if self.count > 1 and jax.__version_info__ < (0, 12):
             jax.config.update("jax_use_shardy_partitioner", False)  # It cannot compile Philox's multiplication.
-        self._everywhere = NamedSharding(Mesh(np.array(present[: self.count]), AXIS), PartitionSpec())
+        self._mesh = Mesh(np.array(present[: self.count]), AXIS)
+        self.placement = None if self.count == 1 else NamedSharding(self._mesh, PartitionSpec())
+        """The sharding of an array that is replicated on every device. None is the default device."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Devices) and self.count == other.count
@@ -34,28 +36,23 @@ class Devices:
         return self.count
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """`jax.jit`, inside which `spread` takes effect. Arguments and results are whole on every device."""
+        """Like `jax.jit`, but `spread` takes effect inside. Arguments and results are replicated on every device."""
         if self.count == 1:
             return jax.jit(function, **options)
 
         @functools.wraps(function)
         def on_mesh(*arguments: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self._everywhere.mesh.abstract_mesh):
+            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
                 return function(*arguments)
 
-        return jax.jit(on_mesh, in_shardings=self._everywhere, out_shardings=self._everywhere, **options)
-
-    @property
-    def placement(self) -> NamedSharding | None:
-        """Where an array lies that is whole on every device. None is the default device."""
-        return None if self.count == 1 else self._everywhere
+        return jax.jit(on_mesh, in_shardings=self.placement, out_shardings=self.placement, **options)
 
     def everywhere(self, tree: Tree) -> Tree:
         placed: Tree = jax.device_put(tree, self.placement)
         return placed
 
     def first(self, tree: Tree) -> Tree:
-        """The first device's copy, for work that is not shared."""
+        """Returns the first device's copy, for work that is not split over devices."""
         return tree if self.count == 1 else jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
 
 

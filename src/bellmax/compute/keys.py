@@ -13,7 +13,7 @@ KeyData = UInt32[Array | np.ndarray, "2"]
 
 
 def seed_key(seed: int | None, purpose: str) -> KeyData:
-    """A key from a seed of any size, independent for each purpose. None gives a fresh one."""
+    """Returns a key from a seed of any size, independent for each purpose. A seed of None gives a random key."""
     return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()),)).generate_state(2)
 
 
@@ -23,12 +23,12 @@ def as_key(data: KeyData) -> PRNGKeyArray:
 
 
 def next_key(data: KeyData) -> tuple[KeyData, PRNGKeyArray]:
-    """The data to keep, and a key to use. Call it inside compiled code only."""
+    """Returns the data to keep and a key to use. Call it inside compiled code only."""
     return jnp.add(data, jnp.stack([data[1] == np.uint32(2**32 - 1), True])), as_key(data)
 
 
 def branch(key: PRNGKeyArray, index: Any) -> PRNGKeyArray:
-    """A key of its own for each index.
+    """Returns an independent key for each index.
 
     A counter-based generator gives unrelated numbers for any two different keys (Salmon et al. 2011), so
     a new key needs only to differ. `jax.random.split` runs the whole generator, which is dozens of kernels.

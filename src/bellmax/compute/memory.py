@@ -17,7 +17,7 @@ from bellmax.errors import BellmaxError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 MALLOC_OPTIONS = {M_TRIM_THRESHOLD: (2**31 - 1, 2**26), M_MMAP_THRESHOLD: (2**25, 2**25), M_MMAP_MAX: (0, 2**16)}
-"""While learning, and afterwards: what glibc comes to by itself once it has freed a large block."""
+"""Each option's value during learning, and afterwards. glibc reaches the second by itself on freeing a large block."""
 
 
 class NotEnoughMemory(BellmaxError):
@@ -26,9 +26,8 @@ class NotEnoughMemory(BellmaxError):
 
 def is_out_of_memory(error: Exception) -> bool:
     """XLA has no type for this error, and one from an environment's worker arrives as text."""
-    return isinstance(error, MemoryError | NotEnoughMemory) or bool(
-        re.search("MemoryError|RESOURCE_EXHAUSTED", str(error))
-    )
+    is_named = re.search("MemoryError|RESOURCE_EXHAUSTED", str(error)) is not None
+    return is_named or isinstance(error, MemoryError | NotEnoughMemory)
 
 
 def available_bytes(device: Any, swapping: bool = False) -> float:
@@ -44,7 +43,7 @@ def available_bytes(device: Any, swapping: bool = False) -> float:
 
 
 def _address_space_left() -> float:
-    """Under `ulimit -v`, which batch schedulers set too."""
+    """Returns the bytes that are left under `ulimit -v`, which batch schedulers set too."""
     if not hasattr(psutil, "RLIMIT_AS"):
         return math.inf
     process = psutil.Process()
@@ -54,9 +53,8 @@ def _address_space_left() -> float:
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """XLA allocates a call's arrays anew each time. glibc would hand large ones back to the system in between, and
-    faulting them in again takes a fifth of an update on images. A user's own settings of it stay.
-    """
+    """Stops glibc from returning freed memory to the system, unless the user has configured it. XLA allocates a call's
+    arrays anew each time, and faulting them in again takes a fifth of an update on images."""
     is_glibc = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
     if not is_glibc or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         yield

@@ -1,4 +1,4 @@
-"""A pytree's small arrays as one.
+"""Packing a pytree's small arrays into one array.
 
 Each array that enters or leaves a compiled call costs a few microseconds, and flattening modules costs
 more. With small networks that would be most of a step.
@@ -25,11 +25,11 @@ class _Slot(NamedTuple):
     wide: np.dtype
     """The 32-bit dtype that holds its values."""
     place: slice | int
-    """Among the words, or else among the arrays."""
+    """A slice of the words for a small array, or the index in `Packed` of a large one."""
 
 
 class Packing:
-    """For trees shaped like `example`. It works inside compiled code, and on the host with NumPy."""
+    """Packs and unpacks trees shaped like `example`, inside compiled code or on the host with NumPy."""
 
     def __init__(self, example: Any, small: int = SMALL) -> None:
         leaves, self.structure = jax.tree.flatten(example)
@@ -52,7 +52,7 @@ class Packing:
         return self.words
 
     def pack(self, tree: Any) -> Packed:
-        """Inside compiled code."""
+        """Packs a tree inside compiled code."""
         small, large = [jnp.zeros(0, jnp.int32)], []
         for slot, leaf in zip(self.slots, jax.tree.leaves(tree), strict=True):
             if isinstance(slot.place, slice):
@@ -71,7 +71,7 @@ class Packing:
         return words, *large
 
     def packer(self) -> Callable[[Any], Packed]:
-        """A quicker `pack_on_host` that writes over its last result, for calls whose results are waited for."""
+        """Returns a faster `pack_on_host` that overwrites its last result, for calls whose results are waited for."""
         words = np.empty(self.words, np.int32)
         views = [
             np.ndarray(slot.shape, slot.wide, words, 4 * slot.place.start) if isinstance(slot.place, slice) else None
@@ -90,7 +90,7 @@ class Packing:
         return pack
 
     def leaves(self, packed: Packed, count: int | None = None) -> list[Any]:
-        """The first `count` leaves. Packed trees may be stacked on leading axes."""
+        """Returns the first `count` leaves. Packed trees may be stacked on leading axes."""
         words, leaves = packed[0], []
         if not isinstance(words, jax.core.Tracer):
             words = np.asarray(words)

@@ -15,13 +15,12 @@ class Platform(NamedTuple):
     convolves_by_products: bool
     """On a CPU, XLA's own convolution learns half as fast, and inside a loop ten times slower."""
     packed_size: int
-    """Arrays of a learner's state up to this size cross compiled calls as one. On an accelerator each would cost a
-    kernel instead."""
+    """A learner's arrays up to this size are packed into one. On an accelerator, packing each would cost a kernel."""
     host_acts_up_to: int
-    """The weights of a policy that Python environments had better run on the host, which spares each step two
-    transfers."""
+    """A policy with at most this many weights acts on the host for Python environments, to save two transfers a
+    step."""
     serves_many_processes: bool
-    """Whether a process for each core can compute on it. Each would hold its own share of an accelerator's memory."""
+    """Whether one process for each core can compute on it. Each would reserve a part of an accelerator's memory."""
 
 
 CPU = Platform(convolves_by_products=True, packed_size=8192, host_acts_up_to=0, serves_many_processes=True)
@@ -30,7 +29,7 @@ ACCELERATOR = Platform(
 )
 
 config: Any = jax.config
-"""Its options are attributes that no type checker knows."""
+"""JAX's configuration, whose options are attributes that no type checker knows."""
 _is_exporting = contextvars.ContextVar("is_exporting", default=False)
 
 
@@ -49,25 +48,21 @@ def of(device: Any) -> Platform:
 
 def default_device() -> Any:
     chosen = config.jax_default_device
-    if (
-        chosen is None
-        and os.environ.get("JAX_PLATFORMS") == "cuda"
-        and config.jax_platforms != "cpu"
-        and jax.default_backend() == "cpu"
-    ):
+    wants_cuda = chosen is None and os.environ.get("JAX_PLATFORMS") == "cuda" and config.jax_platforms != "cpu"
+    if wants_cuda and jax.default_backend() == "cpu":
         # JAX passes over a missing GPU once `set_up` has added the CPU to the list.
         raise BellmaxError("JAX_PLATFORMS asks for cuda, and JAX finds no NVIDIA GPU. Unset it to use the CPU.")
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
 def current() -> Platform:
-    """That of the programs being traced."""
+    """Returns the platform for which programs are being traced."""
     return ACCELERATOR if _is_exporting.get() else of(default_device())
 
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Other runtimes get standard operations, and have their own kernels for them."""
+    """Traces standard operations, since other runtimes have their own kernels for them."""
     token = _is_exporting.set(True)
     try:
         yield
@@ -76,7 +71,7 @@ def exporting() -> Iterator[None]:
 
 
 def host() -> Any:
-    """The CPU, unless JAX_PLATFORMS left it out and JAX had computed something before `set_up`."""
+    """Returns the CPU, or None if JAX_PLATFORMS left it out and JAX had computed something before `set_up`."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:

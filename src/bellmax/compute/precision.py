@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a pure function that holds no environment's code. States and files are then the same in either mode."""
+    """Decorates a pure function that runs no environment code, so that states and files are the same in either mode."""
 
     @functools.wraps(function)
     def narrowed(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

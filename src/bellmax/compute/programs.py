@@ -1,4 +1,4 @@
-"""Compiling a user's code only once, without taking it on trust that the code is still the same."""
+"""Compiling a user's code only once, without assuming that the code is unchanged."""
 
 import collections
 import hashlib
@@ -11,17 +11,17 @@ from bellmax.compute.platforms import config
 
 MAX_PROGRAMS = 32
 MAX_TEXT = 2**23
-"""A longer program holds large constants, which should go when their run does."""
+"""The longest program text that is cached. A longer one holds large constants, which should be freed with their run."""
 NOT_IN_THE_TEXT = ("callback", "jax.const")
-"""The marks of Python functions and of arrays that a program refers to, but does not spell out."""
+"""These show that a program refers to Python functions or arrays that its text does not contain."""
 
 _compiled = collections.OrderedDict[Any, Any]()
 
 
 class Reusing:
-    """A function under `jax.jit` that takes over the machine code of any other that lowered to the same text.
+    """A function under `jax.jit` that reuses the machine code of any other that lowered to the same text.
 
-    A user's function may read a global, or call a helper that a notebook has defined anew. Only tracing it tells.
+    A user's function may read a global, or call a helper that a notebook has redefined. Only tracing shows that.
     """
 
     def __init__(self, function: Callable[..., Any], jit: Callable[..., Any] = jax.jit, **options: Any) -> None:
@@ -32,10 +32,8 @@ class Reusing:
         self.lower = jitted.lower
 
     def __call__(self, *arguments: Any) -> Any:
-        if config.jax_disable_jit or config.jax_debug_nans:
-            return self._jitted(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if config.jax_disable_jit or config.jax_debug_nans or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return self._jitted(*arguments)
         signature = (structure, config.jax_default_device, *map(jax.typeof, leaves))
         if (program := self._by_arguments.get(signature)) is None:

@@ -35,12 +35,12 @@ def replaced(module: Tree, **fields: Any) -> Tree:
 
 
 def nodes(kind: Any, tree: Any) -> list[Any]:
-    """The outermost nodes of this type."""
+    """Returns the outermost nodes of this type."""
     return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
 
 
 def map_nodes(kind: Any, function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
-    """`jax.tree.map` over the outermost nodes of this type. All else stays as it is in `tree`."""
+    """Maps a function over the outermost nodes of this type. Everything else stays as it is in `tree`."""
 
     def change(node: Any, *alike: Any) -> Any:
         return function(node, *alike) if isinstance(node, kind) else node

@@ -33,7 +33,7 @@ from bellmax.storage.names import fill, named_arrays
 
 REMEDIES_FOR_NAN = ("learning_rate", "max_grad_norm", "normalize_observations", "normalize_rewards", "reward_scale")
 STALE = 1e-6
-"""Far above rounding, and far below what one update changes."""
+"""The mean squared change in log-probability that counts as stale: far above rounding, far below one update's."""
 
 
 class Transaction:
@@ -50,13 +50,13 @@ class Transaction:
         return result
 
     def commit(self, report: Report, rows: int, steps: int) -> dict[str, float]:
-        """The calls took in `rows` of each stream, and `steps` real transitions in all. Returns the metrics."""
+        """Commits calls that took in `rows` of each stream and `steps` real transitions. Returns the metrics."""
         self._loan.rows = rows
         return self._accept(self.packed, report, steps)
 
 
 class LearnerEngine:
-    """`total` is the length of the run, over which schedules stretch."""
+    """Holds a learner's state and runs its updates. `total` is the length of the run, which schedules span."""
 
     kind = "learner"
 
@@ -74,7 +74,7 @@ class LearnerEngine:
         self.programs, values = programs_for(setup, self.devices)
         self.update = update_for(setup, self.programs.carry)
         footprint.require_room_for_learner(self.update, self.programs.shapes, self.devices)
-        self._steps = 0
+        self.steps = 0
         self._packed = self.devices.everywhere(
             self.programs.fresh(values, seed_key(seed, "learner"), Clock.at(0, total))
         )
@@ -84,16 +84,12 @@ class LearnerEngine:
         self._warns_of_staleness = not setup.spec.task.has_stale_steps
 
     @property
-    def steps(self) -> int:
-        return self._steps
-
-    @property
     def state(self) -> LearnerState:
         return self.programs.state_in(self.devices.first(self._packed))
 
     @property
     def policy(self) -> PolicyEngine:
-        """It is the same object until the state changes, so that it warns of an input only once."""
+        """The greedy policy. It is the same object until the state changes, so that it warns of an input only once."""
         if self._greedy is None or self._greedy[0] is not self._packed:
             function = dataclasses.replace(self.update.greedy(self.state), code_version=self.programs.code_version)
             self._greedy = self._packed, PolicyEngine.of(function)
@@ -105,7 +101,7 @@ class LearnerEngine:
 
     @contextlib.contextmanager
     def transaction(self, span: Span) -> Iterator[Transaction]:
-        """For programs that take in the next rows of these streams."""
+        """Opens a transaction for programs that take in the next rows of these streams."""
         with self.source.lend(span) as loan:
             yield Transaction(self._packed, loan, self._accept)
 
@@ -116,7 +112,10 @@ class LearnerEngine:
         span = Span.of(rollout)
         first = prepared.steps.first
         if first.shape not in self._learning:
-            self._learning[first.shape] = self._program_for(prepared)
+            footprint.require_room_for_rollout(self.update, prepared, self.devices)
+            action = spaces.zeros(self.setup.spec.action, prepared.valid.shape)  # in storage dtypes
+            packing = Packing(dataclasses.replace(prepared, action=action))
+            self._learning[first.shape] = packing, self.programs.compiled(_learn, packing, lent=True)
         packing, program = self._learning[first.shape]
         with self.transaction(span) as transaction:
             report = transaction.run(program, packing.pack_on_host(prepared))
@@ -134,18 +133,12 @@ class LearnerEngine:
                 "To use several actors in step, pass train actors=."
             )
 
-    def _program_for(self, example: Rollout) -> tuple[Packing, Program]:
-        footprint.require_room_for_rollout(self.update, example, self.devices)
-        action = spaces.zeros(self.setup.spec.action, example.valid.shape)  # in storage dtypes
-        packing = Packing(dataclasses.replace(example, action=action))
-        return packing, self.programs.compiled(_learn, packing, lent=True)
-
     def learn_stored(self, count: int, steps: int = 0) -> dict[str, float]:
-        """Updates without new experience. The clock moves on by `steps` afterwards."""
+        """Does `count` updates without new experience, and then advances the clock by `steps`."""
         packed, report = self.source.updates(self._packed, count)
         if steps:
             packed = self.programs.compiled(_tick)(packed, np.int32(steps))
-        metrics = self._accept(packed, report, self.programs.state_in(packed).clock.steps - self._steps)
+        metrics = self._accept(packed, report, self.programs.state_in(packed).clock.steps - self.steps)
         if not metrics["updates"]:
             raise BellmaxError("Replay holds nothing to learn from yet. Call learner.learn(rollout) first.")
         return metrics
@@ -164,7 +157,7 @@ class LearnerEngine:
         self.load(self.state._replace(statistics=statistics))
 
     def store_synthetic(self, rollout: Rollout) -> None:
-        """Adds made-up experience to replay. Its transitions count as no steps, and earn no updates."""
+        """Adds synthetic experience to replay. Its transitions do not count as steps, and earn no updates."""
         assert self.source.store is not None
         stored = self.update.prepare(rollout, trusted=True)
         self.source.store.add(stored, Span.of(rollout))
@@ -175,14 +168,14 @@ class LearnerEngine:
 
     def load(self, state: LearnerState) -> None:
         self._packed = self.devices.everywhere(self.programs.with_state(self._packed, state))
-        self._steps = state.clock.steps
+        self.steps = state.clock.steps
 
     def _accept(self, packed: Packed, report: Report, steps: int) -> dict[str, float]:
         metrics, finite = report.read()
         if not finite:
-            raise self._divergence(self.programs.state_in(packed), metrics, self._steps + steps)
+            raise self._divergence(self.programs.state_in(packed), metrics, self.steps + steps)
         self._packed = packed
-        self._steps += steps
+        self.steps += steps
         return metrics
 
     def _divergence(self, state: LearnerState, metrics: dict[str, float], step: int) -> BellmaxError:
@@ -200,7 +193,7 @@ class LearnerEngine:
         remedies = [name for name in REMEDIES_FOR_NAN if name in hints(type(self.setup.agent))]
         return DivergenceError(
             f"Learning gave NaN or infinity at step {step:,}, in {', '.join(names[:3])}. "
-            f"The weights remain those of step {self._steps:,}. Look at the settings {', '.join(remedies)}."
+            f"The weights remain those of step {self.steps:,}. Look at the settings {', '.join(remedies)}."
         )
 
     def snapshot(self) -> Snapshot:
@@ -215,7 +208,7 @@ class LearnerEngine:
         return all(snapshot[key] == value for key, value in self.setup.description().items())
 
     def restore(self, snapshot: Snapshot) -> None:
-        """The engine's setup must be the one that is `saved_in` this snapshot."""
+        """Restores a snapshot. The engine must have been made with the setup that `Setup.saved_in` gives for it."""
         current = self.state
         state = optimizers.from_by_weight(fill(optimizers.by_weight(current), snapshot["state"]), current)
         if self.source.store is not None:
@@ -241,7 +234,7 @@ def _measure(programs: Programs, packed: Packed, statistics: Statistics, rollout
 
 def _measure_synthetic(programs: Programs, packed: Packed, rollout: Rollout) -> Packed:
     update, state = programs.opened(packed)
-    # The lengths of made-up episodes say nothing of the task's.
+    # The lengths of synthetic episodes say nothing about those of the task.
     statistics = dataclasses.replace(update.taken_in(state, rollout), tally=state.statistics.tally)
     return programs.with_state(packed, state._replace(statistics=statistics))
 

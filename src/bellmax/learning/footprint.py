@@ -1,4 +1,4 @@
-"""Refusing what plainly cannot fit in memory, from shapes alone. Each figure is a least need, so what fits passes."""
+"""Refuses what cannot fit in memory, from shapes alone. Each figure is a lower bound, so whatever fits passes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +19,13 @@ BATCH_SIZES = ("batch_size", "sequence_length", "burn_in", "n_step", "action_sam
 ONLY_WITH_MEMORY = ("network.memory_size", "sequence_length", "burn_in")
 
 UNKNOWN_WIDTH = 2048
-"""Stands in for the encoders and the user's own modules in a guess."""
+"""The width that a rough estimate assumes for the encoders and the user's own modules."""
 BYTES_PER_NUMBER = 128
 """Far more than all networks and gradients together take for a number that passes through one of them."""
 
 
 def require_room_for_learner(update: Update, state: LearnerState, devices: Devices) -> None:
-    """`state` is shapes. An update makes a new state beside the old one, so that a NaN can be turned away."""
+    """Checks a state, given as shapes, and a batch. An update keeps the old state, so that NaN can be rejected."""
     agent = update.agent
     held = bytes_of(state)
     observed = sum(leaf.size for leaf in update.spec.observation.leaves)
@@ -45,7 +45,7 @@ def require_room_for_learner(update: Update, state: LearnerState, devices: Devic
 
 
 def require_room_for_rounds(update: Update, num_envs: int, actors: int, devices: Devices) -> None:
-    """For a run, before its learner is made."""
+    """Checks one round of collection and learning, before a run's learner is made."""
     length = update.agent.collection(num_envs).length or 1
     together = 1 if isinstance(update, ReplayUpdate) else actors
     if _is_small(update, _rows(update, length) * num_envs * together):
@@ -60,7 +60,7 @@ def require_room_for_rounds(update: Update, num_envs: int, actors: int, devices:
 
 
 def require_room_for_rollout(update: Update, rollout: Rollout, devices: Devices) -> None:
-    """For a learner that is given a rollout of a new shape. Both already lie in memory."""
+    """Checks learning from a rollout of a new shape. The learner and the rollout are already in memory."""
     length, columns = rollout.valid.shape
     if isinstance(update, ReplayUpdate) or _is_small(update, _rows(update, length) * columns):
         return
@@ -79,12 +79,12 @@ def _require_room_to_learn(
 
 
 def _rows(update: Update, length: int) -> int:
-    """Of each stream. A rollout is padded to a whole sequence."""
+    """Returns the number of rows in each stream. A rollout is padded to a whole sequence."""
     return 1 + max(length, getattr(update.agent, "sequence_length", 1) if update.agent.network.memory else 1)
 
 
 def _is_small(update: Update, rows: int, held: int = 0) -> bool:
-    """A generous guess, which spares small runs the time of tracing."""
+    """Whether a generous estimate fits, which spares small runs the time of tracing."""
     agent = update.agent
     network = agent.network
     layout = update.spec.layout
@@ -127,7 +127,7 @@ def _available() -> float:
 
 
 def _settings(agent: Agent, names: tuple[str, ...]) -> list[str]:
-    """Those that the agent has and that can be lowered, with their values."""
+    """Lists those of the named settings that the agent has and that can be lowered, with their values."""
     values = flattened(description(agent))
     used = [name for name in names if agent.network.memory or name not in ONLY_WITH_MEMORY]
     sizes = {name: np.ravel(values.get(name, ())) for name in used}

@@ -1,4 +1,4 @@
-"""A learner as its users hold it."""
+"""The public `Learner`."""
 
 import abc
 import dataclasses
@@ -41,11 +41,11 @@ class Learner(Checkpointed):
     """Learns from rollouts of any length, from any number of actors.
 
     Args:
-        agent: Such as `PPO()` or `DQN()`.
-        spec: The environment's, from `envs.spec`.
-        replay: For an off-policy agent. The default is `Replay()`. It may also be a `ReplayClient`.
-        seed: Fixes the first weights and all that is drawn.
-        steps: The length of the run, over which schedules stretch.
+        agent: The algorithm and its settings, such as `PPO()` or `DQN()`.
+        spec: The environment's spec, from `envs.spec`.
+        replay: The replay of an off-policy agent. The default is `Replay()`. It may also be a `ReplayClient`.
+        seed: The seed for the initial weights and all sampling.
+        steps: The number of steps in the run, which schedules span.
         start_from: A policy whose weights and normalizers take the place of fresh ones.
         devices: How many local devices share each batch, or "all".
     """
@@ -97,7 +97,7 @@ class Learner(Checkpointed):
 
     @property
     def steps(self) -> int:
-        """The real transitions taken in so far."""
+        """The number of real transitions taken in so far."""
         return self._engine.steps
 
     def learn(self, rollout: Rollout | Logged) -> dict[str, float]:
@@ -116,7 +116,7 @@ class Learner(Checkpointed):
         return CheckpointPart(self._engine.kind, self._engine.snapshot, self._restore)
 
     def _restore(self, snapshot: Snapshot) -> None:
-        """An engine's setup is fixed, so a checkpoint from other defaults gets an engine of its own."""
+        """An engine's setup is fixed, so a checkpoint that was made with other defaults gets a new engine."""
         setup = self._setup.saved_in(snapshot)
         engine = self._engine if self._engine.is_set_up_like(snapshot) else self._engine_for(setup)
         engine.restore(snapshot)
@@ -124,14 +124,13 @@ class Learner(Checkpointed):
 
 
 def _setup_on(server: Server, agent: Agent, spec: EnvSpec, warm: bool) -> Setup:
-    """The server's agent decides what the user did not give, but for what a policy to start from brings."""
+    """Takes the settings that the user left out from the server's agent, except those of a policy to start from."""
     server.setup.spec.require_same(spec, "the table's", "The learner's spec")
     theirs = description(server.setup.agent)
     if warm:
         own = description(final_agent(agent))
-        theirs |= {
-            name: own[name] for name in ("network", "normalize_observations", "normalize_rewards") if name in own
-        }
+        from_policy = ("network", "normalize_observations", "normalize_rewards")
+        theirs |= {name: own[name] for name in from_policy if name in own}
     agent = final_agent(agent, spec, theirs)
     if found := differences(theirs, description(agent)):
         raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")

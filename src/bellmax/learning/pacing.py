@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from bellmax.maths.schedules import Clock, split_count
 
 Owed = Int[Array, "2"]
-"""Whole updates not done yet, and the numerator of a fraction of one."""
+"""The number of whole updates that are due, and the numerator of a remaining fraction of one."""
 
 
 def nothing_owed() -> Owed:
@@ -17,7 +17,7 @@ def nothing_owed() -> Owed:
 
 
 class Pace(NamedTuple):
-    """So many `updates` for `per` steps."""
+    """A rate as a fraction: this many `updates` for every `per` steps."""
 
     updates: Any
     per: Any

@@ -31,7 +31,13 @@ from bellmax.policies.function import PolicyFunction
 from bellmax.replay.store import Inlet
 from bellmax.settings.schema import SomeSettings, Traced, alternatives, hints, traced_mark
 
+MAX_SETUPS = 8
+MAX_PROGRAMS = 16
+QUICK_COMPILATION = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
 Values = Float[Array | np.ndarray, " hyperparameters"]
+Program = Callable[..., Any]
+"""A compiled call. One that borrows replay maps `(inlet, packed, ...)` to `inlet, (packed, result)`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +78,7 @@ def split_hyperparameters(setup: Setup) -> tuple[Setup, Values]:
     return setup, np.array(values, np.float32)
 
 
-def with_hyperparameters(form: Setup, values: Values) -> Setup:
+def with_hyperparameters(template: Setup, values: Values) -> Setup:
     """The inverse of `split_hyperparameters`, for values that may be traced."""
 
     def value_of(part: Any) -> Any:
@@ -84,32 +90,28 @@ def with_hyperparameters(form: Setup, values: Values) -> Setup:
         return trees.replaced(settings, **{name: value_of(part) for name, part in vars(settings).items()})
 
     if not len(values):
-        return form
-    replay = None if form.replay is None else completed(form.replay)
-    return dataclasses.replace(form, agent=completed(form.agent), replay=replay)
-
-
-MAX_SETUPS = 8
-MAX_PROGRAMS = 16
-QUICK_COMPILATION = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-
-Program = Callable[..., Any]
-"""One that is lent replay maps `(inlet, packed, ...)` to `inlet, (packed, result)`."""
+        return template
+    replay = None if template.replay is None else completed(template.replay)
+    return dataclasses.replace(template, agent=completed(template.agent), replay=replay)
 
 
 class Programs:
-    """They work on a packed state, which has the hyperparameters' values in front."""
+    """The compiled programs of one setup. They work on a packed state that begins with the hyperparameters."""
 
-    def __init__(self, form: Setup, count: int, devices: Devices, platform: platforms.Platform, private: bool) -> None:
-        self._form = form
+    def __init__(
+        self, template: Setup, count: int, devices: Devices, platform: platforms.Platform, private: bool
+    ) -> None:
+        self._template = template
         self._devices = devices
         self._private = private
         self.code_version = uuid.uuid4() if private else None
-        init = jax.jit(lambda values, *start: update_for(self._filled(values)).init(*start), inline=True)
+        init = jax.jit(
+            lambda values, *start: update_for(with_hyperparameters(template, values)).init(*start), inline=True
+        )
         values = np.ones(count, np.float32)
         self.shapes: LearnerState = init.eval_shape(values, seed_key(0, "shapes"), Clock.at(0))
         self._packing = Packing((values, self.shapes), platform.packed_size)
-        self.carry = update_for(self._filled(values)).carry_in(self.shapes)
+        self.carry = update_for(with_hyperparameters(template, values)).carry_in(self.shapes)
         self.exploring = Structure(self._exploring, private)
         self.compiled = functools.lru_cache(MAX_PROGRAMS)(self.compile)
 
@@ -122,9 +124,9 @@ class Programs:
     def compile(
         self, work: Callable[..., Any], *static: Any, lent: bool = False, has_users_code: bool = False
     ) -> Program:
-        """`work(programs, *static, ...)` as a compiled call. `compiled` keeps it for later runs.
+        """Compiles `work(programs, *static, ...)`. `compiled` does the same, and caches the result for later runs.
 
-        Only replay that is `lent` is donated. The rest stays, so policies remain valid and a NaN can be turned away.
+        Only replay that is `lent` is donated. The rest stays, so policies remain valid and a NaN can be rejected.
         """
 
         def call(*arguments: Any) -> Any:
@@ -140,9 +142,9 @@ class Programs:
         return state
 
     def opened(self, packed: Packed) -> tuple[Any, LearnerState]:
-        """The update with this run's hyperparameters, and its state."""
+        """Returns the update with this run's hyperparameters, and the unpacked state."""
         values, state = self._packing.unpack(packed)
-        return update_for(self._filled(values), self.carry), state
+        return update_for(with_hyperparameters(self._template, values), self.carry), state
 
     def with_state(self, packed: Packed, state: LearnerState) -> Packed:
         pack = self._packing.pack if isinstance(packed[0], jax.core.Tracer) else self._packing.pack_on_host
@@ -159,15 +161,12 @@ class Programs:
         update, state = self.opened(packed)
         return dataclasses.replace(update.exploring(state), code_version=self.code_version)
 
-    def _filled(self, values: Values) -> Setup:
-        return with_hyperparameters(self._form, values)
-
 
 _shared = functools.lru_cache(MAX_SETUPS)(Programs)
 
 
 def programs_for(setup: Setup, devices: Devices) -> tuple[Programs, Values]:
-    """With the values of its hyperparameters. A user's code may have changed since the last run, and is traced anew."""
-    form, values = split_hyperparameters(setup)
+    """Returns the programs and hyperparameter values. A user's code may have changed, so it is traced anew."""
+    template, values = split_hyperparameters(setup)
     private = setup.has_users_code
-    return (Programs if private else _shared)(form, len(values), devices, platforms.current(), private), values
+    return (Programs if private else _shared)(template, len(values), devices, platforms.current(), private), values

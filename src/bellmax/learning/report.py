@@ -23,11 +23,13 @@ from bellmax.networks.trunk import Inputs
 from bellmax.policies.function import PolicyFunction
 
 VITALS = ("dead_units", "exploration", "saturated_actions", "pinned_actions")
+MEASURED = "vitals_measured"
+"""The metric for the fraction of updates that measured the vitals. The other updates report 0 for them."""
 SEQUENCES, LENGTH = 16, 16
 DORMANT = 0.025
-"""A unit is dead if it is this much less active than its layer's mean (Sokar et al. 2023)."""
+"""A unit counts as dead if its activity is at most this fraction of its layer's mean (Sokar et al. 2023)."""
 NEAR_A_BOUND = 0.02
-"""In units of half the range."""
+"""An action this close to a bound, in units of half its range, counts as saturated."""
 
 
 def vitals_of_trajectories(function: PolicyFunction, trajectories: Trajectories, key: PRNGKeyArray) -> Metrics:
@@ -71,10 +73,6 @@ def _column_means(values: Float[Array, "N C"], valid: Bool[Array, " N"]) -> Floa
     return jax.vmap(masked_mean, (1, None))(values, valid)
 
 
-MEASURED = "vitals_measured"
-"""The share of updates that measured the vitals. The others report 0 for them."""
-
-
 @jax.tree_util.register_dataclass
 @dataclass
 class Report:
@@ -97,7 +95,7 @@ class Report:
         return bool(np.asarray(self.values)[-1])
 
     def merged(self, rows: Sequence[np.ndarray]) -> "Report":
-        """One report from the values of several like this one."""
+        """Returns one report from the values of several like this one."""
         table = np.array(rows, np.float64)
         column = self.names.index("updates")
         values = table[:, column] @ table / max(table[:, column].sum(), 1)
@@ -107,7 +105,7 @@ class Report:
 
 
 def mean_of(rounds: Sequence[dict[str, float]]) -> dict[str, float]:
-    """The metrics of several rounds as those of one."""
+    """Combines the metrics of several rounds, weighted by their numbers of updates."""
 
     def mean(name: str) -> float:
         values, updates = zip(*((each[name], each["updates"]) for each in rounds if name in each), strict=True)

@@ -30,15 +30,15 @@ class Setup:
     normalization: Normalization
     replay: Replay | None
     whole_windows: bool = False
-    """As `Ring.whole`."""
+    """Whether a window of replay must have all its rows, as in `Ring.whole`."""
     warm_start: WarmStart | None = None
-    """How a policy that it started from is eased into learning, if it must be."""
+    """How the policy from `start_from` is eased into learning, if it needs to be."""
     added: tuple[UpdateWrapper, ...] = ()
     """The wrappers that features have added."""
 
     @classmethod
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
-        """Chooses today's rules for a `final_agent`. A `served` replay joins no arrays, since its clients see them."""
+        """Chooses default rules for a `final_agent`. A `served` replay joins no arrays, since its clients see them."""
         catalog.require_fit(agent, spec)
         spec = spec.with_fields(agent.step_fields)
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")

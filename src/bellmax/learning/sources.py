@@ -26,7 +26,7 @@ from bellmax.replay.store import Inlet, Loan, ReplayStore
 from bellmax.settings.tables import differences, to_table
 
 BATCHES_AT_ONCE = 16
-"""A call to a server costs as much as many small updates. Priorities are at most this many updates late."""
+"""The most batches drawn in one call, which costs as much as many small updates. Priorities lag by up to this."""
 
 
 class ServerProgress(NamedTuple):
@@ -37,7 +37,7 @@ class ServerProgress(NamedTuple):
 
 
 TracedProgress = tuple[Any, Statistics]
-"""News as a compiled call takes it: the words of the clock, and the statistics."""
+"""The server's step count and normalizer statistics, as a compiled call takes them."""
 
 
 class Server(NamedTuple):
@@ -50,18 +50,18 @@ class Server(NamedTuple):
 
 
 class BatchSource:
-    """It computes new states for the learner, and never changes the learner's own. This base has no replay."""
+    """Runs updates from replay and returns new states, without changing the learner's. This base has no replay."""
 
     fuses: ClassVar[bool] = True
     """Whether all the updates that a rollout earns happen inside the call that takes it in."""
     store: ReplayStore | None = None
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
-        """What a compiled call needs in order to add to these streams."""
+        """Lends replay to a compiled call that adds to these streams."""
         return contextlib.nullcontext(Loan(None))
 
     def receive(self, rollout: Rollout, span: Span) -> bool:
-        """Follows the compiled call. Returns whether the updates that are owed must now be asked for."""
+        """Takes a rollout after the compiled call. Returns whether the caller must now ask for the updates due."""
         return False
 
     def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
@@ -91,18 +91,13 @@ class DistantSource(BatchSource, abc.ABC):
 
     fuses = False
 
-    def __init__(self, update: ReplayUpdate, programs: Programs) -> None:
+    def __init__(self, update: ReplayUpdate, programs: Programs, reprioritize: Callable[[Any, Any], None]) -> None:
         self._update = update
         self._programs = programs
+        self._reprioritize = reprioritize
 
     @abc.abstractmethod
-    def _draw(self, count: int, correction: float) -> tuple[Drawn, ServerProgress | None]: ...
-
-    @abc.abstractmethod
-    def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
-
-    def _traced(self, progress: ServerProgress | None) -> TracedProgress | None:
-        return None
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, TracedProgress | None]: ...
 
     @in_32_bits
     def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
@@ -119,11 +114,10 @@ class DistantSource(BatchSource, abc.ABC):
                 if not reports:
                     raise
                 break  # The updates so far are kept, and the next call raises if the wait goes on.
-            traced = self._traced(progress)
             priorities = []
             for part in (slice(index * size, (index + 1) * size) for index in range(batches)):
                 batch = trees.rows(windows, (slice(None), part))
-                packed, own, report = learn(packed, batch, weights[part] / weights[part].max(), traced)
+                packed, own, report = learn(packed, batch, weights[part] / weights[part].max(), progress)
                 reports.append(report)
                 priorities.append(own)
             if replay.prioritized and reports[-1].finite:
@@ -135,8 +129,8 @@ class HostSource(DistantSource):
     store: ReplayStore
 
     def __init__(self, update: ReplayUpdate, programs: Programs, seed: int) -> None:
-        super().__init__(update, programs)
         self.store = ReplayStore(update.ring, update.spec.inputs, update.carry, seed)
+        super().__init__(update, programs, self.store.reprioritize)
 
     def receive(self, rollout: Rollout, span: Span) -> bool:
         self.store.add(rollout, span)
@@ -145,31 +139,22 @@ class HostSource(DistantSource):
     def _draw(self, count: int, correction: float) -> tuple[Drawn, None]:
         return jax.device_get(self.store.draw(count, correction)), None
 
-    def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self.store.reprioritize(keys, priorities)
-
 
 class ServerSource(DistantSource):
     def __init__(self, update: ReplayUpdate, programs: Programs, server: Server) -> None:
-        super().__init__(update, programs)
+        super().__init__(update, programs, server.reprioritize)
         theirs, own = (_held_by_server(each, update.setup) for each in (server.setup, update.setup))
         if found := differences(theirs, own):
             raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
         self._server = server
         self._measured = jax.tree.structure(jax.eval_shape(update_for(server.setup).fresh_statistics))
 
-    def _traced(self, progress: ServerProgress | None) -> TracedProgress:
-        assert progress is not None
-        return split_count(progress.steps), jax.tree.unflatten(self._measured, progress.statistics)
-
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
         raise BellmaxError("This learner's replay is on a server. Add rollouts there, and call learner.update().")
 
-    def _draw(self, count: int, correction: float) -> tuple[Drawn, ServerProgress]:
-        return self._server.draw(count, correction)
-
-    def _reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._server.reprioritize(keys, priorities)
+    def _draw(self, count: int, correction: float) -> tuple[Drawn, TracedProgress]:
+        drawn, progress = self._server.draw(count, correction)
+        return drawn, (split_count(progress.steps), jax.tree.unflatten(self._measured, progress.statistics))
 
 
 def _learn_stored(programs: Programs, inlet: Inlet, packed: Packed, count: Any) -> tuple[Inlet, tuple[Packed, Report]]:
@@ -179,11 +164,11 @@ def _learn_stored(programs: Programs, inlet: Inlet, packed: Packed, count: Any) 
 
 
 def _learn_drawn(
-    programs: Programs, packed: Packed, windows: Rollout, weights: Any, traced: TracedProgress | None
+    programs: Programs, packed: Packed, windows: Rollout, weights: Any, progress: TracedProgress | None
 ) -> tuple[Packed, Any, Report]:
     update, state = programs.opened(packed)
-    if traced is not None:
-        words, theirs = traced
+    if progress is not None:
+        words, theirs = progress
         statistics = _with_own_inputs(theirs, state.statistics) if update.setup.warm_start else theirs
         state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
     state, priorities, report = update.learn_drawn(state, windows, weights)
@@ -191,7 +176,7 @@ def _learn_drawn(
 
 
 def _with_own_inputs(theirs: Statistics, own: Statistics) -> Statistics:
-    """A policy that was started from keeps the scale of its inputs, since the server's would change it."""
+    """Takes the server's statistics, but a warm-started policy keeps its own scale of the inputs."""
     returns = theirs if own.reward_normalizer else own
     return dataclasses.replace(
         own, return_moments=returns.return_moments, running_returns=returns.running_returns, tally=theirs.tally
@@ -199,7 +184,7 @@ def _with_own_inputs(theirs: Statistics, own: Statistics) -> Statistics:
 
 
 def _held_by_server(setup: Setup, learner: Setup) -> dict[str, Any]:
-    """The settings on which a server's windows and statistics depend."""
+    """Returns the settings on which a server's windows and statistics depend."""
     agent: Any = setup.agent
     memory = to_table(agent.network.memory), agent.network.memory_size if agent.network.memory else None
     returns = (agent.gamma, agent.reward_clip, to_table(setup.normalization.reward))

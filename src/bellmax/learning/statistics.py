@@ -22,36 +22,32 @@ from bellmax.settings import Count, Positive, Settings, Share
 
 
 class Horizon(Settings):
-    """The constants of the rule that fits the discount to the length of the episodes. Files state them.
+    """The constants of the rule that fits the discount to the length of the episodes. Files store them.
 
-    Values that look far past a time limit hold mostly the noise of a future that never comes, and it drowns the
+    Values that look far past a time limit hold mostly the noise of a future that never comes, which hides the
     difference between two actions. The rule is that of Hansen et al. (2024), kept to tasks where it cannot hide a goal.
     """
 
     share: Positive = 0.2
-    """Of an episode's length."""
+    """The horizon, 1 / (1 - gamma), as a fraction of an episode's length."""
     shortest: Positive = 20.0
     trace_share: Positive = 0.1
-    """Of an episode's length, over which advantages sum real rewards before they trust a value."""
+    """The fraction of an episode's length over which advantages sum real rewards before they rely on a value."""
     shortest_trace: Positive = 5.0
     density: Share = 0.5
     """The least share of steps whose reward differs from the one before. Rarer rewards may need all of gamma."""
     episodes: Count = 100
-    """After these the length is known, and counting stops."""
+    """The number of episodes after which their length is taken as known, and counting stops."""
 
 
 @stored_as("steps", "changes", "truncations", "ruled_out")
 class Tally(NamedTuple):
     steps: Float[Array, ""]
     changes: Float[Array, ""]
-    """Steps whose reward differs from the one before."""
+    """The number of steps whose reward differs from the one before."""
     truncations: Float[Array, ""]
     ruled_out: Bool[Array, ""]
-    """By the settings, by an episode that terminated, or by a step with a discount of its own."""
-
-    @classmethod
-    def empty(cls, is_wanted: Any) -> "Tally":
-        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), jnp.logical_not(is_wanted))
+    """Whether fitting is ruled out: by the settings, by a termination, or by a step with a discount of its own."""
 
     def updated(self, rollout: Rollout, horizon: Horizon) -> "Tally":
         steps = rollout.steps
@@ -63,14 +59,8 @@ class Tally(NamedTuple):
             self.ruled_out | (rollout.valid & (steps.terminated[1:] | (steps[1:].discount != 1))).any(),
         )
 
-    def gamma(self, horizon: Horizon, most: float) -> Float[Array, ""]:
-        return self._decay(horizon, horizon.share, horizon.shortest, most)
-
-    def trace_decay(self, horizon: Horizon) -> Float[Array, ""]:
-        return self._decay(horizon, horizon.trace_share, horizon.shortest_trace, most=1.0)
-
-    def _decay(self, horizon: Horizon, share: float, shortest: float, most: float) -> Float[Array, ""]:
-        """1 - 1 / (share * length), if only time limits end episodes and rewards are dense."""
+    def decay(self, horizon: Horizon, share: float, shortest: float, most: float) -> Float[Array, ""]:
+        """Returns 1 - 1 / (share * length) if only time limits end episodes and rewards are dense, or else `most`."""
         length = self.steps / jnp.maximum(self.truncations, 1)
         fitted = 1 - 1 / jnp.maximum(share * length, shortest)
         applies = (self.truncations > 0) & ~self.ruled_out & (self.changes > horizon.density * self.steps)
@@ -86,7 +76,7 @@ SENTINEL = 9.9e29
 
 
 class Normalization(Settings):
-    """The constants of all that is normalized. Files state them."""
+    """The constants of all normalizers. Files store them."""
 
     observation: Normalizers
     reward: Normalizer | None
@@ -119,7 +109,8 @@ class Statistics(eqx.Module):
         preprocessor = Preprocessor.fresh(spec, agent.network.frames, normalization.observation)
         running = jnp.zeros(RUNNING_RETURNS if normalization.reward else 0)
         moments = Moments.empty((), normalization.reward)
-        tally = Tally.empty(is_wanted=agent.fit_gamma)
+        fit_gamma: Any = agent.fit_gamma  # It may be traced.
+        tally = Tally(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), ruled_out=jnp.logical_not(fit_gamma))
         return cls(normalization.reward, normalization.horizon, preprocessor, moments, running, tally)
 
     @in_32_bits
@@ -138,37 +129,35 @@ class Statistics(eqx.Module):
         return dataclasses.replace(statistics, return_moments=moments, running_returns=running)
 
     def gamma(self, agent: Agent) -> Float[Array, ""]:
-        return self.tally.gamma(self.horizon, agent.gamma)
+        return self.tally.decay(self.horizon, self.horizon.share, self.horizon.shortest, most=agent.gamma)
 
     @property
     def trace_decay(self) -> Float[Array, ""]:
-        return self.tally.trace_decay(self.horizon)
+        return self.tally.decay(self.horizon, self.horizon.trace_share, self.horizon.shortest_trace, most=1.0)
 
     def reward_unit(self, agent: Agent) -> Float[Array, ""] | None:
-        """The environment's reward that learning sees as 1, if that is measured."""
+        """Returns the environment's reward that learning sees as 1, if that is measured."""
         if self.reward_normalizer is None:
             return None
         return self.return_moments.magnitude(self.reward_normalizer) / agent.reward_scale
 
     def with_reward_unit(self, agent: Agent, unit: Float[Array, ""]) -> "Statistics":
-        """As if one return had been seen that gives this unit."""
+        """Returns the statistics as if one return had been seen that gives this reward unit."""
         if self.reward_normalizer is None or self.reward_normalizer.limit is None:
             return self
         largest = unit * agent.reward_scale * self.reward_normalizer.limit
         return dataclasses.replace(self, return_moments=self.return_moments.updated(largest[None], largest[None] > 0))
 
     def transitions(self, agent: Agent, rollout: Rollout) -> returns.Transitions:
-        """With the rewards that learning sees."""
+        """Returns a rollout's transitions, with the rewards and discounts that learning sees."""
         size = 1.0 if self.reward_normalizer is None else self.return_moments.magnitude(self.reward_normalizer)
         return transitions_of(rollout, self.gamma(agent), agent.reward_scale / size, agent.reward_clip)
 
     def extremes(self) -> list[tuple[ArraySpec, Float[Array, "2 numbers"]]]:
-        """The ends of each range that is measured, with what it is the range of."""
+        """Returns the spec and the two ends of each range that is measured."""
         leaves = [*self.preprocessor.space.leaves, RETURN]
-        measured = zip(leaves, [*self.preprocessor.moments, self.return_moments], strict=True)
-        ranges = [(leaf, each.low, each.high) for leaf, each in measured if each]
         return [
-            (leaf, jnp.stack([low.ravel(), high.ravel()]))
-            for leaf, low, high in ranges
-            if low is not None and high is not None
+            (leaf, jnp.stack([each.low.ravel(), each.high.ravel()]))
+            for leaf, each in zip(leaves, [*self.preprocessor.moments, self.return_moments], strict=True)
+            if each and each.low is not None and each.high is not None
         ]

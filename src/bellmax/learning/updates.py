@@ -1,4 +1,4 @@
-"""Learning as pure functions, of which one kind serves on-policy agents and one those with replay."""
+"""Learning as pure functions, in one class for on-policy agents and one for agents with replay."""
 
 import abc
 import dataclasses
@@ -38,12 +38,12 @@ from bellmax.replay.store import Inlet
 from bellmax.settings.schema import hints
 
 MODULES_BRANCH = 2**31
-"""Far from the branches that an agent takes of the same key."""
+"""The branch of the key for a user's modules. It is far from the branches that an agent takes of the same key."""
 VITALS_PERIOD = 64
-"""Updates from replay for each look at the policy."""
+"""The number of updates from replay between measurements of the policy's health."""
 
 Carry = dict[str, Any]
-"""The shapes of one row of what the memories hold."""
+"""The shapes of one row of each trunk's recurrent state."""
 
 
 @stored_as("agent", "statistics", "exploration", "clock", "owed", "key", "wrappers")
@@ -62,7 +62,7 @@ class Update(abc.ABC):
     """Everything around an agent's own update. It holds no state."""
 
     critic_needs: ClassVar[int]
-    """As in `Stage`."""
+    """The number of updates that a fresh critic needs to become useful."""
 
     def __init__(self, setup: Setup, carry: Carry | None = None) -> None:
         self._carry = carry
@@ -82,9 +82,8 @@ class Update(abc.ABC):
         kept, key = next_key(key_data)
         agent_state = self.agent.init(self.spec, key)
         wrappers = self.fresh_wrappers(agent_state)
-        return LearnerState(
-            agent_state, self.fresh_statistics(), self.exploration(clock), clock, pacing.nothing_owed(), kept, wrappers
-        )
+        owed = pacing.nothing_owed()
+        return LearnerState(agent_state, self.fresh_statistics(), self.exploration(clock), clock, owed, kept, wrappers)
 
     def fresh_wrappers(self, agent_state: Any) -> dict[str, Any]:
         return {wrapper.name: wrapper.init(self.agent.model(agent_state)) for wrapper in self._wrappers}
@@ -97,7 +96,7 @@ class Update(abc.ABC):
         return self.agent.exploration(clock)
 
     def shapes(self, function: Callable[[LearnerState], Any]) -> Any:
-        """Those of `function` on a fresh state, of which nothing is computed."""
+        """Returns the shapes of `function`'s result on a fresh state, without computing anything."""
         return jax.eval_shape(lambda *start: function(self.init(*start)), seed_key(0, "shapes"), Clock.at(0))
 
     @cached_property
@@ -134,7 +133,7 @@ class Update(abc.ABC):
         )
 
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
-        """On the host: the fields that are learned from. A rollout of the learner's own policy needs no checking."""
+        """Returns the fields that are learned from, on the host. A `trusted` rollout is our own, and is not checked."""
         if trusted:
             return self.joined(Rollout(rollout.steps, rollout.action, carry=rollout.carry, extras=rollout.extras))
         return self.joined(checks.conform(self.spec.received, rollout, self.carry))
@@ -173,7 +172,7 @@ class Update(abc.ABC):
         return measured
 
     def _clipping(self, before: Statistics, rollout: Rollout) -> Metrics:
-        """Of the inputs as the policy that acted saw them."""
+        """Measures how many inputs were clipped, as the policy that acted saw them."""
         share = before.preprocessor.clipped_share(trees.rows(rollout.steps.observation, slice(-1)), rollout.valid)
         return {} if share is None else {"clipped_inputs": share}
 
@@ -236,7 +235,7 @@ class OnPolicyUpdate(Update):
 
     @in_32_bits
     def staleness(self, state: LearnerState, rollout: Rollout) -> Float[Array, ""]:
-        """The mean squared difference between the log-probabilities that acted and those of the policy now."""
+        """Returns the mean squared difference between the stored log-probabilities and those of the current policy."""
         trajectories = self.trajectories(state.statistics, rollout)
         model: Any = self.agent.model(state.agent)
         features = trees.rows(model.trunk.features(trajectories.inputs), slice(-1))
@@ -297,7 +296,7 @@ class ReplayUpdate(Update):
         return self._adopted(self._stage(state.clock), state.statistics, self.measured(state.statistics, rollout))
 
     def _stage(self, clock: Clock) -> Stage:
-        """A run on a dataset has no warm-up, so at most half of the steps are taken off for it."""
+        """Estimates the run's updates. A run on a dataset has no warm-up, so at most half of the steps count as one."""
         rate: Any = self.agent.updates_per_step
         rate = rate.updates / rate.per if isinstance(rate, pacing.Pace) else rate
         planned = rate * jnp.maximum(clock.total - float(self.agent.warmup_steps), clock.total / 2)
@@ -305,7 +304,7 @@ class ReplayUpdate(Update):
 
     @in_32_bits
     def learn_stored(self, state: LearnerState, inlet: Inlet, count: Array) -> tuple[LearnerState, Inlet, Report]:
-        """Updates without new experience."""
+        """Does `count` updates without new experience."""
         kept, key = next_key(state.key)
         state, ring, metrics = self._updates(state._replace(key=kept), inlet.ring, count, key)
         state, report = self._conclude(state, metrics)
@@ -313,7 +312,7 @@ class ReplayUpdate(Update):
 
     @in_32_bits
     def learn_drawn(self, state: LearnerState, windows: Rollout, weights: Array) -> tuple[LearnerState, Array, Report]:
-        """One update on windows from a replay elsewhere. Returns their priorities too."""
+        """Does one update on windows from a replay elsewhere. Returns their priorities too."""
         kept, key = next_key(state.key)
         state, priorities, metrics = self._update_on(state._replace(key=kept), windows, weights, key)
         state = state._replace(owed=pacing.paid(state.owed, 1))
@@ -366,12 +365,12 @@ class ReplayUpdate(Update):
 
 
 def update_for(setup: Setup, carry: Carry | None = None) -> Update:
-    """A `carry` that is known spares tracing the networks for it."""
+    """Returns the update for a setup. Passing a known `carry` saves tracing the networks for it."""
     return (OnPolicyUpdate if setup.replay is None else ReplayUpdate)(setup, carry)
 
 
 def window_of(agent: OffPolicyAgent) -> tuple[int, int]:
-    """The transitions in one item of replay, and how many of them only fill the frames and burn in."""
+    """Returns the number of transitions in a replay item, and how many of them only fill the frames and burn in."""
     context = agent.network.frames - 1 + agent.batch_shape.burn_in
     return context + agent.batch_shape.length + agent.n_step - 1, context
 

@@ -27,7 +27,7 @@ from bellmax.storage.names import fill, named_arrays
 
 
 def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
-    """The agent with the policy's network and normalizing, wherever the user gave nothing else."""
+    """Returns the agent with the policy's network and normalization, wherever the user gave nothing else."""
     spec = source.model.spec
     stored = agent.settings_behind(source.model)
     if _could_be_normalized(source, agent.pretrained_paths):
@@ -45,31 +45,28 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
 
 
 def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
-    """The setup with the policy's rules, which give its weights their meaning."""
+    """Returns the setup with the policy's rules, on which its weights depend."""
     source.model.spec.require_playable(setup.spec, "the policy to start from", "The environment")
     normalizers = source.preprocessor.normalizers
     if _could_be_normalized(source, setup.agent.pretrained_paths):
         settings = (source.preprocessor.scales_any, setup.agent.normalize_observations)
         _require_same(*({"normalize_observations": each} for each in settings))
-    today = setup.spec.rules  # These two are rules of learning, and leave the policy as it is.
+    default = setup.spec.rules  # These two are rules of learning, and leave the policy as it is.
     rules = dataclasses.replace(
-        source.model.spec.rules, critic_amounts=today.critic_amounts, module_mode=today.module_mode
+        source.model.spec.rules, critic_amounts=default.critic_amounts, module_mode=default.module_mode
     )
     spec = ModelSpec.ruled_by(rules, setup.spec.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     setup = dataclasses.replace(setup, spec=spec, normalization=normalization)
-    return dataclasses.replace(
-        setup, warm_start=WarmStart.needed_by(update_for(setup).shapes(lambda state: state.agent))
-    )
+    agent_state = update_for(setup).shapes(lambda state: state.agent)
+    return dataclasses.replace(setup, warm_start=WarmStart.needed_by(agent_state))
 
 
 def _could_be_normalized(source: PolicyFunction, pretrained: Container[str]) -> bool:
-    """Otherwise the policy does not tell what the setting was."""
+    """Whether `normalize_observations` had any effect on the policy. If not, the policy does not tell its value."""
     spec = source.model.spec
-    built_in = (
-        leaf for path, leaf in zip(encoder_paths(spec), spec.observation.leaves, strict=True) if path not in pretrained
-    )
-    has_floats = any(leaf.storage.kind == "f" for leaf in built_in)
+    arrays = zip(encoder_paths(spec), spec.observation.leaves, strict=True)
+    has_floats = any(leaf.storage.kind == "f" for path, leaf in arrays if path not in pretrained)
     return has_floats or source.preprocessor.scales_any
 
 

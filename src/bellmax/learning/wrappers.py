@@ -52,7 +52,7 @@ Step = Callable[[Learned, Any], Learned]
 
 
 class UpdateWrapper(Settings):
-    """Its methods are pure, and here each of them changes nothing."""
+    """The base of all wrappers. Its hooks are pure functions, and by default each changes nothing."""
 
     name: ClassVar[str]
     step_fields: ClassVar[tuple[StepField, ...]] = ()
@@ -143,13 +143,13 @@ class WarmStart(UpdateWrapper):
 
     @classmethod
     def needed_by(cls, state: Any) -> "WarmStart | None":
-        """An agent needs none unless it acts on values that it learns, and without critics it has none to wait for."""
+        """Returns the warm start that suits an agent's state. One that learns no values needs none."""
         if trees.nodes(ActionCritic, state):
-            # The policy follows this critic's slope, which can be learned only from other actions than the policy's.
+            # The policy follows this critic's gradient, which can be learned only from actions other than the policy's.
             return cls(earliest=1.5, epsilon=0.25)
         if trees.nodes(Critic, state):
             return cls()
-        return cls(hold=0) if trees.nodes(QModel, state) else None
+        return cls(hold=0) if trees.nodes(QModel, state) else None  # There is no critic to wait for.
 
     def share(self, done: Any, planned: Any, unit: int) -> Float[Array, ""]:
         """Returns the share of each change that is applied, after `done` of the run's `planned` updates."""

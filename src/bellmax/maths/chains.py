@@ -1,4 +1,4 @@
-"""Choices that depend on earlier picks. All follows from one function: each pick's scores, given those before it."""
+"""Discrete actions whose picks depend on earlier ones. All is derived from each pick's conditional scores."""
 
 import math
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from bellmax.data.options import Options
 from bellmax.maths.distributions import Categorical, Choices, masked_scores
 
 MOST_ENUMERATED = 256
-"""Combinations of the picks that others depend on. Beyond this, some of them stand for all."""
-FEW_DRAWN = 8
+"""The most combinations of earlier picks that are enumerated. Beyond this number, a sample of them is used."""
+QUICK_SAMPLE_SIZE = 8
 
 
 class Scores(eqx.Module):
@@ -25,7 +25,7 @@ class Scores(eqx.Module):
     options: Options = eqx.field(static=True)
     own: Float[Array, "... outputs choices"]
     queries: dict[int, Float[Array, "... options width"]] = eqx.field(default_factory=dict)
-    """By the number of the action's part, as are the next two."""
+    """Queries, keys and mixes are indexed by the number of the action's part."""
     keys: dict[int, Float[Array, "... options width"]] = eqx.field(default_factory=dict)
     mixes: dict[int, Float[Array, "width outputs"]] = eqx.field(default_factory=dict)
 
@@ -50,7 +50,7 @@ class Scores(eqx.Module):
 
 
 def in_turn(options: Options, batch: tuple[int, ...], scores: Callable[[Array], Array]) -> Int[Array, "... D"]:
-    """Each pick takes its best `[..., D, K]` score, given those before it. Every round settles one more."""
+    """Gives each pick its best `[..., D, K]` score, given the picks before it. Each round settles one more pick."""
     index = jnp.zeros((*batch, len(options.sizes)), jnp.int32)
     for _ in range(options.depth):
         index = scores(index).argmax(-1)
@@ -58,7 +58,7 @@ def in_turn(options: Options, batch: tuple[int, ...], scores: Callable[[Array], 
 
 
 def combinations(options: Options, picks: tuple[int, ...], batch: tuple[int, ...]) -> Int[Array, "P ... D"] | None:
-    """All of these picks, with 0 for the others; or None if they are too many."""
+    """Returns every combination of these picks, with 0 for the other picks, or None if there are too many."""
     sizes = [options.sizes[pick] for pick in picks]
     if not all(isinstance(size, int) for size in sizes) or math.prod(sizes) > MOST_ENUMERATED:
         return None
@@ -68,7 +68,7 @@ def combinations(options: Options, picks: tuple[int, ...], batch: tuple[int, ...
 
 
 class Chain(eqx.Module):
-    """The joint distribution, by the chain rule."""
+    """The joint distribution of dependent picks, by the chain rule."""
 
     scores: Scores
     legal: Bool[Array, "... mask"] | None
@@ -95,13 +95,13 @@ class Chain(eqx.Module):
         return self.mean(lambda picks, index: picks.kl(other.given(index)))
 
     def mean(self, function: Callable[[Categorical, Any], Array], accurate: bool = False) -> Array:
-        """Exact where the earlier picks can be enumerated, and otherwise over draws of them."""
+        """The mean is exact where the earlier picks can be enumerated, and is otherwise estimated from samples."""
         options = self.scores.options
         earlier = combinations(options, options.parents, self._batch)
         is_drawn = earlier is None
         if earlier is None:
-            keys = branch(as_key(np.zeros(2, np.uint32)), np.arange(MOST_ENUMERATED if accurate else FEW_DRAWN))
-            earlier = jax.lax.map(self.sample, keys, batch_size=FEW_DRAWN)
+            keys = branch(as_key(np.zeros(2, np.uint32)), np.arange(MOST_ENUMERATED if accurate else QUICK_SAMPLE_SIZE))
+            earlier = jax.lax.map(self.sample, keys, batch_size=QUICK_SAMPLE_SIZE)
 
         def term(index: Array) -> tuple[Array, Array]:
             picks = self.given(index)

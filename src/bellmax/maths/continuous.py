@@ -1,4 +1,4 @@
-"""Amounts as an environment gets them, with a gradient that still leads back into their range."""
+"""Continuous actions as an environment receives them, with a gradient that still leads back into their range."""
 
 import functools
 
@@ -18,33 +18,33 @@ def scaled_limits(layout: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def applied(amounts: Float[Array, "... C"], layout: ActionLayout) -> Float[Array, "... C"]:
-    """Clipped to their bounds, and whole where the space has integers.
+def applied(actions: Float[Array, "... C"], layout: ActionLayout) -> Float[Array, "... C"]:
+    """Clips continuous actions to their bounds, and rounds them where the space has integers.
 
     Beyond a bound, a plain clip has no gradient, and an actor could never return. So the gradient of a loss
     passes there if descending it leads inward, and is 0 otherwise.
     """
-    clipped = jnp.clip(amounts, *scaled_limits(layout))
-    whole = _whole(layout)
-    if not whole.any():
+    clipped = jnp.clip(actions, *scaled_limits(layout))
+    is_integer = _is_integer(layout)
+    if not is_integer.any():
         return clipped
     centre, radius = layout.scaling
-    return jnp.where(whole, (jnp.round(centre + radius * clipped) - centre) / radius, clipped)
+    return jnp.where(is_integer, (jnp.round(centre + radius * clipped) - centre) / radius, clipped)
 
 
-def _whole(layout: ActionLayout) -> np.ndarray:
-    """Which amounts are integers."""
-    amounts = (leaf for leaf in layout.space.leaves if not is_discrete(leaf))
-    return np.array([leaf.dtype.kind != "f" for leaf in amounts for _ in range(leaf.size)], bool)
+def _is_integer(layout: ActionLayout) -> np.ndarray:
+    """Returns which elements of the continuous actions are integers."""
+    leaves = (leaf for leaf in layout.space.leaves if not is_discrete(leaf))
+    return np.array([leaf.dtype.kind != "f" for leaf in leaves for _ in range(leaf.size)], bool)
 
 
-def _forward(amounts: Array, layout: ActionLayout) -> tuple[Array, Array]:
-    return applied(amounts, layout), amounts
+def _forward(actions: Array, layout: ActionLayout) -> tuple[Array, Array]:
+    return applied(actions, layout), actions
 
 
-def _backward(layout: ActionLayout, amounts: Array, gradient: Array) -> tuple[Array]:
+def _backward(layout: ActionLayout, actions: Array, gradient: Array) -> tuple[Array]:
     low, high = scaled_limits(layout)
-    outward = ((amounts < low) & (gradient > 0)) | ((amounts > high) & (gradient < 0))
+    outward = ((actions < low) & (gradient > 0)) | ((actions > high) & (gradient < 0))
     return (jnp.where(outward, 0, gradient),)
 
 

@@ -15,11 +15,11 @@ from bellmax.compute.keys import split
 from bellmax.data.experience import Sample
 
 ILLEGAL = -1e20
-"""The score of a masked choice. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
+"""The score of a masked option. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
 
 
 def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0.0) -> Array:
-    """Splits one value for each option of each choice into `[..., D, K]`, filling where sizes are uneven."""
+    """Reshapes one value for each option into `[..., D, K]`. Choices with fewer than K options are padded."""
     if len(set(sizes)) <= 1:
         return flat.reshape(*flat.shape[:-1], len(sizes), sizes[0] if sizes else 1)
     if not all(isinstance(size, int) for size in sizes):  # an export, in which a set has any size
@@ -54,10 +54,10 @@ def squash(latent: Float[Array, "... C"], squashed: Bool[np.ndarray, " C"] | np.
 
 
 class Choices(Protocol):
-    """A distribution over all D choices of an action."""
+    """A distribution over all D discrete choices of an action."""
 
     def given(self, index: Int[Array, "... D"]) -> "Categorical":
-        """Each pick's distribution, given those before it in `index`."""
+        """Returns each pick's distribution, given the picks before it in `index`."""
 
     def sample(self, key: PRNGKeyArray) -> Int[Array, "... D"]: ...
 
@@ -70,16 +70,16 @@ class Choices(Protocol):
     def kl(self, other: Any) -> Float[Array, "..."]: ...
 
     def mean(self, function: Callable[["Categorical", Any], Array], accurate: bool = False) -> Array:
-        """Of `function(each pick's distribution given the earlier picks, those picks)`."""
+        """Returns the mean of `function(each pick's distribution given the earlier picks, those picks)`."""
 
 
 def marginals(choices: Choices) -> Float[Array, "... D K"]:
-    """The chance of each option of each choice."""
+    """Returns the marginal probability of each option of each choice."""
     return choices.mean(lambda picks, _: jnp.exp(picks.log_probs), accurate=True)
 
 
 class Categorical(NamedTuple):
-    """D independent choices."""
+    """The distribution of D independent discrete choices."""
 
     logits: Float[Array, "... D K"]
 
@@ -116,7 +116,7 @@ class Categorical(NamedTuple):
 
 
 class Normal(NamedTuple):
-    """C independent amounts, each `radius * u`, or `radius * tanh(u)` where squashed, for a normal u.
+    """C independent continuous actions, each `radius * u`, or `radius * tanh(u)` where squashed, for a normal u.
 
     A sample is u itself, since a saturated tanh cannot be inverted.
     """
@@ -127,7 +127,7 @@ class Normal(NamedTuple):
     radius: Float[np.ndarray, " C"] | float = 1.0
 
     def scaled(self) -> "Normal":
-        """In units of half of each amount's range."""
+        """Returns the same distribution in units of half of each action's range."""
         return self._replace(radius=1.0)
 
     def sample(self, key: PRNGKeyArray) -> Float[Array, "... C"]:
@@ -141,7 +141,7 @@ class Normal(NamedTuple):
         return (-0.5 * deviations**2 - self.log_std - 0.5 * math.log(2 * math.pi) - self._log_slope(latent)).sum(-1)
 
     def entropy(self) -> Float[Array, "..."]:
-        """Exact without a tanh, whose share has no closed form and is found by Gauss-Hermite quadrature."""
+        """The entropy is exact without a tanh. The tanh's term has no closed form, so it uses Gauss-Hermite nodes."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(16 if self.squashed.any() else 1)
         latents = self.mean[..., None, :] + jnp.exp(self.log_std)[..., None, :] * nodes[:, None]
         slope = (self._log_slope(latents) * (weights / weights.sum())[:, None]).sum(-2)
@@ -160,7 +160,7 @@ class Normal(NamedTuple):
 
 
 class ActionDistribution(NamedTuple):
-    """The product over a whole nested action. Either part may have no elements."""
+    """The joint distribution of a whole nested action. The discrete or the continuous part may be empty."""
 
     discrete: Choices
     continuous: Normal
@@ -170,9 +170,9 @@ class ActionDistribution(NamedTuple):
         return Sample(self.discrete.sample(keys[0]), self.continuous.sample(keys[1]))
 
     def sample_with(self, gumbel: Float[Array, "... D K"], normal: Float[Array, "... C"]) -> Sample:
-        """A sample, given standard numbers of these two distributions. Zeros give the mode."""
-        amounts = self.continuous.mean + jnp.exp(self.continuous.log_std) * normal
-        return Sample(self.discrete.sample_with(gumbel), amounts)
+        """Returns the sample for this standard Gumbel and standard normal noise. Zeros give the mode."""
+        latent = self.continuous.mean + jnp.exp(self.continuous.log_std) * normal
+        return Sample(self.discrete.sample_with(gumbel), latent)
 
     def mode(self) -> Sample:
         return Sample(self.discrete.sample_with(0.0), self.continuous.mean)

@@ -1,11 +1,11 @@
-"""How sure a mean over seeds is."""
+"""Confidence intervals for a mean over seeds."""
 
 import numpy as np
 
 
 def interval(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Student's 95% interval of the mean over the first axis, mean ± t * s / sqrt(n). It takes two scores or more."""
-    from scipy.special import stdtrit  # Here, since every command would wait for it.
+    """Returns Student's 95% interval, mean ± t * s / sqrt(n), over the first axis. It needs two scores or more."""
+    from scipy.special import stdtrit  # Importing it at the top would slow down every command.
 
     count = len(scores)
     mean = scores.mean(axis=0)

@@ -12,18 +12,18 @@ from bellmax.settings import Natural, Positive, Settings
 
 
 class Normalizer(Settings):
-    """The constants that go with some moments. Files state them."""
+    """The constants with which running moments normalize a value. They are stored in files."""
 
     limit: Positive | None = None
-    """The largest size of a normalized value."""
+    """The largest magnitude of a normalized value."""
     epsilon: Positive | None = None
-    """Is added to the variance, and so ties the result to the units. None goes by the range seen instead."""
+    """A constant added to the variance, which makes the result depend on the units. None uses the observed range."""
     shared_axes: tuple[Natural, ...] = ()
-    """Elements along these have their moments in common, as the pixels of a channel do."""
+    """The axes along which elements share their moments, as the pixels of a channel do."""
     margin: Positive = 1.0
-    """How far a normalized value may leave the range seen."""
+    """How far a normalized value may lie outside the observed range."""
     scales: bool = True
-    """If this is false, the moments only record the range seen, and networks get the values as they are."""
+    """If this is false, the moments only record the observed range, and networks get the values as they are."""
 
 
 @stored_as("mean", "variance", "low", "high", rows="count")
@@ -48,7 +48,7 @@ class Moments(NamedTuple):
 
     @property
     def _xp(self) -> Any:
-        """On the host, JAX would compile a program for each operation."""
+        """NumPy for moments on the host, where JAX would compile a program for each operation."""
         return np if isinstance(self.variance, np.ndarray) else jnp
 
     @property
@@ -85,7 +85,7 @@ class Moments(NamedTuple):
         )
 
     def _widened(self, values: Array, valid: Array, axes: tuple[int, ...]) -> "Moments":
-        """The same moments, in a range that holds these values too."""
+        """Returns the same moments, with a range that includes these values."""
         if self.low is None or self.high is None:
             return self
         low = jnp.where(valid, values, jnp.inf).min(axes, initial=jnp.inf).reshape(self.mean.shape)
@@ -97,13 +97,13 @@ class Moments(NamedTuple):
         return Moments(self.rows, jnp.clip(self.mean, low, high), variance, low, high)
 
     def scale(self, normalizer: Normalizer, centre: Any) -> Float[Array, "*shape"]:
-        """The deviation, or more if a value seen would then lie beyond the limit (Lee et al. 2025). It may be 0."""
+        """Returns the standard deviation, or more to keep the values seen in `limit` (Lee et al. 2025). It may be 0."""
         assert self.low is not None and self.high is not None
         reach = self._xp.maximum(self.high - centre, centre - self.low)
         return self._xp.maximum(self.deviation, reach / (normalizer.limit or jnp.inf))
 
     def normalize(self, values: Float[Array, "..."], normalizer: Normalizer) -> Array:
-        """(x - mean) / scale, which saturates a margin beyond the range seen. What has never varied reads as 0."""
+        """Returns (x - mean) / scale, clipped a margin beyond the observed range. A constant input becomes 0."""
         if normalizer.epsilon is not None:
             scaled = (values - self.mean) * jax.lax.rsqrt(self.variance + normalizer.epsilon)
             return scaled if normalizer.limit is None else jnp.clip(scaled, -normalizer.limit, normalizer.limit)
@@ -117,7 +117,7 @@ class Moments(NamedTuple):
         return jnp.where((self.rows > 0) & (self.low == self.high), self.low.astype(labels.dtype), labels)
 
     def clips(self, values: Float[Array, "..."], normalizer: Normalizer) -> Bool[Array, "..."]:
-        """Where `normalize` loses a value."""
+        """Returns where `normalize` clips a value."""
         if normalizer.epsilon is not None:
             return jnp.abs(self.normalize(values, normalizer)) >= (normalizer.limit or jnp.inf)
         low, high = self._beyond(normalizer.margin * self.scale(normalizer, self.mean))
@@ -128,7 +128,7 @@ class Moments(NamedTuple):
         return self.low - distance, self.high + distance
 
     def magnitude(self, normalizer: Normalizer) -> Float[Array, "*shape"]:
-        """What to divide by where 0 must stay 0. Unlike the deviation, it does not vanish for a constant signal."""
+        """Returns a divisor for scaling without centring. Unlike the standard deviation, it is not 0 for a constant."""
         if normalizer.epsilon is not None:
             return self._xp.sqrt(self.variance + self.mean**2 + normalizer.epsilon)
         return _or_one(self.scale(normalizer, centre=0.0), self._xp)

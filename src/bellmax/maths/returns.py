@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 NORMALIZED_LIMIT = 4.0
-"""Normalized rewards keep every discounted return that was earned within this."""
+"""Rewards are normalized so that no discounted return seen so far is larger than this."""
 NORMALIZED_REACH = 5.0
-"""What values must be able to express, since a policy may soon do better than it ever did."""
+"""The largest return that values must be able to express, since a policy may soon do better than it ever did."""
 
 
 class Transitions(NamedTuple):
@@ -27,7 +27,7 @@ def masked_mean(values: Float[Array, "..."], valid: Bool[Array, "..."]) -> Float
 
 
 def discounted_sums(values: Float[Array, "T B"], decay: Float[Array, "T B"], reverse: bool = True) -> Array:
-    """x[t] = values[t] + decay[t] * x[t+1], or x[t-1] when not reversed."""
+    """Returns x with x[t] = values[t] + decay[t] * x[t+1], or with x[t-1] when not reversed."""
 
     def step(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         total = row[0] + row[1] * total
@@ -46,7 +46,7 @@ def advantages(transitions: Transitions, values: Float[Array, "T+1 B"], decay: f
 def value_metrics(
     value: Float[Array, "T B"], advantage: Float[Array, "T B"], valid: Bool[Array, "T B"]
 ) -> dict[str, Float[Array, ""]]:
-    """The mean value, and 1 - Var(target - value) / Var(target), which is held above -1."""
+    """Returns the mean value and the explained variance, 1 - Var(target - value) / Var(target), clipped at -1."""
 
     def variance(values: Array) -> Array:
         return masked_mean((values - masked_mean(values, valid)) ** 2, valid)
@@ -57,7 +57,7 @@ def value_metrics(
 
 
 def n_step(transitions: Transitions, n: int) -> tuple[Transitions, Int[Array, "T-n+1 B"]]:
-    """Transitions of up to n steps that stop at an episode's end, and the row that each bootstraps from."""
+    """Returns transitions of up to n steps that stop at an episode's end, and the row that each bootstraps from."""
     length = len(transitions.valid) - n + 1
     going = transitions.valid[:length]
     reward, discount = jnp.zeros(going.shape), jnp.ones(going.shape)

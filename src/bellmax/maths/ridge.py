@@ -1,17 +1,28 @@
-"""Ridge regression for many arms, in a square-root form that no rounding can make indefinite."""
+"""Ridge regression for many arms, and choosing among them by the normal errors of its estimates.
+
+The regression is in a square-root form that no rounding can make indefinite.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jax.scipy.special import log_ndtr
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bellmax.data.naming import stored_as
+from bellmax.maths.distributions import ILLEGAL
+
+GRID = np.linspace(-6, 6, 769, dtype=np.float32)
+"""Integration points for a standard normal. Each probability is right to within 0.003, and a small one far closer."""
+TINY = 1e-12
+TIE = 1e-4
 
 
 @stored_as("weights", "whitener")
 class Fit(NamedTuple):
-    """The last feature is the constant 1."""
+    """The solution of each arm's regression. The last feature is the constant 1."""
 
     weights: Float[Array, "arms F"]
     whitener: Float[Array, "arms F F"]
@@ -19,7 +30,7 @@ class Fit(NamedTuple):
 
 
 def included(fit: Fit, features: Float[Array, "N F"], arm: Int[Array, " N"], target: Float[Array, " N"]) -> Fit:
-    """Recursive least squares in Potter's form: the solution over all rows so far. Rows of zeros do not count."""
+    """Adds rows to the fit, by recursive least squares in Potter's form. Rows of zeros have no effect."""
 
     def include(fit: Fit, row: tuple[Array, Array, Array]) -> tuple[Fit, None]:
         weights, whitener = fit
@@ -34,24 +45,15 @@ def included(fit: Fit, features: Float[Array, "N F"], arm: Int[Array, " N"], tar
     return jax.lax.scan(include, fit, (features, arm, target))[0]
 
 
-class Change(NamedTuple):
-    """Of all rows so far: their features become `features @ x`, and their targets `gain * y + shift`."""
-
-    features: Float[Array, "F F"]
-    gain: Any = 1.0
-    shift: Any = 0.0
-    weight: Any = 1.0
-    """How often each row then counts."""
-
-
-def changed(fit: Fit, change: Change, old_ridge: Any, ridge: Any) -> Fit:
-    """The solution if the rows had been so all along, under a new penalty."""
-    features, gain, shift, weight = change
+def changed(
+    fit: Fit, features: Float[Array, "F F"], old_ridge: Any, ridge: Any, gain: Any, shift: Any, weight: Any
+) -> Fit:
+    """Refits under a new ridge as if each row (x, y) had been (features @ x, gain * y + shift), with this weight."""
 
     def of_arm(weights: Array, whitener: Array) -> Fit:
         _, deviations, axes = jnp.linalg.svd(whitener)
         precisions = deviations**-2
-        rows = jnp.sqrt(weight * jnp.maximum(precisions - old_ridge, 0))[:, None] * axes  # as good as all the rows seen
+        rows = jnp.sqrt(weight * jnp.maximum(precisions - old_ridge, 0))[:, None] * axes  # equivalent to the rows seen
         sums = weight * axes.T @ (precisions * (axes @ weights))  # of target * features
         sums = features @ (gain * sums + shift * rows.T @ rows[:, -1])
         _, sizes, axes = jnp.linalg.svd(rows @ features.T)
@@ -62,7 +64,7 @@ def changed(fit: Fit, change: Change, old_ridge: Any, ridge: Any) -> Fit:
 
 
 def pull(fit: Fit, ridge: Any, sharing: float) -> Float[Array, "arms F"]:
-    """What each arm's weights gain if they are a shared part, under `sharing` times the penalty, plus its own.
+    """Returns the change in each arm's weights if all arms also share a part, penalized by `sharing * ridge`.
 
     The shared part m solves (sharing + arms - ridge * sum of covariances) m = sum of weights.
     """
@@ -77,5 +79,35 @@ def pull(fit: Fit, ridge: Any, sharing: float) -> Float[Array, "arms F"]:
 
 
 def affine(gain: Float[Array, " F"], shift: Float[Array, " F"]) -> Float[Array, "F+1 F+1"]:
-    """The matrix that takes (x, 1) to (gain * x + shift, 1)."""
+    """Returns the matrix that maps (x, 1) to (gain * x + shift, 1)."""
     return jnp.diag(jnp.append(gain, 1)).at[:-1, -1].set(shift)
+
+
+class Estimates(NamedTuple):
+    means: Float[Array, "... arms"]
+    """An arm that is masked out has the mean `ILLEGAL`."""
+    deviations: Float[Array, "... arms"]
+
+    def optimistic(self, breaks_ties: bool = True) -> "Estimates":
+        """Returns the upper confidence bounds. Without random tie-breaking, a whole first batch takes the same arm."""
+        return Estimates(self.means + self.deviations, TIE * breaks_ties * self.deviations)
+
+    def best_draw(self, key: PRNGKeyArray) -> Int[Array, "..."]:
+        return (self.means + self.deviations * jax.random.normal(key, self.means.shape)).argmax(-1)
+
+    def probabilities(self) -> Float[Array, "... arms"]:
+        """Returns each arm's probability in `best_draw`: the product of the others' CDFs, averaged over its draw."""
+        count = self.means.shape[-1]
+        deviations = jnp.maximum(self.deviations, TINY)
+
+        def probability(arm: Any) -> Float[Array, "..."]:
+            leads = self.means[..., arm, None] - self.means
+            heights = leads[..., None] + deviations[..., arm, None, None] * GRID
+            wins = log_ndtr(jnp.clip(heights / deviations[..., None], -40, 40))
+            others = jnp.where(jnp.arange(count)[:, None] == arm, 0, wins).sum(-2)
+            return jnp.exp(others - GRID**2 / 2).sum(-1)
+
+        masses = jnp.moveaxis(jax.lax.map(probability, jnp.arange(count)), 0, -1) * (self.means > ILLEGAL / 2)
+        is_certain = (self.deviations == 0).all(-1, keepdims=True)
+        only_the_best = jax.nn.one_hot(self.means.argmax(-1), count)
+        return jnp.where(is_certain, only_the_best, masses / masses.sum(-1, keepdims=True))

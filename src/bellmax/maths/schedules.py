@@ -17,14 +17,14 @@ from bellmax.settings.tables import with_one_length
 
 
 class Schedule(Settings):
-    """Moves from `start` to `end`, then holds `end`."""
+    """A value that moves from `start` to `end`, and then stays at `end`."""
 
     start: NonNegative
     end: NonNegative = 0.0
     share: Positive = 1.0
-    """The share of the run that the move takes. A run of unknown length stays at `start`."""
+    """The fraction of the run that the move takes. In a run of unknown length, the value stays at the start."""
     steps: Count | None = None
-    """The steps that the move takes, in place of `share`."""
+    """The number of steps that the move takes. Give either this or `share`."""
     shape: Literal["linear", "cosine"] = "linear"
 
     def __post_init__(self) -> None:
@@ -37,7 +37,7 @@ class Schedule(Settings):
             checked(highest, hint, f"Each end of {name}")
 
     def adjusted_by(self, table: Mapping[str, Any]) -> Self:
-        """Both ends make a whole schedule, as in Python. Less than that adjusts the default."""
+        """A table with both ends is a new schedule, as in Python. Any other table adjusts this one."""
         if "start" in table and "end" in table:
             return type(self)(**table)
         return super().adjusted_by(with_one_length(table))
@@ -50,7 +50,7 @@ class Ramp(NamedTuple):
     end: Any
     share: Any
     steps: Any
-    """0 where `share` gives the length."""
+    """It is 0 where `share` gives the length."""
     shape: str
 
     @classmethod
@@ -65,15 +65,15 @@ class Clock(NamedTuple):
     """How far a run has come."""
 
     words: UInt32[Array, "2"]
-    """The steps so far, low word first: JAX has no 64-bit integers."""
+    """The number of steps so far, as two 32-bit words with the low one first. JAX has no 64-bit integers."""
     total: Float[Array, ""]
-    """The steps of the whole run; infinite when unknown."""
+    """The number of steps in the whole run, or infinity if that is unknown."""
     updates: UInt32[Array, ""]
-    """The replay batches, or for an on-policy agent the rollouts, learned from so far. It wraps after 2**32."""
+    """The number of replay batches or on-policy rollouts learned from so far. It wraps after 2**32."""
     key: PRNGKeyArray | None = None
-    """During an update, for modules in training. It rides here since every step of an optimizer gets the clock."""
+    """The key for modules in training mode, during an update. It is here since each optimizer step gets the clock."""
     pace: Float[Array, ""] | None = None
-    """During an update, the share of each step of an optimizer that is taken, where that may be less than all."""
+    """A factor on each optimizer step during an update. None takes whole steps."""
 
     @classmethod
     def at(cls, steps: int, total: int | None = None) -> "Clock":
@@ -90,14 +90,14 @@ class Clock(NamedTuple):
         return self._replace(words=jnp.stack([low, self.words[1] + (low < self.words[0])]))
 
     def branched(self, index: Any) -> "Clock":
-        """For one of several steps of an optimizer in one update."""
+        """Returns the clock with a key of its own, for one of several optimizer steps in an update."""
         return self if self.key is None else self._replace(key=branch(self.key, index))
 
     def reached(self, words: UInt32[Array | np.ndarray, "2"]) -> Array:
         return (self.words[1] > words[1]) | ((self.words[1] == words[1]) & (self.words[0] >= words[0]))
 
     def read(self, value: float | Schedule | Ramp) -> Float[Array, ""]:
-        """The value now of a constant or a schedule."""
+        """Returns the current value of a constant or a schedule."""
         if not isinstance(value, Schedule | Ramp):
             return jnp.float32(value)
         ramp = value if isinstance(value, Ramp) else Ramp.of(value)

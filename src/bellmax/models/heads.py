@@ -28,7 +28,7 @@ Legal = Bool[Array, "... choices"] | None
 
 
 class Draw(NamedTuple):
-    """An exploring decision."""
+    """The action that a model drew while exploring."""
 
     sample: Sample
     log_prob: Float[Array, " B"] | None = None
@@ -61,8 +61,8 @@ class Model(eqx.Module):
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw: ...
 
     def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... D K"]:
-        """That `explore` takes each option."""
-        raise BellmaxError(f"A {type(self).__name__} does not tell the chances of its actions.")
+        """Returns the probability with which `explore` takes each option."""
+        raise BellmaxError(f"A {type(self).__name__} does not give the probabilities of its actions.")
 
     def option_values(self, features: Features, legal: Legal) -> Float[Array, "... D K"]:
         """Returns the value of each option, in the units that the model learned in."""
@@ -98,7 +98,7 @@ class NeuralModel(Model):
 
 @stored_as("log_std")
 class StochasticModel(NeuralModel):
-    """A masked categorical for each choice, and a normal for each amount."""
+    """A masked categorical distribution for each discrete action, and a normal one for each continuous action."""
 
     kind = "stochastic"
     option_names = ("squashed", "state_dependent_std")
@@ -153,9 +153,8 @@ class StochasticModel(NeuralModel):
 
 
 class DeterministicModel(NeuralModel):
-    """One amount for each element. It explores with noise that keeps `persistence` of itself each step:
-    0 is Gaussian noise, and more is an Ornstein-Uhlenbeck process.
-    """
+    """Gives continuous actions directly. It explores with noise that keeps `persistence` of itself each step: 0 is
+    Gaussian noise, and more is an Ornstein-Uhlenbeck process."""
 
     kind = "deterministic"
     option_names = ("persistence",)

@@ -1,4 +1,4 @@
-"""A linear estimate of each choice's reward, with its uncertainty."""
+"""Bandit models, which explore by the uncertainty of a linear regression on fixed or learned features."""
 
 from typing import Any, NamedTuple
 
@@ -13,24 +13,23 @@ from bellmax.data.experience import Sample
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
-from bellmax.maths.confidence import Estimates
 from bellmax.maths.distributions import masked_scores, pick
 from bellmax.maths.moments import Moments, Normalizer
 from bellmax.maths.returns import masked_mean
-from bellmax.maths.ridge import Change, Fit, affine, changed, included, pull
+from bellmax.maths.ridge import Estimates, Fit, affine, changed, included, pull
 from bellmax.models.heads import Draw, Legal, Model, only_choices
+from bellmax.models.values import QModel
 from bellmax.networks.config import Network
-from bellmax.networks.custom import Custom
+from bellmax.networks.custom import Custom, output_shape, vector_spec
 from bellmax.networks.entities import Entities, Features
 from bellmax.networks.rules import MAX_LINEAR_FEATURES, with_rules
 from bellmax.networks.trunk import Trunk
 
 Vectors = Float[Array, "... F"]
 
-
 STANDARD = Normalizer(limit=3.0)
 SHARING_RIDGE = 2.0
-"""The penalty on the weights that all arms share, over that on an arm's own."""
+"""The penalty on the weights that all arms share, as a multiple of the penalty on an arm's own weights."""
 LEAST_NOISE = 1e-4
 NOISE_MEMORY = 12
 """The noise is measured on about the latest twelfth of all rows, since earlier errors were mostly ignorance."""
@@ -38,25 +37,25 @@ NOISE_MEMORY = 12
 
 @stored_as("seen", "basis", "noise", "penalty")
 class Scales(NamedTuple):
-    """The moments are of the features and, last, the reward."""
+    """The statistics that standardize a regression. The moments cover the features and, last, the reward."""
 
     seen: Moments
     basis: Moments
-    """What the regression is standardized by. Following `seen` costs far more than a row, and so happens seldom."""
+    """The moments that standardize the regression. Updating them to `seen` costs far more than a row, and is rare."""
     noise: Float[Array, ""]
     """The share of the reward's variance that the features do not explain."""
     penalty: Float[Array, ""]
-    """The ridge in force. It follows the noise whenever the basis moves."""
+    """The current ridge penalty. It is adjusted to the noise whenever the basis is updated."""
 
 
 @stored_as("scales", "pull", fit="")
 class LinearModel(Model):
-    """Ridge regression on the features and a constant. It explores by adding each estimate's deviation times `scale`:
-    as it is, or `sampled` times a normal number.
+    """Ridge regression on the features and a constant. It explores by adding `scale` standard deviations to each
+    estimate, which if `sampled` are multiplied by standard normal noise.
 
     Each arm has its own weights. Where they are `standardized`, a part of them is common to all arms. Arms that are
     rows of a set share all their weights, and their features are the context's and then the row's. The first `crossed`
-    of those also enter times each of the others.
+    features also enter as products with each of the others.
     """
 
     kind = "linear"
@@ -111,7 +110,7 @@ class LinearModel(Model):
         return self.fit.weights if self.pull is None else self.fit.weights + self.pull
 
     def _raw(self, features: Features) -> Entities:
-        """A vector for each arm of a set, or else one that serves all arms."""
+        """Returns a feature vector for each arm of a set, or else one that serves all arms."""
         context = features.pooled[..., None, :]
         if not features.entities:
             return Entities(context, jnp.ones(context.shape[:-1], bool))
@@ -120,7 +119,7 @@ class LinearModel(Model):
         return Entities(jnp.concatenate([context, rows], -1), present)
 
     def standard(self, raw: Vectors, reward: Any = 0.0) -> tuple[Vectors, Array]:
-        """The features with their products and constant, and the reward, as the regression takes them."""
+        """Returns the features with their products and constant, and the reward, as the regression takes them."""
         row = _joined(raw, reward)
         if self.scales is not None:
             row = self.scales.basis.normalize(row, STANDARD)
@@ -135,7 +134,7 @@ class LinearModel(Model):
         return means[..., 0] if features.entities else means[..., 0, :]
 
     def deviations(self, features: Features) -> Float[Array, "... arms"]:
-        """In units of the noise."""
+        """Returns the standard deviation of each arm's estimate, in units of the reward's noise."""
         inputs, _ = self.standard(self._raw(features).vectors)
         sizes = jnp.linalg.norm(jnp.einsum("kij,...j->...ki", self.fit.whitener, inputs), axis=-1)
         return sizes[..., 0] if features.entities else sizes[..., 0, :]
@@ -148,7 +147,7 @@ class LinearModel(Model):
         weight: Float[Array, " N"],
         ridge: float,
     ) -> tuple["LinearModel", Float[Array, " N"]]:
-        """The model with these rows too, and the errors that it made on them before."""
+        """Returns the model fitted to these rows too, and the errors that it made on them beforehand."""
         raw, present = self._raw(features)
         # Arms that were not taken are measured too. A feature that has never varied would look alike in all of them.
         model = self._rebased_if_due(_joined(raw, reward[:, None]), present & (weight > 0)[:, None], ridge)
@@ -170,11 +169,14 @@ class LinearModel(Model):
         return trees.replaced(self, fit=fit, scales=scales, pull=pull(fit, scales.penalty, SHARING_RIDGE))
 
     def faded(self, weight: Float[Array, ""], ridge: float) -> "LinearModel":
-        """As if each row so far had counted only so much."""
-        change = Change(jnp.eye(self.fit.weights.shape[1]), weight=weight)
+        """Returns the model as if each row so far had had this weight."""
+        identity = jnp.eye(self.fit.weights.shape[1])
         penalty = self.scales.penalty if self.scales else ridge
-        fit = jax.lax.cond(weight < 1, lambda: changed(self.fit, change, penalty, penalty), lambda: self.fit)
-        return trees.replaced(self, fit=fit)
+
+        def fade() -> Fit:
+            return changed(self.fit, identity, penalty, penalty, gain=1.0, shift=0.0, weight=weight)
+
+        return trees.replaced(self, fit=jax.lax.cond(weight < 1, fade, lambda: self.fit))
 
     def _rebased_if_due(self, rows: Float[Array, "N K F"], valid: Bool[Array, "N K"], ridge: float) -> "LinearModel":
         if (old := self.scales) is None:
@@ -188,7 +190,7 @@ class LinearModel(Model):
             gain, shift = before / after, (old.basis.mean - seen.mean) / after
             features = jnp.kron(*(affine(gain[part], shift[part]) for part in np.s_[: self.crossed, self.crossed : -1]))
             noise = jnp.where(gain[-1] > 0, jnp.clip(old.noise * gain[-1] ** 2, LEAST_NOISE, 1), 1)
-            fit = changed(self.fit, Change(features, gain[-1], shift[-1]), old.penalty, ridge * noise)
+            fit = changed(self.fit, features, old.penalty, ridge * noise, gain[-1], shift[-1], weight=1.0)
             return self.with_fit(fit, Scales(seen, seen, noise, ridge * noise))
 
         is_outgrown = (seen.rows > 2 * old.basis.rows) | (old.basis.clips(rows, STANDARD) & valid[..., None]).any()
@@ -233,3 +235,44 @@ def _require_small(trunk: Trunk, terms: int) -> None:
 
 def _joined(features: Vectors, last: Any) -> Vectors:
     return jnp.concatenate([features, jnp.broadcast_to(last, features.shape[:-1])[..., None]], -1)
+
+
+@stored_as("whitener")
+class NeuralLinearModel(QModel):
+    """A network's rewards for one discrete choice, with the uncertainty of a regression on its last layer (Riquelme et
+    al. 2018). It explores as `LinearModel` does, and here too the rows of a set share one regression."""
+
+    kind = "neural linear"
+    option_names = ("sampled",)
+    sampled: bool = eqx.field(static=True)
+    whitener: Float[Array, "arms F F"]
+    """A square root W of the covariance W'W. No gradient trains it."""
+
+    def __init__(self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, sampled: bool = False) -> None:
+        super().__init__(network, spec, key, dueling=True)
+        self.sampled = sampled
+        size = network.set_width if self.scorers else output_shape(self.head.torso, vector_spec(self.trunk.size))[0]
+        self.whitener = jnp.tile(jnp.eye(size + 1), (1 if self.scorers else spec.layout.choices, 1, 1))
+
+    def last_layer(self, features: Features) -> Float[Array, "... rows F"]:
+        """Returns the last layer with a constant: a row for each entity of a set, or else one that serves all arms."""
+        if self.scorers:
+            (part,) = self.spec.options.parts
+            layer = self.scorers[part.path].hidden(features, part)
+        else:
+            layer = self.head.torso(features.pooled.reshape(-1, self.trunk.size))
+            layer = layer.reshape(*features.pooled.shape[:-1], 1, layer.shape[-1])
+        # It is scaled to about unit length, so that the prior means the same at any width.
+        return jnp.concatenate([layer / layer.shape[-1] ** 0.5, jnp.ones_like(layer[..., :1])], -1)
+
+    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
+        return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
+
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
+        return self._estimates(features, legal, scale).probabilities()[..., None, :]
+
+    def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
+        means = self.option_values(features, legal)[..., 0, :]
+        white = jnp.einsum("kij,...rj->...rki", self.whitener, self.last_layer(features))
+        estimates = Estimates(means, scale * jnp.linalg.norm(white, axis=-1).reshape(means.shape))
+        return estimates if self.sampled else estimates.optimistic()

@@ -1,4 +1,4 @@
-"""A network that chooses by action values."""
+"""A network that chooses by action values, also where a later pick is valued given the earlier ones."""
 
 import math
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from bellmax.data.experience import Sample
 from bellmax.data.options import Options
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
+from bellmax.maths.chains import Scores, combinations, in_turn
 from bellmax.maths.distributions import ILLEGAL, by_choice, pick
-from bellmax.models.chained_values import ChainedValues
 from bellmax.models.heads import Draw, Legal, NeuralModel, only_choices
 from bellmax.networks.config import Network
 from bellmax.networks.entities import Features
@@ -23,7 +23,103 @@ from bellmax.networks.rules import with_rules
 from bellmax.networks.scorer import scored
 from bellmax.networks.trunk import Inputs
 
+OPENINGS = 16
+"""Where the earlier picks are too many to enumerate, this many of the best options of the first pick are tried."""
 MAX_JOINT_ACTIONS = 4096
+
+
+@dataclass(frozen=True)
+class ChainedValues:
+    """Q = base + the sum of each pick's score. With atoms, that sum gives their logits.
+
+    The best action is found among candidates for the `_fixed` picks. Given those, each other pick is best by itself.
+    """
+
+    atoms: np.ndarray | None
+    base: Float[Array, "... atoms"]
+    terms: Scores
+    legal: Bool[Array, "... mask"]
+
+    def of(self, action: Int[Array, "... D"]) -> Array:
+        values = self.base + pick(self._table(action), action[..., None, :]).sum(-1)
+        return values[..., 0] if self.atoms is None else values
+
+    def best(self) -> Int[Array, "... D"]:
+        return _best(jax.vmap(self._completions)(self._candidates()))
+
+    def soft_best(self, temperature: Array, key: PRNGKeyArray) -> Int[Array, "... D"]:
+        tables = jax.vmap(self._completions)(self._candidates())
+        noisy = tables + temperature * jax.random.gumbel(key, tables.shape)
+        return _best(noisy, judge=np.flatnonzero(~self._fixed)[-1])
+
+    def by_option(self) -> Float[Array, "... D K"]:
+        """If only some candidates are tried, an option that none of them takes may still be legal, and so gets NaN."""
+        options, scores = self.terms.options, self.scores
+        if combinations(options, tuple(np.flatnonzero(self._fixed).tolist()), ()) is not None:
+            return scores
+        is_allowed = by_choice(self.legal[..., : sum(options.sizes)], options.sizes)
+        return jnp.where(is_allowed & (scores < ILLEGAL / 2), jnp.nan, scores)
+
+    @property
+    def scores(self) -> Float[Array, "... D K"]:
+        return jax.vmap(self._completions)(self._candidates()).max(0)
+
+    @property
+    def _fixed(self) -> Bool[np.ndarray, " D"]:
+        """The picks that candidates fix. The mean over atoms is not a sum over picks, so atoms leave only one free."""
+        options = self.terms.options
+        fixed = np.isin(np.arange(len(options.sizes)), options.parents)
+        return fixed if self.atoms is None else np.arange(len(fixed)) != np.flatnonzero(~fixed)[-1]
+
+    def _table(self, index: Array) -> Float[Array, "... atoms D K"]:
+        return by_choice(self.terms.given(index), self.terms.options.sizes)
+
+    def _legal(self, index: Array) -> Bool[Array, "... D K"]:
+        options = self.terms.options
+        return by_choice(options.given(self.legal, index, jnp), options.sizes)
+
+    def _expected(self, logits: Array, axis: int) -> Array:
+        logits = jnp.moveaxis(logits, axis, -1)
+        return logits[..., 0] if self.atoms is None else (jax.nn.softmax(logits) * self.atoms).sum(-1)
+
+    def _candidates(self) -> Int[Array, "P ... D"]:
+        options, batch = self.terms.options, self.base.shape[:-1]
+        fixed = tuple(np.flatnonzero(self._fixed).tolist())
+        if (every := combinations(options, fixed, batch)) is not None:
+            return every
+
+        def alone(index: Array) -> Float[Array, "... D K"]:
+            values = self._expected(self.base[..., None, None] + self._table(index), -3)
+            return jnp.where(self._legal(index), values, ILLEGAL)
+
+        first = next(part.picks[0] for part in options.parts if part.after is None and part.picks[0] in fixed)
+        scores = alone(in_turn(options, batch, alone))
+        openings = jax.lax.top_k(scores[..., first, :], jax.core.min_dim(OPENINGS, scores.shape[-1]))[1]
+        is_first = np.arange(len(options.sizes))[:, None] == first
+
+        def completed(opening: Array) -> Array:
+            is_other = is_first & (jnp.arange(scores.shape[-1]) != opening[..., None, None])
+            return in_turn(options, batch, lambda index: alone(index) + is_other * ILLEGAL / 2)
+
+        return jax.vmap(completed, in_axes=-1)(openings)
+
+    def _completions(self, index: Int[Array, "... D"]) -> Float[Array, "... D K"]:
+        """Returns for each option the best value of an action that takes it and has these fixed picks."""
+        fixed = self._fixed
+        table, legal = self._table(index), self._legal(index)
+        taken = jnp.arange(legal.shape[-1]) == index[..., None]
+        logits = self.base + (pick(table, index[..., None, :]) * fixed).sum(-1)
+        settled = self._expected(logits, -1)[..., None, None]
+        gains = jnp.where(fixed[:, None], 0.0, self._expected(logits[..., None, None] + table, -3) - settled)
+        gains = jnp.where(legal & (taken | ~fixed[:, None]), gains, ILLEGAL)
+        best = gains.max(-1, keepdims=True)
+        is_possible = (best > ILLEGAL / 2).all(-2, keepdims=True)
+        return jnp.where(is_possible, settled + (best.sum(-2, keepdims=True) - best) + gains, ILLEGAL)
+
+
+def _best(tables: Float[Array, "P ... D K"], judge: int = 0) -> Int[Array, "... D"]:
+    winner = tables[..., judge, :].max(-1).argmax(0)
+    return pick(jnp.moveaxis(tables.argmax(-1), 0, -1), winner[..., None])
 
 
 @dataclass(frozen=True)
@@ -39,7 +135,7 @@ class QValues:
     legal: Bool[Array, "... D K"]
 
     def of(self, action: Int[Array, "... D"]) -> Array:
-        """The value of an action, or the logits `[..., atoms]` of its return."""
+        """Returns the value of an action, or the logits `[..., atoms]` of its return."""
         values = self.base + pick(self.table, self.model.to_table(action)[..., None, :]).sum(-1)
         return values if self.model.support else values[..., 0]
 
@@ -51,7 +147,7 @@ class QValues:
         return jnp.where(self.legal, (probabilities * self.model.atoms).sum(-1), ILLEGAL)
 
     def best(self) -> Int[Array, "... D"]:
-        """The legal action of the highest value."""
+        """Returns the legal action with the highest value."""
         return self.model.from_table(self.scores.argmax(-1))
 
     def soft_best(self, temperature: Any, key: PRNGKeyArray) -> Int[Array, "... D"]:
@@ -59,7 +155,7 @@ class QValues:
         return self.model.from_table((scores + temperature * jax.random.gumbel(key, scores.shape)).argmax(-1))
 
     def by_option(self) -> Float[Array, "... D K"]:
-        """For each option, the value of the best legal action that takes it."""
+        """Returns for each option the value of the best legal action that takes it."""
         scores = self.scores
         if not self.model.support:
             best = scores.max(-1, keepdims=True)
@@ -113,7 +209,7 @@ class QModel(NeuralModel):
         return np.indices(self.spec.layout.sizes, np.int32).reshape(-1, self._own_outputs).T
 
     def expected(self, values: Array) -> Array:
-        """The mean return, from what `QValues.of` gives."""
+        """Returns the expected return, given the result of `QValues.of`."""
         return (jax.nn.softmax(values) * self.atoms).sum(-1) if self.support else values
 
     def to_table(self, action: Int[Array, "... D"]) -> Array:
@@ -132,9 +228,8 @@ class QModel(NeuralModel):
         outputs = self.head(features.pooled)
         outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), own + self.dueling)
         base = outputs[..., own] if self.dueling else jnp.zeros(outputs.shape[:-1])
-        scores = scored(
-            self.scorers, Options((own,)) if self.joint else self.spec.options, features, outputs[..., :own]
-        )
+        head_options = Options((own,)) if self.joint else self.spec.options
+        scores = scored(self.scorers, head_options, features, outputs[..., :own])
         options = scores.options
         seen = options.playable(None, features.present, base.shape[:-1], jnp) if options.parts else jnp.ones(own, bool)
         if legal is None:
@@ -160,7 +255,7 @@ class QModel(NeuralModel):
         return only_choices(self.values(features, legal).best())
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
-        """Boltzmann exploration at the temperature `scale`, if there is one."""
+        """Explores by a softmax at the temperature `scale`, or acts greedily if that is None."""
         if scale is None:
             return Draw(self.greedy(features, legal))
         return Draw(only_choices(self.values(features, legal).soft_best(scale, key)))
@@ -170,7 +265,7 @@ class QModel(NeuralModel):
         if scale is None:
             return jax.nn.one_hot(values.best(), max(self.spec.options.among(features.rows).sizes))
         if not isinstance(values, QValues) or self.joint:
-            raise BellmaxError("At a temperature, chances are known only for choices that do not depend on each other.")
+            raise BellmaxError("At a temperature, probabilities are known only for choices that are independent.")
         return jax.nn.softmax(values.scores / jnp.maximum(scale, 1e-12))
 
 

@@ -1,1 +1,1 @@
-"""Networks are encoders, a memory and a head. A feed-forward network is one whose carry is empty."""
+"""A network is encoders, a memory and a head. A feed-forward network is one whose recurrent state is empty."""

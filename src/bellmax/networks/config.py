@@ -1,4 +1,4 @@
-"""What the user says about a network."""
+"""The settings of a network."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,24 +24,24 @@ class Network(Settings):
     """
 
     hidden: tuple[Width, ...] | None = None
-    """The widths of the torso's layers. None takes the agent's choice."""
+    """The widths of the hidden layers. None takes the agent's default."""
     activation: Activation | None = None
-    """None takes the agent's choice."""
+    """The activation function of the hidden layers. None takes the agent's default."""
     layer_norm: bool | None = None
-    """Normalizes each layer of the torso before its activation. None takes the agent's choice."""
+    """Applies layer normalization before each hidden layer's activation. None takes the agent's default."""
     memory: Literal["lstm", "gru"] | Factory | None = None
-    """A recurrent cell. In Python also a factory of your own, which has `initial_carry()`."""
+    """The recurrent cell. In Python it may also be a factory of your own, whose module has `initial_carry()`."""
     memory_size: Width = 64
-    """The units of the LSTM or GRU."""
+    """The number of units in the LSTM or GRU."""
     frames: Count = 1
-    """How many of the last observations are stacked, on a new first axis."""
+    """The number of recent observations that are stacked, on a new first axis."""
     set_width: Width = 32
-    """The size of each thing's vector, where the observation has a set."""
+    """The size of each entity's vector, where the observation has a set."""
     set_rounds: Annotated[int, at_most(MAX_LAYERS)] = 2
-    """How often things hear of each other, and so how far along links they see."""
+    """The rounds of message passing between a set's entities, and so how many links away each entity can see."""
     encoders: dict[str, Factory] = dataclasses.field(default_factory=dict, hash=False)
-    """Factories `(spec, key)` by observation key: "lidar", "arm.joints", or "observation" for a bare array.
-    That of a set takes one row."""
+    """Your own encoders, as factories `(spec, key)` by observation key: "lidar", "arm.joints", or "observation" for a
+    bare array. The encoder of a set takes one row."""
     torso: Factory | None = None
     """A factory `(spec, key)` in place of the hidden layers."""
     head: Factory | None = None
@@ -53,6 +53,6 @@ class Network(Settings):
             raise BellmaxError(f"A network has at most {MAX_LAYERS} hidden layers and {MAX_FRAMES} frames.")
 
     def completed_by(self, chosen: "Network") -> "Network":
-        """With the `chosen` values wherever it leaves the choice to the agent."""
+        """Returns this network with the values of `chosen` wherever it leaves a setting to the agent."""
         choices = {"hidden": chosen.hidden, "activation": chosen.activation, "layer_norm": bool(chosen.layer_norm)}
         return with_defaults(self, **{name: value for name, value in choices.items() if getattr(self, name) is None})

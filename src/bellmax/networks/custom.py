@@ -1,4 +1,4 @@
-"""The holder that lets a user's module pass through plain `jax.jit`, and the mode in which it is called."""
+"""The wrapper that lets a user's module pass through plain `jax.jit`, and its training and inference modes."""
 
 import inspect
 import itertools
@@ -26,12 +26,12 @@ Result = TypeVar("Result")
 
 @dataclass(eq=False)
 class Training:
-    """What one module has for the length of `in_training`. Each call of it moves that on."""
+    """The key and state of one module during `in_training`. Each call of the module advances them."""
 
     key: PRNGKeyArray
     state: eqx.nn.State | None
     calls: int = 0
-    """Counted in Python, so that a call inside a scan of the user's leaves no traced value behind."""
+    """Calls are counted in Python, so that one inside a user's scan leaks no traced value."""
 
 
 @stored_as("state", arrays="own")
@@ -40,13 +40,13 @@ class Custom(eqx.Module):
 
     arrays: Any
     state: eqx.nn.State | None
-    """Such as the running moments of batch normalization. It travels with the weights."""
+    """The module's state, such as the running moments of batch normalization. It is kept with the weights."""
     rest: tuple[Any, ...] = eqx.field(static=True)
-    """What stands in each gap among the arrays. Equinox's structure is not kept, since it cannot be pickled."""
+    """The leaves that are not arrays. Equinox's structure is not kept, since it cannot be pickled."""
     can_train: bool = eqx.field(static=True)
-    """Otherwise it stays in inference while it learns."""
+    """Whether the module can be put in training mode. If not, it learns in inference mode."""
     training: Training | None = eqx.field(static=True)
-    """None is inference."""
+    """It is None in inference mode."""
 
     def __init__(self, module: Any) -> None:
         if isinstance(module, tuple):  # as from `make_with_state`, and perhaps trained
@@ -78,8 +78,8 @@ class Custom(eqx.Module):
 def in_training(model: Tree, key: PRNGKeyArray | None, function: Callable[[Tree], Result]) -> tuple[Result, Tree]:
     """Calls `function(model)` in training mode. Returns its result, and the model with the state that this left.
 
-    Mode, key and state ride on the model rather than in its arguments, so that a loss reads the same in either
-    mode, also in a user's agent. A memory's cell runs inside a scan, and stays in inference. So does all without a key.
+    The model holds the mode, key and state, so a loss reads the same in either mode, also in a user's agent. A
+    recurrent cell runs inside a scan, and stays in inference mode. Without a key, every module does.
     """
     if key is None:
         return function(model), model
@@ -101,14 +101,14 @@ def in_inference(model: Tree) -> Tree:
 
 
 def with_state_of(source: Tree, model: Tree) -> Tree:
-    """State is measured, so it is neither descended nor averaged."""
+    """Returns the model with the module state of `source`. State is measured, so it is never optimized or averaged."""
     return trees.map_nodes(Custom, lambda module, other: trees.replaced(module, state=other.state), model, source)
 
 
 def _call(module: Any, batch: Array, state: Any, keys: PRNGKeyArray | None) -> tuple[Array, Any]:
-    """By Equinox's convention: `module(x, state, key=key)`, with only those arguments that the module has."""
+    """Calls `module(x, state, key=key)` on each row, as is Equinox's convention, with only the arguments it has."""
     takes_key = keys is not None and _takes_key(module)
-    state = jax.lax.stop_gradient(state)  # Also a copy, since Equinox voids the object that a module was given.
+    state = jax.lax.stop_gradient(state)  # Also a copy, since Equinox invalidates the object that a module was given.
 
     def one(x: Array, key: PRNGKeyArray | None) -> Any:
         options = {"key": key} if takes_key else {}

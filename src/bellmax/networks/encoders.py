@@ -1,4 +1,4 @@
-"""From a batch of nested observations to a batch of vectors."""
+"""Encoders, which turn a batch of nested observations into a batch of vectors."""
 
 import dataclasses
 import math
@@ -91,7 +91,7 @@ def _padded(x: Float[Array, "N H W C"], layer: Convolution) -> Array:
 
 @stored_as("kernels", "biases", "projection")
 class Image(eqx.Module):
-    """Convolutions, and then a dense layer."""
+    """Encodes an image with convolutions and then a dense layer."""
 
     spec: ArraySpec = eqx.field(static=True)
     encoding: Encoding = eqx.field(static=True)
@@ -119,27 +119,19 @@ class Image(eqx.Module):
 
     def __call__(self, pixels: Array) -> Float[Array, "N features"]:
         height, width, *trailing = self.spec.shape[self.encoding.height_axis :]
-        x = _scaled(pixels, self.spec, self.encoding.scaling).reshape(
-            pixels.shape[0], -1, height, width, math.prod(trailing)
-        )
-        x = jnp.moveaxis(x, 1, 3).reshape(
-            pixels.shape[0], height, width, -1
-        )  # Frames join the channels, which go last.
+        x = _scaled(pixels, self.spec, self.encoding.scaling)
+        x = x.reshape(pixels.shape[0], -1, height, width, math.prod(trailing))
+        x = jnp.moveaxis(x, 1, 3).reshape(pixels.shape[0], height, width, -1)  # Frames join the channels, last.
         for kernel, bias, layer in zip(self.kernels, self.biases, self.encoding.convolutions, strict=True):
             x = jax.nn.relu(convolve(_padded(x, layer), kernel, layer.stride) + bias)
         return jax.nn.relu(self.projection(_flat(x)))
 
 
-ENCODERS: dict[str, Any] = {
-    "numbers": Numbers,
-    "labels": Labels,
-    "image": Image,
-    "structure": lambda *_: None,
-}
+ENCODERS: dict[str, Any] = {"numbers": Numbers, "labels": Labels, "image": Image, "structure": lambda *_: None}
 
 
-def _received(spec: ArraySpec, frames: int) -> ArraySpec:
-    """The spec of what an encoder receives."""
+def _input_spec(spec: ArraySpec, frames: int) -> ArraySpec:
+    """Returns the spec of an encoder's input."""
     if frames > 1:
         spec = stacked(spec, frames)
     if spec.storage.kind == "f":
@@ -149,9 +141,9 @@ def _received(spec: ArraySpec, frames: int) -> ArraySpec:
 
 @stored_as(parts="", mixer="sets")
 class Encoder(eqx.Module):
-    """Encodes each array of the observation, or each row of a set, and sets the results side by side.
+    """Encodes each array of the observation, or each row of a set, and concatenates the results.
 
-    Unless it `mixes` them, a set's things are just their encoded rows.
+    Unless `mixes` is true, the vectors of a set's entities are just their encoded rows.
     """
 
     spec: ModelSpec = eqx.field(static=True)
@@ -163,7 +155,7 @@ class Encoder(eqx.Module):
     def __init__(self, network: Network, spec: ModelSpec, key: PRNGKeyArray, mixes: bool = True) -> None:
         require_encoder_paths(network.encoders, spec.env, "Network.encoders")
         if spec.sets and network.frames > 1:
-            raise BellmaxError("Things may change rows between steps, so sets cannot stack frames. Use a memory.")
+            raise BellmaxError("Entities may change rows between steps, so sets cannot stack frames. Use a memory.")
         self.spec = spec
         self.parts = []
         widths = {}
@@ -171,7 +163,7 @@ class Encoder(eqx.Module):
         paths = array_paths(inputs.observation)
         arrays = zip(paths, encoder_paths(inputs), encoded_leaves(inputs), spec.rules.encodings, strict=True)
         for (path, name, leaf, encoding), own in zip(arrays, split(key, len(paths)), strict=True):
-            received = _received(leaf, network.frames)
+            received = _input_spec(leaf, network.frames)
             if name in network.encoders:
                 part = custom(f"The encoder of {leaf.name}", network.encoders[name], received, own)
             elif encoding.encoder == "task":
@@ -211,7 +203,7 @@ class Encoder(eqx.Module):
 
     def _sets(self, arrays: dict[str, Array], parts: dict[str, Any]) -> tuple[dict[str, Entities], dict[str, Links]]:
         def by_row(paths: tuple[str, ...], present: Array) -> Float[Array, "N rows width"]:
-            """Whatever padding holds must not reach an encoder, where it could overflow."""
+            """Padding is zeroed first, since its values could overflow in an encoder."""
             if not paths:  # jax2onnx cannot make zeros of a free size.
                 return present[..., None][..., :0].astype(jnp.float32)
             used = (trees.where(present, arrays[path], jnp.zeros_like(arrays[path])) for path in paths)
@@ -224,8 +216,6 @@ class Encoder(eqx.Module):
             present = each.flags(arrays, 1, jnp)
             rows[each.path] = Entities(by_row(each.rows, present), present)
             if each.links:
-                linked = each.link_flags(arrays, 1, jnp)
-                links[each.path] = Links(
-                    arrays[each.links].astype(jnp.int32), by_row(each.link_features, linked), linked
-                )
+                ends, linked = arrays[each.links].astype(jnp.int32), each.link_flags(arrays, 1, jnp)
+                links[each.path] = Links(ends, by_row(each.link_features, linked), linked)
         return rows, links

@@ -1,4 +1,4 @@
-"""Vectors for the things of sets. No weight belongs to a row, and the cost is linear in rows and links."""
+"""A vector for each entity of a set. All rows share their weights, and the cost is linear in rows and links."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from bellmax.networks.config import Network
 from bellmax.networks.layers import Dense, with_random_bias
 
 IN_BOUNDS = "promise_in_bounds"
-FADES = np.array([1 / 2, 1 / 4, 1 / 8, 1 / 32], np.float32)
-"""The rates at which the features of a row's place fade with its distance from an end."""
+DECAY_RATES = np.array([1 / 2, 1 / 4, 1 / 8, 1 / 32], np.float32)
+"""The rates at which the features of a row's position decay with its distance from each end."""
 
 
 class Entities(NamedTuple):
@@ -25,11 +25,11 @@ class Entities(NamedTuple):
 
 
 class Features(NamedTuple):
-    """What a trunk makes of the history so far."""
+    """A trunk's summary of the history so far."""
 
     pooled: Float[Array, "... size"]
     entities: dict[str, Entities]
-    """For each set in the observation, by its path."""
+    """The entities of each set in the observation, by the set's path."""
 
     @property
     def present(self) -> dict[str, Bool[Array, "... rows"]]:
@@ -60,7 +60,7 @@ class SetForm(NamedTuple):
 
 @stored_as("sender", "link")
 class Messages(eqx.Module):
-    """Half of what a thing hears comes along its links, and half against them."""
+    """Message passing. Half of an entity's incoming features travel along its links, and half against them."""
 
     sender: Dense
     link: Dense
@@ -71,7 +71,7 @@ class Messages(eqx.Module):
         self.link = Dense(features + 1, even, branch(key, 1), gain=0.5)
 
     def __call__(self, vectors: Float[Array, "N rows width"], links: Links) -> Float[Array, "N rows width"]:
-        """Their sum, over the root of their number, so that a hub neither drowns nor looks like a leaf."""
+        """Sums the messages, divided by the root of their count so a hub neither dominates nor looks like a leaf."""
         count, rows, width = vectors.shape
         half = (width + 1) // 2
         # The whole batch is one graph, with a slot for each row and direction. A batched scatter is three times slower.
@@ -87,13 +87,13 @@ class Messages(eqx.Module):
             return jnp.zeros((2 * count * rows, sent.shape[1])).at[target].add(sent, mode=IN_BOUNDS)
 
         sent = self.sender(vectors).reshape(-1, half).at[source].get(mode=IN_BOUNDS)
-        heard = received(jax.nn.relu(sent + along) * used) * jax.lax.rsqrt(jnp.maximum(received(used), 1.0))
-        return heard.reshape(count, rows, 2 * half)[..., :width]
+        incoming = received(jax.nn.relu(sent + along) * used) * jax.lax.rsqrt(jnp.maximum(received(used), 1.0))
+        return incoming.reshape(count, rows, 2 * half)[..., :width]
 
 
 @stored_as("own", "summary", "messages")
 class MessagePass(eqx.Module):
-    """Each thing hears of the whole observation, and of its neighbours."""
+    """Updates each entity from a summary of the whole observation, and from its neighbours' messages."""
 
     own: Dense
     summary: Dense
@@ -106,10 +106,10 @@ class MessagePass(eqx.Module):
         self.messages = None if link is None else Messages(width, link, keys[2])
 
     def __call__(self, entities: Entities, summary: Float[Array, "N summary"], links: Links | None) -> Entities:
-        heard = self.own(entities.vectors) + self.summary(summary)[:, None]
+        incoming = self.own(entities.vectors) + self.summary(summary)[:, None]
         if self.messages is not None and links is not None:
-            heard += self.messages(entities.vectors, links)
-        return entities._replace(vectors=entities.vectors + jax.nn.relu(heard) * entities.present[..., None])
+            incoming += self.messages(entities.vectors, links)
+        return entities._replace(vectors=entities.vectors + jax.nn.relu(incoming) * entities.present[..., None])
 
 
 @stored_as("entries", "rounds")
@@ -129,7 +129,7 @@ class Mixer(eqx.Module):
         self.rounds = [{} for _ in range(network.set_rounds)]
         for (path, form), own in zip(sets.items(), split(key, len(sets)), strict=True):
             *keys, weight_key, bias_key = split(own, network.set_rounds + 2)
-            inputs = 3 * form.row + 2 * (len(FADES) + 1) if form.is_ordered else form.row
+            inputs = 3 * form.row + 2 * (len(DECAY_RATES) + 1) if form.is_ordered else form.row
             self.entries[path] = with_random_bias(Dense(inputs, width, weight_key), bias_key)
             for layer, layer_key in zip(self.rounds, keys, strict=True):
                 layer[path] = MessagePass(width, self.size, form.link, layer_key)
@@ -171,12 +171,12 @@ def _in_order(entities: Entities) -> Entities:
         is_end = distance <= 0
         index = rows * example + jnp.where(is_end[..., 0], row, row + offset)
         neighbour = flat.at[index.ravel()].get(mode=IN_BOUNDS).reshape(batch_size, rows, width)
-        parts += [jnp.where(is_end, 0.0, neighbour), is_end.astype(jnp.float32), jnp.exp(-distance * FADES)]
+        parts += [jnp.where(is_end, 0.0, neighbour), is_end.astype(jnp.float32), jnp.exp(-distance * DECAY_RATES)]
     return entities._replace(vectors=jnp.concatenate(parts, -1))
 
 
 def _distances_to_the_ends(present: Bool[Array, "N rows"]) -> tuple[Float[Array, "N rows 1"], ...]:
-    """How many rows in use lie before each row, and how many after it."""
+    """Returns how many rows in use lie before each row, and how many after it."""
     flags = present.astype(jnp.float32)[..., None]
     so_far = flags.cumsum(1)
     return so_far - flags, flags.sum(1, keepdims=True) - so_far

@@ -65,7 +65,7 @@ class Torso(eqx.Module):
 
 
 def with_random_bias(layer: Dense, key: PRNGKeyArray) -> Dense:
-    """It weighs as much as one input. Without it, layer normalization would erase the size of the inputs."""
+    """Gives the layer a bias as strong as one input. Without it, layer normalization would erase the inputs' scale."""
     size = jnp.sqrt((layer.weight**2).sum(0).mean() / max(min(layer.weight.shape), 1))
     biased: Dense = eqx.tree_at(lambda layer: layer.bias, layer, size * jax.random.normal(key, layer.bias.shape))
     return biased

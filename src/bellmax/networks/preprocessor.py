@@ -24,21 +24,18 @@ from bellmax.networks.rules import Encoding, ModelSpec, encoded_leaves, encoder_
 
 LIMIT = 10.0
 PIXEL_LIMIT = 1.0
-"""Most of a picture is background, so its deviation would make giants of the rest."""
+"""Most of an image is background, so dividing by its standard deviation would make the other pixels huge."""
 
 Normalizers = tuple[Normalizer | None, ...]
-"""For each array of the observation."""
+"""One entry for each array of the observation."""
 
 
 def normalizers_for(spec: ModelSpec, network: Network, is_scaled: Callable[[str], bool]) -> Normalizers:
-    """Today's choice, which a stored policy does not depend on. The range is recorded also where it is not scaled."""
+    """Chooses the normalizers of a new model; a stored one keeps its own. Unscaled arrays record their range too."""
 
     def chosen(path: str, leaf: ArraySpec, encoding: Encoding) -> Normalizer | None:
-        if (
-            encoding.encoder in ("structure", "task")
-            or not leaf.size
-            or (spec.task.has_unseen_label and leaf.categorical)
-        ):
+        is_unseen_label = spec.task.has_unseen_label and leaf.categorical
+        if encoding.encoder in ("structure", "task") or not leaf.size or is_unseen_label:
             return None
         may_be_indices = path in network.encoders and leaf.storage.kind != "f"
         scales = is_scaled(path) and not leaf.categorical and not may_be_indices
@@ -81,7 +78,7 @@ class Preprocessor(eqx.Module):
     frames: int = eqx.field(static=True)
     normalizers: Normalizers = eqx.field(static=True)
     moments: list[Moments | None]
-    """For each array that has a normalizer. All rows of a set have theirs in common."""
+    """The moments of each array that has a normalizer. All rows of a set share theirs."""
     task_input: TaskInput | None = None
 
     @classmethod
@@ -101,20 +98,17 @@ class Preprocessor(eqx.Module):
 
     def updated(self, rollout: Rollout) -> "Preprocessor":
         observed = self.in_use(trees.rows(rollout.steps.observation, slice(-1)), rollout.valid, jnp)
-        moments = [
-            None if old is None else old.updated(*seen) for old, seen in zip(self.moments, observed, strict=True)
-        ]
-        return dataclasses.replace(
-            self, moments=moments, task_input=self.task_input and self.task_input.updated(rollout)
-        )
+        moments = [old and old.updated(*seen) for old, seen in zip(self.moments, observed, strict=True)]
+        task_input = self.task_input and self.task_input.updated(rollout)
+        return dataclasses.replace(self, moments=moments, task_input=task_input)
 
     def where_empty(self, other: "Preprocessor") -> "Preprocessor":
-        """This preprocessor, with the other one's moments for each array of which it has seen nothing."""
+        """Returns this preprocessor, with the other one's moments for each array of which it has seen nothing."""
         pairs = zip(self.moments, other.moments, strict=True)
         return dataclasses.replace(self, moments=[own and trees.where(own.rows == 0, new, own) for own, new in pairs])
 
     def clipped_share(self, observation: Any, valid: Bool[Array, "T B"]) -> Float[Array, ""] | None:
-        """Of the normalized numbers in these observations."""
+        """Returns the fraction of the normalized numbers in these observations that are clipped."""
         clipped, counts = [], []
         arrays = zip(self.normalizers, self.moments, self.in_use(observation, valid, jnp), strict=True)
         for normalizer, moments, (values, used) in arrays:
@@ -125,7 +119,7 @@ class Preprocessor(eqx.Module):
         return jnp.stack(clipped).sum() / jnp.maximum(jnp.stack(counts).sum(), 1) if counts else None
 
     def in_use(self, observation: Any, valid: Any, xp: Any) -> list[tuple[Any, Any]]:
-        """Each array, with flags for its steps or rows that count."""
+        """Returns each array, with flags for its steps or rows that are valid."""
         arrays = by_path(self.space, self.joins(observation, xp, valid))
         flags: dict[str, Array] = {}
         for each in self.sets:
@@ -138,12 +132,12 @@ class Preprocessor(eqx.Module):
         return spaces.zeros(self.space, (count, self.frames - 1)) if self.frames > 1 else None
 
     def __call__(self, observation: Any, first: Bool[Array, "T B"], history: Any) -> tuple[Any, Any]:
-        """Network inputs for `[T, B]` observations, and the history after the last."""
+        """Returns the network inputs for `[T, B]` observations, and the frame history after the last."""
         observation, history = self.stacked(observation, first, history)
         return self.normalized(observation), history
 
     def of_window(self, observation: Any, first: Bool[Array, "T B"]) -> Any:
-        """Network inputs for all rows but the first `frames - 1`, which only fill the stacks."""
+        """Returns the network inputs for all rows but the first `frames - 1`, which only fill the frame stacks."""
         observation = self.joins(observation, jnp, first)
         if self.frames > 1:
             observation = jax.tree.map(lambda frames: _stacks(frames, first, self.frames), observation)
@@ -177,14 +171,14 @@ class Preprocessor(eqx.Module):
 
 
 def _pushed(history: Any, observation: Any, first: Bool[Array, " B"]) -> Any:
-    """`_stacks` for a single step, in the plain operations that exports need."""
+    """Does what `_stacks` does for a single step, in the plain operations that exports need."""
     newest = jax.tree.map(lambda frame: frame[0][:, None], observation)
     history = trees.where(first, newest, history)
     return jax.tree.map(lambda *frames: jnp.concatenate(frames, 1)[None], history, newest)
 
 
 def _stacks(frames: Array, first: Bool[Array, "T B"], count: int) -> Array:
-    """`[T - count + 1, B, count, ...]`. An episode's first frame stands in for those before it."""
+    """Returns `[T - count + 1, B, count, ...]` stacks. An episode's first frame stands in for those before it."""
     rows = jnp.arange(len(first))[:, None]
     start = jax.lax.cummax(jnp.where(first, rows, 0))
     taken = jnp.maximum(rows[..., None] + jnp.arange(1 - count, 1), start[..., None])[count - 1 :]

@@ -1,4 +1,4 @@
-"""What Bellmax decides about a model from the spec alone. Files state it, so a stored model keeps its own."""
+"""What Bellmax decides about a model from the spec alone. Files store these rules, so a saved model keeps its own."""
 
 import dataclasses
 import math
@@ -24,9 +24,9 @@ MAX_ONE_HOT = 512
 """Labels with more values than this are embedded."""
 EMBEDDING_WIDTH = 32
 PART_WIDTH = 64
-"""A wider part of a nested observation is projected to this, so that it cannot drown the narrow ones."""
-MOST_APART = 16
-"""More arrays of one kind than this are joined."""
+"""A wider part of a nested observation is projected to this, so that it cannot dominate the narrow ones."""
+MAX_SEPARATE_ARRAYS = 16
+"""If there are more arrays of one kind than this, they are joined into one."""
 MAX_LINEAR_FEATURES = 2048
 WIDEST_SCALED_RANGE = 2**16
 SHORTEST_SIDE = 5
@@ -53,9 +53,9 @@ NATURE = (
     Convolution(channels=64, side=4, stride=2),
     Convolution(channels=64, side=3, stride=1),
 )
-"""Mnih et al. (2015)."""
+"""The convolutions of Mnih et al. (2015)."""
 MINATAR = (Convolution(channels=16, side=3, stride=1),)
-"""Young and Tian (2019), for a small grid."""
+"""The convolutions of Young and Tian (2019), for a small grid."""
 SHORTEST_SCREEN_SIDE = 36
 
 
@@ -63,33 +63,33 @@ class Encoding(Settings):
     """How one array of the observation becomes a vector, unless the user brings an encoder for it."""
 
     encoder: Literal["numbers", "labels", "image", "structure", "task"]
-    """A set's flags and links are structure, and no input. Its other arrays are encoded row by row."""
+    """A set's flags and links are "structure", which is not encoded. Its other arrays are encoded row by row."""
     scaling: Literal["none", "bounds", "log"] = "none"
-    """Of integers that are not normalized: to [0, 1] by their bounds, or by a signed logarithm."""
+    """How integers that are not normalized are scaled: to [0, 1] by their bounds, or by a signed logarithm."""
     width: Count | None = None
-    """Of a last dense layer, or of each label's embedding. None leaves numbers as they are, and labels one-hot."""
+    """The width of a last dense layer or a label's embedding. None leaves numbers as they are, and labels one-hot."""
     height_axis: Natural = 0
-    """Of an image. Its width follows, and all other axes are channels."""
+    """The axis of an image's height. The next one is its width, and all others are channels."""
     convolutions: tuple[Convolution, ...] = ()
 
 
 class Rules(Settings):
     encodings: tuple[Encoding, ...]
-    """For each array of the observation, once those that are `joined` count as one."""
+    """The encoding of each array of the observation, where each `joined` group counts as one array."""
     joined: tuple[tuple[str, ...], ...] = ()
-    """Groups of arrays, by their paths."""
+    """The groups of arrays that are joined into one, by their paths."""
     task_labels: tuple[str, ...] = ()
     """The cases that the networks can tell apart by the task's own input, such as the seats of a game."""
     widest_range: Positive
-    """An amount with wider bounds counts as unbounded."""
+    """A continuous action with wider bounds than this counts as unbounded."""
     dueling_centre: Literal["all", "legal"] = "all"
     """The options over which advantages sum to 0. With "legal", a value changes with a mask that no network sees."""
     critic_amounts: Literal["applied", "raw"] = "applied"
-    """Whether a critic takes amounts as an environment would get them, and so as replay holds them."""
+    """Whether a critic sees continuous actions clipped and rounded, as the environment and replay get them."""
     module_mode: Literal["training", "inference"] = "training"
-    """That of a user's modules while they learn."""
+    """The mode in which a user's modules are called while they learn."""
     ordered: tuple[str, ...] = ()
-    """The paths of the sets whose rows are told their place in the order."""
+    """The paths of the sets whose rows get their position as an input."""
     linear_shortcuts: bool = False
     """Whether a linear model that is too large drops its products or uses random features, as in version 2."""
 
@@ -98,21 +98,17 @@ class Rules(Settings):
         """A `linear` model gets numbers as they are, since no later layer could undo a scaling or a projection."""
         leaves = encoded_leaves(spec)
         structure = {path for each in spec.sets for path in (each.present, each.links)}
-        encodings = tuple(
-            Encoding(encoder="structure")
-            if path in structure
-            else _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts, task=spec.task)
-            for path, leaf in zip(array_paths(spec.observation), leaves, strict=True)
-        )
-        if linear:
-            pairs = zip(leaves, encodings, strict=True)
-            encodings = tuple(_for_a_linear_model(leaf, network.frames, usual) for leaf, usual in pairs)
-        by_path = dict(zip(array_paths(spec.observation), encodings, strict=True))
+        by_path = {}
+        for path, leaf in zip(array_paths(spec.observation), leaves, strict=True):
+            if path in structure:
+                by_path[path] = Encoding(encoder="structure")
+            else:
+                usual = _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts, task=spec.task)
+                by_path[path] = _for_a_linear_model(leaf, network.frames, usual) if linear else usual
         groups = _groups(spec, network, by_path) if joins else ()
-        if groups:
-            grouped = {path for group in groups for path in group}
-            alone = (each for path, each in by_path.items() if path not in grouped)
-            encodings = (*alone, *(by_path[group[0]] for group in groups))
+        grouped = {path for group in groups for path in group}
+        encodings = tuple(each for path, each in by_path.items() if path not in grouped)
+        encodings += tuple(by_path[group[0]] for group in groups)
         labels = spec.task.input_labels if joins else ()
         encodings += (Encoding(encoder="task", width=len(labels)),) if labels else ()
         return cls(
@@ -150,7 +146,7 @@ class ModelSpec(EnvSpec):
 
     @cached_property
     def inputs(self) -> EnvSpec:
-        """As replay and the networks have it."""
+        """The spec of the observations as replay and the networks see them, with their arrays joined."""
         return dataclasses.replace(self.env, observation=self.joins.space)
 
     @cached_property
@@ -159,7 +155,7 @@ class ModelSpec(EnvSpec):
 
 
 def with_rules(spec: EnvSpec, network: Network, linear: bool = False, joins: bool = True) -> ModelSpec:
-    """A spec that has no rules yet gets today's."""
+    """Returns the spec with the default rules, unless it has rules already."""
     if isinstance(spec, ModelSpec):
         return spec
     return ModelSpec.ruled_by(Rules.chosen_for(spec, network, linear, joins), spec)
@@ -179,13 +175,13 @@ def label_count(leaf: ArraySpec) -> int:
 
 
 def encoded_leaves(spec: EnvSpec) -> list[ArraySpec]:
-    """What each encoder takes: an array, or one row of a set's."""
+    """Returns the spec that each encoder takes: a whole array, or one row of a set's array."""
     named = leaves_by_path(spec.observation).items()
     return [row_of(leaf) if path in spec.counts else leaf for path, leaf in named]
 
 
 def encoder_paths(spec: EnvSpec) -> list[str]:
-    """The name of each array in `Network.encoders`. A set's only array of rows has the set's."""
+    """Returns each array's name in `Network.encoders`. A set with a single array of rows gives it the set's name."""
     names = {each.rows[0]: each.path for each in spec.sets if len(each.rows) == 1 and each.form != "arrays"}
     return [names.get(path, path) for path in array_paths(spec.observation)]
 
@@ -194,9 +190,8 @@ def require_encoder_paths(names: Iterable[str], spec: EnvSpec, setting: str) -> 
     known = encoder_paths(spec)
     for name in names:
         if name not in known:
-            raise BellmaxError(
-                f"{setting} names {name!r}, which is no array of the observation. {suggest(name, known)}"
-            )
+            hint = suggest(name, known)
+            raise BellmaxError(f"{setting} names {name!r}, which is no array of the observation. {hint}")
 
 
 def _ordered(spec: EnvSpec) -> tuple[str, ...]:
@@ -212,20 +207,20 @@ def _ordered(spec: EnvSpec) -> tuple[str, ...]:
 def _for_a_linear_model(leaf: ArraySpec, frames: int, usual: Encoding) -> Encoding:
     is_labels = usual.encoder == "labels"
     features = frames * leaf.size * (label_count(leaf) if is_labels else 1)
-    if usual.encoder == "structure" or features > MAX_LINEAR_FEATURES:
+    if features > MAX_LINEAR_FEATURES:
         return usual
     return Encoding(encoder="labels" if is_labels else "numbers")
 
 
 def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> tuple[tuple[str, ...], ...]:
-    """Arrays whose encoders have no weights, and give the same features for them joined."""
+    """Returns groups of arrays to join. Their encoders have no weights, so joining does not change the features."""
     kinds: dict[Any, list[str]] = {}
     for path, leaf in leaves_by_path(spec.observation).items():
         encoding = encodings[path]
         if encoding.width is None and path not in spec.counts and path not in network.encoders and leaf.size:
             labels = label_count(leaf) if leaf.categorical else None
             kinds.setdefault((leaf.dtype, leaf.storage, labels, encoding), []).append(path)
-    return tuple(tuple(paths) for paths in kinds.values() if len(paths) > MOST_APART)
+    return tuple(tuple(paths) for paths in kinds.values() if len(paths) > MAX_SEPARATE_ARRAYS)
 
 
 def _encoding(leaf: ArraySpec, frames: int, alone: bool, task: Task) -> Encoding:
@@ -247,7 +242,7 @@ def _scaling(leaf: ArraySpec) -> Literal["none", "bounds", "log"]:
 
 
 def _height_axis(leaf: ArraySpec) -> int | None:
-    """Of an image: the two neighbouring axes that make a square, or else the largest plane."""
+    """Returns the height axis if the array is an image. A square of adjacent axes wins, and then the largest plane."""
     shape = leaf.shape
     if not 2 <= len(shape) <= 4 or not leaf.size or max(leaf.high) <= min(leaf.low) or _is_table(leaf):
         return None
@@ -257,7 +252,7 @@ def _height_axis(leaf: ArraySpec) -> int | None:
 
 
 def _is_table(leaf: ArraySpec) -> bool:
-    """As a window of steps by features is. Its columns are no neighbours, so filters would only cost time."""
+    """Whether the array is like a table of steps by features, for which convolutions would only cost time."""
     if len(leaf.shape) != 2 or leaf.storage.kind != "f":
         return False
     rows, columns = leaf.shape

@@ -18,7 +18,7 @@ PAIR_WIDTH = 16
 
 @stored_as("embedding", "row", "context", "score", "query", "key", "mix")
 class PartScorer(eqx.Module):
-    """One layer over each option of one array of the action. An option that is no row has a learned vector."""
+    """Scores each option of one array of the action with one layer. An option that is not a row has an embedding."""
 
     embedding: Float[Array, "options width"] | None
     row: Dense
@@ -49,7 +49,7 @@ class PartScorer(eqx.Module):
 
 
 Scorers = dict[str, PartScorer]
-"""By the path of each array that needs one."""
+"""The scorer of each array of the action that needs one, by its path."""
 
 
 def scorers_for(
@@ -67,7 +67,7 @@ def _is_seen(options: Options, number: int) -> bool:
 
 
 def scored(scorers: Scorers, options: Options, features: Features, own: Float[Array, "... outputs own"]) -> Scores:
-    """`own` are a head's outputs for the options that are no rows."""
+    """Returns the scores of all options. `own` holds the head's outputs for those that are not rows of a set."""
     options = options.among(features.rows)
     if not scorers:
         return Scores(options, own)

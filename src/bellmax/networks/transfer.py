@@ -13,9 +13,9 @@ from bellmax.networks.rules import encoder_paths
 
 
 def frozen(model: Tree, rates: Mapping[str, float]) -> Tree:
-    """Encoders with a rate of 0 get no gradient, and keep their state."""
-    still = [path for path, rate in rates.items() if rate == 0]
-    return _with_parts(model, still, lambda _, part: jax.lax.stop_gradient(in_inference(part)))
+    """Returns the model in which encoders with a rate of 0 get no gradient and keep their state."""
+    paths = [path for path, rate in rates.items() if rate == 0]
+    return _with_parts(model, paths, lambda _, part: jax.lax.stop_gradient(in_inference(part)))
 
 
 def scaled(updates: Tree, rates: Mapping[str, float]) -> Tree:
@@ -23,20 +23,18 @@ def scaled(updates: Tree, rates: Mapping[str, float]) -> Tree:
 
 
 def with_encoder(model: Tree, encoder: Encoder) -> Tree:
-    """With the arrays of this encoder in each that has its form."""
+    """Returns the model with this encoder's arrays copied into each of its encoders that has the same shapes."""
 
     def copied(own: Encoder) -> Encoder:
-        return (
-            jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(encoder))
-            if _form(own) == _form(encoder)
-            else own
-        )
+        if _form(own) != _form(encoder):
+            return own
+        return jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(encoder))
 
     return trees.map_nodes(Encoder, copied, model)
 
 
 def _form(encoder: Encoder) -> Any:
-    """Without what is static, since each call of a factory may make new functions."""
+    """Returns what two encoders must share. Static fields are left out, since a factory may make new functions."""
     return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(encoder)], encoder.size
 
 

@@ -1,6 +1,6 @@
-"""Encoders and memory: the part of a network that turns a history into features."""
+"""Recurrent cells, and the trunk: the encoders and memory that turn a history into features."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,11 +11,102 @@ from bellmax.compute import trees
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
-from bellmax.networks.config import Network
+from bellmax.errors import BellmaxError
+from bellmax.networks.config import Factory, Network
+from bellmax.networks.custom import Custom, vector_spec
 from bellmax.networks.encoders import Encoder
 from bellmax.networks.entities import Features
-from bellmax.networks.memory import Cell, make_cell, output_size
+from bellmax.networks.layers import Dense, orthogonal
 from bellmax.networks.rules import with_rules
+
+
+@stored_as("recurrent", project="input")
+class GatedCell(eqx.Module):
+    """The weights of a recurrent cell. `project` needs no recurrent state, and so runs on all time steps at once."""
+
+    gates: ClassVar[int]
+    project: Dense
+    recurrent: Float[Array, "size gates"]
+
+    def __init__(self, inputs: int, size: int, key: PRNGKeyArray) -> None:
+        keys = split(key)
+        self.project = Dense(inputs, self.gates * size, keys[0])
+        self.recurrent = orthogonal(keys[1], size, self.gates * size, 1.0)
+
+
+class LSTM(GatedCell):
+    """The LSTM of Hochreiter and Schmidhuber (1997), with a forget gate that starts open (Gers et al. 2000)."""
+
+    gates = 4
+
+    def initial_carry(self) -> tuple[Array, Array]:
+        return jnp.zeros(len(self.recurrent)), jnp.zeros(len(self.recurrent))
+
+    def __call__(self, projected: Float[Array, "B gates"], carry: tuple[Array, Array]) -> tuple[Array, Any]:
+        hidden, cell = carry
+        write, forget, read, candidate = jnp.split(projected + hidden @ self.recurrent, 4, axis=-1)
+        cell = jax.nn.sigmoid(forget + 1) * cell + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+        hidden = jax.nn.sigmoid(read) * jnp.tanh(cell)
+        return hidden, (hidden, cell)
+
+
+class GRU(GatedCell):
+    """The GRU of Cho et al. (2014). The reset gate comes after the matrix product, so one product serves all gates."""
+
+    gates = 3
+
+    def initial_carry(self) -> Array:
+        return jnp.zeros(len(self.recurrent))
+
+    def __call__(self, projected: Float[Array, "B gates"], hidden: Array) -> tuple[Array, Array]:
+        now = jnp.split(projected, 3, axis=-1)
+        before = jnp.split(hidden @ self.recurrent, 3, axis=-1)
+        reset = jax.nn.sigmoid(now[0] + before[0])
+        keep = jax.nn.sigmoid(now[1] + before[1] + 1)
+        hidden = keep * hidden + (1 - keep) * jnp.tanh(now[2] + reset * before[2])
+        return hidden, hidden
+
+
+@stored_as(cell="")
+class CustomCell(eqx.Module):
+    cell: Custom
+
+    def __init__(self, factory: Factory, inputs: int, key: PRNGKeyArray) -> None:
+        try:
+            self.cell = Custom(factory(vector_spec(inputs), key))
+            output_size(self, inputs)
+        except Exception as error:
+            raise BellmaxError(
+                "A memory needs initial_carry(), and must map (input, carry) to (output vector, carry). "
+                f"This one failed: {error!r}"
+            ) from error
+
+    def project(self, features: Array) -> Array:
+        return features
+
+    def initial_carry(self) -> Any:
+        return self.cell.module.initial_carry()
+
+    def __call__(self, features: Float[Array, "B inputs"], carry: Any) -> tuple[Array, Any]:
+        return jax.vmap(self.cell.module)(features, carry)
+
+
+Cell = LSTM | GRU | CustomCell
+CELLS: dict[str, Any] = {"lstm": LSTM, "gru": GRU}
+
+
+def make_cell(network: Network, inputs: int, key: PRNGKeyArray) -> Cell | None:
+    if callable(network.memory):
+        return CustomCell(network.memory, inputs, key)
+    return None if network.memory is None else CELLS[network.memory](inputs, network.memory_size, key)
+
+
+def output_size(cell: Cell, inputs: int) -> int:
+    def one_step() -> Array:
+        return cell(cell.project(jnp.zeros((1, inputs))), jax.tree.map(lambda x: x[None], cell.initial_carry()))[0]
+
+    _, size = jax.eval_shape(one_step).shape
+    return int(size)
 
 
 class Inputs(eqx.Module):
@@ -24,17 +115,17 @@ class Inputs(eqx.Module):
     observation: Any
     first: Bool[Array, "T B"]
     carry: dict[str, Any]
-    """What each trunk's memory held on entering the first row."""
+    """Each trunk's recurrent state before the first row."""
     burn_in: int = eqx.field(static=True, default=0)
-    """Rows that only refresh the carry. They give no output and no gradient."""
+    """The number of rows that only refresh the recurrent state. They give no output and no gradient."""
     wanted: Int[Array, "L B"] | None = None
-    """Which of the other rows to give outputs for, if not all."""
+    """The rows after the burn-in to give outputs for. None means all of them."""
 
 
 @stored_as(encoder="encoders", cell="memory")
 class Trunk(eqx.Module):
     name: str = eqx.field(static=True)
-    """Which carry is this trunk's own, such as "policy" or "critic"."""
+    """The key of this trunk's recurrent state, such as "policy" or "critic"."""
     size: int = eqx.field(static=True)
     encoder: Encoder
     cell: Cell | None
@@ -66,7 +157,7 @@ class Trunk(eqx.Module):
         return trees.rows(self.unroll(*sequence, carry)[0], wanted)
 
     def unroll(self, observation: Any, first: Bool[Array, "T B"], carry: Any) -> tuple[Features, Any]:
-        """Features for each row, and the carry after the last. The carry starts anew wherever `first` is set."""
+        """Returns each row's features and the last recurrent state. The state is reset wherever `first` is set."""
         encoded = self.encoder(observation, first.shape)
         cell = self.cell
         if cell is None:
@@ -77,5 +168,5 @@ class Trunk(eqx.Module):
             return carry, output
 
         carry, remembered = trees.scan(step, carry, (cell.project(encoded.pooled), first))
-        # The present bypasses the memory, which then has only the past to learn.
+        # The current observation also bypasses the memory, which then only has to learn the past.
         return encoded._replace(pooled=jnp.concatenate([encoded.pooled, remembered], -1)), carry

@@ -18,12 +18,12 @@ MAX_STRUCTURES = MAX_PROGRAMS = 16
 
 
 class Structure:
-    """How arrays become a policy function. One that is `private` serves a single learner, with a user's code in it."""
+    """Rebuilds a policy function from its arrays. A `private` one has a user's code, and serves a single learner."""
 
     def __init__(self, rebuild: Callable[[Packed], PolicyFunction], private: bool = False) -> None:
         @functools.lru_cache(MAX_PROGRAMS)
         def program(work: Callable[..., Any], *static: Any, has_users_code: bool = private) -> Any:
-            """`work(function, *static, ...)` as a compiled call on `(arrays, ...)`."""
+            """Compiles `work(function, *static, ...)` as a call on `(arrays, ...)`."""
 
             def call(arrays: Packed, *arguments: Any) -> Any:
                 return work(rebuild(arrays), *static, *arguments)
@@ -36,7 +36,7 @@ class Structure:
 
 
 class PolicyEngine:
-    """It holds bare arrays, since flattening modules on each call would cost more than a small forward pass."""
+    """Holds a policy as bare arrays, since flattening modules on each call costs more than a small forward pass."""
 
     def __init__(self, arrays: Packed, structure: Structure) -> None:
         self.arrays = arrays
@@ -59,7 +59,7 @@ class PolicyEngine:
 
     @functools.cached_property
     def objection(self) -> str | None:
-        """Why it cannot act on an observation alone, if it cannot."""
+        """The reason why the policy cannot act on an observation alone, or None if it can."""
         return self.function.model.spec.task.objection_to_acting(self)
 
     def require_ready(self) -> None:
@@ -67,14 +67,14 @@ class PolicyEngine:
             raise BellmaxError(self.objection)
 
     def warn_if_out_of_range(self, observations: Any, count: int) -> None:
-        """Warns once of each input."""
+        """Warns only once about each input."""
         far = self.ranges.far_inputs(observations, np.ones(count, bool))
         new = {name: sentence for name, sentence in far.items() if name not in self._reported}
         self._reported.update(new)
-        warn_of(new, stacklevel=5)
+        warn_of(new, stacklevel=6)
 
     def for_python_environments(self) -> "PolicyEngine":
-        """The same policy, where such environments reach it soonest."""
+        """Returns the same policy on the device that Python environments reach fastest."""
         limit = platforms.of(self.arrays[0].device).host_acts_up_to
         if not limit or sum(leaf.size for leaf in jax.tree.leaves(self.function)) > limit:
             return self

@@ -30,9 +30,9 @@ from bellmax.settings.tables import to_table
 @stored_as("epsilon", "scale")
 class Exploration(NamedTuple):
     epsilon: Float[Array, ""] | None = None
-    """The chance of a uniform legal action in place of the model's."""
+    """The probability of a uniformly random legal action in place of the model's."""
     scale: Float[Array, ""] | None = None
-    """The deviation of a deterministic model's noise, or the temperature over action values."""
+    """The standard deviation of a deterministic model's noise, or the temperature of a softmax over action values."""
 
 
 @stored_as("history", "carry", "noise")
@@ -60,21 +60,20 @@ class PolicyFunction(eqx.Module):
     preprocessor: Preprocessor
     model: Model
     exploration: Exploration | None = None
-    """None is greedy."""
+    """How the policy explores. None acts greedily."""
     critic_trunks: tuple[Trunk, ...] = ()
-    """Trunks of critics. Their memory runs along during collection, so that learning can start from any row."""
+    """The critics' trunks. Their recurrent state is tracked during collection, so learning can start from any row."""
     reward_unit: Float[Array, ""] | None = None
     """If rewards were normalized, the environment's reward that learning saw as 1. It is 0 where that is not known."""
     reward_scale: Float[Array, ""] | None = None
     """What rewards were multiplied by for learning, where that is known."""
     is_sampled: bool = eqx.field(static=True, default=False)
-    """Whether chance is part of the policy itself, and so of its export, rather than a way to explore."""
+    """Whether sampling is part of the policy itself, and so of its export, rather than a way to explore."""
     seat: str | None = eqx.field(static=True, default=None)
-    """From `Policy.seat`: the label that the task's input always has, whatever a step says."""
+    """The seat chosen with `Policy.seat`. The task's input always has this label, whatever a step says."""
     code_version: uuid.UUID | None = eqx.field(static=True, default=None)
-    """Where a policy has a user's code, each learner and each loading gives it a new one of these. Policies share
-    compiled programs only if theirs is the same, since that code, or a global that it reads, may have changed.
-    """
+    """A policy with a user's code gets a new version from each learner and each load. Policies share compiled programs
+    only if their versions are equal, since that code, or a global that it reads, may have changed."""
 
     def greedy(self) -> "PolicyFunction":
         return dataclasses.replace(self, exploration=None, critic_trunks=(), is_sampled=False)
@@ -91,7 +90,7 @@ class PolicyFunction(eqx.Module):
         return self.model
 
     def description(self) -> dict[str, Any]:
-        """What, besides the spec, gives the weights their meaning."""
+        """Returns the configuration that, together with the spec, is needed to interpret the weights."""
         options = {name: getattr(self.model, name) for name in self.model.option_names}
         return {
             "network": to_table(self.model.network),
@@ -124,7 +123,7 @@ class PolicyFunction(eqx.Module):
 
     @in_32_bits
     def perceive(self, observation: Any, first: Bool[Array, " B"], state: PolicyState) -> tuple[Features, PolicyState]:
-        """What the model decides on, and the state that has taken this observation in."""
+        """Returns the features that the model decides on, and the state after this observation."""
         spec = self.model.spec
         if self.seat is not None and self.seat in spec.rules.task_labels:
             field = spec.task.input_class.field
@@ -139,7 +138,7 @@ class PolicyFunction(eqx.Module):
         return trees.rows(features["policy"], 0), PolicyState(history, carry, noise)
 
     def choose(self, features: Features, legal: Legal, noise: Any, key: PRNGKeyArray | None) -> tuple[Draw, Sample]:
-        """What the model drew, and the scaled action that comes of it."""
+        """Returns what the model drew, and the scaled action that results from it."""
         if self.exploration is None or key is None:
             draw = Draw(self.model.greedy(features, legal))
             return draw, self.model.squash(draw.sample)
@@ -164,7 +163,7 @@ class PolicyFunction(eqx.Module):
         return trees.where(jax.random.uniform(keys[2], (count,)) < epsilon, uniform, sample)
 
     def probabilities(self, features: Features, legal: Legal) -> Float[Array, "B D K"]:
-        """That `choose` takes each option."""
+        """Returns the probability of each discrete action, exploration included."""
         if self.exploration is None:
             widest = max(self.model.spec.options.among(features.rows).sizes)
             return jax.nn.one_hot(self.model.greedy(features, legal).discrete, widest)

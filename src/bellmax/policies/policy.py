@@ -1,4 +1,4 @@
-"""A policy as its users hold it: raw observations in, members of the action space out."""
+"""The public `Policy`, which takes raw observations and returns members of the action space."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,22 +40,20 @@ class Policy:
         """Returns `action, state` for one raw observation.
 
         Args:
-            observation: As the environment gave it. For a policy from a `Log`, a row as a dict.
+            observation: The observation as the environment gave it. For a policy from a `Log`, it is a row as a dict.
             state: None on an episode's first step, and after that the state that the last call returned.
             mask: The action mask, unless the observation holds it.
-            seed: Fixes the chance in a sampled or exploring policy, which is otherwise fresh.
+            seed: Fixes the random draw of a sampled or exploring policy, which otherwise differs on each call.
         """
         spec, seen = self._read(observation, mask, ())
         action, state = self._decide(spec, trees.rows(seen, None), np.array([state is None]), state, seed)
-        member = spec.action.unflatten(
-            [leaf.member(value[0, ...]) for leaf, value in spaces.pairs(spec.action, action)]
-        )
-        return spec.task.action_from(member, is_batch=False), state
+        members = [leaf.member(value[0, ...]) for leaf, value in spaces.pairs(spec.action, action)]
+        return spec.task.action_from(spec.action.unflatten(members), is_batch=False), state
 
     def act_batch(
         self, observations: Any, state: Any = None, *, first: Any = None, mask: Any = None, seed: int | None = None
     ) -> tuple[Any, Any]:
-        """`act` with a leading batch axis on every array. `first` marks the rows that start a new episode.
+        """Like `act`, with a leading batch axis on every array. `first` marks the rows that start a new episode.
 
         A `Sequence` or `Graph` comes in its padded form, as in a rollout.
         """
@@ -70,11 +68,11 @@ class Policy:
         return task.action_from(actions, is_batch=True), state
 
     def sampled(self) -> "Policy":
-        """The policy that draws each action from the learned distribution, where this one takes the likeliest."""
+        """Returns a policy that samples each action from the learned distribution, instead of taking the likeliest."""
         return Policy(PolicyEngine.of(self._engine.function.sampled()))
 
     def seat(self, name: str) -> "Policy":
-        """The policy that plays this seat of the game that it was trained in.
+        """Returns the policy that plays this seat of the game that it was trained in.
 
         Where seats see the same observation and have learned to act differently, only such a policy can act, answer
         questions or be exported. Any other policy from a game does all that with or without a seat.
@@ -82,15 +80,15 @@ class Policy:
         return Policy(PolicyEngine.of(self.spec.task.seated(self._engine.function, str(name))))
 
     def probabilities(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
-        """The chance that the sampled policy takes each option, and 0 for an illegal one. Arguments are as for `act`.
+        """Returns the sampled policy's probability of each option, or 0 if it is illegal. Arguments are as for `act`.
 
-        The result is nested like the action. Each array gains a last axis of options, and amounts are None.
-        For a policy from a `Log` it is a dict by label. An exploring policy gives the chances with which it acts.
+        The result is nested like the action. Each array gains a last axis of options, and continuous actions are None.
+        For a policy from a `Log` it is a dict by label. An exploring policy includes its exploration.
         """
         return self._ask(questions.probabilities, observation, state, mask)
 
     def values(self, observation: Any, state: Any = None, *, mask: Any = None) -> Any:
-        """Each option's discounted return in the environment's units, and -inf for an illegal one.
+        """Returns each option's discounted return in the environment's units, and -inf for an illegal one.
 
         The result is nested as for `probabilities`. With several choices, the others are taken to be the best.
         """
@@ -122,7 +120,7 @@ class Policy:
         return f"Policy({kind}, with {sum(leaf.size for leaf in jax.tree.leaves(function.model)):,} weights)"
 
     def _accepted(self, observation: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, Any]:
-        """The spec with the sizes of these sets, and the observation as the policy takes it."""
+        """Returns the spec with the sizes of this observation's sets, and the observation as the policy takes it."""
         if not batch:
             observation = self.spec.task.observation_from(observation, is_batch=False)
         observation = self.spec.padded(observation, is_limited=False)
@@ -132,7 +130,7 @@ class Policy:
         return spec, accepted
 
     def _read(self, observation: Any, mask: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, tuple[Any, Any]]:
-        """`_accepted`, with the mask beside the observation."""
+        """Like `_accepted`, but pairs the observation with its action mask."""
         spec, accepted = self._accepted(observation, batch)
         if mask is None and spec.mask_key:
             mask = spec.mask_in(observation)
@@ -143,33 +141,28 @@ class Policy:
 
     def _ask(self, question: Callable[..., Any], observation: Any, state: Any, mask: Any) -> Any:
         spec, seen = self._read(observation, mask, ())
-        observations, legal = self._joined(*trees.rows(seen, None), 1)
-        self._engine.warn_if_out_of_range(observations, 1)
-        arguments = (observations, legal, np.array([state is None]), self._state(state, 1))
-        table = np.array(self._engine.program(question)(self._engine.arrays, *arguments))[0]
+        table = np.array(self._run(question, trees.rows(seen, None), np.array([state is None]), state))[0]
         return spec.task.answer_from(spec.layout.nested(table, spec.loose_counts(spec.present(seen[0], 0))))
-
-    def _joined(self, observation: Any, legal: Any, count: int) -> tuple[Any, Any]:
-        self._engine.require_ready()
-        return self._engine.function.model.spec.joins(observation, np, np.ones(count, bool)), legal
-
-    def _state(self, state: Any, count: int) -> PolicyState:
-        if state is None:
-            return self._engine.function.blank_state(count)
-        if not isinstance(state, PolicyState) or any(len(leaf) != count for leaf in jax.tree.leaves(state)):
-            raise BellmaxError(f"state must be None, or what the last call returned for {count} observations.")
-        return state
 
     def _decide(
         self, spec: EnvSpec, seen: tuple[Any, Any], first: np.ndarray, state: Any, seed: int | None
     ) -> tuple[Any, Any]:
-        state = self._state(state, len(first))
         exploring = self._engine.function.exploration is not None
         key = seed_key(checked(seed, Natural | None, "seed"), "act") if exploring else None
-        observations, legal = self._joined(*seen, len(first))
-        self._engine.warn_if_out_of_range(observations, len(first))
-        action, state = self._engine.program(_act)(self._engine.arrays, observations, legal, first, state, key)
+        action, state = self._run(_act, seen, first, state, key)
         return spec.layout.to_env_dtype(jax.tree.map(np.array, action)), state
+
+    def _run(self, work: Callable[..., Any], seen: tuple[Any, Any], first: np.ndarray, state: Any, *more: Any) -> Any:
+        """Calls the compiled `work` on a batch of observations and masks from `_read`."""
+        engine, count = self._engine, len(first)
+        engine.require_ready()
+        if state is None:
+            state = engine.function.blank_state(count)
+        elif not isinstance(state, PolicyState) or any(len(leaf) != count for leaf in jax.tree.leaves(state)):
+            raise BellmaxError(f"state must be None, or what the last call returned for {count} observations.")
+        observations = engine.function.model.spec.joins(seen[0], np, np.ones(count, bool))
+        engine.warn_if_out_of_range(observations, count)
+        return engine.program(work)(engine.arrays, observations, seen[1], first, state, *more)
 
 
 def engine_of(policy: Policy) -> PolicyEngine:
@@ -183,7 +176,7 @@ def load_policy(path: PathLike, *, network: Network | None = None, model: type |
 
     Args:
         path: A file that `Policy.save` wrote, or a run folder.
-        network: The `Network` that it was trained with, if that had your own modules. They alone are needed.
+        network: The `Network` that it was trained with, if that had your own modules. Other settings may be left out.
         model: The class of its model, if that is a subclass that you wrote.
     """
     network, model = checked(network, Network | None, "network"), checked(model, type | None, "model")

@@ -1,4 +1,4 @@
-"""What a policy thinks of each option, as `[B, D, K]` tables."""
+"""A policy's probabilities and values for each option, as `[B, D, K]` tables."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from bellmax.policies.function import PolicyFunction, PolicyState
 def probabilities(
     function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
 ) -> Float[Array, "B D K"]:
-    """Of an exploring or sampled policy as it acts, and of a greedy one if it were sampled."""
+    """Returns the probabilities with which a policy acts. A greedy policy is treated as if it were sampled."""
     if function.exploration is None:
         function.stochastic_model("take probabilities from")
         function = function.sampled()
@@ -27,7 +27,7 @@ def acting_probabilities(
     function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
 ) -> Float[Array, "B D K"]:
     if not function.model.spec.layout.sizes:
-        raise BellmaxError("This action is only amounts, which have no options. Draw some with policy.sampled().")
+        raise BellmaxError("This action is only continuous, so it has no options. Draw some with policy.sampled().")
     return function.probabilities(function.perceive(observation, first, state)[0], legal)
 
 
@@ -35,13 +35,13 @@ def acting_probabilities(
 def values(
     function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
 ) -> Float[Array, "B D K"]:
-    """In the units that the policy learned in."""
+    """Returns each option's value in the units that the policy learned in."""
     table = function.model.option_values(function.perceive(observation, first, state)[0], legal)
     return jnp.where(table < ILLEGAL / 2, -jnp.inf, table)
 
 
 def unit_of_values(function: PolicyFunction) -> float:
-    """The environment's reward that learning saw as 1."""
+    """Returns the environment's reward that learning saw as 1."""
     if function.reward_unit is not None:
         if function.reward_unit == 0:
             raise BellmaxError(

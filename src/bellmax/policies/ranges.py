@@ -24,11 +24,11 @@ from bellmax.policies.function import PolicyFunction
 FAR = 3
 """An input is far out of range when it lies more than this many widths of its training range beyond that range."""
 LARGEST = np.finfo(np.float32).max
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
 class InputRange(NamedTuple):
-    """The training range of one array. Elements that share their statistics have axes of size 1 in common."""
+    """The training range of one array. An axis along which elements share their statistics has size 1."""
 
     leaf: ArraySpec
     low: np.ndarray
@@ -55,12 +55,12 @@ class InputRange(NamedTuple):
         return cls(leaf, *(np.array(array, np.float32, ndmin=len(leaf.shape)) for array in arrays))
 
     def is_far(self, values: Any) -> Any:
-        """It is true for NaN and infinity too."""
+        """Returns where values are far out of range. NaN and infinity always are."""
         values = values.astype(np.float32)
         return ~((self.lowest_trusted <= values) & (values <= self.highest_trusted))
 
     def members(self) -> Iterator["InputRange"]:
-        """The ranges of the observation's own arrays, of which several may have been joined into this one."""
+        """Yields the ranges of the observation's own arrays, of which several may have been joined into this one."""
         if not isinstance(self.leaf, JoinedSpec):
             yield self
             return
@@ -80,21 +80,21 @@ class TrainingRanges:
         self._ranges = list(map(InputRange.of, *arrays))
 
     def far_inputs(self, observation: Any, valid: Bool[np.ndarray, "*batch"]) -> dict[str, str]:
-        """A sentence for each input that is far out of range in the valid observations, by the input's name."""
+        """Returns a sentence for each input that is far out of range in the valid observations, by the input's name."""
         observation = self._spec.joins(observation, np, valid)
         found: dict[str, str] = {}
         for each, (values, used) in zip(self._ranges, self._preprocessor.in_use(observation, valid, np), strict=True):
             if each.is_far(values).any():
                 found |= _described(each, values[used])
         for path, size in self._sizes(observation, valid.ndim, np).items():
-            if (largest := size[valid].max(initial=0)) > self._most_trusted(path):
+            if (largest := size[valid].max(initial=0)) > self._largest_trusted_size(path):
                 limit = self._spec.rows[path]
                 found[path] = f"The set {path!r} has {largest:,.0f} rows, and had at most {limit:,} in training."
         return found
 
     def untrusted(self, observation: Any, count: Any) -> Bool[Array, " B"]:
         """Whether each observation of a batch has an input that is far out of range. It runs inside an export."""
-        flags = [size > self._most_trusted(path) for path, size in self._sizes(observation, 1, jnp).items()]
+        flags = [size > self._largest_trusted_size(path) for path, size in self._sizes(observation, 1, jnp).items()]
         arrays = self._preprocessor.in_use(observation, jnp.ones(count, bool), jnp)
         for each, (values, used) in zip(self._ranges, arrays, strict=True):
             far = each.is_far(values) & used.reshape(used.shape + (1,) * (values.ndim - used.ndim))
@@ -102,7 +102,7 @@ class TrainingRanges:
         return functools.reduce(operator.or_, flags, jnp.zeros(count, bool))
 
     def repaired(self, observation: Any) -> Any:
-        """The observation with the training mean in place of NaN, which would otherwise stay in a memory for good."""
+        """Replaces NaN with the training mean, since it would otherwise stay in the recurrent state for good."""
 
         def repair(each: InputRange, values: Array) -> Array:
             if each.leaf.storage.kind != "f":
@@ -113,7 +113,7 @@ class TrainingRanges:
         return space.unflatten(map(repair, self._ranges, space.flatten(self._spec.joins(observation, jnp))))
 
     def as_json(self) -> dict[str, dict[str, Any]]:
-        """The ends of each range that is known, by the name that the array has in an export."""
+        """Returns the ends of each known range, by the name that the array has in an export."""
         observed = self._spec.observation
         paths = dict(zip((leaf.name for leaf in observed.leaves), spaces.paths(observed, "observation"), strict=True))
         members = (member for each in self._ranges for member in each.members())
@@ -129,12 +129,12 @@ class TrainingRanges:
         arrays = by_path(self._preprocessor.space, self._spec.joins(observation, xp))
         return {each.path: each.flags(arrays, batch, xp).astype(np.float32).sum(-1) for each in self._spec.sets}
 
-    def _most_trusted(self, path: str) -> int:
+    def _largest_trusted_size(self, path: str) -> int:
         return (1 + FAR) * self._spec.rows[path]
 
 
 def _described(joined: InputRange, rows: np.ndarray) -> dict[str, str]:
-    """For the first few elements that are far out of range in any of the rows."""
+    """Returns a sentence for each of the first few elements that are far out of range in any of the rows."""
     sizes = [member.leaf.size for member in joined.members()]
     columns = np.split(rows.reshape(len(rows), sum(sizes)), np.cumsum(sizes)[:-1], axis=1)
     found = {}
@@ -142,7 +142,7 @@ def _described(joined: InputRange, rows: np.ndarray) -> dict[str, str]:
         values = values.reshape(len(rows), *each.leaf.shape)
         far = each.is_far(values)
         is_shared = each.low.shape != each.leaf.shape
-        for index in map(tuple, np.argwhere(far.any(0))[: 1 if is_shared else MOST_NAMED].tolist()):
+        for index in map(tuple, np.argwhere(far.any(0))[: 1 if is_shared else MAX_NAMED].tolist()):
             name = each.leaf.name + (str(list(index)) if each.leaf.size > 1 and not is_shared else "")
             value = values[:, *index][far[:, *index]][0]
             low, high = (np.broadcast_to(end, each.leaf.shape)[index] for end in (each.low, each.high))
@@ -155,6 +155,6 @@ def warn_of(far_inputs: dict[str, str], stacklevel: int) -> None:
     if not far_inputs:
         return
     sentences = list(far_inputs.values())
-    more = " Further inputs are out of range too." * (len(sentences) > MOST_NAMED)
+    more = " Further inputs are out of range too." * (len(sentences) > MAX_NAMED)
     advice = "The policy has not learned what to do there, so do not rely on its action."
-    warnings.warn(f"{' '.join(sentences[:MOST_NAMED])}{more} {advice}", OutOfRangeWarning, stacklevel=stacklevel)
+    warnings.warn(f"{' '.join(sentences[:MAX_NAMED])}{more} {advice}", OutOfRangeWarning, stacklevel=stacklevel)

@@ -15,8 +15,7 @@ from bellmax.compute.precision import in_32_bits
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, shell_word
 from bellmax.models.heads import DeterministicModel, Model, StochasticModel
-from bellmax.models.linear import LinearModel
-from bellmax.models.neural_linear import NeuralLinearModel
+from bellmax.models.linear import LinearModel, NeuralLinearModel
 from bellmax.models.values import QModel
 from bellmax.networks.config import Network
 from bellmax.networks.preprocessor import Normalizers, Preprocessor
@@ -45,7 +44,7 @@ def save(function: PolicyFunction, path: PathLike, score: float | None = None) -
 
 
 def size_of(function: PolicyFunction, path: PathLike) -> int:
-    """Refuses what `save` would."""
+    """Returns the size of the file that `save` would write, and raises the same errors."""
     return POLICY.size_of(path, _content(function, None))
 
 
@@ -99,7 +98,7 @@ def score_in(path: PathLike) -> float | None:
 
 
 def holds(path: PathLike, function: PolicyFunction) -> bool:
-    """The units of reward are left out, since not every file states them."""
+    """Whether the file has this policy's weights. Reward units are not compared, since some files lack them."""
     stored = POLICY.read(path)["weights"]
     arrays = named_arrays(PolicyFunction(function.preprocessor, function.model))
     return all(np.array_equal(stored.get(name, ()), array) for name, array in arrays.items())
@@ -153,7 +152,7 @@ def _described_by(content: Mapping[str, Any], given: Network, own_model: Callabl
 
 
 def _with_code(table: dict[str, Any], given: Network) -> Network:
-    """The stored network, with the user's factories where the file has only their places."""
+    """Returns the stored network, with the user's factories in place of the file's placeholders for them."""
     parts = {name: getattr(given, name) for name, value in table.items() if value == CODE}
     encoders = {key: given.encoders.get(key) for key in table["encoders"]}
     needed = {**parts, **{f'encoders["{key}"]': factory for key, factory in encoders.items()}}

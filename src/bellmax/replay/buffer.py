@@ -1,4 +1,4 @@
-"""Replay as its users hold it."""
+"""The public `ReplayBuffer`."""
 
 import math
 from typing import Any
@@ -24,10 +24,10 @@ class ReplayBuffer(Checkpointed):
     """Replay on its own, for a training loop of yours. A `Learner` makes its own.
 
     Args:
-        spec: The environment's, from `envs.spec`.
-        replay: The capacity and the way of drawing. The default is `Replay()`.
-        length: The transitions in one drawn window.
-        seed: Fixes what is drawn.
+        spec: The environment's spec, from `envs.spec`.
+        replay: The capacity and the way of sampling. The default is `Replay()`.
+        length: The number of transitions in one sampled window.
+        seed: The seed for sampling.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class ReplayBuffer(Checkpointed):
         self._store.add(checks.conform(self._spec, rollout), Span.of(rollout))
 
     def sample(self, count: int, *, correction: float | None = None) -> Drawn:
-        """Draws `count` windows as `rollout, keys, weights`. `correction` overrides the start of the replay's own."""
+        """Samples `count` windows as `rollout, keys, weights`. `correction` defaults to `Replay.correction`'s start."""
         return self._store.draw(*checked_draw(count, correction))
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the user says about replay."""
+"""The settings of replay."""
 
 from typing import Annotated, Any
 
@@ -15,27 +15,27 @@ Capacity = Annotated[int, at_most(MAX_CAPACITY, least=2)]
 
 
 class Replay(Settings):
-    """How an off-policy agent's experience is kept and drawn. Priorities follow Schaul et al. (2016)."""
+    """How an off-policy agent's experience is stored and sampled. Priorities follow Schaul et al. (2016)."""
 
     capacity: Capacity | None = None
-    """Rows over all environments. None is a million, or as many as fit in 2 GiB."""
+    """The number of rows stored, over all environments. None is a million, or fewer if those would exceed 2 GiB."""
     prioritized: bool = False
-    """Draws in proportion to the last error, to the power `exponent`."""
+    """Samples each item in proportion to its last error, raised to the power `exponent`."""
     exponent: NonNegative = 0.6
-    """From 0, which draws uniformly, upward."""
+    """How strongly priorities count. 0 samples uniformly."""
     correction: Share | Schedule = Schedule(start=0.4, end=1.0)
-    """The exponent of the importance weights; 1 removes all the bias of drawing by priority."""
+    """The exponent of the importance weights. 1 removes all the bias of sampling by priority."""
     max_share: Share = 0.9
-    """A sequence's priority is this share of its largest error, and the rest of its mean one."""
+    """The weight of a sequence's largest error in its priority. Its mean error gets the rest."""
     hindsight: bool = False
-    """Also stores each episode with goals that it reached later on, by the environment's compute_reward."""
+    """Also stores each episode with goals that it reached later on, as judged by the environment's compute_reward."""
     hindsight_goals: Annotated[int, at_most(1_024)] = 4
-    """With how many such goals each step is stored."""
+    """The number of hindsight goals with which each step is stored."""
     host: bool = False
-    """Keeps replay in the host's memory rather than the accelerator's, and sends only what is drawn."""
+    """Keeps replay in the host's memory rather than the accelerator's, and transfers only the sampled batches."""
 
     def without_hindsight(self, user: str) -> "Replay":
-        """For a user that cannot ask one player's environment to judge goals."""
+        """Refuses hindsight on behalf of `user`, which has no single-player environment to judge goals."""
         if self.hindsight:
             raise BellmaxError(f"Hindsight needs train with an environment for one player, and cannot go with {user}.")
         return self

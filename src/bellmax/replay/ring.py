@@ -23,12 +23,12 @@ from bellmax.settings.tables import to_table
 
 FIRST, TERMINATED, TRUNCATED, FLAG_BITS = 1, 2, 4, 3
 BOOKKEEPING_BYTES = 8.3
-"""For each row: its link, and its share of the sum tree."""
+"""The bytes that each row needs for its link and its share of the sum tree."""
 MIN_PRIORITY = 1e-6
-"""Keeps an item with no error within reach."""
+"""The smallest priority, so that an item with no error can still be sampled."""
 
 Serials = UInt32[Array, "..."]
-"""Rows by order of arrival. The count wraps, which is harmless since only differences are used."""
+"""Serial numbers of rows, in order of arrival. They wrap, which is harmless since only differences are used."""
 
 
 @stored_as("observation", "reward", "mask", "fields", "carry", "action", extras="policy_fields")
@@ -51,10 +51,9 @@ class RingRows(NamedTuple):
 
     def mapped(self, function: Callable[..., Any], slots: Array, *others: "RingRows") -> "RingRows":
         """Maps `function(array, *others, slots)` over the arrays. No action led to a rollout's first row."""
-        of_steps = jax.tree.map(lambda *arrays: function(*arrays, slots), *(each[:-2] for each in (self, *others)))
-        of_actions = jax.tree.map(
-            lambda *arrays: function(*arrays, slots[1:]), *(each[-2:] for each in (self, *others))
-        )
+        every = (self, *others)
+        of_steps = jax.tree.map(lambda *arrays: function(*arrays, slots), *(each[:-2] for each in every))
+        of_actions = jax.tree.map(lambda *arrays: function(*arrays, slots[1:]), *(each[-2:] for each in every))
         return RingRows(*of_steps, *of_actions)
 
 
@@ -62,7 +61,7 @@ class RingRows(NamedTuple):
 class RingState(NamedTuple):
     rows: RingRows
     links: UInt32[Array, " capacity"]
-    """The slot of the stream's next row, above the row's three flags."""
+    """For each row, the slot of its stream's next row in the high bits, and its three flags in the low ones."""
     weights: tree.SumTree
     """For each row, the weight of the window that starts there; 0 if there is none."""
     written: Serials
@@ -71,18 +70,18 @@ class RingState(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """Windows from replay."""
+    """Windows sampled from replay."""
 
     rollout: Rollout
     """`[window, N]` time steps, and the actions between them."""
     keys: Serials
-    """`[N]`: names each window when its priority is updated."""
+    """`[N]` keys that identify the windows when their priorities are updated."""
     weights: Float[Array, " N"]
-    """Importance weights; the largest is 1."""
+    """The importance weights, of which the largest is 1."""
 
 
 def _stored(ring: Array, rows: Any, slots: Array) -> Array:
-    """A slot beyond the ring is dropped."""
+    """Writes rows to their slots. A row whose slot lies beyond the ring is dropped."""
     return ring.at[slots].set(rows.astype(ring.dtype), mode="drop")
 
 
@@ -95,9 +94,9 @@ class Ring:
     replay: Replay
     capacity: int
     window: int
-    """The rows of one item: one more than its transitions."""
+    """The number of rows in one item, which is one more than its transitions."""
     context: int
-    """Transitions at the start of a window that are not learned from. The one after them is always real."""
+    """The number of transitions that begin a window and are not learned from. The one after them is always real."""
     whole: bool = True
     """Whether a window must have all its rows. Otherwise each transition leads a window, even at the ends of a
     stream, where rows that are `first` stand in for the missing ones.
@@ -105,14 +104,14 @@ class Ring:
 
     @classmethod
     def holding(cls, example: Rollout, replay: Replay, length: int, context: int = 0, whole: bool = True) -> "Ring":
-        """For windows of `length` transitions, and rows like the example's."""
+        """Returns a ring for windows of `length` transitions, with rows like the example's."""
         capacity = replay.capacity or min(DEFAULT_CAPACITY, int(DEFAULT_BYTES / row_bytes(example)))
         if length >= capacity:
             raise BellmaxError(f"A capacity of {capacity} rows cannot hold windows of {length} transitions.")
         return cls(replay, capacity, length + 1, context, whole)
 
     def description(self) -> dict[str, Any]:
-        """What gives a stored ring its meaning. Where it lies is no part of that."""
+        """Returns the settings that a stored ring depends on. Its device is not among them."""
         window = {"length": self.window - 1, "context": self.context, "whole": self.whole}
         return to_table(self.replay) | {"capacity": self.capacity, "host": False} | window
 
@@ -123,7 +122,7 @@ class Ring:
         return RingState(rows, links, tree.empty(self.capacity), jnp.uint32(0), jnp.int32(0), jnp.float32(1))
 
     def _locate(self, state: RingState, serials: Serials) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
-        """The slot of each row, or one beyond the ring if it is gone, and whether it is still there."""
+        """Returns each row's slot, or one beyond the ring if it was overwritten, and whether it is still there."""
         age = state.written - 1 - serials
         alive = age < self.capacity
         return jnp.where(alive, (state.cursor - 1 - age.astype(jnp.int32)) % self.capacity, self.capacity), alive
@@ -162,7 +161,7 @@ class Ring:
         return state._replace(rows=rows, links=links, weights=sums), chain[length:]
 
     def _linked(self, links: Array, steps: TimeStep, slots: Int[Array, "rows B"], continues: Array) -> Array:
-        """A stream's last row leads to itself. Rows before the steps are fillers, for streams that begin here."""
+        """Writes the links. A stream's last row links to itself, and new streams get filler rows before their steps."""
         flags = (FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated).astype(jnp.uint32)
         following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
         if fillers := len(slots) - len(flags):
@@ -202,7 +201,7 @@ class Ring:
         return Rollout(steps, rows.action, carry=rows.carry, extras=rows.extras)
 
     def priorities(self, errors: Float[Array, "L N"], valid: Bool[Array, "L N"]) -> Float[Array, " N"]:
-        """A mix of each sequence's largest and mean error (Kapturowski et al. 2019)."""
+        """Mixes each sequence's largest and mean error (Kapturowski et al. 2019)."""
         sizes = jnp.where(valid, jnp.abs(errors), 0)
         share = self.replay.max_share
         return share * sizes.max(0) + (1 - share) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)

@@ -42,7 +42,7 @@ def _draw(ring: Ring, count: int, state: RingState, correction: Any, key: KeyDat
 
 
 class Inlet(NamedTuple):
-    """The ring, and how the rollout in hand joins on to what is there."""
+    """The ring's state, and how the next rollout connects to the rows in it."""
 
     ring: RingState
     tail: Any
@@ -52,7 +52,7 @@ class Inlet(NamedTuple):
 
 
 class Loan:
-    """The ring, for compiled programs that take it as their donated first argument and return it first."""
+    """Lends the ring to compiled programs that take it as their donated first argument and return it first."""
 
     def __init__(self, inlet: Inlet | None) -> None:
         self.inlet: Any = inlet
@@ -65,7 +65,7 @@ class Loan:
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[Packing]:
-        """For many small calls, which then take and return the inlet packed."""
+        """Packs the inlet for a series of small calls, which then take and return it packed."""
         packing = Packing(self.inlet)
         self.inlet = packing.pack_on_host(self.inlet)
         try:
@@ -75,7 +75,7 @@ class Loan:
 
 
 class ReplayStore:
-    """`carry` is one row of what memories hold. `placement` is a device or a sharding; None is the default device."""
+    """Holds a ring's state. `carry` is one row of recurrent state. `placement` is a device, a sharding or None."""
 
     kind = "replay"
 
@@ -129,7 +129,7 @@ class ReplayStore:
         self._state = _reprioritize(self.ring, self._state, keys, priorities)
 
     def renumber(self) -> None:
-        """Voids the keys that a predecessor handed out. Only differences of serials matter, so nothing else changes."""
+        """Invalidates the keys that an earlier store gave out. Only differences of serials matter, so rows stay."""
         shift = np.uint32(2**30 + secrets.randbelow(2**31))
         written = np.asarray(self._state.written)[None] + shift
         self._state = self._state._replace(written=jax.device_put(written[0], self._placement))
@@ -146,7 +146,6 @@ class ReplayStore:
         try:
             yield loan
         finally:
-            assert loan.inlet is not None
             self._state = loan.inlet.ring
             if span is not None and loan.rows is not None:
                 self._remember(span._replace(length=loan.rows), loan.inlet.tail)
@@ -154,7 +153,7 @@ class ReplayStore:
                 self._tails.pop(_writer(span), None)
 
     def _tail_before(self, span: Span) -> tuple[Any, np.ndarray]:
-        """The tail that these streams left, and which of them go on from it without a gap."""
+        """Returns the tail that these streams left, and which of them continue from it without a gap."""
         streams = len(span.stream)
         self.require_room_for(streams)
         if (known := self._tails.get(_writer(span))) is None:
@@ -170,7 +169,7 @@ class ReplayStore:
             del self._tails[next(iter(self._tails))]
 
     def filled_rows(self) -> int:
-        """Of the rows that have been written, only the one that leads to slot 0 has no link."""
+        """Returns a bound on the rows written. Each has a nonzero link, except the one that leads to slot 0."""
         return int(np.flatnonzero(np.asarray(self._state.links)).max(initial=0)) + 2
 
     def snapshot(self) -> Snapshot:
@@ -232,8 +231,8 @@ def _padded(rows: np.ndarray, capacity: int) -> np.ndarray:
 
 def _require_room(capacity: int, row_bytes: float, device: Any) -> None:
     if capacity * row_bytes > (available := available_bytes(device)):
-        way_out = "" if device.platform == "cpu" else " Replay(host=True) keeps it in the host's memory instead."
+        advice = "" if device.platform == "cpu" else " Replay(host=True) keeps it in the host's memory instead."
         raise NotEnoughMemory(
             f"A replay of {capacity:,} rows of {row_bytes:,.0f} bytes needs {capacity * row_bytes / 2**30:,.1f} "
-            f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit.{way_out}"
+            f"GiB, and {available / 2**30:,.1f} GiB are free. At most {int(available / row_bytes):,} rows fit.{advice}"
         )

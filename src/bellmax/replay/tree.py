@@ -8,11 +8,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 WIDTH = 16
 
 SumTree = list[Float[Array, "nodes WIDTH"]]
-"""The leaves first. Row i of a level holds the children of entry i of the next."""
+"""The levels of the tree, leaves first. Row i of a level holds the children of entry i of the next."""
 
 
 def take(array: Array, index: Int[Array, "..."]) -> Array:
-    """Whole rows by an index that is known to be in range, which spares a check for each element."""
+    """Gathers whole rows by an index that is known to be in range, which saves a check for each element."""
     rows = array.at[index.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return rows.reshape(index.shape + array.shape[1:])
 
@@ -43,10 +43,10 @@ def write(tree: SumTree, index: Int[Array, " N"], values: Float[Array, " N"], wa
 
 
 def draw(tree: SumTree, count: int, key: PRNGKeyArray) -> Int[Array, " count"]:
-    """Leaves in proportion to their values. Whatever the rounding, a leaf of 0 is never drawn."""
+    """Samples leaves in proportion to their values. Whatever the rounding, a leaf of 0 is never drawn."""
     index, positions = jnp.zeros(count, jnp.int32), np.arange(WIDTH, dtype=np.int32)
     up_to = (positions[:, None] <= positions).astype(np.float32)
-    # A number of its own for each level keeps the full precision all the way down.
+    # A separate random number for each level keeps the full precision all the way down.
     for level, uniform in zip(reversed(tree), jax.random.uniform(key, (len(tree), count, 1)), strict=True):
         children = take(level, index) if len(level) > 1 else level
         ends = jnp.matmul(children, up_to, precision="highest")
