@@ -21,7 +21,7 @@ from bellmax.maths.schedules import Schedule
 from bellmax.models.heads import Legal, StochasticModel
 from bellmax.models.values import QModel
 from bellmax.networks.entities import Features
-from bellmax.networks.rules import Convolution, with_rules
+from bellmax.networks.rules import Convolution, has_image
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 
@@ -68,8 +68,7 @@ class GameTask(Task):
         if not self.is_self_play:
             return {}
         defaults = next((table for kind, table in SELF_PLAY.items() if isinstance(agent, kind)), {})
-        encodings = with_rules(spec, agent.network).rules.encodings if isinstance(agent, PPO) else ()
-        return defaults | PPO_ON_A_BOARD if any(each.encoder == "image" for each in encodings) else defaults
+        return defaults | PPO_ON_A_BOARD if isinstance(agent, PPO) and has_image(spec, agent.network) else defaults
 
     def seated(self, function: PolicyFunction, name: str) -> PolicyFunction:
         names = self.seats if function.seat is None else (function.seat,)
