@@ -1,8 +1,10 @@
 import math
+import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 import bellmax as bx
 from bellmax.data import experience
@@ -38,10 +40,24 @@ def read_rows(folder):
     return RunFolder(Path(folder)).rows()
 
 
+def saved(owner, prefix=""):
+    """The tensors that a policy, a learner, a buffer or a run's learner saves, by their names after the prefix."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, top = Path(folder, "file"), "learner/"
+        if isinstance(owner, bx.Policy):
+            owner.save(path)
+            top = "weights/"
+        elif isinstance(owner, bx.Run):
+            path = max(owner.run_dir.glob("checkpoints/*.checkpoint"))
+        else:
+            bx.save_checkpoint(path, learner=owner)
+        tensors = safetensors.numpy.load_file(path)
+    start = top + prefix
+    return {name.removeprefix(start): tensors[name] for name in sorted(tensors) if name.startswith(start)}
+
+
 def assert_same(first, second):
-    first, second = (
-        jax.tree.leaves(tree._engine.function if isinstance(tree, bx.Policy) else tree) for tree in (first, second)
-    )
+    first, second = (jax.tree.leaves(saved(tree) if isinstance(tree, bx.Policy) else tree) for tree in (first, second))
     assert len(first) == len(second) > 0
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)

@@ -138,12 +138,12 @@ CELLS = [
 ]
 
 
-def pairwise_cover():
+def pairwise_cover(cells=CELLS):
     """A few cells among which every possible pair of values occurs."""
-    pairs = {cell: set(itertools.combinations(enumerate(cell), 2)) for cell in CELLS}
+    pairs = {cell: set(itertools.combinations(enumerate(cell), 2)) for cell in cells}
     missing, cover = set().union(*pairs.values()), []
     while missing:
-        cover.append(max(CELLS, key=lambda cell: len(pairs[cell] & missing)))
+        cover.append(max(cells, key=lambda cell: len(pairs[cell] & missing)))
         missing -= pairs[cover[-1]]
     return cover
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 from environments import Counter, Cue
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from helpers import SMALL, assert_same, learner_and_actor, small, trajectories_of
+from helpers import SMALL, assert_same, learner_and_actor, saved, small, trajectories_of
 
 import bellmax as bx
 from bellmax.agents import on_policy
@@ -138,7 +138,7 @@ def test_the_ppo_loss_matches_its_formula():
     estimates = ValueEstimates(*rng.normal(size=(2, 64, 2)).astype(np.float32))
     batch, estimates = trajectories_of(learner, rollout).cut(1, estimates)
     valid = np.asarray(batch.transitions.valid)
-    loss, metrics = agent.loss(new, old.agent, batch, estimates, valid, old.clock)
+    loss, metrics = agent.loss(new, old.agent, batch, estimates, old.clock)
 
     p, q = (
         np.exp(actor(batch.inputs, None).discrete.log_probs)[valid][:, 0]
@@ -167,9 +167,9 @@ def test_each_epoch_sees_each_sequence_once(count):
 def test_gradient_clipping_bounds_a_step_of_any_optimizer():
     agent = bx.PPO(network=SMALL, optimizer=optax.sgd(1.0), max_grad_norm=0.01, epochs=1)
     learner, actor = learner_and_actor(agent, "CartPole-v1")
-    before = learner._engine.state.agent.networks.model
+    before = saved(learner, "state/agent.networks.model.")
     learner.learn(actor.run(learner.collect_policy, length=64))
-    step = jax.tree.map(np.subtract, learner._engine.state.agent.networks.model, before)
+    step = jax.tree.map(np.subtract, saved(learner, "state/agent.networks.model."), before)
     assert optax.tree.norm(step) == pytest.approx(0.01, rel=1e-3)
 
 
@@ -189,16 +189,16 @@ def test_the_reward_scale_does_not_depend_on_the_rollout_length(length):
 @pytest.mark.thorough
 def test_learning_after_every_step_equals_the_loop_by_hand():
     agent = bx.DQN(network=small("gru", frames=2), warmup_steps=30, rollout_steps=1, batch_size=8, sequence_length=4)
-    run = bx.train(agent, "CartPole-v1", steps=200, num_envs=2, replay=REPLAY, log_every=70, progress=False)
+    run = bx.train(
+        agent, "CartPole-v1", steps=200, num_envs=2, replay=REPLAY, log_every=70, run_dir="run", progress=False
+    )
     learner, actor = learner_and_actor(agent, "CartPole-v1", replay=REPLAY, steps=200)
     updates = 0
     while learner.steps < 200:
         updates += learner.learn(actor.run(learner.collect_policy, length=1))["updates"]
     assert (run.steps, run.metrics["updates"]) == (learner.steps, updates)
-    for ours, theirs in zip(
-        *(jax.tree.leaves((one.state, one.source.store._state)) for one in (run._loop.learner, learner._engine)),
-        strict=True,
-    ):
+    ends = ((saved(each, "state/"), saved(each, "replay/ring/")) for each in (run, learner))
+    for ours, theirs in zip(*map(jax.tree.leaves, ends), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
@@ -236,8 +236,8 @@ def test_counters_pass_32_bits_and_schedules_hold():
         learner._engine.load(learner._engine.state._replace(clock=Clock.at(start, 10**6)))
         before = learner.policy
         assert sum(learner.learn(actor.run(learner.collect_policy, length=50))["updates"] for _ in range(10)) == 250
-        assert learner.steps == start + 1000 and learner._engine.state.exploration.epsilon == 0.125
-        assert_same(*(policy._engine.function.model for policy in (learner.policy, before)))
+        assert learner.steps == start + 1000 and saved(learner)["state/exploration.epsilon"] == 0.125
+        assert_same(*(saved(policy, "model.") for policy in (learner.policy, before)))
 
 
 @pytest.mark.parametrize(

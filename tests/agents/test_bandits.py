@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from helpers import SMALL, learner_and_actor
+from helpers import SMALL, learner_and_actor, saved
 
 import bellmax as bx
 from bellmax.data.experience import join
@@ -148,7 +148,7 @@ def test_a_window_weighs_each_row_by_its_age(length):
     for arm in range(4):
         weighted = features.T * np.exp(-np.arange(140)[::-1] / 40) * (whole.action[whole.valid] == arm + 1)
         weights = np.linalg.solve(np.eye(4) + weighted @ features, weighted @ whole.steps.reward[1:][whole.valid])
-        np.testing.assert_allclose(learner._engine.state.agent.fit.weights[arm], weights, atol=1e-3)
+        np.testing.assert_allclose(saved(learner.policy)["model.weights"][arm], weights, atol=1e-3)
 
 
 class Shelf(gym.Env):

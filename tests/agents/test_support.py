@@ -29,9 +29,10 @@ def envs_of(action, masked, kind, sets):
 
 
 def traced_cells():
-    """Uniform replay traces only a part of what prioritized replay does, so CI can spare it."""
-    compiled = (cell for cell in support.CELLS if cell.kind == "compiled")
-    return [pytest.param(cell, marks=[pytest.mark.long] * (cell.replay == "uniform")) for cell in compiled]
+    """Each change traces a cover of all pairs of features. The rest of the product waits for `make test-thorough`."""
+    compiled = [cell for cell in support.CELLS if cell.kind == "compiled"]
+    cover = support.pairwise_cover(compiled)
+    return [pytest.param(cell, marks=[] if cell in cover else [pytest.mark.long]) for cell in compiled]
 
 
 @pytest.mark.thorough

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 import stored
-from helpers import small
+from helpers import saved, small
 
 import bellmax as bx
 from bellmax.storage.names import fill
@@ -30,7 +30,7 @@ def test_a_run_changes_between_the_modes_and_ends_alike(name):
             bx.train(agent, env, steps=110, num_envs=2, replay=replay, run_dir=folder, **options)
             policy = bx.load_policy(folder, network=agent.network)
             policy.export("policy.stablehlo")
-            return policy._engine.function, stored.probe(policy)
+            return saved(policy), stored.probe(policy)
 
     for steps, wide in ((30, False), (70, True)):
         train("changing", steps, wide)

@@ -12,7 +12,7 @@ import equinox as eqx
 import numpy as np
 import pytest
 from environments import Counter, Masked
-from helpers import SMALL, assert_same, learner_and_actor, small
+from helpers import SMALL, assert_same, learner_and_actor, saved, small
 
 import bellmax as bx
 from bellmax.data import experience
@@ -41,7 +41,7 @@ def table_and_actor(env=Counter, collector=None, **changes):
     learner, actor = learner_and_actor(collector or bx.PPO(network=SMALL), env)
     terms = {
         "name": "t",
-        "spec": actor._collector.envs.spec,
+        "spec": learner.policy.spec,
         "agent": None,
         "replay": bx.Replay(capacity=200),
         "length": 1,
@@ -94,7 +94,7 @@ def test_a_table_that_falls_idle_still_saves():
         table, collect = table_and_actor(checkpoint="table", checkpoint_seconds=0.01)
         await table.add(collect(), 0)
         await asyncio.sleep(0.02)
-        assert ServerTable(table.terms).inserted == 8
+        assert ServerTable(table.settings).inserted == 8
 
     asyncio.run(scenario())
 
@@ -108,7 +108,7 @@ def test_keys_from_before_a_restart_name_no_new_rows(checkpoint):
             await table.save()
         await table.add(collect(), 0)
         (_, keys, _), _ = await table.sample(300, None, 0)
-        table = ServerTable(table.terms)
+        table = ServerTable(table.settings)
         for _ in range(2):
             await table.add(collect(), 0)
         await table.update_priorities(keys, np.full(300, 50, np.float32))
@@ -130,7 +130,7 @@ def test_a_queue_gives_each_rollout_once_in_order_also_after_a_restart():
         with pytest.raises(TimeoutError, match="the queue is full"):
             await table.add(rollouts[2], 0.01)
         await table.save()
-        table = ServerTable(table.terms)
+        table = ServerTable(table.settings)
         waiting = asyncio.create_task(table.add(rollouts[2], 5))
         for rollout in rollouts:
             assert_same(await table.take(5), rollout)
@@ -163,17 +163,18 @@ def test_a_learner_on_a_table_has_the_steps_and_statistics_of_one_that_saw_the_r
             def draw(count, correction):
                 return asyncio.run(table.sample(count, correction, 0))
 
-            return Server("t", table.terms.setup(), draw, None)
+            return Server("t", table.settings.setup(), draw, None)
 
-    served = bx.Learner(agent, table.terms.spec, replay=Direct())
-    local = bx.Learner(agent, table.terms.spec, replay=table.terms.replay)
+    served = bx.Learner(agent, table.settings.spec, replay=Direct())
+    local = bx.Learner(agent, table.settings.spec, replay=table.settings.replay)
     for _ in range(3):
         local.learn(rollout := collect())
         asyncio.run(table.add(rollout, 0))
     assert served.update(2)["updates"] == 2 and served.steps == local.steps > 0
-    np.testing.assert_allclose(*(each._engine.state.statistics.return_moments for each in (served, local)), rtol=1e-6)
+    moments = (list(saved(each, "state/statistics.returns.").values()) for each in (served, local))
+    np.testing.assert_allclose(*([value.ravel()[0] for value in each] for each in moments), rtol=1e-6)
     np.testing.assert_allclose(
-        *(each._engine.state.statistics.preprocessor.moments[0].mean for each in (served, local)), rtol=1e-5
+        *(saved(each)["state/statistics.observation.0.mean"] for each in (served, local)), rtol=1e-5
     )
 
 

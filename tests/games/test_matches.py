@@ -140,9 +140,9 @@ def test_self_play_has_defaults_of_its_own_which_a_run_keeps(monkeypatch):
     assert "magnet_weight = 0.0" in stored(QUICK, bx.Env(KuhnPoker, opponent="random"), "fixed")
     assert "magnet_weight = 0.0" in stored(bx.PPO(network=SMALL, magnet_weight=0), KuhnPoker, "given")
     assert "magnet_weight = 0.5" in stored(bx.preset("ppo-textbook", network=SMALL)["agent"], KuhnPoker, "preset")
-    monkeypatch.setattr("bellmax.agents.ppo.SELF_PLAY", {"magnet_weight": 0.9})
-    run = bx.train(QUICK, KuhnPoker, steps=500, run_dir="self", resume=True, progress=False)
-    assert run._loop.learner.setup.agent.magnet_weight == 0.5
+    monkeypatch.setattr("bellmax.games.task.SELF_PLAY", {bx.PPO: {"magnet_weight": 0.9}})
+    bx.train(QUICK, KuhnPoker, steps=500, run_dir="self", resume=True, progress=False)
+    assert "magnet_weight = 0.5" in Path("self/config.toml").read_text()
 
 
 @pytest.mark.thorough
@@ -158,7 +158,7 @@ def test_a_contest_is_scored_against_random_play_and_a_team_by_itself(capsys):
 @pytest.mark.parametrize(("steps", "count", "games"), [(3_000, 10, 10), (60_000, 10, 100), (3_000_000, 20, 500)])
 def test_a_short_run_has_fewer_and_larger_evaluations(steps, count, games, monkeypatch):
     envs = bx.make_envs(lambda: InRotation([lambda: Counter(length=6)]))
-    monkeypatch.setattr(type(envs), "yardstick", "random")
+    monkeypatch.setattr(type(envs), "default_opponent", "random")
     evaluation = default_evaluation(envs, bx.DQN(), steps)
     assert (envs.trial.moves, steps // evaluation.every, evaluation.episodes) == (6, count, games)
 
@@ -211,7 +211,7 @@ def test_the_magnet_adds_its_divergence_to_the_loss_and_follows_slowly():
     np.testing.assert_allclose(ravel_pytree(after.magnet)[0], ravel_pytree(expected)[0], atol=1e-6)
 
     batch, estimates = batch.cut(64, ValueEstimates(*np.zeros((2, 64, 2), np.float32)))
-    arguments = (after.networks.model, after, batch, estimates, batch.valid, Clock.at(0))
+    arguments = (after.networks.model, after, batch, estimates, Clock.at(0))
     losses = [bx.PPO(magnet_weight=weight).loss(*arguments)[0] for weight in (1.0, 3.0)]
     models, options = (after.networks.model.actor, after.magnet), [np.full((64, 2, 1), option) for option in (0, 1)]
     new, old = (np.exp(list(map(model(batch.inputs, None).discrete.log_prob, options))) for model in models)

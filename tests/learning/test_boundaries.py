@@ -8,7 +8,7 @@ import pytest
 from environments import CompiledCounter, Counter, ShortOrLong
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import SMALL, assert_same, learner_and_actor, random_steps, small, trajectories_of
+from helpers import SMALL, assert_same, learner_and_actor, random_steps, saved, small, trajectories_of
 
 import bellmax as bx
 from bellmax.agents.batches import transitions_of
@@ -172,6 +172,6 @@ def test_what_invalid_rows_hold_changes_nothing(kind):
             array[~rollout.valid] = filler
         filled.steps.observation[rollout.steps.terminated] = filler
         learner = bx.Learner(agent, envs.spec, **options)
-        results.append((learner.learn(filled), learner._engine.state))
+        results.append((learner.learn(filled), saved(learner, "state/")))
     assert results[0][0]["updates"] > 0
     assert_same(*results)

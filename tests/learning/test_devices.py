@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from environments import Cue
-from helpers import SMALL, assert_same, learner_and_actor, small
+from helpers import SMALL, assert_same, learner_and_actor, saved, small
 
 import bellmax as bx
 from bellmax.acting.stepper import Stepper
@@ -23,7 +23,7 @@ def test_two_devices_learn_what_one_does(agent, env, replay):
     options = {"steps": 100, "num_envs": 4, "replay": replay, "progress": False}
     one, two = (bx.train(agent, env, devices=count, run_dir=str(count), **options) for count in (1, "all"))
     assert one.metrics["updates"] == two.metrics["updates"] > 10
-    for a, b in zip(*(jax.tree.leaves(run.policy._engine.function) for run in (one, two)), strict=True):
+    for a, b in zip(*(saved(run.policy).values() for run in (one, two)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)
     assert bx.train(agent, env, devices=2, run_dir="all", resume=True, **options | {"steps": 150}).steps >= 150
 
@@ -89,5 +89,5 @@ def test_python_environments_act_on_the_host_beside_an_accelerator(agent, most_w
         assert {leaf.device for leaf in run._loop.learner._packed} == {accelerator}
         max(run.run_dir.glob("checkpoints/*")).unlink()
         assert_same(bx.train(agent, "CartPole-v1", resume=True, **options).policy, run.policy)
-    for a, b in zip(*(jax.tree.leaves(each.policy._engine.function) for each in (usual, run)), strict=True):
+    for a, b in zip(*(saved(each.policy).values() for each in (usual, run)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5)

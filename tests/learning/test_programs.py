@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import SMALL, assert_same, learner_and_actor, small
+from helpers import SMALL, assert_same, learner_and_actor, saved, small
 
 import bellmax as bx
 from bellmax.agents.catalog import AGENTS
@@ -70,7 +70,7 @@ def test_other_numbers_compile_nothing_and_learn_what_constants_do(name):
             learner.learn(actor.run(learner.collect_policy, length=32 if kind.offline else 16))
         if kind.offline:
             learner.update(3)
-        return jax.tree.leaves(learner.policy._engine.function)
+        return list(saved(learner.policy).values())
 
     learned(first, replay, 0)
     replay = replay and lowered(replay)

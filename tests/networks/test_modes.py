@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from environments import Counter
-from helpers import assert_same, learner_and_actor, runner
+from helpers import assert_same, learner_and_actor, runner, saved
 from numpy.testing import assert_allclose
 from tasks import Quiz
 
@@ -75,14 +75,13 @@ def test_they_learn_resume_and_export(agent, options):
     assert_same(train(run_dir="cut").policy, whole.policy)
 
     policy = bx.load_policy("whole", network=OWN)
-    counts = [leaf for leaf in jax.tree.leaves(policy._engine.function.model.head.torso.state) if leaf.ndim == 0]
+    counts = [leaf for leaf in saved(policy, "model.head.torso.state").values() if leaf.ndim == 0]
     assert counts == [whole.metrics["updates"]]
     for path in ("policy.stablehlo", "policy.onnx"):
         policy.export(path)
         assert runner(path)[0]({"observation": np.float32([[0], [1], [2], [3]])})["action"].tolist() == [0, 1, 2, 3]
     if isinstance(agent, bx.DQN):
-        state = whole._loop.learner.state.agent
-        assert_same(state.target.head.torso.state, state.online.model.head.torso.state)
+        assert_same(*(saved(whole, f"state/agent.{name}.head.torso.state") for name in ("target", "online.model")))
 
 
 def test_each_step_of_the_optimizer_drops_other_units():
@@ -105,9 +104,9 @@ def test_each_step_of_the_optimizer_drops_other_units():
         return eqx.nn.Sequential([eqx.nn.Lambda(lambda x: x.repeat(400)), eqx.nn.Dropout(0.5)])
 
     learner, actor = learner_and_actor(Probe(network=bx.Network(torso=torso), epochs=2), Counter)
-    before = learner.policy._engine.function.model.head.output.weight
+    before = saved(learner.policy)["model.head.output.weight"]
     learner.learn(actor.run(learner.collect_policy, length=4))
-    assert np.mean(learner.policy._engine.function.model.head.output.weight == before) == pytest.approx(0.25, abs=0.07)
+    assert np.mean(saved(learner.policy)["model.head.output.weight"] == before) == pytest.approx(0.25, abs=0.07)
 
 
 class Keyless(eqx.Module):

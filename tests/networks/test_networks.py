@@ -8,7 +8,7 @@ import optax
 import pytest
 from environments import Counter, Cue
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from helpers import learner_and_actor, scrambled, small, trajectories_of
+from helpers import learner_and_actor, saved, scrambled, small, trajectories_of
 from numpy.testing import assert_allclose
 
 import bellmax as bx
@@ -195,7 +195,7 @@ def test_own_modules_are_trained_saved_and_asked_for():
     before = learner.policy
     for _ in range(2):  # In the first round the normalizer knows no inputs.
         learner.learn(actor.run(learner.collect_policy, length=16))
-    weights = [jax.tree.leaves(policy._engine.function.model) for policy in (before, learner.policy)]
+    weights = [saved(policy, "model.").values() for policy in (before, learner.policy)]
     assert all((a != b).any() == (a.dtype == np.float32) for a, b in zip(*weights, strict=True))
     learner.policy.save("own.policy")
     with pytest.raises(bx.BellmaxError, match=r'torso, head, encoders\["arm.joints"\].*network='):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import SMALL, assert_same, learner_and_actor, runner, scrambled, small
+from helpers import SMALL, assert_same, learner_and_actor, runner, saved, scrambled, small
 from tasks import Quiz
 
 import bellmax as bx
@@ -60,7 +60,7 @@ def test_the_programs_do_not_grow_with_the_keys():
     def shapes(count):
         observed = Dict(many("k", lambda _: Box(0, 1, (2,)), count))
         learner, _ = learner_and_actor(bx.DQN(network=SMALL), lambda: RandomEnv(observed, Discrete(2)))
-        return len(jax.tree.leaves((learner._engine.state, learner._engine.source.store._state.rows)))
+        return len(saved(learner, "state/")) + len(saved(learner, "replay/ring/rows."))
 
     assert shapes(300) == shapes(17) < shapes(16)
 

@@ -10,8 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import SMALL, learner_and_actor, random_steps
 
 import bellmax as bx
-from bellmax.data import spaces
-from bellmax.data.actions import ActionLayout
+from bellmax.data import masks, spaces
 from bellmax.envs import RandomEnv
 
 
@@ -68,7 +67,7 @@ NESTED = Dict([("z", Discrete(2)), ("push", Box(0, 1)), ("a", Discrete(3))])
     ],
 )
 def test_every_form_of_mask(space, mask, expected):
-    legal = ActionLayout(spaces.from_gymnasium(space, "action")).read_mask(mask)
+    legal = masks.read(spaces.from_gymnasium(space, "action"), mask)
     assert "".join(str(int(flag)) for flag in legal) == expected
 
 
@@ -83,7 +82,7 @@ def test_every_form_of_mask(space, mask, expected):
 )
 def test_a_wrong_mask_is_named(space, mask, message):
     with pytest.raises(bx.BellmaxError, match=message):
-        ActionLayout(spaces.from_gymnasium(space, "action")).read_mask(mask)
+        masks.read(spaces.from_gymnasium(space, "action"), mask)
 
 
 def test_an_empty_mask_is_a_fault_only_where_one_must_act():

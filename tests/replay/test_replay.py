@@ -1,9 +1,8 @@
-import jax
 import numpy as np
 import pytest
 from environments import Counter
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import SMALL, assert_same, learner_and_actor, small
+from helpers import SMALL, assert_same, learner_and_actor, saved, small
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -187,13 +186,13 @@ def test_the_default_capacity_shrinks_to_its_budget(monkeypatch):
 
 
 def test_a_checkpoint_holds_the_written_rows_and_no_others():
-    saved, restored = (bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=9)) for _ in range(2))
+    written, restored = (bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=9)) for _ in range(2))
     for position in range(20):
-        saved.add(tagged([1], position, 1))
-        bx.save_checkpoint("saved", replay=saved)
+        written.add(tagged([1], position, 1))
+        bx.save_checkpoint("saved", replay=written)
         bx.restore_checkpoint("saved", replay=restored)
-        assert_same(saved._store._state, restored._store._state)
-        assert len(saved._store.snapshot()["ring"]["rows.action"]) <= position + 3
+        assert_same(saved(written, "ring/"), saved(restored, "ring/"))
+        assert len(saved(written)["ring/rows.action"]) <= position + 3
 
 
 def test_misuse_is_named():
@@ -206,11 +205,13 @@ def test_misuse_is_named():
         buffer.add(tagged(range(5), 0, 2))
     bx.save_checkpoint("saved", replay=buffer)
     with pytest.raises(bx.BellmaxError, match="length was 1 and is now 3"):
-        bx.restore_checkpoint("saved", replay=bx.ReplayBuffer(SPEC, replay=buffer._store.ring.replay, length=3))
+        bx.restore_checkpoint(
+            "saved", replay=bx.ReplayBuffer(SPEC, replay=bx.Replay(capacity=9, prioritized=True), length=3)
+        )
     rollout.steps.observation = rollout.steps.observation[..., :1]
     with pytest.raises(bx.BellmaxError, match=r"observation must have shape \(3, 1, 2\)"):
         buffer.add(rollout)
-    assert not any(leaf.any() for leaf in jax.tree.leaves(buffer._store._state.rows))
+    assert not any(leaf.any() for leaf in saved(buffer, "ring/rows.").values())
 
 
 @pytest.mark.mostly_thorough

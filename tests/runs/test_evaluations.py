@@ -88,7 +88,7 @@ def test_named_evaluations_come_from_a_file_and_go_on_with_it():
     assert main(["resume", "run", "--steps", "400", "--evaluate.every", "50"]) == 0
     row = read_rows("run")[-1]
     assert (row["eval_return"], row["long_return"]) == (4, 9) and storage.score_in("run/best-long.policy") == 9
-    assert bx.load_policy("run/best.policy")._engine.function.is_sampled
+    assert "sampled" in repr(bx.load_policy("run/best.policy"))
 
 
 def test_a_sampled_evaluation_of_a_greedy_agent_is_refused_before_the_first_step():

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 from environments import Counter
-from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
+from helpers import SMALL, assert_same, learner_and_actor, read_rows, saved, small
 from tensorboardX.proto.event_pb2 import Event
 
 import bellmax as bx
@@ -59,7 +59,7 @@ def test_the_seed_alone_decides_the_bits_and_nothing_is_written():
     first = train().policy
     assert_same(first, train(workers=2).policy)
     other = train(seed=2**32).policy
-    assert (other._engine.function.model.head.output.weight != first._engine.function.model.head.output.weight).all()
+    assert (saved(other)["model.head.output.weight"] != saved(first)["model.head.output.weight"]).all()
     assert not list(Path().iterdir())
 
 
@@ -116,7 +116,7 @@ def test_policies_are_snapshots_and_evaluation_changes_nothing():
         bx.DQN(network=SMALL, warmup_steps=0, normalize_observations=True), "CartPole-v1", replay=REPLAY
     )
     policy = learner.collect_policy
-    copy = jax.tree.map(np.array, policy._engine.function)
+    copy = saved(policy)
     learner.learn(actor.run(policy, length=20))
     bx.evaluate(policy, "CartPole-v1", episodes=2)
     assert_same(policy, copy)
@@ -152,7 +152,7 @@ def test_a_crashed_run_resumes_to_the_same_bits_and_rows(name):
     seen = []
     resumed = train(agent, env, run_dir="cut", triggers=[bx.Every(1, lambda run: seen.append(run.steps))], **options)
     assert seen[0] > 340
-    assert_same(resumed._loop.learner.state, whole._loop.learner.state)
+    assert_same(saved(resumed, "state/"), saved(whole, "state/"))
     assert timeless("cut") == timeless("whole")
 
 
@@ -191,7 +191,7 @@ def test_a_rollout_can_come_from_a_network_with_or_without_memory(memories):
     acting, learning = (bx.DQN(network=small(memory), warmup_steps=0, sequence_length=4) for memory in memories)
     expert, actor = learner_and_actor(acting, "CartPole-v1", replay=REPLAY)
     learner, rollout = (
-        bx.Learner(learning, actor._collector.envs.spec, replay=REPLAY),
+        bx.Learner(learning, expert.policy.spec, replay=REPLAY),
         actor.run(expert.policy, length=20),
     )
     assert learner.learn(rollout)["updates"] == rollout.valid.sum() // 4
@@ -247,8 +247,9 @@ def test_a_changed_configuration_or_spec_is_named():
 
 
 def test_evaluation_cannot_share_an_actors_batch():
-    learner, actor = learner_and_actor(PPO, "CartPole-v1")
-    bx.evaluate(learner.policy, actor._collector.envs, episodes=1)
+    envs = bx.make_envs("CartPole-v1")
+    learner, actor = bx.Learner(PPO, envs.spec), bx.Actor(envs)
+    bx.evaluate(learner.policy, envs, episodes=1)
     with pytest.raises(bx.BellmaxError, match="has reset this actor's environments"):
         actor.run(learner.collect_policy, length=1)
 
@@ -263,7 +264,7 @@ def test_a_new_run_starts_from_saved_weights():
     trained = train(agent, replay=REPLAY, run_dir="old").policy
     learner, _ = learner_and_actor(agent, "CartPole-v1", replay=REPLAY, seed=5, start_from=bx.load_policy("old"))
     assert_same(learner.policy, trained)
-    assert_same(learner._engine.state.agent.target, trained._engine.function.model)
+    assert_same(saved(learner, "state/agent.target."), saved(trained, "model."))
     with pytest.raises(bx.BellmaxError, match=r"hidden was \[16\] and is now \[8\]"):
         train(bx.DQN(network=bx.Network(hidden=(8,)), normalize_observations=True), replay=REPLAY, start_from="old")
 
@@ -278,7 +279,7 @@ def test_a_hand_driven_loop_is_saved_and_restored():
     bx.save_checkpoint("saved", learner=pairs[0][0], actor=pairs[0][1])
     bx.restore_checkpoint("saved", learner=pairs[1][0], actor=pairs[1][1])
     assert rounds(*pairs[0]) == rounds(*pairs[1])
-    assert_same(*(learner._engine.source.store._state for learner, _ in pairs))
+    assert_same(*(saved(learner, "replay/ring/") for learner, _ in pairs))
     with pytest.raises(bx.BellmaxError, match="Did you mean 'learner'"):
         bx.restore_checkpoint("saved", lerner=pairs[1][0])
 
@@ -291,7 +292,7 @@ def test_a_diverging_loss_stops_the_run_before_it_is_saved(env):
     )
     with pytest.raises(bx.BellmaxError, match=r"NaN or infinity at step \d+, in value_loss"):
         train(agent, env, replay=REPLAY, run_dir="run", checkpoint_every=50)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(bx.load_policy("run")._engine.function))
+    assert all(np.isfinite(leaf).all() for leaf in saved(bx.load_policy("run")).values())
 
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])

@@ -14,7 +14,7 @@ import pytest
 import stored
 from courier import courier
 from environments import Masked
-from helpers import assert_same, learner_and_actor, read_rows, runner
+from helpers import assert_same, learner_and_actor, read_rows, runner, saved
 from numpy.testing import assert_allclose
 
 import bellmax as bx
@@ -252,13 +252,13 @@ def test_a_table_takes_its_stored_windows_and_normalizers(later_release):
     before, _ = stored.tables(Path("experience"), spec)
     later_release()
     for _ in range(2):  # from the first release's file, and then from today's
-        table = ServerTable(dataclasses.replace(before.terms, agent=bx.DQN(), replay=bx.Replay()))
+        table = ServerTable(dataclasses.replace(before.settings, agent=bx.DQN(), replay=bx.Replay()))
         assert table.store.ring.description() == before.store.ring.description()
         assert table.measured.preprocessor.normalizers == before.measured.preprocessor.normalizers
         assert_same(table.measured, before.measured)
         asyncio.run(table.save())
     with pytest.raises(bx.BellmaxError, match="capacity was 20 and is now 30"):
-        ServerTable(dataclasses.replace(before.terms, replay=bx.Replay(capacity=30)))
+        ServerTable(dataclasses.replace(before.settings, replay=bx.Replay(capacity=30)))
 
 
 def test_opening_rewrites_nothing():
@@ -306,9 +306,9 @@ def test_each_moment_is_named_after_its_weight():
     """After one step of Adam from zero, the first moment is a tenth of the gradient, and has its sign."""
     agent = bx.REINFORCE(network=bx.Network(hidden=(3,)), learning_rate=0.1)
     learner, actor = learner_and_actor(agent, lambda: gym.make("CartPole-v1"))
-    before = learner._engine.snapshot()["state"]
+    before = saved(learner, "state/")
     learner.learn(actor.run(learner.collect_policy, episodes=2))
-    after = learner._engine.snapshot()["state"]
+    after = saved(learner, "state/")
     weights = [name for name in after if name.startswith("agent.model.")]
     assert len(weights) == 9
     for name in weights:

@@ -78,7 +78,7 @@ def test_luck_is_not_sold_as_tuning(pretend, capsys):
     assert len(repeats) == 4 * 5 and not {plan.seed for plan in trials} & {plan.seed for plan in repeats}
     assert not {plan.evaluate.seed for plan in trials} & {plan.evaluate.seed for plan in repeats}
     printed = capsys.readouterr().err
-    assert "which may be chance" in printed or "No trial beats" in printed
+    assert "but not significantly" in printed or "No trial beats" in printed
 
 
 def test_an_interrupted_study_goes_on_to_the_same_trials(pretend):
@@ -177,7 +177,7 @@ def test_the_command_runs_trials_in_processes_and_writes_a_configuration(monkeyp
     assert main(["resume", "study", "--trials", "5", "--processes", "1"]) == 0
     states = {trial["values"].get("env.args.length"): trial["state"] for trial in trials_in("study")}
     assert states == {None: "complete", 9: "complete", 13: "failed"} and len(trials_in("study")) == 5
-    assert "beats the stock setting by 5" in capsys.readouterr().err
+    assert "beats the default settings by 5" in capsys.readouterr().err
     assert main(["train", "--config", "study/best.toml", "--run-dir", "run", "--workers", "0"]) == 0
     assert "length = 9" in Path("run/config.toml").read_text()
 

@@ -168,8 +168,8 @@ HEAD = "A title\nage,offer,spent,chance\n" + "".join(f"{age},a,1,0.5\n" for age 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (HEAD + "1,b,1,0", "row 44: 'chance' must be a chance above 0 and at most 1, but is '0'"),
-        (HEAD + "1,b,1,20", "row 44: 'chance' must be a chance"),
+        (HEAD + "1,b,1,0", "row 44: 'chance' must be a probability above 0 and at most 1, but is '0'"),
+        (HEAD + "1,b,1,20", "row 44: 'chance' must be a probability"),
         (HEAD + "1,b,,0.5\n1,b,inf,1", "row 44: 'spent' must be a finite number, but is empty. So it is in 1 more"),
         (HEAD + "1,b,3 kg,0.5", "row 44: 'spent' must be a finite number, but is '3 kg'"),
         (HEAD + "Total,,40,", "row 44: 'offer' must be a label, but is empty"),

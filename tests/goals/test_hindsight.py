@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import SMALL, assert_same, small
+from helpers import SMALL, assert_same, saved, small
 
 import bellmax as bx
 from bellmax.data.experience import join
@@ -110,19 +110,19 @@ def trained(agent, env, **options):
 def test_workers_and_a_resume_change_no_bit():
     agent = bx.DQN(network=small("gru"), warmup_steps=100, batch_size=8, sequence_length=4)
     options = {"replay": bx.Replay(capacity=5_000, hindsight=True, prioritized=True)}
-    whole = trained(agent, Walk, **options)
+    whole = trained(agent, Walk, run_dir="whole", **options)
     trained(agent, Walk, run_dir="run", triggers=[bx.Every(170, lambda run: run.stop())], **options)
     assert_same(trained(agent, Walk, run_dir="run", resume=True, workers=2, **options).policy, whole.policy)
     assert whole.steps < 400 + 32 and whole.metrics["updates"] == (whole.steps - 100) // 4
-    assert whole._loop.learner.source.store.windows() > 2 * whole.steps
+    assert np.count_nonzero(saved(whole)["replay/ring/weights.0"]) > 2 * whole.steps
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("agent", "env"), [(bx.C51, Walk), (bx.SAC, Walk), (bx.TD3, Glide), (bx.DDPG, Glide)])
 def test_every_agent_with_replay_takes_it(agent, env):
     replay = bx.Replay(capacity=5_000, hindsight=True, host=agent is bx.TD3)
-    run = trained(agent(network=SMALL, warmup_steps=300, batch_size=8), env, replay=replay)
-    assert run.metrics["updates"] and run._loop.learner.source.store.windows() > 2 * run.steps
+    run = trained(agent(network=SMALL, warmup_steps=300, batch_size=8), env, replay=replay, run_dir="run")
+    assert run.metrics["updates"] and np.count_nonzero(saved(run)["replay/ring/weights.0"]) > 2 * run.steps
 
 
 class Unjudged(gym.Env):

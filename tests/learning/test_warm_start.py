@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from helpers import SMALL, assert_same, learner_and_actor, scrambled
+from helpers import SMALL, assert_same, learner_and_actor, saved, scrambled
 
 import bellmax as bx
 from bellmax.agents import OffPolicyAgent, QModel
@@ -61,7 +61,7 @@ def test_a_good_policy_stays_good_throughout(source, kind, steps, optimized):
     watch = bx.Every(steps // 20, lambda run: scores.append(score(run.policy, env)))
     run = train(kind(), env, steps=steps, seed=1, start_from=policy, triggers=[watch])
     assert min(scores) > GOOD[env] and not run.findings
-    first, last = (jax.tree.leaves(each._engine.function.model) for each in (policy, run.policy))
+    first, last = (saved(each, "model.").values() for each in (policy, run.policy))
     assert any(np.abs(a - b).max(initial=0) > 1e-3 for a, b in zip(first, last, strict=True))
 
 
@@ -86,12 +86,13 @@ def test_at_first_only_the_critics_learn_and_the_policy_does_most_of_the_warm_up
     fresh, actor = learner_and_actor(agent, "Pendulum-v1")
     fresh.learn(actor.run(fresh.collect_policy, length=8))
     learner, actor = learner_and_actor(agent, "Pendulum-v1", start_from=fresh.policy, seed=1)
-    assert learner._engine.state.exploration.epsilon == 0.25
-    critic = learner._engine.state.agent.critic.model
+    assert saved(learner)["state/exploration.epsilon"] == 0.25
+    name = "state/agent.critic.model.heads.0.output.weight"
+    critic = saved(learner)[name]
     assert learner.learn(actor.run(learner.collect_policy, length=16))["updates"] > 0
-    for part in ("model", "preprocessor"):
-        assert_same(*(getattr(each.policy._engine.function, part) for each in (fresh, learner)))
-    assert (critic.heads[0].output.weight != learner._engine.state.agent.critic.model.heads[0].output.weight).any()
+    for part in ("model.", "observation."):
+        assert_same(*(saved(each.policy, part) for each in (fresh, learner)))
+    assert (critic != saved(learner)[name]).any()
 
 
 @pytest.mark.parametrize(
@@ -121,6 +122,7 @@ class TwoModels(OffPolicyAgent):
 def test_only_the_acting_model_and_its_copies_are_replaced():
     fresh, _ = learner_and_actor(TwoModels(network=SMALL), "CartPole-v1")
     policy = scrambled(fresh.policy)
-    state = bx.Learner(TwoModels(network=SMALL), policy.spec, start_from=policy)._engine.state.agent
-    assert_same((state["acting"].model, state["target"]), (policy._engine.function.model,) * 2)
-    assert_same(state["other"], fresh._engine.state.agent["other"])
+    started = bx.Learner(TwoModels(network=SMALL), policy.spec, start_from=policy)
+    for copy in ("acting.model", "target"):
+        assert_same(saved(started, f"state/agent.{copy}."), saved(policy, "model."))
+    assert_same(*(saved(each, "state/agent.other.") for each in (started, fresh)))

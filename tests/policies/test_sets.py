@@ -210,7 +210,7 @@ AMONG = {"action": bx.Choice(among="observation", distinct=True)}
 @pytest.mark.parametrize(
     ("space", "shown", "mask", "message"),
     [
-        (ROWS, np.zeros((4, 1)), None, "observation has 4 things, and its Set's limit is 3"),
+        (ROWS, np.zeros((4, 1)), None, "observation has 4 entities, and its Set's limit is 3"),
         (ROWS, np.zeros((0, 1)), None, "choice 'action' has no legal option: the set 'observation' is empty"),
         (ROWS, np.zeros((1, 1)), None, "choice 'action' has fewer legal options than its 2 distinct picks"),
         (ROWS, np.zeros((3, 1)), [0, 1, 0], "fewer legal options"),
@@ -288,7 +288,7 @@ def test_check_advises_a_choice_among_a_declared_set_which_is_enough_by_itself(c
     assert main(["check", f"{__name__}:couriers", "--env.sets", "couriers={limit=6}"]) == 0
     assert "or {} '{}'.".format(*flags) in capsys.readouterr().out
     assert main(["check", f"{__name__}:couriers", *flags]) == 0
-    assert "couriers has up to 6 things; action chooses among them" in capsys.readouterr().out
+    assert "couriers has up to 6 entities; action chooses among them" in capsys.readouterr().out
 
 
 def jobs_or_waiting():

@@ -62,14 +62,14 @@ def test_minari_reads_it_and_a_gap_or_the_end_truncates_an_episode(monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
     learner, actor = learner_and_actor(bx.PPO(network=SMALL), lambda: Counter(terminates=True), num_envs=1)
     rollouts = [actor.run(learner.collect_policy, length=length) for length in (3, 4, 1, 1)]
-    with bx.DatasetWriter("counts-v0", actor._collector.envs.spec) as writer:
+    with bx.DatasetWriter("counts-v0", learner.policy.spec) as writer:
         for index in (0, 1, 3):
             writer(rollouts[index])
     episodes = list(minari.load_dataset("counts-v0"))
     assert [each.observations.ravel().tolist() for each in episodes] == [[0, 1, 2, 3, 4], [0, 1, 2], [3, 4]]
     assert [(each.terminations[-1], each.truncations[-1]) for each in episodes] == [(1, 0), (0, 1), (1, 0)]
     with pytest.raises(bx.BellmaxError, match="already holds a dataset"):
-        bx.DatasetWriter("counts-v0", actor._collector.envs.spec)
+        bx.DatasetWriter("counts-v0", learner.policy.spec)
 
 
 def logged_by_minari(env, choose, episodes, name="logged-v0", **options):
