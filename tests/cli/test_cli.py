@@ -83,6 +83,13 @@ def test_a_tutorial_starts(path, command):
     assert command(f"train --config {path} --steps 1 --workers 0 {smaller}")[0] == 0
 
 
+@pytest.mark.parametrize("kind", AGENTS)
+def test_every_setting_that_is_true_or_false_is_a_switch(kind, plan_of):
+    usual = final_agent(AGENTS[kind]())
+    for name in (name for name in hints(type(usual)) if isinstance(getattr(usual, name), bool)):
+        assert getattr(plan_of(f"train {kind} X --no-{name}").agent, name) is False
+
+
 def test_actors_and_wrappers_as_flags(plan_of):
     plan = plan_of("train dqn Taxi-v4 --actors.epsilons ape-x --actors 2 --env.wrappers TimeLimit(5) ClipReward(0,1)")
     assert plan.actors == bx.Actors(2, epsilons="ape-x")
@@ -195,7 +202,7 @@ def test_a_byte_order_mark_and_other_line_ends_read_the_same(line_end):
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_a_file_in_another_encoding_is_refused_by_its_cause(encoding):
-    Path("windows.toml").write_bytes(f"# caf\N{LATIN SMALL LETTER E WITH ACUTE}\n{TOML}".encode(encoding))
+    Path("windows.toml").write_bytes((TOML if encoding == "cp1252" else 'agent = "dqn"').encode(encoding))
     with pytest.raises(bx.BellmaxError, match="Save it as UTF-8"):
         read_table(Path("windows.toml"))
 

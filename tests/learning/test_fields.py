@@ -86,7 +86,7 @@ class OnPolicyAuditor(Auditor, OnPolicyAgent):
         return state, self.audit(trajectories, trajectories.inputs.observation[:-1, :, 0] + 1)
 
 
-OFF_POLICY = OffPolicyAuditor(**PLAIN, n_step=3, warmup_steps=10, rollout_steps=4)
+OFF_POLICY = OffPolicyAuditor(**PLAIN, n_step=3, warmup_steps=0, rollout_steps=4)
 
 
 def assert_sound(metrics):
@@ -146,6 +146,10 @@ def test_they_pass_through_a_dataset():
     with bx.DatasetWriter("data", policy.spec) as writer:
         writer(rollout)
     assert_sound(bx.train(OFF_POLICY, dataset="data", steps=50, progress=False).metrics)
+    with bx.DatasetWriter("without", bx.make_envs(ladder()).spec) as writer:
+        writer(rollout)
+    with pytest.warns(bx.BellmaxWarning, match="does not hold the agent's field 'rung'"):
+        bx.train(OFF_POLICY, dataset="without", steps=1, progress=False)
 
 
 @pytest.mark.thorough
@@ -168,8 +172,30 @@ def test_a_field_that_is_not_declared_is_refused():
     class Undeclared(OffPolicyAuditor):
         step_fields = ()
 
-    with pytest.raises(bx.BellmaxError, match=r"gives the field 'rung'. Declare it"):
+    with pytest.raises(bx.BellmaxError, match=r"gives the fields \['rung'\].*declare \[\]"):
         bx.train(Undeclared(**PLAIN), ladder(), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ((StepField("rung"), StepField("rung")), "Two fields of a step are named 'rung'"),
+        ((StepField("discount"),), "named 'discount'"),
+        ((StepField("info/height"),), "'info/height' in step_fields is kept for the environment"),
+        ((StepField("cost"),), "'cost' in step_fields is kept for the environment"),
+        (("rung",), "step_fields must be a StepField"),
+    ],
+)
+def test_a_declaration_that_clashes_is_refused(declared, message, monkeypatch):
+    monkeypatch.setattr(OffPolicyAuditor, "step_fields", declared)
+    with pytest.raises(bx.BellmaxError, match=message):
+        bx.Learner(OFF_POLICY, bx.make_envs(ladder()).spec)
+
+
+def test_a_random_action_has_the_default_in_place_of_what_the_model_recorded():
+    envs = bx.make_envs(ladder())
+    learner = bx.Learner(dataclasses.replace(OFF_POLICY, warmup_steps=10), envs.spec)
+    assert not bx.Actor(envs).run(learner.collect_policy, length=4).extras["rung"].any()
 
 
 def test_a_compiled_environment_is_told_what_its_info_lacks():

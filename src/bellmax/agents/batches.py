@@ -40,7 +40,8 @@ def _blank_invalid(valid: Array, tree: Any) -> Any:
 
 def _fields(rollout: Rollout) -> dict[str, Array]:
     """A field is 0 where the transition is not real, and where info gave no number."""
-    return dict(_blank_invalid(rollout.valid, jax.tree.map(jnp.nan_to_num, rollout.fields)))
+    fields = {name: jnp.nan_to_num(each, posinf=jnp.inf, neginf=-jnp.inf) for name, each in rollout.fields.items()}
+    return dict(_blank_invalid(rollout.valid, fields))
 
 
 def _seen(rollout: Rollout) -> Any:

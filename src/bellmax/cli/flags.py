@@ -139,7 +139,7 @@ def _pairs(words: list[str]) -> dict[str, Any]:
 
 def _form(hint: Any) -> dict[str, Any]:
     origin = typing.get_origin(hint) or hint
-    if origin is bool:
+    if origin is bool or (origin is typing.Annotated and typing.get_args(hint)[0] is bool):
         return {"action": argparse.BooleanOptionalAction}
     if origin is tuple and "Callable" in str(hint):  # Calls, whose arguments have commas of their own.
         return {"action": "extend", "nargs": "+", "metavar": "TEXT"}

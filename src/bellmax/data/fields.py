@@ -61,7 +61,10 @@ def filled_fields(
         elif (found := np.shape(given[field.name])) == shape:
             arrays[field.name] = xp.asarray(given[field.name], field.dtype)
         else:
-            raise BellmaxError(f"The field {field.name!r} must have shape {shape}, but has {found}.")
+            raise BellmaxError(
+                f"The field {field.name!r} is declared with shape {field.shape}, so its array must have shape {shape}, "
+                f"but it has {found}."
+            )
     return arrays
 
 

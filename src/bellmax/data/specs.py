@@ -1,5 +1,6 @@
 """The only declaration of shapes. Every other shape is derived from an `EnvSpec`."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -93,8 +94,10 @@ class EnvSpec:
         return tuple(field for field in self.fields if field.producer == producer)
 
     def with_fields(self, added: Iterable[StepField]) -> Self:
-        """Declares more fields. Each takes the place of one that has the same name."""
-        return dataclasses.replace(self, fields=tuple({each.name: each for each in (*self.fields, *added)}.values()))
+        fields = (*self.fields, *added)
+        if twice := [name for name, count in collections.Counter(each.name for each in fields).items() if count > 1]:
+            raise BellmaxError(f"Two fields of a step are named {twice[0]!r}. Give each a name of its own.")
+        return dataclasses.replace(self, fields=fields)
 
     @cached_property
     def options(self) -> Options:

@@ -12,7 +12,7 @@ from bellmax.agents.base import Agent, OffPolicyAgent
 from bellmax.data.experience import Rollout
 from bellmax.data.specs import EnvSpec
 from bellmax.drivers.base import Driver, Round
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, warn
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.updates import window_of
 from bellmax.replay.config import Replay
@@ -111,6 +111,9 @@ class OnePassDriver(OfflineDriver):
 def offline_driver(data: Data, learner: LearnerEngine, resumed: Checkpoint | None) -> OfflineDriver:
     if (store := learner.source.store) is None:
         return OnePassDriver(data, learner)
+    recorded = {field.name for field in data.spec.fields}
+    if missing := [field.name for field in learner.setup.spec.fields_of("policy") if field.name not in recorded]:
+        warn(f"{data.name} does not hold the agent's field {missing[0]!r}, so every step has its default.")
     learner.preload(data.rollouts())
     if resumed is not None and not data.parts:
         with resumed.part("learner", learner.kind) as snapshot:

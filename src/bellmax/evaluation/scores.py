@@ -106,8 +106,8 @@ def played(
     limit = max_episode_steps or MAX_EPISODE_STEPS
     if isinstance(envs, Games):
         envs.check_repeatability()
-        collector = scored_games(envs, policy, opponent, episodes, limit, seed, observer)
-        result, was_cut = _summed_up(collector.ended, envs), collector.was_cut
+        match = scored_games(envs, policy, opponent, episodes, limit, seed, observer)
+        result, was_cut = _summed_up(match.ended, envs), match.was_cut
     else:
         result = _episodes(collector_for(envs, seed).play(policy, episodes, limit), envs, observer)
         was_cut = bool((result.lengths == limit).any())

@@ -48,9 +48,9 @@ def vitals_of(
     rows = (model.trunk.features(inputs), legal, valid)
     features, legal, valid = jax.tree.map(lambda array: array.reshape(valid.size, *array.shape[2:]), rows)
     keys = split(key)
-    _, greedy = function.choose(features, legal, None, None)
-    _, exploring = function.choose(features, legal, jnp.zeros_like(greedy.continuous), keys[0])
-    uniform = function.sometimes_uniform(greedy, features, legal, 1.0, keys[1])
+    _, greedy, _ = function.choose(features, legal, None, None)
+    _, exploring, _ = function.choose(features, legal, jnp.zeros_like(greedy.continuous), keys[0])
+    uniform, _ = function.sometimes_uniform(greedy, features, legal, 1.0, keys[1])
     most = masked_mean(_distance(uniform, greedy), valid)
     metrics = {"exploration": jnp.where(most > 0, masked_mean(_distance(exploring, greedy), valid) / most, 1)}
     if isinstance(model.head.torso, Torso) and model.head.torso.layers:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from bellmax.agents import catalog
 from bellmax.agents.base import Agent, OffPolicyAgent, description, is_fixed_at
+from bellmax.data.declarations import MASK_KEY
+from bellmax.data.fields import DISCOUNT, StepField
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.learning.statistics import Normalization
@@ -40,7 +42,10 @@ class Setup:
     def chosen_for(cls, agent: Agent, spec: EnvSpec, replay: Replay | None = None, served: bool = False) -> "Setup":
         """Chooses default rules for a `final_agent`. A `served` replay joins no arrays, since its clients see them."""
         catalog.require_fit(agent, spec)
-        spec = spec.with_fields(agent.step_fields)
+        own = checked(agent.step_fields, tuple[StepField, ...], f"{type(agent).__name__}'s step_fields")
+        spec = dataclasses.replace(spec, fields=spec.fields_of("environment")).with_fields(own)
+        if taken := [each.name for each in own if each.is_info or each.name in (DISCOUNT, MASK_KEY, *spec.info)]:
+            raise BellmaxError(f"The name {taken[0]!r} in step_fields is kept for the environment. Choose another.")
         require_encoder_paths(agent.encoder_rates, spec, "encoder_rates")
         ruled = with_rules(spec, agent.network, agent.needs_raw_features, joins=not served)
         return cls(agent, ruled, Normalization.chosen_for(agent, ruled), replay_for(agent, replay))

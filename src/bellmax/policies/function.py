@@ -113,12 +113,18 @@ class PolicyFunction(eqx.Module):
         self, observation: Any, legal: Legal, first: Bool[Array, " B"], state: PolicyState, key: PRNGKeyArray | None
     ) -> tuple[Decision, PolicyState]:
         features, state = self.perceive(observation, first, state)
-        draw, chosen = self.choose(features, legal, state.noise, key)
+        draw, chosen, is_uniform = self.choose(features, legal, state.noise, key)
         action = self.model.spec.layout.decode(chosen, jnp)
-        declared, given = self.model.spec.fields_of("policy"), draw.fields or {}
-        if unknown := given.keys() - {field.name for field in declared}:
-            raise BellmaxError(f"The model gives the field {min(unknown)!r}. Declare it in the agent's step_fields.")
-        extras = filled_fields(declared, first.shape, given, jnp) or None
+        declared = self.model.spec.fields_of("policy")
+        names = {field.name for field in declared}
+        if self.exploration is not None and names != set(draw.fields or ()):
+            raise BellmaxError(
+                f"The model's explore gives the fields {sorted(draw.fields or ())}, and the agent's step_fields "
+                f"declare {sorted(names)}. They must be the same."
+            )
+        given = filled_fields(declared, first.shape, draw.fields or {}, jnp)
+        # What the model recorded describes its own action, and not a random one that took its place.
+        extras = trees.where(jnp.asarray(is_uniform), filled_fields(declared, first.shape), given) or None
         return Decision(action, draw.sample, draw.log_prob, extras), state._replace(noise=draw.noise)
 
     @in_32_bits
@@ -137,30 +143,34 @@ class PolicyFunction(eqx.Module):
         noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
         return trees.rows(features["policy"], 0), PolicyState(history, carry, noise)
 
-    def choose(self, features: Features, legal: Legal, noise: Any, key: PRNGKeyArray | None) -> tuple[Draw, Sample]:
-        """Returns what the model drew, and the scaled action that results from it."""
+    def choose(
+        self, features: Features, legal: Legal, noise: Any, key: PRNGKeyArray | None
+    ) -> tuple[Draw, Sample, Any]:
+        """Returns what the model drew, the scaled action to take, and whether that is a uniformly random one."""
         if self.exploration is None or key is None:
             draw = Draw(self.model.greedy(features, legal))
-            return draw, self.model.squash(draw.sample)
+            return draw, self.model.squash(draw.sample), False
         epsilon, scale = self.exploration
         keys = split(key)
         draw = self.model.explore(features, legal, scale, noise, keys[0])
         chosen = self.model.squash(draw.sample)
         if epsilon is None:
-            return draw, chosen
-        chosen = self.sometimes_uniform(chosen, features, legal, epsilon, keys[1])
-        return draw._replace(sample=chosen, log_prob=None), chosen
+            return draw, chosen, False
+        chosen, is_uniform = self.sometimes_uniform(chosen, features, legal, epsilon, keys[1])
+        return draw._replace(sample=chosen, log_prob=None), chosen, is_uniform
 
     def sometimes_uniform(
         self, sample: Sample, features: Features, legal: Legal, epsilon: Any, key: PRNGKeyArray
-    ) -> Sample:
+    ) -> tuple[Sample, Bool[Array, " B"]]:
+        """Replaces each action by a uniformly random legal one with probability `epsilon`, and says where it did."""
         count = len(sample.discrete)
         keys = split(key, 3)
         uniform = Sample(
             self._uniform(features, legal).sample(keys[0]),
             jax.random.uniform(keys[1], sample.continuous.shape, minval=-1, maxval=1),
         )
-        return trees.where(jax.random.uniform(keys[2], (count,)) < epsilon, uniform, sample)
+        is_uniform = jax.random.uniform(keys[2], (count,)) < epsilon
+        return trees.where(is_uniform, uniform, sample), is_uniform
 
     def probabilities(self, features: Features, legal: Legal) -> Float[Array, "B D K"]:
         """Returns the probability of each discrete action, exploration included."""

@@ -88,7 +88,8 @@ def _require_rebuildable(model: Model) -> None:
     except Exception as error:
         raise BellmaxError(
             f"A policy file builds its model as {kind.__name__}(network, spec, key, **options), which fails here "
-            f"({error!s:.200}). List in option_names each further argument, and keep it in a static field."
+            f"({error!s:.200}). It must accept all of {model.option_names}. List each further argument in "
+            "option_names, and keep it in a static field."
         ) from None
 
 
@@ -129,7 +130,7 @@ def _described_by(content: Mapping[str, Any], given: Network, own_model: Callabl
     if kind == CODE and getattr(model, "__name__", None) != name:
         raise BellmaxError(
             f"It was trained with your own model class {name!s:.80}, and a policy file holds no code. "
-            f"Pass that class: bellmax.load_policy(path, model={name!s:.80})."
+            f"Only Python can load it, and only with that class: bellmax.load_policy(path, model={name!s:.80})."
         )
 
     def build() -> PolicyFunction:

@@ -49,7 +49,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1 if number else -1]
-        hint = " Put a Windows path in 'single quotes'." if "\\" in line else ""
+        hint = " Put a Windows path in 'single quotes'." if "\\" in line else " Save it as UTF-8." * ("\0" in line)
         raise FileError(f"{path} is not valid TOML: {error}, in {line!a:.120}.{hint}") from None
     return _with_underscores(table)
 

@@ -36,4 +36,5 @@ class Gymnax(CompiledEnv):
         after = jax.tree.map(
             lambda old, new: jnp.asarray(new, jnp.result_type(old)).reshape(jnp.shape(old)), state, after
         )
+        info = {name: info[name] for name in info if name != "discount"}  # It is 0 at a time limit too.
         return after, observation, jnp.squeeze(reward), jnp.squeeze(terminated), jnp.squeeze(done & ~terminated), info
