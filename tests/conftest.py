@@ -21,10 +21,14 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Leaves all but the first case of a slow test to `make test-thorough`."""
     seen = set()
     for item in items:
-        if item.get_closest_marker("mostly_thorough") and item.function in seen:
+        marks = {mark.name for mark in item.iter_markers()}
+        if item.function in seen and marks & {"thorough", "mostly_thorough"}:
             item.add_marker(pytest.mark.thorough)
+            if "every_case" not in marks:
+                item.add_marker(pytest.mark.long)
         seen.add(item.function)
 
 

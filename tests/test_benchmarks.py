@@ -104,6 +104,7 @@ def test_growth_in_keys(script):
     )
 
 
+@pytest.mark.long
 def test_starting(script, monkeypatch):
     """Without the peer, and with the tests' own cache."""
     monkeypatch.syspath_prepend("benchmarks")
@@ -125,6 +126,7 @@ def test_things(script, monkeypatch):
     assert Path("docs/tour.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_self_play(script, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.syspath_prepend("benchmarks")
@@ -148,12 +150,14 @@ def test_vitals(script):
     assert script("vitals.py", ("SECONDS = 20", "SECONDS = 0.01"), only_ppo) == ["PPO, CartPole"]
 
 
+@pytest.mark.long
 def test_offline(script):
     assert script("offline.py CartPole-v1 --seeds 0", ("20_000", "50"), ("episodes=50", "episodes=2")) == [
         "CartPole-v1"
     ]
 
 
+@pytest.mark.long
 def test_suites(script):
     assert script("suites.py gymnax/Acrobot-v1") == ["gymnax/Acrobot-v1"]
 

@@ -29,6 +29,7 @@ def python_of(page):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("script", unattended(here(sorted(ROOT.glob("examples/*.py")))), ids=lambda path: path.stem)
 def test_example(script, capsys, optimized):
     runpy.run_path(str(script), run_name="__main__")  # Each asserts what it has learned.
@@ -44,6 +45,7 @@ def test_a_person_can_play_connect_four(capsys, monkeypatch, optimized):
 
 
 @pytest.mark.thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("page", here(filter(python_of, PAGES)), ids=lambda path: path.stem)
 def test_page(page):
     Path("page.py").write_text(python_of(page))

@@ -39,6 +39,7 @@ def test_a_game_with_hindsight_is_refused():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @each_case
 def test_they_train_and_resume_exactly(features):
     train = functools.partial(bx.train, **arguments_for(features), steps=300, resume=True)

@@ -36,6 +36,7 @@ def traced_cells():
 
 
 @pytest.mark.thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("cell", traced_cells(), ids=str)
 def test_every_cell_traces(cell):
     """Programs depend on an environment through its spec alone, so one trace stands for all kinds."""

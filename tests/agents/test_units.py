@@ -180,6 +180,7 @@ def test_sac_swings_up_a_pendulum_in_other_units(optimized):
 
 
 @thorough
+@pytest.mark.long
 @pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="dm_control is not installed")
 def test_ppo_balances_a_pole_that_never_ends_an_episode(optimized):
     name = "dm_control/cartpole-balance-v0"

@@ -63,6 +63,7 @@ def test_every_sample_decodes_to_a_member(space, spread):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @given(st.tuples(SPACES, SPACES).map(Tuple), st.tuples(SPACES, SPACES).map(Tuple), st.booleans())
 @settings(max_examples=5)
 def test_training_on_random_nested_spaces_acts_inside_space_and_mask(observed, acted, squash):

@@ -24,12 +24,13 @@ from bellmax.learning.sources import Server
 
 
 @pytest.mark.thorough
-def test_everything_that_starts_ray(tmp_path):
+@pytest.mark.parametrize("chosen", ["budget", "not budget"])  # The first case is short enough for each change.
+def test_everything_that_starts_ray(tmp_path, chosen):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--map-root-user", "--net", "true"]).returncode:
         pytest.skip("There are no network namespaces here.")
     from loopback import FENCE
 
-    command = [*FENCE, sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).with_name("on_ray.py")]
+    command = [*FENCE, sys.executable, "-m", "pytest", "-q", "-x", "-k", chosen, Path(__file__).with_name("on_ray.py")]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "RAY"))}
     done = subprocess.run(
         command, env=variables | {"HOME": str(tmp_path)}, capture_output=True, text=True, timeout=1500

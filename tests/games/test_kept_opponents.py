@@ -64,6 +64,7 @@ def test_a_run_without_its_copy_says_that_the_opponent_was_trained_further():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_study_keeps_its_opponent_and_sends_it_to_its_processes():
     def tune(**options):
         game, space = bx.Env(GAME, opponent="rival.policy"), {"epochs": [1, 2]}

@@ -122,6 +122,7 @@ def test_labels_that_compare_equal_keep_their_types():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_in_any_order_each_run_gives_what_it_gives_in_a_fresh_process():
     def fresh(name):
         return json.loads(subprocess.check_output([sys.executable, __file__, name]))

@@ -64,6 +64,7 @@ def test_every_pixel_reaches_the_output(shape):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize(("shape", "dtype", "bright"), [((64, 64, 1), np.uint8, 3), ((42, 42), np.float32, 1e-6)])
 def test_a_faint_mark_in_the_last_rows_is_learned(shape, dtype, bright, optimized):
     def show(answer):
@@ -106,6 +107,7 @@ def own_layers(spec, key):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("encoders", [{}, {"observation": own_layers}], ids=["ours", "the user's"])
 def test_motion_is_learned_from_stacked_frames(encoders, optimized):
     agent = bx.PPO(network=bx.Network(frames=2, encoders=encoders), rollout_steps=64, epochs=4, learning_rate=1e-3)

@@ -110,6 +110,7 @@ def test_exploring_is_uniform_over_the_legal_actions(options):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_dqn_learns_two_masked_choices_among_65536():
     class Sites(gym.Env):
         observation_space, action_space = Box(0, 1, (1,)), MultiDiscrete([65536, 65536])

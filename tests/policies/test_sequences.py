@@ -39,6 +39,7 @@ def random_policy(env):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("place", [-1, 1])
 def test_the_stop_at_a_place_is_learned(place, optimized):
     policy = bx.train(bx.PPO(), stops(place), steps=12_000, progress=False).policy

@@ -81,6 +81,7 @@ def test_probabilities_entropy_and_divergence_are_those_of_the_joint_choice(seed
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [bx.PPO, bx.REINFORCE])
 def test_without_a_bonus_the_entropy_is_reported_without_enumerating_picks(kind, monkeypatch):
     def entropy(**settings):
@@ -190,6 +191,7 @@ def test_it_combines_with_memory_workers_priorities_and_exact_resume(agent):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_cloning_learns_a_choice_among_things():
     with bx.make_envs(workshop(), num_envs=8) as envs, bx.DatasetWriter("data", envs.spec) as writer:
         rollout = bx.Actor(envs, observers=[writer]).run(policy_of(bx.PPO), length=200)

@@ -305,6 +305,7 @@ def test_a_signal_saves_first(number, ending):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("scenario", ["ppo-hopper", "recurrent-dqn"])
 def test_runs_killed_at_random_moments_end_the_same(scenario):
     script = Path(__file__).parents[2] / "benchmarks/kill_and_resume.py"

@@ -44,6 +44,7 @@ def disk_of(monkeypatch, free, total=2**40):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_bound_for_each_of_many_elements_is_saved():
     high = np.random.default_rng(0).uniform(1, 2, 250_000).astype(np.float32)
     high[0] = np.inf
@@ -136,6 +137,7 @@ def test_a_disk_that_is_too_small_is_refused_first(free, remedy, monkeypatch, no
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_run_that_would_not_meet_the_fault_goes_ahead(monkeypatch):
     disk_of(monkeypatch, 2**25)
     train(NO_EXPORT, triggers=[bx.Export(1000)])

@@ -31,6 +31,7 @@ def content(tmp_path_factory):
 
 
 @pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_stored_runs_still_act_and_resume(folder):
     stored.check_run(folder, folder.parent)

@@ -124,6 +124,7 @@ def test_a_failed_repeat_says_why(pretend, capsys):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_study_of_a_game_keeps_the_defaults_of_self_play(pretend):
     plans = pretend(lambda plan: plan.agent.epochs)
     words = "ppo parlour:AllAtOnce --steps 50 --trials 2 --repeats 2 --processes 0 --run-dir study"
