@@ -16,7 +16,6 @@ from bellmax.envs import CartPole
 from bellmax.learning.setup import final_agent
 from bellmax.learning.statistics import REWARD_NORMALIZER
 from bellmax.maths.schedules import Clock
-from bellmax.networks.trunk import Inputs
 
 REPLAY = bx.Replay(capacity=5000)
 
@@ -42,6 +41,7 @@ def best_action(agent, space, score, steps=3000):
     return run.policy.act([1])[0], run.metrics
 
 
+@pytest.mark.thorough
 def test_ppo_solves_compiled_cartpole_and_the_policy_solves_gymnasiums():
     policy = bx.train(bx.PPO(), CartPole, steps=100_000, progress=False).policy
     assert bx.evaluate(policy, "CartPole-v1").returns.mean() >= 475
@@ -57,6 +57,7 @@ def test_deterministic_agents_find_the_peak(kind):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_sac_finds_a_mixed_action_and_holds_its_entropy():
     def score(action):
         return (action["tool"] == 2) - (action["force"] - 1) ** 2
@@ -91,12 +92,11 @@ def test_values_converge_to_the_true_ones(agent, terminates, value, optimized):
             return np.float32([0]), *super().step(action)[1:]
 
     run = bx.train(agent, lambda: Still(1, terminates), steps=12_000, num_envs=16, replay=REPLAY, progress=False)
-    function = run.policy._engine.function
-    values = function.model(Inputs(np.zeros((1, 1, 1), np.float32), np.ones((1, 1), bool), {}), None)
-    expected = values.scores if isinstance(agent, bx.C51) else values.of(values.best())
-    np.testing.assert_allclose(expected * (function.reward_unit or 1), value, atol=0.1)
+    values = run.policy.values(np.float32([0]))
+    np.testing.assert_allclose(values if isinstance(agent, bx.C51) else values.max(), value, atol=0.1)
 
 
+@pytest.mark.thorough
 def test_prioritized_recurrent_dqn_remembers():
     agent = bx.DQN(network=small("lstm"), sequence_length=4, batch_size=64, learning_rate=3e-3)
     run = bx.train(

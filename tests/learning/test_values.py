@@ -48,8 +48,8 @@ def test_dqn_learns_one_value_under_both_masks(optimized):
             return np.float32([1]), 5.0 * action, True, False, {}
 
     run = bx.train(bx.DQN(network=SMALL, learning_rate=bx.Schedule(start=0.02)), Sometimes, steps=4000, progress=False)
-    values = [run.policy._engine.function.model(ONE_ROW, np.array([[[True, second]]])) for second in (False, True)]
-    assert_allclose([each.of(np.zeros((1, 1, 1), np.int32)) for each in values], 0, atol=0.1)
+    values = [run.policy.values(np.float32([1]), mask=[True, second])[0] for second in (False, True)]
+    assert_allclose(values, 0, atol=0.1)
 
 
 def episode(spec, length):

@@ -1,12 +1,7 @@
 """`bellmax eval` scores one policy, a folder of seeds, or several policies in a tournament."""
 
-import atexit
-import contextlib
-import itertools
 import json
-import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +9,8 @@ import numpy as np
 
 from bellmax.cli import stored
 from bellmax.cli.flags import Parser
-from bellmax.envs.make import opened
-from bellmax.errors import BellmaxError
+from bellmax.cli.streams import stdout_reserved
+from bellmax.cli.tournament import report_tournament
 from bellmax.evaluation.scores import (
     DEFAULT_EPISODES,
     DEFAULT_NUM_ENVS,
@@ -25,12 +20,11 @@ from bellmax.evaluation.scores import (
     finite_means,
 )
 from bellmax.games import outcomes
-from bellmax.games.batch import POOL, RANDOM, SELF, Games
+from bellmax.games.batch import POOL, RANDOM, SELF
 from bellmax.maths.intervals import interval
 from bellmax.storage.folder import RunFolder
 
 INFO_WORDS = {"info_means": "per step", "info_sums": "summed over an episode", "info": "on an episode's last step"}
-STDOUT, STDERR = 1, 2
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,9 +44,9 @@ def main(arguments: Sequence[str]) -> None:
     folder = RunFolder(paths[0])
     env_flags = stored.env_flags(flags)
     if len(paths) > 1:
-        _report_tournament(paths, env_flags, flags)
+        report_tournament(paths, env_flags, flags)
     elif flags.pop("json"):
-        with _stdout_reserved():
+        with stdout_reserved():
             summaries = {run: _score(run.path, env_flags, flags)[0] for run in folder.runs()}
         print(json.dumps(summaries.get(folder) or _over_seeds(summaries)), flush=True)
     elif (runs := folder.runs()) == [folder]:
@@ -112,61 +106,3 @@ def _over_seeds(summaries: dict[RunFolder, dict[str, Any]]) -> dict[str, Any]:
     bounds = list(map(float, interval(means))) if len(means) > 1 else None
     seeds = {run.path.name: summary for run, summary in summaries.items()}
     return {"mean_return": means.mean(), "interval": bounds, "seeds": seeds}
-
-
-def _report_tournament(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> None:
-    """Plays each policy against each other one and against random play, and prints their ratings."""
-    if "opponent" in options:
-        raise BellmaxError("In a tournament the policies are each other's opponents. Leave out --opponent.")
-    as_json = options.pop("json")
-    names = [*map(str, paths), RANDOM]
-    with _stdout_reserved():
-        shares = _shares_of_points(paths, env_flags, options)
-    rated = outcomes.ratings(shares * options["episodes"])
-    if as_json:
-        print(json.dumps({"players": names, "ratings": rated.tolist(), "points": shares.tolist()}), flush=True)
-        return
-    order = np.argsort(-rated, kind="stable")
-    width = max(map(len, names))
-    print(f"Share of the points in {options['episodes']} games for each pair, with the seats taken in turn:")
-    print(f"{'':{width + 4}}Rating" + "".join(f"{place:>6}" for place in range(1, len(names) + 1)))
-    for place, row in enumerate(order, 1):
-        cells = "".join(f"{'-' if row == column else format(shares[row, column], '.0%'):>6}" for column in order)
-        print(f"{place:>2}. {names[row]:{width}}{rated[row]:>6.0f}{cells}")
-    if not options["sampled"]:
-        print("In a deterministic game, greedy policies repeat the same few games. --sampled varies them.")
-
-
-def _shares_of_points(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> np.ndarray:
-    policies = [stored.policy(path, options["sampled"]) for path in paths]
-    game = stored.environment(paths[0], {"opponent": None, "seats": (), **env_flags})
-    play = {name: options.get(name) for name in ("episodes", "seed", "max_episode_steps")}
-    shares = np.zeros((len(paths) + 1,) * 2)
-    with opened(game, options.get("num_envs"), options["workers"], DEFAULT_NUM_ENVS) as games:
-        if not isinstance(games, Games):
-            raise BellmaxError(f"{game.name} is no game, so policies cannot meet in it. Evaluate one at a time.")
-        for (one, policy), (other, opponent) in itertools.combinations(enumerate([*policies, RANDOM]), 2):
-            seats = evaluate(policy, games, opponent=opponent, **play).outcomes  # type: ignore[arg-type]
-            shares[one, other] = np.mean([seat["wins"] + seat["draws"] / 2 for seat in seats.values()])
-            shares[other, one] = 1 - shares[one, other]
-    return shares
-
-
-@contextlib.contextmanager
-def _stdout_reserved() -> Iterator[None]:
-    """Sends all that Python, C or a child process prints to standard error, both inside this block and at exit."""
-    original = os.dup(STDOUT)
-    _divert_stdout()
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, STDOUT)
-        os.close(original)
-        atexit.register(_divert_stdout)  # The last to register runs first, and C empties its buffers later still.
-
-
-def _divert_stdout() -> None:
-    sys.stdout.flush()
-    os.dup2(STDERR, STDOUT)

@@ -54,7 +54,7 @@ def _address_space_left() -> float:
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Stops glibc from returning freed memory to the system, unless the user has configured it. XLA allocates a call's
-    arrays anew each time, and faulting them in again takes a fifth of an update on images."""
+    arrays again each time, and faulting them in again takes a fifth of an update on images."""
     is_glibc = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
     if not is_glibc or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         yield

@@ -75,11 +75,11 @@ class Fleet:
         if slot.restarts == self.settings.restarts:
             raise BellmaxError(
                 f"Actor {slot.index} was lost again, after {slot.restarts} restarts. "
-                "Mend the environment or the cluster, or raise Actors(restarts=)."
+                "Fix the environment or the cluster, or raise Actors(restarts=)."
             )
         slot.restarts += 1
         limit = self.settings.restarts
-        warn(f"Actor {slot.index} or its node died. Restart {slot.restarts} of {limit}: its episodes begin anew.")
+        warn(f"Actor {slot.index} or its node died. Restart {slot.restarts} of {limit}: its episodes start again.")
         self._restart(slot)
 
     def _restart(self, slot: ActorSlot) -> None:

@@ -166,7 +166,7 @@ _shared = functools.lru_cache(MAX_SETUPS)(Programs)
 
 
 def programs_for(setup: Setup, devices: Devices) -> tuple[Programs, Values]:
-    """Returns the programs and hyperparameter values. A user's code may have changed, so it is traced anew."""
+    """Returns the programs and hyperparameter values. A user's code may have changed, so it is traced again."""
     template, values = split_hyperparameters(setup)
     private = setup.has_users_code
     return (Programs if private else _shared)(template, len(values), devices, platforms.current(), private), values

@@ -165,7 +165,7 @@ class Ring:
         flags = (FIRST * steps.first + TERMINATED * steps.terminated + TRUNCATED * steps.truncated).astype(jnp.uint32)
         following = jnp.concatenate([slots[1:], slots[-1:]]).astype(jnp.uint32)
         if fillers := len(slots) - len(flags):
-            # Frames and memory start anew at the first step, so what the fillers hold does not matter.
+            # Frames and memory are reset at the first step, so what the fillers hold does not matter.
             flags = jnp.asarray(flags).at[0].set(jnp.where(continues, flags[0], FIRST))
             flags = jnp.concatenate([jnp.full((fillers, len(continues)), FIRST, jnp.uint32), flags])
             slots = slots.at[:fillers].set(jnp.where(continues, self.capacity, slots[:fillers]))

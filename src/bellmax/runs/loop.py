@@ -11,7 +11,8 @@ from bellmax.evaluation.findings import findings, record_findings, remarks
 from bellmax.evaluation.start import Start
 from bellmax.games import outcomes
 from bellmax.runs.display import Display
-from bellmax.runs.metrics import Meter, MetricsLog
+from bellmax.runs.log import MetricsLog
+from bellmax.runs.metrics import Meter
 from bellmax.runs.signals import Signals
 from bellmax.runs.writer import RunWriter, how_to_resume
 from bellmax.settings import checked

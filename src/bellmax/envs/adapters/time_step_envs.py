@@ -49,13 +49,13 @@ class TimeStepReader:
         self._mask_key = declared.mask_key if self.batch and hasattr(env, "action_masks") else None
         self._observation: Any = None
 
-    def begin(self, anew: bool) -> Outcome:
+    def begin(self, restart: bool) -> Outcome:
         """Starts every member's next episode.
 
         A bandit's last step has shown the next context. A reset would skip that, and with it every second row of a
-        bandit's data, so it takes place only to begin `anew`.
+        bandit's data, so it takes place only for a `restart`.
         """
-        if anew or not (self._is_bandit and all(self.ended)):
+        if restart or not (self._is_bandit and all(self.ended)):
             self._observation = _time_step(self.env.reset(), "reset").observation
         self.ended = [False] * self.size
         return self._outcome([0.0] * self.size, [1.0] * self.size, None)
@@ -172,7 +172,7 @@ class TimeStepEnv(Adapter):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         is_seeded = offer_seed(self.original, self._next_seed(seed))
-        outcome = self._reader.begin(anew=is_seeded or seed is not None)
+        outcome = self._reader.begin(restart=is_seeded or seed is not None)
         return self._single(outcome.observation), outcome.infos[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -201,12 +201,12 @@ class TimeStepBatch(VectorEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         if seed is not None:
             offer_seed(self.original, seed)
-        outcome = self._reader.begin(anew=seed is not None)
+        outcome = self._reader.begin(restart=seed is not None)
         return outcome.observation, outcome.infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         reader = self._reader
-        outcome = reader.begin(anew=False) if all(reader.ended) else reader.advance(actions)
+        outcome = reader.begin(restart=False) if all(reader.ended) else reader.advance(actions)
         observation, rewards, terminated, truncated, infos = outcome
         return observation, np.array(rewards), np.array(terminated), np.array(truncated), infos
 
