@@ -73,6 +73,7 @@ def script(monkeypatch):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "part",
     [
@@ -97,6 +98,7 @@ def test_growth(part, script):
     assert script(f"growth.py {part}", *smaller)
 
 
+@pytest.mark.long
 def test_growth_in_keys(script):
     assert (
         len(script("growth.py keys", (r"start\(10\), start\(1_000\)", "[start(20)] * 2"), (r"10 \* usual", "usual")))

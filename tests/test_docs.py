@@ -37,6 +37,7 @@ def test_example(script, capsys, optimized):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_person_can_play_connect_four(capsys, monkeypatch, optimized):
     answers = itertools.cycle(["nine", *"1234567"])
     monkeypatch.setattr("builtins.input", lambda _: next(answers))

@@ -254,6 +254,7 @@ def matching(size):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_linear_bandit_learns_the_products_of_many_features(optimized):
     policy = bx.train(bx.LinUCB(), matching(32), steps=2_000, num_envs=1_000, progress=False).policy
     assert share_of_the_best(policy, matching(32)) > 0.9

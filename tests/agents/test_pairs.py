@@ -53,6 +53,7 @@ def test_they_train_and_resume_exactly(features):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @each_case
 def test_they_are_tuned(features):
     space = {"learning_rate.start": {"low": 1e-4, "high": 1e-2}}

@@ -28,6 +28,7 @@ class Linked(gym.Env):
         return self.shown, float(action == self.answer), True, False, {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(3))
 def test_ppo_keeps_a_policy_whose_episodes_all_pay_alike(seed, optimized):
     env = bx.Env(Linked, sets={"observation": bx.Set(limit=4, edge_limit=4)})

@@ -79,7 +79,7 @@ def score(policy, make):
     return bx.evaluate(policy, make, episodes=50).returns.mean()
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "make",
     [
@@ -99,6 +99,7 @@ def quiz_beside(usual, jitter=0):
     return env
 
 
+@pytest.mark.thorough
 def test_features_that_never_varied_are_ignored_later():
     assert score(quiz_policy(lambda: quiz_beside(0.5)), lambda: quiz_beside(0.501)) == 1
 

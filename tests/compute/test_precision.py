@@ -19,6 +19,7 @@ RUNS = {
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.filterwarnings("error", "ignore::bellmax.errors.OutOfRangeWarning")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_changes_between_the_modes_and_ends_alike(name):

@@ -82,6 +82,7 @@ def logged_by_minari(env, choose, episodes, name="logged-v0", **options):
         return collector.create_dataset(name)
 
 
+@pytest.mark.thorough
 def test_cloning_with_memory_from_minaris_own_collector_resumes_exactly(monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
     logged_by_minari(Cue(), lambda first: int(first[0] > 0), 20)

@@ -77,6 +77,7 @@ class Unsorted(gym.Env):
         return self.shown, sum(float(action[key] == self.shown[key]) for key in action), True, False, {}
 
 
+@pytest.mark.thorough
 def test_a_policy_from_a_dataset_fits_its_environment_in_any_order_of_keys():
     rows = [{key: np.full(count, value) for key, value in Unsorted.shown.items()} for count in (3, 2)]
     dataset(Unsorted.observation_space, Unsorted.action_space, *rows)

@@ -177,7 +177,7 @@ print(bx.make_envs(bx.Env("Mine-v0", info=("jax",)), num_envs=2, workers=2).rese
     assert result.stdout == "started\n{'jax': array([0., 0.], dtype=float32)}\n" and not result.stderr
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("ending", ["kill", "raise"])
 def test_no_worker_outlives_its_parent(ending):
     script = """

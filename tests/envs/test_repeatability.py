@@ -100,6 +100,7 @@ def test_each_copy_has_its_own_arguments(options):
     assert evaluate(bx.Env(Till, **options)).returns.tolist() == [10] * 4
 
 
+@pytest.mark.thorough
 def test_training_and_its_evaluation_have_their_own_arguments_also_in_a_worker():
     drawer = {}
     for workers in (0, 1):
@@ -357,6 +358,8 @@ def test_a_curriculum_through_a_class_attribute_is_healthy():
     assert Graded.level < 9
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("shows", [False, True])
 def test_a_resumed_run_goes_on_with_its_day(shows, workers):

@@ -63,6 +63,7 @@ def test_the_commands_draw_no_conclusion_from_no_evidence(capsys):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_study_scores_a_team_as_a_team():
     policy, key = keyholder()
     agent, game = bx.PPO(network=SMALL, rollout_steps=16, learning_rate=0), bx.Env(vault, args={"key": key})

@@ -131,6 +131,7 @@ def test_a_resumed_run_ends_with_the_same_bits(agent, game, monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_self_play_has_defaults_of_its_own_which_a_run_keeps(monkeypatch):
     def stored(agent, game, folder):
         bx.train(agent, game, steps=1, run_dir=folder, progress=False)
@@ -146,6 +147,7 @@ def test_self_play_has_defaults_of_its_own_which_a_run_keeps(monkeypatch):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_contest_is_scored_against_random_play_and_a_team_by_itself(capsys):
     run = bx.train(QUICK, NOUGHTS, steps=2_000, run_dir="run")
     assert "as player_1 it wins" in capsys.readouterr().err and Path("run/best.policy").exists()
@@ -178,6 +180,7 @@ def test_a_fixed_opponent_gives_outcomes_in_training():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize(("rate", "is_found"), [(1e-9, True), (3e-3, False)])
 def test_a_policy_that_is_no_better_than_random_play_is_found(rate, is_found, optimized):
     agent = bx.PPO(network=SMALL, learning_rate=rate, rollout_steps=64)

@@ -30,6 +30,7 @@ def team():
     return trained(PPO, roles)
 
 
+@pytest.mark.thorough
 def test_seats_that_see_the_same_learn_to_act_differently():
     policy = team()
     assert [policy.seat(name).act(BLANK)[0] for name in SEATS] == [0, 1]
@@ -127,6 +128,7 @@ def test_every_way_of_training_tells_the_seats_apart(agent, game, least, optimiz
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("cues", [2, 0], ids=["two cues", "never twice"])
 def test_so_does_a_contest_that_pays_its_seats_for_different_actions(cues, optimized):
     policy = trained(DQN, lambda: tug_of_war(cues))
@@ -134,6 +136,7 @@ def test_so_does_a_contest_that_pays_its_seats_for_different_actions(cues, optim
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("agent", [PPO, DQN], ids=["PPO", "DQN"])
 @pytest.mark.parametrize(
     "game",

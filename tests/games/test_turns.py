@@ -131,6 +131,7 @@ def test_the_compiled_loop_collects_what_single_moves_do():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_a_policy_passes_between_pgx_and_pettingzoo():
     def first_free(seen):
         return seen["action_mask"].argmax()

@@ -164,6 +164,7 @@ def test_it_is_refused_where_no_environment_is_at_hand():
             attempt()
 
 
+@pytest.mark.thorough
 def test_a_run_that_never_reaches_its_goal_is_told_of_hindsight():
     unpaid = bx.Env(Walk, wrappers=["ClipReward(0, 0)"])
     (finding,) = bx.train(bx.DQN(network=SMALL, warmup_steps=20), unpaid, steps=100, progress=False).findings
@@ -234,6 +235,7 @@ def test_relabelled_episodes_end_where_the_real_ones_do(make, args, radius):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_no_value_exceeds_the_one_reward_that_an_episode_can_pay():
     agent = bx.DQN(network=SMALL, warmup_steps=200)
     policy = bx.train(agent, Line, steps=6_000, replay=HINDSIGHT, progress=False).policy

@@ -120,6 +120,7 @@ def test_evaluation_favours_neither_short_nor_long_episodes():
     assert len(result.returns) == 300 and (result.lengths == 40).mean() == pytest.approx(0.5, abs=0.09)
 
 
+@pytest.mark.thorough
 def test_evaluation_never_runs_without_end():
     learner, _ = learner_and_actor(bx.PPO(network=SMALL), Counter)
     for env in (Counter, CompiledCounter):
@@ -152,6 +153,7 @@ def test_reinforce_weighs_episodes_and_not_steps():
     assert loss == pytest.approx(-np.mean(worth * (rollout.log_prob * rollout.valid).sum(0)), rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_reinforce_takes_the_long_way_when_it_pays():
     agent = bx.REINFORCE(network=SMALL, gamma=1.0, learning_rate=0.02)
     policy = bx.train(agent, ShortOrLong, steps=30_000, progress=False).policy

@@ -27,6 +27,8 @@ class Counted(Counter):
         return super().step(action)
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", AGENTS)
 def test_the_simulator_is_not_stepped_beyond_the_budget(name):
     with bx.make_envs(Counted, num_envs=3) as envs:
@@ -75,7 +77,8 @@ class Crowd(ParallelEnv):
         return tuple(dict.fromkeys(seats, part) for part in parts)
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["ppo", "dqn", "reinforce"])
 @pytest.mark.parametrize(
     ("game", "columns"), [(Crowd, 200), ("pgx/tic_tac_toe", 4), ("pettingzoo/classic/tictactoe-v3", 4)]
@@ -87,6 +90,8 @@ def test_a_game_keeps_to_its_budget_and_can_be_extended(name, game, columns):
     assert game is not Crowd or {row["return"] for row in run.history if "return" in row} <= {7}
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_an_extended_run_goes_on_inside_its_episodes(name):
     for steps in (50, 60, 74):
@@ -106,6 +111,8 @@ def test_a_few_last_steps_hardly_move_the_policy():
     assert abs(chance(ends[0] + 2) - chance(ends[0])) < 0.1 * abs(chance(ends[0]) - 0.5)
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("agent", [bx.LinUCB(), bx.NeuralBandit(network=SMALL, batch_size=4)], ids=["rows", "updates"])
 def test_a_run_on_a_log_stops_at_its_steps(agent):
     rng = np.random.default_rng(0)

@@ -27,6 +27,8 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(footprint, "available_bytes", lambda *_, **__: 2**26)
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("agent", "num_envs", "message"),
     [
@@ -45,6 +47,7 @@ def test_a_run_that_cannot_fit_names_its_setting(agent, num_envs, message, monke
     assert "\n" not in str(caught.value) and "0.1 GiB are free" in str(caught.value)
 
 
+@pytest.mark.thorough
 def test_a_learner_of_ones_own_is_checked_too():
     with pytest.raises(bx.BellmaxError, match=r"A batch needs .*batch_size \(1,000,000\)"):
         bx.Learner(bx.DQN(batch_size=1_000_000), SPEC)

@@ -101,6 +101,7 @@ def test_the_next_train_compiles_nothing(agent, env):
     assert_same(first.policy, again.policy)
 
 
+@pytest.mark.thorough
 def test_a_users_agent_may_branch_on_its_settings_and_compiles_once():
     class Branching(bx.DQN):
         def compare(self, predicted, later, batch, model):
@@ -141,6 +142,7 @@ def test_a_compiled_environment_is_never_taken_for_what_it_was(calls_back):
         assert result.returns == Paying.pay * result.lengths
 
 
+@pytest.mark.thorough
 def test_the_caches_have_limits(monkeypatch):
     spec = bx.make_envs("CartPole-v1").spec
     oldest = weakref.ref(bx.Learner(bx.LinUCB(rollout_steps=99), spec)._engine.programs)

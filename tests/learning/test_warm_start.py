@@ -66,6 +66,7 @@ def test_a_good_policy_stays_good_throughout(source, kind, steps, optimized):
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "steps"), [(bx.DQN, 8_000), (bx.PPO, 5_000)])
 def test_a_short_run_from_a_poor_policy_learns(kind, steps, optimized):
     poor = train(kind(learning_rate=0), CartPole, steps=1_100, seed=1).policy

@@ -141,7 +141,7 @@ def test_a_non_zero_initial_carry_starts_every_episode():
     assert_allclose(call(inputs)["action"][:, 0], [0.07, 0], atol=1e-6)
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("network", [small("lstm"), small(frames=3)])
 def test_ppo_remembers(network):
     policy = bx.train(bx.PPO(network=network, learning_rate=3e-3), Cue, steps=15_000, progress=False).policy
@@ -172,6 +172,7 @@ def test_default_encoders(space, kind, width):
     assert len(np.unique(features, axis=0)) == 3 and 0.01 < np.abs(features).max() < 10
 
 
+@pytest.mark.thorough
 def test_own_modules_are_trained_saved_and_asked_for():
     class Shuffled(eqx.Module):
         order: jax.Array

@@ -27,6 +27,7 @@ def rounds(agent, action, count=2, **options):
     return before, learner._engine.state.agent
 
 
+@pytest.mark.thorough
 def test_a_rate_scales_the_steps_of_that_encoder_alone():
     def steps(rates):
         options = {"optimizer": "sgd", "learning_rate": 0.1, "normalize_observations": False}

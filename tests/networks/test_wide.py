@@ -66,12 +66,14 @@ def test_the_programs_do_not_grow_with_the_keys():
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 def test_the_one_key_that_matters_is_found():
     run = bx.train(bx.PPO(rollout_steps=64, learning_rate=3e-3), Sensors, steps=8_000, progress=False)
     assert bx.evaluate(run.policy, Sensors, episodes=50).returns.mean() > 0.85
 
 
 @pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.parametrize(
     "agent",
     [

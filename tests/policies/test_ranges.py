@@ -73,7 +73,7 @@ def stored_ranges(path):
     return json.loads(model.buffers[entry.buffer].data.tobytes())
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", AGENTS)
 def test_a_runaway_reactor_gets_full_cooling_and_one_warning(name):
     policy = cooling(name)

@@ -46,6 +46,8 @@ def test_the_stop_at_a_place_is_learned(place, optimized):
     assert bx.evaluate(policy, stops(place), episodes=100).returns.mean() > 0.95
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("env", "is_ordered"),
     [

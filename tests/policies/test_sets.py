@@ -61,7 +61,7 @@ def ask(output, method, *arguments):
     return np.asarray(eqx.filter_jit(getattr(type(output), method))(output, *arguments))
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(2))
 def test_probabilities_entropy_and_divergence_are_those_of_the_joint_choice(seed):
     observation, mask = situation(seed)
@@ -101,7 +101,7 @@ def test_beyond_enumeration_the_entropy_is_right_on_average(monkeypatch):
     assert drawn.std() > 0.001 and drawn.mean() == pytest.approx(exact, abs=0.02)
 
 
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [bx.DQN, bx.C51])
 def test_the_best_action_and_each_options_value_are_those_of_all_legal_combinations(kind):
     (observation, mask), policy = situation(1), policy_of(kind)
@@ -242,6 +242,7 @@ def test_a_flat_mask_of_sorted_keys_is_doubted_also_with_choices():
         bx.make_envs(bx.Env(lambda: Shows(*parts), choices={"tool": bx.Choice()}))
 
 
+@pytest.mark.thorough
 def test_an_empty_set_that_is_only_observed_is_fine():
     env = bx.Env(lambda: Shows(ROWS, Box(0, 1), np.zeros((0, 1))), sets={"observation": bx.Set(limit=3)})
     assert np.isfinite(bx.train(bx.PPO(network=TINY, rollout_steps=4), env, steps=64, progress=False).policy.act([])[0])
@@ -264,6 +265,7 @@ def test_a_wrong_declaration_is_named(sets, choices, message):
         bx.make_envs(bx.Env(lambda: Shows(*spaces, {"table": np.zeros((5, 2))}), sets=sets, choices=choices))
 
 
+@pytest.mark.thorough
 def test_check_prints_flags_that_work_and_a_run_keeps_them(capsys):
     assert main(["check", "knapsack:Knapsack", "--steps", "1"]) == 0
     flags = ["--env.sets", 'items={present="fits"}', "--env.choices", 'action={among="items"}']

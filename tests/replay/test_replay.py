@@ -225,6 +225,7 @@ def test_updates_keep_pace_with_real_steps(num_envs, rate):
         assert updates == int(max(learner.steps - 50, 0) * rate + 1e-9)
 
 
+@pytest.mark.thorough
 def test_priorities_help_with_one_rare_reward():
     """Schaul et al.'s blind cliffwalk: one paying episode among many, and the same number of updates."""
     spec, depth = EnvSpec.of(Discrete(7), Discrete(2)), 6

@@ -69,6 +69,7 @@ def test_a_score_that_some_episodes_lack_is_refused():
         train(Counter, triggers=[trigger])
 
 
+@pytest.mark.thorough
 def test_named_evaluations_come_from_a_file_and_go_on_with_it():
     Path("plan.toml").write_text("""
         agent = "ppo"

@@ -113,6 +113,7 @@ def test_actions_at_a_bound_are_a_finding_only_in_a_run_that_is_stuck(capsys):
     assert "actions_at_bounds" in [each.name for each in findings(Evidence(stuck, {}))]
 
 
+@pytest.mark.thorough
 def test_greedy_is_worse(capsys):
     assert not diagnosed(bx.PPO(**QUICK), Corridor, 6_000).keys() - {"no_progress", "greedy_is_worse"}
     assert main(["diagnose", "run", "--env", f"{__name__}:Corridor"]) == 0
@@ -135,6 +136,7 @@ def test_dwarfed_rewards():
     assert "A reward of -1e+09 dwarfs" in diagnosed(bx.PPO(**QUICK), make, 3_000)["dwarfed_rewards"]
 
 
+@pytest.mark.thorough
 def test_clipped_targets():
     agent = bx.C51(network=SMALL, min_return=0, max_return=0.5, warmup_steps=100)
     assert "Widen min_return" in diagnosed(agent, Quiz, 1_000)["clipped_targets"]
@@ -203,13 +205,14 @@ def noisy_arms(lead):
 
 
 @pytest.mark.filterwarnings("ignore:The environment gave other results")
-@pytest.mark.mostly_thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("agent", [bx.LinUCB(), bx.LinearThompson(), bx.NeuralBandit(network=SMALL)], ids=type)
 def test_a_bandit_that_finds_the_best_arm_at_once_has_no_finding(agent):
     for seed in range(3):
         assert not bx.train(agent, noisy_arms(lead=2), steps=2_000, log_every=500, seed=seed, progress=False).findings
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:The environment gave other results")
 def test_a_bandit_that_gains_nothing_has_one():
     assert "no_progress" in diagnosed(bx.LinUCB(), noisy_arms(lead=0), 3_000)
@@ -231,6 +234,7 @@ def test_unchanged_policy():
     assert list(diagnosed(bx.PPO(**QUICK | {"learning_rate": 0}), Quiz, 300)) == ["unchanged_policy"]
 
 
+@pytest.mark.thorough
 def test_a_started_run_is_judged_by_its_greedy_policy_also_after_a_resume(capsys):
     """Training pays for other answers than the environment that the run is scored in."""
     good = bx.train(bx.PPO(**QUICK), Quiz, steps=15_000).policy

@@ -65,6 +65,7 @@ def test_a_key_is_reported_by_its_last_value_its_sum_and_its_mean_also_across_a_
     np.testing.assert_allclose(found, [[expected] * 3 for expected in EXPECTED.values()], rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_the_command_line_says_what_each_number_is(capsys):
     bx.train(PPO, bx.Env(Violations, info=("violation",)), steps=20, run_dir="run", progress=False)
     assert main(["eval", "run"]) == 0

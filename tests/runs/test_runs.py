@@ -176,6 +176,7 @@ def test_a_run_that_saved_nothing_may_resume_with_other_settings():
     assert not Path("small").exists()
 
 
+@pytest.mark.thorough
 def test_an_agent_of_your_own_resumes_only_from_its_program(capsys):
     class PPO(bx.PPO):
         seed: int = 5
@@ -259,6 +260,7 @@ def test_two_runs_cannot_write_one_folder():
         train(run_dir="run", triggers=[bx.Every(1, lambda run: train(run_dir="run", resume=True))])
 
 
+@pytest.mark.thorough
 def test_a_new_run_starts_from_saved_weights():
     agent = bx.DQN(network=SMALL, warmup_steps=0, normalize_observations=True)
     trained = train(agent, replay=REPLAY, run_dir="old").policy

@@ -116,6 +116,7 @@ def test_a_policy_acts_as_it_did_also_after_it_is_saved_again(path, later_releas
     assert_allclose(stored.probe(bx.load_policy("again.policy")), expected, atol=1e-5)
 
 
+@pytest.mark.thorough
 @in_every_version("study")
 def test_a_study_keeps_its_trials_and_is_extended(path, later_release):
     later_release()
@@ -302,6 +303,7 @@ def test_a_name_outlives_its_field_and_the_order_of_fields():
     assert fill({"layer": After(np.empty(2), np.empty(2))}, arrays)["layer"].kernel.all()
 
 
+@pytest.mark.thorough
 def test_each_moment_is_named_after_its_weight():
     """After one step of Adam from zero, the first moment is a tenth of the gradient, and has its sign."""
     agent = bx.REINFORCE(network=bx.Network(hidden=(3,)), learning_rate=0.1)

@@ -31,6 +31,8 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize("name", ["metrics.jsonl", ".lock", "config.toml", "last.policy", "findings.json"])
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_a_linked_file_outside_the_run_stays_as_it_is(name, link):

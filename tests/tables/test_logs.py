@@ -289,6 +289,7 @@ def test_the_interval_holds_the_truth_about_95_times_in_100(policy, propensity):
     assert all(each.logged < each.low for each in found)
 
 
+@pytest.mark.thorough
 def test_an_exploring_policy_counts_with_its_chances():
     rows = decisions(3_000)
     uniform = bx.Learner(bx.NeuralBandit(network=SMALL), log_of(rows).spec).collect_policy  # in its warm-up

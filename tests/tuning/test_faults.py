@@ -46,6 +46,8 @@ def failing(monkeypatch, error, times):
     monkeypatch.setattr(trial, "run_experiment", run_experiment)
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.every_case
 @pytest.mark.parametrize(
     "error",
     [
