@@ -49,9 +49,9 @@ def cost(agent: Any, env: str) -> float:
         rollout = actor.run(measuring.collect_policy, length=length)
         measuring.learn(rollout)
         with (
-            mock.patch("bellmax.learning.updates.vitals_of", return_value={}),
-            mock.patch("bellmax.learning.updates.vitals_of_trajectories", return_value={}),
-            mock.patch("bellmax.learning.updates.Update._clipping", return_value={}),
+            mock.patch("bellmax.learning.updates.off_policy.vitals_of", return_value={}),
+            mock.patch("bellmax.learning.updates.on_policy.vitals_of_trajectories", return_value={}),
+            mock.patch("bellmax.learning.updates.base.Update._clipping", return_value={}),
         ):
             assert "exploration" not in plain.learn(rollout)
 

@@ -237,7 +237,7 @@ class BatchedAgent(Agent):
     batch_size: Count | None = None
     """The number of transitions in one update. None takes the agent's default, which may be larger with memory."""
     sequence_length: Count = 16
-    """With memory, the number of transitions in each sequence of a batch."""
+    """The length of the sequences that a recurrent network learns from. It has no effect without a memory."""
 
     default_batch_sizes: ClassVar[tuple[int, int]] = (64, 256)
     """The default batch sizes without memory and with it."""
@@ -281,7 +281,7 @@ class OffPolicyAgent(BatchedAgent):
     n_step: Lookahead = 1
     """The number of steps of real reward before a target bootstraps."""
     burn_in: Natural = 4
-    """With memory, the number of steps before each sequence that only refresh its stored recurrent state."""
+    """The number of steps that a recurrent network reads before each sequence, only to update its stored state."""
     warmup_steps: Annotated[int, at_most(2**63 - 1, least=0)] = 1000
     """The number of steps with uniformly random legal actions before learning starts."""
     updates_per_step: Rate = 1.0

@@ -12,10 +12,7 @@ from bellmax.cli import stored
 from bellmax.cli.streams import stdout_reserved
 from bellmax.envs.make import opened
 from bellmax.errors import BellmaxError
-from bellmax.evaluation.scores import (
-    DEFAULT_NUM_ENVS,
-    evaluate,
-)
+from bellmax.evaluation.scores import DEFAULT_NUM_ENVS, evaluate
 from bellmax.games import outcomes
 from bellmax.games.batch import RANDOM, Games
 

@@ -124,7 +124,7 @@ def _to_storage(spec: EnvSpec, rollout: Rollout, carry: Any) -> Rollout:
     if DISCOUNT not in blank.fields and np.any(steps.discount != 1):
         raise BellmaxError("its steps have discounts of their own, which the spec does not declare.")
     fields = filled_fields(spec.fields_of("environment"), (rows, columns), steps.fields)
-    extras = filled_fields(spec.fields_of("policy"), (rows - 1, columns), rollout.extras or {}) or None
+    extras = spec.extras((rows - 1, columns), rollout.extras)
     rest = (_like(name, getattr(steps, name), getattr(blank, name)) for name in TimeStep.__slots__[2:-1])
     carry = blank_carry(carry, rows, columns)
     for name, zeros in (carry or {}).items():

@@ -21,9 +21,10 @@ class Set(Settings):
     """
 
     present: str | None = None
-    """For an array, the key of the flags that mark the rows in use. None means that all are in use."""
+    """The key of the observation whose flags say which rows of the array hold an entity. None means that all do."""
     links: str | None = None
-    """For an array, the key of `[links, 2]` row numbers: source and target. A negative number marks padding."""
+    """The key of the observation that lists the links between the array's rows. Each link is the row number of its
+    source and that of its target, and a link with a negative number is padding."""
     link_features: str | None = None
     """The key of an array with a row for each of those links."""
     limit: Limit | None = None

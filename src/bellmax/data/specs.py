@@ -87,11 +87,15 @@ class EnvSpec:
 
     @property
     def table(self) -> Any:
-        """For a `Log`, the `Table` that says how its rows become observations. Otherwise it is None."""
+        """The `Table` that turns the rows of a `Log` into observations, or None if the spec is not from a `Log`."""
         return self.task.table
 
     def fields_of(self, producer: Producer) -> tuple[StepField, ...]:
         return tuple(field for field in self.fields if field.producer == producer)
+
+    def extras(self, batch: tuple[int, ...], given: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+        """Returns the policy's fields as `Rollout.extras` holds them. A field that is not given has its default."""
+        return filled_fields(self.fields_of("policy"), batch, given or {}) or None
 
     def with_fields(self, added: Iterable[StepField]) -> Self:
         fields = (*self.fields, *added)
@@ -192,7 +196,7 @@ class EnvSpec:
     def blank_rollout(self, length: int, columns: int, carry: Any = None) -> Rollout:
         carry = blank_carry(carry, length + 1, columns)
         action = spaces.zeros(self.action, (length, columns))
-        extras = filled_fields(self.fields_of("policy"), (length, columns)) or None
+        extras = self.extras((length, columns))
         return Rollout(self.blank_step((length + 1, columns)), action, carry=carry, extras=extras)
 
     def require_same(self, other: "EnvSpec", mine: str, theirs: str, any_order: bool = False) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from bellmax.data import experience, spaces
 from bellmax.data.experience import Rollout, TimeStep, map_arrays
-from bellmax.data.fields import filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 
@@ -27,8 +26,7 @@ class Stretch(NamedTuple):
     def idle(cls, spec: EnvSpec, rows: int, carry: Any = None) -> "Stretch":
         """Returns blank rows. `carry` gives the shapes of one row of the recurrent states."""
         carry = map_arrays(lambda leaf: np.zeros((rows, *leaf.shape), leaf.dtype), carry)
-        extras = filled_fields(spec.fields_of("policy"), (rows,)) or None
-        return cls(spec.blank_step((rows,)), spaces.zeros(spec.action, (rows,)), carry, extras)
+        return cls(spec.blank_step((rows,)), spaces.zeros(spec.action, (rows,)), carry, spec.extras((rows,)))
 
     @classmethod
     def of(cls, rollout: Rollout, column: int) -> "Stretch":

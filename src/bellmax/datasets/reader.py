@@ -16,7 +16,7 @@ from bellmax.compute import trees
 from bellmax.data import checks, spaces
 from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY, Declarations
 from bellmax.data.experience import Rollout, TimeStep
-from bellmax.data.fields import StepField, declared_fields, filled_fields
+from bellmax.data.fields import StepField, declared_fields
 from bellmax.data.specs import NOTHING, EnvSpec
 from bellmax.data.streams import Stream, Stretch
 from bellmax.datasets.files import minari_root, versioned
@@ -109,8 +109,8 @@ class Dataset(Data):
             steps = self._steps(episode, length)
             self._require_same_units(steps.observation)
             action = self._clipped(spaces.to_storage(spec.action, episode.actions, (length,)))
-            given = {name: values[-length:] for name, values in (episode.infos or {}).items() if np.ndim(values)}
-            extras = filled_fields(spec.fields_of("policy"), (length,), given) or None
+            recorded = {field.name for field in spec.fields_of("policy")} & (episode.infos or {}).keys()
+            extras = spec.extras((length,), {name: episode.infos[name][-length:] for name in recorded})
             steps, action, extras = trees.rows((steps, action, extras), (slice(None), None))
             rollout = Rollout(steps, action, extras=extras)
             checks.require_transitions(spec, rollout)

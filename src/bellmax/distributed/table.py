@@ -20,7 +20,7 @@ from bellmax.errors import BellmaxError, WaitError, warn
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import ServerProgress
 from bellmax.learning.statistics import Normalization, Statistics
-from bellmax.learning.updates import ReplayUpdate
+from bellmax.learning.updates.off_policy import ReplayUpdate
 from bellmax.replay.config import Replay
 from bellmax.replay.ring import Drawn, Ring
 from bellmax.replay.store import ReplayStore

@@ -14,7 +14,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.drivers.base import Driver, Round
 from bellmax.errors import BellmaxError, warn
 from bellmax.learning.engine import LearnerEngine
-from bellmax.learning.updates import window_of
+from bellmax.learning.updates.off_policy import window_of
 from bellmax.replay.config import Replay
 from bellmax.replay.store import same_transitions
 from bellmax.settings.resolution import with_defaults

@@ -14,7 +14,8 @@ RUNNING_STATISTICS = {
     "return_rms": ("rewards", "normalize_rewards"),
     "ret_rms": ("rewards", "normalize_rewards"),
 }
-"""For each attribute in which wrappers keep running statistics: what they normalize, and Bellmax's setting for it."""
+"""The attributes in which wrappers keep running statistics. Each is mapped to what the wrapper normalizes, and to the
+agent's setting that does the same."""
 SWITCH = "update_running_mean"
 FROZEN = "frozen_by_bellmax"
 """Marks a wrapper whose statistics would run if Bellmax had not stopped them."""

@@ -27,7 +27,8 @@ PROBE_SECONDS = 0.05
 WORTH_A_PROCESS = 70e-6
 """The seconds of stepping that a process must take over to outweigh the cost of its messages."""
 WORTH_A_SWITCH = 2e-3
-"""With fewer seconds of work each, switching between a worker and this process on one core costs too much."""
+"""If each process would need fewer seconds than this for a step, the main process takes the place of one worker.
+Otherwise it would share a core with that worker, and switching between them would cost too much."""
 
 
 def make_envs(env: Any, *, num_envs: int | None = None, workers: int | Literal["auto"] = 0) -> Envs:

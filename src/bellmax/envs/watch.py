@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bellmax.data.experience import TimeStep
+from bellmax.data.fields import INFO
 from bellmax.data.masks import Warn
 from bellmax.errors import suggest
 
@@ -90,12 +91,12 @@ class InfoWatch:
             return
         last = arrivals.last
         for key in self._keys:
-            if np.isinf(arrivals.info[key][last]).any():
+            if np.isinf(arrivals.fields[INFO + key][last]).any():
                 self._warn_once(
                     f'info["{key}"] is infinite, or too large for float32, at the end of an episode. The log has no '
                     "mean of it for that interval. Give a finite number, or leave the key out of that step's info."
                 )
-        self._missing = [key for key in self._missing if np.isnan(arrivals.info[key]).all()]
+        self._missing = [key for key in self._missing if np.isnan(arrivals.fields[INFO + key]).all()]
         is_first_end = self._ends == 0 and last.any()
         self._ends += int(last.sum())
         if is_first_end or self._ends >= ENDS_TO_WAIT:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bellmax.data.experience import TimeStep
+from bellmax.data.fields import INFO
 
 OUTCOMES = ("wins", "draws", "losses")
 ROUNDING = 1e-4
@@ -115,7 +116,7 @@ class Scoreboard:
         decisions += move.has_turn & ~first
         self._unearned |= first & (rewards != 0)
         for number, key in enumerate(self._info):
-            values = np.array([step.info[key] for step in move.steps])
+            values = np.array([step.fields[INFO + key] for step in move.steps])
             is_given = move.has_turn & ~first & np.isfinite(values)
             np.copyto(last[number], values, where=move.has_turn)
             sums[number] += np.where(is_given, values, 0)

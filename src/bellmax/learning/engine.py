@@ -14,7 +14,6 @@ from bellmax.compute.packing import Packed, Packing
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
-from bellmax.data.fields import filled_fields
 from bellmax.errors import BellmaxError, DivergenceError, warn
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.programs import Program, Programs, programs_for
@@ -22,7 +21,8 @@ from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import Server, source_for
 from bellmax.learning.statistics import SENTINEL, Statistics
-from bellmax.learning.updates import LearnerState, update_for
+from bellmax.learning.updates import update_for
+from bellmax.learning.updates.base import LearnerState
 from bellmax.maths.schedules import Clock
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
@@ -150,8 +150,8 @@ class LearnerEngine:
         statistics = self.state.statistics
         for rollout in rollouts:
             carry = blank_carry(self.update.carry, *rollout.steps.first.shape)
-            extras = filled_fields(self.setup.spec.fields_of("policy"), rollout.valid.shape, rollout.extras or {})
-            stored = self.update.joined(Rollout(rollout.steps, rollout.action, carry=carry, extras=extras or None))
+            extras = self.setup.spec.extras(rollout.valid.shape, rollout.extras)
+            stored = self.update.joined(Rollout(rollout.steps, rollout.action, carry=carry, extras=extras))
             store.add(stored, Span.of(rollout))
             statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))

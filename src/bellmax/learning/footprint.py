@@ -11,7 +11,8 @@ from bellmax.compute.devices import Devices
 from bellmax.compute.memory import NotEnoughMemory, available_bytes, bytes_of
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout
-from bellmax.learning.updates import LearnerState, ReplayUpdate, Update, window_of
+from bellmax.learning.updates.base import LearnerState, Update
+from bellmax.learning.updates.off_policy import ReplayUpdate, window_of
 from bellmax.settings.tables import flattened
 
 NETWORK_SIZES = ("network.hidden", "network.memory_size", "network.frames", "atoms", "critics")

@@ -24,7 +24,8 @@ from bellmax.data.experience import Rollout
 from bellmax.learning.pacing import Pace
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
-from bellmax.learning.updates import LearnerState, Update, update_for
+from bellmax.learning.updates import update_for
+from bellmax.learning.updates.base import LearnerState, Update
 from bellmax.maths.schedules import Clock, Ramp, Schedule
 from bellmax.policies.engine import Structure
 from bellmax.policies.function import PolicyFunction

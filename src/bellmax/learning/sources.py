@@ -19,7 +19,9 @@ from bellmax.learning.programs import Programs
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import Statistics
-from bellmax.learning.updates import ReplayUpdate, Update, update_for, window_of
+from bellmax.learning.updates import update_for
+from bellmax.learning.updates.base import Update
+from bellmax.learning.updates.off_policy import ReplayUpdate, window_of
 from bellmax.maths.schedules import split_count
 from bellmax.replay.ring import Drawn
 from bellmax.replay.store import Inlet, Loan, ReplayStore

@@ -14,7 +14,8 @@ from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
 from bellmax.learning.setup import Setup
-from bellmax.learning.updates import LearnerState, Update, model_shapes, update_for
+from bellmax.learning.updates import model_shapes, update_for
+from bellmax.learning.updates.base import LearnerState, Update
 from bellmax.learning.wrappers import WarmStart
 from bellmax.models.heads import Model
 from bellmax.models.values import QModel

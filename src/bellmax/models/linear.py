@@ -1,5 +1,6 @@
 """Bandit models, which explore by the uncertainty of a linear regression on fixed or learned features."""
 
+import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -48,8 +49,21 @@ class Scales(NamedTuple):
     """The current ridge penalty. It is adjusted to the noise whenever the basis is updated."""
 
 
+class ExploresByEstimates(abc.ABC):
+    """Explores by drawing from its estimate of each arm's reward, and taking the arm with the best draw."""
+
+    @abc.abstractmethod
+    def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates: ...
+
+    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
+        return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
+
+    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
+        return self._estimates(features, legal, scale).probabilities()[..., None, :]
+
+
 @stored_as("scales", "pull", fit="")
-class LinearModel(Model):
+class LinearModel(ExploresByEstimates, Model):
     """Ridge regression on the features and a constant. It explores by adding `scale` standard deviations to each
     estimate, which if `sampled` are multiplied by standard normal noise.
 
@@ -208,12 +222,6 @@ class LinearModel(Model):
     def greedy(self, features: Features, legal: Legal) -> Sample:
         return only_choices(self._scores(features, legal).argmax(-1))
 
-    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
-        return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
-
-    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
-        return self._estimates(features, legal, scale).probabilities()[..., None, :]
-
     def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
         deviations = scale * self.deviations(features) * (jnp.sqrt(self.scales.noise) if self.scales else 1)
         estimates = Estimates(self._scores(features, legal)[..., 0, :], deviations)
@@ -238,7 +246,7 @@ def _joined(features: Vectors, last: Any) -> Vectors:
 
 
 @stored_as("whitener")
-class NeuralLinearModel(QModel):
+class NeuralLinearModel(ExploresByEstimates, QModel):
     """A network's rewards for one discrete choice, with the uncertainty of a regression on its last layer (Riquelme et
     al. 2018). It explores as `LinearModel` does, and here too the rows of a set share one regression."""
 
@@ -264,12 +272,6 @@ class NeuralLinearModel(QModel):
             layer = layer.reshape(*features.pooled.shape[:-1], 1, layer.shape[-1])
         # It is scaled to about unit length, so that the prior means the same at any width.
         return jnp.concatenate([layer / layer.shape[-1] ** 0.5, jnp.ones_like(layer[..., :1])], -1)
-
-    def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
-        return Draw(only_choices(self._estimates(features, legal, scale).best_draw(key)[..., None]))
-
-    def probabilities(self, features: Features, legal: Legal, scale: Any) -> Float[Array, "... 1 arms"]:
-        return self._estimates(features, legal, scale).probabilities()[..., None, :]
 
     def _estimates(self, features: Features, legal: Legal, scale: Any) -> Estimates:
         means = self.option_values(features, legal)[..., 0, :]

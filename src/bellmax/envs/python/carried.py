@@ -29,7 +29,8 @@ NUMBERS = (int, float, np.number)
 ARRAY = "<array>"
 
 Entries = dict[str, dict[str, Any]]
-"""For each changed variable, by name: its `checksum`, its `value`, and perhaps its value `before` the reset."""
+"""Maps the name of each changed variable to its `checksum` and its `value`. If the value that it had before the last
+reset is known, that is stored as `before`."""
 
 
 class CarriedState:

@@ -18,8 +18,8 @@ from bellmax.envs import attributes, failures, layers
 from bellmax.envs.adapters.time_step_envs import TimeStepBatch
 from bellmax.envs.base import Envs, member_seed, require_fixed_sets
 from bellmax.envs.buffers import Slot, StepBuffer
-from bellmax.envs.python.group import Tenancy
 from bellmax.envs.python.repeatability import VectorCheck
+from bellmax.envs.python.tenancy import Tenancy
 from bellmax.envs.python.variables import checksum
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, WarnOnce, warn
