@@ -198,6 +198,14 @@ def test_a_random_action_has_the_default_in_place_of_what_the_model_recorded():
     assert not bx.Actor(envs).run(learner.collect_policy, length=4).extras["rung"].any()
 
 
+def test_a_nan_that_the_model_recorded_stops_learning_and_is_not_taken_for_0(monkeypatch):
+    _, rollout = collected()
+    monkeypatch.setattr(OffPolicyAuditor, "step_fields", (StepField("rung", shape=(2,)),))
+    rollout.extras["rung"] = np.full(rollout.extras["rung"].shape, np.nan)
+    with pytest.raises(bx.BellmaxError, match="NaN"):
+        bx.Learner(OFF_POLICY, bx.make_envs(ladder()).spec, replay=bx.Replay(capacity=99)).learn(rollout)
+
+
 def test_a_compiled_environment_is_told_what_its_info_lacks():
     with pytest.raises(bx.BellmaxError, match=r"sixth value, with 'cots'. Did you mean 'cost'"):
         bx.make_envs(bx.Env(CompiledLadder, info=("cots",)))

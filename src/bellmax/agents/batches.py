@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data.experience import Rollout, Sample
-from bellmax.data.fields import info_in
+from bellmax.data.fields import INFO, info_in
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import Transitions
@@ -40,7 +40,8 @@ def _blank_invalid(valid: Array, tree: Any) -> Any:
 
 def _fields(rollout: Rollout) -> dict[str, Array]:
     """A field is 0 where the transition is not real, and where info gave no number."""
-    fields = {name: jnp.nan_to_num(each, posinf=jnp.inf, neginf=-jnp.inf) for name, each in rollout.fields.items()}
+    fields = rollout.fields
+    fields |= {INFO + key: jnp.where(jnp.isnan(each), 0, each) for key, each in info_in(fields).items()}
     return dict(_blank_invalid(rollout.valid, fields))
 
 
