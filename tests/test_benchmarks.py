@@ -144,7 +144,13 @@ def test_bandits(script, monkeypatch):
 
 
 def test_logs(script):
-    assert script("logs.py", (r"SIZES = .*", "SIZES = (100,)")) == ["100"]
+    assert script("logs.py size", (r"(?s)SIZES = \{.*?\n}", 'SIZES = {"small": (100, 1, (3,))}')) == ["small"]
+
+
+@pytest.mark.long
+def test_logs_with_a_known_truth(script):
+    rows = script("logs.py intervals weighting cross-fitting", (r"logs: int = [\d_]+", "logs: int = 4"))
+    assert len(rows) == 23
 
 
 def test_vitals(script):

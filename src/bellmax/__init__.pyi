@@ -39,9 +39,10 @@ from .runs.train import train
 from .runs.triggers import Every, Export
 from .storage.cache import use_compilation_cache
 from .storage.checkpoints import restore_checkpoint, save_checkpoint
+from .tables.columns import Column
 from .tables.estimation import Estimate, estimate
 from .tables.log import Log
-from .tables.schema import Column, Table
+from .tables.schema import Table
 from .tuning.tune import Study, tune
 
 __all__ = [

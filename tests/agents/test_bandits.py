@@ -7,7 +7,7 @@ from helpers import SMALL, learner_and_actor, saved
 import bellmax as bx
 from bellmax.data.experience import join
 from bellmax.envs import RandomEnv
-from bellmax.models.linear import STANDARD
+from bellmax.models.effects import STANDARD
 from bellmax.networks.entities import Features
 
 TRUTH = np.random.default_rng(0).normal(size=(4, 3))
@@ -268,3 +268,14 @@ def test_a_linear_bandit_learns_the_products_of_many_features(optimized):
 def test_what_a_linear_bandit_cannot_learn_is_refused_with_the_agent_to_use(env, words):
     with pytest.raises(bx.BellmaxError, match=f"{words}.*Use NeuralBandit"):
         bx.train(bx.LinUCB(), env, steps=10, progress=False)
+
+
+@pytest.mark.thorough
+def test_a_regression_on_labels_that_are_mostly_unseen_stays_finite():
+    spec = bx.make_envs(lambda: RandomEnv(Discrete(200), Discrete(5))).spec
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        rows = {"label": rng.integers(200, size=2_000), "arm": rng.integers(5, size=2_000), "paid": rng.random(2_000)}
+        learner = bx.Learner(bx.LinUCB(), spec)
+        learner.learn(bx.Log(rows, action="arm", reward="paid"))
+        assert learner.policy.values(0) == pytest.approx([0.5] * 5, abs=0.4)

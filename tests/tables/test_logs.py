@@ -1,60 +1,19 @@
-"""Tables of past decisions: reading them, learning from them, and estimating on them."""
+"""Learning from tables of past decisions, in one run and in service."""
 
-import csv
-import json
-import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Discrete
-from helpers import SMALL, assert_same
+from helpers import SMALL, assert_same, runner
+from log_tasks import Seasons
+from offers import COLUMNS, OFFERS, decisions, learned, log_of, means, trial, true_value
 
 import bellmax as bx
-from bellmax.cli import main
 from bellmax.envs import RandomEnv
-from bellmax.tables.log import LogData, decisions_of
-
-OFFERS = np.array(["Coupon", "free, fast shipping", "NA"])
-COLUMNS = {"action": "offer", "reward": "spent", "propensity": "chance"}
-
-
-def means(rows):
-    age, is_north = rows["age"].fillna(10), rows["region"] == "north"
-    return np.stack([age / 40, 2.0 * is_north, 0.9 + 0 * age], -1)
-
-
-def decisions(count, seed=0, rarest=0.1):
-    """Coupons went mostly to the old, who also spend more on them."""
-    rng = np.random.default_rng(seed)
-    rows = pd.DataFrame(
-        {"age": rng.uniform(18, 70, count).round(2), "region": rng.choice(["north", "007", "NA"], count)}
-    )
-    rows.loc[rng.random(count) < 0.1, "age"] = None
-    chances = np.where((rows["age"] > 45).to_numpy()[:, None], [0.8 - rarest, rarest, 0.2], [0.2, rarest, 0.8 - rarest])
-    arm = (rng.random((count, 1)) > chances.cumsum(1)).sum(1)
-    taken = np.arange(count), arm
-    spent = (means(rows)[taken] + rng.normal(0, 0.3, count)).round(4)
-    return rows.assign(offer=OFFERS[arm], spent=spent, chance=chances[taken].round(4))
-
-
-def log_of(table, **changes):
-    return bx.Log(table, **COLUMNS | changes)
-
-
-def learned(table, agent=None, **options):
-    return bx.train(agent or bx.LinUCB(), dataset=log_of(table), progress=False, **options).policy
-
-
-@pytest.fixture(scope="module")
-def policy():
-    return learned(decisions(3_000))
-
-
-def true_value(policy):
-    rows = decisions(100_000, seed=99)
-    return (means(rows) * (policy.act_batch(rows)[0][:, None] == OFFERS)).sum(1).mean()
+from bellmax.tables.data import LogRows
+from bellmax.tables.log import decisions_of
 
 
 def test_a_policy_takes_a_row_and_answers_with_a_label(policy):
@@ -71,133 +30,6 @@ def test_a_policy_takes_a_row_and_answers_with_a_label(policy):
         loaded.act({"age": 1, "regoin": "north"})
     with pytest.raises(bx.BellmaxError, match=r"learned 'age' as numbers.*'old'"):
         loaded.act({"age": "old", "region": "north"})
-
-
-def with_empty_rows(text):
-    return text.replace("\n", "\n\n,,,,\n", 3) + ",,,,\n\n"
-
-
-SAVED = {
-    "clean": lambda rows: rows.to_csv(index=False),
-    "semicolons": lambda rows: rows.to_csv(index=False, sep=";"),
-    "decimal commas": lambda rows: rows.to_csv(index=False, sep=";", decimal=","),
-    "tabs": lambda rows: rows.to_csv(index=False, sep="\t", lineterminator="\r\n"),
-    "byte order mark": lambda rows: "\ufeff" + rows.to_csv(index=False),
-    "title": lambda rows: '"Offers, by\nweek";;\n\nspent\n' + rows.to_csv(index=False, sep=";"),
-    "empty rows": lambda rows: with_empty_rows(rows.to_csv(index=False)),
-    "empty columns": lambda rows: rows.to_csv(index=False).replace("\n", ",,\n"),
-    "letter case": lambda rows: rows.rename(columns={"offer": " OFFER"}).replace("north", "North ").to_csv(index=False),
-    "words for gaps": lambda rows: rows.to_csv(index=False, na_rep="#N/A"),
-    "old line ends": lambda rows: "Offers\r\r" + rows.to_csv(index=False, lineterminator="\r"),
-    "named separator": lambda rows: "sep=;\n" + rows.to_csv(index=False, sep=";"),
-    "quotes and spaces": lambda rows: rows.to_csv(index=False, quoting=csv.QUOTE_ALL).replace('","', '", "'),
-    "percent": lambda rows: rows.assign(chance=rows["chance"].map("{:.0%}".format)).to_csv(index=False),
-}
-
-
-def content(log):
-    read = decisions_of(log)
-    return log.spec, LogData(read, log.spec).digest, read.propensities.tolist()
-
-
-@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
-def test_a_file_as_people_save_it_reads_like_its_data_frame(save):
-    rows = decisions(80)
-    Path("log.csv").write_text(save(rows), newline="")
-    assert content(log_of("log.csv")) == content(log_of(rows))
-
-
-@pytest.mark.parametrize(
-    "cells",
-    [
-        ["-$1,234.50", "$1,000,000", "$7.25"],
-        ["-1.234,50 €", "1.000.000 €", "7,25 €"],
-        ["-1\N{NO-BREAK SPACE}234,5", "1 000 000", "7,25"],
-        ["-1'234.5", "1e6", "725%"],
-    ],
-)
-def test_numbers_may_be_formatted_for_show(cells):
-    Path("log.csv").write_text("x;offer;spent\n" + "".join(f"{cell};a;{cell}\n" for cell in cells), encoding="utf-8")
-    read = decisions_of(log_of("log.csv", propensity=None))
-    assert read.rewards.tolist() == read.context["x"].tolist() == [-1234.5, 1e6, 7.25]
-
-
-def test_truth_values_are_numbers_in_a_file_too():
-    rows = decisions(80).assign(member=lambda rows: rows["age"] > 40, spent=lambda rows: rows["spent"] > 1)
-    Path("log.csv").write_text(rows.to_csv(index=False).replace("True", "TRUE"))
-    assert content(log_of("log.csv")) == content(log_of(rows))
-    assert (
-        log_of(rows).spec.table.observation_from({"age": 1, "region": "", "member": "TRUE"}, is_batch=False)["member"]
-        == 1
-    )
-
-
-def test_a_gap_is_not_the_label_none():
-    table = log_of(decisions(80).assign(region=["none", "ten"] * 40)).spec.table
-    assert [
-        table.observation_from({"age": 1, "region": each}, is_batch=False)["region"] for each in (None, "None")
-    ] == [0, 1]
-
-
-def test_parquet_arrow_and_rows_read_alike():
-    import pyarrow
-
-    rows = decisions(80)
-    rows.to_parquet("log.parquet")
-    for table in ("log.parquet", pyarrow.table(rows), rows.to_dict("records"), rows.convert_dtypes()):
-        assert content(log_of(table)) == content(log_of(rows))
-
-
-@pytest.mark.parametrize(
-    ("texts", "labels"),
-    [
-        (["10", "2"], (2, 10)),
-        (["9.5", "10"], (9.5, 10.0)),
-        (["07", "7"], ("07", "7")),
-        (["1.1", "1.10"], ("1.1", "1.10")),
-    ],
-)
-def test_an_action_is_a_number_only_if_nothing_is_lost(texts, labels):
-    Path("log.csv").write_text("offer,spent\n" + "".join(f"{text},1\n" for text in texts))
-    assert repr(log_of("log.csv", propensity=None).spec.table.actions) == repr(labels)
-
-
-HEAD = "A title\nage,offer,spent,chance\n" + "".join(f"{age},a,1,0.5\n" for age in range(40)) + "\n"
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        (HEAD + "1,b,1,0", "row 44: 'chance' must be a probability above 0 and at most 1, but is '0'"),
-        (HEAD + "1,b,1,20", "row 44: 'chance' must be a probability"),
-        (HEAD + "1,b,,0.5\n1,b,inf,1", "row 44: 'spent' must be a finite number, but is empty. So it is in 1 more"),
-        (HEAD + "1,b,3 kg,0.5", "row 44: 'spent' must be a finite number, but is '3 kg'"),
-        (HEAD + "Total,,40,", "row 44: 'offer' must be a label, but is empty"),
-        (HEAD + "12 years,b,1,0.5", "row 44: 'age' must be a number like the rest of its column"),
-        (HEAD + '1,b,"1,250",0.5', "row 44: 'spent' must be a plain number, but is '1,250'. That may be thousands"),
-        ("offer;spent;chance\na;1.250;0,5", "row 2: 'spent' must be a plain number"),
-        (HEAD + "1,b,1,0,5", "Expected 4 fields in line 44, saw 5"),
-        (HEAD + "1,\xe9,1,0.5", "is not text in UTF-8"),
-        (HEAD.replace("spent", "spend"), "has no column 'spent'. Did you mean 'spend'?"),
-        (HEAD.replace("age", "Offer"), "two columns named 'offer'"),
-        ("offer,spent,chance\n", "has no rows"),
-        ("", "has no header with 'offer' or 'spent'"),
-    ],
-    ids=range(14),
-)
-def test_a_fault_is_named_with_its_row(text, words):
-    Path("log.csv").write_text(text, encoding="latin-1")
-    with pytest.raises(bx.BellmaxError, match=re.escape(words)):
-        log_of("log.csv")
-
-
-def test_what_is_merged_or_left_out_is_said():
-    rows = decisions(100)
-    with pytest.warns(bx.BellmaxWarning, match="'id' has 100 different labels"):
-        assert log_of(rows.assign(id=[f"u{row}" for row in range(100)])).spec == log_of(rows).spec
-    rows.loc[0, "offer"] = "COUPON"
-    with pytest.warns(bx.BellmaxWarning, match="'Coupon' and 'COUPON' count as one"):
-        assert log_of(rows).spec.table.actions == tuple(OFFERS)
 
 
 def test_a_log_without_context_gives_the_best_action():
@@ -266,57 +98,158 @@ def test_a_bandit_in_service_survives_restarts(agent):
 def test_an_environments_spec_reads_arrays_and_masks():
     spec = bx.make_envs(lambda: RandomEnv(Box(0, 1, (2,)), Discrete(3, start=5), masked=True)).spec
     rng = np.random.default_rng(0)
-    rows = [{"x": rng.random(2), "action_mask": [1, 1, 0], "offer": 5 + row % 2, "chance": 0.5} for row in range(400)]
-    log = log_of([row | {"spent": row["x"][row["offer"] - 5]} for row in rows])
+    rows = [{"x": rng.random(2), "action_mask": [1, 1, 0], "offer": 5 + row % 2, "chance": 0.5} for row in range(800)]
+    rows = [row | {"spent": row["x"][row["offer"] - 5]} for row in rows]
+    log = log_of(rows[:400])
     learner = bx.Learner(bx.LinUCB(), spec)
     learner.learn(log)
     assert learner.policy.act([0.2, 0.7], mask=[1, 1, 0])[0] == 6
-    assert bx.estimate(learner.policy, log).value == pytest.approx(2 / 3, abs=0.03)
+    assert bx.estimate(learner.policy, log_of(rows[400:])).value == pytest.approx(2 / 3, abs=0.03)
+    with pytest.raises(bx.BellmaxError, match="has rows that the policy has learned from"):
+        bx.estimate(learner.policy, log)
 
 
-@pytest.mark.filterwarnings("ignore:.*has no propensity column")
+def shops(count, rows, seed=0):
+    rng = np.random.default_rng(seed)
+    best, shop = rng.integers(3, size=count), np.sort(rng.integers(count, size=rows))
+    return best, trial({"shop": 101 + shop}, np.eye(3)[best[shop]] + rng.normal(size=count)[shop, None], seed=seed + 1)
+
+
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize(("count", "agent"), [(450, bx.LinUCB()), (12, bx.LinUCB()), (12, bx.NeuralBandit())], ids=str)
+def test_each_numbered_shop_gets_its_own_offer(count, agent):
+    best, rows = shops(count, 60 * count + 1_000)
+    policy = learned(rows, agent, steps=1_000 if isinstance(agent, bx.NeuralBandit) else None)
+    assert policy.act_batch({"shop": 101 + np.arange(count)})[0].tolist() == best.tolist()
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("propensity", ["chance", None])
-@pytest.mark.long
-def test_the_interval_holds_the_truth_about_95_times_in_100(policy, propensity):
-    truth = true_value(policy)
-    found = [
-        bx.estimate(policy, log_of(decisions(1_000, seed), propensity=propensity, context=["age", "region"]))
-        for seed in range(1, 101)
-    ]
-    assert 89 <= sum(each.low < truth < each.high for each in found) <= 99  # as a binomial does, 99 times in 100
-    assert np.mean([each.value for each in found]) == pytest.approx(truth, abs=0.01)
-    assert all(each.logged < each.low for each in found)
+def test_small_whole_numbers_are_learned_as_well_as_if_they_were_known_to_be_a_quantity():
+    rng = np.random.default_rng(1)
+    context = {name: rng.integers(30, size=2_000) for name in "abcdef"}
+    rewards = (np.stack(list(context.values()), 1) - 15) @ rng.normal(size=(6, 3)) / 40
+    rows = trial(context, rewards, noise=1)
+    logs = log_of(rows), log_of(rows, types=dict.fromkeys(context, "number"))
+    assert [len(log.spec.table.columns[0].codes) for log in logs] == [30, 0]
+    either, known = (rewards[np.arange(2_000), learned(log).act_batch(rows)[0]].mean() for log in logs)
+    assert either > 0.98 * known
 
 
 @pytest.mark.thorough
-def test_an_exploring_policy_counts_with_its_chances():
+def test_many_labels_are_learned_as_well_as_by_a_ridge_regression():
+    from sklearn.linear_model import Ridge
+    from sklearn.preprocessing import OneHotEncoder
+
+    rng = np.random.default_rng(1)
+    labels = rng.integers(200, size=(20_000, 10))
+    rewards = 0.3 * rng.normal(size=(10, 200, 5))[np.arange(10), labels].sum(1)
+    rows = trial(np.char.add("label ", labels.astype(str)), rewards, noise=1)
+    features = OneHotEncoder().fit_transform(labels)
+    taken = [(rows["offer"] == offer).to_numpy() for offer in range(5)]
+    exact = [Ridge(1 / 0.3**2).fit(features[each], rows["spent"][each]).predict(features) for each in taken]
+    ours, theirs = (
+        rewards[np.arange(20_000), each].mean() for each in (learned(rows).act_batch(rows)[0], np.argmax(exact, 0))
+    )
+    assert ours > 0.95 * theirs
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("suffix", ["onnx", "tflite", "stablehlo"])
+def test_an_export_derives_codes_and_months_as_the_policy_does(suffix):
+    _, rows = shops(12, 1_000)
+    policy = learned(rows.assign(day=["2024-01-01", "2024-02-01"] * 500))
+    policy.export(f"offers.{suffix}")
+    call, _ = runner(f"offers.{suffix}")
+    for shop in range(100, 114):
+        given = {"shop": np.float32([[shop]]), "day.weekday": np.int32([5]), "day.month": np.int32([3])}
+        outputs = call({f"observation.{key}": value for key, value in given.items()})
+        assert outputs["action"][0] == policy.act({"shop": shop, "day": "2024-03-01"})[0]
+
+
+def test_an_outlier_changes_nothing_and_is_still_out_of_range(policy):
     rows = decisions(3_000)
-    uniform = bx.Learner(bx.NeuralBandit(network=SMALL), log_of(rows).spec).collect_policy  # in its warm-up
-    result = bx.estimate(uniform, log_of(rows))
-    assert result.low < means(rows).mean() < result.high < result.low + 0.1
+    rows.loc[7, "age"] = 99_999
+    misled = learned(rows)
+    assert true_value(misled) == pytest.approx(true_value(policy), abs=0.002)
+    assert misled.out_of_range({"age": 99_999, "region": "north"})
 
 
-def test_doubts_of_an_estimate_are_said(policy):
-    with pytest.warns(bx.BellmaxWarning, match=r"hardly covers.*about 3\d% of its decisions were never tried"):
-        bx.estimate(policy, log_of(decisions(1_000, rarest=0)))
-    with pytest.warns(bx.BellmaxWarning, match=r"hardly covers.*worth \d+ rows"):
-        bx.estimate(policy, log_of(decisions(1_000, rarest=0.01)))
-    with pytest.warns(bx.BellmaxWarning, match="has no propensity column"):
-        result = bx.estimate(policy, log_of(decisions(1_000).drop(columns="chance"), propensity=None))
-    assert result.value == pytest.approx(true_value(policy), abs=0.08)
+def seasons(rows=20_000):
+    return Seasons(rows, (0.1, 0.9)).table(0).set_axis(["x", *COLUMNS.values()], axis=1)
 
 
-def test_the_command_line_does_both_jobs(capsys):
-    for seed, name in enumerate(("past.csv", "recent.csv")):
-        decisions(1_000, seed).to_csv(name, index=False)
-    columns = [word for flag, name in COLUMNS.items() for word in (f"--{flag}", name)]
-    assert main(["train", "linucb", "--dataset", "past.csv"]) == 2 and "--action" in capsys.readouterr().err
-    assert main(["train", "linucb", "--dataset", "past.csv", *columns, "--run-dir", "run", "--steps", "500"]) == 0
-    assert main(["resume", "run", "--steps", "1e6"]) == 0 and "bellmax estimate run" in capsys.readouterr().out
-    resumed, whole = bx.load_policy("run"), learned("past.csv")
-    for row in ({"age": 60, "region": "north"}, {"age": 25, "region": "south"}):
-        assert resumed.values(row) == pytest.approx(whole.values(row), abs=1e-5)
-    assert main(["eval", "run"]) == 2 and "bellmax estimate run" in capsys.readouterr().err
-    assert main(["estimate", "run", "recent.csv", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == bx.estimate(bx.load_policy("run"), log_of("recent.csv"))._asdict()
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize(
+    "agent", [bx.LinUCB(), bx.NeuralBandit(), bx.IQL(), bx.DQN()], ids=lambda each: type(each).__name__
+)
+def test_a_split_that_changed_gives_the_better_action(agent):
+    steps = None if isinstance(agent, bx.LinUCB) else 2_000
+    logs = log_of(seasons(), context=[]), log_of(seasons(), context=[], propensity=None)
+    assert [learned(log, agent, steps=steps).act({})[0] for log in logs] == [1, 0]
+
+
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize("from_a_log", [True, False])
+def test_logs_with_one_split_each_are_balanced_against_each_other(from_a_log):
+    months = [log_of(seasons()[part]) for part in np.s_[:10_000, 10_000:]]
+    spec = months[0].spec if from_a_log else bx.make_envs(lambda: RandomEnv(Box(-9, 9, (1,)), Discrete(2))).spec
+    learner = bx.Learner(bx.LinUCB(), spec)
+    for month in months:
+        learner.learn(month)
+    values = learner.policy.values({"x": 0} if from_a_log else [0])
+    assert [values[0], values[1]] == pytest.approx([0.125, 0.155], abs=0.015)
+
+
+@pytest.mark.thorough
+def test_cloning_keeps_the_habits_of_the_log():
+    rows = Seasons(4_000, (0.9, 0.9, 0.1)).table(0).set_axis(["x", *COLUMNS.values()], axis=1)
+    rows["spent"] = np.arange(4_000) / 4_000
+    clone = learned(log_of(rows, context=[]), bx.BC(network=SMALL), steps=500)
+    assert clone.probabilities({})[1] == pytest.approx(rows["offer"].mean(), abs=0.03)
+
+
+def test_weights_are_seldom_applied_where_the_context_explains_the_propensities():
+    def spread(seed):
+        log = log_of(decisions(1_000, seed))
+        return LogRows(decisions_of(log), log.spec).weights.std()
+
+    assert np.mean([spread(seed) > 0.1 for seed in range(30)]) <= 0.3
+
+
+def test_a_save_that_would_lose_another_learners_rows_is_refused():
+    spec = log_of(decisions(50)).spec
+    one, other = (bx.Learner(bx.LinUCB(), spec) for _ in range(2))
+    one.learn(log_of(decisions(500, seed=1)))
+    other.learn(log_of(decisions(100, seed=2)))
+    bx.save_checkpoint("offers.checkpoint", learner=one)
+    with pytest.raises(bx.BellmaxError, match="holds what another learner has learned"):
+        bx.save_checkpoint("offers.checkpoint", learner=other)
+    bx.restore_checkpoint("offers.checkpoint", learner=other)
+    other.learn(log_of(decisions(100, seed=2)))
+    bx.save_checkpoint("offers.checkpoint", learner=other)
+    assert bx.Learner.from_checkpoint("offers.checkpoint", bx.LinUCB()).steps == 600
+    assert [path.name for path in Path().iterdir()] == ["offers.checkpoint"]
+
+
+def test_a_save_over_what_another_learner_saved_since_is_refused():
+    envs = bx.make_envs(lambda: RandomEnv(Box(0, 1, (1,)), Discrete(2)))
+    one, other = (bx.Learner(bx.LinUCB(), envs.spec) for _ in range(2))
+    bx.save_checkpoint("shared.checkpoint", learner=one)
+    bx.restore_checkpoint("shared.checkpoint", learner=other)
+    other.learn(bx.Actor(envs).run(other.collect_policy, length=2))
+    for _ in range(2):
+        bx.save_checkpoint("shared.checkpoint", learner=other)
+    with pytest.raises(bx.BellmaxError, match="holds what another learner has learned"):
+        bx.save_checkpoint("shared.checkpoint", learner=one)
+
+
+def test_a_checkpoint_opens_after_the_past_log_has_grown():
+    past = decisions(50)
+    learner = bx.Learner(bx.LinUCB(), log_of(past).spec)
+    learner.learn(log_of(past))
+    bx.save_checkpoint("offers.checkpoint", learner=learner)
+    restarted = bx.Learner(bx.LinUCB(), log_of(pd.concat([past, past[:1].assign(region="moon")])).spec)
+    bx.restore_checkpoint("offers.checkpoint", learner=restarted)
+    for each in (learner, restarted):
+        each.learn(log_of(decisions(50, seed=1)))
+    assert_same(restarted.policy, learner.policy)

@@ -8,6 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from bellmax.agents.base import OPTIMIZER_SETTINGS, RETURN_SETTINGS, Collection, Metrics, RolloutAgent
 from bellmax.agents.batches import Trajectories
+from bellmax.data.fields import WEIGHT
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import ILLEGAL
@@ -89,7 +90,7 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
         legal = jax.tree.map(lambda array: array.reshape(len(valid), -1), trajectories.legal)
         values = state.option_values(features, legal)[:, 0]
         gains = (values.max(-1) - jax.vmap(masked_mean)(values, values > ILLEGAL / 2)) / self.reward_scale
-        weight = valid.astype(jnp.float32)
+        weight = valid * trajectories.fields.get(WEIGHT, jnp.ones(())).ravel()
         if self.window is not None:
             period = max(self.window // FADES, 1)
             since_fade = (clock.words[0] % period).astype(jnp.int32) + jnp.cumsum(valid)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data.experience import Rollout, Sample
-from bellmax.data.fields import INFO, info_in
+from bellmax.data.fields import INFO, WEIGHT, info_in
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import Transitions
@@ -77,7 +77,7 @@ class Batch(eqx.Module):
         return info_in(self.sums)
 
     def mean(self, values: Float[Array, "L N"]) -> Float[Array, ""]:
-        """Returns the mean over real transitions, with replay's importance weights."""
+        """Returns the mean over real transitions, with the importance weights of replay and of a log."""
         return returns.masked_mean(self.weights * values, self.valid)
 
     @classmethod
@@ -111,7 +111,7 @@ class Batch(eqx.Module):
             next_inputs=Inputs(*seen, carry, shape.burn_in, arrival),
             next_legal=spec.unpack(trees.rows(window.steps.mask, (context + arrival, jnp.arange(len(weights)))), jnp),
             valid=valid,
-            weights=weights,
+            weights=weights * fields[WEIGHT][0] if WEIGHT in fields else weights,
             fields=trees.rows(fields, slice(shape.length)),
             sums={name: returns.n_step(steps._replace(reward=each), n_step)[0].reward for name, each in floats.items()},
         )
@@ -166,8 +166,8 @@ class Trajectories(eqx.Module):
         return self.transitions.valid
 
     def mean(self, values: Float[Array, "T B"]) -> Float[Array, ""]:
-        """Returns the mean over real transitions."""
-        return returns.masked_mean(values, self.valid)
+        """Returns the mean over real transitions, with the importance weights of a log."""
+        return returns.masked_mean(values * self.fields[WEIGHT] if WEIGHT in self.fields else values, self.valid)
 
     def advantages(
         self, values: Float[Array, "T+1 B"], decay: float | Array, reward: Float[Array, "T B"] | None = None

@@ -22,7 +22,7 @@ COMMANDS = {
     "plot": "draw learning curves, and compare runs",
     "record": "film a policy playing",
     "export": "write a policy as StableHLO, ONNX or LiteRT",
-    "check": "try an environment, and report what Bellmax finds",
+    "check": "try an environment or a table, and report what Bellmax finds",
 }
 HELP = """usage: bellmax COMMAND ...
 

@@ -1,8 +1,9 @@
-"""`bellmax check` reports in plain words what Bellmax finds in an environment."""
+"""`bellmax check` reports in plain words what Bellmax finds in an environment or a table."""
 
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ import numpy as np
 
 from bellmax.acting.episodes import EpisodeTracker
 from bellmax.agents import catalog
+from bellmax.cli import check_table
 from bellmax.cli.flags import Parser
+from bellmax.cli.plans import add_columns
 from bellmax.data import experience, spaces
 from bellmax.data.choices import action_paths
 from bellmax.data.experience import TimeStep
@@ -31,7 +34,10 @@ from bellmax.games.match import Played
 from bellmax.games.scores import Move
 from bellmax.settings import Count, checked
 from bellmax.settings.schema import from_table
+from bellmax.tables.frames import SUFFIXES
 
+ABOUT = """Plays random legal actions in an environment, and reports its spaces, masks, faults, determinism and speed,
+and the agents that fit. For a table of past decisions, it shows how each column will be read."""
 SECONDS, BYTES = 5.0, 2**28
 """Random play ends early after this much time or data."""
 ENOUGH_ENDS = 4
@@ -41,12 +47,15 @@ FEWEST_ENTITIES = 5
 
 
 def main(arguments: Sequence[str]) -> int:
-    about = "Plays random legal actions, and reports spaces, masks, faults, determinism, speed and the agents that fit."
-    parser = Parser("check", about, usage="%(prog)s ENV [flags]")
-    parser.add_argument("env.make", metavar="ENV", help="a Gymnasium id, or module:name")
+    parser = Parser("check", ABOUT, usage="%(prog)s ENV [flags]\n       %(prog)s FILE [flags]")
+    parser.add_argument("env.make", metavar="ENV", help="a Gymnasium id or module:name, or the file of a table")
     parser.add_number("--steps", "the most steps to play", default=1000)
     parser.add_settings(Env, "env", skip=("env.make", "env.timeout", "env.restarts"), prefix="env.")
+    add_columns(parser)
     flags = parser.read(arguments)
+    named = flags["env"]["make"]
+    if "log" in flags or set(Path(named.lower()).suffixes) & set(SUFFIXES):
+        return check_table.report(named, flags.get("log", {}))
     most = checked(flags["steps"], Count, "--steps")
     try:
         with kept_warnings() as messages:

@@ -11,6 +11,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.evaluation.evidence import Evidence, ScoreSummary
 from bellmax.evaluation.findings import findings, remarks
+from bellmax.evaluation.records import stored_estimate
 from bellmax.evaluation.scores import DEFAULT_EPISODES, evaluate
 from bellmax.networks.rules import ModelSpec, Rules
 from bellmax.policies.policy import load_policy
@@ -42,7 +43,9 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
         arrays = content["weights"]
         played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
-    evidence = Evidence(rows, folder.settings(), spec, arrays, folder, played)
+    evidence = Evidence(
+        rows, folder.settings(), spec, arrays, folder, played, stored_estimate(folder, rows[-1]["steps"])
+    )
     found = findings(evidence)
     greedy = ""
     if played:
@@ -50,6 +53,8 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         greedy = f" The greedy policy scores {played.mean:,.5g} over {spread}."
     count = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)}"
     print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {count}.{greedy}")
+    for sentence in evidence.estimate.in_words() if evidence.estimate else ():
+        print(sentence)
     for finding in found:
         print(f"- {finding}")
     for remark in remarks(evidence):

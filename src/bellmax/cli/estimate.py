@@ -7,7 +7,7 @@ from pathlib import Path
 from bellmax.cli import stored
 from bellmax.cli.flags import Parser
 from bellmax.cli.plans import add_columns
-from bellmax.errors import BellmaxError, warn
+from bellmax.errors import BellmaxError
 from bellmax.settings.schema import from_table
 from bellmax.tables.decisions import LogSource
 from bellmax.tables.estimation import estimate
@@ -19,7 +19,7 @@ ABOUT = "Estimates what a policy would have earned in a table of past decisions.
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("estimate", ABOUT, usage="%(prog)s RUN TABLE [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
-    parser.add_argument("log.table", metavar="TABLE", help="a CSV or Parquet file of rows that it has not learned from")
+    parser.add_argument("log.table", metavar="TABLE", help="a file of rows that it has not learned from")
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     stored.add_sampling(parser)
     add_columns(parser)
@@ -29,8 +29,9 @@ def main(arguments: Sequence[str]) -> None:
     named = named if isinstance(named, dict) else {}
     if not {"action", "reward"} <= (columns := named | flags["log"]).keys():
         raise BellmaxError(f"{flags['run']} names no columns. Give --action, --reward and any --propensity.")
-    if named.get("table") == columns["table"]:
-        warn("The policy has learned from these rows, which flatters it. Estimate on others.")
+    if not policy.spec.is_logged and named.get("table") == columns["table"]:  # Its file has no record of its rows.
+        raise BellmaxError("The policy has learned from this file, which would flatter it. Estimate on other rows.")
+    columns["types"] = flags["log"].get("types", {})  # The policy has the run's.
     log = Log(**vars(from_table(LogSource, columns)))
     result = estimate(policy, log)
     if flags["json"]:

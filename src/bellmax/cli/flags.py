@@ -86,7 +86,7 @@ class Parser(argparse.ArgumentParser):
                 flag = "--" + (prefix + name).replace("_", "-")
                 shown = default if self.shows_defaults else dataclasses.MISSING
                 words = _help(cls, name, flag if tables else None, shown) if title else argparse.SUPPRESS
-                group.add_argument(flag, dest=prefix + name, help=words, **_form(plain[0]))
+                group.add_argument(flag, dest=prefix + name, help=words, **form_of(plain[0]))
         for table, inner_title, inner_prefix, default in inner:
             self.add_settings(table, inner_title, skip, inner_prefix, default)
 
@@ -137,7 +137,7 @@ def _pairs(words: list[str]) -> dict[str, Any]:
     return {key: value(text) for key, _, text in (word.partition("=") for word in words)}
 
 
-def _form(hint: Any) -> dict[str, Any]:
+def form_of(hint: Any) -> dict[str, Any]:
     origin = typing.get_origin(hint) or hint
     if origin is bool or (origin is typing.Annotated and typing.get_args(hint)[0] is bool):
         return {"action": argparse.BooleanOptionalAction}

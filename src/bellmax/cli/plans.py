@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax.agents import catalog
-from bellmax.cli.flags import Parser, value
+from bellmax.cli.flags import Parser, form_of, value
 from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
 from bellmax.runs.experiment import Experiment
@@ -98,11 +98,13 @@ def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: 
     own = ("agent", "dataset", "triggers", "env.make", "actors.count", "evaluate.env")
     is_one_run = command == "train"  # A study takes neither actors nor a table.
     parser.add_settings(Experiment, "run", skip=own if is_one_run else (*own, "actors"))
-    table = ", or a CSV or Parquet file," if is_one_run else ""
+    table = ", or a CSV, .xlsx or Parquet file," if is_one_run else ""
     words = f"a Minari dataset's folder or id{table} to learn from in place of acting"
     parser.add_argument("--dataset", metavar="DATA", help=words)
     if is_one_run:
         add_columns(parser)
+        words = "times that a run on a table learns again, to estimate its worth; 0 skips that (default: 3 or 5)"
+        parser.add_argument("--folds", dest="log.folds", type=value, metavar="N", help=words)
     return parser
 
 
@@ -113,6 +115,10 @@ def add_columns(parser: Parser) -> None:
     group.add_argument("--propensity", dest="log.propensity", metavar="NAME", help="the probability of that action")
     words = "what was known beforehand (default: all the others)"
     group.add_argument("--context", dest="log.context", nargs="+", metavar="NAME", help=words)
+    words = "number, label or date, for each column whose type should not be inferred"
+    group.add_argument("--types", dest="log.types", help=words, **form_of(dict))
+    words = "the lowest and the highest possible reward; none leaves an end open"
+    group.add_argument("--reward-range", dest="log.reward_range", nargs=2, type=value, metavar="N", help=words)
 
 
 def add_actor_count(parser: Parser) -> None:

@@ -13,6 +13,10 @@ DISCOUNT = "discount"
 """The field that holds a step's own discount, which multiplies gamma."""
 INFO = "info/"
 """The prefix of the fields that hold the keys of `Env(info=)`."""
+WEIGHT = "log/weight"
+"""The field that holds how much a logged decision counts in learning."""
+BUCKET, BUCKETS = "log/bucket", 2**15
+"""The field that holds a logged decision's hash, and its number of values. Policies count these to know their rows."""
 
 Producer = Literal["environment", "policy", "update"]
 
@@ -38,6 +42,12 @@ class StepField(Settings):
     @property
     def is_info(self) -> bool:
         return self.name.startswith(INFO)
+
+
+LOGGED_FIELDS = (
+    StepField(WEIGHT, default=(1.0,), producer="environment"),
+    StepField(BUCKET, dtype="int32", default=(-1.0,), producer="environment"),
+)
 
 
 def declared_fields(info: Iterable[str], discount_key: str | None) -> tuple[StepField, ...]:

@@ -14,7 +14,7 @@ from bellmax.data import choices, masks, sets, spaces
 from bellmax.data.actions import ActionLayout
 from bellmax.data.declarations import MASK_KEY, Choice, Declarations
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, with_tuples
-from bellmax.data.fields import INFO, Producer, StepField, declared_fields, filled_fields
+from bellmax.data.fields import INFO, LOGGED_FIELDS, Producer, StepField, declared_fields, filled_fields
 from bellmax.data.options import Options
 from bellmax.data.sets import SetSpec
 from bellmax.data.spaces import Space
@@ -102,6 +102,23 @@ class EnvSpec:
         if twice := [name for name, count in collections.Counter(each.name for each in fields).items() if count > 1]:
             raise BellmaxError(f"Two fields of a step are named {twice[0]!r}. Give each a name of its own.")
         return dataclasses.replace(self, fields=fields)
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether its steps carry the weights and hashes of logged decisions."""
+        return LOGGED_FIELDS[0] in self.fields
+
+    def logged(self, is_logged: bool = True) -> Self:
+        own = tuple(field for field in self.fields if field not in LOGGED_FIELDS)
+        return (
+            self if is_logged == self.is_logged else dataclasses.replace(self, fields=own + LOGGED_FIELDS * is_logged)
+        )
+
+    def continuing(self, stored: "EnvSpec") -> "EnvSpec":
+        """Returns the spec with which to go on from stored weights. One that was inferred from data gives way."""
+        if not (self.task.is_inferred and stored.task.is_inferred):
+            return self
+        return EnvSpec(stored.observation, stored.action, fields=self.fields, task=stored.task)
 
     @cached_property
     def options(self) -> Options:

@@ -1,6 +1,6 @@
 """What a feature, such as games or tables, says about a task. The core calls this and never asks which it is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +17,8 @@ class Task:
     """Whether even a fresh rollout holds a few steps that the previous policy chose."""
     has_unseen_label: ClassVar[bool] = False
     """Whether each categorical input has a value of its own for the labels that training never saw."""
+    is_inferred: ClassVar[bool] = False
+    """Whether the spaces were inferred from data, so that other data may give others for the same task."""
     grid_convolutions: ClassVar[tuple[Any, ...]] = ()
     """The layers that encode a small grid, if they are not the usual ones."""
     input_class: ClassVar[Any] = None
@@ -31,13 +33,27 @@ class Task:
     def table(self) -> Any:
         return None
 
+    @property
+    def sparse_inputs(self) -> frozenset[str]:
+        """The arrays of the observation that a linear model leaves out of its exact regression, to save time."""
+        return frozenset()
+
+    @property
+    def derived_inputs(self) -> frozenset[str]:
+        """The keys of the observation that `completed` adds, and that an export therefore does not take."""
+        return frozenset()
+
+    def completed(self, observation: Any, xp: Any) -> Any:
+        """Turns a batch of an export's inputs into observations."""
+        return observation
+
     def defaults_for(self, agent: Any, spec: Any) -> Mapping[str, Any]:
         """Returns the settings that suit this task better than the agent's usual defaults."""
         return {}
 
-    def observation_from(self, raw: Any, is_batch: bool) -> Any:
-        """Turns what a user passes to a policy into a member of the observation space, or a batch of them."""
-        return raw
+    def reader(self) -> Callable[[Any, bool], Any]:
+        """Returns a function of what a user passes to a policy and whether it is a batch, which gives observations."""
+        return lambda raw, is_batch: raw
 
     def action_from(self, action: Any, is_batch: bool) -> Any:
         """Turns a member of the action space, or a batch of them, into what the user gets."""

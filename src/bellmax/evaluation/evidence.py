@@ -13,6 +13,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.settings.tables import listed
 from bellmax.settings.tags import NONE
 from bellmax.storage.folder import Row, RunFolder
+from bellmax.tables.cross_fitting import CrossFitted
 
 CONFIDENCE = 0.99
 PAIRED_CONFIDENCE = 0.95
@@ -69,6 +70,8 @@ class Evidence:
     folder: RunFolder | None = None
     played: ScoreSummary | None = None
     """The score of the last greedy policy in the training environment."""
+    estimate: CrossFitted | None = None
+    """What the policy would have earned in the log that it learned from."""
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:

@@ -1,8 +1,7 @@
 """Findings: one function for each way in which a run goes wrong. A healthy run must get none of them."""
 
-import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,6 @@ import numpy as np
 from bellmax.data.sets import array_paths
 from bellmax.evaluation.evidence import ENOUGH, Evidence
 from bellmax.goals.functions import DESIRED
-from bellmax.storage import files, migrations
-from bellmax.storage.folder import RunFolder
 
 LATE = 0.75
 """The fraction of a run at which its last quarter begins, which shows how the run ended."""
@@ -233,6 +230,25 @@ def coarse_inputs(run: Evidence) -> Words:
     return None
 
 
+def no_gain_over_the_log(run: Evidence) -> Words:
+    if run.estimate is None or (gain := run.estimate.gain_over_log).low > 0:
+        return None
+    verdict = "earns less than" if gain.high < 0 else "is not shown to earn more than"
+    return (
+        f"The policy {verdict} the log's own decisions: its gain is {gain}.",
+        "Keep the present way of deciding, and log more rows with every action in them, or more telling columns.",
+    )
+
+
+def single_action_is_better(run: Evidence) -> Words:
+    if run.estimate is None or (gain := run.estimate.gain_over_best_action) is None or gain.high >= 0:
+        return None
+    return (
+        f"Always choosing {run.estimate.best_action!r} earns more than the policy, whose gain over that is {gain}.",
+        "Use that action, or learn again with fewer columns in the context.",
+    )
+
+
 DECISIVE = (no_updates, no_reward, unchanged_policy)
 """The findings that explain all others. Only the first that applies is reported."""
 CHECKS: tuple[Callable[[Evidence], Words], ...] = (
@@ -247,6 +263,8 @@ CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     dwarfed_rewards,
     clipped_targets,
     coarse_inputs,
+    no_gain_over_the_log,
+    single_action_is_better,
 )
 
 
@@ -283,13 +301,3 @@ def _still_rising(run: Evidence) -> str | None:
         f"The {run.measure} in training was still rising, from {before.mean:,.4g} in the third quarter to "
         f"{late.mean:,.4g} in the last. More steps may give a better policy."
     )
-
-
-def record_findings(folder: RunFolder, steps: int, found: Sequence[Finding]) -> None:
-    content = {
-        "version": migrations.version_of("verdict"),
-        "steps": steps,
-        "findings": [each._asdict() for each in found],
-    }
-    with files.replacing(folder.findings) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n")

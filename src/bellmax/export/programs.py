@@ -68,6 +68,8 @@ def _program(function: PolicyFunction) -> tuple[FlatFunction, dict[str, np.ndarr
     blank, structure = jax.tree.flatten(function.blank_state(1))
     remembered = [f"state.{index}" for index in range(len(blank))]
     example = dict(zip(observed, spec.observation.flatten(spaces.zeros(spec.observation, (1,))), strict=True))
+    for key in spec.task.derived_inputs:
+        del example[f"observation.{key}"]
     if spec.masked:
         example["action_mask"] = np.ones((1, spec.options.mask_size), bool)
     if function.is_sampled:
@@ -78,7 +80,8 @@ def _program(function: PolicyFunction) -> tuple[FlatFunction, dict[str, np.ndarr
 
     def program(inputs: dict[str, Any]) -> dict[str, Any]:
         first = inputs["first"] if blank else jnp.ones(next(iter(inputs.values())).shape[0], bool)
-        observation = spec.joins(spec.observation.unflatten([inputs[name] for name in observed]), jnp, first)
+        given = spec.observation.unflatten([inputs.get(name) for name in observed])
+        observation = spec.joins(spec.task.completed(given, jnp), jnp, first)
         state = jax.tree.unflatten(structure, [inputs[name] for name in remembered])
         features, state = function.perceive(ranges.repaired(observation), first, state)
         action = spec.layout.decode(_chosen(function, features, inputs), jnp)

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from bellmax.agents.base import Agent, description
 from bellmax.data.experience import Rollout
@@ -20,7 +20,8 @@ from bellmax.replay.config import Replay
 from bellmax.settings import Count, Natural, checked
 from bellmax.settings.schema import Period
 from bellmax.settings.tables import differences
-from bellmax.storage.checkpoints import Checkpointed, CheckpointPart, Snapshot
+from bellmax.storage.checkpoints import Checkpoint, Checkpointed, CheckpointPart, Snapshot, restore_checkpoint
+from bellmax.storage.files import PathLike
 
 
 class ServedReplay(abc.ABC):
@@ -73,6 +74,7 @@ class Learner(Checkpointed):
         else:
             replay = checked(replay, Replay | None, "replay")
             setup = Setup.chosen_for(final_agent(agent, spec), spec, replay and replay.without_hindsight("a Learner"))
+        self._is_served = server is not None
         self._setup = setup if source is None else warm_start.setup_from(source, setup)
         self._engine_for = functools.partial(
             LearnerEngine,
@@ -84,6 +86,18 @@ class Learner(Checkpointed):
         self._engine = self._engine_for(self._setup)
         if source is not None:
             self._engine.start_from(source)
+
+    @classmethod
+    def from_checkpoint(cls, path: PathLike, agent: Agent, *, name: str = "learner", **options: Any) -> "Learner":
+        """Returns the learner that `save_checkpoint` saved under this name. It takes the spec from the file.
+
+        `options` are the other arguments of `Learner`.
+        """
+        with Checkpoint.read(path).part(name, LearnerEngine.kind) as snapshot:
+            spec = EnvSpec.from_json(snapshot["spec"])
+        learner = cls(agent, spec, **options)
+        restore_checkpoint(path, **{name: learner})
+        return learner
 
     @property
     def policy(self) -> Policy:
@@ -104,9 +118,18 @@ class Learner(Checkpointed):
         """Takes in a rollout or a `Log`, and does the updates that are due. Returns their number and mean metrics."""
         if not isinstance(rollout, Logged):
             return self._engine.learn(checked(rollout, Rollout, "rollout"))
+        if not self._engine.setup.spec.is_logged and not self._is_served:
+            self._make_room_for_logs()
         setup = self._engine.setup
         pieces = rollout._rollouts(setup.agent, setup.spec)  # noqa: SLF001 (the facade hands over its engine)
         return mean_of(list(map(self._engine.learn, pieces)))
+
+    def _make_room_for_logs(self) -> None:
+        """Moves the state to an engine whose steps also carry a log's weights and hashes."""
+        setup, saved = self._engine.setup, self._engine.snapshot()
+        engine = self._engine_for(dataclasses.replace(setup, spec=setup.spec.logged()))
+        engine.restore(saved | {"state": engine.snapshot()["state"] | saved["state"]})
+        self._engine = engine
 
     def update(self, count: int = 1) -> dict[str, float]:
         """Does `count` more updates from replay, without new experience. Returns their number and mean metrics."""

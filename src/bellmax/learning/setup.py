@@ -78,11 +78,12 @@ class Setup:
     def saved_in(self, snapshot: Snapshot) -> "Setup":
         """Returns the setup of a saved learner. It refuses whatever the user gave that differs from it."""
         saved = EnvSpec.from_json(snapshot["spec"])
-        saved.require_same(self.spec, "the saved one", "The environment", any_order=True)
+        own = self.spec.continuing(saved).logged(saved.is_logged)
+        saved.require_same(own, "the saved one", "The environment", any_order=True)
         agent = with_stored(self.agent, snapshot["agent"])
         if found := differences(snapshot["agent"], description(agent)):
             raise BellmaxError(f"The learner is not set up like the saved one: {'; '.join(found)}.")
-        spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), self.spec.ordered_like(saved))
+        spec = ModelSpec.ruled_by(from_table(Rules, snapshot["rules"]), own.ordered_like(saved))
         warm_start = checked(snapshot["warm_start"], WarmStart | None, "Its warm start")
         normalization = from_table(Normalization, snapshot["normalizers"])
         setup = dataclasses.replace(self, agent=agent, spec=spec, normalization=normalization, warm_start=warm_start)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -12,6 +13,7 @@ from bellmax.agents.batches import transitions_of
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.checks import REWARD
 from bellmax.data.experience import Rollout
+from bellmax.data.fields import WEIGHT
 from bellmax.data.naming import stored_as
 from bellmax.data.spaces import ArraySpec
 from bellmax.maths import returns
@@ -94,7 +96,7 @@ class Normalization(Settings):
         )
 
 
-@stored_as("running_returns", "tally", preprocessor="observation", return_moments="returns")
+@stored_as("running_returns", "tally", "log_weights", preprocessor="observation", return_moments="returns")
 class Statistics(eqx.Module):
     reward_normalizer: Normalizer | None = eqx.field(static=True)
     horizon: Horizon = eqx.field(static=True)
@@ -103,6 +105,8 @@ class Statistics(eqx.Module):
     running_returns: Float[Array, " RUNNING_RETURNS"]
     """The discounted return under way in each column. It only feeds a statistic, so columns may share one."""
     tally: Tally
+    log_weights: Float[Array, "actions 2"] | None = None
+    """For each action, the number of logged decisions that took it, and the sum of their weights."""
 
     @classmethod
     def fresh(cls, agent: Agent, spec: ModelSpec, normalization: Normalization) -> "Statistics":
@@ -111,12 +115,17 @@ class Statistics(eqx.Module):
         moments = Moments.empty((), normalization.reward)
         fit_gamma: Any = agent.fit_gamma  # It may be traced.
         tally = Tally(jnp.zeros(()), jnp.zeros(()), jnp.zeros(()), ruled_out=jnp.logical_not(fit_gamma))
-        return cls(normalization.reward, normalization.horizon, preprocessor, moments, running, tally)
+        log_weights = jnp.zeros((spec.layout.choices, 2)) if spec.is_logged else None
+        return cls(normalization.reward, normalization.horizon, preprocessor, moments, running, tally, log_weights)
 
     @in_32_bits
     def updated(self, agent: Agent, rollout: Rollout) -> "Statistics":
         tally = self.tally.updated(rollout, self.horizon)
         statistics = dataclasses.replace(self, preprocessor=self.preprocessor.updated(rollout), tally=tally)
+        if self.log_weights is not None:
+            added = jnp.stack([rollout.valid, rollout.valid * rollout.fields[WEIGHT]], -1)
+            sums = jnp.asarray(self.log_weights).at[_action_index(rollout, len(self.log_weights))].add(added)
+            statistics = dataclasses.replace(statistics, log_weights=sums)
         if self.reward_normalizer is None:
             return statistics
         gamma = statistics.gamma(agent)
@@ -127,6 +136,15 @@ class Statistics(eqx.Module):
         running = jnp.resize(sums[-1], self.running_returns.shape)
         moments = self.return_moments.updated(sums, valid)
         return dataclasses.replace(statistics, return_moments=moments, running_returns=running)
+
+    def balanced(self, windows: Rollout) -> Rollout:
+        """Scales a log's weights to a mean of 1 for each action, so that the favoured ones are learned as quickly."""
+        if self.log_weights is None:
+            return windows
+        rows, total = jnp.unstack(self.log_weights[_action_index(windows, len(self.log_weights))], axis=-1)
+        weights = windows.steps.fields[WEIGHT].at[1:].multiply(rows / jnp.where(total > 0, total, 1))
+        steps = dataclasses.replace(windows.steps, fields=windows.steps.fields | {WEIGHT: weights})
+        return dataclasses.replace(windows, steps=steps)
 
     def gamma(self, agent: Agent) -> Float[Array, ""]:
         return self.tally.decay(self.horizon, self.horizon.share, self.horizon.shortest, most=agent.gamma)
@@ -161,3 +179,9 @@ class Statistics(eqx.Module):
             for leaf, each in zip(leaves, [*self.preprocessor.moments, self.return_moments], strict=True)
             if each and each.low is not None and each.high is not None
         ]
+
+
+def _action_index(rollout: Rollout, count: int) -> Array:
+    """A log's action is one choice, whose options may start at any number."""
+    index: Array = jax.tree.leaves(rollout.action)[0].reshape(rollout.valid.shape).astype(jnp.int32) % count
+    return index

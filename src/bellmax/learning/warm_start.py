@@ -47,7 +47,8 @@ def agent_from(source: PolicyFunction, agent: Agent) -> Agent:
 
 def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     """Returns the setup with the policy's rules, on which its weights depend."""
-    source.model.spec.require_playable(setup.spec, "the policy to start from", "The environment")
+    own = setup.spec.continuing(source.model.spec)
+    source.model.spec.require_playable(own, "the policy to start from", "The environment")
     normalizers = source.preprocessor.normalizers
     if _could_be_normalized(source, setup.agent.pretrained_paths):
         settings = (source.preprocessor.scales_any, setup.agent.normalize_observations)
@@ -56,7 +57,7 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     rules = dataclasses.replace(
         source.model.spec.rules, critic_amounts=default.critic_amounts, module_mode=default.module_mode
     )
-    spec = ModelSpec.ruled_by(rules, setup.spec.ordered_like(source.model.spec))
+    spec = ModelSpec.ruled_by(rules, own.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     setup = dataclasses.replace(setup, spec=spec, normalization=normalization)
     agent_state = update_for(setup).shapes(lambda state: state.agent)
@@ -76,7 +77,10 @@ def state_from(source: PolicyFunction, update: Update, state: LearnerState) -> L
     own = update.greedy(state)
     _require_same(*({key: each.description()[key] for key in ("network", "model")} for each in (source, own)))
     bare = PolicyFunction(own.preprocessor, own.model)
-    loaded = fill(bare, named_arrays(PolicyFunction(source.preprocessor, source.model)))
+    known = source.preprocessor
+    if source.model.spec.is_logged != update.spec.is_logged:
+        known = dataclasses.replace(known, row_counts=own.preprocessor.row_counts)
+    loaded = fill(bare, named_arrays(PolicyFunction(known, source.model)))
 
     def adopt(node: Any) -> Any:
         """Replaces the acting model and its copies, such as a target network. Critics get its encoder."""

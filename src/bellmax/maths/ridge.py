@@ -3,11 +3,13 @@
 The regression is in a square-root form that no rounding can make indefinite.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax.linalg import SvdAlgorithm, svd
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -50,17 +52,23 @@ def changed(
 ) -> Fit:
     """Refits under a new ridge as if each row (x, y) had been (features @ x, gain * y + shift), with this weight."""
 
-    def of_arm(weights: Array, whitener: Array) -> Fit:
-        _, deviations, axes = jnp.linalg.svd(whitener)
+    def of_arm(algorithm: SvdAlgorithm, weights: Array, whitener: Array) -> Fit:
+        _, deviations, axes = svd(whitener, algorithm=algorithm)
         precisions = deviations**-2
         rows = jnp.sqrt(weight * jnp.maximum(precisions - old_ridge, 0))[:, None] * axes  # equivalent to the rows seen
         sums = weight * axes.T @ (precisions * (axes @ weights))  # of target * features
         sums = features @ (gain * sums + shift * rows.T @ rows[:, -1])
-        _, sizes, axes = jnp.linalg.svd(rows @ features.T)
+        _, sizes, axes = svd(rows @ features.T, algorithm=algorithm)
         whitener = axes * jax.lax.rsqrt(ridge + sizes**2)[:, None]
         return Fit(whitener.T @ (whitener @ sums), whitener)
 
-    return jax.vmap(of_arm)(*fit)
+    fast = jax.vmap(functools.partial(of_arm, SvdAlgorithm.DEFAULT))(*fit)
+    # LAPACK's fast method sometimes gives NaN where many singular values are equal, as for labels not yet seen.
+    is_sound = jnp.isfinite(fast.whitener).all()
+    refitted: Fit = jax.lax.cond(
+        is_sound, lambda: fast, lambda: jax.vmap(functools.partial(of_arm, SvdAlgorithm.QR))(*fit)
+    )
+    return refitted
 
 
 def pull(fit: Fit, ridge: Any, sharing: float) -> Float[Array, "arms F"]:

@@ -15,20 +15,20 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import masked_scores, pick
-from bellmax.maths.moments import Moments, Normalizer
+from bellmax.maths.moments import Moments
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.ridge import Estimates, Fit, affine, changed, included, pull
+from bellmax.models.effects import MOST_EFFECTS, STANDARD, Effects
 from bellmax.models.heads import Draw, Legal, Model, only_choices
 from bellmax.models.values import QModel
 from bellmax.networks.config import Network
 from bellmax.networks.custom import Custom, output_shape, vector_spec
 from bellmax.networks.entities import Entities, Features
-from bellmax.networks.rules import MAX_LINEAR_FEATURES, with_rules
+from bellmax.networks.rules import MAX_LINEAR_FEATURES, ModelSpec, with_rules
 from bellmax.networks.trunk import Trunk
 
 Vectors = Float[Array, "... F"]
 
-STANDARD = Normalizer(limit=3.0)
 SHARING_RIDGE = 2.0
 """The penalty on the weights that all arms share, as a multiple of the penalty on an arm's own weights."""
 LEAST_NOISE = 1e-4
@@ -62,14 +62,14 @@ class ExploresByEstimates(abc.ABC):
         return self._estimates(features, legal, scale).probabilities()[..., None, :]
 
 
-@stored_as("scales", "pull", fit="")
+@stored_as("scales", "pull", "effects", fit="")
 class LinearModel(ExploresByEstimates, Model):
     """Ridge regression on the features and a constant. It explores by adding `scale` standard deviations to each
     estimate, which if `sampled` are multiplied by standard normal noise.
 
     Each arm has its own weights. Where they are `standardized`, a part of them is common to all arms. Arms that are
     rows of a set share all their weights, and their features are the context's and then the row's. The first `crossed`
-    features also enter as products with each of the others.
+    features also enter as products with each of the others. A table's many labels are left to `effects`.
     """
 
     kind = "linear"
@@ -80,6 +80,7 @@ class LinearModel(ExploresByEstimates, Model):
     scales: Scales | None
     pull: Float[Array, "arms F"] | None
     """What the common part adds to the weights that each arm would have alone."""
+    effects: Effects | None
 
     def __init__(
         self,
@@ -96,14 +97,15 @@ class LinearModel(ExploresByEstimates, Model):
         self.spec = with_rules(spec, network)
         self.sampled = sampled
         self.trunk = Trunk("policy", network, self.spec, key, mixes=False)
-        context = self.trunk.size
+        self.effects = _effects_for(self.spec)
+        context = self.trunk.size - sum(self.trunk.encoder.widths[place] for place in _places_of_effects(self.spec))
         row = sum(self.trunk.encoder.row_sizes)
         has_context = len(spec.counts) < len(spec.observation.leaves)
         can_cross = bool(row) and has_context
         if self.spec.rules.linear_shortcuts:
             can_cross &= (context + 1) * (row + 1) <= 1024
         else:
-            _require_small(self.trunk, terms=(context + 1) * (row + 1) if can_cross else 0)
+            _require_small(self.trunk, terms=(context + 1) * (row + 1) if can_cross else 0, features=context + row)
         self.crossed = context * can_cross if crossed is None else crossed
         size = (self.crossed + 1) * (context + row - self.crossed + 1)
         self.scales = None
@@ -123,9 +125,18 @@ class LinearModel(ExploresByEstimates, Model):
     def weights(self) -> Float[Array, "arms F"]:
         return self.fit.weights if self.pull is None else self.fit.weights + self.pull
 
+    def _split(self, features: Features) -> tuple[Vectors, Vectors]:
+        """Returns the features of the regression, and the inputs of the effects."""
+        places = _places_of_effects(self.spec)
+        if not places:
+            return features.pooled, features.pooled
+        parts = jnp.split(features.pooled, np.cumsum(self.trunk.encoder.widths)[:-1], -1)
+        exact = [part for place, part in enumerate(parts) if place not in places] or [features.pooled[..., :0]]
+        return jnp.concatenate(exact, -1), jnp.concatenate([parts[place] for place in places], -1)
+
     def _raw(self, features: Features) -> Entities:
         """Returns a feature vector for each arm of a set, or else one that serves all arms."""
-        context = features.pooled[..., None, :]
+        context = self._split(features)[0][..., None, :]
         if not features.entities:
             return Entities(context, jnp.ones(context.shape[:-1], bool))
         ((rows, present),) = features.entities.values()
@@ -145,13 +156,15 @@ class LinearModel(ExploresByEstimates, Model):
 
     def means(self, features: Features) -> Float[Array, "... arms"]:
         means = self.standard(self._raw(features).vectors)[0] @ self.weights.T
-        return means[..., 0] if features.entities else means[..., 0, :]
+        means = means[..., 0] if features.entities else means[..., 0, :]
+        return means + self.effects.predicted(self._split(features)[1])[0] if self.effects else means
 
     def deviations(self, features: Features) -> Float[Array, "... arms"]:
         """Returns the standard deviation of each arm's estimate, in units of the reward's noise."""
         inputs, _ = self.standard(self._raw(features).vectors)
         sizes = jnp.linalg.norm(jnp.einsum("kij,...j->...ki", self.fit.whitener, inputs), axis=-1)
-        return sizes[..., 0] if features.entities else sizes[..., 0, :]
+        sizes = sizes[..., 0] if features.entities else sizes[..., 0, :]
+        return jnp.sqrt(sizes**2 + self.effects.predicted(self._split(features)[1])[1]) if self.effects else sizes
 
     def fitted(
         self,
@@ -165,17 +178,25 @@ class LinearModel(ExploresByEstimates, Model):
         raw, present = self._raw(features)
         # Arms that were not taken are measured too. A feature that has never varied would look alike in all of them.
         model = self._rebased_if_due(_joined(raw, reward[:, None]), present & (weight > 0)[:, None], ridge)
+        _, sparse = self._split(features)
+        if model.effects:
+            model = trees.replaced(model, effects=model.effects.measured(sparse, weight))
         row, own = (arm, 0 * arm) if features.entities else (0, arm)
         inputs, target = model.standard(raw[jnp.arange(len(arm)), row], reward)
         errors = target - pick(model.means(features), arm)
-        fit = included(model.fit, inputs * jnp.sqrt(weight)[:, None], own, target * jnp.sqrt(weight))
+        rest = target - pick(model.effects.predicted(sparse)[0], arm) if model.effects else target
+        fit = included(model.fit, inputs * jnp.sqrt(weight)[:, None], own, rest * jnp.sqrt(weight))
         scales = model.scales
         if self.scales and scales:
             surprise = masked_mean(errors**2 / (1 + pick(model.deviations(features), arm) ** 2), weight > 0)
             share = 1 - (self.scales.seen.rows / jnp.maximum(scales.seen.rows, 1)) ** NOISE_MEMORY
             noise = scales.noise + share * (self.scales.seen.rows > 0) * (surprise - scales.noise)
             scales = scales._replace(noise=jnp.clip(noise, LEAST_NOISE, 1))
-        return model.with_fit(fit, scales), errors
+        model = model.with_fit(fit, scales)
+        if model.effects:  # Each of the two parts is fitted to what the other leaves.
+            rest = target - (inputs * model.weights[arm]).sum(-1)
+            model = trees.replaced(model, effects=model.effects.fitted(sparse, arm, rest, weight))
+        return model, errors
 
     def with_fit(self, fit: Fit, scales: Scales | None) -> "LinearModel":
         if self.pull is None or scales is None:
@@ -190,7 +211,8 @@ class LinearModel(ExploresByEstimates, Model):
         def fade() -> Fit:
             return changed(self.fit, identity, penalty, penalty, gain=1.0, shift=0.0, weight=weight)
 
-        return trees.replaced(self, fit=jax.lax.cond(weight < 1, fade, lambda: self.fit))
+        effects = self.effects and self.effects.changed(weight=weight)
+        return trees.replaced(self, fit=jax.lax.cond(weight < 1, fade, lambda: self.fit), effects=effects)
 
     def _rebased_if_due(self, rows: Float[Array, "N K F"], valid: Bool[Array, "N K"], ridge: float) -> "LinearModel":
         if (old := self.scales) is None:
@@ -205,7 +227,8 @@ class LinearModel(ExploresByEstimates, Model):
             features = jnp.kron(*(affine(gain[part], shift[part]) for part in np.s_[: self.crossed, self.crossed : -1]))
             noise = jnp.where(gain[-1] > 0, jnp.clip(old.noise * gain[-1] ** 2, LEAST_NOISE, 1), 1)
             fit = changed(self.fit, features, old.penalty, ridge * noise, gain[-1], shift[-1], weight=1.0)
-            return self.with_fit(fit, Scales(seen, seen, noise, ridge * noise))
+            effects = self.effects and self.effects.changed(gain=gain[-1])
+            return trees.replaced(self, effects=effects).with_fit(fit, Scales(seen, seen, noise, ridge * noise))
 
         is_outgrown = (seen.rows > 2 * old.basis.rows) | (old.basis.clips(rows, STANDARD) & valid[..., None]).any()
         due = is_outgrown | (jnp.abs(jnp.log2(ridge * old.noise / old.penalty)) > 1)
@@ -232,13 +255,33 @@ class LinearModel(ExploresByEstimates, Model):
         return masked_scores(means, legal, means.shape[-1:])
 
 
-def _require_small(trunk: Trunk, terms: int) -> None:
+def _places_of_effects(spec: ModelSpec) -> list[int]:
+    """Returns which arrays of the observation the effects take, with the labels first."""
+    places = (place for place, each in enumerate(spec.rules.encodings) if each.encoder == "effects")
+    return sorted(places, key=lambda place: not spec.inputs.observation.leaves[place].categorical)
+
+
+def _effects_for(spec: ModelSpec) -> Effects | None:
+    leaves = [spec.inputs.observation.leaves[place] for place in _places_of_effects(spec)]
+    counts = tuple(int(high) + 1 for leaf in leaves if leaf.categorical for high in leaf.bounds[1].flat)
+    numbers, arms = sum(leaf.size for leaf in leaves if not leaf.categorical), spec.layout.choices
+    if (sum(counts) + numbers) * arms > MOST_EFFECTS:
+        raise BellmaxError(
+            f"A linear bandit takes at most {MOST_EFFECTS:,} pairs of a label and an action, and here are "
+            f"{sum(counts):,} labels and {arms:,} actions. Leave out a column, or use NeuralBandit."
+        )
+    return Effects(counts, numbers, arms) if leaves else None
+
+
+def _require_small(trunk: Trunk, terms: int, features: int) -> None:
     advice = f"A linear bandit takes at most {MAX_LINEAR_FEATURES:,}. Use NeuralBandit"
     if terms > MAX_LINEAR_FEATURES:
         raise BellmaxError(f"The products of the context and an arm's features make {terms:,} terms. {advice}.")
     for leaf, part in zip(trunk.encoder.spec.inputs.observation.leaves, trunk.encoder.parts, strict=True):
         if not isinstance(part, Custom) and jax.tree.leaves(part):  # Nothing would train its weights.
             raise BellmaxError(f"{leaf.name} has too many features. {advice}, or give it a fixed encoder of your own.")
+    if features > MAX_LINEAR_FEATURES:
+        raise BellmaxError(f"The observation has {features:,} features. {advice}.")
 
 
 def _joined(features: Vectors, last: Any) -> Vectors:

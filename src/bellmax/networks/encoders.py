@@ -127,7 +127,13 @@ class Image(eqx.Module):
         return jax.nn.relu(self.projection(_flat(x)))
 
 
-ENCODERS: dict[str, Any] = {"numbers": Numbers, "labels": Labels, "image": Image, "structure": lambda *_: None}
+ENCODERS: dict[str, Any] = {
+    "numbers": Numbers,
+    "labels": Labels,
+    "image": Image,
+    "effects": Numbers,
+    "structure": lambda *_: None,
+}
 
 
 def _input_spec(spec: ArraySpec, frames: int) -> ArraySpec:
@@ -149,6 +155,8 @@ class Encoder(eqx.Module):
     spec: ModelSpec = eqx.field(static=True)
     size: int = eqx.field(static=True)
     row_sizes: tuple[int, ...] = eqx.field(static=True)
+    widths: tuple[int, ...] = eqx.field(static=True)
+    """The number of features that each array gives."""
     parts: list[Any]
     mixer: Mixer | None
 
@@ -184,6 +192,7 @@ class Encoder(eqx.Module):
             for each in spec.sets
         }
         self.mixer = Mixer(network, context, sets, branch(key, len(paths))) if sets and mixes else None
+        self.widths = tuple(widths.values())
         self.row_sizes = tuple(each.row for each in sets.values())
         self.size = self.mixer.size if self.mixer else context
 

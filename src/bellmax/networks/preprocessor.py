@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from bellmax.compute import trees
 from bellmax.data import spaces
 from bellmax.data.experience import Rollout
-from bellmax.data.fields import StepField
+from bellmax.data.fields import BUCKET, BUCKETS, StepField
 from bellmax.data.joins import Joins
 from bellmax.data.naming import stored_as
 from bellmax.data.sets import SetSpec, by_path
@@ -71,7 +71,7 @@ class TaskInput(eqx.Module):
         """Returns what the encoder takes."""
 
 
-@stored_as("task_input", moments="")
+@stored_as("task_input", "row_counts", moments="")
 class Preprocessor(eqx.Module):
     joins: Joins = eqx.field(static=True)
     sets: tuple[SetSpec, ...] = eqx.field(static=True)
@@ -80,13 +80,16 @@ class Preprocessor(eqx.Module):
     moments: list[Moments | None]
     """The moments of each array that has a normalizer. All rows of a set share theirs."""
     task_input: TaskInput | None = None
+    row_counts: Int[Array, " BUCKETS"] | None = None
+    """How many logged decisions with each hash have been learned from."""
 
     @classmethod
     def fresh(cls, spec: ModelSpec, frames: int, normalizers: Normalizers) -> "Preprocessor":
         pairs = zip(encoded_leaves(spec.inputs), normalizers, strict=True)
         moments = [None if each is None else Moments.empty(leaf.shape, each) for leaf, each in pairs]
         task_input = spec.task.input_class(spec) if spec.rules.task_labels else None
-        return cls(spec.joins, spec.sets, frames, normalizers, moments, task_input)
+        row_counts = jnp.zeros(BUCKETS, jnp.int32) if spec.is_logged else None
+        return cls(spec.joins, spec.sets, frames, normalizers, moments, task_input, row_counts)
 
     @property
     def space(self) -> Space:
@@ -100,7 +103,11 @@ class Preprocessor(eqx.Module):
         observed = self.in_use(trees.rows(rollout.steps.observation, slice(-1)), rollout.valid, jnp)
         moments = [old and old.updated(*seen) for old, seen in zip(self.moments, observed, strict=True)]
         task_input = self.task_input and self.task_input.updated(rollout)
-        return dataclasses.replace(self, moments=moments, task_input=task_input)
+        counts = self.row_counts
+        if counts is not None:
+            buckets = rollout.fields[BUCKET]
+            counts = jnp.asarray(counts).at[buckets].add((rollout.valid & (buckets >= 0)).astype(jnp.int32))
+        return dataclasses.replace(self, moments=moments, task_input=task_input, row_counts=counts)
 
     def where_empty(self, other: "Preprocessor") -> "Preprocessor":
         """Returns this preprocessor, with the other one's moments for each array of which it has seen nothing."""

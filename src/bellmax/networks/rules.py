@@ -62,8 +62,9 @@ SHORTEST_SCREEN_SIDE = 36
 class Encoding(Settings):
     """How one array of the observation becomes a vector, unless the user brings an encoder for it."""
 
-    encoder: Literal["numbers", "labels", "image", "structure", "task"]
-    """A set's flags and links are "structure", which is not encoded. Its other arrays are encoded row by row."""
+    encoder: Literal["numbers", "labels", "image", "structure", "task", "effects"]
+    """A set's flags and links are "structure", which is not encoded. Its other arrays are encoded row by row. A linear
+    model takes an array as it is for its "effects", in place of its exact regression."""
     scaling: Literal["none", "bounds", "log"] = "none"
     """How integers that are not normalized are scaled: to [0, 1] by their bounds, or by a signed logarithm."""
     width: Count | None = None
@@ -98,10 +99,13 @@ class Rules(Settings):
         """A `linear` model gets numbers as they are, since no later layer could undo a scaling or a projection."""
         leaves = encoded_leaves(spec)
         structure = {path for each in spec.sets for path in (each.present, each.links)}
+        sparse = spec.task.sparse_inputs - network.encoders.keys() if linear else frozenset()
         by_path = {}
         for path, leaf in zip(array_paths(spec.observation), leaves, strict=True):
             if path in structure:
                 by_path[path] = Encoding(encoder="structure")
+            elif path in sparse:
+                by_path[path] = Encoding(encoder="effects")
             else:
                 usual = _encoding(leaf, network.frames, alone=len(leaves) == 1 or path in spec.counts, task=spec.task)
                 by_path[path] = _for_a_linear_model(leaf, network.frames, usual) if linear else usual
@@ -218,7 +222,7 @@ def _groups(spec: EnvSpec, network: Network, encodings: dict[str, Encoding]) -> 
     for path, leaf in leaves_by_path(spec.observation).items():
         encoding = encodings[path]
         if encoding.width is None and path not in spec.counts and path not in network.encoders and leaf.size:
-            labels = label_count(leaf) if leaf.categorical else None
+            labels = label_count(leaf) if leaf.categorical and encoding.encoder != "effects" else None
             kinds.setdefault((leaf.dtype, leaf.storage, labels, encoding), []).append(path)
     return tuple(tuple(paths) for paths in kinds.values() if len(paths) > MAX_SEPARATE_ARRAYS)
 

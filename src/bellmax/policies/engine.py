@@ -58,6 +58,10 @@ class PolicyEngine:
         return TrainingRanges(self.function)
 
     @functools.cached_property
+    def read(self) -> Callable[[Any, bool], Any]:
+        return self.function.model.spec.task.reader()
+
+    @functools.cached_property
     def objection(self) -> str | None:
         """The reason why the policy cannot act on an observation alone, or None if it can."""
         return self.function.model.spec.task.objection_to_acting(self)

@@ -58,7 +58,7 @@ class Policy:
         A `Sequence` or `Graph` comes in its padded form, as in a rollout.
         """
         task = self.spec.task
-        observations = task.observation_from(observations, is_batch=True)
+        observations = self._engine.read(observations, True)
         arrays = self.spec.observation.flatten(observations) or jax.tree.leaves(observations)  # It may be only a mask.
         count = len(np.atleast_1d(arrays[0]))
         first = np.zeros(count, bool) if first is None else np.asarray(first, bool)
@@ -122,7 +122,7 @@ class Policy:
     def _accepted(self, observation: Any, batch: tuple[int, ...]) -> tuple[EnvSpec, Any]:
         """Returns the spec with the sizes of this observation's sets, and the observation as the policy takes it."""
         if not batch:
-            observation = self.spec.task.observation_from(observation, is_batch=False)
+            observation = self._engine.read(observation, False)
         observation = self.spec.padded(observation, is_limited=False)
         spec = self.spec.fitted_to(observation, len(batch))
         accepted = spaces.to_storage(spec.observation, observation, batch)

@@ -26,8 +26,9 @@ from bellmax.settings.resolution import given_only, resolved, with_defaults
 from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
 from bellmax.settings.tags import CODE
+from bellmax.tables.data import reads_each_row_once
 from bellmax.tables.decisions import LogSource
-from bellmax.tables.log import Log, decisions_of, reads_each_row_once
+from bellmax.tables.log import Log, decisions_of
 
 FREE_TO_CHANGE = (
     "steps",
@@ -39,6 +40,8 @@ FREE_TO_CHANGE = (
     "export",
     "triggers",
     "start_from",
+    "dataset.folds",
+    "dataset.reward_range",
     "env.timeout",
     "env.restarts",
     "devices",

@@ -7,7 +7,8 @@ from typing import Any
 from bellmax.drivers.base import Driver
 from bellmax.errors import BellmaxError
 from bellmax.evaluation.evidence import Evidence
-from bellmax.evaluation.findings import findings, record_findings, remarks
+from bellmax.evaluation.findings import findings, remarks
+from bellmax.evaluation.records import record_estimate, record_findings, stored_estimate
 from bellmax.evaluation.start import Start
 from bellmax.games import outcomes
 from bellmax.runs.display import Display
@@ -20,6 +21,8 @@ from bellmax.settings.tables import listed
 from bellmax.storage.checkpoints import Restorable
 from bellmax.storage.folder import Row
 from bellmax.storage.names import named_arrays
+from bellmax.tables.closing import ClosingEstimate, NoEstimateError
+from bellmax.tables.cross_fitting import CrossFitted
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.05
@@ -38,7 +41,10 @@ class Loop:
         actions: Sequence[TimedAction],
         start: Start,
         writer: RunWriter | None,
+        closing: ClosingEstimate | None = None,
     ) -> None:
+        self._closing = closing
+        self.estimate: CrossFitted | None = None
         self.learner = driver.learner
         self.envs = driver.envs
         self.folder = writer.folder if writer else None
@@ -70,7 +76,14 @@ class Loop:
 
     def evidence(self) -> Evidence:
         policy = self.learner.policy.function
-        return Evidence(self.rows, self._settings, policy.model.spec.inputs, named_arrays(policy), self.folder)
+        return Evidence(
+            self.rows,
+            self._settings,
+            policy.model.spec.inputs,
+            named_arrays(policy),
+            self.folder,
+            estimate=self.estimate,
+        )
 
     def stop(self, reason: str | None) -> None:
         self._stopping = True
@@ -84,6 +97,7 @@ class Loop:
             if self._writer:
                 self._writer.repair_last_policy(self.learner.policy.function)
             display.say(f"The run already has {self.learner.steps:,} steps. Ask for more to extend it.")
+            self._estimate(display, signals)
             return
         start_up = self._rounds(run, display, signals, started)
         if signals.received:
@@ -95,6 +109,7 @@ class Loop:
         if self._reason:
             display.say(f"Stopped early: {self._reason}")
         display.summarize(self.learner.steps, self._score_in_words(), self.seconds)
+        self._estimate(display, signals)
         evidence = self.evidence()
         if evidence.contest:
             display.say(outcomes.about_mixed_strategies(self.learner.policy.function))
@@ -102,6 +117,25 @@ class Loop:
             display.say(f"Finding: {finding}")
         for remark in remarks(evidence):
             display.say(remark)
+
+    def _estimate(self, display: Display, signals: Signals) -> None:
+        """Estimates the worth of a policy from a log. This follows the last checkpoint, so it risks nothing."""
+        if self._closing is None or not self._closing.folds:
+            return
+        steps = self.learner.steps
+        self.estimate = stored_estimate(self.folder, steps) if self.folder else None
+        if self.estimate is None:
+            display.say(f"To estimate its worth, it learns {self._closing.folds} more times, each without some rows.")
+            try:
+                self.estimate = self._closing(lambda: signals.received is not None)
+            except NoEstimateError as reason:
+                display.say(f"The run has no estimate. {reason}")
+                return
+            if self.folder:
+                record_findings(self.folder, steps, findings(self.evidence()))
+                record_estimate(self.folder, steps, self.estimate)
+        for sentence in self.estimate.in_words():
+            display.say(sentence)
 
     def _score_in_words(self) -> str:
         for evaluation in listed(self._settings["evaluate"]):

@@ -7,6 +7,7 @@ from bellmax.errors import BellmaxError
 from bellmax.evaluation.findings import findings
 from bellmax.policies.policy import Policy
 from bellmax.runs.loop import Loop
+from bellmax.tables.estimation import Estimate
 
 
 class Run:
@@ -46,6 +47,11 @@ class Run:
     def findings(self) -> list[str]:
         """The problems found so far, each in plain words with one thing to try. A healthy run has none."""
         return list(map(str, findings(self._loop.evidence())))
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """After a run on a `Log`, what its policy would have earned on rows that it had not learned from."""
+        return self._loop.estimate and self._loop.estimate.policy
 
     @property
     def run_dir(self) -> Path | None:

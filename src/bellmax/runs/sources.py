@@ -28,7 +28,8 @@ from bellmax.policies.function import PolicyFunction
 from bellmax.replay.config import Replay
 from bellmax.runs.experiment import Experiment, LoadedDataset
 from bellmax.storage.checkpoints import Checkpoint
-from bellmax.tables.log import Log, LogData, decisions_of, require_single_steps
+from bellmax.tables.data import LogData
+from bellmax.tables.log import Log, decisions_of
 
 Origin = Checkpoint | PolicyFunction | None
 """What a learner's weights are loaded from. None means fresh weights."""
@@ -89,13 +90,12 @@ def _data(plan: Experiment, envs: Envs | None, origin: Origin) -> Data:
     if not isinstance(plan.dataset, Log):
         source = plan.dataset.data if isinstance(plan.dataset, LoadedDataset) else plan.dataset
         return Dataset(source, spec, plan.source.declarations if plan.source else NOTHING)
-    require_single_steps(plan.agent)
-    if isinstance(origin, Checkpoint):  # Labels keep the numbers that the weights were learned with.
+    if isinstance(origin, Checkpoint):  # The log is read by the schema that the weights were learned with.
         with origin.part("learner", LearnerEngine.kind) as snapshot:
-            spec = spec or EnvSpec.from_json(snapshot["spec"])
-    elif origin is not None:
-        spec = spec or origin.model.spec.env
-    return LogData(decisions_of(plan.dataset), spec or plan.dataset.spec)
+            saved = EnvSpec.from_json(snapshot["spec"])
+        return LogData(decisions_of(plan.dataset), (spec or saved).logged(saved.is_logged), plan.agent)
+    spec = spec or (plan.dataset.spec if origin is None else origin.model.spec.env)
+    return LogData(decisions_of(plan.dataset), spec.logged(), plan.agent)
 
 
 def _workers_of_an_actor(plan: Experiment) -> int:

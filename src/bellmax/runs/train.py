@@ -1,6 +1,7 @@
 """`train`, and the set-up of a run's environments, learner, triggers and checkpoints."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,6 +34,8 @@ from bellmax.settings.schema import Default
 from bellmax.settings.tags import CODE
 from bellmax.storage.files import PathLike
 from bellmax.storage.folder import RunFolder
+from bellmax.tables.closing import ClosingEstimate
+from bellmax.tables.data import LogData
 
 DEFAULT_SEED = Default(0)
 
@@ -149,7 +152,11 @@ def _set_up(
     actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
     # A `start_from` policy is scored in a copy of the environment. A simulator that cannot be copied only trains.
     is_scored = plan.start_from is not None and plan.dataset is None and plan.source and plan.source.is_factory
-    loop = Loop(plan.to_table(), driver, actions, Start(plan.source if is_scored else None, plan.steps), writer)
+    start, closing = Start(plan.source if is_scored else None, plan.steps), None
+    if isinstance(source.data, LogData):
+        origin = functools.partial(_policy_to_start_from, plan)
+        closing = ClosingEstimate(source.data, driver.learner, plan.seed, plan.devices, origin)
+    loop = Loop(plan.to_table(), driver, actions, start, writer, closing)
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:

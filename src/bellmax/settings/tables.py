@@ -11,7 +11,7 @@ from bellmax.settings.schema import Settings, hints
 from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE, Resolved
 
 SETTINGS_BY_PATH = ("sets", "choices")
-USERS_KEYS = ("args", "reset_options", "opponent", "encoders", "encoder_rates", *SETTINGS_BY_PATH)
+USERS_KEYS = ("args", "reset_options", "opponent", "encoders", "encoder_rates", "types", *SETTINGS_BY_PATH)
 """The tables whose keys are chosen by the user, and are not the names of settings."""
 
 

@@ -75,6 +75,15 @@ class Format:
             raise FileError(f"{path} is cut short, damaged or not a Bellmax {self.kind} ({error}).") from None
         return migrations.migrated(content, self.kind, version, path)
 
+    def peek(self, path: PathLike, suffix: str) -> tuple[str | None, dict[str, np.ndarray]]:
+        """Returns a file's checksum and the arrays whose names end in `suffix`, or nothing if it cannot be read."""
+        try:
+            with safetensors.safe_open(Path(path).expanduser(), "numpy") as file:
+                names = [name for name in file.keys() if name.endswith(suffix)]  # noqa: SIM118 (not a dict)
+                return (file.metadata() or {}).get("sha256"), {name: file.get_tensor(name) for name in names}
+        except (OSError, safetensors.SafetensorError):
+            return None, {}
+
     def _check_size(self, path: Path) -> None:
         size = path.stat().st_size
         if not path.is_file():

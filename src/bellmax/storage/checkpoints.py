@@ -2,15 +2,20 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from bellmax.errors import BellmaxError, suggest
+from bellmax.errors import BellmaxError, FileError, suggest
 from bellmax.storage.archives import Format
-from bellmax.storage.files import PathLike
+from bellmax.storage.files import PathLike, taking_turns
 
 CHECKPOINT = Format("checkpoint")
+ROW_COUNTS = "statistics.observation.row_counts"
+"""The array in a learner's state that counts the logged decisions that it has learned from, by their hashes."""
+_LAST_USED: "weakref.WeakKeyDictionary[Checkpointed, dict[Path, str | None]]" = weakref.WeakKeyDictionary()
 
 Snapshot = dict[str, Any]
 
@@ -89,9 +94,27 @@ def _content(parts: Mapping[str, Restorable]) -> dict[str, Snapshot]:
 def save_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
     """Writes learners, actors and replay buffers to one file, whole or not at all.
 
-    Name them as you like: `save_checkpoint(path, learner=learner, actor=actor)`.
+    Name them as you like: `save_checkpoint(path, learner=learner, actor=actor)`. A save is refused if it would lose
+    what another learner has saved there since this one last used the file, or any rows of a `Log`.
     """
-    save(path, _restorable(parts))
+    content = _content(_restorable(parts))
+    learners = [part for name, part in parts.items() if content[name]["kind"] == "learner"]
+    with taking_turns(path):
+        checksum, saved = CHECKPOINT.peek(path, ROW_COUNTS)
+        own = [each["state"][ROW_COUNTS] for each in content.values() if ROW_COUNTS in each.get("state", ())]
+        if learners and any(counts.any() for counts in saved.values()):
+            would_lose = any(all((counts > each).any() for each in own) for counts in saved.values())
+        else:
+            would_lose = bool(checksum) and any(
+                _last_used(each).get(_place(path), checksum) != checksum for each in learners
+            )
+        if would_lose:
+            raise FileError(
+                f"{path} holds what another learner has learned, and saving would lose that. Restore it and learn "
+                "this learner's new experience again, or save to another file. To start over, remove the file."
+            )
+        CHECKPOINT.write(path, content)
+        _note_use(path, learners, CHECKPOINT.peek(path, ROW_COUNTS)[0])
 
 
 def restore_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
@@ -100,7 +123,23 @@ def restore_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
     A setting that you did not give takes the saved value.
     """
     restorable = _restorable(parts)
+    checksum, _ = CHECKPOINT.peek(path, ROW_COUNTS)
     Checkpoint.read(path).restore(restorable)
+    _note_use(path, parts.values(), checksum)
+
+
+def _place(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _last_used(part: Checkpointed) -> dict[Path, str | None]:
+    """Returns the checksum that each file had when this object was last saved to it or restored from it."""
+    return _LAST_USED.setdefault(part, {})
+
+
+def _note_use(path: PathLike, parts: Iterable[Checkpointed], checksum: str | None) -> None:
+    for part in parts:
+        _last_used(part)[_place(path)] = checksum
 
 
 def _restorable(parts: Mapping[str, Checkpointed]) -> dict[str, Restorable]:

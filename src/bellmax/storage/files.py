@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import filelock
 import psutil
 import safetensors
 
@@ -55,6 +56,21 @@ def replacing(path: PathLike) -> Iterator[Path]:
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         _under_way.discard(scratch.name)
+
+
+@contextlib.contextmanager
+def taking_turns(path: PathLike) -> Iterator[None]:
+    """Keeps other processes that take turns from writing a file while this one looks at it and replaces it."""
+    path = Path(path).expanduser()
+    lock = path.with_name(f".{path.name}.lock")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The write that follows says why the folder cannot be used.
+            stack.enter_context(filelock.FileLock(lock))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 def retrying(operation: Callable[..., Result], *arguments: Any) -> Result:

@@ -30,13 +30,21 @@ class RunFolder:
         self.configuration = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
         self.findings = self.path / "findings.json"
+        self.estimate = self.path / "estimate.json"
         self.last_policy = self.path / "last.policy"
         self.lock = self.path / ".lock"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.exports = self.path / "exports"
         self.subfolders = self.checkpoints, self.tensorboard, self.exports
-        self._files = self.configuration, self.metrics, self.best_policy(), self.last_policy, self.findings
+        self._files = (
+            self.configuration,
+            self.metrics,
+            self.best_policy(),
+            self.last_policy,
+            self.findings,
+            self.estimate,
+        )
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder":

@@ -1,22 +1,32 @@
-"""Reads and checks the columns of a log, and derives its spec from them."""
+"""Checks a log's actions, rewards and propensities, and decides its schema."""
 
 import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, warn
 from bellmax.settings import Settings
+from bellmax.settings.schema import Range
+from bellmax.tables.cells import LARGEST, CellError, Label, Vocabulary, is_gap, key_of
+from bellmax.tables.columns import Column, Inputs
 from bellmax.tables.frames import Frame
-from bellmax.tables.schema import Column, Label, Table, is_gap, key_of
+from bellmax.tables.inference import ColumnType, Inference
+from bellmax.tables.leaks import Outcomes
+from bellmax.tables.schema import Table
+from bellmax.tables.weights import typical_propensities
 
-MAX_LABELS = 254
 MAX_ACTIONS = 4096
-ENOUGH_ROWS = 64
-"""A column with more labels than this, all of them different, is taken to hold names or ids."""
-LARGEST = 1e30
+MAX_COLUMNS = 2048
+"""Each may give two arrays, and a policy file takes twice as many."""
+MANY_AMOUNTS = 50
+"""More different numbers than this may be a continuous action."""
 
 
 class LogSource(Settings):
@@ -27,10 +37,13 @@ class LogSource(Settings):
     reward: str
     propensity: str | None = None
     context: tuple[str, ...] | None = None
+    types: dict[str, ColumnType] = dataclasses.field(default_factory=dict)
+    reward_range: tuple[float | None, ...] | None = None
+    folds: Annotated[int, Range("0, or from 2 to 100", lambda count: count == 0 or 2 <= count <= 100)] | None = None
 
 
 class Decisions:
-    """The actions, rewards, propensities and context of a log, checked and converted to arrays."""
+    """A log's checked outcomes. Its context is typed only on demand, since a policy reads it by its own schema."""
 
     def __init__(self, source: LogSource, frame: Frame) -> None:
         self.source = source
@@ -38,95 +51,140 @@ class Decisions:
         self.frame = frame
         outcome = [frame.column(name) for name in (source.action, source.reward, source.propensity) if name is not None]
         rest = [name for name in frame.rows.columns if name not in outcome]
-        context = rest if source.context is None else list(map(frame.column, source.context))
-        if twice := [name for name, count in collections.Counter(outcome + context).items() if count > 1]:
+        self.context = rest if source.context is None else list(map(frame.column, source.context))
+        if twice := [name for name, count in collections.Counter(outcome + self.context).items() if count > 1]:
             raise BellmaxError(f"The column {twice[0]!r} can be only one of action, reward, propensity and context.")
+        self.types = {frame.column(name): kind for name, kind in source.types.items()}
         self.action_name = outcome[0]
-        self.labels = self._action_labels()
-        self.rewards = frame.required_numbers(outcome[1])
-        self.require(np.abs(self.rewards) < LARGEST, outcome[1], "must be a finite number")
-        self.propensities = None if source.propensity is None else frame.required_numbers(outcome[2])
-        if self.propensities is not None:
-            is_valid = (self.propensities > 0) & (self.propensities <= 1)
-            self.require(is_valid, outcome[2], "must be a probability above 0 and at most 1")
-        self.context = {name: self._values(name) for name in context}
+        with frame.cells(self.action_name) as self._taken:
+            self._taken.require((not is_gap(cell) for cell in self._taken.distinct), "must be a label")
+        self.reward_range = _reward_range(source.reward_range)
+        self.rewards = self._required(outcome[1], "must be a finite number", -LARGEST, LARGEST)
+        self.require(self.rewards == self.rewards.clip(*self.reward_range), outcome[1], "must lie in reward_range")
+        self.propensities = None
+        if source.propensity is not None:
+            self.propensities = self._required(outcome[2], "must be a probability above 0 and at most 1", 1e-300, 1)
 
     def require(self, holds: np.ndarray, column: str, rule: str) -> None:
         if not holds.all():
-            raise self.frame.refusal(~holds, self.frame.rows[column], rule)
+            raise BellmaxError(self.frame.in_words(CellError(~holds, rule), column))
 
-    def _values(self, name: str) -> np.ndarray:
-        if (numbers := self.frame.numbers(name)) is None:
-            return self._objects(name)
-        self.require(~(np.abs(numbers) >= LARGEST), name, "must be finite or empty")
+    def _required(self, name: str, rule: str, low: float, high: float) -> Float[np.ndarray, " N"]:
+        with self.frame.cells(name) as cells:
+            try:
+                numbers, _ = cells.numbers(self.frame.decimal)
+            except CellError as error:
+                raise error if error.advice else CellError(error.wrong, rule) from None
+        self.require((low <= numbers) & (numbers <= high), name, rule)
         return numbers
 
-    def _objects(self, name: str) -> np.ndarray:
-        values: np.ndarray = self.frame.rows[name].to_numpy(object, na_value=None)
-        return values
-
-    def _action_labels(self) -> np.ndarray:
-        """Returns each row's action. Text becomes numbers only if all labels are plain numbers that stay distinct."""
-        labels = self._objects(self.action_name)
-        is_label = np.array([np.isscalar(each) and each != "" for each in labels])
-        self.require(is_label, self.action_name, "must be a label")
-        numbers = self.frame.numbers(self.action_name) if self.frame.is_text else None
-        if numbers is None or not (np.abs(numbers) < 2**53).all() or len(set(numbers)) < len(set(labels)):
-            return labels
-        are_plain = all(set(label) <= set("-0123456789.,") for label in set(labels))  # and not 10% or $5
-        return labels if not are_plain else (numbers if (numbers % 1).any() else numbers.astype(int)).astype(object)
+    def arms_among(self, actions: Sequence[Label]) -> Int[np.ndarray, " N"]:
+        """Returns the index of each row's action, or -1 for one that is not among these."""
+        return Vocabulary(actions).places(self._taken)
 
     @cached_property
-    def columns(self) -> tuple[Column, ...]:
-        """The context columns that hold numbers or labels."""
-        found = (self._column(name, values) for name, values in self.context.items() if not _holds_arrays(values))
-        return tuple(filter(None, found))
-
-    def _column(self, name: str, values: np.ndarray) -> Column | None:
-        if values.dtype != object:
-            gaps = np.isnan(values)
-            return Column(name, None, 0.0 if gaps.all() else float(values[~gaps].mean()), bool(gaps.any()))
-        counts: collections.Counter[str] = collections.Counter()
-        for label, count in collections.Counter(values).items():
-            counts[key_of(label)] += 0 if is_gap(label) else count
-        counts = +counts
-        if len(counts) <= MAX_LABELS and not len(counts) == counts.total() > ENOUGH_ROWS:
-            return Column(name, tuple(sorted(counts))) if counts else None
-        ranked = sorted(counts, key=lambda key: (-counts[key], key))
-        common = [key for key in ranked[:MAX_LABELS] if counts[key] > 1]
-        if 2 * sum(counts[key] for key in common) < counts.total():
-            fate = f"all but the {len(common)} commonest count as one" if common else "so it is left out"
-            warn(
-                f"{self.name}: {name!r} has {len(counts):,} different labels, such as {values[0]!r:.40}, and {fate}. "
-                "Turn it into numbers, or name the other columns with context=."
-            )
-        return Column(name, tuple(sorted(common))) if common else None
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.arms_among(tuple(self._taken.distinct)), self.rewards, self.propensities)
 
     @cached_property
-    def spec(self) -> EnvSpec:
-        if arrays := [name for name, values in self.context.items() if _holds_arrays(values)]:
+    def table(self) -> Table:
+        """The schema that a new policy gets from this log."""
+        if len(self.context) > MAX_COLUMNS:
             raise BellmaxError(
-                f"{self.name}: {arrays[0]!r} holds arrays, whose spaces no log tells. Pass train an environment."
+                f"{self.name} has {len(self.context):,} columns of context, and the limit is {MAX_COLUMNS:,}. "
+                "Name those that matter with context=."
             )
-        table = Table(self.columns, self._actions())
-        return EnvSpec(table.observation, table.action, task=table)
+        actions = self.actions
+        columns = []
+        for column, notices in map(self.column, self.context):
+            columns += [column] if column else []
+            for notice in notices:
+                warn(notice)
+        arms = self.arms_among(actions)
+        return Table(tuple(columns), actions, typical_propensities(arms, self.propensities, len(actions)))
 
-    def _actions(self) -> tuple[Label, ...]:
-        """Returns the distinct actions, each in its most common spelling."""
-        spellings: dict[str, Any] = {}
-        for label, _ in collections.Counter(self.labels).most_common():
-            label = label.strip() if isinstance(label, str) else np.asarray(label).item()
+    def column(self, name: str) -> tuple[Column | None, list[str]]:
+        """Returns how a new policy reads a column, or None if it does not, and what the user should know of that."""
+        inference = Inference(self.frame, name, self.outcomes.are_codes)
+        is_named = self.source.context is not None
+        column = inference.column(self.types.get(name), is_named)
+        if column is None:
+            return None, inference.notices
+        with self.frame.cells(name) as cells:
+            leak = self.leak_in(column, inputs := column.read(cells, self.frame.decimal))
+        start = f"{self.name}: {name!r}"
+        if leak and not is_named:
+            advice = "If it was known before the decision, name it in context=."
+            return None, [f"{start} {leak}, so it was probably filled in afterwards, and is left out. {advice}"]
+        if leak:
+            inference.notices.append(
+                f"{start} {leak}. Unless it was known before the decision, take it out of context."
+            )
+        elif self.outcomes.decides_action(_one_number(column, inputs)):
+            inference.notices.append(
+                f"{start} gives away the action. If it was filled in afterwards, leave it out with context=. If it "
+                "decided the action, the log cannot show what another action would have earned."
+            )
+        return column, inference.notices
+
+    def leak_in(self, column: Column, inputs: Inputs) -> str | None:
+        return self.outcomes.leak(_one_number(column, inputs), are_labels=column.type != "number")
+
+    @cached_property
+    def actions(self) -> tuple[Label, ...]:
+        """The distinct actions, each in its most common spelling."""
+        spellings: dict[str, Label] = {}
+        labels = self._action_labels()
+        for label in (labels[place] for place in np.argsort(-self._taken.counts, kind="stable")):
             if (usual := spellings.setdefault(key_of(label), label)) != label:
                 warn(f"{self.name}: the actions {usual!r} and {label!r} count as one. If they differ, rename one.")
-        if not 1 < len(spellings) <= MAX_ACTIONS:
-            raise BellmaxError(
-                f"{self.name}: {self.action_name!r} has {len(spellings):,} different values, and a log must "
-                f"choose among 2 to {MAX_ACTIONS:,} actions."
+        actions: list[Any] = list(spellings.values())
+        start = f"{self.name}: {self.action_name!r} has {len(actions):,} different"
+        if len(actions) > MANY_AMOUNTS and self._action_numbers() is not None and self.action_name not in self.types:
+            advice = (
+                f"{start} numbers, and each would be an action of its own, unrelated to its neighbours. If they are "
+                f"amounts, round them to a few levels. If they are codes, say types={{{self.action_name!r}: 'label'}}."
             )
-        are_numbers = not any(isinstance(label, str) for label in spellings.values())
-        return tuple(sorted(spellings.values(), key=None if are_numbers else key_of))
+            if any(each % 1 for each in self._action_numbers()) or len(self.rewards) < 10 * len(actions):
+                raise BellmaxError(advice)
+            warn(advice)
+        if not 1 < len(actions) <= MAX_ACTIONS:
+            raise BellmaxError(f"{start} values, and a log must choose among 2 to {MAX_ACTIONS:,} actions.")
+        return tuple(sorted(actions, key=key_of if any(isinstance(each, str) for each in actions) else None))
+
+    def _action_numbers(self) -> Any:
+        """Returns the number in each distinct action, or None unless all are numbers."""
+        try:
+            numbers, _ = self._taken._replace(places=np.arange(len(self._taken.distinct))).numbers(self.frame.decimal)
+        except CellError:
+            return None
+        return numbers if (np.abs(numbers) < 2**53).all() else None
+
+    def _action_labels(self) -> list[Label]:
+        """Returns each distinct action. A file's text becomes numbers only if they are plain and stay distinct."""
+        cells, numbers = self._taken.distinct, self._action_numbers()
+        is_plain = self.frame.separator and all(_is_plain_number(cell) for cell in cells)
+        are_decimals = all(isinstance(cell, Decimal) for cell in cells)
+        if numbers is not None and (is_plain or are_decimals) and len(set(numbers)) == len(cells):
+            return list((numbers if (numbers % 1).any() else numbers.astype(int)).tolist())
+        values = (cell.item() if isinstance(cell, np.generic) else cell for cell in cells)
+        return [each if isinstance(each, int | float) else str(each).strip() for each in values]
 
 
-def _holds_arrays(values: np.ndarray) -> bool:
-    first = next((each for each in values if each is not None), None) if values.dtype == object else None
-    return isinstance(first, list | tuple | dict | np.ndarray)
+def _is_plain_number(text: str) -> bool:
+    """Whether the text is a number that loses nothing as one, unlike 10%, $5 or 07."""
+    return set(text) <= set("-0123456789.,") and not (text[0] == "0" and text[1:2].isdecimal())
+
+
+def _one_number(column: Column, inputs: Inputs) -> Float[np.ndarray, " N"]:
+    """Returns the number or the label's index that a column has in each row, with NaN for a missing number."""
+    values: np.ndarray = inputs[next(iter(column.spaces))].astype(float)
+    return values if values.ndim == 1 else np.where(values[:, 1:].any(1), np.nan, values[:, 0])
+
+
+def _reward_range(given: tuple[float | None, ...] | None) -> tuple[float, float]:
+    low, high = given if given and len(given) == 2 else (None, None)
+    ends = -math.inf if low is None else low, math.inf if high is None else high
+    if given is not None and (len(given) != 2 or ends[0] >= ends[1]):
+        raise BellmaxError(f"reward_range must be the lowest and the highest reward, or None for either, not {given}.")
+    return ends

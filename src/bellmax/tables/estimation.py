@@ -1,31 +1,30 @@
-"""Doubly robust estimates (Dudik et al. 2011) of what a policy would have earned on a log, with cross-fitted models."""
+"""Doubly robust estimates (Dudik et al. 2011) of what a policy would have earned on a log."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from bellmax.data.experience import map_arrays
-from bellmax.data.specs import EnvSpec
-from bellmax.errors import BellmaxError, import_extra, warn
-from bellmax.maths.intervals import interval
+from bellmax.errors import BellmaxError, warn
+from bellmax.maths.intervals import bounded_interval
 from bellmax.policies import questions
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of
-from bellmax.tables.decisions import MAX_LABELS, Decisions
-from bellmax.tables.log import Log, LogData, decisions_of
+from bellmax.tables.data import LogRows
+from bellmax.tables.log import Log, decisions_of
+from bellmax.tables.overlap import has_learned_from
+from bellmax.tables.predictors import Predictors
 
-FOLDS = 3
 FEWEST_ROWS = 30
-MOST_FITTED = 100_000
-"""The most rows that each model is fitted to. More would only narrow the interval a little."""
 CHUNK = 2**14
 """The number of action probabilities that one compiled call computes."""
-LEAST_PROPENSITY = 0.002
-"""The lower bound on an estimated propensity."""
 FEW_ROWS = 50
 UNCOVERED_SHARE = 0.05
+SIDES = np.array([-1, 1])
+Values = Float[np.ndarray, " N"]
 
 
 class Estimate(NamedTuple):
@@ -42,130 +41,215 @@ class Estimate(NamedTuple):
 
 
 class ActionProbabilities(NamedTuple):
-    """A sparse table of the policy's probabilities, with an entry for each action that it might take in each row."""
+    """A sparse table of a policy's probabilities, with an entry for each action that it might take in each row."""
 
     row: Int[np.ndarray, " M"]
     arm: Int[np.ndarray, " M"]
     probability: Float[np.ndarray, " M"]
 
-    def expected(self, values: Float[np.ndarray, " M"], rows: int) -> Float[np.ndarray, " N"]:
+    @classmethod
+    def joined(cls, parts: Sequence["ActionProbabilities"]) -> "ActionProbabilities":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def expected(self, values: np.ndarray, rows: int) -> Values:
         return np.bincount(self.row, self.probability * values, rows)
 
 
+class RowScores(NamedTuple):
+    """A number for each row whose mean is the estimate, and what the log may have missed below and above."""
+
+    values: Values
+    reach: Float[np.ndarray, " 2"]
+    """How far from the mean the score of one more row might lie."""
+    slack: Float[np.ndarray, " 2"]
+    """How far the mean may be off for the decisions that the log never tried."""
+    weights: Values
+    widening: float = 1.0
+    """The factor on the interval, for scores that are not independent."""
+    shortfall: float = 0.0
+    """How much the mean may understate the worth of a policy that has learned from more rows than those scored."""
+
+    def minus(self, other: "RowScores") -> "RowScores":
+        reach, slack = np.maximum(self.reach, other.reach[::-1]), self.slack + other.slack[::-1]
+        return self._replace(values=self.values - other.values, reach=reach, slack=slack)
+
+    def summary(self, possible: Float[np.ndarray, " 2"]) -> list[float]:
+        """Returns the mean and the two ends of its interval, each within the range that is possible."""
+        mean = self.values.mean()
+        ends = np.array(bounded_interval(self.values, mean - self.reach[0], mean + self.reach[1]))
+        low, high = mean + SIDES * np.hypot(self.widening * (ends - mean), self.slack)
+        return list(np.clip([mean, low, high + self.shortfall], *possible).tolist())
+
+    @property
+    def effective_rows(self) -> float:
+        return float(self.weights.sum() ** 2 / max((self.weights**2).sum(), 1e-300))
+
+
 def estimate(policy: Policy, log: Log) -> Estimate:
-    """Estimates what the policy would have earned in the log's rows. Use rows that it has not learned from.
+    """Estimates what the policy would have earned in the log's rows. It refuses rows that the policy learned from.
 
     Args:
         policy: Any policy with one discrete action. A sampled or exploring one is weighted by its probabilities.
         log: The past decisions. Without a propensity column, the propensities are estimated from its context.
     """
     engine, decisions = engine_of(policy), decisions_of(log)
-    rewards, rows = decisions.rewards, len(log)
-    if rows < FEWEST_ROWS:
-        raise BellmaxError(f"{decisions.name} has {rows} rows, and an estimate needs at least {FEWEST_ROWS}.")
-    data = LogData(decisions, policy.spec)
-    arms = data.arms
-    observation, legal = data.observations_and_masks
-    probabilities = _probabilities(engine, observation, legal, rows)
-    context = _Context(decisions, policy.spec, observation)
-    propensities = decisions.propensities
-    if propensities is None:
-        warn(
-            f"{decisions.name} has no propensity column, so its actions' probabilities are estimated. The result "
-            "holds only if its context has all that the decisions depended on."
+    if len(log) < FEWEST_ROWS:
+        raise BellmaxError(f"{decisions.name} has {len(log)} rows, and an estimate needs at least {FEWEST_ROWS}.")
+    rows = LogRows(decisions, policy.spec)
+    if is_flattered(engine, rows):
+        raise BellmaxError(
+            f"{decisions.name} has rows that the policy has learned from, which would flatter it. Estimate on other "
+            "rows. For these, training gave an honest estimate, in run.estimate and in the run's estimate.json."
         )
-        propensities = context.propensities(arms)
-    weights = probabilities.expected(probabilities.arm == arms[probabilities.row], rows) / propensities
-    if decisions.propensities is None:  # True weights average at most 1, so an excess is the estimate's error.
-        weights /= max(weights.mean(), 1)
-    of_logged, of_policy = context.rewards(arms, rewards, probabilities)
-    scores = probabilities.expected(of_policy, rows) + weights * (rewards - of_logged)
-    effective_rows = weights.sum() ** 2 / max((weights**2).sum(), 1e-300)
-    _warn_of_coverage(decisions.name, weights, effective_rows)
-    low, high = interval(scores)
-    return Estimate(*map(float, (scores.mean(), low, high, rewards.mean(), effective_rows)))
+    estimator = Estimator(rows)
+    (scores,) = estimator.scores([choices_of(engine, rows, np.arange(rows.count))])
+    for note in estimator.notes:
+        warn(note)
+    return estimator.estimate(scores)
 
 
-def _warn_of_coverage(name: str, weights: Float[np.ndarray, " N"], effective_rows: float) -> None:
-    """Warns of poor coverage. Weights average 1, minus the share of the policy's decisions that the log never tries."""
-    if effective_rows < FEW_ROWS:
-        cause = f"it is worth {effective_rows:.0f} rows of its decisions"
-    elif 1 - weights.mean() > max(UNCOVERED_SHARE, 4 * weights.std() / len(weights) ** 0.5):
-        cause = f"about {1 - weights.mean():.0%} of its decisions were never tried in such rows"
-    else:
-        return
-    warn(
-        f"{name} hardly covers what this policy does: {cause}. The estimate rests on a model there, and its "
-        "interval may be far too narrow. Log more of these actions."
-    )
+def is_flattered(engine: PolicyEngine, rows: LogRows) -> bool:
+    learned = engine.function.preprocessor.row_counts
+    if learned is None:
+        return False
+    chances = rows.decisions.propensities
+    chances = np.bincount(rows.arms + 1)[rows.arms + 1] / rows.count if chances is None else chances
+    return has_learned_from(np.asarray(learned), rows.buckets, rows.decisions.rewards, chances.mean())
 
 
-def _probabilities(engine: PolicyEngine, observation: Any, legal: np.ndarray | None, rows: int) -> ActionProbabilities:
+def choices_of(engine: PolicyEngine, rows: LogRows, places: Int[np.ndarray, " M"]) -> ActionProbabilities:
     function = engine.function
-    size = max(CHUNK // function.model.spec.layout.choices, 1)
+    size = max(min(CHUNK // len(rows.actions), 64 * CHUNK // max(len(rows.spec.observation.leaves), 1)), 1)
     start_of_episodes = np.ones(size, bool), function.blank_state(size)
     found = []
-    for start in range(0, rows, size):
-        places = np.minimum(np.arange(start, start + size), rows - 1)
-        seen, allowed = map_arrays(lambda column: column[places], (observation, legal))  # noqa: B023
-        table = engine.program(questions.acting_probabilities)(engine.arrays, seen, allowed, *start_of_episodes)
-        table = np.asarray(table)[: rows - start, 0]
+    for start in range(0, len(places), size):
+        padded = places.take(np.arange(start, start + size), mode="clip")
+        seen, legal = map_arrays(lambda column: column[padded], (rows.observation, rows.legal))  # noqa: B023
+        seen = function.model.spec.joins(seen, np, start_of_episodes[0])
+        table = engine.program(questions.acting_probabilities)(engine.arrays, seen, legal, *start_of_episodes)
+        table = np.asarray(table)[: len(places) - start, 0]
         row, arm = np.nonzero(table > 1e-9)
-        found.append((start + row, arm, table[row, arm]))
-    return ActionProbabilities(*map(np.concatenate, zip(*found, strict=True)))
+        found.append(ActionProbabilities(padded[row], arm, table[row, arm]))
+    return ActionProbabilities.joined(found)
 
 
-class _Context:
-    """Predicts propensities and rewards from a log's context. No model predicts for a row that it was fitted to."""
+class Estimator:
+    """Scores policies on one log. What limits the result is gathered in `notes`."""
 
-    def __init__(self, decisions: Decisions, spec: EnvSpec, observation: Any) -> None:
-        self._trees = import_extra("sklearn.ensemble", "tables")
-        rows = len(decisions.rewards)
-        parts = [(each.encoded(decisions.context[each.name]), each.labels is not None) for each in decisions.columns]
+    def __init__(self, rows: LogRows) -> None:
+        self._rows = rows
+        self._decisions = decisions = rows.decisions
+        self._rewards = decisions.rewards
+        self.notes: list[str] = []
+        self._predictors = Predictors(self._known_beforehand(), rows.arms)
+        given = decisions.propensities
+        self.propensities = self._predictors.propensities() if given is None else given
+        lowest, highest = self._rewards.min(), self._rewards.max()
+        is_binary, is_constant = np.isin(self._rewards, (0, 1)).all(), lowest == highest
+        seen = (0, 1) if is_binary else (min(lowest, 0), max(highest, 0)) if is_constant else (lowest, highest)
+        is_given = np.isfinite(decisions.reward_range)
+        self.range = np.where(is_given, decisions.reward_range, seen)
+        self._is_bound = is_given | is_binary | is_constant
+        """Whether each end of the range is a bound on all rewards, and not just on those of this log."""
+        if is_constant and not is_given.all():
+            self.notes.append(
+                f"{decisions.name} has the reward {lowest:g} in every row, so the interval assumes that rewards lie "
+                f"between {self.range[0]:g} and {self.range[1]:g}. If they may not, give reward_range."
+            )
+
+    def _known_beforehand(self) -> list[tuple[np.ndarray, bool]]:
+        """Returns what the policy sees and what `context` names. Any other column may date from after the decision."""
+        decisions, spec = self._decisions, self._rows.spec
         if not spec.table:
-            parts += [(array, False) for array in spec.observation.flatten(observation)]
-        arrays = [array.reshape(rows, -1) for array, _ in parts]
-        self._features = np.concatenate([np.zeros((rows, 1)), *arrays], axis=1, dtype=np.float32)
-        self._is_label = [False, *(kind for array, (_, kind) in zip(arrays, parts, strict=True) for _ in array.T)]
-        self._order = np.random.default_rng(0).permutation(rows)
+            context = [(array, False) for array in spec.observation.flatten(self._rows.observation)]
+            unused = []
+        else:
+            columns, inputs = list(spec.table.columns), self._rows.observation
+            seen = {decisions.frame.column(each.name) for each in columns}
+            unused = [name for name in decisions.context if name not in seen]
+            while unused and decisions.source.context is not None:
+                if column := decisions.column(unused.pop(0))[0]:
+                    with decisions.frame.cells(column.name) as cells:
+                        columns, inputs = [*columns, column], inputs | column.read(cells, decisions.frame.decimal)
+            context = []
+            for column in columns:
+                if leak := decisions.leak_in(column, inputs):
+                    self.notes.append(
+                        f"{decisions.name}: {column.name!r} {leak}, so the estimate's models leave it out. If it was "
+                        "filled in after the decision, a policy that reads it cannot earn this estimate in service."
+                    )
+                else:
+                    context += [(inputs[key], each.categorical) for key, each in column.spaces.items() if key in inputs]
+        if decisions.propensities is None:
+            advice = f" It leaves out {', '.join(map(repr, unused)):.200}, unless context= names them." * bool(unused)
+            self.notes.append(
+                f"{decisions.name} has no propensity column, so its actions' probabilities are estimated from the "
+                f"context. The estimate is right if that has all that the decisions depended on.{advice}"
+            )
+        return context
 
-    def _folds(self) -> Iterator[tuple[Int[np.ndarray, " fitted"], Bool[np.ndarray, " N"]]]:
-        folds = np.argsort(self._order) % FOLDS
-        for fold in range(FOLDS):
-            yield self._order[folds[self._order] != fold][:MOST_FITTED], folds == fold
+    @property
+    def logged(self) -> RowScores:
+        """The scores of the log's own decisions, which are its rewards."""
+        return RowScores(self._rewards, np.zeros(2), np.zeros(2), np.ones(len(self._rewards)))
 
-    def propensities(self, arms: Int[np.ndarray, " N"]) -> Float[np.ndarray, " N"]:
-        found = np.zeros(len(arms))
-        for fitted, held_out in self._folds():
-            leaf = int(2 * len(fitted) ** 0.5)  # The reciprocal of a noisy share is too large on average.
-            forest = self._trees.RandomForestClassifier(
-                40, min_samples_leaf=leaf, max_features=0.7, max_samples=min(len(fitted), 20_000), random_state=0
-            ).fit(self._features[fitted], arms[fitted])
-            for rows in np.array_split(np.flatnonzero(held_out), len(arms) * len(forest.classes_) // 2**24 + 1):
-                is_taken = forest.classes_ == arms[rows, None]
-                found[rows] = (forest.predict_proba(self._features[rows]) * is_taken).sum(1)
-        return np.maximum(found, LEAST_PROPENSITY)
+    def scores(self, policies: Sequence[ActionProbabilities]) -> list[RowScores]:
+        """Returns the scores of each policy, and notes where the log hardly covers the first."""
+        asked = ActionProbabilities.joined(policies)
+        of_logged, predicted = self._predictors.rewards(self._rewards, asked.row, asked.arm)
+        errors = self._rewards - of_logged
+        tails = np.array([_large_error(side * errors) for side in SIDES])
+        extremes = np.array([of_logged.min(), of_logged.max()]) + SIDES * tails
+        # A heavy tail goes on beyond what any log shows of it. Normal errors need only Student's allowance.
+        rare = np.maximum(2 * (tails - 1.8 * errors.std()), 0.6 * errors.std())
+        found = []
+        parts = np.split(predicted, np.cumsum([len(each.row) for each in policies])[:-1])
+        for choices, part in zip(policies, parts, strict=True):
+            weights, uncovered = self._weights(choices)
+            direct = choices.expected(part, len(errors))
+            room = np.maximum(SIDES * (self.range - direct.mean()), 0)
+            reach = max(weights.max(), 1) * np.where(self._is_bound, room, rare)
+            unseen = np.where(self._is_bound, room, np.minimum(room, SIDES * (extremes - direct.mean())))
+            found.append(RowScores(direct + weights * errors, reach, uncovered * unseen.clip(0), weights))
+            if len(found) == 1:
+                self._note_coverage(found[0].effective_rows, uncovered)
+        return found
 
-    def rewards(
-        self, arms: Int[np.ndarray, " N"], rewards: Float[np.ndarray, " N"], probabilities: ActionProbabilities
-    ) -> tuple[Float[np.ndarray, " N"], Float[np.ndarray, " M"]]:
-        """Returns the predicted rewards of the logged actions, and of the policy's."""
-        asked_rows = np.concatenate([np.arange(len(arms)), probabilities.row])
-        asked_arms = np.concatenate([arms, probabilities.arm])
-        is_label = [*self._is_label, bool(asked_arms.max() < MAX_LABELS)]
-        unit = rewards.std() or 1.0  # The trees' tolerances are absolute.
-        found = np.zeros(len(asked_rows))
-        for fitted, held_out in self._folds():
-            leaves = 8 if len(fitted) < 10_000 else 31
-            model = self._trees.HistGradientBoostingRegressor(
-                learning_rate=0.2,
-                max_iter=5 * leaves,
-                max_leaf_nodes=leaves,
-                min_samples_leaf=5,  # Leaves are small, since an action that was seldom taken matters most.
-                categorical_features=is_label,
-                random_state=0,
-            ).fit(np.column_stack([self._features[fitted], arms[fitted] + 1]), rewards[fitted] / unit)
-            for asked in np.array_split(np.flatnonzero(held_out[asked_rows]), len(asked_rows) // 2**18 + 1):
-                features = np.column_stack([self._features[asked_rows[asked]], asked_arms[asked] + 1])
-                found[asked] = model.predict(features)
-        return unit * found[: len(arms)], unit * found[len(arms) :]
+    def _weights(self, choices: ActionProbabilities) -> tuple[Values, float]:
+        """Returns the importance weights, and the share of the policy's decisions that the log never tries."""
+        arms, count = self._rows.arms, self._rows.count
+        agreement = choices.expected(choices.arm == arms[choices.row], count)
+        weights = agreement / self.propensities
+        if self._decisions.propensities is None:  # True weights average at most 1, so an excess is their error.
+            weights /= max(weights.mean(), 1)
+        # Where the log all but always did something else, the policy's action would weigh more than any that was seen.
+        is_closed = (1 - self.propensities) * 2 * weights.max() < 1 - agreement
+        is_new = choices.expected(~np.isin(choices.arm, arms), count)
+        uncovered = np.maximum(is_closed * (1 - agreement), is_new).mean()
+        # Weights average 1, less the share that is never tried.
+        if 1 - weights.mean() > 3 * weights.std() / math.sqrt(count) + weights.max() / count:
+            uncovered = max(uncovered, 1 - weights.mean())
+        return weights, float(uncovered)
+
+    def _note_coverage(self, effective_rows: float, uncovered: float) -> None:
+        if uncovered > UNCOVERED_SHARE and effective_rows:
+            cause = f"about {uncovered:.0%} of its decisions were never tried in such rows"
+        elif effective_rows < FEW_ROWS:
+            cause = f"it is worth {effective_rows:.0f} rows of its decisions"
+        else:
+            return
+        self.notes.append(
+            f"{self._decisions.name} hardly covers what this policy does: {cause}. So the interval is wide. "
+            "Log more of these actions."
+        )
+
+    def estimate(self, scores: RowScores) -> Estimate:
+        value, low, high = scores.summary(self.range)
+        return Estimate(value, low, high, float(self._rewards.mean()), scores.effective_rows)
+
+
+def _large_error(errors: Values) -> float:
+    """Returns the size of the positive errors that carry the tail: 1.9 deviations of normal ones, or a whole click."""
+    top = errors.max()
+    sizes = np.maximum(errors, 0) / top if top > 0 else np.ones(1)
+    return float(max(top, 0) * (sizes**4).sum() / (sizes**3).sum())

@@ -1,37 +1,25 @@
-"""Reads a table from a file or a data frame, and tells its numbers from its labels."""
+"""Opens a table from a file or a data frame, and names its rows in messages."""
 
+import contextlib
 import csv
+import io
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from jaxtyping import Float
-
 from bellmax.errors import BellmaxError, FileError, import_extra, suggest, warn
-from bellmax.tables.schema import TRUTHS, key_of
+from bellmax.tables.cells import CellError, Cells, is_gap, key_of
 
 SEPARATORS = ",;\t|"
 TITLE_ROWS = 50
-AS_TEXT = {"header": None, "dtype": str, "na_values": "", "keep_default_na": False, "skip_blank_lines": False}
-PARQUET = (".parquet", ".pq")
-NUMBER = r"(?i)[-+]?(((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf|infinity) ?%?"
-"""The pattern of a number. Digits with a leading zero are a code, such as a postcode, and do not match."""
-GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-CURRENCY = "[ \N{NO-BREAK SPACE}]?[$€£¥] ?"
-CLEARLY_GROUPED = {
-    ",": r"[-+]?[1-9]\d{0,2}((,\d{3})+\.\d+|(,\d{3}){2,})",
-    ".": r"[-+]?[1-9]\d{0,2}((\.\d{3})+,\d+|(\.\d{3}){2,})",
-    **{mark: rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+([.,]\d+)?" for mark in " '\N{NO-BREAK SPACE}"},
-}
-GAPS = ("na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?")
-"""The texts that mean a missing value. They do so only among numbers, since each may also be a label."""
-FEW_LABELS = 30
-NUMERIC = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
+AS_WRITTEN = {"header": None, "na_values": "", "keep_default_na": False}
+AS_TEXT = {**AS_WRITTEN, "dtype": str, "skip_blank_lines": False}
+ENOUGH_TO_SHOW_MARKS = 10_000
+SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,112 +31,139 @@ class Frame:
     separator: str | None = None
     """The separator of the CSV file that it was read from, if any."""
 
-    @property
-    def is_text(self) -> bool:
-        """Whether its cells have no types, so that numbers must be told from labels."""
-        return self.separator is not None
-
     def column(self, name: str) -> str:
         """Returns the column's name as the table spells it."""
-        for spelling in self.rows.columns:
-            if key_of(spelling) == key_of(name):
-                return str(spelling)
-        raise BellmaxError(f"{self.name} has no column {name!r}. {suggest(name, self.rows.columns)}")
-
-    def refusal(self, wrong: Any, values: Any, rule: str) -> BellmaxError:
-        """Returns an error about the first of the rows that are `wrong`."""
-        place = wrong.argmax()
-        value = values.iloc[place : place + 1].fillna("").tolist()[0]
-        found = "is empty" if value == "" else f"is {value!r:.60}"
-        others = f" So it is in {int(wrong.sum()) - 1:,} more." if wrong.sum() > 1 else ""
-        return BellmaxError(f"{self.name}, row {values.index[place]}: {values.name!r} {rule}, but {found}.{others}")
-
-    def numbers(self, name: str) -> Float[np.ndarray, " N"] | None:
-        """Returns a column as numbers, with NaN for missing values, or None if it holds something else."""
-        column = self.rows[name]
-        if not self.is_text:
-            from pandas.api.types import infer_dtype
-
-            return column.to_numpy(float, na_value=np.nan) if infer_dtype(column) in NUMERIC else None
-        column = _plain(column)
-        is_number, is_other = _kinds(column)
-        if not is_other.any():
-            return self._parsed(column.where(is_number)) if is_number.any() or column.isna().all() else None
-        if is_number.sum() > 4 * is_other.sum() and column.nunique() > FEW_LABELS:
-            has_codes = column[is_other].str.fullmatch(r"0\d+").any()
-            if not has_codes:
-                raise self.refusal(is_other, column, "must be a number like the rest of its column")
-        return None
-
-    def required_numbers(self, name: str) -> Float[np.ndarray, " N"]:
-        """Returns a column of any type as numbers, with NaN for every cell that is not one."""
-        if not self.is_text and (numbers := self.numbers(name)) is not None:
-            return numbers
-        text = _plain(self.rows[name].astype(str).str.strip())
-        return self._parsed(text.where(_kinds(text)[0]))
-
-    def _parsed(self, text: Any) -> Float[np.ndarray, " N"]:
-        for mark in ".,":
-            if mark in self._decimal_marks or not (marked := text.str.contains(mark, regex=False)).any():
-                continue
-            if (ambiguous := marked & text.str.fullmatch(GROUPED)).any():
-                error = self.refusal(ambiguous, text, "must be a plain number")
-                raise BellmaxError(f"{error} That may be thousands or a fraction. Save it without grouping digits.")
-        digits = text.str.replace(",", ".").str.rstrip(" %")
-        numbers: np.ndarray = digits.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        return np.where(text.str.endswith("%"), numbers / 100, numbers)
+        if key_of(name) not in self._spellings:
+            raise BellmaxError(f"{self.name} has no column {name!r}. {suggest(name, self.rows.columns):.300}")
+        return self._spellings[key_of(name)]
 
     @cached_property
-    def _decimal_marks(self) -> str:
-        """The decimal mark that the file's unambiguous numbers use. Failing that, the separator suggests it."""
-        columns = (_plain(column.head(10_000)) for _, column in self.rows.items()) if self.is_text else ()
-        clear = [text[_kinds(text)[0] & ~text.str.fullmatch(GROUPED)] for text in columns]
-        marks = [mark for mark in ".," if any(text.str.contains(mark, regex=False).any() for text in clear)]
-        return marks[0] if len(marks) == 1 else "" if self.separator == ";" else "."
+    def _spellings(self) -> dict[str, str]:
+        return {key_of(name): name for name in self.rows.columns}
+
+    @contextlib.contextmanager
+    def cells(self, name: str) -> Iterator[Cells]:
+        """Yields a column's cells. A `CellError` in reading them becomes an error that names the row."""
+        values = self.rows[self.column(name)]
+        try:
+            cells = Cells.of(values)
+        except (TypeError, NotImplementedError):
+            raise BellmaxError(
+                f"{self.name}: {name!r} holds arrays, whose spaces no log tells. Pass train an environment."
+            ) from None
+        if self.separator:  # Only in a data frame may NaN stand for a label that pandas lost.
+            cells = cells._replace(distinct=[cell if isinstance(cell, str) else None for cell in cells.distinct])
+        try:
+            yield cells
+        except CellError as error:
+            raise BellmaxError(self.in_words(error, name)) from None
+
+    def in_words(self, error: CellError, name: str) -> str:
+        values, place, count = self.rows[self.column(name)], error.wrong.argmax(), int(error.wrong.sum())
+        (value,) = values.iloc[place : place + 1].tolist()
+        found = "is empty" if is_gap(value) else f"is {value!r:.60}"
+        others = f" So it is in {count - 1:,} more." if count > 1 else ""
+        where = f"{self.name}, row {values.index[place]}"
+        return f"{where}: {values.name!r} {error.rule}, but {found}.{others} {error.advice}".rstrip()
+
+    def is_typed_as_labels(self, name: str) -> bool:
+        """Whether its author made it a category, or kept digits as text although the table has types."""
+        values = self.rows[name]
+        if values.dtype == "category":
+            return True
+        if self.separator or values.dtype.kind not in "OU":
+            return False
+        return all(isinstance(cell, str) and cell.strip().isdecimal() for cell in values.dropna())
+
+    @cached_property
+    def decimal(self) -> str | None:
+        """The decimal mark of the table's unambiguous numbers, or else a point. Among semicolons it may be unknown."""
+        top = self.rows.head(ENOUGH_TO_SHOW_MARKS).items()
+        texts = ([cell for cell in values.tolist() if isinstance(cell, str)] for _, values in top)
+        marks = {Cells.of(each).decimal_mark() for each in texts} - {None}
+        return marks.pop() if len(marks) == 1 else None if self.separator == ";" else "."
 
 
 def frame_of(table: Any, known: Sequence[str]) -> Frame:
-    """Reads a file or converts a data frame. The header of a CSV file is the first row with the `known` names."""
+    """Reads a file or converts a data frame. The header of a sheet is the first row with the `known` names."""
     pandas = import_extra("pandas", "tables")
     import_extra("pyarrow", "tables")
     if not isinstance(table, str | os.PathLike):
         try:
             is_foreign = hasattr(table, "__arrow_c_stream__") and not isinstance(table, pandas.DataFrame)
-            return _tidied(pandas.DataFrame.from_arrow(table) if is_foreign else pandas.DataFrame(table), "The log")
+            rows = pandas.DataFrame.from_arrow(table) if is_foreign else pandas.DataFrame(table)
         except (TypeError, ValueError) as error:
             raise BellmaxError(f"A log must be a file, a data frame or a list of rows ({error}).") from None
+        return _tidied(_with_named_index(rows).set_axis(rows.index), "The log")
     path = Path(table).expanduser()
     try:
-        if path.suffix.lower() in PARQUET:
-            return _tidied(pandas.read_parquet(path).reset_index(drop=True), str(table))
-        with path.open(encoding="utf-8-sig") as file:
-            separator, above = _header(path, list(itertools.islice(file, TITLE_ROWS)), known)
-            file.seek(0)
-            rows = pandas.read_csv(file, sep=separator, skiprows=above, skipinitialspace=True, **AS_TEXT)
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return _tidied(_with_named_index(pandas.read_parquet(path)), str(table))
+        if path.suffix.lower() == ".xlsx":
+            import_extra("openpyxl", "tables")
+            sheet = pandas.read_excel(path, dtype=object, engine="openpyxl", **AS_WRITTEN)
+            _, above = _header(path, {"": sheet.head(TITLE_ROWS).to_numpy()}, known)
+            return _below_header(sheet.iloc[above:], str(table))
+        return _from_text(pandas, path, str(table), known)
+    except BellmaxError:
+        raise
     except UnicodeDecodeError:
-        raise FileError(f'{table} is not text in UTF-8. Save it as "CSV UTF-8", or as Parquet.') from None
+        raise FileError(f'{table} is not text in UTF-8. Save it as "CSV UTF-8", .xlsx or Parquet.') from None
     except OSError as error:
         raise FileError(f"Cannot read {table}: {error.strerror or error}.") from None
-    except (ValueError, csv.Error) as error:
+    except Exception as error:  # Each format and compression has errors of its own.
         raise FileError(f"{table} is no whole table: {str(error).strip().rstrip('.')}.") from None
-    rows = rows.apply(lambda column: column.str.strip()).replace("", None).set_axis(rows.index + above + 1)
-    return _tidied(rows.iloc[1:].set_axis(rows.iloc[0].fillna(""), axis=1), str(table), separator)
 
 
-def _header(path: Path, lines: list[str], known: Sequence[str]) -> tuple[str, int]:
-    """Finds the header, and returns its separator and the number of rows above it."""
+def _from_text(pandas: Any, path: Path, name: str, known: Sequence[str]) -> Frame:
+    with pandas.io.common.get_handle(path, "rb", compression="infer", is_text=False) as opened:
+        file = io.TextIOWrapper(opened.handle, encoding="utf-8-sig")
+        lines = list(itertools.islice(file, TITLE_ROWS))
+        tops = {each: csv.reader(lines, delimiter=each, skipinitialspace=True) for each in SEPARATORS}
+        separator, above = _header(path, tops, known)
+        file.seek(0)
+        rows = pandas.read_csv(file, sep=separator, skiprows=above, skipinitialspace=True, **AS_TEXT)
+    frame = _below_header(rows.set_axis(rows.index + above), name, separator)
+    for column, values in frame.rows.items():
+        broken = values[values.str.contains("\n", regex=False)]
+        holds_rows = broken.str.count(f"[{separator}]") >= max(rows.shape[1] - 1, 1)
+        if holds_rows.any():
+            raise FileError(
+                f"{name}, row {holds_rows.idxmax()}: {column!r} opens a quotation mark that takes in the next rows. "
+                'Remove that mark, or write it as "" inside a quoted cell.'
+            )
+    return frame
+
+
+def _header(path: Path, tops: Mapping[str, Iterable[Any]], known: Sequence[str]) -> tuple[str, int]:
+    """Takes the first rows as each separator splits them. Returns the separator, and the rows above the header."""
     wanted = set(map(key_of, known))
-    likeness, _, separator, above = max(
-        (
-            ((len(wanted & set(map(key_of, row))), len(row) > 1), -above, separator, above)
-            for separator in SEPARATORS
-            for above, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-        ),
-        default=((0, False), 0, ",", 0),
-    )
-    if not likeness[0]:
-        raise FileError(f"{path} has no header with {' or '.join(map(repr, known))} in its first {TITLE_ROWS} rows.")
-    return separator, above
+
+    def likeness(row: Iterable[Any]) -> tuple[int, bool]:
+        names = {key_of(cell) for cell in row if not is_gap(cell)}
+        words = {name for name in names if name[0].isalpha()}
+        return len(names & wanted if wanted else words), len(names) > 1
+
+    found = ((likeness(row), -above, key) for key, rows in tops.items() for above, row in enumerate(rows))
+    (matches, _), above, separator = max(found, default=((0, False), 0, ""))
+    if not matches:
+        names = f" with {' or '.join(map(repr, known))}" if known else ""
+        raise FileError(f"{path} has no header{names} in its first {TITLE_ROWS} rows.")
+    return separator, -above
+
+
+def _below_header(sheet: Any, name: str, separator: str | None = None) -> Frame:
+    """Takes the first row as the header, and numbers the others as a spreadsheet does."""
+    if separator:
+        sheet = sheet.apply(lambda column: column.str.strip().replace("", None))
+    rows = sheet.iloc[1:].set_axis(sheet.index[1:] + 1)
+    return _tidied(rows.set_axis(["" if is_gap(each) else each for each in sheet.iloc[0]], axis=1), name, separator)
+
+
+def _with_named_index(rows: Any) -> Any:
+    """Makes a column of each level of the index that has a name."""
+    named = [name for name in rows.index.names if name is not None and name not in rows.columns]
+    return (rows.reset_index(named) if named else rows).reset_index(drop=True)
 
 
 def _tidied(rows: Any, name: str, separator: str | None = None) -> Frame:
@@ -162,23 +177,3 @@ def _tidied(rows: Any, name: str, separator: str | None = None) -> Frame:
     if rows.empty:
         raise BellmaxError(f"{name} has no rows.")
     return Frame(rows, name, separator)
-
-
-def _kinds(text: Any) -> tuple[Any, Any]:
-    """Returns which cells are numbers, and which are neither numbers nor missing."""
-    is_number = text.str.fullmatch(NUMBER)
-    return is_number, ~(is_number | text.isna() | text.str.lower().isin(GAPS))
-
-
-def _plain(text: Any) -> Any:
-    """Removes the currency signs and digit grouping that spreadsheets add, and turns true and false into digits."""
-    if not text.str.contains(r"[^-\d.,]|[.,].*[.,]").any():  # as in most columns of numbers
-        return text
-    words = text.str.lower()
-    if (words.isin(TRUTHS) | words.isna()).all():
-        return words.replace(TRUTHS)
-    text = text.str.replace(CURRENCY, "", regex=True)
-    for mark, pattern in CLEARLY_GROUPED.items():
-        if (is_grouped := text.str.fullmatch(pattern)).any():
-            text = text.mask(is_grouped, text.str.replace(mark, ""))
-    return text

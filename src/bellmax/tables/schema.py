@@ -1,76 +1,24 @@
-"""Turns a row of a table into an observation, and an action into a label. Policy files store this schema."""
+"""A table's schema, which policy files store, and the one reader that turns rows into observations by it."""
 
-import functools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bellmax.data.spaces import ArraySpec, NestSpec
 from bellmax.data.task import Task
-from bellmax.errors import BellmaxError, suggest
+from bellmax.errors import BellmaxError, suggest, warn
+from bellmax.tables.cells import CellError, Cells, Label, is_gap, key_of
+from bellmax.tables.columns import TYPES, Column, Inputs, LabelColumn, NumberColumn
 
-Label = str | int | float | bool
-TRUTHS = {"true": "1", "false": "0"}
-
-
-def is_gap(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip()) or str(value) in ("nan", "<NA>", "NaT")
-
-
-def key_of(label: Any) -> str:
-    """Returns the key that names and labels are compared by. It ignores case, outer spaces and a file's types."""
-    is_whole = isinstance(label, float | np.floating) and label.is_integer()
-    return str(int(label) if is_whole else label).strip().casefold()
-
-
-def _number(value: Any) -> float:
-    return math.nan if is_gap(value) else float(TRUTHS.get(key_of(value), value))
-
-
-def numbered(values: Iterable[Any], labels: Sequence[Label]) -> np.ndarray:
-    """Returns the index of each value among the labels, or -1."""
-    places = {key_of(label): place for place, label in enumerate(labels)}
-    place_of = functools.lru_cache(None, typed=True)(
-        lambda value: -1 if is_gap(value) else places.get(key_of(value), -1)
-    )
-    return np.fromiter(map(place_of, values), np.int32)
-
-
-@dataclass(frozen=True)
-class Column:
-    """A column of a log's context, as a policy sees it."""
-
-    name: str
-    labels: tuple[str, ...] | None = None
-    """The labels, which are numbered from 1. A missing or unknown label is 0. None means a column of numbers."""
-    fill: float = 0.0
-    """The value that replaces a missing number."""
-    flags_gaps: bool = False
-    """Whether a second number is 1 where the first was missing."""
-
-    @property
-    def space(self) -> ArraySpec:
-        name = f'observation["{self.name}"]'
-        if self.labels is not None:
-            return ArraySpec(name, (), np.dtype(np.int32), (0,), (len(self.labels),), categorical=True)
-        return ArraySpec(name, (1 + self.flags_gaps,), np.dtype(np.float64), (-math.inf,), (math.inf,))
-
-    def encoded(self, values: Sequence[Any] | np.ndarray) -> np.ndarray:
-        try:
-            if self.labels is not None:
-                return numbered(values, self.labels) + 1
-            is_plain = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
-            numbers = np.asarray(values if is_plain else list(map(_number, values)))
-        except (TypeError, ValueError) as error:
-            kind = "numbers" if self.labels is None else "labels"
-            raise BellmaxError(
-                f"The policy learned {self.name!r} as {kind}, and cannot read it now: {error}."
-            ) from None
-        gaps = np.isnan(numbers)
-        return np.stack([np.where(gaps, self.fill, numbers), gaps][: 1 + self.flags_gaps], -1)
+MOST_EXACT_FEATURES = 128
+MOST_EXACT_LABELS = 32
+"""A linear bandit's exact regression costs the square of its features, so it takes only so many, and small labels."""
+ENOUGH_CELLS = 20
 
 
 @dataclass(frozen=True)
@@ -79,10 +27,13 @@ class Table(Task):
 
     columns: tuple[Column, ...]
     actions: tuple[Label, ...]
+    """The labels of the actions, which are numbered from 0."""
+    propensities: tuple[float, ...] = ()
+    """The propensity that was typical of each action in the first log. A row that has it gets the weight 1."""
     _kinds: tuple[type, ...] = field(init=False, repr=False)
     """The actions' types. Python finds 1, 1.0 and True equal, and equal specs share compiled programs and labels."""
 
-    has_unseen_label = True
+    has_unseen_label = is_inferred = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_kinds", tuple(map(type, self.actions)))
@@ -91,43 +42,111 @@ class Table(Task):
     def table(self) -> "Table":
         return self
 
-    def action_from(self, action: Any, is_batch: bool) -> Any:
-        return np.take(self.actions, action) if is_batch else self.actions[action]
-
-    def answer_from(self, by_option: Any) -> dict[Label, float]:
-        return dict(zip(self.actions, by_option.tolist(), strict=True))
-
-    @property
+    @cached_property
     def observation(self) -> NestSpec:
-        names = tuple(column.name for column in self.columns)
-        return NestSpec("observation", names, tuple(column.space for column in self.columns), is_dict=True)
+        spaces = {key: space for column in self.columns for key, space in column.spaces.items()}
+        return NestSpec("observation", tuple(spaces), tuple(spaces.values()), is_dict=True)
 
     @property
     def action(self) -> ArraySpec:
         return ArraySpec("action", (), np.dtype(np.int32), (0,), (len(self.actions) - 1,), categorical=True)
 
-    def observation_from(self, rows: Any, is_batch: bool) -> dict[str, np.ndarray]:
-        """Encodes one row given as a dict, or a batch given as a dict of columns. Data frames and rows also work."""
-        if not hasattr(rows, "keys"):
-            raise BellmaxError(f"This policy takes a row as a dict of {self.observation.keys}, not {rows!r:.80}.")
-        names = {key_of(name): name for name in rows.keys()}  # noqa: SIM118 (a pandas row iterates over its values)
-        encoded = {}
-        for column in self.columns:
-            if (name := names.get(key_of(column.name))) is None:
-                raise BellmaxError(
-                    f"The column {column.name!r} is missing; a gap is None. {suggest(column.name, names.values())}"
-                )
-            encoded[column.name] = column.encoded(rows[name]) if is_batch else column.encoded([rows[name]])[0]
-        if is_batch and not encoded:  # The policy reads no column, and the batch must still show its size.
-            return {"": np.zeros(len(rows[next(iter(names.values()))]))}
-        return encoded
+    @property
+    def derived_inputs(self) -> frozenset[str]:
+        return frozenset(each.code_key for each in self.columns if isinstance(each, NumberColumn) and each.codes)
+
+    @property
+    def sparse_inputs(self) -> frozenset[str]:
+        """Codes and dates are always among these, since they often say nothing and their effects then shrink to 0."""
+        sizes = {each.name: 1 + each.flags_gaps for each in self.columns if isinstance(each, NumberColumn)}
+        counts = sorted((len(each.labels), each.name) for each in self.columns if each.labels)
+        sizes |= {name: count + 1 for count, name in counts if count <= MOST_EXACT_LABELS}
+        totals = np.cumsum(list(sizes.values()))
+        exact = {name for name, total in zip(sizes, totals, strict=True) if total <= MOST_EXACT_FEATURES}
+        return frozenset(map(str, self.observation.keys)) - exact
+
+    def completed(self, observation: Inputs, xp: Any) -> Inputs:
+        return observation | {key: part for each in self.columns for key, part in each.derived(observation, xp).items()}
+
+    def reader(self) -> "Reader":
+        return Reader(self)
+
+    def action_from(self, action: Any, is_batch: bool) -> Any:
+        is_mixed = str in self._kinds and len(set(self._kinds)) > 1
+        return np.array(self.actions, object if is_mixed else None)[action] if is_batch else self.actions[action]
+
+    def answer_from(self, by_option: Any) -> dict[Label, float]:
+        return dict(zip(self.actions, by_option.tolist(), strict=True))
 
     def to_json(self) -> dict[str, Any]:
-        columns = [vars(each) | {"labels": each.labels and list(each.labels)} for each in self.columns]
-        return {"table": {"columns": columns, "actions": list(self.actions)}}
+        columns = [{"type": each.type, **dataclasses.asdict(each)} for each in self.columns]
+        return {"table": _as(list, {"columns": columns, "actions": self.actions, "propensities": self.propensities})}
 
     @classmethod
     def from_json(cls, spec: Mapping[str, Any]) -> "Table":
-        data = spec["table"]
-        columns = (Column(**each | {"labels": each["labels"] and tuple(each["labels"])}) for each in data["columns"])
-        return cls(tuple(columns), tuple(data["actions"]))
+        data = _as(tuple, spec["table"])
+        return cls(**data | {"columns": tuple(TYPES[each.pop("type")](**each) for each in data["columns"])})
+
+
+def _as(sequence: Callable[[Iterable[Any]], Any], node: Any) -> Any:
+    """Converts all the lists and tuples in a nest to one of the two."""
+    if isinstance(node, dict):
+        return {key: _as(sequence, part) for key, part in node.items()}
+    return sequence(_as(sequence, part) for part in node) if isinstance(node, list | tuple) else node
+
+
+class Reader:
+    """Reads rows by a schema, and warns once of each column whose labels so far were mostly unknown."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._filled: collections.Counter[str] = collections.Counter()
+        self._unknown: collections.Counter[str] = collections.Counter()
+        self._reported: set[str] = set()
+
+    def __call__(self, rows: Any, is_batch: bool) -> Inputs:
+        """Reads one row that is given as a dict, or a batch that is a data frame or a dict of columns."""
+        if not hasattr(rows, "keys"):
+            names = [column.name for column in self._table.columns]
+            raise BellmaxError(f"This policy takes a row as a dict of {names!s:.200}, not {rows!r:.80}.")
+        given = {key_of(name): name for name in rows.keys()}  # noqa: SIM118 (a pandas row iterates over its values)
+        inputs: Inputs = {}
+        for column in self._table.columns:
+            if (name := given.get(key_of(column.name))) is None:
+                advice = suggest(column.name, given.values())
+                raise BellmaxError(f"The column {column.name!r} is missing; a gap is None. {advice:.300}")
+            inputs |= self._served(column, rows[name] if is_batch else [rows[name]])
+        if is_batch and not inputs:  # The policy reads no column, and the batch must still show its size.
+            return {"": np.zeros(len(rows[next(iter(given.values()))]))}
+        return inputs if is_batch else {key: values[0] for key, values in inputs.items()}
+
+    def _served(self, column: Column, values: Any) -> Inputs:
+        start = f"The policy learned {column.name!r} as {column.type}s, and cannot read"
+        try:
+            cells = Cells.of(values)
+            return self.read(column, cells, getattr(column, "decimal", None))
+        except TypeError:
+            raise BellmaxError(f"{start} {values!r:.80}.") from None
+        except CellError as error:
+            cell = cells.distinct[cells.places[error.wrong.argmax()]]
+            raise BellmaxError(f"{start} {str(cell)!r:.80}, which {error.rule}.") from None
+
+    def read(self, column: Column, cells: Cells, decimal: str | None) -> Inputs:
+        inputs = column.read(cells, decimal)
+        if isinstance(column, LabelColumn) and column.name not in self._reported:
+            self._count_unknown(column, cells, inputs[column.name])
+        return inputs | column.derived(inputs, np)
+
+    def _count_unknown(self, column: Column, cells: Cells, labels: np.ndarray) -> None:
+        name = column.name
+        unknown = [place for place in np.unique(cells.places[labels == 0]) if not is_gap(cells.distinct[place])]
+        count = int(cells.counts[unknown].sum())
+        self._unknown[name] += count
+        self._filled[name] += count + int(np.count_nonzero(labels))
+        if unknown and self._filled[name] >= ENOUGH_CELLS and 2 * self._unknown[name] > self._filled[name]:
+            self._reported.add(name)
+            warn(
+                f"{self._unknown[name]:,} of {self._filled[name]:,} labels in {name!r} are unknown to the policy, such "
+                f"as {str(cells.distinct[unknown[0]])!r:.40}, and count as gaps. It knows labels such as "
+                f"{(column.labels or ())[0]!r:.40}."
+            )

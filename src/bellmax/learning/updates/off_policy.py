@@ -100,7 +100,7 @@ class ReplayUpdate(Update):
         return state, priorities, report
 
     def batch(self, statistics: Statistics, windows: Rollout, weights: Float[Array, " N"]) -> Batch:
-        windows = spread(windows, axis=1)
+        windows = statistics.balanced(spread(windows, axis=1))
         transitions = statistics.transitions(self.agent, windows)
         return Batch.of(windows, weights, self.spec, statistics.preprocessor, self.agent.batch_shape, transitions)
 

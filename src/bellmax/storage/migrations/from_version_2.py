@@ -32,6 +32,8 @@ def checkpoint(parts: Content) -> Content:
 
 def configuration(table: Content) -> Content:
     table = _with_env(table)
+    if isinstance(log := table.get("dataset"), dict):
+        table["dataset"] = {"types": {}, "reward_range": "none", "folds": "none"} | log
     if isinstance(evaluate := table.get("evaluate"), dict | list):
         several = [_evaluation(each, table) for each in ([evaluate] if isinstance(evaluate, dict) else evaluate)]
         table["evaluate"] = several[0] if isinstance(evaluate, dict) else several
@@ -48,8 +50,17 @@ def with_fields(node: Any) -> Any:
         fields = [{"name": f"info/{key}", "info_key": key} for key in node["info"]]
         fields += [{"name": "discount", "info_key": "TimeStep.discount", "default": [1.0]}] * ("extras" in node)
         kept = {key: part for key, part in node.items() if key not in ("info", "extras")}
+        kept |= {"table": _table(node["table"])} if "table" in node else {}
         return kept | {"fields": [field | {"producer": "environment"} for field in fields]}
     return {STEP_FIELD.sub(_field_name, key, count=1): with_fields(part) for key, part in node.items()}
+
+
+def _table(table: Content) -> Content:
+    """Version 2 knew labels and plain numbers, and no propensities."""
+    numbers: Content = {"type": "number", "codes": [], "decimal": None, "thousands": "", "gap_words": []}
+    labels: Content = {"type": "label", "nan_label": None}
+    columns = [(numbers if each["labels"] is None else labels) | each for each in table["columns"]]
+    return table | {"columns": columns, "propensities": []}
 
 
 def _field_name(match: re.Match[str]) -> str:

@@ -1,0 +1,78 @@
+"""Tells whether a policy has learned from a log's rows, by a histogram of their hashes that holds no row."""
+
+from collections.abc import Iterable
+
+import ml_dtypes
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from bellmax.data.fields import BUCKETS
+
+HALF = BUCKETS // 2
+LOYALTY = 1.5
+"""How much more often than two strangers a customer who comes again may be taken to respond as before."""
+DEVIATIONS = 4.0
+"""How far beyond chance the agreement must be, in standard deviations."""
+Counts = Shaped[np.ndarray, " buckets"]
+
+
+def buckets_of(arrays: Iterable[np.ndarray], rewards: Float[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+    """Hashes each row. Numbers are cut to 8 bits of precision, so that saving a file again seldom changes them.
+
+    Rows with a reward of 0 get the lower half of the buckets, so that the others can be tested alone.
+    """
+    state: np.ndarray = np.zeros(1, np.uint64)
+    for array in (*arrays, rewards):
+        if array.dtype.kind == "f":
+            array = (array.astype(np.float32) + 0.0).astype(ml_dtypes.bfloat16).view(np.uint16)
+        for column in array.reshape(len(array), -1).T:
+            state = (state + column.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+            state ^= state >> np.uint64(32)
+    return ((state % np.uint64(HALF)).astype(int) + HALF * (rewards != 0)).astype(np.int32)
+
+
+def has_learned_from(learned: Counts, buckets: Int[np.ndarray, " N"], rewards: np.ndarray, same_action: float) -> bool:
+    """Whether a log's histogram agrees with that of the learned rows more closely than a fresh log's might.
+
+    A fresh log may be about the same customers. Each then repeats a row if the action, with the probability
+    `same_action`, and the reward both come out as before.
+    """
+    old = np.asarray(learned, float).reshape(2, HALF)
+    new = np.bincount(buckets, minlength=BUCKETS).astype(float).reshape(2, HALF)
+    _, places, counts = np.unique(rewards, return_inverse=True, return_counts=True)
+    repeats = LOYALTY * same_action * (counts[places] - 1) / len(rewards)
+    for own, other, rows in zip(old, new, (rewards == 0, rewards != 0), strict=True):
+        if min(own.sum(), other.sum()) > 1:
+            allowed = min(repeats[rows].mean(), 1) * min(own.sum(), other.sum())
+            if _collide_too_often(own, other, allowed) or _fit_too_well(own, other, allowed):
+                return True
+    return False
+
+
+def _collide_too_often(old: Counts, new: Counts, allowed: float) -> bool:
+    """The test for rows that are mostly distinct. By Cauchy and Schwarz, the repeats within each of two unrelated logs
+    bound how often their rows meet, and each shared row adds one meeting."""
+
+    def unevenness(counts: Counts) -> float:
+        noise = counts.sum() * np.sqrt(2 / HALF)
+        return float(max(counts @ (counts - 1) - counts.sum() ** 2 / HALF, 0) + 3 * noise)
+
+    excess = (old - old.mean()) @ new - np.sqrt(unevenness(old) * unevenness(new)) - allowed
+    variance = new @ (old - old.mean()) ** 2 + old @ (new - new.mean()) ** 2
+    return bool(excess > DEVIATIONS * np.sqrt(variance / 2))
+
+
+def _fit_too_well(old: Counts, new: Counts, allowed: float) -> bool:
+    """The test for rows that repeat, which is the lower tail of the chi-squared test for one distribution."""
+    from scipy.special import chdtr, ndtr  # slow to import
+
+    share = new.sum() / (new.sum() + old.sum())
+    variances = (old + new) * share * (1 - share)
+    used = variances > 0.4
+    if used.sum() < 2 or variances[used].sum() < 0.8 * variances.sum():
+        return False
+    squares = (new - share * (old + new))[used] ** 2
+    statistic = max((squares / variances[used]).sum(), (1 / (12 * variances[used])).sum())  # Counts are whole numbers.
+    statistic /= max(1 - 2 * allowed / (old.sum() + new.sum()), 1e-9)
+    scale = max((1 + (1 - 6 * share * (1 - share)) / (2 * variances[used])).mean(), 1)
+    return bool(chdtr((used.sum() - 1) / scale, statistic / scale) < ndtr(-DEVIATIONS))
