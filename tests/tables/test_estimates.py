@@ -115,11 +115,12 @@ def afterwards():
         "payment": rare.assign(later=np.where(rare["spent"] > 0, rng.choice(["card", "cash"], 6_000), None)),
         "visit": rare.assign(later=visited),
         "cost": rows.assign(later=rows["offer"].map(dict(zip(OFFERS, [2.5, 4, 0], strict=True)))),
+        "code": rows.assign(later=rows["offer"] + rng.integers(40, size=6_000).astype(str)),
         "opened": rows.assign(later=rng.random(6_000) < np.where(rows["offer"] == "Coupon", 0.6, 0.2)),
     }
 
 
-@pytest.mark.parametrize("kind", ["invoice", "noisy invoice", "payment", "visit", "cost", "opened"])
+@pytest.mark.parametrize("kind", ["invoice", "noisy invoice", "payment", "visit", "cost", "code", "opened"])
 def test_a_column_from_after_the_decision_is_named_and_left_out(kind):
     rows = afterwards()[kind]
     with pytest.warns(bx.BellmaxWarning, match="'later' (gives away|depends on) the .*is left out"):
@@ -133,7 +134,9 @@ def test_columns_from_before_the_decision_are_kept():
     basket, is_member = rng.lognormal(3, 1, 4_000), rng.random(4_000) < 0.05
     rows = trial({"basket": basket, "member": is_member}, basket[:, None] * [1, 1.02], noise=0.1)
     rows.loc[is_member, ["offer", "chance"]] = 0, 1.0
-    for table in (rows, decisions(20_000, rarest=0), *(decisions(200, seed) for seed in range(20))):
+    last = (basket * 3)[:, None] * [1, 0.9] + [0, 0.3 * basket.mean()]
+    alike = [trial({"last": basket * 3, "member": is_member}, last, noise=5, seed=seed) for seed in range(5)]
+    for table in (rows, *alike, decisions(20_000, rarest=0), *(decisions(200, seed) for seed in range(20))):
         assert len(log_of(table).spec.table.columns) == 2
 
 
@@ -141,7 +144,7 @@ def test_an_estimate_uses_no_column_from_after_the_decision(policy):
     rows = afterwards()["invoice"]
     clean = bx.estimate(policy, log_of(rows.drop(columns="later")))
     assert bx.estimate(policy, log_of(rows)) == clean and clean.low < true_value(policy) < clean.high
-    with pytest.warns(bx.BellmaxWarning, match="'later' gives away the reward, so the estimate's models leave it out"):
+    with pytest.warns(bx.BellmaxWarning, match="'later' gives away the reward. So the estimate's models leave it out"):
         assert bx.estimate(policy, log_of(rows, context=["later"])) == clean
 
 
@@ -149,7 +152,7 @@ def test_rows_that_were_learned_from_are_refused_in_any_file_and_order(policy):
     policy.save("offers.policy")
     rows, loaded = decisions(3_000), bx.load_policy("offers.policy")
     rows.sample(frac=1, random_state=0).iloc[:, ::-1].to_csv("again.csv", sep=";", decimal=",", index=False)
-    for table in ("again.csv", rows[:100], pd.concat([rows[-500:], decisions(3_000, seed=1)])):
+    for table in ("again.csv", rows.round(2), rows[:100], pd.concat([rows[-500:], decisions(3_000, seed=1)])):
         with pytest.raises(bx.BellmaxError, match="has rows that the policy has learned from"):
             bx.estimate(loaded, log_of(table))
 
@@ -196,6 +199,8 @@ def test_a_run_on_noise_says_that_it_gained_nothing(capsys):
     assert run.estimate.low < 0 < run.estimate.high and "is not shown to earn more" in run.findings[0]
     assert main(["diagnose", "run"]) == 0 and run.findings[0] in capsys.readouterr().out
     assert json.loads(Path("run/findings.json").read_text())["findings"][0]["name"] == "no_gain_over_the_log"
+    with pytest.raises(bx.BellmaxError, match="has rows that the policy has learned from"):
+        bx.estimate(run.policy, log_of(noise().round(2)))
     again = bx.train(bx.LinUCB(), dataset=log_of(noise(), folds=None), start_from=run.policy)
     assert again.estimate is None and "had learned from these rows already" in capsys.readouterr().err
 
@@ -207,3 +212,21 @@ def test_an_interrupted_estimate_is_made_on_resuming(monkeypatch):
         bx.train(bx.LinUCB(), **options)
     assert bx.load_policy("run") and not Path("run/estimate.json").exists()
     assert bx.train(bx.LinUCB(), **options).estimate == bx.train(bx.LinUCB(), dataset=options["dataset"]).estimate
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("visits", ["of customers who keep their offer", "that were exported twice"])
+def test_rows_that_share_a_decision_count_as_one(visits):
+    once = noise(300)
+    rows = pd.concat([once] * 10, ignore_index=True)
+    if "customers" in visits:
+        rows["spent"] += np.random.default_rng(2).normal(0, 0.3, 3_000)
+    single, repeated = (bx.train(bx.LinUCB(), dataset=log_of(each, folds=None)).estimate for each in (once, rows))
+    assert repeated.low < 0 < repeated.high and repeated.high - repeated.low > 0.7 * (single.high - single.low)
+
+
+def test_the_next_week_of_a_test_with_rare_clicks_is_fresh():
+    rng = np.random.default_rng(0)
+    weeks = [log_of(decisions(3_000).assign(spent=1.0 * (rng.random(3_000) < 0.03))) for _ in range(2)]
+    result = bx.estimate(learned(weeks[0]), weeks[1])
+    assert result.low < 0.03 < result.high

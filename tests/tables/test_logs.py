@@ -91,7 +91,7 @@ def test_a_bandit_in_service_survives_restarts(agent):
         bx.save_checkpoint("bandit.checkpoint", learner=restarted)
     assert_same(restarted.collect_policy, steady.collect_policy)
     assert steady.steps == 180 and steady.policy.act({"age": 20, "region": "north"})[0] == "free, fast shipping"
-    with pytest.raises(bx.BellmaxError, match=r"row 0: 'offer' must be a known action.*'Coupon'.*'Cupon'"):
+    with pytest.raises(bx.BellmaxError, match=r"row 0: 'offer' must be a known action.*'Cupon'.*'Coupon'"):
         steady.learn(log_of(decisions(5).assign(offer="Cupon")))
 
 
@@ -229,6 +229,8 @@ def test_a_save_that_would_lose_another_learners_rows_is_refused():
     bx.save_checkpoint("offers.checkpoint", learner=other)
     assert bx.Learner.from_checkpoint("offers.checkpoint", bx.LinUCB()).steps == 600
     assert [path.name for path in Path().iterdir()] == ["offers.checkpoint"]
+    with pytest.warns(bx.BellmaxWarning, match="has learned from already"):
+        other.learn(log_of(decisions(100, seed=2)))
 
 
 def test_a_save_over_what_another_learner_saved_since_is_refused():

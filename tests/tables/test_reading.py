@@ -106,6 +106,8 @@ def test_parquet_arrow_and_rows_read_alike():
     rows.to_parquet("log.parquet")
     for table in ("log.parquet", pyarrow.table(rows), rows.to_dict("records"), rows.convert_dtypes()):
         assert content(log_of(table)) == content(log_of(rows))
+    rows.assign(age=np.arange(80) // 2).to_csv("log.csv", index=False)
+    assert content(log_of(list(csv.DictReader(Path("log.csv").read_text().splitlines())))) == content(log_of("log.csv"))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,10 @@ HEAD = "A title\nage,offer,spent,chance\n" + "".join(f"{age},a,1,0.5\n" for age 
     [
         (HEAD + "1,b,1,0", "row 44: 'chance' must be a probability above 0 and at most 1, but is '0'"),
         (HEAD + "1,b,1,20", "row 44: 'chance' must be a probability"),
-        (HEAD + "1,b,,0.5\n1,b,inf,1", "row 44: 'spent' must be a finite number, but is empty. So it is in 1 more"),
+        (
+            HEAD + "1,b,,0.5\n1,b,inf,1",
+            "row 44: 'spent' must be a finite number, but is empty. 2 rows have this problem",
+        ),
         (HEAD + "1,b,3 kg,0.5", "row 44: 'spent' must be a finite number, but is '3 kg'"),
         (HEAD + "Total,,40,", "row 44: 'offer' must be a label, but is empty"),
         (HEAD + "12 years,b,1,0.5", "row 44: 'age' must be a number like the rest of its column"),
@@ -236,6 +241,8 @@ def test_a_later_files_actions_are_found_among_the_policys():
 
 def test_a_column_has_one_decimal_mark():
     assert inputs(saved(["45.000", "1.250.000"], "\t"))["x"].ravel().tolist() == [45_000, 1_250_000]
+    Path("log.csv").write_text("x;offer;spent\n950;a;0,5\n2.474;b;1\n1.200;a;1\n3.000;b;1\n")
+    assert inputs(log_of("log.csv", propensity=None))["x"].ravel().tolist() == [950, 2_474, 1_200, 3_000]
     with pytest.raises(bx.BellmaxError, match="row 3: 'x' must be a number like the rest of its column, but is '2,5'"):
         inputs(saved(["1.5", "2,5"]))
 
@@ -288,10 +295,13 @@ def test_only_values_beyond_a_wide_gap_are_outliers():
 
 def test_labels_that_are_mostly_unknown_are_named_once(policy):
     fresh = bx.Learner(bx.LinUCB(), policy.spec, start_from=policy).policy
-    with pytest.warns(bx.BellmaxWarning, match="20 of 20 labels in 'region' are unknown.*'N'") as caught:
-        for _ in range(30):
+    fresh.act_batch(decisions(3_000).to_dict("records"))
+    with pytest.warns(bx.BellmaxWarning, match="30 of the last 30 values of 'region' are unknown.*'N'") as caught:
+        for _ in range(70):
             fresh.act({"age": 40, "region": "N"})
     assert len(caught) == 1
+    with pytest.warns(bx.BellmaxWarning, match="40 of the last 40 values of 'x' are unknown"):
+        saved(["1.5", "2.5"]).spec.table.reader()({"x": [None] * 40}, is_batch=True)
 
 
 def test_many_set_points_and_too_many_columns_are_refused():
@@ -314,3 +324,39 @@ def test_check_shows_how_each_column_is_read(capsys):
     assert re.search(
         r"the action, one of 3.*invoice +is left out\s+'invoice' gives away", capsys.readouterr().out, re.S
     )
+
+
+def test_the_same_instant_reads_alike_in_any_time_zone():
+    times = pd.Series(pd.date_range("2024-01-01", periods=80, freq="7h", tz="America/New_York"))
+    read = log_of(decisions(80).assign(x=times), context=["x"]).spec.table.reader()
+    for same in (
+        times.dt.tz_convert("UTC"),
+        times.dt.tz_convert("Asia/Kolkata").astype(str),
+        times.dt.tz_localize(None),
+    ):
+        found = read({"x": same}, is_batch=True)
+        assert (found["x.hour"] == times.dt.hour + 1).all() and (found["x.weekday"] == times.dt.day_of_week + 1).all()
+
+
+def test_times_of_day_durations_and_years_are_read():
+    minutes = np.arange(80) * 17
+    rows = decisions(80).assign(
+        time=[f"{each // 60}:{each % 60:02}" for each in minutes],
+        wait=pd.to_timedelta(minutes + 0.01, "min"),
+        born=[f"{1940 + row}-05-01" for row in range(80)],
+    )
+    found = inputs(log_of(rows))
+    assert (found["time.hour"] == minutes // 60 + 1).all() and (found["born.year"] == np.arange(41, 121)).all()
+    assert found["wait"].ravel() == pytest.approx(60 * minutes + 0.6)
+
+
+def test_labels_that_may_be_something_else_are_named():
+    with pytest.warns(bx.BellmaxWarning, match="has both '01067' and '1067'"):
+        inputs(saved(["01067", "1067"]))
+    with pytest.warns(bx.BellmaxWarning, match="such as '0 kg'. If they are numbers, remove their unit"):
+        inputs(saved([f"{row // 2} kg" for row in range(600)], ","))
+
+
+def test_propensities_that_the_log_contradicts_are_named():
+    with pytest.warns(bx.BellmaxWarning, match="'control' was taken in 80% of the rows, which is more than 'chance'"):
+        log_of(decisions(500).assign(offer=["test", *["control"] * 4] * 100, chance=0.2))

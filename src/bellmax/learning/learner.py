@@ -35,7 +35,7 @@ class Logged(abc.ABC):
     """A public class whose objects a learner takes in place of a rollout."""
 
     @abc.abstractmethod
-    def _rollouts(self, agent: Agent, spec: EnvSpec) -> Iterator[Rollout]: ...
+    def _rollouts(self, agent: Agent, spec: EnvSpec, row_counts: Any) -> Iterator[Rollout]: ...
 
 
 class Learner(Checkpointed):
@@ -120,8 +120,8 @@ class Learner(Checkpointed):
             return self._engine.learn(checked(rollout, Rollout, "rollout"))
         if not self._engine.setup.spec.is_logged and not self._is_served:
             self._make_room_for_logs()
-        setup = self._engine.setup
-        pieces = rollout._rollouts(setup.agent, setup.spec)  # noqa: SLF001 (the facade hands over its engine)
+        setup, counts = self._engine.setup, self._engine.state.statistics.preprocessor.row_counts
+        pieces = rollout._rollouts(setup.agent, setup.spec, counts)  # noqa: SLF001 (the facade hands over its engine)
         return mean_of(list(map(self._engine.learn, pieces)))
 
     def _make_room_for_logs(self) -> None:

@@ -96,7 +96,9 @@ class Loop:
         if self.learner.steps >= self.total:
             if self._writer:
                 self._writer.repair_last_policy(self.learner.policy.function)
-            display.say(f"The run already has {self.learner.steps:,} steps. Ask for more to extend it.")
+            has_all = self._closing is not None and self._closing.has_read_every_row
+            advice = "That is every row of its log." if has_all else "Ask for more to extend it."
+            display.say(f"The run already has {self.learner.steps:,} steps. {advice}")
             self._estimate(display, signals)
             return
         start_up = self._rounds(run, display, signals, started)

@@ -4,8 +4,8 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Container, Iterable, Sequence
-from datetime import date, datetime
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -31,13 +31,17 @@ NUMBER = {
     for mark, other in OTHER_MARK.items()
 }
 """The pattern of a number, for each decimal mark."""
-CURRENCY = re.compile(" ?[$€£¥₹] ?")
+CURRENCY = re.compile(" ?([$€£¥₹]|eur|usd|gbp|chf) ?")
 SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{RIGHT SINGLE QUOTATION MARK}", "--'")
 DATE = re.compile(
     r"(?P<day>(?:19|20)\d{6}|\d{1,4}[-/]\d\d?[-/]\d{1,4}|\d\d?\.\d\d?\.\d{4}|\d\d(?:\d\d)?\.\d\d\.\d\d"
-    r"|(?:\d\d?\W+[a-z]{3,9}|[a-z]{3,9}\W+\d\d?)\W+\d\d(?:\d\d)?)"
-    r"(?:[ t,]+(?P<hour>[01]?\d|2[0-3]):\d\d[\d:.,]* ?(?P<half>[ap]m)?.*)?"
+    r"|(?:\d\d?\W+[a-z]{3,9}|[a-z]{3,9}\W+\d\d?)\W+\d\d(?:\d\d)?)?"
+    r"(?:(?(day)[ t,]+)(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)[\d:.,]* ?(?P<half>[ap]m)?"
+    r"(?P<zone>z|utc|[-+]\d\d(?::?\d\d)?)?(?: ?[a-z]{3,4})?)?"
 )
+"""The pattern of a day, a time of day, or both."""
+FIRST_YEAR = 1900
+FEW_GROUPED = 3
 CLEAR_DAYS = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 
 
@@ -54,6 +58,11 @@ def is_gap(cell: Any) -> bool:
     return cell is None or str(cell).strip() in (("",) if isinstance(cell, str) else ("nan", "NaN", "<NA>", "NaT"))
 
 
+def is_blank(cell: Any) -> bool:
+    """Whether a cell means a gap among numbers or dates."""
+    return is_gap(cell) or key_of(cell) in GAP_WORDS
+
+
 def key_of(label: Any) -> str:
     """Returns the key that names and labels are compared by. It ignores case, outer spaces and the Unicode form."""
     is_whole = isinstance(label, (float, np.floating)) and label.is_integer()
@@ -62,6 +71,8 @@ def key_of(label: Any) -> str:
 
 def number_in(cell: Any, decimal: str = ".") -> float | None:
     """Returns the number that a cell holds if this is its decimal mark, NaN for a gap, or else None."""
+    if isinstance(cell, timedelta):
+        return cell.total_seconds()
     if not isinstance(cell, str):
         return float(cell) if isinstance(cell, Real | Decimal | np.bool_) else math.nan if is_gap(cell) else None
     if OTHER_MARK[decimal] not in cell and "_" not in cell:
@@ -81,24 +92,40 @@ def number_in(cell: Any, decimal: str = ".") -> float | None:
     return number / 100 if parts["percent"] else number
 
 
-def date_in(cell: Any, day_first: bool) -> tuple[int, int, int] | None:
-    """Returns a date's weekday, hour and month, each counted from 1. A gap gives zeros, and anything else None."""
-    if is_gap(cell) or (text := key_of(cell)) in GAP_WORDS:
-        return 0, 0, 0
-    parts = DATE.fullmatch(text)
-    if parts is None or (day := _day(parts["day"], day_first)) is None:
+def date_in(cell: Any, day_first: bool, zones: Sequence[int] = ()) -> tuple[int, int, int, int] | None:
+    """Returns a date's weekday, hour, month and year, each counted from 1. A gap gives zeros, and anything else None.
+
+    A time whose offset from UTC is not among the `zones` is converted to the first of them.
+    """
+    if is_blank(cell):
+        return 0, 0, 0, 0
+    parts = DATE.fullmatch(key_of(cell))
+    if parts is None or (time := _day(parts["day"] or "2000-01-01", day_first)) is None:
         return None
     hour = int(parts["hour"] or 0)
     hour = hour % 12 + 12 * (parts["half"] == "pm") if parts["half"] else hour
-    return day.isoweekday(), hour + 1, day.month
+    zone = zone_in(cell) if zones and parts["zone"] else None
+    time += timedelta(
+        minutes=60 * hour + int(parts["minute"] or 0) + (0 if zone is None or zone in zones else zones[0] - zone)
+    )
+    year = min(max(time.year - FIRST_YEAR, 0), 254) + 1
+    return (time.isoweekday(), time.hour + 1, time.month, year) if parts["day"] else (0, time.hour + 1, 0, 0)
+
+
+def zone_in(cell: Any) -> int | None:
+    """Returns the minutes by which a date says that it is ahead of UTC, if it does."""
+    if (parts := DATE.fullmatch(key_of(cell))) is None or not parts["zone"]:
+        return None
+    digits = re.sub(r"\D", "", parts["zone"]).ljust(4, "0")
+    return (60 * int(digits[:2]) + int(digits[2:])) * (-1 if parts["zone"][0] == "-" else 1)
 
 
 @functools.lru_cache(2**14)
-def _day(text: str, day_first: bool) -> date | None:
+def _day(text: str, day_first: bool) -> datetime | None:
     order = "%d %m" if day_first or "." in text else "%m %d"  # No country puts the month first between points.
     for form in (*CLEAR_DAYS, f"{order} %Y", f"{order} %y"):
         try:
-            return datetime.strptime(re.sub(r"\W+", " ", text), form).date()
+            return datetime.strptime(re.sub(r"\W+", " ", text), form)
         except ValueError:
             continue
     return None
@@ -153,15 +180,16 @@ class Cells(NamedTuple):
     ) -> tuple[Float[np.ndarray, " N"], str]:
         """Returns each row's number, with NaN for a gap, and the one decimal mark that they were all read with.
 
-        Where no cell shows the mark, `1,250` is read only if its comma is the `usual` mark or that of `thousands`.
+        Where no cell shows the mark, `1,250` is read by the mark of `thousands`, or else by the `usual` one.
+        One or two such cells that lack the usual mark may be slips, and are refused.
         """
         decimal = self.decimal_mark()
         if decimal is None:
             decimal = OTHER_MARK[thousands] if thousands else usual or "."
-            if unclear := [mark for mark in OTHER_MARK if not thousands and mark != usual and self.uses(mark)]:
-                is_clear = (unclear[0] not in str(cell) or _exact_number(cell) is None for cell in self.distinct)
+            unclear = {text for mark in OTHER_MARK if mark != usual for text in self.numbers_with(mark)}
+            if unclear and not thousands and (usual is None or len(unclear) < FEW_GROUPED):
                 advice = "That may be thousands or a fraction. Save it without grouping digits."
-                self.require(is_clear, "must be a plain number", advice)
+                self.require((cell not in unclear for cell in self.distinct), "must be a plain number", advice)
         if isinstance(self.distinct, np.ndarray):
             return self.distinct.astype(float)[self.places], decimal
         found = [number_in(cell, decimal) for cell in self.distinct]
@@ -169,19 +197,19 @@ class Cells(NamedTuple):
         self.require(is_read, "must be a number like the rest of its column")
         return np.array(found, float)[self.places], decimal
 
-    def uses(self, mark: str) -> bool:
-        """Whether any number that is written as text has this mark."""
-        return any(mark in text and _exact_number(text) is not None for text in self.texts)
+    def numbers_with(self, mark: str) -> Iterator[str]:
+        """Yields the numbers that are written as text with this mark."""
+        return (text for text in self.texts if mark in text and _exact_number(text) is not None)
 
-    def dates(self, usual: bool | None) -> Int[np.ndarray, "N 3"]:
+    def dates(self, usual: bool | None, zones: Sequence[int] = ()) -> Int[np.ndarray, "N 4"]:
         """Returns `date_in` for each row. Where no cell shows whether the day is first, `usual` must say."""
         day_first = usual if (shown := self.day_first()) is None else shown
-        found = [date_in(cell, bool(day_first)) for cell in self.distinct]
+        found = [date_in(cell, bool(day_first), zones) for cell in self.distinct]
         self.require((each is not None for each in found), "must be a date like the rest of its column")
         if day_first is None:
-            is_clear = (each == date_in(cell, True) for each, cell in zip(found, self.distinct, strict=True))
+            is_clear = (each == date_in(cell, True, zones) for each, cell in zip(found, self.distinct, strict=True))
             self.require(is_clear, "must show its day and month", "Save it in the form 2024-02-01.")
-        return np.array(found, np.int32).reshape(-1, 3)[self.places]
+        return np.array(found, np.int32).reshape(-1, 4)[self.places]
 
 
 def _shown_by(

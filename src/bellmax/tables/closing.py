@@ -12,7 +12,7 @@ from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
 from bellmax.tables.cross_fitting import CrossFitted, cross_fitted
 from bellmax.tables.data import LogData, reads_each_row_once
-from bellmax.tables.estimation import FEWEST_ROWS, is_flattered
+from bellmax.tables.estimation import FEWEST_ROWS
 
 CHEAP_ROWS = 200_000
 
@@ -35,7 +35,11 @@ class ClosingEstimate:
     def folds(self) -> int:
         is_cheap = reads_each_row_once(self.learner.setup.agent) and self.data.rows.count <= CHEAP_ROWS
         given = self.data.rows.decisions.source.folds
-        return min((5 if is_cheap else 3) if given is None else given, self.data.rows.count)
+        return (5 if is_cheap else 3) if given is None else given
+
+    @property
+    def has_read_every_row(self) -> bool:
+        return reads_each_row_once(self.learner.setup.agent) and self.learner.steps >= self.data.rows.count
 
     def __call__(self, is_stopped: Callable[[], bool]) -> CrossFitted:
         if self.data.rows.count < FEWEST_ROWS:
@@ -44,7 +48,7 @@ class ClosingEstimate:
             origin = self.origin()
         except BellmaxError as error:
             raise NoEstimateError(f"It needs the policy that the run started from. {error}") from None
-        if origin is not None and is_flattered(PolicyEngine.of(origin), self.data.rows):
+        if origin is not None and self.data.rows.are_counted_in(origin.preprocessor.row_counts):
             raise NoEstimateError("The policy that the run started from had learned from these rows already.")
         with kept_warnings():  # The run itself has given them.
             return cross_fitted(

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bellmax.data.spaces import ArraySpec
-from bellmax.tables.cells import LARGEST, CellError, Cells, Vocabulary
+from bellmax.tables.cells import FIRST_YEAR, LARGEST, CellError, Cells, Vocabulary, is_blank, is_gap
 
-CALENDAR = {"weekday": 7, "hour": 24, "month": 12}
+CALENDAR = {"weekday": 7, "hour": 24, "month": 12, "year": 255}
 """The parts of a date, with the number of values of each."""
 LOST_BY_PANDAS = ("na", "n/a", "none", "null", "nan")
 """The labels that `pandas.read_csv` turns into NaN."""
@@ -48,6 +48,10 @@ class Column(abc.ABC):
         """Returns the arrays that follow from those of `read`. An export computes them too."""
         return {}
 
+    def unfamiliar(self, cells: Cells, inputs: Inputs) -> list[int]:
+        """Returns the places of the distinct cells that were read as gaps, although the log had nothing like them."""
+        return []
+
     @abc.abstractmethod
     def in_words(self) -> str: ...
 
@@ -62,8 +66,7 @@ def _label_space(key: str, count: int) -> ArraySpec:
 
 @dataclass(frozen=True)
 class LabelColumn(Column):
-    nan_label: str | None = None
-    """The label that NaN stands for, in a column that had no gaps and one label that pandas reads as NaN."""
+    had_gaps: bool = True
 
     type = "label"
 
@@ -71,16 +74,26 @@ class LabelColumn(Column):
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.labels or ())
 
+    @cached_property
+    def _nan_label(self) -> str | None:
+        """The label that NaN stands for, in a column that had no gaps and one label that pandas reads as NaN."""
+        lost = [label for label in self.labels or () if label in LOST_BY_PANDAS]
+        return lost[0] if len(lost) == 1 and not self.had_gaps else None
+
     @property
     def spaces(self) -> dict[str, ArraySpec]:
         return {self.name: _label_space(self.name, len(self.labels or ()))}
 
     def read(self, cells: Cells, decimal: str | None) -> Inputs:
-        if self.nan_label:
+        if self._nan_label:
             is_nan = (isinstance(cell, float) and math.isnan(cell) for cell in cells.distinct)
-            restored = [self.nan_label if lost else cell for lost, cell in zip(is_nan, cells.distinct, strict=True)]
+            restored = [self._nan_label if lost else cell for lost, cell in zip(is_nan, cells.distinct, strict=True)]
             cells = cells._replace(distinct=restored)
         return {self.name: self._vocabulary.places(cells) + 1}
+
+    def unfamiliar(self, cells: Cells, inputs: Inputs) -> list[int]:
+        places = np.unique(cells.places[inputs[self.name] == 0]).tolist()
+        return [place for place in places if not (self.had_gaps and is_gap(cells.distinct[place]))]
 
     def in_words(self) -> str:
         return f"{len(self.labels or ()):,} labels"
@@ -129,6 +142,10 @@ class NumberColumn(Column):
         is_code &= inputs[self.name][:, -1] == 0 if self.flags_gaps else True
         return {self.code_key: xp.where(is_code, place + 1, 0).astype(np.int32)}
 
+    def unfamiliar(self, cells: Cells, inputs: Inputs) -> list[int]:
+        places = [] if self.flags_gaps else np.unique(cells.places[inputs[self.name][:, 0] == self.fill]).tolist()
+        return [place for place in places if is_blank(cells.distinct[place])]
+
     def in_words(self) -> str:
         return "numbers" + f", which may also be {len(self.codes):,} codes" * bool(self.codes)
 
@@ -142,6 +159,8 @@ class DateColumn(Column):
     seen: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The parts of `CALENDAR` that varied, each with the values that it took."""
     day_first: bool | None = None
+    zones: tuple[int, ...] = ()
+    """The offsets from UTC that its times had, in minutes and the commonest first. Any other is converted to that."""
 
     type = "date"
 
@@ -150,7 +169,7 @@ class DateColumn(Column):
         return {f"{self.name}.{part}": _label_space(f"{self.name}.{part}", CALENDAR[part]) for part, _ in self.seen}
 
     def read(self, cells: Cells, decimal: str | None) -> Inputs:
-        parts = dict(zip(CALENDAR, cells.dates(self.day_first).T, strict=True))
+        parts = dict(zip(CALENDAR, cells.dates(self.day_first, self.zones).T, strict=True))
         return {f"{self.name}.{part}": parts[part] for part, _ in self.seen}
 
     def derived(self, inputs: Inputs, xp: Any) -> Inputs:
@@ -172,6 +191,7 @@ class DateColumn(Column):
     def meaning(self, inputs: Inputs, row: int) -> str:
         values = {part: int(inputs[f"{self.name}.{part}"][row]) for part, _ in self.seen}
         names: dict[str, Any] = {"weekday": ["", *calendar.day_name], "month": calendar.month_name}
+        names["year"] = list(map(str, range(FIRST_YEAR - 1, FIRST_YEAR + CALENDAR["year"])))
         words = (names[part][value] if part in names else f"{value - 1} h" for part, value in values.items())
         return f" is {' '.join(words)}" if any(values.values()) else " is a gap"
 

@@ -10,6 +10,7 @@ from bellmax.policies.engine import PolicyEngine
 from bellmax.tables.cells import Label
 from bellmax.tables.data import LogData
 from bellmax.tables.estimation import ActionProbabilities, Estimate, Estimator, RowScores, choices_of
+from bellmax.tables.units import parts_of
 
 WIDENING = 1.15
 """Each part both scores one policy and teaches the others, which makes the parts' errors agree more than chance does.
@@ -75,7 +76,7 @@ def cross_fitted(
     """The best single action is also chosen without the rows that score it, since the luckiest looks too good."""
     rows, every = data.rows, np.arange(data.rows.count)
     estimator = Estimator(rows)
-    part_of = np.random.default_rng(1).permutation(rows.count) % folds
+    part_of = parts_of(rows.decisions.units, folds, seed=1)
 
     def best_action(among: np.ndarray) -> int:
         return _best_action(rows.arms[among], data.rewards()[among], 1 / estimator.propensities[among])

@@ -25,7 +25,7 @@ from bellmax.tables.cells import Label
 from bellmax.tables.columns import Inputs
 from bellmax.tables.decisions import Decisions
 from bellmax.tables.inference import without_outliers
-from bellmax.tables.overlap import buckets_of
+from bellmax.tables.overlap import buckets_of, has_learned_from
 from bellmax.tables.weights import learning_weights
 
 SMALL_PIECE, LARGE_PIECE = 64, 1024
@@ -84,13 +84,18 @@ class LogRows:
         decisions, arms = self.decisions, self.arms
         if arms.min() < 0:
             advice = suggest(decisions.frame.rows[decisions.action_name].iloc[arms.argmin()], self.actions)
-            decisions.require(arms >= 0, decisions.action_name, f"must be a known action ({advice:.200})")
+            decisions.require(arms >= 0, decisions.action_name, "must be a known action", f"{advice:.200}")
         if self.legal is not None:
             decisions.require(self.legal[np.arange(self.count), arms], decisions.action_name, "must be a legal action")
 
     @cached_property
     def buckets(self) -> Int[np.ndarray, " N"]:
         return buckets_of([*self.spec.observation.flatten(self.observation), self.arms], self.decisions.rewards)
+
+    def are_counted_in(self, row_counts: Any) -> bool:
+        """Whether the policy with these `row_counts` has learned from some of the rows."""
+        rewards, same_action = self.decisions.rewards, self.decisions.same_action
+        return row_counts is not None and has_learned_from(np.asarray(row_counts), self.buckets, rewards, same_action)
 
     @cached_property
     def tamed(self) -> Any:

@@ -1,9 +1,10 @@
 """Checks a log's actions, rewards and propensities, and decides its schema."""
 
 import collections
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from bellmax.tables.frames import Frame
 from bellmax.tables.inference import ColumnType, Inference
 from bellmax.tables.leaks import Outcomes
 from bellmax.tables.schema import Table
+from bellmax.tables.units import units_of
 from bellmax.tables.weights import typical_propensities
 
 MAX_ACTIONS = 4096
@@ -39,7 +41,9 @@ class LogSource(Settings):
     context: tuple[str, ...] | None = None
     types: dict[str, ColumnType] = dataclasses.field(default_factory=dict)
     reward_range: tuple[float | None, ...] | None = None
-    folds: Annotated[int, Range("0, or from 2 to 100", lambda count: count == 0 or 2 <= count <= 100)] | None = None
+    folds: (
+        Annotated[int, Range("0, a whole number from 2 to 30", lambda count: count == 0 or 2 <= count <= 30)] | None
+    ) = None
 
 
 class Decisions:
@@ -50,8 +54,8 @@ class Decisions:
         self.name = frame.name
         self.frame = frame
         outcome = [frame.column(name) for name in (source.action, source.reward, source.propensity) if name is not None]
-        rest = [name for name in frame.rows.columns if name not in outcome]
-        self.context = rest if source.context is None else list(map(frame.column, source.context))
+        self._others = [name for name in frame.rows.columns if name not in outcome]
+        self.context = self._others if source.context is None else list(map(frame.column, source.context))
         if twice := [name for name, count in collections.Counter(outcome + self.context).items() if count > 1]:
             raise BellmaxError(f"The column {twice[0]!r} can be only one of action, reward, propensity and context.")
         self.types = {frame.column(name): kind for name, kind in source.types.items()}
@@ -63,11 +67,12 @@ class Decisions:
         self.require(self.rewards == self.rewards.clip(*self.reward_range), outcome[1], "must lie in reward_range")
         self.propensities = None
         if source.propensity is not None:
-            self.propensities = self._required(outcome[2], "must be a probability above 0 and at most 1", 1e-300, 1)
+            self.propensities = self._required(outcome[2], "must be a probability above 0 and at most 1", 1e-100, 1)
+            self._check_propensities(1 / self.propensities, outcome[2])
 
-    def require(self, holds: np.ndarray, column: str, rule: str) -> None:
+    def require(self, holds: np.ndarray, column: str, rule: str, advice: str = "") -> None:
         if not holds.all():
-            raise BellmaxError(self.frame.in_words(CellError(~holds, rule), column))
+            raise BellmaxError(self.frame.in_words(CellError(~holds, rule, advice), column))
 
     def _required(self, name: str, rule: str, low: float, high: float) -> Float[np.ndarray, " N"]:
         with self.frame.cells(name) as cells:
@@ -83,8 +88,40 @@ class Decisions:
         return Vocabulary(actions).places(self._taken)
 
     @cached_property
+    def _arms(self) -> Int[np.ndarray, " N"]:
+        return np.unique(self.arms_among(tuple(self._taken.distinct)), return_inverse=True)[1]
+
+    @cached_property
+    def same_action(self) -> float:
+        """The probability that two decisions in the same context come out alike."""
+        shares = np.bincount(self._arms)[self._arms] / len(self._arms)
+        return float((shares if self.propensities is None else self.propensities).mean())
+
+    @cached_property
+    def units(self) -> Int[np.ndarray, " N"]:
+        """The decision that each row belongs to. Any column may show that, also one that is not in the context."""
+
+        def columns() -> Iterator[np.ndarray]:
+            for name in self._others:
+                with contextlib.suppress(BellmaxError), self.frame.cells(name) as cells:  # It may hold arrays.
+                    yield cells.places
+
+        return units_of(columns(), self._arms, self.same_action)
+
+    @cached_property
     def outcomes(self) -> Outcomes:
-        return Outcomes(self.arms_among(tuple(self._taken.distinct)), self.rewards, self.propensities)
+        return Outcomes(self._arms, self.rewards, self.propensities, self.units)
+
+    def _check_propensities(self, weights: Float[np.ndarray, " N"], name: str) -> None:
+        """Weighted by inverse propensities, the rows of one action can stand for the whole log, and for no more."""
+        totals, squares = (np.bincount(self._arms, weights**power) for power in (1, 2))
+        if (excess := totals - 1.2 * len(weights) - 5 * np.sqrt(squares)).max() > 0:
+            rows = self._arms == excess.argmax()
+            action = self._taken.distinct[self._taken.places[rows.argmax()]]
+            warn(
+                f"{self.name}: the action {str(action)!r:.40} was taken in {rows.mean():.0%} of the rows, which is "
+                f"more than {name!r} allows. That column must hold the probability of each row's own action."
+            )
 
     @cached_property
     def table(self) -> Table:
@@ -115,12 +152,12 @@ class Decisions:
         start = f"{self.name}: {name!r}"
         if leak and not is_named:
             advice = "If it was known before the decision, name it in context=."
-            return None, [f"{start} {leak}, so it was probably filled in afterwards, and is left out. {advice}"]
+            return None, [f"{start} {leak}. So it was probably filled in afterwards, and is left out. {advice}"]
         if leak:
             inference.notices.append(
                 f"{start} {leak}. Unless it was known before the decision, take it out of context."
             )
-        elif self.outcomes.decides_action(_one_number(column, inputs)):
+        elif self.outcomes.decides_action(_one_number(column, inputs), column.type != "number"):
             inference.notices.append(
                 f"{start} gives away the action. If it was filled in afterwards, leave it out with context=. If it "
                 "decided the action, the log cannot show what another action would have earned."

@@ -15,7 +15,6 @@ from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.tables.data import LogRows
 from bellmax.tables.log import Log, decisions_of
-from bellmax.tables.overlap import has_learned_from
 from bellmax.tables.predictors import Predictors
 
 FEWEST_ROWS = 30
@@ -64,6 +63,8 @@ class RowScores(NamedTuple):
     slack: Float[np.ndarray, " 2"]
     """How far the mean may be off for the decisions that the log never tried."""
     weights: Values
+    units: Int[np.ndarray, " N"]
+    """The decision that each row belongs to. The rows of one are not independent, and so count as one score."""
     widening: float = 1.0
     """The factor on the interval, for scores that are not independent."""
     shortfall: float = 0.0
@@ -76,7 +77,10 @@ class RowScores(NamedTuple):
     def summary(self, possible: Float[np.ndarray, " 2"]) -> list[float]:
         """Returns the mean and the two ends of its interval, each within the range that is possible."""
         mean = self.values.mean()
-        ends = np.array(bounded_interval(self.values, mean - self.reach[0], mean + self.reach[1]))
+        sums = np.bincount(self.units, self.values - mean)
+        ends = np.array(
+            bounded_interval(mean + sums * len(sums) / len(self.values), mean - self.reach[0], mean + self.reach[1])
+        )
         low, high = mean + SIDES * np.hypot(self.widening * (ends - mean), self.slack)
         return list(np.clip([mean, low, high + self.shortfall], *possible).tolist())
 
@@ -96,25 +100,16 @@ def estimate(policy: Policy, log: Log) -> Estimate:
     if len(log) < FEWEST_ROWS:
         raise BellmaxError(f"{decisions.name} has {len(log)} rows, and an estimate needs at least {FEWEST_ROWS}.")
     rows = LogRows(decisions, policy.spec)
-    if is_flattered(engine, rows):
+    if rows.are_counted_in(engine.function.preprocessor.row_counts):
         raise BellmaxError(
-            f"{decisions.name} has rows that the policy has learned from, which would flatter it. Estimate on other "
-            "rows. For these, training gave an honest estimate, in run.estimate and in the run's estimate.json."
+            f"{decisions.name} has rows that the policy has learned from, or the same customers with the same actions, "
+            "which would flatter it. Estimate on other rows. For its own, see run.estimate or the run's estimate.json."
         )
     estimator = Estimator(rows)
     (scores,) = estimator.scores([choices_of(engine, rows, np.arange(rows.count))])
     for note in estimator.notes:
         warn(note)
     return estimator.estimate(scores)
-
-
-def is_flattered(engine: PolicyEngine, rows: LogRows) -> bool:
-    learned = engine.function.preprocessor.row_counts
-    if learned is None:
-        return False
-    chances = rows.decisions.propensities
-    chances = np.bincount(rows.arms + 1)[rows.arms + 1] / rows.count if chances is None else chances
-    return has_learned_from(np.asarray(learned), rows.buckets, rows.decisions.rewards, chances.mean())
 
 
 def choices_of(engine: PolicyEngine, rows: LogRows, places: Int[np.ndarray, " M"]) -> ActionProbabilities:
@@ -141,7 +136,7 @@ class Estimator:
         self._decisions = decisions = rows.decisions
         self._rewards = decisions.rewards
         self.notes: list[str] = []
-        self._predictors = Predictors(self._known_beforehand(), rows.arms)
+        self._predictors = Predictors(self._known_beforehand(), rows.arms, decisions.units)
         given = decisions.propensities
         self.propensities = self._predictors.propensities() if given is None else given
         lowest, highest = self._rewards.min(), self._rewards.max()
@@ -175,7 +170,7 @@ class Estimator:
             for column in columns:
                 if leak := decisions.leak_in(column, inputs):
                     self.notes.append(
-                        f"{decisions.name}: {column.name!r} {leak}, so the estimate's models leave it out. If it was "
+                        f"{decisions.name}: {column.name!r} {leak}. So the estimate's models leave it out. If it was "
                         "filled in after the decision, a policy that reads it cannot earn this estimate in service."
                     )
                 else:
@@ -191,7 +186,7 @@ class Estimator:
     @property
     def logged(self) -> RowScores:
         """The scores of the log's own decisions, which are its rewards."""
-        return RowScores(self._rewards, np.zeros(2), np.zeros(2), np.ones(len(self._rewards)))
+        return RowScores(self._rewards, np.zeros(2), np.zeros(2), np.ones(len(self._rewards)), self._decisions.units)
 
     def scores(self, policies: Sequence[ActionProbabilities]) -> list[RowScores]:
         """Returns the scores of each policy, and notes where the log hardly covers the first."""
@@ -210,7 +205,9 @@ class Estimator:
             room = np.maximum(SIDES * (self.range - direct.mean()), 0)
             reach = max(weights.max(), 1) * np.where(self._is_bound, room, rare)
             unseen = np.where(self._is_bound, room, np.minimum(room, SIDES * (extremes - direct.mean())))
-            found.append(RowScores(direct + weights * errors, reach, uncovered * unseen.clip(0), weights))
+            found.append(
+                RowScores(direct + weights * errors, reach, uncovered * unseen.clip(0), weights, self._decisions.units)
+            )
             if len(found) == 1:
                 self._note_coverage(found[0].effective_rows, uncovered)
         return found

@@ -49,7 +49,8 @@ class Frame:
             cells = Cells.of(values)
         except (TypeError, NotImplementedError):
             raise BellmaxError(
-                f"{self.name}: {name!r} holds arrays, whose spaces no log tells. Pass train an environment."
+                f"{self.name}: {name!r} holds arrays. Name the other columns with context=, or pass train an "
+                "environment whose observation has these arrays."
             ) from None
         if self.separator:  # Only in a data frame may NaN stand for a label that pandas lost.
             cells = cells._replace(distinct=[cell if isinstance(cell, str) else None for cell in cells.distinct])
@@ -62,18 +63,9 @@ class Frame:
         values, place, count = self.rows[self.column(name)], error.wrong.argmax(), int(error.wrong.sum())
         (value,) = values.iloc[place : place + 1].tolist()
         found = "is empty" if is_gap(value) else f"is {value!r:.60}"
-        others = f" So it is in {count - 1:,} more." if count > 1 else ""
+        others = f" {count:,} rows have this problem." if count > 1 else ""
         where = f"{self.name}, row {values.index[place]}"
         return f"{where}: {values.name!r} {error.rule}, but {found}.{others} {error.advice}".rstrip()
-
-    def is_typed_as_labels(self, name: str) -> bool:
-        """Whether its author made it a category, or kept digits as text although the table has types."""
-        values = self.rows[name]
-        if values.dtype == "category":
-            return True
-        if self.separator or values.dtype.kind not in "OU":
-            return False
-        return all(isinstance(cell, str) and cell.strip().isdecimal() for cell in values.dropna())
 
     @cached_property
     def decimal(self) -> str | None:

@@ -3,24 +3,25 @@
 import collections
 import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
 
 from bellmax.tables.cells import (
-    GAP_WORDS,
     LARGEST,
     OTHER_MARK,
     TRUTHS,
     CellError,
     Cells,
     date_in,
+    is_blank,
     is_gap,
     key_of,
     number_in,
+    zone_in,
 )
-from bellmax.tables.columns import CALENDAR, LOST_BY_PANDAS, Column, DateColumn, LabelColumn, NumberColumn
+from bellmax.tables.columns import CALENDAR, Column, DateColumn, LabelColumn, NumberColumn
 from bellmax.tables.frames import Frame
 
 ColumnType = Literal["number", "label", "date"]
@@ -64,17 +65,16 @@ class Inference:
 
     def _type_of(self, cells: Cells) -> ColumnType:
         counts = cells.counts
-        common = [
-            place for place in np.argsort(-counts, kind="stable")[:SAMPLE] if not _is_blank(cells.distinct[place])
-        ]
+        common = [place for place in np.argsort(-counts, kind="stable")[:SAMPLE] if not is_blank(cells.distinct[place])]
         is_date = [any(date_in(cells.distinct[place], order) for order in (True, False)) for place in common]
         if counts[common] @ is_date > 0.8 * counts[common].sum():
-            return "date"
-        if self._frame.is_typed_as_labels(self._name) or any(re.fullmatch(r"0\d+", text) for text in cells.texts):
+            is_time = not any((date_in(cells.distinct[place], True) or (1,))[0] for place in common)
+            return "label" if is_time and len(counts) <= FEW_CODES else "date"
+        if self._frame.rows[self._name].dtype == "category" or any(re.fullmatch(r"0\d+", text) for text in cells.texts):
             return "label"
         if isinstance(cells.distinct, np.ndarray) or not (is_other := _others(cells)).any():
             return "number" if common or not cells.texts else "label"
-        is_number = ~is_other & ~np.array([_is_blank(cell) or key_of(cell) in TRUTHS for cell in cells.distinct])
+        is_number = ~is_other & ~np.array([is_blank(cell) or key_of(cell) in TRUTHS for cell in cells.distinct])
         share, is_varied = counts[is_number].sum() / counts[is_number | is_other].sum(), is_number.sum() > FEW_CODES
         if (_gap_word(cells) and (share > 0.5 or is_varied)) or share > (0.8 if is_varied else 0.95):
             return "number"
@@ -94,18 +94,26 @@ class Inference:
             if 2 * sum(counts[key] for key in kept) < counts.total():
                 self._say(
                     f"has {len(counts):,} different labels, such as {next(iter(counts))!r:.40}, and most occur too "
-                    "seldom to learn from. So it is left out."
+                    "seldom to learn from. So it is left out. If it matters, turn it into numbers or fewer labels."
                 )
                 return None
-        lost = [key for key in kept if key in LOST_BY_PANDAS]
-        nan_label = lost[0] if len(lost) == 1 and counts.total() == len(cells.places) else None
-        return LabelColumn(self._name, tuple(sorted(kept)), nan_label=nan_label) if kept else None
+        if twin := next((key for key in counts if re.fullmatch(r"0\d+", key) and key.lstrip("0") in counts), None):
+            self._say(
+                f"has both {twin!r} and {twin.lstrip('0')!r}, which count as two labels. If they are one, rename it."
+            )
+        if len(counts) > FEW_LABELS and all(re.fullmatch(r"-?[\d.,]+ ?\D{1,8}", key) for key in counts):
+            self._say(f"is read as labels, such as {next(iter(counts))!r:.40}. If they are numbers, remove their unit.")
+        had_gaps = counts.total() < len(cells.places)
+        return LabelColumn(self._name, tuple(sorted(kept)), had_gaps=had_gaps) if kept else None
 
     def _dates(self, cells: Cells) -> Column | None:
         parts = zip(CALENDAR, cells.dates(None).T, strict=True)
         seen = ((part, tuple(np.unique(values[values > 0]).tolist())) for part, values in parts)
-        varied = tuple((part, values) for part, values in seen if len(values) > 1)
-        return DateColumn(self._name, seen=varied, day_first=cells.day_first()) if varied else None
+        # Two years are only the turn of one, which the months show.
+        varied = tuple((part, values) for part, values in seen if len(values) > 1 + (part == "year"))
+        offsets = collections.Counter(map(zone_in, cells.distinct[:: len(cells.distinct) // 10_000 + 1]))
+        zones = tuple(zone for zone, _ in offsets.most_common() if zone is not None)
+        return DateColumn(self._name, seen=varied, day_first=cells.day_first(), zones=zones) if varied else None
 
     def _numbers(self, cells: Cells, is_given: bool, is_named: bool) -> Column | None:
         words = _gap_word(cells)
@@ -120,7 +128,7 @@ class Inference:
             self._say(f"is read as numbers, and {words[0]!r:.40} as a missing one.")
         known = numbers[~np.isnan(numbers)]
         if not (is_given or is_named) and _is_running_id(known):
-            self._say("has another whole number in each row, like an id. So it is left out.")
+            self._say("has another whole number in each row, like an id. So it is left out, unless context= names it.")
             return None
         tamed = without_outliers(known)
         codes = self._codes(numbers, known, tamed, may_be_codes=not is_given)
@@ -131,8 +139,8 @@ class Inference:
             fill=float(tamed.mean()) if len(known) else 0.0,
             flags_gaps=len(known) < len(numbers),
             codes=tuple(np.unique(codes.astype(np.float32)).tolist()),
-            decimal="," if mark == "," and cells.uses(mark) else ".",
-            thousands=OTHER_MARK[mark] * cells.uses(OTHER_MARK[mark]),
+            decimal="," if mark == "," and any(cells.numbers_with(mark)) else ".",
+            thousands=OTHER_MARK[mark] * any(cells.numbers_with(OTHER_MARK[mark])),
             gap_words=words,
         )
 
@@ -163,10 +171,6 @@ def without_outliers(numbers: Float[np.ndarray, " N"]) -> Float[np.ndarray, " N"
 
     clipped: np.ndarray = numbers.clip(-last_inlier(-values[::-1]), last_inlier(values))
     return clipped
-
-
-def _is_blank(cell: Any) -> bool:
-    return is_gap(cell) or key_of(cell) in GAP_WORDS
 
 
 def _others(cells: Cells) -> np.ndarray:

@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float, Int
 
-ENOUGH_ROWS = 50
+ENOUGH_ROWS = 30
 MOST_ROWS = 200_000
 BINS = 32
 NEARLY_ALL, ALL = 0.99, 0.9999
 """The shares of a variance that count as giving it away: unless the action explains the rest, and in any case."""
-SIGNIFICANT = 1e-4
+SIGNIFICANT = 1e-3
 IMBALANCE = 4.5
 """The standard errors by which a column must differ between actions, which no column does by chance."""
 Values = Float[np.ndarray, " N"]
@@ -20,9 +20,11 @@ Groups = Int[np.ndarray, " N"]
 class Outcomes:
     """The actions, rewards and propensities of a log, against which its other columns are tested."""
 
-    def __init__(self, arms: Groups, rewards: Values, propensities: Values | None) -> None:
-        self._rows = np.random.default_rng(0).permutation(len(arms))[:MOST_ROWS]
+    def __init__(self, arms: Groups, rewards: Values, propensities: Values | None, units: Groups) -> None:
+        firsts = np.unique(units, return_index=True)[1]  # The tests need independent rows.
+        self._rows = np.random.default_rng(0).permutation(firsts)[:MOST_ROWS]
         self._arms = np.unique(arms[self._rows], return_inverse=True)[1]
+        self._every_arm = arms
         self._rewards = rewards[self._rows]
         self._propensities = None if propensities is None else propensities[self._rows]
 
@@ -36,29 +38,30 @@ class Outcomes:
         x, y = (each - _means(each, self._arms) for each in (ranks, self._ranks))
         slopes = np.bincount(self._arms, x * y) / np.maximum(np.bincount(self._arms, x * x), 1e-300)
         cells = np.unique(ranks, return_inverse=True)[1] * len(slopes) + self._arms
-        return _explained(y - slopes[self._arms] * x, cells)[1] < 10 * SIGNIFICANT
+        return _explained(y - slopes[self._arms] * x, cells)[1] < SIGNIFICANT
 
     def leak(self, values: Values, are_labels: bool) -> str | None:
         """Says how a column betrays that it was filled in after the decision, if it does. A gap is NaN."""
+        if (
+            self._propensities is not None
+            and self._propensities.mean() < 0.95
+            and self._shows_action(values, are_labels)
+        ):
+            return "gives away the action"
         values = values[self._rows]
         ranks = _ranks(values)
         if len(values) < ENOUGH_ROWS or not ranks.any():
             return None
-        distinct, groups, counts = np.unique(ranks, return_inverse=True, return_counts=True)
-        if not are_labels and len(distinct) > BINS:
-            groups = ((ranks + 0.5) * BINS).astype(int)
+        groups = _groups(values, are_labels)
         if self._shows_reward(values, groups, are_labels):
             return "gives away the reward"
-        if self._propensities is not None and self._propensities.mean() < 0.95 and self._shows_action(groups):
-            return "gives away the action"
-        if self._is_unbalanced(1.0 * (groups == counts.argmax()) if are_labels else ranks):
-            return "depends on the action more than the propensities allow"
+        if self._is_unbalanced(1.0 * (groups == np.bincount(groups).argmax()) if are_labels else ranks):
+            return "depends on the action more than the propensities allow, if they are right"
         return None
 
-    def decides_action(self, values: Values) -> bool:
+    def decides_action(self, values: Values, are_labels: bool) -> bool:
         """Whether a log without propensities has the same action wherever the column has the same value."""
-        groups = np.unique(values[self._rows], return_inverse=True)[1]
-        return self._propensities is None and len(groups) >= ENOUGH_ROWS and self._shows_action(groups)
+        return self._propensities is None and self._shows_action(values, are_labels)
 
     def _shows_reward(self, values: Values, groups: Groups, are_labels: bool) -> bool:
         usual, count = max(zip(*np.unique(self._rewards, return_counts=True), strict=True), key=lambda pair: pair[1])
@@ -72,19 +75,23 @@ class Outcomes:
                 return bool(sizes.max() > 2 * sizes.min())
         if are_labels:
             return _explained(self._ranks, groups)[0] > ALL
-        pairs = ((_ranks(values), self._ranks), (np.nan_to_num(values), self._rewards))
-        return any(self._follows(x - x.mean(), y - y.mean()) for x, y in pairs if x.std() and y.std())
+        shares, p_values = [0.0], [1.0]
+        for x, y in ((_ranks(values), self._ranks), (np.nan_to_num(values), self._rewards)):
+            if x.std() and y.std():
+                x, y = (x - x.mean()) / x.std(), (y - y.mean()) / y.std()
+                rest = x - y * (x @ y) / len(y)
+                shares.append(1 - rest.var())
+                if shares[-1] > NEARLY_ALL:
+                    p_values += [_explained(each, self._arms)[1] for each in (rest, rest * y)]
+        # A column that was known beforehand may predict the reward well too, but the action then explains the rest.
+        return bool(max(shares) > ALL or (max(shares) > NEARLY_ALL and min(p_values) > SIGNIFICANT))
 
-    def _follows(self, column: Values, reward: Values) -> bool:
-        """A column that was known beforehand may predict the reward well, but the action then explains the rest."""
-        rest = column - reward * (column @ reward) / (reward @ reward)
-        share = 1 - rest.var() / column.var()
-        return bool(share > ALL or (share > NEARLY_ALL and _explained(rest, self._arms)[1] > SIGNIFICANT))
-
-    def _shows_action(self, groups: Groups) -> bool:
-        counts = np.bincount(self._arms)
-        common = [arm for arm in np.argsort(-counts)[:8] if 10 <= counts[arm] <= len(groups) - 10]
-        return any(_explained(1.0 * (self._arms == arm), groups)[0] > NEARLY_ALL for arm in common)
+    def _shows_action(self, values: Values, are_labels: bool) -> bool:
+        rows = slice(None, None, len(values) // MOST_ROWS + 1)
+        arms, groups = self._every_arm[rows], _groups(values[rows], are_labels)
+        counts = np.bincount(arms)
+        common = [arm for arm in np.argsort(-counts)[:8] if 15 <= counts[arm] <= len(arms) - 15]
+        return any(_explained(1.0 * (arms == arm), groups)[0] > NEARLY_ALL for arm in common)
 
     def _is_unbalanced(self, values: Values) -> bool:
         """Weighted by inverse propensities, each action's rows must look like all rows in what was known before."""
@@ -111,6 +118,12 @@ def _ranks(values: Values) -> Values:
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     ranks: np.ndarray = (counts.cumsum() - counts / 2)[places] / len(values) - 0.5
     return ranks
+
+
+def _groups(values: Values, are_labels: bool) -> Groups:
+    """Groups the rows by their value, or by its rank where there are many different numbers."""
+    distinct, groups = np.unique(values, return_inverse=True)
+    return groups if are_labels or len(distinct) <= 4 * BINS else ((_ranks(values) + 0.5) * BINS).astype(int)
 
 
 def _means(values: Values, groups: Groups) -> Values:

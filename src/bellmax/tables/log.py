@@ -8,7 +8,7 @@ from typing import Any
 from bellmax.agents.base import Agent
 from bellmax.data.experience import Rollout
 from bellmax.data.specs import EnvSpec
-from bellmax.errors import BellmaxError
+from bellmax.errors import BellmaxError, warn
 from bellmax.learning.learner import Logged
 from bellmax.tables.data import LogData
 from bellmax.tables.decisions import Decisions, LogSource
@@ -62,8 +62,11 @@ class Log(Logged):
     def __len__(self) -> int:
         return len(self._decisions.rewards)
 
-    def _rollouts(self, agent: Agent, spec: EnvSpec) -> Iterator[Rollout]:
-        return LogData(self._decisions, spec, agent).rollouts()
+    def _rollouts(self, agent: Agent, spec: EnvSpec, row_counts: Any) -> Iterator[Rollout]:
+        data = LogData(self._decisions, spec, agent)
+        if data.rows.are_counted_in(row_counts):
+            warn(f"{data.name} has rows that the learner has learned from already, and they now count twice.")
+        return data.rollouts()
 
 
 def decisions_of(log: Log) -> Decisions:

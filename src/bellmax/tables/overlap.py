@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 
-import ml_dtypes
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bellmax.data.fields import BUCKETS
 
 HALF = BUCKETS // 2
+REWARD_BITS, FRACTION_BITS, MOST_FRACTIONS = 6, 3, 8
+MIXER = np.uint64(0x9E3779B97F4A7C15)
+ENOUGH_REWARDS = 30
 LOYALTY = 1.5
 """How much more often than two strangers a customer who comes again may be taken to respond as before."""
 DEVIATIONS = 4.0
@@ -17,18 +19,24 @@ Counts = Shaped[np.ndarray, " buckets"]
 
 
 def buckets_of(arrays: Iterable[np.ndarray], rewards: Float[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
-    """Hashes each row. Numbers are cut to 8 bits of precision, so that saving a file again seldom changes them.
+    """Hashes each row. Those that pay 0 get the lower half of the buckets, so that the others can be tested alone.
 
-    Rows with a reward of 0 get the lower half of the buckets, so that the others can be tested alone.
+    A file that is saved again may be rounded, so only a row's first few fractions count, and only by their first bits.
     """
-    state: np.ndarray = np.zeros(1, np.uint64)
-    for array in (*arrays, rewards):
-        if array.dtype.kind == "f":
-            array = (array.astype(np.float32) + 0.0).astype(ml_dtypes.bfloat16).view(np.uint16)
-        for column in array.reshape(len(array), -1).T:
-            state = (state + column.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-            state ^= state >> np.uint64(32)
+    state, fractions = _leading_bits(rewards, REWARD_BITS), np.zeros(len(rewards), int)
+    for column in (each for array in arrays for each in array.reshape(len(rewards), -1).T):
+        word = _leading_bits(column, 23)
+        if (is_fraction := column % 1 != 0).any():
+            fractions += is_fraction
+            word = np.where(is_fraction, _leading_bits(column, FRACTION_BITS) * (fractions <= MOST_FRACTIONS), word)
+        state = (state ^ (state >> np.uint64(32))) * MIXER + word
+    state = (state ^ (state >> np.uint64(32))) * MIXER >> np.uint64(32)
     return ((state % np.uint64(HALF)).astype(int) + HALF * (rewards != 0)).astype(np.int32)
+
+
+def _leading_bits(values: np.ndarray, count: int) -> np.ndarray:
+    """Returns the sign, the exponent and the first bits of the mantissa of each value as a 32-bit float."""
+    return (values.astype(np.float32) + 0).view(np.uint32).astype(np.uint64) >> np.uint64(23 - count)
 
 
 def has_learned_from(learned: Counts, buckets: Int[np.ndarray, " N"], rewards: np.ndarray, same_action: float) -> bool:
@@ -39,10 +47,12 @@ def has_learned_from(learned: Counts, buckets: Int[np.ndarray, " N"], rewards: n
     """
     old = np.asarray(learned, float).reshape(2, HALF)
     new = np.bincount(buckets, minlength=BUCKETS).astype(float).reshape(2, HALF)
-    _, places, counts = np.unique(rewards, return_inverse=True, return_counts=True)
+    _, places, counts = np.unique(_leading_bits(rewards, REWARD_BITS), return_inverse=True, return_counts=True)
     repeats = LOYALTY * same_action * (counts[places] - 1) / len(rewards)
     for own, other, rows in zip(old, new, (rewards == 0, rewards != 0), strict=True):
-        if min(own.sum(), other.sum()) > 1:
+        # Customers who keep their action repeat most rows that pay nothing, so those count only if they must.
+        is_needed = rewards[rows].any() or min(old[1].sum(), new[1].sum()) < ENOUGH_REWARDS or 2 * rows.mean() < 1
+        if is_needed and min(own.sum(), other.sum()) > 1:
             allowed = min(repeats[rows].mean(), 1) * min(own.sum(), other.sum())
             if _collide_too_often(own, other, allowed) or _fit_too_well(own, other, allowed):
                 return True

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bellmax.errors import import_extra
+from bellmax.tables.units import parts_of
 
 FOLDS = 3
 MOST_FITTED = 100_000
@@ -22,7 +23,7 @@ Indices = Int[np.ndarray, " N"]
 class Predictors:
     """Takes each array of the context, with whether it holds labels."""
 
-    def __init__(self, context: Sequence[tuple[np.ndarray, bool]], arms: Indices) -> None:
+    def __init__(self, context: Sequence[tuple[np.ndarray, bool]], arms: Indices, units: Indices) -> None:
         self._trees = import_extra("sklearn.ensemble", "tables")
         self._arms = arms
         columns = [(np.zeros(len(arms)), False)]
@@ -31,9 +32,10 @@ class Predictors:
         self._features = np.stack(ranked, 1, dtype=np.float32)
         self._is_label = [is_label for _, is_label in columns]
         self._order = np.random.default_rng(0).permutation(len(arms))
+        self._parts = parts_of(units, FOLDS, seed=0)
 
     def _folds(self) -> Iterator[tuple[Indices, Bool[np.ndarray, " N"]]]:
-        folds = np.argsort(self._order) % FOLDS
+        folds = self._parts
         most = min(MOST_FITTED, MOST_CELLS // self._features.shape[1])
         for fold in range(FOLDS):
             yield self._order[folds[self._order] != fold][:most], folds == fold

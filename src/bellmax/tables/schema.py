@@ -1,6 +1,5 @@
 """A table's schema, which policy files store, and the one reader that turns rows into observations by it."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,13 @@ import numpy as np
 from bellmax.data.spaces import ArraySpec, NestSpec
 from bellmax.data.task import Task
 from bellmax.errors import BellmaxError, suggest, warn
-from bellmax.tables.cells import CellError, Cells, Label, is_gap, key_of
-from bellmax.tables.columns import TYPES, Column, Inputs, LabelColumn, NumberColumn
+from bellmax.tables.cells import CellError, Cells, Label, key_of
+from bellmax.tables.columns import TYPES, Column, Inputs, NumberColumn
 
 MOST_EXACT_FEATURES = 128
 MOST_EXACT_LABELS = 32
 """A linear bandit's exact regression costs the square of its features, so it takes only so many, and small labels."""
-ENOUGH_CELLS = 20
+ENOUGH_CELLS = 30
 
 
 @dataclass(frozen=True)
@@ -96,16 +95,17 @@ def _as(sequence: Callable[[Iterable[Any]], Any], node: Any) -> Any:
 
 
 class Reader:
-    """Reads rows by a schema, and warns once of each column whose labels so far were mostly unknown."""
+    """Reads rows by a schema, and warns once of each column whose recent cells mostly mean nothing to the policy."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._filled: collections.Counter[str] = collections.Counter()
-        self._unknown: collections.Counter[str] = collections.Counter()
-        self._reported: set[str] = set()
+        self._recent = {column.name: (0, 0) for column in table.columns}
+        """The number of each column's cells since it was last judged, and how many of those were unfamiliar."""
 
     def __call__(self, rows: Any, is_batch: bool) -> Inputs:
-        """Reads one row that is given as a dict, or a batch that is a data frame or a dict of columns."""
+        """Reads one row that is given as a dict, or a batch: a data frame, a list of rows or a dict of columns."""
+        if is_batch and isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
+            rows = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
         if not hasattr(rows, "keys"):
             names = [column.name for column in self._table.columns]
             raise BellmaxError(f"This policy takes a row as a dict of {names!s:.200}, not {rows!r:.80}.")
@@ -113,8 +113,8 @@ class Reader:
         inputs: Inputs = {}
         for column in self._table.columns:
             if (name := given.get(key_of(column.name))) is None:
-                advice = suggest(column.name, given.values())
-                raise BellmaxError(f"The column {column.name!r} is missing; a gap is None. {advice:.300}")
+                advice = f"{suggest(column.name, given.values()):.300} If its value is unknown, give it as None."
+                raise BellmaxError(f"The column {column.name!r} is missing. {advice}")
             inputs |= self._served(column, rows[name] if is_batch else [rows[name]])
         if is_batch and not inputs:  # The policy reads no column, and the batch must still show its size.
             return {"": np.zeros(len(rows[next(iter(given.values()))]))}
@@ -133,20 +133,18 @@ class Reader:
 
     def read(self, column: Column, cells: Cells, decimal: str | None) -> Inputs:
         inputs = column.read(cells, decimal)
-        if isinstance(column, LabelColumn) and column.name not in self._reported:
-            self._count_unknown(column, cells, inputs[column.name])
+        if column.name in self._recent:
+            self._watch(column, cells, column.unfamiliar(cells, inputs))
         return inputs | column.derived(inputs, np)
 
-    def _count_unknown(self, column: Column, cells: Cells, labels: np.ndarray) -> None:
-        name = column.name
-        unknown = [place for place in np.unique(cells.places[labels == 0]) if not is_gap(cells.distinct[place])]
-        count = int(cells.counts[unknown].sum())
-        self._unknown[name] += count
-        self._filled[name] += count + int(np.count_nonzero(labels))
-        if unknown and self._filled[name] >= ENOUGH_CELLS and 2 * self._unknown[name] > self._filled[name]:
-            self._reported.add(name)
-            warn(
-                f"{self._unknown[name]:,} of {self._filled[name]:,} labels in {name!r} are unknown to the policy, such "
-                f"as {str(cells.distinct[unknown[0]])!r:.40}, and count as gaps. It knows labels such as "
-                f"{(column.labels or ())[0]!r:.40}."
-            )
+    def _watch(self, column: Column, cells: Cells, unfamiliar: list[int]) -> None:
+        total, odd = self._recent.pop(column.name)
+        total, odd = total + len(cells.places), odd + (int(cells.counts[unfamiliar].sum()) if unfamiliar else 0)
+        if total < ENOUGH_CELLS or not unfamiliar or 2 * odd <= total:
+            self._recent[column.name] = (total, odd) if total < ENOUGH_CELLS else (0, 0)
+            return
+        known = f" It knows labels such as {column.labels[0]!r:.40}." if column.labels else ""
+        warn(
+            f"{odd:,} of the last {total:,} values of {column.name!r} are unknown to the policy, such as "
+            f"{str(cells.distinct[unfamiliar[0]])!r:.40}, and count as gaps.{known}"
+        )

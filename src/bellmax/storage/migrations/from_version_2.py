@@ -58,7 +58,7 @@ def with_fields(node: Any) -> Any:
 def _table(table: Content) -> Content:
     """Version 2 knew labels and plain numbers, and no propensities."""
     numbers: Content = {"type": "number", "codes": [], "decimal": None, "thousands": "", "gap_words": []}
-    labels: Content = {"type": "label", "nan_label": None}
+    labels: Content = {"type": "label", "had_gaps": True}
     columns = [(numbers if each["labels"] is None else labels) | each for each in table["columns"]]
     return table | {"columns": columns, "propensities": []}
 
