@@ -102,13 +102,9 @@ def save_checkpoint(path: PathLike, /, **parts: Checkpointed) -> None:
     with taking_turns(path):
         checksum, saved = CHECKPOINT.peek(path, ROW_COUNTS)
         own = [each["state"][ROW_COUNTS] for each in content.values() if ROW_COUNTS in each.get("state", ())]
-        if learners and any(counts.any() for counts in saved.values()):
-            would_lose = any(all((counts > each).any() for each in own) for counts in saved.values())
-        else:
-            would_lose = bool(checksum) and any(
-                _last_used(each).get(_place(path), checksum) != checksum for each in learners
-            )
-        if would_lose:
+        loses_rows = any(counts.any() and all((counts > each).any() for each in own) for counts in saved.values())
+        has_changed = any(_last_used(each).get(_place(path), checksum) != checksum for each in learners)
+        if learners and checksum and (loses_rows or has_changed):
             raise FileError(
                 f"{path} holds what another learner has learned, and saving would lose that. Restore it and learn "
                 "this learner's new experience again, or save to another file. To start over, remove the file."

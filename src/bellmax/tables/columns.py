@@ -92,7 +92,7 @@ class LabelColumn(Column):
         return {self.name: self._vocabulary.places(cells) + 1}
 
     def unfamiliar(self, cells: Cells, inputs: Inputs) -> list[int]:
-        places = np.unique(cells.places[inputs[self.name] == 0]).tolist()
+        places = set(cells.places[inputs[self.name] == 0].tolist())
         return [place for place in places if not (self.had_gaps and is_gap(cells.distinct[place]))]
 
     def in_words(self) -> str:
@@ -143,7 +143,7 @@ class NumberColumn(Column):
         return {self.code_key: xp.where(is_code, place + 1, 0).astype(np.int32)}
 
     def unfamiliar(self, cells: Cells, inputs: Inputs) -> list[int]:
-        places = [] if self.flags_gaps else np.unique(cells.places[inputs[self.name][:, 0] == self.fill]).tolist()
+        places = () if self.flags_gaps else set(cells.places[inputs[self.name][:, 0] == self.fill].tolist())
         return [place for place in places if is_blank(cells.distinct[place])]
 
     def in_words(self) -> str:

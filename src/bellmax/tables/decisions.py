@@ -147,8 +147,8 @@ class Decisions:
         column = inference.column(self.types.get(name), is_named)
         if column is None:
             return None, inference.notices
-        with self.frame.cells(name) as cells:
-            leak = self.leak_in(column, inputs := column.read(cells, self.frame.decimal))
+        inputs = self.read(column)
+        leak = self.leak_in(column, inputs)
         start = f"{self.name}: {name!r}"
         if leak and not is_named:
             advice = "If it was known before the decision, name it in context=."
@@ -163,6 +163,10 @@ class Decisions:
                 "decided the action, the log cannot show what another action would have earned."
             )
         return column, inference.notices
+
+    def read(self, column: Column) -> Inputs:
+        with self.frame.cells(column.name) as cells:
+            return column.read(cells, self.frame.decimal)
 
     def leak_in(self, column: Column, inputs: Inputs) -> str | None:
         return self.outcomes.leak(_one_number(column, inputs), are_labels=column.type != "number")

@@ -1,7 +1,7 @@
 """Doubly robust estimates (Dudik et al. 2011) of what a policy would have earned on a log."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -136,9 +136,9 @@ class Estimator:
         self._decisions = decisions = rows.decisions
         self._rewards = decisions.rewards
         self.notes: list[str] = []
-        self._predictors = Predictors(self._known_beforehand(), rows.arms, decisions.units)
+        self._predictors = Predictors(list(self._known_beforehand()), rows.arms, decisions.units)
         given = decisions.propensities
-        self.propensities = self._predictors.propensities() if given is None else given
+        self.propensities = self._estimated_propensities() if given is None else given
         lowest, highest = self._rewards.min(), self._rewards.max()
         is_binary, is_constant = np.isin(self._rewards, (0, 1)).all(), lowest == highest
         seen = (0, 1) if is_binary else (min(lowest, 0), max(highest, 0)) if is_constant else (lowest, highest)
@@ -152,36 +152,39 @@ class Estimator:
                 f"between {self.range[0]:g} and {self.range[1]:g}. If they may not, give reward_range."
             )
 
-    def _known_beforehand(self) -> list[tuple[np.ndarray, bool]]:
-        """Returns what the policy sees and what `context` names. Any other column may date from after the decision."""
-        decisions, spec = self._decisions, self._rows.spec
+    def _known_beforehand(self) -> Iterator[tuple[np.ndarray, bool]]:
+        """Yields what the policy sees and what `context` names. Any other column may date from after the decision."""
+        decisions, spec, observation = self._decisions, self._rows.spec, self._rows.observation
         if not spec.table:
-            context = [(array, False) for array in spec.observation.flatten(self._rows.observation)]
-            unused = []
-        else:
-            columns, inputs = list(spec.table.columns), self._rows.observation
-            seen = {decisions.frame.column(each.name) for each in columns}
-            unused = [name for name in decisions.context if name not in seen]
-            while unused and decisions.source.context is not None:
-                if column := decisions.column(unused.pop(0))[0]:
-                    with decisions.frame.cells(column.name) as cells:
-                        columns, inputs = [*columns, column], inputs | column.read(cells, decisions.frame.decimal)
-            context = []
-            for column in columns:
-                if leak := decisions.leak_in(column, inputs):
-                    self.notes.append(
-                        f"{decisions.name}: {column.name!r} {leak}. So the estimate's models leave it out. If it was "
-                        "filled in after the decision, a policy that reads it cannot earn this estimate in service."
-                    )
-                else:
-                    context += [(inputs[key], each.categorical) for key, each in column.spaces.items() if key in inputs]
-        if decisions.propensities is None:
-            advice = f" It leaves out {', '.join(map(repr, unused)):.200}, unless context= names them." * bool(unused)
-            self.notes.append(
-                f"{decisions.name} has no propensity column, so its actions' probabilities are estimated from the "
-                f"context. The estimate is right if that has all that the decisions depended on.{advice}"
-            )
-        return context
+            yield from ((array, False) for array in spec.observation.flatten(observation))
+            return
+        columns = [(column, observation) for column in spec.table.columns]
+        if decisions.source.context is not None:
+            named = filter(None, (decisions.column(name)[0] for name in self._unread()))
+            columns += [(column, decisions.read(column)) for column in named]
+        for column, inputs in columns:
+            if leak := decisions.leak_in(column, inputs):
+                self.notes.append(
+                    f"{decisions.name}: {column.name!r} {leak}. So the estimate's models leave it out. If it was "
+                    "filled in after the decision, a policy that reads it cannot earn this estimate in service."
+                )
+            else:
+                yield from ((inputs[key], each.categorical) for key, each in column.spaces.items() if key in inputs)
+
+    def _unread(self) -> list[str]:
+        """Returns the columns of the log's context that the policy does not read."""
+        decisions, table = self._decisions, self._rows.spec.table
+        read = {decisions.frame.column(each.name) for each in table.columns} if table else decisions.context
+        return [name for name in decisions.context if name not in read]
+
+    def _estimated_propensities(self) -> Values:
+        unused = ", ".join(map(repr, self._unread())) if self._decisions.source.context is None else ""
+        advice = f" It leaves out {unused:.200}, unless context= names them." if unused else ""
+        self.notes.append(
+            f"{self._decisions.name} has no propensity column, so its actions' probabilities are estimated from the "
+            f"context. The estimate is right if that has all that the decisions depended on.{advice}"
+        )
+        return self._predictors.propensities()
 
     @property
     def logged(self) -> RowScores:

@@ -9,6 +9,7 @@ from bellmax.data.fields import BUCKETS
 
 HALF = BUCKETS // 2
 REWARD_BITS, FRACTION_BITS, MOST_FRACTIONS = 6, 3, 8
+"""A hash takes so many bits of the mantissas of the reward and of a row's first few fractions."""
 MIXER = np.uint64(0x9E3779B97F4A7C15)
 ENOUGH_REWARDS = 30
 LOYALTY = 1.5

@@ -99,7 +99,8 @@ class Reader:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._recent = {column.name: (0, 0) for column in table.columns}
+        self._reported: set[str] = set()
+        self._recent: dict[str, tuple[int, int]] = {}
         """The number of each column's cells since it was last judged, and how many of those were unfamiliar."""
 
     def __call__(self, rows: Any, is_batch: bool) -> Inputs:
@@ -133,16 +134,17 @@ class Reader:
 
     def read(self, column: Column, cells: Cells, decimal: str | None) -> Inputs:
         inputs = column.read(cells, decimal)
-        if column.name in self._recent:
+        if column.name not in self._reported:
             self._watch(column, cells, column.unfamiliar(cells, inputs))
         return inputs | column.derived(inputs, np)
 
     def _watch(self, column: Column, cells: Cells, unfamiliar: list[int]) -> None:
-        total, odd = self._recent.pop(column.name)
+        total, odd = self._recent.get(column.name, (0, 0))
         total, odd = total + len(cells.places), odd + (int(cells.counts[unfamiliar].sum()) if unfamiliar else 0)
         if total < ENOUGH_CELLS or not unfamiliar or 2 * odd <= total:
             self._recent[column.name] = (total, odd) if total < ENOUGH_CELLS else (0, 0)
             return
+        self._reported.add(column.name)
         known = f" It knows labels such as {column.labels[0]!r:.40}." if column.labels else ""
         warn(
             f"{odd:,} of the last {total:,} values of {column.name!r} are unknown to the policy, such as "
