@@ -145,7 +145,7 @@ class Cells(NamedTuple):
         if hasattr(values, "factorize"):
             places, distinct = values.factorize(use_na_sentinel=False)
             values = np.asarray(distinct)
-            return cls(values if values.dtype.kind in "biuf" else list(distinct), places)
+            return cls(values if values.dtype.kind in "biuf" else distinct.tolist(), places)
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.ndim == 1:
             return cls(*np.unique(values, return_inverse=True))
         seen: dict[Any, int] = {}
@@ -190,12 +190,19 @@ class Cells(NamedTuple):
             if unclear and not thousands and (usual is None or len(unclear) < FEW_GROUPED):
                 advice = "That may be thousands or a fraction. Save it without grouping digits."
                 self.require((cell not in unclear for cell in self.distinct), "must be a plain number", advice)
-        if isinstance(self.distinct, np.ndarray):
-            return self.distinct.astype(float)[self.places], decimal
+        if decimal == "." and (plain := self.plain_numbers()) is not None:
+            return plain[self.places], decimal
         found = [number_in(cell, decimal) for cell in self.distinct]
         is_read = (each is not None or key_of(cell) in gaps for each, cell in zip(found, self.distinct, strict=True))
         self.require(is_read, "must be a number like the rest of its column")
         return np.array(found, float)[self.places], decimal
+
+    def plain_numbers(self) -> Float[np.ndarray, " D"] | None:
+        """Returns the distinct values if `float` reads them all, as it does in most columns of numbers."""
+        try:
+            return None if "_" in "".join(self.texts) else np.fromiter(self.distinct, float)
+        except (TypeError, ValueError):
+            return None
 
     def numbers_with(self, mark: str) -> Iterator[str]:
         """Yields the numbers that are written as text with this mark."""

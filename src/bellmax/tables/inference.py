@@ -70,9 +70,9 @@ class Inference:
         if counts[common] @ is_date > 0.8 * counts[common].sum():
             is_time = not any((date_in(cells.distinct[place], True) or (1,))[0] for place in common)
             return "label" if is_time and len(counts) <= FEW_CODES else "date"
-        if self._frame.rows[self._name].dtype == "category" or any(re.fullmatch(r"0\d+", text) for text in cells.texts):
+        if self._frame.rows[self._name].dtype == "category" or re.search(r"(?m)^0\d+$", "\n".join(cells.texts)):
             return "label"
-        if isinstance(cells.distinct, np.ndarray) or not (is_other := _others(cells)).any():
+        if cells.plain_numbers() is not None or not (is_other := _others(cells)).any():
             return "number" if common or not cells.texts else "label"
         is_number = ~is_other & ~np.array([is_blank(cell) or key_of(cell) in TRUTHS for cell in cells.distinct])
         share, is_varied = counts[is_number].sum() / counts[is_number | is_other].sum(), is_number.sum() > FEW_CODES
@@ -180,7 +180,7 @@ def _others(cells: Cells) -> np.ndarray:
 
 def _gap_word(cells: Cells) -> tuple[str, ...]:
     """Returns the one word that recurs among numbers, such as "not given", if there is nothing else."""
-    if not cells.texts:
+    if cells.plain_numbers() is not None:
         return ()
     is_other = _others(cells)
     words = tuple({key_of(cells.distinct[place]) for place in np.flatnonzero(is_other)})

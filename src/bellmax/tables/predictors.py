@@ -12,6 +12,7 @@ FOLDS = 3
 MOST_FITTED = 100_000
 MOST_CELLS = 4_000_000
 """The most rows, and cells, that each model is fitted to. More would only narrow the interval a little."""
+CELLS_FOR_THREADS = 500_000
 MOST_LABELS = 254
 """The trees take no more labels, so the rarer ones count as one."""
 LEAST_PROPENSITY = 0.002
@@ -25,6 +26,7 @@ class Predictors:
 
     def __init__(self, context: Sequence[tuple[np.ndarray, bool]], arms: Indices, units: Indices) -> None:
         self._trees = import_extra("sklearn.ensemble", "tables")
+        self._threads = import_extra("threadpoolctl", "tables")
         self._arms = arms
         columns = [(np.zeros(len(arms)), False)]
         columns += [(each, is_label) for array, is_label in context for each in array.reshape(len(arms), -1).T]
@@ -37,8 +39,10 @@ class Predictors:
     def _folds(self) -> Iterator[tuple[Indices, Bool[np.ndarray, " N"]]]:
         folds = self._parts
         most = min(MOST_FITTED, MOST_CELLS // self._features.shape[1])
-        for fold in range(FOLDS):
-            yield self._order[folds[self._order] != fold][:most], folds == fold
+        # On a small table, threads mostly wait for each other, and on a busy machine that takes several times as long.
+        with self._threads.threadpool_limits(1 if self._features.size < CELLS_FOR_THREADS else None, "openmp"):
+            for fold in range(FOLDS):
+                yield self._order[folds[self._order] != fold][:most], folds == fold
 
     def propensities(self) -> Values:
         arms = self._arms
