@@ -17,6 +17,7 @@ import bellmax as bx
 from bellmax.cli import main
 from bellmax.maths.intervals import bounded_interval
 from bellmax.tables.data import LogData
+from bellmax.tables.log import decisions_of
 from bellmax.tables.overlap import buckets_of, has_learned_from
 
 
@@ -174,6 +175,8 @@ def test_only_overlap_beyond_chance_counts(distinct, click_rate):
         first = hashed(rng, regulars := customers(old), click_rate)
         counts = np.bincount(first[0], minlength=2**15)
         assert has_learned_from(counts, *first) or distinct == 1
+        if distinct >= 300 and old == 3_000 and click_rate > 0.1:
+            assert has_learned_from(counts, first[0][:1_000], first[1][:1_000], first[2])
         assert not any(has_learned_from(counts, *hashed(rng, customers(new), click_rate)) for _ in range(20))
         assert not any(has_learned_from(counts, *hashed(rng, regulars, click_rate)) for _ in range(5))
 
@@ -230,3 +233,9 @@ def test_the_next_week_of_a_test_with_rare_clicks_is_fresh():
     weeks = [log_of(decisions(3_000).assign(spent=1.0 * (rng.random(3_000) < 0.03))) for _ in range(2)]
     result = bx.estimate(learned(weeks[0]), weeks[1])
     assert result.low < 0.03 < result.high
+
+
+def test_only_copies_share_a_decision_where_every_column_repeats():
+    rows = decisions(1_000).round({"age": -1})
+    assert decisions_of(log_of(rows, propensity=None)).units.max() == 999
+    assert decisions_of(log_of(pd.concat([rows, rows[:200]]))).units.max() in range(990, 1_000)

@@ -106,7 +106,7 @@ class Decisions:
                 with contextlib.suppress(BellmaxError), self.frame.cells(name) as cells:  # It may hold arrays.
                     yield cells.places
 
-        return units_of(columns(), self._arms, self.same_action)
+        return units_of(columns(), self._arms, self.rewards, self.same_action)
 
     @cached_property
     def outcomes(self) -> Outcomes:

@@ -57,7 +57,19 @@ def has_learned_from(learned: Counts, buckets: Int[np.ndarray, " N"], rewards: n
             allowed = min(repeats[rows].mean(), 1) * min(own.sum(), other.sum())
             if _collide_too_often(own, other, allowed) or _fit_too_well(own, other, allowed):
                 return True
-    return False
+    return _one_holds_the_other(old.ravel(), new.ravel())
+
+
+def _one_holds_the_other(old: Counts, new: Counts) -> bool:
+    """The test for a part of the learned rows, or for all of them and more, since then one count is always the less."""
+    from scipy.special import bdtr, ndtr  # slow to import
+
+    small, large = sorted((old, new), key=np.sum)
+    if (small > large).any() or not small[HALF:].any():
+        return False
+    totals = (small + large)[HALF:].astype(int)  # Rows that pay nothing repeat if the customers do.
+    chance = bdtr(totals // 2, totals, small.sum() / (small + large).sum()).prod()
+    return bool(chance < ndtr(-DEVIATIONS))
 
 
 def _collide_too_often(old: Counts, new: Counts, allowed: float) -> bool:
@@ -65,8 +77,8 @@ def _collide_too_often(old: Counts, new: Counts, allowed: float) -> bool:
     bound how often their rows meet, and each shared row adds one meeting."""
 
     def unevenness(counts: Counts) -> float:
-        noise = counts.sum() * np.sqrt(2 / HALF)
-        return float(max(counts @ (counts - 1) - counts.sum() ** 2 / HALF, 0) + 3 * noise)
+        repeats, even = counts @ (counts - 1), counts.sum() ** 2 / HALF
+        return float(max(repeats - even, 0) + 3 * np.sqrt(2 * max(repeats, even)))
 
     excess = (old - old.mean()) @ new - np.sqrt(unevenness(old) * unevenness(new)) - allowed
     variance = new @ (old - old.mean()) ** 2 + old @ (new - new.mean()) ** 2

@@ -11,13 +11,15 @@ FEWEST_UNITS = 30
 Groups = Int[np.ndarray, " N"]
 
 
-def units_of(columns: Iterable[Groups], arms: Groups, same_action: float) -> Groups:
+def units_of(columns: Iterable[Groups], arms: Groups, rewards: np.ndarray, same_action: float) -> Groups:
     """Numbers the units that were each given one action. In most logs each row is one.
 
-    A column, or all of them together, marks the units if rows that agree in it almost always agree in the action too,
-    where separate decisions would do so only with the probability `same_action`.
+    A column marks the units if rows that agree in it almost always agree in the action too, where separate decisions
+    would do so only with the probability `same_action`. So do whole rows, if rewards are too varied to agree by chance.
     """
-    units, most_pairs, together = np.arange(len(arms)), 0, np.zeros(len(arms), np.uint64)
+    units, most_pairs = np.arange(len(arms)), 0
+    together = np.unique(rewards, return_inverse=True)[1].astype(np.uint64)
+    are_varied = together.max() > len(rewards) / 20
 
     def consider(groups: Groups) -> None:
         nonlocal units, most_pairs
@@ -30,7 +32,8 @@ def units_of(columns: Iterable[Groups], arms: Groups, same_action: float) -> Gro
     for groups in columns:
         consider(groups)
         together = together * MIXER + groups.astype(np.uint64)
-    consider(np.unique(together, return_inverse=True)[1])
+    if are_varied:
+        consider(np.unique(together, return_inverse=True)[1])
     return units
 
 
