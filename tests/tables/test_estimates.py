@@ -210,8 +210,8 @@ def test_a_run_on_noise_says_that_it_gained_nothing(capsys):
 
 def test_an_interrupted_estimate_is_made_on_resuming(monkeypatch):
     options = {"dataset": log_of(decisions(3_000), folds=2), "run_dir": "run", "resume": True, "progress": False}
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LogData, "only", lambda data, rows: signal.raise_signal(signal.SIGINT) or data)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(LogData, "only", lambda data, rows: signal.raise_signal(signal.SIGTERM) or data)
         bx.train(bx.LinUCB(), **options)
     assert bx.load_policy("run") and not Path("run/estimate.json").exists()
     assert bx.train(bx.LinUCB(), **options).estimate == bx.train(bx.LinUCB(), dataset=options["dataset"]).estimate
