@@ -106,7 +106,7 @@ class Statistics(eqx.Module):
     """The discounted return under way in each column. It only feeds a statistic, so columns may share one."""
     tally: Tally
     log_weights: Float[Array, "actions 2"] | None = None
-    """For each action, the number of logged decisions that took it, and the sum of their weights."""
+    """Each action has a row, which holds the number of logged decisions that took it and the sum of their weights."""
 
     @classmethod
     def fresh(cls, agent: Agent, spec: ModelSpec, normalization: Normalization) -> "Statistics":

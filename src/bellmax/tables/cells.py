@@ -54,6 +54,12 @@ class CellError(Exception):
         self.advice = advice
 
 
+def require_finite(numbers: Float[np.ndarray, " N"]) -> None:
+    """Refuses a number that is too large to learn from. NaN is a gap, and passes."""
+    if (is_huge := np.abs(numbers) >= LARGEST).any():
+        raise CellError(is_huge, "must be finite or empty")
+
+
 def is_gap(cell: Any) -> bool:
     return cell is None or str(cell).strip() in (("",) if isinstance(cell, str) else ("nan", "NaN", "<NA>", "NaT"))
 

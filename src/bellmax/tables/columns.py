@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bellmax.data.spaces import ArraySpec
-from bellmax.tables.cells import FIRST_YEAR, LARGEST, CellError, Cells, Vocabulary, is_blank, is_gap
+from bellmax.tables.cells import FIRST_YEAR, Cells, Vocabulary, is_blank, is_gap, require_finite
 
 CALENDAR = {"weekday": 7, "hour": 24, "month": 12, "year": 255}
 """The parts of a date, with the number of values of each."""
@@ -125,8 +125,7 @@ class NumberColumn(Column):
     def read(self, cells: Cells, decimal: str | None) -> Inputs:
         usual = decimal or ("," if self.decimal == "," else None)
         numbers, _ = cells.numbers(usual, self.thousands, self.gap_words)
-        if (is_huge := np.abs(numbers) >= LARGEST).any():
-            raise CellError(is_huge, "must be finite or empty")
+        require_finite(numbers)
         gaps = np.isnan(numbers)
         return {self.name: np.stack([np.where(gaps, self.fill, numbers), gaps][: 1 + self.flags_gaps], -1)}
 

@@ -27,7 +27,7 @@ from bellmax.tables.weights import typical_propensities
 MAX_ACTIONS = 4096
 MAX_COLUMNS = 2048
 """Each may give two arrays, and a policy file takes twice as many."""
-MANY_AMOUNTS = 50
+MANY_NUMBERS = 50
 """More different numbers than this may be a continuous action."""
 
 
@@ -181,20 +181,21 @@ class Decisions:
                 warn(f"{self.name}: the actions {usual!r} and {label!r} count as one. If they differ, rename one.")
         actions: list[Any] = list(spellings.values())
         start = f"{self.name}: {self.action_name!r} has {len(actions):,} different"
-        if len(actions) > MANY_AMOUNTS and self._action_numbers() is not None and self.action_name not in self.types:
+        if len(actions) > MANY_NUMBERS and self._action_numbers is not None and self.action_name not in self.types:
             advice = (
                 f"{start} numbers, and each would be an action of its own, unrelated to its neighbours. If they are "
-                f"amounts, round them to a few levels. If they are codes, say types={{{self.action_name!r}: 'label'}}."
+                f"continuous, round them to a few levels. For codes, say types={{{self.action_name!r}: 'label'}}."
             )
-            if any(each % 1 for each in self._action_numbers()) or len(self.rewards) < 10 * len(actions):
+            if any(each % 1 for each in self._action_numbers) or len(self.rewards) < 10 * len(actions):
                 raise BellmaxError(advice)
             warn(advice)
         if not 1 < len(actions) <= MAX_ACTIONS:
             raise BellmaxError(f"{start} values, and a log must choose among 2 to {MAX_ACTIONS:,} actions.")
         return tuple(sorted(actions, key=key_of if any(isinstance(each, str) for each in actions) else None))
 
+    @cached_property
     def _action_numbers(self) -> Any:
-        """Returns the number in each distinct action, or None unless all are numbers."""
+        """The number in each distinct action, or None unless all are numbers."""
         try:
             numbers, _ = self._taken._replace(places=np.arange(len(self._taken.distinct))).numbers(self.frame.decimal)
         except CellError:
@@ -203,7 +204,7 @@ class Decisions:
 
     def _action_labels(self) -> list[Label]:
         """Returns each distinct action. A file's text becomes numbers only if they are plain and stay distinct."""
-        cells, numbers = self._taken.distinct, self._action_numbers()
+        cells, numbers = self._taken.distinct, self._action_numbers
         is_plain = self.frame.separator and all(_is_plain_number(cell) for cell in cells)
         are_decimals = all(isinstance(cell, Decimal) for cell in cells)
         if numbers is not None and (is_plain or are_decimals) and len(set(numbers)) == len(cells):

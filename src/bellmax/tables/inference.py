@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float
 
 from bellmax.tables.cells import (
-    LARGEST,
     OTHER_MARK,
     TRUTHS,
     CellError,
@@ -19,6 +18,7 @@ from bellmax.tables.cells import (
     is_gap,
     key_of,
     number_in,
+    require_finite,
     zone_in,
 )
 from bellmax.tables.columns import CALENDAR, Column, DateColumn, LabelColumn, NumberColumn
@@ -122,8 +122,7 @@ class Inference:
         except CellError as error:
             error.advice = error.advice or f"If the column holds labels, say so with types={{{self._name!r}: 'label'}}."
             raise
-        if (is_huge := np.abs(numbers) >= LARGEST).any():
-            raise CellError(is_huge, "must be finite or empty")
+        require_finite(numbers)
         if words:
             self._say(f"is read as numbers, and {words[0]!r:.40} as a missing one.")
         known = numbers[~np.isnan(numbers)]

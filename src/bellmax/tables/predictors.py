@@ -13,7 +13,7 @@ MOST_FITTED = 100_000
 MOST_CELLS = 4_000_000
 """The most rows, and cells, that each model is fitted to. More would only narrow the interval a little."""
 CELLS_FOR_THREADS = 500_000
-MOST_LABELS = 254
+MOST_CATEGORIES = 254
 """The trees take no more labels, so the rarer ones count as one."""
 LEAST_PROPENSITY = 0.002
 """The lower bound on an estimated propensity."""
@@ -37,12 +37,11 @@ class Predictors:
         self._parts = parts_of(units, FOLDS, seed=0)
 
     def _folds(self) -> Iterator[tuple[Indices, Bool[np.ndarray, " N"]]]:
-        folds = self._parts
         most = min(MOST_FITTED, MOST_CELLS // self._features.shape[1])
         # On a small table, threads mostly wait for each other, and on a busy machine that takes several times as long.
         with self._threads.threadpool_limits(1 if self._features.size < CELLS_FOR_THREADS else None, "openmp"):
             for fold in range(FOLDS):
-                yield self._order[folds[self._order] != fold][:most], folds == fold
+                yield self._order[self._parts[self._order] != fold][:most], self._parts == fold
 
     def propensities(self) -> Values:
         arms = self._arms
@@ -88,4 +87,4 @@ class Predictors:
 def _by_frequency(labels: Indices) -> Indices:
     """Returns each label's place among the commonest, where labels are counted from the lowest."""
     places: np.ndarray = np.argsort(np.argsort(-np.bincount(labels - labels.min()), kind="stable"))
-    return np.minimum(places, MOST_LABELS)
+    return np.minimum(places, MOST_CATEGORIES)
