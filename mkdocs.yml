@@ -29,6 +29,8 @@ nav:
   - index.md
   - Training:
       - environments.md
+      - baselines.md
+      - choosing.md
       - suites.md
       - agents.md
       - units.md

@@ -143,6 +143,10 @@ def test_bandits(script, monkeypatch):
     assert script("bandits.py wheel", no_peer, (r"AGENTS = .*", "AGENTS = (bx.LinUCB,) * 3")) == ["wheel"]
 
 
+def test_comparisons(script):
+    assert len(script("comparisons.py", ("4_000", "2"))) == 5
+
+
 def test_logs(script):
     assert script("logs.py size", (r"(?s)SIZES = \{.*?\n}", 'SIZES = {"small": (100, 1, (3,))}')) == ["small"]
 

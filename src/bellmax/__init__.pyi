@@ -24,8 +24,10 @@ from .envs.compiled_env import CompiledEnv
 from .envs.make import make_envs
 from .envs.source import Env
 from .errors import BellmaxError, BellmaxWarning, OutOfRangeWarning
+from .evaluation.comparisons import Comparison, Variation, compare
 from .evaluation.scores import Evaluation, evaluate
 from .learning.learner import Learner
+from .maths.intervals import Interval
 from .maths.schedules import Schedule
 from .networks.config import Network
 from .policies.policy import Policy, load_policy
@@ -47,11 +49,11 @@ from .tuning.tune import Study, tune
 
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
-    "ActionLayout", "Actor", "Actors", "ArraySpec", "BellmaxError", "BellmaxWarning", "Choice", "Column", "CompiledEnv",
-    "DatasetWriter", "Drawn", "Env", "EnvSpec", "Estimate", "Evaluate", "Evaluation", "Every", "Export", "Learner",
-    "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "OutOfRangeWarning", "Policy", "Replay",
-    "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Sample", "Schedule", "Set", "Study", "Table",
-    "TimeStep",
-    "agents", "envs", "estimate", "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint",
-    "save_checkpoint", "tf_agents", "train", "tune", "use_compilation_cache",
+    "ActionLayout", "Actor", "Actors", "ArraySpec", "BellmaxError", "BellmaxWarning", "Choice", "Column", "Comparison",
+    "CompiledEnv", "DatasetWriter", "Drawn", "Env", "EnvSpec", "Estimate", "Evaluate", "Evaluation", "Every", "Export",
+    "Interval", "Learner", "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "OutOfRangeWarning", "Policy",
+    "Replay", "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Sample", "Schedule", "Set", "Study",
+    "Table", "TimeStep", "Variation",
+    "agents", "compare", "envs", "estimate", "evaluate", "load_policy", "make_envs", "preset",
+    "restore_checkpoint", "save_checkpoint", "tf_agents", "train", "tune", "use_compilation_cache",
 ]  # fmt: skip

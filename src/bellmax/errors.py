@@ -21,6 +21,10 @@ class EnvError(BellmaxError):
     """An environment raised, or returned something that its spaces do not allow."""
 
 
+class RuleError(BellmaxError):
+    """A user's rule raised, or answered with something that is no legal action."""
+
+
 class FileError(BellmaxError):
     """A file cannot be written, is incomplete, or is not of the expected kind."""
 
@@ -68,7 +72,7 @@ def shell_word(path: object) -> str:
 
 def with_traceback(error: BaseException) -> str:
     """Returns the error's message, followed by the traceback if the user's code failed."""
-    if isinstance(error, EnvError) and error.__cause__:
+    if isinstance(error, EnvError | RuleError) and error.__cause__:
         return f"{error}\n\n{''.join(traceback.format_exception(error.__cause__))}".rstrip()
     return str(error)
 

@@ -116,7 +116,7 @@ def test_regret_is_the_best_reward_less_the_one_received_and_it_falls():
             regrets.append(result[4]["best_reward"] - result[1])
             return result
 
-    run = bx.train(bx.LinUCB(), bx.Env(Watched, info=("best_reward",)), steps=600, log_every=200, progress=False)
+    run = bx.train(bx.LinUCB(), bx.Env(Watched, info=("best_reward",)), steps=600, log_every=200, verdict=False)
     assert run.metrics["total_regret"] == pytest.approx(sum(regrets), rel=1e-4)
     assert run.metrics["regret"] == pytest.approx(np.mean(regrets[400:]), abs=1e-5)
     assert run.metrics["regret"] < np.mean(regrets[:200]) / 5

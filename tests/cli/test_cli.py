@@ -145,7 +145,7 @@ def test_curves_share_their_steps():
     for name, steps in (("a", range(10, 1001, 10)), ("b", range(7, 800, 7))):
         Path(name).mkdir()
         Path(name, "metrics.jsonl").write_text("".join(json.dumps({"steps": n, "x": 2 * n}) + "\n" for n in steps))
-    steps, values = plot.curves([RunFolder(Path("a")), RunFolder(Path("b"))], "x")
+    steps, values = plot.curves([RunFolder(Path(name)).rows() for name in "ab"], "x")
     assert (steps[0], steps[-1]) == (10, 798)
     np.testing.assert_allclose(values[:, 1:-1], 2 * np.stack([steps, steps])[:, 1:-1])
 

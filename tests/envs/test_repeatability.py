@@ -322,7 +322,7 @@ def test_a_healthy_environment_takes_no_extra_step(make, num_envs):
             return super().step(action)
 
     run = train(lambda: Watched(make()), num_envs=num_envs)
-    assert len(log) == run.steps
+    assert len(log) == run.steps + run.evaluation_steps
     assert evaluate(lambda: Watched(make()), num_envs=num_envs).lengths.sum() == len(log) - run.steps
 
 

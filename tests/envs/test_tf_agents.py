@@ -144,7 +144,7 @@ def test_a_method_gives_each_member_its_mask(size):
 
 def test_a_batched_bandit_logs_its_regret():
     bandit = Rows(4)
-    run = bx.train(bx.LinUCB(), bx.Env(bandit, info=("best_reward",)), steps=40, progress=False)
+    run = bx.train(bx.LinUCB(), bx.Env(bandit, info=("best_reward",)), steps=40, verdict=False)
     rows = np.arange(bandit.rows[0] - np.size(bandit.paid), bandit.rows[0])
     assert run.metrics["total_regret"] == pytest.approx(2 * rows.sum() - np.sum(bandit.paid))
     assert run.metrics["total_regret"] > 0

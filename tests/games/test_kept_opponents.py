@@ -93,6 +93,7 @@ def resumed(before, after):
     assert first.run(policy, length=4).valid.sum() == second.run(policy, length=4).valid.sum()
 
 
+@pytest.mark.filterwarnings("ignore:The answers of the rule Cycler depend on earlier episodes")
 def test_another_policy_or_a_function_that_lost_its_state_gets_a_message():
     for pair in ([rival(seed, rock_paper_scissors) for seed in (0, 1)], (Cycler(), Cycler())):
         with pytest.warns(bx.BellmaxWarning, match=OTHER):

@@ -83,8 +83,8 @@ def test_a_function_gets_a_mask_from_info_if_it_takes_one():
     [
         ({"opponent": lambda seen: 0}, r"opponent in seat 'player_\d' answered 0: the action is masked out"),
         ({"opponent": lambda seen: (4, None)}, r"opponent in seat 'player_\d' answered \(4, None\)"),
-        ({"opponent": "randon"}, 'An opponent is "random", "pool", module:function, or a policy that can be read'),
-        ({"opponent": 3}, "a policy, its path or a function, not 3"),
+        ({"opponent": "randon"}, 'An opponent other than "pool" must be a policy, .* or "random"'),
+        ({"opponent": 3}, "a function of the observation, .* but is 3"),
         ({"seats": ["player_3"], "opponent": "random"}, "no seat 'player_3'. Did you mean"),
         ({"seats": ["player_1"]}, "Nobody plays 'player_2'"),
         ({"opponent": {"player_1": "random"}}, "Nobody plays 'player_2'"),
@@ -157,18 +157,19 @@ def test_a_contest_is_scored_against_random_play_and_a_team_by_itself(capsys):
     assert team.metrics["eval_return"] < 0 and "eval_margin" not in team.metrics
 
 
-@pytest.mark.parametrize(("steps", "count", "games"), [(3_000, 10, 10), (60_000, 10, 100), (3_000_000, 20, 500)])
-def test_a_short_run_has_fewer_and_larger_evaluations(steps, count, games, monkeypatch):
+@pytest.mark.parametrize(("steps", "count", "games"), [(3_000, 1, 25), (60_000, 17, 31), (3_000_000, 20, 500)])
+def test_default_evaluations_and_their_probes_stay_within_their_share(steps, count, games, monkeypatch):
     envs = bx.make_envs(lambda: InRotation([lambda: Counter(length=6)]))
     monkeypatch.setattr(type(envs), "default_opponent", "random")
-    evaluation = default_evaluation(envs, bx.DQN(), steps)
+    (evaluation,) = default_evaluation(envs, bx.DQN(), steps)
+    assert count * (games + 10) * 6 <= 0.07 * steps and not default_evaluation(envs, bx.DQN(), 100)
     assert (envs.trial.moves, steps // evaluation.every, evaluation.episodes) == (6, count, games)
 
 
 @pytest.mark.thorough
 def test_one_ready_game_serves_for_training_and_scoring():
     run = bx.train(QUICK, KuhnPoker(), steps=400, progress=False)
-    assert sum("eval_wins/dealer" in row for row in run.history) >= 10
+    assert "eval_wins/dealer" in run.metrics and 0 < run.evaluation_steps <= 40
 
 
 @pytest.mark.thorough
@@ -280,7 +281,7 @@ def test_self_play_masters_tic_tac_toe(agent, steps, optimized):
     ],
 )
 def test_progress_in_a_game_of_luck_goes_by_the_sampled_policy(greedy, sampled, found):
-    bx.train(QUICK, KuhnPoker, steps=1, run_dir="run", progress=False)
+    bx.train(QUICK, KuhnPoker, steps=300, run_dir="run", progress=False)
     settings = tomllib.loads(Path("run/config.toml").read_text())
     settings["evaluate"] = [each | {"episodes": 500} for each in settings["evaluate"]]
     rows = [

@@ -1,6 +1,7 @@
 """Each finding, on a run that is broken in that way."""
 
 import json
+import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,6 +15,7 @@ import bellmax as bx
 from bellmax.cli import main
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import findings, remarks
+from bellmax.evaluation.verdict import Verdict
 
 thorough = pytest.mark.thorough
 QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs": 2}
@@ -64,7 +66,7 @@ def test_a_healthy_run_gets_none_and_logs_its_vitals(capsys):
     assert last["value"] == pytest.approx(last["earned_value"], abs=0.1) and last["gradient_norm"] > 0
     assert last["clipped_inputs"] == last["dead_units"] == 0 and last["exploration"] < 0.1
     assert main(["diagnose", "run", "--env", "tasks:Quiz"]) == 0
-    assert "no findings. The greedy policy scores 1 over 10 episodes" in capsys.readouterr().out
+    assert re.search(r"no findings.\sOn \d+ new episodes, the policy scores 1 ", capsys.readouterr().out)
 
 
 @pytest.mark.filterwarnings("error")
@@ -224,8 +226,10 @@ def test_a_fall_in_training_confirms_a_fall_in_two_compared_episodes():
             {"steps": row, "updates": row, "episodes": 5 * row, "return": late * (row > 9), "return_deviation": 10}
             for row in range(1, 21)
         ]
-        rows[-1] |= {"first_policy_return": 0, "last_policy_return": -90, "gain_deviation": 40, "compared_episodes": 2}
-        return [each.name for each in findings(Evidence(rows, {"start_from": "first.policy"}))]
+        returns = {"policy": np.array([-50.0, -130.0]), "start": np.zeros(2)}
+        played = bx.Comparison({name: bx.Evaluation(each, np.ones(2)) for name, each in returns.items()})
+        evidence = Evidence(rows, {"start_from": "first.policy"}, verdict=Verdict(played))
+        return [each.name for each in findings(evidence)]
 
     assert "no_progress" in found(late=-80) and "no_progress" not in found(late=0)
 
@@ -244,13 +248,13 @@ def test_a_started_run_is_judged_by_its_greedy_policy_also_after_a_resume(capsys
 
     with pytest.warns(bx.BellmaxWarning, match="pay"):
         found = diagnosed(bx.PPO(**QUICK), Quiz, 4_000, start_from=good, triggers=[bx.Every(1, mislead)])
-    assert "worse than at the start. On the same 50 episodes" in found["no_progress"]
-    assert "and scored 1 at step 0" in found["no_progress"] and "still rising" not in capsys.readouterr().err
+    assert "worse than at the start. The policy loses to the policy at step 0 by 1 " in found["no_progress"]
+    assert "still rising" not in capsys.readouterr().err
 
     options = {"steps": 600, "start_from": good, "run_dir": "stopped", "resume": True}
     bx.train(bx.PPO(**QUICK), Quiz, **options, triggers=[bx.Every(200, lambda run: run.stop())])
     assert not bx.train(bx.PPO(**QUICK), Quiz, **options).findings
-    assert "scores 1, and scored 1 at step 0. The difference is not significant." in capsys.readouterr().err
+    assert "The policy and the policy at step 0 score the same in all" in capsys.readouterr().err
 
 
 def wrong_answers(action, answer):

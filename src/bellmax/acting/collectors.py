@@ -2,22 +2,26 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from bellmax.acting.episodes import EpisodeTracker
+from bellmax.acting.rules import Player, RuleActor
 from bellmax.acting.stepper import Stepper
 from bellmax.acting.steps import ActingState, CollectorState, collect
 from bellmax.agents.base import NO_BUDGET, Collection
-from bellmax.compute.keys import seed_key
-from bellmax.data import experience
+from bellmax.compute.keys import keys_by_episode, seed_key
+from bellmax.data import experience, spaces
 from bellmax.data.experience import Rollout, Span, TimeStep
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
+from bellmax.envs.python.batch import PythonBatch
+from bellmax.envs.rules import Rule
 from bellmax.errors import BellmaxError
 from bellmax.policies.engine import PolicyEngine, Structure
 from bellmax.policies.function import PolicyFunction, PolicyState
@@ -27,6 +31,7 @@ from bellmax.storage.names import fill, named_arrays
 MAX_EPISODE_STEPS = 100_000
 """When whole episodes are requested, a longer one is truncated as if by a time limit."""
 EPISODE_CHUNK = 32
+NO_MEMORY = PolicyState(None, {}, None)
 
 
 class Collector(abc.ABC):
@@ -41,7 +46,11 @@ class Collector(abc.ABC):
         self.env_seconds = 0.0
         """The time spent in environments so far, where that can be measured apart from acting."""
         self._claim = envs.claim()
-        self._acting = ActingState(PolicyState(None, {}, None), seed_key(seed, "actor"))
+        self._acting = ActingState(NO_MEMORY, seed_key(seed, "actor"))
+        self._seed = seed
+        self._rule_actor: RuleActor | None = None
+        self._has_own_seeds = False
+        self.was_cut = np.zeros(envs.num_envs, bool)
         self._structure: Structure | None = None
         self._stream = experience.new_streams(self.columns)
         self._position = 0
@@ -57,7 +66,7 @@ class Collector(abc.ABC):
         self.envs.watch(arrivals)
         return self._tracker.add(arrivals)
 
-    def run(self, policy: PolicyEngine, collection: Collection) -> Rollout:
+    def run(self, policy: Player, collection: Collection) -> Rollout:
         """Collects a rollout. It may be shorter than requested, since stepping stops once the budget is spent."""
         self._budget = collection.budget
         try:
@@ -68,9 +77,9 @@ class Collector(abc.ABC):
         finally:
             self._budget = NO_BUDGET
 
-    def collect(self, policy: PolicyEngine, length: int) -> Rollout:
+    def collect(self, policy: Player, length: int) -> Rollout:
         span = self.span(length)
-        rollout = self._rollout(policy, length)
+        rollout = self._rollout_by_rule(policy, length) if isinstance(policy, Rule) else self._rollout(policy, length)
         self._budget -= int(np.count_nonzero(rollout.valid))
         rollout.action = self.envs.spec.layout.to_env_dtype(rollout.action)
         rollout.stream = span.stream
@@ -80,22 +89,74 @@ class Collector(abc.ABC):
     @abc.abstractmethod
     def _rollout(self, policy: PolicyEngine, length: int) -> Rollout: ...
 
-    def play(self, policy: PolicyEngine, episodes: int, limit: int) -> Iterator[Rollout]:
+    def _rollout_by_rule(self, rule: Rule, length: int) -> Rollout:
+        actor = self._acting_by(rule)
+        steps, actions = [self._step], list[Any]()
+        with self._recovering():
+            while len(actions) < length and not (actions and self._has_finished(steps[-1])):
+                due = self.envs.awaits_action() & ~steps[-1].last
+                actions.append(actor.act(steps[-1], due, self.envs.spec))
+                steps.append(self.envs.step(actions[-1]))
+        self._move_to(steps[-1], self._acting, len(actions))
+        return Rollout(experience.stack(steps), experience.map_arrays(lambda *rows: np.stack(rows), *actions))
+
+    def _has_finished(self, step: TimeStep) -> bool:
+        """Whether the last of the episodes from `begin` ends with this step. Other rollouts keep their length."""
+        return self._has_own_seeds and bool(step.last.any() and (step.last | step.first).all())
+
+    def play(self, policy: Player, episodes: int, limit: int) -> Iterator[Rollout]:
         """Yields whole episodes in pieces. They are played in rounds of at most one episode for each environment."""
-        try:
+        with self.restarting_afterwards():
             while episodes > 0 and self._budget > 0:
                 self._restart(players=min(episodes, self.envs.num_envs))
-                rows_left = limit + 1
-                playing = True
-                while playing and self._budget > 0:
-                    piece = self.collect(policy, min(EPISODE_CHUNK, rows_left))
-                    steps = piece.steps
-                    rows_left -= len(piece.valid)
-                    if rows_left == 0:
-                        steps.truncated[-1] |= ~steps.first[-1] & ~steps.terminated[-1]
-                    episodes -= int(steps.last[1:].sum())
-                    playing = not (steps.first[-1] | steps.last[-1]).all()
+                for piece in self.pieces(policy, limit):
+                    episodes -= int(piece.steps.last[1:].sum())
                     yield piece
+
+    def at_once(self, policy: Player) -> int:
+        """Returns the number of episodes that the policy or rule may be given in the next `begin`."""
+        if isinstance(policy, PolicyEngine):
+            return self.envs.num_envs
+        self._claim = self.envs.claim()
+        # In one process a rule gains nothing from a batch, and alone it is safe even from state that nothing can see.
+        is_in_process = policy.function and isinstance(self.envs, PythonBatch) and not self.envs.workers
+        return self.envs.num_envs if self._acting_by(policy).plays_side_by_side and not is_in_process else 1
+
+    def begin(self, policy: Player, episodes: Mapping[int, int]) -> list[int]:
+        """Starts episodes that depend only on their numbers and seeds. Returns the seeds that the simulators get."""
+        seeds, self._has_own_seeds, self._claim = list(episodes.values()), True, self.envs.claim()
+        if isinstance(policy, Rule):
+            self._acting_by(policy).begin(seeds)
+        elif policy.function.exploration is not None:
+            keys = [keys_by_episode(seeds, f"actor {place}", self.envs.num_envs) for place in range(self._places)]
+            self._acting = self._acting._replace(key=np.concatenate(keys))
+        return self._begin(episodes)
+
+    def _begin(self, episodes: Mapping[int, int]) -> list[int]:
+        return self.envs.begin(list(episodes.values()))
+
+    @property
+    def _places(self) -> int:
+        return self.columns // self.envs.num_envs
+
+    def pieces(self, policy: Player, limit: int) -> Iterator[Rollout]:
+        """Yields the episodes that were just started, in pieces. Afterwards `was_cut` says which reached the limit."""
+        rows_left, playing = limit + 1, True
+        self.was_cut = np.zeros(self.envs.num_envs, bool)
+        while playing and self._budget > 0:
+            piece = self.collect(policy, min(EPISODE_CHUNK, rows_left))
+            steps = piece.steps
+            rows_left -= len(piece.valid)
+            if rows_left == 0:
+                self.was_cut = ~steps.first[-1] & ~steps.last[-1]
+                steps.truncated[-1] |= self.was_cut
+            playing = not (steps.first[-1] | steps.last[-1]).all()
+            yield piece
+
+    @contextlib.contextmanager
+    def restarting_afterwards(self) -> Iterator[None]:
+        try:
+            yield
         finally:
             self._try_restart()
 
@@ -121,13 +182,19 @@ class Collector(abc.ABC):
         self._acting = acting
         self._position += rows
 
-    def _use_policy(self, policy: PolicyEngine) -> bool:
+    def _use_policy(self, policy: Player) -> bool:
         """Adapts the acting state to a policy, keeping the parts that fit. Returns whether its structure is new."""
         if not self.envs.is_claimed_by(self._claim):
             raise BellmaxError(
                 "Another actor, or evaluate, has reset this actor's environments. Give each its own: "
                 "pass evaluate the environment itself, its id or its factory."
             )
+        if isinstance(policy, Rule):
+            if is_new := self._rule_actor is None or self._rule_actor.rule is not policy:
+                self._rule_actor = self._actor_for(policy)
+                self._acting, self._structure = self._acting._replace(policy=NO_MEMORY), None
+            return is_new
+        self._rule_actor = None
         if policy.structure is self._structure:
             return False
         policy.function.model.spec.require_playable(self.envs.spec, "the policy", "The environment")
@@ -138,6 +205,14 @@ class Collector(abc.ABC):
         self._acting = self._acting._replace(policy=state)
         self._structure = policy.structure
         return True
+
+    def _acting_by(self, rule: Rule) -> RuleActor:
+        self._use_policy(rule)
+        assert self._rule_actor is not None
+        return self._rule_actor
+
+    def _actor_for(self, rule: Rule) -> RuleActor:
+        return RuleActor(rule, self.envs, self._seed)
 
     def snapshot(self) -> Snapshot:
         history, carry, noise = self._acting.policy
@@ -163,7 +238,7 @@ class Collector(abc.ABC):
         self._claim = self.envs.claim()
         policy = snapshot["policy"]
         self._acting = ActingState(PolicyState(policy["history"], policy["carry"], policy["noise"]), snapshot["key"])
-        self._structure = None
+        self._structure = self._rule_actor = None
         self._stream = snapshot["stream"]
         self._position = snapshot["position"]
         self._tracker.totals = snapshot["totals"]
@@ -208,7 +283,7 @@ class PythonCollector(Collector):
             for _ in range(length):
                 stepper.step(policy.arrays)
                 left -= self.columns - int(np.count_nonzero(stepper.steps[-1].first))
-                if left <= 0:
+                if left <= 0 or self._has_finished(stepper.steps[-1]):
                     break
         return stepper.rollout()
 
@@ -256,8 +331,15 @@ class CollectorProvider(abc.ABC):
     def collector(self, seed: int) -> Collector: ...
 
 
-def collector_for(envs: Envs, seed: int) -> Collector:
-    envs.check_repeatability()
+def collector_for(envs: Envs, seed: int, resets: bool = True) -> Collector:
+    """Returns a collector that starts from a seeded reset. Without `resets`, `begin` must come first."""
     if isinstance(envs, CollectorProvider):
+        envs.check_repeatability()
         return envs.collector(seed)
-    return (CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector)(envs, seed, envs.reset(seed))
+    kind = CompiledCollector if isinstance(envs, CompiledEnvs) else PythonCollector
+    if resets:
+        envs.check_repeatability()
+        return kind(envs, seed, envs.reset(seed))
+    batch = (envs.num_envs,)
+    placeholder = spaces.nearest_to_zero(envs.spec.observation, batch)
+    return kind(envs, seed, dataclasses.replace(envs.spec.blank_step(batch), observation=placeholder))

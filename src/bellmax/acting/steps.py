@@ -1,5 +1,6 @@
 """Collecting as pure functions: one step of acting, and a whole rollout where the environment is compiled."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax.agents.base import NO_BUDGET
+from bellmax.compute import trees
 from bellmax.compute.devices import spread
 from bellmax.compute.keys import KeyData, next_key
 from bellmax.data.experience import Rollout, TimeStep
@@ -21,6 +23,7 @@ class ActingState(NamedTuple):
 
     policy: PolicyState
     key: KeyData
+    """One key for the batch, or one for each row where each episode has its own seed."""
 
 
 class CollectorState(NamedTuple):
@@ -38,12 +41,20 @@ class CollectorState(NamedTuple):
 def act(
     function: PolicyFunction, observation: Any, mask: Any, first: Any, state: ActingState
 ) -> tuple[Decision, ActingState]:
+    if state.key.ndim > 1:
+        return jax.vmap(functools.partial(_act_alone, function))((observation, mask, first), state)
     kept, key = next_key(state.key)
     spec = function.model.spec
     observation = spec.joins(observation, jnp)
     legal = spec.inputs.fitted_to(observation, batch=1).unpack(mask, jnp)
     decision, policy_state = function(observation, legal, first, state.policy, key)
     return decision, ActingState(policy_state, kept)
+
+
+def _act_alone(function: PolicyFunction, inputs: Any, state: ActingState) -> tuple[Decision, ActingState]:
+    observation, mask, first, memory = trees.rows((*inputs, state.policy), None)
+    decision, after = act(function, observation, mask, first, ActingState(memory, state.key))
+    return trees.rows(decision, 0), after._replace(policy=trees.rows(after.policy, 0))
 
 
 def collect(

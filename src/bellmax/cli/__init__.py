@@ -16,11 +16,13 @@ COMMANDS = {
     "train": "train an agent, into a new run folder",
     "tune": "search for settings that beat the defaults",
     "resume": "continue or extend a run or a study",
-    "eval": "score a run's policy",
+    "eval": "score a policy or a rule",
+    "compare": "say whether a policy beats a rule or another policy, on the same episodes",
+    "report": "write one HTML file about a run, to hand over",
     "estimate": "say what a policy would have earned on a table of past decisions",
     "diagnose": "say why a run did not learn",
     "plot": "draw learning curves, and compare runs",
-    "record": "film a policy playing",
+    "record": "film a policy or a rule playing, or save its episode as CSV",
     "export": "write a policy as StableHLO, ONNX or LiteRT",
     "check": "try an environment or a table, and report what Bellmax finds",
 }
@@ -34,6 +36,7 @@ commands:
 examples:
   bellmax train ppo CartPole-v1 --steps 1e5 --run-dir runs/cartpole
   bellmax eval runs/cartpole
+  bellmax compare runs/cartpole my_module:my_rule
   bellmax check my_module:MyEnv
   bellmax train dqn --help"""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bellmax.acting.episodes import EpisodeTracker
 from bellmax.agents import catalog
-from bellmax.cli import check_table
+from bellmax.cli import check_table, first_command
 from bellmax.cli.flags import Parser
 from bellmax.cli.plans import add_columns
 from bellmax.data import experience, spaces
@@ -23,7 +23,7 @@ from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
 from bellmax.envs.compiled.batch import CompiledEnvs
-from bellmax.envs.make import make_envs, seconds_per_step, useful_workers
+from bellmax.envs.make import make_envs, useful_workers
 from bellmax.envs.source import Env
 from bellmax.envs.watch import TimeLimitWatch
 from bellmax.errors import EnvError, kept_warnings, with_traceback
@@ -32,14 +32,17 @@ from bellmax.games.batch import Games
 from bellmax.games.compiled import CompiledGames
 from bellmax.games.match import Played
 from bellmax.games.scores import Move
+from bellmax.maths.intervals import in_digits
 from bellmax.settings import Count, checked
 from bellmax.settings.schema import from_table
 from bellmax.tables.frames import SUFFIXES
 
 ABOUT = """Plays random legal actions in an environment, and reports its spaces, masks, faults, determinism and speed,
-and the agents that fit. For a table of past decisions, it shows how each column will be read."""
+the agents that fit, and the command to try first.
+For a table of past decisions, it shows how each column will be read."""
 SECONDS, BYTES = 5.0, 2**28
 """Random play ends early after this much time or data."""
+TIMED_SECONDS, TIMED_STEPS = 0.5, 1_000
 ENOUGH_ENDS = 4
 """The number of time-limit endings that justifies a warning. It is lower than in training, since the play is short."""
 FEWEST_ENTITIES = 5
@@ -59,7 +62,7 @@ def main(arguments: Sequence[str]) -> int:
     most = checked(flags["steps"], Count, "--steps")
     try:
         with kept_warnings() as messages:
-            for heading, text in _report(from_table(Env, flags["env"]), most):
+            for heading, text in _report(from_table(Env, flags["env"]), most, _env_words(arguments, named)):
                 print(f"{heading:13}{text}")
     except EnvError as error:
         print(f"{'Faults':13}{with_traceback(error)}")
@@ -70,7 +73,15 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
+def _env_words(arguments: Sequence[str], named: str) -> list[str]:
+    """Returns the environment and its flags as they were typed, with the environment first."""
+    words = list(arguments)
+    words.remove(named)
+    own = {place + later for place, word in enumerate(words) if word == "--steps" for later in (0, 1)}
+    return [named, *(word for place, word in enumerate(words) if place not in own and not word.startswith("--steps="))]
+
+
+def _report(env: Env, most: int, env_words: Sequence[str]) -> Iterator[tuple[str, str]]:
     with make_envs(env) as envs:
         spec = envs.spec
         if isinstance(envs, Games):
@@ -92,8 +103,13 @@ def _report(env: Env, most: int) -> Iterator[tuple[str, str]]:
                 yield "", f"{leaf.name} leaves its declared bounds: it ran from {values.min():g} to {values.max():g}"
         yield from _games(envs) if isinstance(envs, Games) else [("Episodes", _episodes(steps))]
         yield "Determinism", _determinism(envs, played)
-        yield "Speed", _speed(envs)
+        rate = None if isinstance(envs, CompiledEnvs | CompiledGames) else _steps_per_second(envs)
+        yield "Speed", _speed(envs, rate)
         yield "Agents", catalog.fitting(spec)
+        ends = np.count_nonzero(steps.last)
+        length = np.count_nonzero(~steps.first[: np.flatnonzero(steps.last.any(1))[-1] + 1]) / ends if ends else None
+        for index, words in enumerate(first_command.advice(env_words, spec, rate, length, bool(envs.seats))):
+            yield "" if index else "Try first", words
 
 
 def _own_turns(games: Games, moves: Sequence[Move]) -> TimeStep:
@@ -168,14 +184,24 @@ def _shown(step: TimeStep | Move) -> Any:
     return step if isinstance(step, TimeStep) else list(itertools.compress(step.steps, step.has_turn[:, 0]))
 
 
-def _speed(envs: Envs) -> str:
-    if isinstance(envs, CompiledEnvs | CompiledGames):
+def _steps_per_second(envs: Envs) -> float:
+    """Returns the mean rate of random play. Resets count too, since they are the slow part of some simulators."""
+    seconds: list[float] = []
+    for _, spent in itertools.islice(envs.random_play(seed=0), 1, TIMED_STEPS):
+        seconds.append(spent)
+        if len(seconds) % 3 == 0 and sum(seconds) > TIMED_SECONDS:
+            break
+    return envs.num_envs * len(seconds) / sum(seconds)
+
+
+def _speed(envs: Envs, rate: float | None) -> str:
+    if rate is None:
         return "compiled, so it runs in one loop with the learner"
     workers, _ = useful_workers(envs, 8)
     advice = "workers would not speed up 8 environments"
     if workers:
         advice = f"8 environments would get {workers} worker{'s' * (workers > 1)}"
-    return f"{envs.num_envs / seconds_per_step(envs):,.0f} steps a second; {advice} here"
+    return f"{in_digits(rate, 2)} steps a second; {advice} here"
 
 
 def _declared_sets(spec: EnvSpec) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`bellmax diagnose` says what went wrong in a run."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,17 +8,14 @@ from typing import Any
 
 from bellmax.cli import stored
 from bellmax.cli.flags import Parser
-from bellmax.data.specs import EnvSpec
+from bellmax.envs.rules import RANDOM
 from bellmax.errors import BellmaxError
-from bellmax.evaluation.evidence import Evidence, ScoreSummary
-from bellmax.evaluation.findings import findings, remarks
-from bellmax.evaluation.records import stored_estimate
-from bellmax.evaluation.scores import DEFAULT_EPISODES, evaluate
-from bellmax.networks.rules import ModelSpec, Rules
-from bellmax.policies.policy import load_policy
-from bellmax.policies.storage import POLICY
+from bellmax.evaluation.comparisons import compare
+from bellmax.evaluation.findings import findings, remarks, what_was_checked
+from bellmax.evaluation.records import stored_evidence
+from bellmax.evaluation.scores import DEFAULT_EPISODES
+from bellmax.evaluation.verdict import POLICY, Verdict
 from bellmax.settings import Natural, checked
-from bellmax.settings.schema import from_table
 from bellmax.storage.folder import RunFolder
 
 
@@ -25,7 +23,8 @@ def main(arguments: Sequence[str]) -> None:
     about = "Says what went wrong in a run, with the evidence and one thing to try. It changes nothing."
     parser = Parser("diagnose", about, usage="%(prog)s RUN [flags]")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
-    parser.add_number("--episodes", "greedy episodes to compare with training; 0 reads only the log", DEFAULT_EPISODES)
+    words = "greedy episodes to play where the run has no verdict; 0 reads only its files"
+    parser.add_number("--episodes", words, DEFAULT_EPISODES)
     stored.add_environment(parser)
     flags = parser.read(arguments)
     episodes = checked(flags["episodes"], Natural, "--episodes")
@@ -35,38 +34,30 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None:
-    if not folder.configuration.exists() or not (rows := folder.rows()):
-        raise BellmaxError(f"{folder.path} is not the folder of a run that has logged anything.")
-    spec = arrays = played = None
-    if folder.last_policy.exists():
-        content = POLICY.read(folder.last_policy)
-        spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
-        arrays = content["weights"]
-        played = _played(folder, env_flags, episodes) if episodes and rows[-1]["episodes"] else None
-    evidence = Evidence(
-        rows, folder.settings(), spec, arrays, folder, played, stored_estimate(folder, rows[-1]["steps"])
-    )
+    evidence = stored_evidence(folder)
+    verdict, rows = evidence.verdict, evidence.rows
+    if not verdict.comparison and episodes and rows[-1]["episodes"] and folder.last_policy.exists():
+        evidence = dataclasses.replace(evidence, verdict=_played(folder, env_flags, episodes))
     found = findings(evidence)
-    greedy = ""
-    if played:
-        spread = f"{episodes} episodes, with a deviation of {played.deviation:,.4g}"
-        greedy = f" The greedy policy scores {played.mean:,.5g} over {spread}."
-    count = f"{len(found) or 'no'} finding{'s' * (len(found) != 1)}"
-    print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {count}.{greedy}")
+    print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {len(found) or 'no'} finding{'s' * (len(found) != 1)}.")
+    for sentence in evidence.verdict.for_its_user(folder.path, evidence.settings):
+        print(sentence)
     for sentence in evidence.estimate.in_words() if evidence.estimate else ():
         print(sentence)
     for finding in found:
         print(f"- {finding}")
     for remark in remarks(evidence):
         print(remark)
+    if not found:
+        print(what_was_checked(evidence))
 
 
-def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> ScoreSummary | None:
+def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> Verdict:
     """Scores the greedy policy if it can. The log is worth reading even if only the run's program can rebuild it."""
     try:
         env = stored.environment(folder.path, env_flags)
-        returns = evaluate(load_policy(folder.path), env, episodes=episodes, workers="auto").returns
+        players = {POLICY: folder.path, RANDOM: RANDOM}
+        return Verdict(compare(players, env, episodes=episodes, workers="auto"))
     except BellmaxError as error:
         print(f"The greedy policy was not played. {error}", file=sys.stderr)
-        return None
-    return ScoreSummary(returns.mean(), returns.std(), len(returns))
+        return Verdict()

@@ -1,4 +1,4 @@
-"""`bellmax eval` scores one policy, a folder of seeds, or several policies in a tournament."""
+"""`bellmax eval` scores one policy or rule, a folder of seeds, or several policies in a tournament."""
 
 import json
 from collections.abc import Sequence
@@ -11,31 +11,26 @@ from bellmax.cli import stored
 from bellmax.cli.flags import Parser
 from bellmax.cli.streams import stdout_reserved
 from bellmax.cli.tournament import report_tournament
+from bellmax.envs.rules import RANDOM
+from bellmax.evaluation.comparisons import INFO_WORDS
 from bellmax.evaluation.scores import (
     DEFAULT_EPISODES,
-    DEFAULT_NUM_ENVS,
     DEFAULT_SEED,
     INFO_FIELDS,
     evaluate,
     finite_means,
 )
 from bellmax.games import outcomes
-from bellmax.games.batch import POOL, RANDOM, SELF
-from bellmax.maths.intervals import interval
+from bellmax.games.batch import POOL, SELF
+from bellmax.maths.intervals import in_digits, interval
 from bellmax.storage.folder import RunFolder
-
-INFO_WORDS = {"info_means": "per step", "info_sums": "summed over an episode", "info": "on an episode's last step"}
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("eval", "Plays whole episodes with a policy.", usage="%(prog)s RUN [RUN ...] [flags]")
-    words = "a run folder, a folder of seeds, or a policy file; in a game, several play a tournament"
+    parser = Parser("eval", "Plays whole episodes with a policy or a rule.", usage="%(prog)s RUN [RUN ...] [flags]")
+    words = "a run, a folder of seeds, a policy file, module:function or random; in a game, several play a tournament"
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help=words)
-    parser.add_number("--episodes", default=DEFAULT_EPISODES)
-    parser.add_number("--num-envs", f"episodes played at once (default: {DEFAULT_NUM_ENVS})")
-    parser.add_number("--workers", default="auto")
-    parser.add_number("--seed", default=DEFAULT_SEED)
-    parser.add_number("--max-episode-steps", "cuts longer episodes")
+    stored.add_episodes(parser, DEFAULT_EPISODES, DEFAULT_SEED)
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     stored.add_sampling(parser)
     stored.add_environment(parser)
@@ -71,19 +66,21 @@ def report_seeds(runs: Sequence[RunFolder], env_flags: dict[str, Any], options: 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Evaluates one policy, and returns the result both as data for JSON and as a sentence."""
     options = dict(options)
-    policy = stored.policy(path, options.pop("sampled", False))
-    env = stored.environment(path, env_flags)
+    policy = stored.player(str(path), options.pop("sampled", False))
+    env = stored.environment(None if isinstance(policy, str) else path, env_flags)
     result = evaluate(policy, env, **options)
     returns = result.returns
     length = result.lengths.mean()
     summary: dict[str, Any] = {"mean_return": returns.mean(), "std_return": returns.std(), "mean_length": length}
-    spread = f"deviation {returns.std():,.4g}, from {returns.min():,.5g} to {returns.max():,.5g}"
-    words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {returns.mean():,.5g}"
-    words += f" ({spread})"
+    summary["interval"] = list(result.interval[1:]) if len(returns) > 1 else None
+    words = f"{env.name}, {len(returns)} episodes of mean length {length:,.0f}: mean return {result.interval}"
+    low, high, deviation = map(in_digits, (returns.min(), returns.max(), returns.std()))
+    words += f". Episodes run from {low} to {high}, with a deviation of {deviation}"
     info = {name: finite_means(getattr(result, name)) for name in INFO_FIELDS.values()}
     summary |= {name: means for name, means in info.items() if means}
     for key in info["info_means"]:
-        parts = (f"{info[name][key]:,.4g} {meaning}" for name, meaning in INFO_WORDS.items() if key in info[name])
+        means = {meaning: info[INFO_FIELDS[prefix]] for prefix, meaning in INFO_WORDS.items()}
+        parts = (f"{each[key]:,.4g} {meaning}" for meaning, each in means.items() if key in each)
         words += f". On average, {key} is {', '.join(parts)}"
     if result.outcomes:
         summary["outcomes"] = result.outcomes

@@ -137,6 +137,23 @@ def _pairs(words: list[str]) -> dict[str, Any]:
     return {key: value(text) for key, _, text in (word.partition("=") for word in words)}
 
 
+def _lists(words: list[str]) -> dict[str, Any]:
+    """Parses `name=1,2,3` or `name=[1, 2, 3]`. The values may also be words without quotes."""
+    lists = {}
+    for name, _, text in (word.partition("=") for word in words):
+        if not text:
+            raise argparse.ArgumentTypeError(f"takes NAME=VALUE,VALUE, not {name!r:.80}")
+        parsed = value(text if text.startswith("[") else f"[{text}]")
+        lists[name] = (
+            parsed if isinstance(parsed, list) else [value(item.strip()) for item in text.strip("[]").split(",")]
+        )
+    return lists
+
+
+def form_of_lists() -> dict[str, Any]:
+    return {"action": _Words, "const": _lists, "nargs": "+", "metavar": "NAME=X,Y"}
+
+
 def form_of(hint: Any) -> dict[str, Any]:
     origin = typing.get_origin(hint) or hint
     if origin is bool or (origin is typing.Annotated and typing.get_args(hint)[0] is bool):

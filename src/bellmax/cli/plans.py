@@ -10,9 +10,10 @@ from bellmax.agents import catalog
 from bellmax.cli.flags import Parser, form_of, value
 from bellmax.errors import BellmaxError, shell_word
 from bellmax.runs import presets
-from bellmax.runs.experiment import Experiment
+from bellmax.runs.experiment import RUN_BASELINE, Experiment, with_baselines_apart
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.resolution import resolved
+from bellmax.settings.schema import hints
 from bellmax.settings.tables import merged, spelt_out
 from bellmax.settings.toml import read_toml
 from bellmax.storage.folder import RunFolder, up_to_date
@@ -40,7 +41,9 @@ class Request(NamedTuple):
         flags = dict(self.flags)
         if columns := flags.pop("log", None):
             flags["dataset"] = columns | ({"table": flags["dataset"]} if "dataset" in flags else {})
-        plan = Experiment.from_table(merged(self.file or {}, flags), self.preset or usual_preset)
+        plan = Experiment.from_table(
+            merged(with_baselines_apart(self.file or {}), with_baselines_apart(flags)), self.preset or usual_preset
+        )
         if self.stored:
             self.stored.check(plan)
             is_elsewhere = plan.run_dir and (self.stored.folder or Path.cwd() not in plan.run_dir.resolve().parents)
@@ -94,8 +97,9 @@ def _parser(command: str, about: str, add_own: Callable[[Parser], None], agent: 
     parser.add_allow()
     add_own(parser)
     if agent:
-        parser.add_settings(agent, agent.__name__, example=resolved(agent()))
-    own = ("agent", "dataset", "triggers", "env.make", "actors.count", "evaluate.env")
+        parser.add_settings(agent, agent.__name__, skip=("baseline",), example=resolved(agent()))
+    add_baseline(parser, is_agents_too=bool(agent) and "baseline" in hints(agent))
+    own = ("agent", "baseline", "dataset", "triggers", "env.make", "actors.count", "evaluate.env")
     is_one_run = command == "train"  # A study takes neither actors nor a table.
     parser.add_settings(Experiment, "run", skip=own if is_one_run else (*own, "actors"))
     table = ", or a CSV, .xlsx or Parquet file," if is_one_run else ""
@@ -119,6 +123,16 @@ def add_columns(parser: Parser) -> None:
     group.add_argument("--types", dest="log.types", help=words, **form_of(dict))
     words = "the lowest and the highest possible reward; none leaves an end open"
     group.add_argument("--reward-range", dest="log.reward_range", nargs=2, type=value, metavar="N", help=words)
+
+
+def add_baseline(parser: Parser, is_agents_too: bool = False) -> None:
+    """Adds the run's baseline. REINFORCE has a setting of that name, which the flag turns on if it has no value."""
+    words = "what the policy should beat: a rule as module:function, a policy file or run folder, or random"
+    optional: dict[str, Any] = {"nargs": "?", "const": True} if is_agents_too else {}
+    parser.add_argument("--baseline", dest=RUN_BASELINE, metavar="RULE", help=words, **optional)
+    if is_agents_too:
+        words = "subtract no learned value from the returns; this has no bearing on --baseline RULE"
+        parser.add_argument("--no-baseline", dest="baseline", action="store_const", const=False, help=words)
 
 
 def add_actor_count(parser: Parser) -> None:

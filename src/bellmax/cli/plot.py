@@ -9,13 +9,13 @@ import numpy as np
 
 from bellmax.cli.flags import Parser
 from bellmax.errors import BellmaxError, import_extra, suggest
+from bellmax.evaluation.curves import POINTS, baseline_level, curves
+from bellmax.evaluation.figures import add_legend, drawing, tidy
+from bellmax.evaluation.records import stored_verdict
 from bellmax.maths.intervals import interval
-from bellmax.runs.figures import drawing, tidy
 from bellmax.settings import Count, checked
 from bellmax.storage.folder import RunFolder
 
-POINTS = 100
-EPISODES_PER_POINT = 10
 FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -30,7 +30,9 @@ class Line(NamedTuple):
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Draws learning curves. A folder of seeds gives their mean, in its 95% interval."
+    about = (
+        "Draws learning curves. A folder of seeds gives their mean, in its 95% interval. A baseline is a dashed line."
+    )
     parser = Parser("plot", about, usage="%(prog)s RUN... [flags]")
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
     words = "a panel each (default: return, or eval_margin where a game logs that)"
@@ -71,16 +73,23 @@ def _fill(figure: Any, grid: tuple[int, int], lines: list[Line], metrics: list[s
         panel = figure.add_subplot(*grid, place)
         for index, line in enumerate(lines):
             if metric in line.metrics:
-                drawn[index] = _draw(panel, *curves(line.runs, metric, points), line.colour)
+                drawn[index] = (
+                    line.label,
+                    _draw(panel, *curves([run.rows() for run in line.runs], metric, points), line.colour),
+                )
+                if (level := baseline_level(stored_verdict(line.runs[0], None), metric)) is not None:
+                    label = "baseline" if len(lines) == 1 else f"baseline of {line.label}"
+                    drawn[len(lines) + index] = (
+                        label,
+                        panel.axhline(level, color=line.colour, linestyle="--", linewidth=1),
+                    )
             else:
                 print(f"{line.path} logs no {metric!r}, and is left out of that panel.")
         panel.set(xlabel="steps", ylabel=metric)
         panel.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
         tidy(panel)
-    # The labels go in afterwards, since Matplotlib leaves out those that begin with an underscore.
-    legend = figure.axes[0].legend([drawn[index] for index in sorted(drawn)], ["label"] * len(drawn), frameon=False)
-    for text, index in zip(legend.get_texts(), sorted(drawn), strict=True):
-        text.set_text(lines[index].label)
+    labels, handles = zip(*(drawn[index] for index in sorted(drawn)), strict=True)
+    add_legend(figure.axes[0], handles, labels)
 
 
 def logged_metrics(runs: Sequence[RunFolder]) -> list[str]:
@@ -93,24 +102,6 @@ def logged_metrics(runs: Sequence[RunFolder]) -> list[str]:
             )
         names.append({name for row in rows for name in row})
     return sorted(set.intersection(*names))
-
-
-def curves(runs: Sequence[RunFolder], metric: str, points: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a grid of the steps that all runs have reached, and `[runs, steps]` means of the metric around them."""
-    tables = [[row for row in run.rows() if metric in row] for run in runs]
-    logs = [np.array([(row["steps"], row[metric]) for row in rows], float).T for rows in tables]
-    if points is None and metric.partition("/")[0] in ("return", "length", "info"):  # Single episodes are mostly noise.
-        points = int(np.clip(sum(rows[-1]["episodes"] for rows in tables) // EPISODES_PER_POINT, 10, POINTS))
-    end, count = min(steps[-1] for steps, _ in logs), min(points or POINTS, *map(len, tables))
-    grid = np.linspace(min(max(steps[0] for steps, _ in logs), end), end, count)
-
-    def around(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
-        bins = np.digitize(steps, (grid[1:] + grid[:-1]) / 2) + len(grid) * (steps > end)
-        counts = np.bincount(bins)
-        means = [np.bincount(bins, column)[counts > 0] / counts[counts > 0] for column in (steps, values)]
-        return np.asarray(np.interp(grid, means[0], means[1]))
-
-    return grid, np.array([around(*log) for log in logs])
 
 
 def _draw(panel: Any, steps: np.ndarray, values: np.ndarray, colour: str) -> Any:

@@ -1,4 +1,4 @@
-"""`bellmax record` films a policy playing."""
+"""`bellmax record` films a policy or a rule playing, or saves its episodes as a table."""
 
 import contextlib
 import dataclasses
@@ -14,48 +14,73 @@ import gymnasium
 import numpy as np
 
 from bellmax import features
+from bellmax.acting.collectors import MAX_EPISODE_STEPS
+from bellmax.acting.rules import player_of
 from bellmax.cli import stored
 from bellmax.cli.flags import Parser
 from bellmax.envs.adapters.interfaces import interface_of
 from bellmax.envs.make import make_envs
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, EnvError, import_extra
-from bellmax.evaluation.scores import DEFAULT_SEED, evaluate
+from bellmax.evaluation.scores import DEFAULT_SEED, Playing, evaluate
+from bellmax.evaluation.traces import WIDEST_ARRAY, traces_of, write_csv
 from bellmax.games.batch import SELF, Games
 from bellmax.games.pettingzoo import Game
-from bellmax.policies.policy import Policy
 from bellmax.storage import files
 from bellmax.storage.folder import RunFolder
 
 GIF_RATE = 25
 """The most frames a second in a GIF. Viewers slow down a faster one, so frames are left out instead."""
+FILMED_STEPS = 1000
 SMALLEST_SIDE = 240
 ENDING_SECONDS = 0.5
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("record", "Films a policy playing.", usage="%(prog)s RUN [flags]")
-    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a policy file")
-    parser.add_argument("--out", type=Path, default="play.gif", metavar="FILE", help=".gif or .mp4 (default: play.gif)")
+    parser = Parser(
+        "record", "Films a policy or a rule playing, or saves its steps as a CSV file.", usage="%(prog)s RUN [flags]"
+    )
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, a policy file, module:function or random")
+    words = ".gif or .mp4 for a film, or .csv for the observations, actions and rewards (default: play.gif)"
+    parser.add_argument("--out", type=Path, default="play.gif", metavar="FILE", help=words)
     parser.add_number("--episodes", default=1)
     parser.add_number("--seed", default=DEFAULT_SEED)
-    parser.add_number("--max-episode-steps", default=1000)
+    parser.add_number("--max-episode-steps", f"cuts longer episodes (default: {FILMED_STEPS} in a film)")
     stored.add_sampling(parser)
     stored.add_environment(parser)
     flags = parser.read(arguments)
     run = RunFolder(flags.pop("run")).runs()[0].path
     out = flags.pop("out")
-    if out.suffix not in (".gif", ".mp4"):
-        parser.error("--out must end in .gif or .mp4")
-    imageio = import_extra("imageio.v2", "plot")
+    if out.suffix not in (".gif", ".mp4", ".csv"):
+        parser.error("--out must end in .gif, .mp4 or .csv")
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
-    policy = stored.policy(run, flags.pop("sampled"))
-    source = stored.environment(run, stored.env_flags(flags))
+    policy = stored.player(str(run), flags.pop("sampled"))
+    source = stored.environment(None if isinstance(policy, str) else run, stored.env_flags(flags))
+    if out.suffix != ".csv":
+        flags.setdefault("max_episode_steps", FILMED_STEPS)
     if "opponent" not in flags:
-        flags["opponent"] = _default_opponent(policy, source, flags["max_episode_steps"])
+        flags["opponent"] = _default_opponent(policy, source, flags.get("max_episode_steps"))
+    mean = (_tabulate if out.suffix == ".csv" else _film)(policy, source, out, flags)
+    print(f"Wrote {out} from {run}: mean return {mean:,.5g}")
+
+
+def _tabulate(policy: Any, source: Env, out: Path, options: dict[str, Any]) -> float:
+    playing, player = Playing(**options), player_of(policy)
+    limit = playing.max_episode_steps or MAX_EPISODE_STEPS
+    with dataclasses.replace(playing, episodes=1).opened(source) as envs:
+        numbers = range(playing.episodes)
+        episodes = [traces_of(player, envs, playing.seed, number, limit, playing.opponent) for number in numbers]
+        write_csv(out, envs.spec, episodes, envs.seats)
+    for leaf in (each for each in envs.spec.observation.leaves if each.size > WIDEST_ARRAY):
+        print(f"{leaf.name} is left out, because it has more than {WIDEST_ARRAY:,} numbers.")
+    return float(np.mean([trace.reward.sum(dtype=float) for traces in episodes for trace in traces]))
+
+
+def _film(policy: Any, source: Env, out: Path, flags: dict[str, Any]) -> float:
+    imageio = import_extra("imageio.v2", "plot")
+    warnings.filterwarnings("ignore", "os.fork")  # JAX's warning; the fork runs ffmpeg at once.
     with contextlib.closing(_rendering(source)) as env, files.replacing(out) as partial:
         rate = getattr(env, "metadata", {}).get("render_fps") or GIF_RATE
         if out.suffix == ".gif":
@@ -68,10 +93,10 @@ def main(arguments: Sequence[str]) -> None:
             camera = Camera(env, writer.append_data, stride, hold=math.ceil(ENDING_SECONDS * rate / stride))
             filmed = FilmedGame(env, camera) if interface_of(env) in features.ADAPTERS else Filmed(env, camera)
             returns = evaluate(policy, Env(filmed, **source.declarations._asdict()), **flags).returns
-    print(f"Wrote {out} from {run}: mean return {returns.mean():,.5g}")
+    return float(returns.mean())
 
 
-def _default_opponent(policy: Policy, source: Env, limit: int) -> Any:
+def _default_opponent(policy: Any, source: Env, limit: int | None) -> Any:
     """Finds the default opponent before filming starts, since that takes some games which must not be filmed."""
     with make_envs(source) as envs:
         if not isinstance(envs, Games):

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.cli.flags import Parser
-from bellmax.cli.plans import add_actor_count
+from bellmax.cli.plans import add_actor_count, add_baseline
 from bellmax.cli.train import run, run_seeds
 from bellmax.cli.tune import budget_in
 from bellmax.distributed.config import Actors
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError
 from bellmax.replay.config import Replay
-from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment
+from bellmax.runs.experiment import FREE_TO_CHANGE, Experiment, with_baselines_apart
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import hints
 from bellmax.settings.tables import merged
@@ -34,8 +34,11 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
     parser.add_allow()
     add_actor_count(parser)
+    add_baseline(parser)
     parser.add_settings(
-        Experiment, "run", skip=(*fixed, "run_dir", "start_from", "triggers", "actors.count", "evaluate.env")
+        Experiment,
+        "run",
+        skip=(*fixed, "run_dir", "start_from", "baseline", "triggers", "actors.count", "evaluate.env"),
     )
     parser.add_settings(Budget, "study")
     flags = parser.read(arguments)
@@ -44,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     budget = budget_in(flags)
     path = Path(flags["run_dir"]).expanduser()
     if (study := StudyFolder(path)).record.exists():
-        base = Experiment.from_table(merged(read_table(study.base), flags))
+        base = Experiment.from_table(merged(with_baselines_apart(read_table(study.base)), flags))
         StoredFile(study.base, RunFolder(path).origin, allowed).check(base)
         run_study(base, budget, space=None, resume=True, allowed=allowed)
         return
@@ -60,7 +63,7 @@ def main(arguments: Sequence[str]) -> None:
 def _plan(folder: RunFolder, flags: dict[str, Any], allowed: frozenset[str]) -> Experiment:
     if not folder.configuration.exists():
         raise BellmaxError(f"{folder.path} is not a run folder: it has no {folder.configuration.name}.")
-    table = folder.settings()
+    table = with_baselines_apart(folder.settings())
     if folder.saved_checkpoints() and table.get("start_from") == CODE:  # The checkpoint holds the weights.
         del table["start_from"]
     plan = Experiment.from_table(merged(table, flags | {"run_dir": folder.path}))

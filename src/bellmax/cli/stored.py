@@ -1,13 +1,18 @@
-"""The policy and the environment that a command takes from a stored run."""
+"""The policy, the environment and the baseline that a command takes from a stored run."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from bellmax.cli.flags import Parser
+from bellmax.acting.rules import names_a_function
+from bellmax.cli.flags import Parser, form_of_lists
+from bellmax.envs.rules import RANDOM
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, FileError, shell_word
+from bellmax.evaluation.scores import DEFAULT_NUM_ENVS
 from bellmax.policies.policy import Policy, load_policy
+from bellmax.runs.experiment import RUN_BASELINE, with_baselines_apart
 from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import from_table
@@ -36,10 +41,15 @@ def settings(path: Path) -> dict[str, Any]:
     return folder.settings() if folder.configuration.exists() else {}
 
 
-def environment(path: Path, flags: dict[str, Any]) -> Env:
+def environment(path: Path | None, flags: dict[str, Any]) -> Env:
     """Returns the run's environment, changed by the flags. Another environment takes none of the run's options."""
-    folder, allowed = RunFolder.around(path), texts_in({"env": flags})
-    flags = {name: value for name, value in flags.items() if name != "allow"}
+    allowed, flags = texts_in({"env": flags}), {name: value for name, value in flags.items() if name != "allow"}
+    if path is None:
+        if "make" not in flags:
+            raise BellmaxError("A rule does not name its environment. Give it with --env ID or --env module:name.")
+        given: Env = from_table(Env, flags)
+        return given
+    folder = RunFolder.around(path)
     stored = spelt_out(settings(path)).get("env")
     stored = stored if isinstance(stored, dict) else {}
     keeps_options = stored.get("make") in (CODE, flags.get("make", stored.get("make")))
@@ -57,6 +67,29 @@ def environment(path: Path, flags: dict[str, Any]) -> Env:
     return env
 
 
+def baseline(path: Path, allowed: Iterable[str]) -> str | None:
+    """Returns the name of the run's baseline, unless it had none or that was Python code."""
+    name = with_baselines_apart(settings(path)).get(RUN_BASELINE)
+    if not isinstance(name, str) or name in ("none", CODE):
+        return None
+    folder = RunFolder.around(path)
+    StoredFile(folder.configuration, folder.origin, frozenset(allowed)).check_baseline(name)
+    return name
+
+
+def add_episodes(parser: Parser, episodes: int, seed: int) -> None:
+    parser.add_number("--episodes", default=episodes)
+    parser.add_number("--num-envs", f"episodes played at once (default: {DEFAULT_NUM_ENVS})")
+    parser.add_number("--workers", default="auto")
+    parser.add_number("--seed", default=seed)
+    parser.add_number("--max-episode-steps", "cuts longer episodes")
+
+
+def add_vary(parser: Parser) -> None:
+    words = "repeats the comparison with these values of the environment's arguments, as in demand=80,100,130"
+    parser.add_argument("--vary", help=words, **form_of_lists())
+
+
 def add_sampling(parser: Parser) -> None:
     words = "draw actions from the learned distribution, in place of taking the likeliest"
     parser.add_argument("--sampled", action="store_true", help=words)
@@ -64,3 +97,12 @@ def add_sampling(parser: Parser) -> None:
 
 def policy(path: Path, sampled: bool) -> Policy:
     return load_policy(path).sampled() if sampled else load_policy(path)
+
+
+def is_rule(name: str) -> bool:
+    return name == RANDOM or names_a_function(name)
+
+
+def player(name: str, sampled: bool) -> Policy | str:
+    """Returns the policy at this path, or the name of a rule as it is."""
+    return name if is_rule(name) else policy(Path(name), sampled)

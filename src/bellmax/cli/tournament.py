@@ -11,10 +11,11 @@ import numpy as np
 from bellmax.cli import stored
 from bellmax.cli.streams import stdout_reserved
 from bellmax.envs.make import opened
+from bellmax.envs.rules import RANDOM
 from bellmax.errors import BellmaxError
 from bellmax.evaluation.scores import DEFAULT_NUM_ENVS, evaluate
 from bellmax.games import outcomes
-from bellmax.games.batch import RANDOM, Games
+from bellmax.games.batch import Games
 
 
 def report_tournament(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> None:
@@ -41,13 +42,14 @@ def report_tournament(paths: Sequence[Path], env_flags: dict[str, Any], options:
 
 
 def _shares_of_points(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> np.ndarray:
-    policies = [stored.policy(path, options["sampled"]) for path in paths]
-    game = stored.environment(paths[0], {"opponent": None, "seats": (), **env_flags})
+    policies = [stored.player(str(path), options["sampled"]) for path in paths]
+    run = next((path for path in paths if not stored.is_rule(str(path))), None)
+    game = stored.environment(run, {"opponent": None, "seats": (), **env_flags})
     play = {name: options.get(name) for name in ("episodes", "seed", "max_episode_steps")}
     shares = np.zeros((len(paths) + 1,) * 2)
     with opened(game, options.get("num_envs"), options["workers"], DEFAULT_NUM_ENVS) as games:
         if not isinstance(games, Games):
-            raise BellmaxError(f"{game.name} is no game, so policies cannot meet in it. Evaluate one at a time.")
+            raise BellmaxError(f"{game.name} is no game, so policies cannot meet in it. Use `bellmax compare`.")
         for (one, policy), (other, opponent) in itertools.combinations(enumerate([*policies, RANDOM]), 2):
             seats = evaluate(policy, games, opponent=opponent, **play).outcomes  # type: ignore[arg-type]
             shares[one, other] = np.mean([seat["wins"] + seat["draws"] / 2 for seat in seats.values()])

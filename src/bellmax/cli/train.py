@@ -66,7 +66,8 @@ def run(plan: Experiment, resume: bool) -> None:
         names = StoredNames(RunFolder(plan.run_dir or Path()).origin, allowed=())
         refusals = list(names.of_env(plan.source)) if plan.source else []
         allow = f" {as_flag(refusals)}" if refusals else ""  # A later command needs it to make the run's environment.
-        print(f"See how well it does with: bellmax eval {folder}{'' if plan.env else ' --env ENV'}{allow}")
+        for purpose, command in ("Score it on other episodes", "eval"), ("Write a report on it", "report"):
+            print(f"{purpose} with: bellmax {command} {folder}{'' if plan.env else ' --env ENV'}{allow}")
 
 
 def run_seeds(each_seed: Sequence[Experiment], resume: bool) -> None:

@@ -1,6 +1,7 @@
 """Random keys."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,13 @@ KeyData = UInt32[Array | np.ndarray, "2"]
 def seed_key(seed: int | None, purpose: str) -> KeyData:
     """Returns a key from a seed of any size, independent for each purpose. A seed of None gives a random key."""
     return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()),)).generate_state(2)
+
+
+def keys_by_episode(seeds: Sequence[int], purpose: str, rows: int) -> UInt32[np.ndarray, "rows 2"]:
+    """Returns a key for each seed, so that an episode's draws do not depend on its batch. Further rows are zeros."""
+    keys = np.zeros((rows, 2), np.uint32)
+    keys[: len(seeds)] = [seed_key(seed, purpose) for seed in seeds]
+    return keys
 
 
 def as_key(data: KeyData) -> PRNGKeyArray:

@@ -3,14 +3,16 @@
 import abc
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
+from bellmax.envs.rules import Question, RuleCopies, View
 from bellmax.envs.source import Env
 from bellmax.envs.watch import BrokenOffWatch, InfoWatch, TimeLimitWatch
 from bellmax.errors import BellmaxError, WarnOnce
@@ -27,6 +29,12 @@ class Envs(abc.ABC):
     """The names of the players, where there are several."""
     mask_source: str | None
     """A description of where the masks come from."""
+    shows_simulators = False
+    """Whether a rule can be given each environment as `env=`."""
+    steps_idle_members = False
+    """Whether the simulators of environments that idle are stepped all the same."""
+    has_running_statistics = False
+    """Whether a wrapper normalizes by statistics that a fresh copy of the environment would lack."""
     _claim: object = None
 
     def __init__(self, source: Env, num_envs: int, warn_once: WarnOnce) -> None:
@@ -70,6 +78,31 @@ class Envs(abc.ABC):
         With `players`, only that many environments play, for one episode each. One that does not
         play idles, and all its rows are `first`.
         """
+
+    @abc.abstractmethod
+    def begin(self, seeds: Sequence[int]) -> list[int]:
+        """Makes the next step start one episode for each seed, in the first environments. The others idle.
+
+        It returns the seeds that the simulators' own `reset` gets, which an adapter may derive from the given ones.
+        """
+
+    def awaits_action(self) -> np.ndarray:
+        """Returns which environments may use their next action. `answers` leaves out any other that is asked."""
+        return np.ones(self.num_envs, bool)
+
+    def answers(self, rule: RuleCopies, questions: Mapping[int, Question], step: TimeStep, seat: int) -> dict[int, Any]:
+        """Returns a rule's answers in the environments at these indices. `step` is the seat's last step."""
+        views = {index: self._view(step, index) for index in questions}
+        return rule.answers(views, questions, seat, self.warn_once)
+
+    def _view(self, step: TimeStep, index: int) -> View:
+        """Rebuilds an environment's results from its step, where Python never saw the originals."""
+        spec, row = self.spec, step[index, ...]
+        stored = spaces.pairs(spec.observation, row.observation)
+        observation = spec.observation.unflatten([leaf.member(np.asarray(value, leaf.dtype)) for leaf, value in stored])
+        if spec.mask_key:
+            observation[spec.mask_key] = spec.unpack(row.mask).astype(np.int8)
+        return View(observation, {key: float(value) for key, value in (row.info or {}).items()}, None)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Gives each environment's attribute a copy of `value`, which outlives a worker's restart and a resume.

@@ -13,7 +13,7 @@ from bellmax.errors import BellmaxError, EnvError, suggest
 from bellmax.settings.tags import CODE, require_data
 
 FUNCTION = re.compile(r"[\w.]{2,}:\w+")
-"""Matches an opponent's `module:function`. A single letter before the colon is a Windows drive instead."""
+"""Matches a rule's `module:function`. A single letter before the colon is a Windows drive instead."""
 
 
 def name_of(value: Any) -> str:

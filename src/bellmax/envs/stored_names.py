@@ -54,10 +54,11 @@ class StoredNames(NamedTuple):
         for wrapper in env.wrappers:
             if isinstance(wrapper, str) and wrapper not in self.allowed and (reason := self._judge_wrapper(wrapper)):
                 yield Refusal(wrapper, reason)
-        yield from self.of_opponent(env.opponent)
+        yield from self.of_player(env.opponent)
 
-    def of_opponent(self, opponent: Any) -> Iterator[Refusal]:
-        for each in opponent.values() if isinstance(opponent, Mapping) else [opponent]:
+    def of_player(self, player: Any) -> Iterator[Refusal]:
+        """Judges a baseline or an opponent, which may be one for each seat."""
+        for each in player.values() if isinstance(player, Mapping) else [player]:
             if isinstance(each, str) and each not in self.allowed and names.FUNCTION.fullmatch(each):
                 module, _, name = each.partition(":")
                 if reason := self._judge_import(module):
@@ -68,7 +69,7 @@ class StoredNames(NamedTuple):
     def _judge_make(self, make: Any) -> tuple[str | None, bool]:
         """Returns the reason to refuse `make`, or None, and whether it is the user's own code."""
         if not isinstance(make, str):
-            return None, not _is_installed(getattr(make, "__module__", None) or "__main__")
+            return None, not is_installed(getattr(make, "__module__", None) or "__main__")
         module, _, name = make.rpartition(":")
         is_allowed = make in self.allowed
         if module and not is_allowed and (reason := self._judge_import(module)):
@@ -82,7 +83,7 @@ class StoredNames(NamedTuple):
             return None if is_safe else "is neither an environment class nor a part of your own project", is_own
         entry = gymnasium.registry[name].entry_point if name in gymnasium.registry else None
         home = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", None)
-        return None, home is not None and not _is_installed(home)
+        return None, home is not None and not is_installed(home)
 
     def _judge_wrapper(self, text: str) -> str | None:
         call = names.WrapperCall.parse(text)
@@ -152,7 +153,7 @@ def _runs_from_installation(module: str) -> bool:
     return is_bellmax or any(home.name in INSTALL_FOLDERS and home != Path.cwd() for home in _homes(module))
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     """Returns whether a module belongs to Python, Bellmax or an installed package. All others are the user's."""
     if module == "__main__":
         return False
@@ -166,11 +167,11 @@ def _is_installed(module: str) -> bool:
 
 def _is_own(module: str, member: Any) -> bool:
     """Returns whether a member is the user's code, and not one that their module imported, such as `os.mkdir`."""
-    if _is_installed(module):
+    if is_installed(module):
         return False
     home, name = getattr(member, "__module__", None), getattr(member, "__name__", None)
     is_offered_there = isinstance(name, str) and getattr(sys.modules.get(str(home)), name, None) is member
-    return not (is_offered_there and _is_installed(str(home)))
+    return not (is_offered_there and is_installed(str(home)))
 
 
 def _is_environment(member: Any) -> bool:

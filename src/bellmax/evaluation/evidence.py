@@ -10,15 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.data.specs import EnvSpec
+from bellmax.evaluation.verdict import POLICY, START, Verdict
+from bellmax.maths.intervals import Interval
 from bellmax.settings.tables import listed
 from bellmax.settings.tags import NONE
 from bellmax.storage.folder import Row, RunFolder
 from bellmax.tables.cross_fitting import CrossFitted
 
 CONFIDENCE = 0.99
-PAIRED_CONFIDENCE = 0.95
 LEAST_LEAD = 1.5
 """The lead over random play, in standard errors, that a sampled policy needs to count as having learned."""
+STILL_RISING = 0.05
+"""A run is still rising if its last quarter brought this share of its whole gain."""
+LATE = 0.75
+"""The fraction of a run at which its last quarter begins, which shows how the run ended."""
 ENOUGH = 4
 """The fewest episodes that make a stretch."""
 CLEAR_GAIN = 0.25
@@ -45,9 +50,6 @@ class ScoreSummary(NamedTuple):
         return bool(self.mean - other.mean > stdtrit(freedom, confidence) * math.sqrt(variances.sum()) + rounding)
 
 
-NO_GAIN = ScoreSummary(0, 0, 2)
-
-
 def _pooled(parts: Sequence[ScoreSummary]) -> ScoreSummary | None:
     """Pools the episodes of several rows into one stretch. Returns None if there are too few."""
     if sum(each.size for each in parts) < ENOUGH:
@@ -68,8 +70,8 @@ class Evidence:
     arrays: Mapping[str, np.ndarray] | None = None
     """The arrays of the last policy, by their stored names."""
     folder: RunFolder | None = None
-    played: ScoreSummary | None = None
-    """The score of the last greedy policy in the training environment."""
+    verdict: Verdict = dataclasses.field(default_factory=Verdict)
+    """How the last greedy policy fared in fresh copies of the training environment."""
     estimate: CrossFitted | None = None
     """What the policy would have earned in the log that it learned from."""
 
@@ -192,19 +194,20 @@ class Evidence:
     def started_from_a_policy(self) -> bool:
         return bool(self.settings.get("start_from", "none") != "none")
 
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.settings.get("dataset", "none") != "none")
+
     @cached_property
-    def gain(self) -> ScoreSummary | None:
-        """The last greedy policy's gain over the first, episode by episode, if both played at least two."""
-        last = self.rows[-1]
-        if last.get("compared_episodes", 0) < 2:
-            return None
-        gain = last["last_policy_return"] - last["first_policy_return"]
-        return ScoreSummary(gain, last["gain_deviation"], last["compared_episodes"])
+    def gain(self) -> Interval | None:
+        """In a run that started from a policy, the last greedy policy's gain over that one."""
+        gain = self.verdict.lead_over(START) if self.started_from_a_policy else None
+        return gain if gain and math.isfinite(gain.low) else None
 
     @cached_property
     def has_improved(self) -> bool:
         if self.started_from_a_policy:
-            return self.gain is not None and self.gain.exceeds(NO_GAIN, PAIRED_CONFIDENCE)
+            return self.gain is not None and self.gain.low > 0
         if not self.starts or self.end is None:
             return False
         if self.mean("expected_gain", 0.75) > CLEAR_GAIN * self.mean("reward_deviation", 0.75):
@@ -220,8 +223,8 @@ class Evidence:
         """
         if self.started_from_a_policy and self.gain is not None:
             # A few long episodes prove little by themselves, so a fall in training counts as further evidence.
-            has_fallen = self.gain.mean < 0 and self.end and any(start.exceeds(self.end) for start in self.starts)
-            return NO_GAIN.exceeds(self.gain, PAIRED_CONFIDENCE) or bool(has_fallen)
+            has_fallen = self.gain.value < 0 and self.end and any(start.exceeds(self.end) for start in self.starts)
+            return self.gain.high < 0 or bool(has_fallen)
         if not self.starts or self.end is None:
             return False
         ends = list(filter(None, (self.end, self.stretch(0.5, 1))))
@@ -241,12 +244,19 @@ class Evidence:
         return is_near and is_sure and not self.has_improved
 
     @cached_property
+    def is_rising(self) -> bool:
+        before, late = self.stretch(0.5, LATE), self.stretch(LATE, 1)
+        if before is None or late is None or not self.starts or not late.exceeds(before, confidence=0.95):
+            return False
+        return late.mean - before.mean >= STILL_RISING * (late.mean - self.starts[0].mean)
+
+    @cached_property
     def greedy(self) -> ScoreSummary | None:
         """The greedy policy's final score. The log has no deviation for evaluations, so training's is used."""
-        if self.played or self.end is None:
-            return self.played
-        if self.gain is not None:
-            return ScoreSummary(self.rows[-1]["last_policy_return"], self.end.deviation, self.gain.size)
+        if self.verdict.comparison and len(returns := self.verdict.comparison.returns[POLICY]) > 1:
+            return ScoreSummary(returns.mean(), returns.std(), len(returns))
+        if self.end is None:
+            return None
         for trigger in listed(self.settings.get("evaluate")):
             is_alike = trigger["env"] in ("none", NONE) and trigger["max_episode_steps"] == "none"
             scores = self.values(f"{trigger['name']}_return", 0.9)

@@ -7,18 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from bellmax.data.sets import array_paths
-from bellmax.evaluation.evidence import ENOUGH, Evidence
+from bellmax.evaluation import losses
+from bellmax.evaluation.evidence import LATE, Evidence
+from bellmax.evaluation.losses import Words
+from bellmax.evaluation.verdict import BASELINE, START
 from bellmax.goals.functions import DESIRED
 
-LATE = 0.75
-"""The fraction of a run at which its last quarter begins, which shows how the run ended."""
-STILL_RISING = 0.05
-"""A run is still rising if its last quarter brought this share of its whole gain."""
 PINNED = 0.95
 """Actions are pinned when this share of them sits at one and the same bound."""
 EXPLORATION_SETTINGS = ("entropy_weight", "epsilon", "noise_scale", "entropy_share")
-Words = tuple[str, str] | None
-"""A finding's verdict and advice, or None if the run does not have that problem."""
 
 
 class Finding(NamedTuple):
@@ -63,7 +60,7 @@ def no_reward(run: Evidence) -> Words:
 def no_progress(run: Evidence) -> Words:
     if run.is_stuck and run.gain is not None:
         advice = "Keep the policy that the run started from, or train longer with a lower learning_rate."
-        return f"The policy is worse than at the start. {compared_with_the_start(run)}", advice
+        return f"The policy is worse than at the start. {run.verdict.against(START)}", advice
     if not run.is_stuck or run.end is None or collapse(run):
         return None
     lows, highs = run.values("min_reward"), run.values("max_reward")
@@ -77,14 +74,6 @@ def no_progress(run: Evidence) -> Words:
     measure = run.measure if run.contest else f"{run.measure} in training"
     verdict = f"The {measure} is not significantly better than at the start: {numbers}."
     return verdict, _hindsight_advice(run) or advice
-
-
-def compared_with_the_start(run: Evidence) -> str:
-    last = run.rows[-1]
-    return (
-        f"On the same {last['compared_episodes']:.0f} episodes, the policy scores {last['last_policy_return']:,.5g}, "
-        f"and scored {last['first_policy_return']:,.5g} at step 0."
-    )
 
 
 def _hindsight_advice(run: Evidence) -> str | None:
@@ -250,8 +239,11 @@ def single_action_is_better(run: Evidence) -> Words:
 
 
 DECISIVE = (no_updates, no_reward, unchanged_policy)
-"""The findings that explain all others. Only the first that applies is reported."""
+"""The findings that explain all others. Only the first that applies is reported, beside a loss to the baseline."""
 CHECKS: tuple[Callable[[Evidence], Words], ...] = (
+    losses.loses_to_constant,
+    losses.loses_to_random_play,
+    losses.no_better_than_untrained,
     no_progress,
     collapse,
     greedy_is_worse,
@@ -271,33 +263,49 @@ CHECKS: tuple[Callable[[Evidence], Words], ...] = (
 def findings(run: Evidence) -> list[Finding]:
     if not run.rows:
         return []
-    decisive, others = (
-        [Finding(check.__name__, *words) for check in each if (words := check(run))] for each in (DECISIVE, CHECKS)
+    lost, decisive, others = (
+        [Finding(check.__name__, *words) for check in each if (words := check(run))]
+        for each in ([losses.loses_to_baseline], DECISIVE, CHECKS)
     )
-    return decisive[:1] or others
+    return lost + (decisive[:1] or others)
 
 
 def remarks(run: Evidence) -> Iterator[str]:
+    """Yields what is worth knowing beside the findings."""
     if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
         return
-    if run.gain is not None:
-        caveat = "The difference is not significant." if run.gain.size >= ENOUGH else "These are too few to tell."
-        yield compared_with_the_start(run) + ("" if run.has_improved else f" {caveat}")
-    elif not run.has_improved and not findings(run) and run.rows[-1]["episodes"]:
+    found = findings(run)
+    if not (run.has_improved or found or run.verdict.rivals or run.verdict.obstacle) and run.rows[-1]["episodes"]:
         yield "The run cannot tell whether its policy has improved. Score it with evaluate or `bellmax eval`."
-    if (run.has_improved or not run.started_from_a_policy) and (rising := _still_rising(run)):
-        yield rising
+    before, late = run.stretch(0.5, LATE), run.stretch(LATE, 1)
+    if (run.has_improved or not run.started_from_a_policy) and run.is_rising and before and late:
+        yield (
+            f"The {run.measure} in training was still rising, from {before.mean:,.4g} in the third quarter to "
+            f"{late.mean:,.4g} in the last. More steps may give a better policy."
+        )
     if run.mean("pinned_actions", LATE) > PINNED:
         yield "The actions sit at the same bound whatever is observed. Widen the bounds if more would be better."
 
 
-def _still_rising(run: Evidence) -> str | None:
-    before, late = run.stretch(0.5, LATE), run.stretch(LATE, 1)
-    if before is None or late is None or not run.starts or not late.exceeds(before, confidence=0.95):
-        return None
-    if late.mean - before.mean < STILL_RISING * (late.mean - run.starts[0].mean):
-        return None
-    return (
-        f"The {run.measure} in training was still rising, from {before.mean:,.4g} in the third quarter to "
-        f"{late.mean:,.4g} in the last. More steps may give a better policy."
-    )
+def what_was_checked(run: Evidence) -> str:
+    """Says which findings the run had evidence for, since a run without any must not read as a success."""
+    verdict = run.verdict
+    rivals = [verdict.words[name] for name in verdict.rivals]
+    checked = {
+        f"a loss to {' or to '.join(rivals)}": rivals,
+        "a loss to the log's own decisions or to a single action": run.estimate,
+        "stalled or collapsed training": run.end and run.starts,
+        "a greedy policy that is worse than the exploring one": run.end and run.greedy,
+        "exploration that died early": run.end and len(run.values("exploration")),
+        "runaway values": len(run.values("value")),
+        "rewards or inputs of unsuitable size": True,
+    }
+    listed = "; ".join(words for words, evidence in checked.items() if evidence)
+    sentence = f"There is no finding. The run was checked for: {listed}."
+    if verdict.baseline or BASELINE in verdict.rivals:
+        return sentence + " It has not shown that the policy beats the baseline." * (
+            verdict.outcome(BASELINE) != "wins"
+        )
+    if run.estimate:
+        return sentence
+    return f"{sentence} That does not show that the policy beats your own rule, so give that as the baseline."

@@ -1,35 +1,71 @@
-"""The verdicts that a finished run keeps in its folder: its findings, and for a log its estimate."""
+"""What a finished run keeps in its folder about its policy: its findings, its verdict, and for a log its estimate."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from bellmax.errors import FileError
+from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError, FileError
+from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import Finding
+from bellmax.evaluation.verdict import Verdict
+from bellmax.networks.rules import ModelSpec, Rules
+from bellmax.policies.storage import POLICY
+from bellmax.settings.schema import from_table
 from bellmax.storage import files, migrations
 from bellmax.storage.folder import RunFolder
 from bellmax.tables.cross_fitting import CrossFitted
 
+Stored = TypeVar("Stored")
+
 
 def record_findings(folder: RunFolder, steps: int, found: Sequence[Finding]) -> None:
-    _write(folder.findings, "verdict", {"steps": steps, "findings": [each._asdict() for each in found]})
+    _write(folder.findings, "findings", {"steps": steps, "findings": [each._asdict() for each in found]})
 
 
 def record_estimate(folder: RunFolder, steps: int, estimate: CrossFitted) -> None:
     _write(folder.estimate, "estimate", {"steps": steps, **estimate.to_json()})
 
 
+def record_verdict(folder: RunFolder, steps: int, verdict: Verdict) -> None:
+    """Stores the verdict. One of step 0 holds only the baseline's first episodes."""
+    _write(folder.verdict, "verdict", {"steps": steps, **verdict.to_json()})
+
+
 def stored_estimate(folder: RunFolder, steps: float) -> CrossFitted | None:
     """Returns the run's estimate, if it has one of the policy that it had after these steps."""
-    if not folder.estimate.exists():
+    return _read(folder.estimate, "estimate", steps, CrossFitted.from_json)
+
+
+def stored_verdict(folder: RunFolder, steps: float | None) -> Verdict:
+    """Returns the verdict on the policy after these steps, or an empty one. With None, the steps do not matter."""
+    return _read(folder.verdict, "verdict", steps, Verdict.from_json) or Verdict()
+
+
+def stored_evidence(folder: RunFolder) -> Evidence:
+    """Returns all that a run's folder shows about it, without building its policy."""
+    if not folder.configuration.exists() or not (rows := folder.rows()):
+        raise BellmaxError(f"{folder.path} is not the folder of a run that has logged anything.")
+    spec = arrays = None
+    if folder.last_policy.exists():
+        content = POLICY.read(folder.last_policy)
+        spec = ModelSpec.ruled_by(from_table(Rules, content["rules"]), EnvSpec.from_json(content["spec"])).inputs
+        arrays = content["weights"]
+    steps = rows[-1]["steps"]
+    verdict, estimate = stored_verdict(folder, steps), stored_estimate(folder, steps)
+    return Evidence(rows, folder.settings(), spec, arrays, folder, verdict, estimate)
+
+
+def _read(path: Path, kind: str, steps: float | None, from_json: Callable[[Any], Stored]) -> Stored | None:
+    if not path.exists():
         return None
     try:
-        content = json.loads(folder.estimate.read_bytes())
-        content = migrations.migrated(content, "estimate", content["version"], folder.estimate)
-        return CrossFitted.from_json(content) if content["steps"] == steps else None
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise FileError(f"{folder.estimate} is damaged ({error!r:.200}). Remove it, and resume the run.") from None
+        content = json.loads(path.read_bytes())
+        content = migrations.migrated(content, kind, content["version"], path)
+        return from_json(content) if steps in (None, content["steps"]) else None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise FileError(f"{path} is damaged ({error!r:.200}). Remove it, and resume the run.") from None
 
 
 def _write(path: Path, kind: str, content: dict[str, Any]) -> None:

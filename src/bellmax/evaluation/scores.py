@@ -1,28 +1,29 @@
-"""Scores a policy on whole episodes, without favouring short ones."""
+"""Scores a policy or a rule on whole episodes, without favouring short ones."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from bellmax.acting.collectors import MAX_EPISODE_STEPS, collector_for
-from bellmax.acting.episodes import EpisodeTracker, arrivals_of, over_episodes
+from bellmax.acting.collectors import MAX_EPISODE_STEPS
+from bellmax.acting.rules import Player, player_of
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
-from bellmax.envs.make import opened
+from bellmax.envs.make import NumEnvs, Workers, opened
 from bellmax.envs.source import NO_GAME, Env, storable_opponent
 from bellmax.errors import BellmaxError, warn
+from bellmax.evaluation.episodes import Episode, Observer, Scorer
 from bellmax.games import outcomes
 from bellmax.games.batch import POOL, Games
-from bellmax.games.match import Played
-from bellmax.games.scoring import scored_games
+from bellmax.games.scoring import against_the_default
+from bellmax.maths.intervals import Interval, episode_interval
 from bellmax.policies.engine import PolicyEngine
-from bellmax.policies.policy import Policy, engine_of
 from bellmax.policies.ranges import warn_of
 from bellmax.settings import Count, Natural, checked
-from bellmax.settings.schema import Repeats
+from bellmax.settings.schema import Repeats, hints
 
 DEFAULT_EPISODES = 10
 DEFAULT_NUM_ENVS = 4
@@ -48,10 +49,75 @@ class Evaluation:
     info_means: dict[str, np.ndarray] = field(default_factory=dict)
     """Maps each key in `Env(info=)` to an array that holds the mean of `info[key]` over each episode. Steps without
     that key are left out, and the mean is NaN for an episode that never had it."""
+    seeds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The seed that each episode's `reset` got. A compiled environment gets keys that are derived from it."""
+    is_deterministic: bool = False
+    """Whether all episodes had the same observations and the same return, so that more would show nothing new."""
+
+    @property
+    def interval(self) -> Interval:
+        """The mean return as `value`, and from `low` to `high` its 95% interval."""
+        return episode_interval(self.returns, (0,), self.is_deterministic)
+
+
+class Scored(NamedTuple):
+    evaluation: Evaluation
+    far_inputs: dict[str, str]
+    """A sentence for each input that lay far outside the policy's training range."""
+    opponent: Any
+    """In a game, the opponent that it was played against."""
+    steps: int
+
+
+@dataclass(frozen=True)
+class Playing:
+    """The arguments that `evaluate` and `compare` share."""
+
+    episodes: Repeats = DEFAULT_EPISODES
+    seed: Natural = DEFAULT_SEED
+    num_envs: NumEnvs | None = None
+    workers: Workers = 0
+    max_episode_steps: Count | None = None
+    opponent: Any = None
+
+    def __post_init__(self) -> None:
+        for name, hint in hints(Playing).items():
+            object.__setattr__(self, name, checked(getattr(self, name), hint, name))
+        object.__setattr__(self, "opponent", storable_opponent(self.opponent))
+
+    @contextlib.contextmanager
+    def opened(self, env: Any, beside: Envs | None = None) -> Iterator[Envs]:
+        count = min(self.episodes, DEFAULT_NUM_ENVS)
+        with opened(against(env, self.opponent), self.num_envs, self.workers, count, beside) as envs:
+            require_opponent(envs, self.opponent)
+            yield envs
+
+    def played(self, player: Player, envs: Envs, observer: Observer = lambda piece: None) -> Scored:
+        limit, scorers = self.max_episode_steps or MAX_EPISODE_STEPS, []
+        far: dict[str, str] = {}
+
+        def watch(piece: Rollout) -> None:
+            observer(piece)
+            if isinstance(player, PolicyEngine):
+                for name, sentence in player.ranges.far_inputs(piece.steps[:-1].observation, piece.valid).items():
+                    far.setdefault(name, sentence)
+
+        def play(opponent: Any, count: int) -> list[Episode]:
+            scorers.append(Scorer(player, envs, self.seed, opponent))
+            return scorers[-1].play(range(count), limit, watch)
+
+        envs.check_repeatability()
+        if isinstance(envs, Games) and self.opponent is None:
+            episodes, opponent = against_the_default(envs, play, self.episodes)
+        else:
+            episodes, opponent = play(self.opponent, self.episodes), self.opponent
+        if self.max_episode_steps is None and any(each.is_cut for each in episodes):
+            warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps for the limit.")
+        return Scored(summed_up(episodes, envs), far, opponent, sum(each.steps for each in scorers))
 
 
 def evaluate(
-    policy: Policy,
+    policy: Any,
     env: Any,
     *,
     episodes: int = DEFAULT_EPISODES,
@@ -64,56 +130,57 @@ def evaluate(
     """Plays exactly `episodes` whole episodes. Every one that starts counts, however long it takes.
 
     Args:
-        policy: The policy to score. It is not changed.
+        policy: What to score: a policy, its file or run, a rule, "module:function" or "random".
         env: Anything that `make_envs` takes, or its result.
         episodes: The number of episodes.
         num_envs: How many episodes are played at once. The default is up to four.
         workers: The processes that step the environments, as for `make_envs`.
-        seed: The seed of the environments, and of the random draws of a sampled or exploring policy.
+        seed: The seed of the episodes, and of the random draws in them. Neither `num_envs` nor `workers` changes them.
         max_episode_steps: Cuts longer episodes. Without it they are cut at 100,000 steps, with a warning.
         opponent: In a game, whatever `Env(opponent=)` takes, or "self". The policy takes each seat in turn.
             None is the game's own fixed opponent, or else "random" in a zero-sum game and "self" in any other.
             An episode is then a game, whose return is the mean over the policy's seats.
     """
-    engine = engine_of(policy)
-    episodes = checked(episodes, Repeats, "episodes")
-    max_episode_steps = checked(max_episode_steps, Count | None, "max_episode_steps")
-    seed = checked(seed, Natural, "seed")
-    opponent = storable_opponent(opponent)
-    far: dict[str, str] = {}
-
-    def note_far_inputs(piece: Rollout) -> None:
-        for name, sentence in engine.ranges.far_inputs(piece.steps[:-1].observation, piece.valid).items():
-            far.setdefault(name, sentence)
-
-    with opened(against(env, opponent), num_envs, workers, default_count=min(episodes, DEFAULT_NUM_ENVS)) as envs:
-        require_opponent(envs, opponent)
-        result = played(engine, envs, episodes, seed, max_episode_steps, opponent, note_far_inputs)
-    warn_of(far, stacklevel=3)
-    return result
+    player = player_of(policy, "The policy to evaluate")
+    playing = Playing(
+        episodes=episodes,
+        seed=seed,
+        num_envs=num_envs,
+        workers=workers,
+        max_episode_steps=max_episode_steps,
+        opponent=opponent,
+    )
+    with playing.opened(env) as envs:
+        scored = playing.played(player, envs)
+    warn_of(scored.far_inputs, stacklevel=3)
+    return scored.evaluation
 
 
-def played(
-    policy: PolicyEngine,
-    envs: Envs,
-    episodes: int,
-    seed: int,
-    max_episode_steps: int | None = None,
-    opponent: Any = None,
-    observer: Callable[[Rollout], None] = lambda piece: None,
-) -> Evaluation:
-    """Does the work of `evaluate`, given checked arguments and open environments."""
-    limit = max_episode_steps or MAX_EPISODE_STEPS
-    if isinstance(envs, Games):
-        envs.check_repeatability()
-        match = scored_games(envs, policy, opponent, episodes, limit, seed, observer)
-        result, was_cut = _summed_up(match.ended, envs), match.was_cut
-    else:
-        result = _episodes(collector_for(envs, seed).play(policy, episodes, limit), envs, observer)
-        was_cut = bool((result.lengths == limit).any())
-    if max_episode_steps is None and was_cut:
-        warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps to choose the limit.")
-    return result
+def summed_up(episodes: Sequence[Episode], envs: Envs) -> Evaluation:
+    metrics = {name: np.array([each.metrics[name] for each in episodes]) for name in episodes[0].metrics}
+    distinct = {(each.observed, each.metrics["return"], each.steps) for each in episodes}
+    # Episodes of one step may look alike by luck, and a game's opponent is not observed.
+    is_deterministic = len(episodes) > 1 == len(distinct) and episodes[0].steps > 1 and episodes[0].game is None
+    result = Evaluation(
+        metrics["return"],
+        metrics["length"].astype(np.int64),
+        seeds=np.array([each.seed for each in episodes]),
+        is_deterministic=is_deterministic,
+    )
+    for prefix, name in INFO_FIELDS.items():
+        getattr(result, name).update({key: metrics[f"{prefix}/{key}"] for key in envs.spec.info})
+    games = [each.game for each in episodes if each.game and not each.game.seats.all()]
+    if not games:
+        return result
+    others = np.array([game.result.returns[~game.seats].mean() for game in games])
+    return dataclasses.replace(result, outcomes=outcomes.shares(games, envs.seats), opponent_returns=others)
+
+
+def metrics_of(result: Evaluation) -> dict[str, np.ndarray]:
+    """Returns the evaluation's arrays under their metric names, such as `return` and `info_sum/cost`."""
+    tables = {prefix: getattr(result, name) for prefix, name in INFO_FIELDS.items()}
+    info = {f"{prefix}/{key}": values for prefix, table in tables.items() for key, values in table.items()}
+    return {"return": result.returns, "length": result.lengths, **info}
 
 
 def against(env: Any, opponent: Any) -> Any:
@@ -121,44 +188,10 @@ def against(env: Any, opponent: Any) -> Any:
     return env if opponent is None or isinstance(env, Envs) else dataclasses.replace(Env.of(env), opponent=opponent)
 
 
-def _episodes(pieces: Iterable[Rollout], envs: Envs, observer: Callable[[Rollout], None]) -> Evaluation:
-    tracker = EpisodeTracker(envs.num_envs, envs.spec.info)
-    ended = []
-    for piece in pieces:
-        observer(piece)
-        ended.append(tracker.add(arrivals_of(piece.steps)))
-    metrics = {name: np.concatenate([part[name] for part in ended]) for name in ended[0]}
-    return Evaluation(metrics["return"], metrics["length"].astype(np.int64), **_info_fields(metrics, envs.spec.info))
-
-
-def _info_fields(metrics: Mapping[str, np.ndarray], keys: Sequence[str]) -> dict[str, Any]:
-    return {name: {key: metrics[f"{prefix}/{key}"] for key in keys} for prefix, name in INFO_FIELDS.items()}
-
-
-def info_of(result: Evaluation) -> dict[str, np.ndarray]:
-    """Returns the evaluation's arrays of info under their metric names, such as `info_sum/cost`."""
-    tables = {prefix: getattr(result, name) for prefix, name in INFO_FIELDS.items()}
-    return {f"{prefix}/{key}": values for prefix, table in tables.items() for key, values in table.items()}
-
-
 def finite_means(by_episode: dict[str, np.ndarray]) -> dict[str, float]:
     """Returns the mean of each array over the episodes in which it is finite."""
     given = {key: values[np.isfinite(values)] for key, values in by_episode.items()}
     return {key: float(values.mean(dtype=np.float64)) for key, values in given.items() if len(values)}
-
-
-def _summed_up(played: list[Played], games: Games) -> Evaluation:
-    returns = np.array([result.returns[own].mean() for result, own in played])
-    lengths = np.array([result.decisions[own].max() for result, own in played])
-    metrics: dict[str, np.ndarray] = {}
-    for key in games.spec.info:
-        last, total, count = np.transpose([result.info[key][:, own].mean(1) for result, own in played])
-        metrics |= {f"info/{key}": last, **over_episodes(key, total, count)}
-    info = _info_fields(metrics, games.spec.info)
-    if played[0].seats.all():
-        return Evaluation(returns, lengths, **info)
-    others = np.array([result.returns[~own].mean() for result, own in played])
-    return Evaluation(returns, lengths, outcomes=outcomes.shares(played, games.seats), opponent_returns=others, **info)
 
 
 def require_opponent(envs: Envs, opponent: Any) -> None:

@@ -16,11 +16,12 @@ from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.base import Envs
+from bellmax.envs.rules import RANDOM
 from bellmax.errors import BellmaxError, suggest
 from bellmax.games.scores import GameResult, Move, Payoffs, Scoreboard
 from bellmax.games.task import GameTask
 
-SELF, POOL, RANDOM = "self", "pool", "random"
+SELF, POOL = "self", "pool"
 TRIAL_GAMES = 50
 TRIAL_MOVES = 1000
 

@@ -143,6 +143,9 @@ class CompiledGames(Games):
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         self.boards.restart(seed, players)
 
+    def begin(self, seeds: Sequence[int]) -> list[int]:
+        return self.boards.begin(seeds)
+
     def _set_attr(self, name: str, value: Any) -> None:
         self.boards.set_attr(name, value)
 

@@ -1,19 +1,21 @@
 """A batch of games as one policy sees it: a column for each of its seats, while opponents play the others."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Bool
 
+from bellmax.acting.rules import Player, RuleActor
 from bellmax.compute.keys import seed_key
-from bellmax.data.experience import TimeStep, map_arrays, where
-from bellmax.errors import warn
+from bellmax.data.experience import TimeStep, concatenated, map_arrays, where
+from bellmax.envs.rules import Rule
+from bellmax.errors import BellmaxError, warn
 from bellmax.games.batch import POOL, Games
 from bellmax.games.opponents import OpponentPool, Seat, opponent_for
 from bellmax.games.scores import GameResult, Move, Payoffs, Scoreboard
-from bellmax.policies.engine import PolicyEngine
 from bellmax.storage.names import fill, named_arrays
 
 
@@ -21,6 +23,8 @@ class Played(NamedTuple):
     result: GameResult
     seats: Bool[np.ndarray, " S"]
     """The seats that the policy took."""
+    game: int = 0
+    """The index of the game in its batch."""
 
 
 class Match:
@@ -36,31 +40,46 @@ class Match:
         self._pool = OpponentPool(count)
         self._has_pool = POOL in seating.opponents.values()
         self._no_actions = dict(enumerate(games.no_actions()))
+        self._seed = seed
+        self._rule_actors: dict[int, RuleActor] = {}
         self._opponents = {}
         for number, given in seating.opponents.items():
-            seat = Seat(games.seats[number], games.specs[number], count, seed_key(seed, f"opponent {number}"))
-            self._opponents[number] = opponent_for(seat, given, self._pool)
+            seat = Seat(games.seats[number], number, games.specs[number], count, seed_key(seed, f"opponent {number}"))
+            self._opponents[number] = opponent_for(seat, given, self._pool, self.actor_for)
         self._rng = np.random.default_rng(seed_key(seed, "opponents"))
         self._board = Scoreboard(len(games.seats), count, games.spec.info)
         self._payoffs = Payoffs(len(games.seats))
         """The payoffs of this match's games alone, so that no evaluation can change what training does."""
         self._begun = np.zeros(count, np.int64)
+        self._numbers = np.arange(count)
+        """The numbers of the games of the first round, by which the policy takes the seats in turn."""
         self.ended: list[Played] = []
         """The games that have ended. The collector clears the list at the start of each `run`."""
-        self.was_cut = False
-        """Whether a game has been stopped at the limit on its moves."""
         self.is_general_sum = False
         """Whether this match's games have shown that the sum of the seats' returns varies."""
         self.restart(seed)
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        self._games.restart(seed, players)
+        self._await_games(is_endless=players is None)
+
+    def begin(self, episodes: Mapping[int, int]) -> list[int]:
+        """Starts one game for each number and seed, as `Envs.begin` does."""
+        seeds = list(episodes.values())
+        self._begun[:] = 0
+        self._numbers[: len(seeds)] = list(episodes)
+        for opponent in self._opponents.values():
+            opponent.begin(seeds)
+        self._await_games(is_endless=False)
+        return self._games.begin(seeds)
+
+    def _await_games(self, is_endless: bool) -> None:
         games = self._games
-        games.restart(seed, players)
         nowhere = np.zeros(games.num_envs, bool)
         steps = [spec.blank_step((games.num_envs,)) for spec in games.specs]
         self._move = Move(steps, np.zeros((len(steps), games.num_envs), bool), nowhere, nowhere)
         self._is_due = True
-        self._is_endless = players is None
+        self._is_endless = is_endless
 
     @property
     def _under_way(self) -> Bool[np.ndarray, " G"]:
@@ -71,7 +90,32 @@ class Match:
         """Whether the games that a restart allowed have all ended."""
         return not (self._is_endless or self._is_due or self._under_way.any())
 
-    def use_policy(self, policy: PolicyEngine) -> None:
+    def actor_for(self, rule: Rule) -> RuleActor:
+        """Returns the one actor of a rule, which keeps the states of all of its seats apart."""
+        if id(rule.function) not in self._rule_actors:
+            self._rule_actors[id(rule.function)] = RuleActor(rule, self._games, self._seed)
+        return self._rule_actors[id(rule.function)]
+
+    @property
+    def plays_side_by_side(self) -> bool:
+        return all(actor.plays_side_by_side for actor in self._rule_actors.values())
+
+    def actions_of(self, actor: RuleActor) -> Any:
+        """Returns a rule's actions for the columns that `shown` gives."""
+        games, steps, due = self._games, self._move.steps, self._move.has_turn & self._own_seats()
+        by_seat = [
+            actor.act(
+                steps[seat], due[seat] & ~steps[seat].last, games.specs[seat], seat, f" in seat {games.seats[seat]!r}"
+            )
+            for seat in self._seating.candidates
+        ]
+        return map_arrays(lambda column: column[self._own_rows()], concatenated(by_seat))
+
+    def use_policy(self, policy: Player) -> None:
+        if isinstance(policy, Rule):
+            if self._has_pool:
+                raise BellmaxError("A pool holds earlier versions of a policy, so a rule cannot play against one.")
+            return
         self._pool.use_policy(policy)
         for opponent in self._opponents.values():
             opponent.use_policy(policy)
@@ -85,9 +129,13 @@ class Match:
         step, has_turn = columns_of(self._move, self._seating.candidates, np)
         if not self._seating.takes_turns:
             return step, has_turn
-        count = self._games.num_envs
-        rows = self._own_candidate() * count + np.arange(count)
+        rows = self._own_rows()
         return step[rows], has_turn[rows]
+
+    def _own_rows(self) -> Any:
+        """Returns the index of the policy's columns among those of all the seats that it may take."""
+        count = self._games.num_envs
+        return self._own_candidate() * count + np.arange(count) if self._seating.takes_turns else slice(None)
 
     def candidate_in_each_column(self) -> np.ndarray:
         """Returns the index into `candidates` of each column that `shown` gives."""
@@ -107,29 +155,30 @@ class Match:
             self.is_general_sum = self._payoffs.is_contest is False
             self._games.payoffs.add(result.returns)
 
-    def break_off(self) -> None:
-        """Stops the games under way, and records their scores so far."""
-        self.was_cut |= bool(self._under_way.any())
-        for result in self._record(self._under_way):
+    def break_off(self) -> Bool[np.ndarray, " G"]:
+        """Stops the games under way, records their scores so far, and returns which they were."""
+        under_way = self._under_way
+        for result in self._record(under_way):
             self._games.payoffs.add_unfinished(result.returns)
         self.restart(players=0)
         self._is_due = False
+        return under_way
 
     def _record(self, games: Bool[np.ndarray, " G"]) -> list[GameResult]:
         if not games.any():
             return []
         own = self._own_seats()
-        played = [Played(self._board.result(game), own[:, game]) for game in np.flatnonzero(games).tolist()]
+        played = [Played(self._board.result(game), own[:, game], game) for game in np.flatnonzero(games).tolist()]
         self.ended += played
         in_any_game = np.isin(range(len(own)), self._seating.candidates)
-        for result, _ in played:
+        for result, *_ in played:
             self._games.report_unlearned(result.unlearned(in_any_game))
         return [each.result for each in played]
 
     def _own_candidate(self) -> np.ndarray:
         """Returns the candidate that the policy plays in each game. Games played in rounds thus rotate the seats."""
         count = self._games.num_envs
-        turn: np.ndarray = ((self._begun - 1) * count + np.arange(count)) % len(self._seating.candidates)
+        turn: np.ndarray = ((self._begun - 1) * count + self._numbers) % len(self._seating.candidates)
         return turn
 
     def _own_seats(self) -> Bool[np.ndarray, "S G"]:

@@ -1,34 +1,27 @@
 """Opponents, which play the seats that do not learn. Each acts for one seat of all the games at once."""
 
 import abc
-import dataclasses
-import inspect
-import pickle
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
+from bellmax.acting.rules import RuleActor, names_a_function, player_of
 from bellmax.acting.steps import ActingState, act
 from bellmax.compute import trees
-from bellmax.compute.keys import KeyData
-from bellmax.data import checks, experience, spaces
-from bellmax.data.experience import Rollout, TimeStep
+from bellmax.compute.keys import KeyData, keys_by_episode
+from bellmax.data import experience, spaces
+from bellmax.data.experience import TimeStep
 from bellmax.data.specs import EnvSpec
-from bellmax.envs import names
-from bellmax.errors import BellmaxError, FileError
-from bellmax.games.batch import POOL, RANDOM, SELF
+from bellmax.envs.rules import RANDOM, Rule
+from bellmax.errors import BellmaxError
+from bellmax.games.batch import POOL, SELF
 from bellmax.games.seat_input import UNKNOWN, with_seats
 from bellmax.policies.engine import PolicyEngine, Structure
 from bellmax.policies.function import Decision, PolicyFunction
-from bellmax.policies.policy import Policy, engine_of, load_policy
-from bellmax.settings.tags import Resolved
 from bellmax.storage.names import checksum_of, fill, named_arrays
 
 ByGame = Bool[np.ndarray, " G"]
@@ -38,6 +31,7 @@ FIRST_PERIOD = 1000
 NEWEST_SHARE = 0.5
 """The share of games that are played against the current policy."""
 NEWEST = -1
+OPPONENT = f'An opponent other than "{POOL}"'
 
 
 class OpponentPool:
@@ -93,6 +87,7 @@ class OpponentPool:
 
 class Seat(NamedTuple):
     name: str
+    number: int
     spec: EnvSpec
     games: int
     key: KeyData
@@ -107,6 +102,9 @@ class Opponent(abc.ABC):
     def use_policy(self, learner: PolicyEngine) -> None:  # noqa: B027 (most do not care)
         """Receives the learner's policy before each rollout."""
 
+    def begin(self, seeds: Sequence[int]) -> None:  # noqa: B027 (a pool never plays such games)
+        """Makes the random draws in each of the next games depend on that game's seed alone."""
+
     @abc.abstractmethod
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         """Returns `[G]` actions. Only those of the games that are `due` are used."""
@@ -116,17 +114,17 @@ class Opponent(abc.ABC):
         return None
 
 
-class RandomOpponent(Opponent):
-    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
-        return self.seat.spec.layout.random(rng, len(due), self.seat.spec.unpack(step.mask))
-
-
 class PolicyOpponent(Opponent):
     def __init__(self, seat: Seat, policy: PolicyEngine) -> None:
         super().__init__(seat)
         self._policy = policy.for_python_environments()
         self.memory = _fresh_memory(seat, policy)
         self._number = seat_numbers(policy, [seat.name])
+
+    def begin(self, seeds: Sequence[int]) -> None:
+        if self.memory and self._policy.function.exploration is not None:
+            keys = keys_by_episode(seeds, f"opponent {self.seat.number}", self.seat.games)
+            self.memory = self.memory._replace(key=keys)
 
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
         step = _in_seat(step, self._number)
@@ -159,83 +157,50 @@ class PoolOpponent(Opponent):
         return action
 
 
-class FunctionOpponent(Opponent):
-    """Calls a function with the observation as the game gave it, and with `mask=` if it has that parameter."""
-
-    def __init__(self, seat: Seat, function: Callable[..., Any]) -> None:
+class RuleOpponent(Opponent):
+    def __init__(self, seat: Seat, actor: RuleActor) -> None:
         super().__init__(seat)
-        self._function = function
-        self._takes_mask = "mask" in inspect.signature(function).parameters
-        self._first_state = _state_checksum(function)
+        self._actor = actor
 
-    def fingerprint(self) -> int | None:
-        """Returns a checksum only once play has changed the function's state, since code may differ by process."""
-        state = _state_checksum(self._function)
-        return None if state == self._first_state else state
+    def begin(self, seeds: Sequence[int]) -> None:
+        self._actor.begin(seeds)
 
     def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
-        space = self.seat.spec.action
-        action = spaces.zeros(space, due.shape)
-        for game in np.flatnonzero(due):
-            for column, value in zip(space.flatten(action), space.flatten(self._answer(step[game, ...])), strict=True):
-                column[game] = value
-        return action
+        seat = self.seat
+        return self._actor.act(step, due, seat.spec, seat.number, f" of the opponent in seat {seat.name!r}")
 
-    def _answer(self, step: TimeStep) -> Any:
-        spec = self.seat.spec
-        stored = spaces.pairs(spec.observation, step.observation)
-        observation = spec.observation.unflatten([leaf.member(leaf.to_env_dtype(value)) for leaf, value in stored])
-        mask = None if step.mask is None else spec.unpack(step.mask).astype(np.int8)
-        if spec.mask_key:
-            observation[spec.mask_key] = mask
-        answer = self._function(observation, **({"mask": mask} if self._takes_mask else {}))
-        try:
-            action = spaces.to_storage(spec.action, answer)
-            _require_legal(spec, step, action)
-        except BellmaxError as error:
-            raise BellmaxError(f"The opponent in seat {self.seat.name!r} answered {answer!r:.80}: {error}") from None
-        return action
+    def fingerprint(self) -> int | None:
+        """Returns a checksum only once play has changed the rule's state, since code may differ by process."""
+        return self._actor.copies.checksum() if self._actor.copies else None
 
 
-def opponent_for(seat: Seat, given: Any, pool: OpponentPool) -> Opponent:
-    if isinstance(given, Resolved):
-        given = given.value
-    if isinstance(given, str):
-        if given in (RANDOM, POOL):
-            return RandomOpponent(seat) if given == RANDOM else PoolOpponent(seat, pool)
-        if names_a_policy(given):
-            given = stored_opponent(given)
-        elif ":" in given:
-            module, _, name = given.partition(":")
-            given = names.member_named(module, name, kind="function")
-    if isinstance(given, Policy):
-        return PolicyOpponent(seat, engine_of(given))
-    if not callable(given):
-        raise BellmaxError(f'An opponent is "{RANDOM}", "{POOL}", a policy, its path or a function, not {given!r:.80}.')
-    return FunctionOpponent(seat, given)
+class RandomOpponent(RuleOpponent):
+    """Draws from the match's generator, which checkpoints hold, unless each game has its own seed."""
+
+    _has_own_seeds = False
+
+    def begin(self, seeds: Sequence[int]) -> None:
+        super().begin(seeds)
+        self._has_own_seeds = True
+
+    def act(self, step: TimeStep, due: ByGame, rng: np.random.Generator) -> Any:
+        if self._has_own_seeds:
+            return super().act(step, due, rng)
+        return self.seat.spec.layout.random(rng, len(due), self.seat.spec.unpack(step.mask))
+
+
+def opponent_for(seat: Seat, given: Any, pool: OpponentPool, actor_for: Callable[[Rule], RuleActor]) -> Opponent:
+    if isinstance(given, str) and given == POOL:
+        return PoolOpponent(seat, pool)
+    player = player_of(given, OPPONENT)
+    if isinstance(player, PolicyEngine):
+        return PolicyOpponent(seat, player)
+    return (RuleOpponent if player.function else RandomOpponent)(seat, actor_for(player))
 
 
 def names_a_policy(text: str) -> bool:
     """Whether an opponent's name is the path of a policy file or run folder."""
-    is_function = names.FUNCTION.fullmatch(text) and not Path(text).exists()
-    return not is_function and text not in (RANDOM, POOL, SELF)
-
-
-def stored_opponent(text: str) -> Policy:
-    try:
-        return load_policy(text)
-    except FileError as error:
-        kinds = f'"{RANDOM}", "{POOL}", module:function, or a policy that can be read'
-        raise FileError(f"An opponent is {kinds}. {error}") from None
-
-
-def _state_checksum(function: Callable[..., Any]) -> int | None:
-    """Returns a checksum of a callable object's attributes, or of a function's closure and globals."""
-    variables = inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ()
-    try:
-        return zlib.crc32(cloudpickle.dumps((function, variables)))
-    except (pickle.PicklingError, TypeError, ValueError, RuntimeError):  # It holds a process or a connection.
-        return None
+    return not names_a_function(text) and text not in (RANDOM, POOL, SELF)
 
 
 def seat_numbers(policy: PolicyEngine, seats: Sequence[str]) -> np.ndarray | None:
@@ -258,18 +223,11 @@ def _fresh_memory(seat: Seat, policy: PolicyEngine) -> ActingState:
     return ActingState(policy.function.blank_state(seat.games), seat.key)
 
 
-def _require_legal(spec: EnvSpec, step: TimeStep, action: Any) -> None:
-    steps = experience.stack([step[None], dataclasses.replace(step, first=np.array(False))[None]])
-    rollout = Rollout(steps, experience.map_arrays(lambda value: value[None, None], action))
-    for rule, where in checks.transition_faults(spec, rollout).items():
-        if where.any():
-            raise BellmaxError(f"{rule}.")
-
-
 def take_turns(
     function: PolicyFunction, step: TimeStep, has_turn: Any, state: ActingState
 ) -> tuple[Decision, ActingState]:
     """Calls `act`, but leaves the state of a seat unchanged while it waits for its turn."""
     observation = function.model.spec.joins.in_steps(step, jnp).observation
     decision, after = act(function, observation, step.mask, step.first, state)
-    return decision, after._replace(policy=trees.where(has_turn, after.policy, state.policy))
+    key = after.key if state.key.ndim == 1 else trees.where(has_turn, after.key, state.key)
+    return decision, ActingState(trees.where(has_turn, after.policy, state.policy), key)

@@ -39,6 +39,7 @@ class GameRunner(Runner):
             mask_source=readers.mask_source(specs[learner], declared.mask_key, has_method=False),
             seats=self.seats,
             batch_class="bellmax.games.collector:PythonGames",
+            derives_seeds=True,
         )
 
     def attach(self, buffers: Sequence[StepBuffer]) -> None:
@@ -70,6 +71,7 @@ class GameRunner(Runner):
         self._set_flags(began, over=self.needs_reset)
         for turn in turns:
             self._writing = turn.seat
+            self.shown[turn.seat] = turn.observation, turn.info
             slot = self.slots[turn.seat]
             slot.fields["has_turn"][...] = True
             if turn.observation is None and turn.terminated:

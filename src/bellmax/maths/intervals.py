@@ -1,6 +1,31 @@
 """Confidence intervals for a mean."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
+
+
+class Interval(NamedTuple):
+    """A mean, and from `low` to `high` its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.low):
+            return f"{self.value:,.5g} (one episode gives no interval)"
+        if not (width := self.high - self.low):
+            return in_digits(self.value, 6)
+        digits = int(np.clip(math.log10(abs(self.value) / width) + 2.5, 4, 9)) if self.value else 4
+        value, low, high = (in_digits(number, digits) for number in self)
+        return f"{value} (95% interval {low} to {high})"
+
+
+def in_digits(number: float, digits: int = 4) -> str:
+    """Rounds to significant digits, and writes ordinary sizes without an exponent."""
+    return f"{float(f'{number:.{digits}g}') + 0.0:,.12g}"
 
 
 def interval(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,3 +60,22 @@ def bounded_interval(scores: np.ndarray, lowest: float, highest: float) -> tuple
         return float(values.mean() + unit * np.sqrt(variance) * quantile)
 
     return -upper_end(-np.append(scores, lowest)), upper_end(np.append(scores, highest))
+
+
+def episode_interval(scores: np.ndarray, possible: tuple[float, ...] = (), is_deterministic: bool = False) -> Interval:
+    """Returns the mean of episodes' scores, with an interval that also holds for few, skewed or mostly equal ones.
+
+    It is the wider, at each end, of Student's and Gaffke's. Where most scores are equal, their spread says nothing of
+    how far a rare one may lie, so Gaffke's also allows for one at each `possible` value. If the episodes were all the
+    same one, the mean is exact.
+    """
+    scores = np.asarray(scores, np.float64)
+    mean = float(scores.mean())
+    if len(scores) < 2:
+        return Interval(mean, -math.inf, math.inf)
+    if is_deterministic:
+        return Interval(mean, mean, mean)
+    are_mostly_equal = 2 * np.unique(scores, return_counts=True)[1].max() > len(scores)
+    extremes = [scores.min(), scores.max(), *(possible if are_mostly_equal else ())]
+    ends = np.array([interval(scores), bounded_interval(scores, min(extremes), max(extremes))], float)
+    return Interval(mean, float(ends[:, 0].min()), float(ends[:, 1].max()))

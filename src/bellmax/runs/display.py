@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 BAR_SECONDS = 0.1
 LINE_SECONDS = 10.0
 """The time between plain lines. The bar also waits this long for the program to finish a line that it has begun."""
-SHOWN = {"return": "return {:,g}", "length": "length {:,.0f}", "regret": "regret {:,g}"}
+SHOWN = {"return": "return {:,g}", "baseline": "baseline {:,g}", "length": "length {:,.0f}", "regret": "regret {:,g}"}
 SHOWN_WHEN_WIDE = {"value_loss": "value loss {:.2g}", "kl": "KL {:.2g}"}
 ADVICE = {
     "environment": 'more num_envs, with workers="auto"; or a compiled environment',
@@ -123,10 +123,10 @@ class Display:
         parts = [form.format(float(f"{metrics[name]:.4g}")) for name, form in forms.items() if name in metrics]
         return "  ".join([f"{steps:,} steps", *parts])
 
-    def summarize(self, steps: int, score: str, seconds: Mapping[str, float]) -> None:
+    def summarize(self, steps: int, seconds: Mapping[str, float]) -> None:
         """Prints the closing summary. `seconds` divides the whole time of the run by activity."""
         total = sum(seconds.values())
-        self.say(f"Trained to {steps:,} steps in {total:,.1f} s.{score}")
+        self.say(f"Trained to {steps:,} steps in {total:,.1f} s.")
         self.say("Time: " + ", ".join(f"{name} {spent / total:.0%}" for name, spent in seconds.items()) + ".")
         largest = max(seconds, key=seconds.__getitem__)
         if largest in ADVICE:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,20 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting.rules import Player
 from bellmax.agents.base import Agent
 from bellmax.envs.base import Envs
-from bellmax.envs.make import opened
 from bellmax.envs.source import Env, storable_opponent
 from bellmax.errors import BellmaxError, FileError
 from bellmax.evaluation.scores import (
     DEFAULT_EPISODES,
-    DEFAULT_NUM_ENVS,
     DEFAULT_SEED,
-    against,
+    Playing,
+    Scored,
     finite_means,
-    info_of,
-    played,
-    require_opponent,
+    metrics_of,
 )
 from bellmax.games import outcomes
 from bellmax.games.batch import Games
@@ -126,27 +123,31 @@ class Evaluate(Trigger):
     def scoring(self, context: Context) -> Iterator[Callable[[PolicyFunction], Row]]:
         """Opens the environments, and yields a function that returns a policy's metrics."""
         spec = self.scored_form(context.policy).model.spec
-        count = min(self.episodes, DEFAULT_NUM_ENVS)
-        workers = min(context.envs.workers, count) if context.envs else 0
-        env = against(self._env_to_score_in(context.envs), self.opponent)
-        with opened(env, None, workers, count, context.envs) as envs:
+        playing = self._playing(context.envs.workers if context.envs else 0)
+        with playing.opened(self._env_to_score_in(context.envs), beside=context.envs) as envs:
             spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
-            require_opponent(envs, self.opponent)
             if self.env is None and isinstance(envs, Games) and isinstance(context.envs, Games):
                 envs.payoffs = context.envs.payoffs  # The games of training also show what kind of game it is.
-            yield functools.partial(self._row, envs)
+            yield lambda function: self._row(playing.played(PolicyEngine.of(function), envs), context.count_steps)
 
-    def _row(self, envs: Envs, function: PolicyFunction) -> Row:
-        policy = PolicyEngine.of(function)
-        result = played(policy, envs, self.episodes, self.seed, self.max_episode_steps, self.opponent)
-        info = info_of(result)
-        if self._info_key is not None and (missing := np.count_nonzero(~np.isfinite(info[self.score]))):
+    def score_of(self, player: Player, trained: Env | Envs | None) -> float:
+        """Returns the score of a policy or rule outside a run, whose environment would be `trained`."""
+        with self._playing(workers=0).opened(self._env_to_score_in(trained)) as envs:
+            return self._row(self._playing(workers=0).played(player, envs), lambda steps: None)[self.metric]
+
+    def _playing(self, workers: int) -> Playing:
+        return Playing(self.episodes, self.seed, None, workers, self.max_episode_steps, self.opponent)
+
+    def _row(self, scored: Scored, count_steps: Callable[[int], None]) -> Row:
+        count_steps(scored.steps)
+        result = scored.evaluation
+        metrics = metrics_of(result)
+        if self._info_key is not None and (missing := np.count_nonzero(~np.isfinite(metrics[self.score]))):
             raise BellmaxError(
                 f'The score is info["{self._info_key}"], and {missing} of {self.episodes} episodes ended without a '
                 "finite number for it. Give one at the end of every episode, even one that fails or runs out of time."
             )
-        means = {"return": result.returns.mean(), "length": result.lengths.mean()}
-        means |= finite_means(info)
+        means = finite_means(metrics)
         if result.opponent_returns is not None:
             margins = result.returns - result.opponent_returns
             means |= {"margin": margins.mean(), "margin_deviation": margins.std()}
@@ -173,9 +174,10 @@ class Evaluate(Trigger):
     def _info_key(self) -> str | None:
         return self.score.partition("/")[2] or None
 
-    def _env_to_score_in(self, trained: Envs | None) -> Any:
+    def _env_to_score_in(self, trained: Env | Envs | None) -> Any:
         """Returns the environment to evaluate in, set up to keep the key of info that the score needs."""
-        env = trained.source if trained and (self.env is None or self.env is trained) else self.env
+        own = trained.source if isinstance(trained, Envs) else trained
+        env = own if self.env is None or self.env is trained else self.env
         if env is None:
             raise BellmaxError("Evaluate needs an environment. Name one beside the dataset, or pass Evaluate(env=).")
         source = env.source if isinstance(env, Envs) else Env.of(env)
@@ -210,14 +212,15 @@ def rescored(trigger: Evaluate, stored: Mapping[str, Any], agent: Agent, context
     return Rescored(path, policy, old_score, score, changes)
 
 
-def default_evaluation(envs: Envs | None, agent: Agent, steps: int) -> Evaluate | tuple[Evaluate, ...] | None:
+def default_evaluation(envs: Envs | None, agent: Agent, steps: int) -> tuple[Evaluate, ...]:
     """Returns the evaluations for a run that was given none. Only some games get any.
 
     A stochastic policy is also scored when sampled, since only that shows whether the game needs a mixed strategy.
     """
-    if not isinstance(envs, Games) or not (schedule := default_schedule(envs, steps)):
-        return None
+    if not isinstance(envs, Games):
+        return ()
+    is_stochastic = isinstance(model_shapes(agent, envs.spec), StochasticModel)
+    if not (schedule := default_schedule(envs, steps, evaluations_at_once=1 + is_stochastic)):
+        return ()
     greedy = Evaluate(schedule[0], episodes=schedule[1], max_episode_steps=DEFAULT_MOVES)
-    if not isinstance(model_shapes(agent, envs.spec), StochasticModel):
-        return greedy
-    return greedy, dataclasses.replace(greedy, name="sampled", sampled=True)
+    return (greedy, dataclasses.replace(greedy, name="sampled", sampled=True)) if is_stochastic else (greedy,)

@@ -40,6 +40,8 @@ FREE_TO_CHANGE = (
     "export",
     "triggers",
     "start_from",
+    "baseline",
+    "verdict",
     "dataset.folds",
     "dataset.reward_range",
     "env.timeout",
@@ -54,6 +56,8 @@ FREE_TO_CHANGE = (
     "actors.restarts",
 )
 """The settings that a resumed run may change."""
+RUN_BASELINE = "run_baseline"
+"""The key of the run's baseline in a file, where the agent has a setting of that name too, as REINFORCE does."""
 
 
 class LoadedDataset(NamedTuple):
@@ -88,6 +92,10 @@ class Experiment(Settings):
     """The folder that the run writes to. None is a new folder under runs/."""
     start_from: Path | Policy | None = None
     """A policy file or run folder whose weights the run starts with."""
+    baseline: str | Path | Any | None = None
+    """What the policy should beat: a rule as module:function, a policy file or run folder, or random."""
+    verdict: bool = True
+    """Whether the run ends by scoring its policy on new episodes, beside the baseline or simpler rivals."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. None is about once a minute."""
     log_every: Count | None = None
@@ -118,11 +126,14 @@ class Experiment(Settings):
         cls, table: Mapping[str, Any], preset: Mapping[str, Any] | None = None, *, needs_task: bool = True
     ) -> "Experiment":
         """Returns the experiment for the user's `table`, laid over a preset whose values count as defaults."""
-        given = spelt_out(table)
+        given = with_baselines_apart(spelt_out(table))
         table = merged(spelt_out(preset or {}), given)
         if table.get("triggers") == CODE:
             del table["triggers"]
             warn("The run had triggers that only its Python program can give. This one goes without them.")
+        if (baseline := table.pop(RUN_BASELINE, None)) == CODE:
+            baseline = None
+            warn("The run had a baseline that only its Python program can give. This one goes without it.")
         for name, example in (("agent", "ppo"), ("env", "CartPole-v1")):
             if name not in table and not (name == "env" and ("dataset" in table or not needs_task)):
                 known = {key: None for each in (cls, *catalog.AGENTS.values()) for key in hints(each)}
@@ -131,15 +142,15 @@ class Experiment(Settings):
         kind = catalog.named(table.pop("agent"))
         check_names(table, hints(cls) | hints(kind), f"A run of {kind.__name__}")
         agent = kind(**{key: table.pop(key) for key in hints(kind) if key in table})
-        experiment: Experiment = from_table(cls, {"agent": agent, **table})
-        return given_only(experiment, {**given, "agent": given})
+        experiment: Experiment = from_table(cls, {"agent": agent, "baseline": baseline, **table})
+        return given_only(experiment, {**given, "agent": given} | ({"baseline": baseline} if baseline else {}))
 
     def to_table(self) -> dict[str, Any]:
         """Returns the configuration that the run folder stores."""
         evaluations = self.evaluations
         evaluate = evaluations[0] if len(evaluations) == 1 else evaluations or None
         export = next((trigger for trigger in self.all_triggers if isinstance(trigger, Export)), None)
-        sources: dict[str, Any] = {"env": self.source, "dataset": self._stored_dataset}
+        sources: dict[str, Any] = {"env": self.source, "dataset": self._stored_dataset, "baseline": None}
         table = to_table(dataclasses.replace(self, **sources, triggers=(), evaluate=evaluate, export=export))
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
         del table["triggers"]
@@ -148,6 +159,8 @@ class Experiment(Settings):
         if self.source:
             table["env"] |= {"make": self.source.name, "wrappers": list(map(names.name_of, self.source.wrappers))}
         agent = table.pop("agent")
+        del table["baseline"]
+        table[self._baseline_key] = self.baseline_name or "none"
         if not catalog.is_built_in(self.agent):  # Kept apart, so that its settings may have any name.
             return {**table, "agent": {CODE: type(self.agent).__name__, **agent}}
         return {"agent": type(self.agent).__name__.lower(), **table, **agent}
@@ -162,6 +175,15 @@ class Experiment(Settings):
     @property
     def source(self) -> Env | None:
         return self.env.source if isinstance(self.env, Envs) else self.env
+
+    @property
+    def baseline_name(self) -> str | None:
+        baseline = self.baseline
+        return None if baseline is None else names.name_of(str(baseline) if isinstance(baseline, Path) else baseline)
+
+    @property
+    def _baseline_key(self) -> str:
+        return RUN_BASELINE if catalog.is_built_in(self.agent) and "baseline" in hints(type(self.agent)) else "baseline"
 
     @property
     def _stored_dataset(self) -> str | LogSource | LoadedDataset | None:
@@ -192,6 +214,8 @@ class Experiment(Settings):
             raise BellmaxError(f"{type(self.agent).__name__} learns from logged data. Give it a dataset.")
         if self.dataset is None and self.env is None:
             raise BellmaxError("train needs an environment, or a dataset.")
+        if self.baseline is not None and self.env is None:
+            raise BellmaxError("The baseline is played in an environment. Name one beside the dataset.")
         if self.actors and self.dataset is not None:
             raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
         if self.replay and (self.actors or self.dataset is not None):
@@ -220,7 +244,8 @@ class Experiment(Settings):
         return resolved(plan, stored, free=own | set(FREE_TO_CHANGE) - {"steps"})
 
     def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
-        free = tuple(f"{name}{end}" for name in FREE_TO_CHANGE for end in " .")
+        keys = (self._baseline_key if name == "baseline" else name for name in FREE_TO_CHANGE)
+        free = tuple(f"{key}{end}" for key in keys for end in " .")
         if found := [change for change in differences(stored, self.to_table()) if not change.startswith(free)]:
             raise BellmaxError(
                 f"The run in {place} cannot go on with another configuration: {'; '.join(found):.600}. "
@@ -232,3 +257,10 @@ class Experiment(Settings):
         before, after = (flattened(plan.to_table()) for plan in (self, continued))
         changed = {name: value for name, value in after.items() if value != before.get(name)}
         return [f"{name} = {value}" for name, value in changed.items() if name != "num_envs" or self.num_envs]
+
+
+def with_baselines_apart(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Sorts the values of the key `baseline`: true and false are REINFORCE's setting, and any other is the run's."""
+    rest = dict(table)
+    values = [rest.pop(key) for key in (RUN_BASELINE, "baseline") if key in table]
+    return rest | {"baseline" if isinstance(value, bool) else RUN_BASELINE: value for value in values}

@@ -7,22 +7,19 @@ from typing import Any
 from bellmax.drivers.base import Driver
 from bellmax.errors import BellmaxError
 from bellmax.evaluation.evidence import Evidence
-from bellmax.evaluation.findings import findings, remarks
-from bellmax.evaluation.records import record_estimate, record_findings, stored_estimate
-from bellmax.evaluation.start import Start
+from bellmax.evaluation.findings import findings, remarks, what_was_checked
+from bellmax.evaluation.records import record_findings
 from bellmax.games import outcomes
 from bellmax.runs.display import Display
+from bellmax.runs.ending import Ending
 from bellmax.runs.log import MetricsLog
 from bellmax.runs.metrics import Meter
 from bellmax.runs.signals import Signals
 from bellmax.runs.writer import RunWriter, how_to_resume
 from bellmax.settings import checked
-from bellmax.settings.tables import listed
 from bellmax.storage.checkpoints import Restorable
 from bellmax.storage.folder import Row
 from bellmax.storage.names import named_arrays
-from bellmax.tables.closing import ClosingEstimate, NoEstimateError
-from bellmax.tables.cross_fitting import CrossFitted
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.05
@@ -39,12 +36,10 @@ class Loop:
         settings: Mapping[str, Any],
         driver: Driver,
         actions: Sequence[TimedAction],
-        start: Start,
+        ending: Ending,
         writer: RunWriter | None,
-        closing: ClosingEstimate | None = None,
     ) -> None:
-        self._closing = closing
-        self.estimate: CrossFitted | None = None
+        self.ending = ending
         self.learner = driver.learner
         self.envs = driver.envs
         self.folder = writer.folder if writer else None
@@ -64,7 +59,7 @@ class Loop:
         self._stopping = False
         self._reason: str | None = None
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
-        self._start = start
+        self._start = ending.start
         self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter, "start": self._start}
         self.seconds: dict[str, float] = {}
         """The time spent on each activity, once the run has ended."""
@@ -82,7 +77,8 @@ class Loop:
             policy.model.spec.inputs,
             named_arrays(policy),
             self.folder,
-            estimate=self.estimate,
+            self.ending.verdict,
+            self.ending.estimate,
         )
 
     def stop(self, reason: str | None) -> None:
@@ -96,11 +92,12 @@ class Loop:
         if self.learner.steps >= self.total:
             if self._writer:
                 self._writer.repair_last_policy(self.learner.policy.function)
-            has_all = self._closing is not None and self._closing.has_read_every_row
+            has_all = self.ending.closing is not None and self.ending.closing.has_read_every_row
             advice = "That is every row of its log." if has_all else "Ask for more to extend it."
             display.say(f"The run already has {self.learner.steps:,} steps. {advice}")
-            self._estimate(display, signals)
+            self._conclude(display, signals)
             return
+        self.ending.record_preview()
         start_up = self._rounds(run, display, signals, started)
         if signals.received:
             advice = f" Saved; continue with {how_to_resume(self.folder.path)}." if self.folder else ""
@@ -110,43 +107,27 @@ class Loop:
         self.seconds = seconds | {"other": time.perf_counter() - started - sum(seconds.values())}
         if self._reason:
             display.say(f"Stopped early: {self._reason}")
-        display.summarize(self.learner.steps, self._score_in_words(), self.seconds)
-        self._estimate(display, signals)
+        display.summarize(self.learner.steps, self.seconds)
+        self._conclude(display, signals)
+
+    def _conclude(self, display: Display, signals: Signals) -> None:
+        if not self.rows:  # The log of a finished run has been removed.
+            return
+        self.ending.reach(self.learner.policy, self.evidence(), display, lambda: signals.received is not None)
+        if signals.received:
+            return
         evidence = self.evidence()
+        found = findings(evidence)
+        if self.folder and (self.ending.judge or self.ending.estimate):
+            record_findings(self.folder, self.learner.steps, found)
         if evidence.contest:
             display.say(outcomes.about_mixed_strategies(self.learner.policy.function))
-        for finding in findings(evidence):
+        for finding in found:
             display.say(f"Finding: {finding}")
         for remark in remarks(evidence):
             display.say(remark)
-
-    def _estimate(self, display: Display, signals: Signals) -> None:
-        """Estimates the worth of a policy from a log. This follows the last checkpoint, so it risks nothing."""
-        if self._closing is None or not self._closing.folds:
-            return
-        steps = self.learner.steps
-        self.estimate = stored_estimate(self.folder, steps) if self.folder else None
-        if self.estimate is None:
-            display.say(f"To estimate its worth, it learns {self._closing.folds} more times, each without some rows.")
-            try:
-                self.estimate = self._closing(lambda: signals.received is not None)
-            except NoEstimateError as reason:
-                display.say(f"The run has no estimate. {reason}")
-                return
-            if self.folder:
-                record_findings(self.folder, steps, findings(self.evidence()))
-                record_estimate(self.folder, steps, self.estimate)
-        for sentence in self.estimate.in_words():
-            display.say(sentence)
-
-    def _score_in_words(self) -> str:
-        for evaluation in listed(self._settings["evaluate"]):
-            last = next((row for row in reversed(self.rows) if f"{evaluation['name']}_return" in row), {})
-            if table := outcomes.in_metrics(last, f"{evaluation['name']}_"):
-                return f" In its last evaluation of {evaluation['episodes']} games, {outcomes.in_words(table)}."
-        returns = self._meter.recent_returns
-        recent = "last training episode" if len(returns) == 1 else f"last {len(returns)} training episodes"
-        return f" Mean return of the {recent}: {sum(returns) / len(returns):,.5g}." if returns else ""
+        if not found:
+            display.say(what_was_checked(evidence))
 
     def _rounds(self, run: object, display: Display, signals: Signals, started: float) -> float:
         """Runs all the rounds, and returns the seconds from `started` to the end of the first."""
@@ -166,7 +147,7 @@ class Loop:
                 start_up = time.perf_counter() - started
                 self._driver.take_seconds()
             ending = self._between_rounds(run, before, self.learner.steps, signals)
-            display.update(self.learner.steps, self._meter.latest)
+            display.update(self.learner.steps, self._meter.latest | self.ending.shown())
             if ending:
                 return start_up
 

@@ -1,6 +1,5 @@
 """Aggregates rounds into rows of metrics."""
 
-import collections
 import math
 import time
 from collections.abc import Mapping
@@ -11,7 +10,6 @@ import numpy as np
 from bellmax.drivers.base import Round
 from bellmax.storage.folder import Row
 
-RECENT_EPISODES = 20
 RAW = ("reward", "age", "cut")
 """The samples that feed `reward_sums`, and are not logged themselves."""
 HIDDEN = ("_square", "_log_size", "_square_of_return", "_square_of_untrained_return")
@@ -29,7 +27,6 @@ class Meter:
         self._counts: Row = {"episodes": 0, "updates": 0}
         self.latest: Row = {}
         """The newest value of every metric."""
-        self.recent_returns = collections.deque[float](maxlen=RECENT_EPISODES)
         self.start(0)
 
     def start(self, steps: int) -> None:
@@ -45,7 +42,6 @@ class Meter:
             self._counts["untrained_episodes"] = self._counts.get("untrained_episodes", 0) + len(returns)
         self._counts["updates"] += int(updates)
         self._counts["episodes"] += len(samples.get("return", ()))
-        self.recent_returns.extend(samples.get("return", ())[-RECENT_EPISODES:])
         for name, values in samples.items():
             if len(values) and name not in RAW:
                 given = values[~np.isnan(values)]

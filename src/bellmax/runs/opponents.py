@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bellmax.acting.rules import stored_policy
 from bellmax.envs.source import Env
 from bellmax.errors import warn
-from bellmax.games.opponents import names_a_policy, stored_opponent
+from bellmax.games.opponents import OPPONENT, names_a_policy
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
 from bellmax.settings.resolution import with_defaults
@@ -57,10 +58,10 @@ class KeptOpponents:
     def _load(self, name: Resolved) -> Resolved:
         if self._folder and self._is_resumed:
             if (copy := self._folder.opponent(name)).exists():
-                name.value = stored_opponent(str(copy))
+                name.value = stored_policy(copy, OPPONENT)
                 return name
             _warn_if_trained_since(name, self._folder)
-        name.value = stored_opponent(name)
+        name.value = stored_policy(name, OPPONENT)
         self._unsaved.append(name)
         return name
 

@@ -1,20 +1,27 @@
 """The view of a run that triggers and the caller of `train` get."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
+from bellmax.evaluation.comparisons import Comparison
 from bellmax.evaluation.findings import findings
+from bellmax.evaluation.report.page import Subject, write_report
 from bellmax.policies.policy import Policy
 from bellmax.runs.loop import Loop
+from bellmax.settings import checked
+from bellmax.storage.files import PathLike
 from bellmax.tables.estimation import Estimate
 
 
 class Run:
     """A training run. `train` returns it, and triggers are called with it along the way."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, subject: Subject) -> None:
         self._loop = loop
+        self._subject = subject
 
     @property
     def policy(self) -> Policy:
@@ -49,13 +56,45 @@ class Run:
         return list(map(str, findings(self._loop.evidence())))
 
     @property
+    def comparison(self) -> Comparison | None:
+        """How the last policy fared on new episodes, or None before the end and where the run cannot tell.
+
+        Its names are "policy" and "baseline". Without a baseline, "random", "constant" and "start", which is the
+        policy at step 0, take its place as far as the steps for evaluation allow.
+        """
+        return self._loop.ending.verdict.comparison
+
+    @property
+    def verdict(self) -> str | None:
+        """The verdict on the last policy in plain words, or None before the end and with `verdict=False`."""
+        evidence = self._loop.evidence()
+        return " ".join(evidence.verdict.for_its_user(self.run_dir, evidence.settings)) or None
+
+    @property
+    def evaluation_steps(self) -> int:
+        """The steps that Bellmax itself has spent on evaluation. Neither they nor your triggers' count in `steps`."""
+        ending = self._loop.ending
+        return ending.verdict.evaluation_steps or ending.start.evaluation_steps
+
+    @property
     def estimate(self) -> Estimate | None:
         """After a run on a `Log`, what its policy would have earned on rows that it had not learned from."""
-        return self._loop.estimate and self._loop.estimate.policy
+        return self._loop.ending.estimate and self._loop.ending.estimate.policy
 
     @property
     def run_dir(self) -> Path | None:
         return self._loop.folder.path if self._loop.folder else None
+
+    def report(self, path: PathLike, *, episodes: int | None = None, vary: Mapping[str, Any] | None = None) -> None:
+        """Writes the HTML file that `bellmax report` writes. It needs the `plot` extra.
+
+        Args:
+            path: The file to write.
+            episodes: The episodes to compare on. The default is 50, or as many as the run's verdict had.
+            vary: Lists of values for arguments of the environment, as for `compare`.
+        """
+        subject = self._subject._replace(policy=self._loop.learner.policy)
+        write_report(checked(path, Path, "path"), subject, self._loop.evidence(), episodes, vary or {})
 
     def stop(self, reason: str | None = None) -> None:
         """Saves and ends the run after this round, with `reason` in the summary. It can be resumed afterwards."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from bellmax.envs.source import Env
 from bellmax.envs.stored_names import Refusal, StoredNames
 from bellmax.errors import BellmaxError, shell_word
-from bellmax.runs.experiment import Experiment
+from bellmax.runs.experiment import RUN_BASELINE, Experiment
 from bellmax.storage.imports import lies_in
 
 ACTORS = "actors"
@@ -15,7 +15,7 @@ ACTORS = "actors"
 
 
 def texts_in(table: Mapping[str, Any]) -> frozenset[str]:
-    """Returns every text in the user's flags or settings that concerns environments, opponents or actors."""
+    """Returns every text in the user's flags or settings that concerns environments, rules or actors."""
 
     def texts(value: Any) -> Iterator[str]:
         if isinstance(value, Mapping):
@@ -26,7 +26,7 @@ def texts_in(table: Mapping[str, Any]) -> frozenset[str]:
         elif isinstance(value, str):
             yield value
 
-    settings = [table.get(name) for name in ("env", "evaluate", ACTORS, "allow")]
+    settings = [table.get(name) for name in ("env", "evaluate", "baseline", RUN_BASELINE, ACTORS, "allow")]
     return frozenset(texts(settings)) | ({ACTORS} if isinstance(table.get(ACTORS), Mapping) else set())
 
 
@@ -46,6 +46,9 @@ class StoredFile(NamedTuple):
     def check_env(self, env: Env) -> None:
         self._refuse(StoredNames(self.folder, self.allowed).of_env(env))
 
+    def check_baseline(self, name: str) -> None:
+        self._refuse(StoredNames(self.folder, self.allowed).of_player(name))
+
     def check(self, *plans: Experiment) -> None:
         self._refuse(refusal for plan in plans for refusal in self._refusals(plan))
 
@@ -55,7 +58,8 @@ class StoredFile(NamedTuple):
             if isinstance(env, Env | str):
                 yield from names.of_env(Env.of(env))
         for trigger in plan.evaluations:
-            yield from names.of_opponent(trigger.opponent)
+            yield from names.of_player(trigger.opponent)
+        yield from names.of_player(plan.baseline)
         if plan.actors and plan.actors.address and plan.actors.address not in self.allowed:
             yield Refusal(plan.actors.address, "is a cluster that would get your code and could run its own here")
         if plan.actors and ACTORS not in self.allowed and self._has_code_within_reach():

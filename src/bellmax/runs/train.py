@@ -10,6 +10,8 @@ from typing import Any, Literal
 from bellmax.agents.base import Agent
 from bellmax.compute.memory import keeping_freed_memory
 from bellmax.distributed.config import Actors
+from bellmax.evaluation.judge import Judge, unused_seed
+from bellmax.evaluation.report.page import Subject
 from bellmax.evaluation.start import Start
 from bellmax.learning import warm_start
 from bellmax.learning.updates import model_shapes
@@ -19,6 +21,7 @@ from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
 from bellmax.runs.display import Display
+from bellmax.runs.ending import Ending
 from bellmax.runs.evaluate import default_evaluation, rescored
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.loop import Loop
@@ -36,6 +39,7 @@ from bellmax.storage.files import PathLike
 from bellmax.storage.folder import RunFolder
 from bellmax.tables.closing import ClosingEstimate
 from bellmax.tables.data import LogData
+from bellmax.tables.log import Log
 
 DEFAULT_SEED = Default(0)
 
@@ -56,6 +60,8 @@ def train(
     checkpoint_every: int | None = None,
     resume: bool = False,
     start_from: Policy | PathLike | None = None,
+    baseline: Any = None,
+    verdict: bool = True,
     triggers: Iterable[Trigger] = (),
     log_every: int | None = None,
     progress: bool = True,
@@ -80,6 +86,9 @@ def train(
         resume: Continues the run in `run_dir`, or starts one. `steps` stays the total.
             A setting that you do not give takes the run's stored value.
         start_from: A policy, policy file or run folder whose weights a new run starts with.
+        baseline: The rule or policy to beat, in any form that `evaluate` takes. Training does not use it.
+        verdict: Ends the run by scoring its policy on new episodes, beside the baseline or else beside random and
+            constant actions. That takes at most a tenth as many steps again, or half as many with a baseline.
         triggers: Any of `Evaluate`, `Export` and `Every`.
         log_every: Steps between rows of metrics. The default is a hundredth of the run, and at most 10,000.
         progress: Shows progress and a summary on standard error.
@@ -97,6 +106,8 @@ def train(
         actors=actors,
         run_dir=run_dir,
         start_from=start_from,
+        baseline=baseline,
+        verdict=verdict,
         checkpoint_every=checkpoint_every,
         log_every=log_every,
         triggers=triggers,
@@ -111,7 +122,8 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
         loop, display = _set_up(plan, writer, stack, progress)
-        run = Run(loop)
+        log = plan.dataset if isinstance(plan.dataset, Log) else None
+        run = Run(loop, Subject(_subject(plan), env=plan.source, baseline=plan.baseline, log=log))
         with Signals() as signals, display, keeping_freed_memory():
             loop.go(run, display, signals, started)
     signals.pass_on()
@@ -135,8 +147,8 @@ def _set_up(
     envs = source.envs
     plan = with_defaults(given.final(source.spec, stored), num_envs=source.num_envs)
     kept = given.final(source.spec).taken_from(plan) if stored else []
-    if not plan.evaluations and plan.dataset is None:
-        plan = with_defaults(plan, evaluate=default_evaluation(envs, plan.agent, plan.steps))
+    own = () if plan.evaluations or plan.dataset is not None else default_evaluation(envs, plan.agent, plan.steps)
+    plan = with_defaults(plan, evaluate=own) if own else plan
     if writer and stored:
         plan.require_unchanged(stored, writer.folder.path)
 
@@ -145,18 +157,24 @@ def _set_up(
     if envs is not None:
         stack.callback(setattr, envs, "source", envs.source)  # The batch may be the user's, so this is undone.
         envs.source = opponents.in_env(envs.source)
+    has_steps_left = (int(Path(checkpoint.path).stem) if checkpoint else 0) < plan.steps
+    # A run that an earlier release has finished stays as it is, unless it is given a baseline.
+    is_judged = has_steps_left or "verdict" in stored or plan.baseline is not None
+    start, judge = Start(is_trained=plan.start_from is not None), _judge_of(plan, source) if is_judged else None
+    if judge and has_steps_left:
+        judge.try_baseline(plan.steps)
     driver = stack.enter_context(sources.driver(plan, source, checkpoint or policy))
     context = Context(driver.learner.policy.function, envs, writer)
-    has_steps_left = (int(Path(checkpoint.path).stem) if checkpoint else 0) < plan.steps
+    counting = context._replace(count_steps=start.count) if own else context
     best = [rescored(each, stored, plan.agent, context) for each in plan.evaluations if stored and has_steps_left]
-    actions = [(trigger.every, stack.enter_context(trigger.opened(context))) for trigger in plan.all_triggers]
-    # A `start_from` policy is scored in a copy of the environment. A simulator that cannot be copied only trains.
-    is_scored = plan.start_from is not None and plan.dataset is None and plan.source and plan.source.is_factory
-    start, closing = Start(plan.source if is_scored else None, plan.steps), None
+    actions = [(trigger.every, stack.enter_context(trigger.opened(counting))) for trigger in plan.all_triggers]
+    closing = None
     if isinstance(source.data, LogData):
         origin = functools.partial(_policy_to_start_from, plan)
         closing = ClosingEstimate(source.data, driver.learner, plan.seed, plan.devices, origin)
-    loop = Loop(plan.to_table(), driver, actions, start, writer, closing)
+    loop = Loop(
+        plan.to_table(), driver, actions, Ending(start, judge, closing, writer.folder if writer else None), writer
+    )
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
@@ -165,6 +183,13 @@ def _set_up(
         writer.save_settings(plan.to_table(), list(filter(None, best)))
     scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
     return loop, Display(_title(plan, source, driver.learner.steps, kept), plan.steps, progress, scores)
+
+
+def _judge_of(plan: Experiment, source: sources.Source) -> Judge | None:
+    """Returns the judge, if there is to be a verdict. On a log without an environment, the estimate takes its place."""
+    if not plan.verdict or (isinstance(source.data, LogData) and source.envs is None):
+        return None
+    return Judge(source.envs, plan.baseline, plan.baseline_name, unused_seed(plan.to_table()))
 
 
 def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
@@ -176,14 +201,17 @@ def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
     return storage.load(plan.start_from, code_alone, lambda spec: type(model_shapes(plan.agent, spec)))
 
 
+def _subject(plan: Experiment) -> str:
+    return type(plan.agent).__name__ + ("" if plan.task_name == CODE else f" on {plan.task_name}")
+
+
 def _title(plan: Experiment, source: sources.Source, steps: int, kept: list[str]) -> str:
-    name = plan.task_name
     actors = f"{_counted(plan.actors.count, 'actor')} of " if plan.actors else ""
     parts = ["logged data" if plan.dataset is not None else actors + _counted(plan.num_envs, source.spec.task.noun)]
     parts += [_counted(source.envs.workers, "worker")] if source.envs and source.envs.workers else []
     parts += [f"resuming at step {steps:,}"] if steps else []
     parts += [f"writing to {plan.run_dir}"] if plan.run_dir else []
-    title = f"{type(plan.agent).__name__}{'' if name == CODE else f' on {name}'}: {', '.join(parts)}"
+    title = f"{_subject(plan)}: {', '.join(parts)}"
     return f"{title}\nThe run keeps its own {', '.join(kept)}." if kept else title
 
 

@@ -26,6 +26,8 @@ class Context(NamedTuple):
     """The run's first policy. All later ones have the same structure."""
     envs: Envs | None
     writer: RunWriter | None
+    count_steps: Callable[[int], None] = lambda steps: None
+    """Takes the steps of an evaluation that Bellmax itself has added to the run."""
 
 
 class Trigger(Settings, abc.ABC):

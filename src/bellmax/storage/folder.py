@@ -31,6 +31,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.findings = self.path / "findings.json"
         self.estimate = self.path / "estimate.json"
+        self.verdict = self.path / "verdict.json"
         self.last_policy = self.path / "last.policy"
         self.lock = self.path / ".lock"
         self.checkpoints = self.path / "checkpoints"
@@ -44,6 +45,7 @@ class RunFolder:
             self.last_policy,
             self.findings,
             self.estimate,
+            self.verdict,
         )
 
     @classmethod

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from bellmax.maths.intervals import Interval
 from bellmax.policies.engine import PolicyEngine
 from bellmax.tables.cells import Label
 from bellmax.tables.data import LogData
-from bellmax.tables.estimation import ActionProbabilities, Estimate, Estimator, RowScores, choices_of
+from bellmax.tables.estimation import ActionProbabilities, Estimate, Estimator, choices_of
 from bellmax.tables.units import parts_of
 
 WIDENING = 1.15
@@ -17,51 +18,37 @@ WIDENING = 1.15
 For two actions that are equally good, that raises the variance by 1 / pi, which is the case that this allows for."""
 
 
-class Gain(NamedTuple):
-    """By how much one policy's mean reward exceeds another's, with a 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, scores: RowScores, possible: np.ndarray) -> "Gain":
-        return cls(*scores.summary(possible))
-
-    def __str__(self) -> str:
-        return f"{self.value:,.4g} (95% interval {self.low:,.4g} to {self.high:,.4g})"
-
-
 class CrossFitted(NamedTuple):
     """A policy's estimate beside those of the log's own decisions and of the best single action."""
 
     policy: Estimate
-    gain_over_log: Gain
+    gain_over_log: Interval
     best_action: Label | None
     """The action that would be best for all rows. Under action masks there is none."""
     best_action_estimate: Estimate | None
-    gain_over_best_action: Gain | None
+    gain_over_best_action: Interval | None
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
         return {
-            name: each._asdict() if isinstance(each, Estimate | Gain) else each for name, each in self._asdict().items()
+            name: each._asdict() if isinstance(each, Estimate | Interval) else each
+            for name, each in self._asdict().items()
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "CrossFitted":
         def part(value: Any) -> Any:
-            return (Estimate if "logged" in value else Gain)(**value) if isinstance(value, dict) else value
+            return (Estimate if "logged" in value else Interval)(**value) if isinstance(value, dict) else value
 
         return cls(*(part(data[name]) for name in cls._fields))
 
     def in_words(self) -> Iterator[str]:
         yield (
-            f"On rows that it had not learned from, the policy would have earned {Gain(*self.policy[:3])} a row, where "
-            f"the log earned {self.policy.logged:,.4g}. That is a gain of {self.gain_over_log}."
+            f"On rows that it had not learned from, the policy would have earned {Interval(*self.policy[:3])} a row, "
+            f"where the log earned {self.policy.logged:,.4g}. That is a gain of {self.gain_over_log}."
         )
         if self.best_action_estimate and self.gain_over_best_action:
-            earned = Gain(*self.best_action_estimate[:3])
+            earned = Interval(*self.best_action_estimate[:3])
             verdict = "beats" if self.gain_over_best_action.low > 0 else "is not shown to beat"
             yield (
                 f"The best single action, {self.best_action!r}, would have earned {earned}. "
@@ -94,13 +81,13 @@ def cross_fitted(
     policy, constant = policy._replace(widening=WIDENING, shortfall=shortfall), constant._replace(widening=WIDENING)
     own, gain = (
         estimator.estimate(policy),
-        Gain.of(policy.minus(estimator.logged), estimator.range - data.rewards().mean()),
+        Interval(*policy.minus(estimator.logged).summary(estimator.range - data.rewards().mean())),
     )
     if rows.legal is not None:
         return CrossFitted(own, gain, None, None, None, estimator.notes)
     label, lead = (
         rows.actions[best_action(every)],
-        Gain.of(policy.minus(constant), estimator.range - estimator.range[::-1]),
+        Interval(*policy.minus(constant).summary(estimator.range - estimator.range[::-1])),
     )
     return CrossFitted(own, gain, label, estimator.estimate(constant), lead, estimator.notes)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.maths.intervals import interval
-from bellmax.runs.figures import drawing, tidy
+from bellmax.evaluation.figures import drawing, tidy
+from bellmax.maths.intervals import Interval, interval
 from bellmax.tuning.record import BASE, StudyRecord, Trial
 
 FINALISTS = 3
@@ -53,7 +53,19 @@ def verdict(best: Final, base: Final, sign: int) -> str:
     return f"{best.name.capitalize()} is ahead of the default settings {numbers}, but not significantly."
 
 
-def draw(record: StudyRecord, results: list[Final], metric: str, path: Path) -> None:
+def against_the_baseline(best: Final, baseline: np.ndarray, sign: int) -> str:
+    if np.isnan(best.scores).any():
+        return "The best settings cannot be compared with the baseline, because they failed on some seeds."
+    gains = sign * (best.scores - baseline)
+    lead = Interval(gains.mean(), *map(float, interval(gains)))
+    if lead.low > 0:
+        return f"The best settings beat the baseline by {lead}."
+    if lead.high < 0:
+        return f"Even the best settings lose to the baseline, by {Interval(-lead.value, -lead.high, -lead.low)}."
+    return f"These seeds cannot tell the best settings from the baseline: their lead is {lead}. More repeats may."
+
+
+def draw(record: StudyRecord, results: list[Final], baseline: np.ndarray | None, metric: str, path: Path) -> None:
     """Draws the trials in order, the finalists, and the scores against each setting."""
     rows = -(-len(record.space) // COLUMNS)
     with drawing(path, (11, 3.6 + 2.5 * rows), extra="tune") as figure:
@@ -62,6 +74,9 @@ def draw(record: StudyRecord, results: list[Final], metric: str, path: Path) -> 
         _trials(order, record.trials, [trial.number for trial in record.trials])
         order.locator_params(axis="x", integer=True)
         order.set(xlabel="trial", ylabel=metric, title="Trials")
+        if baseline is not None:
+            for panel in order, fresh:
+                panel.axhline(baseline.mean(), color="0.2", linestyle="--", linewidth=1, label="baseline")
         order.legend(frameon=False)
         _finals(fresh, results)
         for place, (setting, entry) in enumerate(record.space.items(), 1):

@@ -19,11 +19,11 @@ DEFAULTS = Path(__file__).with_name("spaces.toml")
 FIXED = ("agent", "seed", "actors", *FREE_TO_CHANGE)
 
 SearchSpace = dict[str, Any]
-"""Maps each setting's dotted path to a list of choices, or to the table of an `Interval`."""
+"""Maps each setting's dotted path to a list of choices, or to the table of an `SearchRange`."""
 TrialValues = dict[str, Any]
 
 
-class Interval(Settings):
+class SearchRange(Settings):
     low: float
     high: float
     log: bool = False
@@ -67,7 +67,7 @@ def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield path, choices
         elif isinstance(entry, Mapping) and entry.keys() & {"low", "high"}:
             try:
-                yield path, to_table(from_table(Interval, entry))
+                yield path, to_table(from_table(SearchRange, entry))
             except BellmaxError as error:
                 raise BellmaxError(f"In the search space, {path}: {error}") from None
         elif isinstance(entry, Mapping):
@@ -96,7 +96,7 @@ def require_usable(space: SearchSpace, plan: Experiment) -> None:
     for path, entry in space.items():
         if any(name in FIXED for name in itertools.accumulate(path.split("."), "{}.{}".format)):
             raise BellmaxError(f"{path} is the same in every trial. Leave it out of the search space.")
-        for value in entry if isinstance(entry, list) else Interval(**entry).probes():
+        for value in entry if isinstance(entry, list) else SearchRange(**entry).probes():
             try:
                 applied(plan, {path: value})
             except BellmaxError as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting.rules import player_of
 from bellmax.envs.base import Envs
 from bellmax.errors import BellmaxError, DivergenceError, WarnOnce
 from bellmax.evaluation.scores import DEFAULT_SEED
@@ -138,11 +139,23 @@ class StudyEngine:
             self.say(f"Training the defaults and the best {len(chosen) - 1} on {self.record.repeats} fresh seeds.")
         for trial, index in due:
             offset = self.record.seed_offset + index
-            evaluation = dataclasses.replace(self.evaluation, seed=self.evaluation.seed + 1 + offset)
             again = Trial(BASE, trial.values)  # A trial of that number is never pruned.
-            plan = self._plan(trial.values, self.base.seed + MAX_TRIALS + offset, evaluation)
+            plan = self._plan(trial.values, self.base.seed + MAX_TRIALS + offset, self._repeat_evaluation(index))
             finish = functools.partial(self._end_repeat, trial, index, again)
             yield self._job(plan, again, f"A repeat of trial {trial.number}", finish)
+
+    def _repeat_evaluation(self, index: int) -> Evaluate:
+        return dataclasses.replace(self.evaluation, seed=self.evaluation.seed + 1 + self.record.seed_offset + index)
+
+    def baseline_scores(self) -> np.ndarray | None:
+        """Returns the baseline's score on the episodes of each fresh seed, if there is a baseline."""
+        if self.base.baseline is None:
+            return None
+        player = player_of(self.base.baseline, "The baseline")
+        evaluations = map(self._repeat_evaluation, range(self.record.repeats))
+        scores = np.array([each.score_of(player, self.base.env) for each in evaluations])
+        self.say(f"The baseline scores {scores.mean():,.5g}.")
+        return scores
 
     def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: TrialOutcome) -> None:
         if outcome.cut_short:  # A failure would disqualify these settings for good.
@@ -161,6 +174,7 @@ class StudyEngine:
         others = [each for each in base.all_triggers if each is not self.evaluation and not isinstance(each, Export)]
         workers = 0 if base.workers == "auto" and not (base.source and base.source.has_own_timeout) else base.workers
         unwritten: dict[str, Any] = {"run_dir": None, "checkpoint_every": None, "export": None}
+        unwritten |= {"baseline": None, "verdict": False}  # The study itself scores the trials and the baseline.
         plan = dataclasses.replace(
             base, seed=seed, workers=workers, evaluate=evaluation, triggers=tuple(others), **unwritten
         )

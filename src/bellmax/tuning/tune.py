@@ -55,6 +55,8 @@ class Study:
     """The score of the chosen settings on each fresh seed."""
     stock_scores: np.ndarray
     """The score of the default settings on the same seeds."""
+    baseline_scores: np.ndarray | None = None
+    """The score of the baseline on the episodes that gave those scores, if there is one."""
 
 
 def tune(
@@ -110,7 +112,8 @@ def run_study(
     with folder.opened(resume) if folder else contextlib.nullcontext():
         base, record, stored_space = _set_up(plan, budget, given, folder, allowed)
         engine = StudyEngine(base, record, stored_space, folder, progress)
-        return _conclude(engine, engine.run(processes))
+        baseline = engine.baseline_scores()  # It comes first, so that a fault in it shows at once.
+        return _conclude(engine, engine.run(processes), baseline)
 
 
 def _processes(budget: Budget) -> int:
@@ -173,7 +176,7 @@ def _require_same_study(
         raise BellmaxError(f"The study in {folder.path} cannot go on with other settings: {'; '.join(found):.600}.")
 
 
-def _conclude(engine: StudyEngine, results: list[finals.Final]) -> Study:
+def _conclude(engine: StudyEngine, results: list[finals.Final], baseline: np.ndarray | None) -> Study:
     """Picks the best finalist, reports it, and writes its configuration. The defaults come first, and so win a tie."""
     sign = engine.evaluation.sign
     best = max(results, key=lambda final: np.nan_to_num(sign * final.scores.mean(), nan=-np.inf))
@@ -181,12 +184,14 @@ def _conclude(engine: StudyEngine, results: list[finals.Final]) -> Study:
     for final in results:
         engine.say(f"  {final.name:10}{final}")
     engine.say(finals.verdict(best, results[0], sign))
+    if baseline is not None:
+        engine.say(finals.against_the_baseline(best, baseline, sign))
     if best.trial.values:
         engine.say(f"Its settings: {in_words(best.trial.values)}")
     if folder := engine.folder:
         write_table(folder.best, tuned.to_table())
-        finals.draw(engine.record, results, engine.evaluation.metric, folder.picture)
+        finals.draw(engine.record, results, baseline, engine.evaluation.metric, folder.picture)
         engine.say(f"Wrote {folder.picture}. Train with: bellmax train --config {shell_word(folder.best)}")
     named = {"agent", "env", "steps", *tuned.given_names, "triggers"} - {"seed", "run_dir"}
     arguments = {name: value for name, value in tuned.arguments().items() if name in named and value not in (None, [])}
-    return Study(arguments, untagged(best.trial.values), best.scores, results[0].scores)
+    return Study(arguments, untagged(best.trial.values), best.scores, results[0].scores, baseline)

@@ -37,6 +37,11 @@ class ForeignEnv:
     """The import path of the `Runner` that steps it."""
 
 
+def derived_seed(seed: int) -> int:
+    """Returns the seed that an adapter gives its simulator in an episode that begins with `reset(seed=seed)`."""
+    return int(np.random.default_rng(seed).integers(2**31))
+
+
 def offer_seed(env: Any, seed: int) -> bool:
     """Seeds the environment if it supports that, and returns whether it did."""
     with contextlib.suppress(NotImplementedError):

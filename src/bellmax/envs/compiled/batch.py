@@ -1,5 +1,6 @@
 """A batch of environments written in JAX. `transition` is pure, so it can sit inside a compiled loop."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from bellmax.compute import trees
-from bellmax.compute.keys import KeyData, as_key, branch, next_key, seed_key
+from bellmax.compute.keys import KeyData, as_key, branch, keys_by_episode, next_key, seed_key, split
 from bellmax.compute.programs import Reusing
 from bellmax.data import checks, masks, readers, spaces
 from bellmax.data.experience import TimeStep
@@ -34,6 +35,7 @@ class BatchState(NamedTuple):
     episodes_left: Int[Array | np.ndarray, " B"]
     """The number of episodes that each environment may still start, or a negative number if there is no limit."""
     key: KeyData
+    """One key for the batch, or after `begin` one for each environment."""
 
 
 class CompiledEnvs(Envs):
@@ -143,8 +145,12 @@ class CompiledEnvs(Envs):
         return step
 
     def transition(self, state: BatchState, action: Any) -> tuple[BatchState, TimeStep]:
-        kept, key = next_key(state.key)
-        reset_keys, step_keys = branch(key, np.arange(2 * self.num_envs).reshape(2, -1))
+        if state.key.ndim == 1:
+            kept, key = next_key(state.key)
+            reset_keys, step_keys = branch(key, np.arange(2 * self.num_envs).reshape(2, -1))
+        else:
+            kept, keys = jax.vmap(next_key)(state.key)
+            reset_keys, step_keys = split(keys)
         stepped = jax.vmap(self._step)(state.members, action, step_keys)
         members, step = trees.where(jnp.asarray(state.needs_reset), jax.vmap(self._reset)(reset_keys), stepped)
         idle = state.needs_reset & (state.episodes_left == 0)
@@ -179,6 +185,14 @@ class CompiledEnvs(Envs):
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
         key = self.state.key if seed is None else seed_key(seed, "environments")
         self.state = BatchState(self.state.members, np.ones(self.num_envs, bool), self._limits(players), key)
+
+    def begin(self, seeds: Sequence[int]) -> list[int]:
+        self.restart(players=len(seeds))
+        self.state = self.state._replace(key=keys_by_episode(seeds, "environments", self.num_envs))
+        return list(seeds)
+
+    def awaits_action(self) -> np.ndarray:
+        return ~np.asarray(self.state.needs_reset)
 
     def _set_attr(self, name: str, value: Any) -> None:
         raise BellmaxError(

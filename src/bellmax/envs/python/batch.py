@@ -3,14 +3,17 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
+import cloudpickle
 import numpy as np
 
 from bellmax import features
 from bellmax.data import checks
 from bellmax.data.experience import TimeStep
+from bellmax.envs.adapters.base import derived_seed
 from bellmax.envs.base import Envs
 from bellmax.envs.buffers import step_buffers
 from bellmax.envs.python import suspects
@@ -18,6 +21,7 @@ from bellmax.envs.python.group import Group
 from bellmax.envs.python.pool import WorkerPool
 from bellmax.envs.python.repeatability import REPLAY_SECONDS
 from bellmax.envs.python.runner import Description
+from bellmax.envs.rules import Question, RuleCopies
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, WarnOnce, warn
 from bellmax.settings import checked
@@ -50,12 +54,18 @@ def python_batch(
 
 
 class PythonBatch(Envs):
+    shows_simulators = True
+
     def __init__(
         self, source: Env, warn_once: WarnOnce, num_envs: int, group: WorkerPool | Group, description: Description
     ) -> None:
         super().__init__(source, num_envs, warn_once)
         self.group = group
         self.mask_source = description.mask_source
+        self.has_running_statistics = description.has_running_statistics
+        self._is_restarting = True
+        self._derives_seeds = description.derives_seeds
+        self._sent_rules: dict[uuid.UUID, bytes] = {}
         if isinstance(group, WorkerPool):
             self.workers = len(group.workers)
             self.buffers = group.share_buffers(description.specs)
@@ -79,6 +89,7 @@ class PythonBatch(Envs):
                 column[...] = value
         for message in self.group.step() or ():
             self.warn_once(message)
+        self._is_restarting = False
         steps = [buffer.read(place) for buffer, place in zip(self.buffers, self._places, strict=True)]
         if self.source.truncation_is_terminal:
             for step in steps:
@@ -89,7 +100,39 @@ class PythonBatch(Envs):
         return self.group.apply(Group.places, buffer)[index]
 
     def restart(self, seed: int | None = None, players: int | None = None) -> None:
+        self._is_restarting = True
         self.group.restart(seed, players)
+
+    def begin(self, seeds: Sequence[int]) -> list[int]:
+        self._is_restarting = True
+        self.group.begin(seeds)
+        return [derived_seed(seed) if self._derives_seeds else seed for seed in seeds]
+
+    def awaits_action(self) -> np.ndarray:
+        return np.full(self.num_envs, not self._is_restarting)
+
+    def answers(self, rule: RuleCopies, questions: Mapping[int, Question], step: TimeStep, seat: int) -> dict[int, Any]:
+        """A rule runs in this process, unless it reads simulators that lie in workers."""
+        if not self.workers or "env" not in rule.rule.extras:
+            views = dict(self.group.apply(Group.views, set(questions), seat, rule.rule.extras))
+            return rule.answers(views, questions, seat, self.warn_once)
+        # A replacement worker lacks the rule. Its episodes are all new, so the rule goes with every first step.
+        is_needed = rule.token not in self._sent_rules or any(each.is_first for each in questions.values())
+        sent = self._pickled(rule) if is_needed else None
+        replies = self.group.apply(Group.answers, rule.token, sent, questions, seat)
+        rule.has_state |= any(has_state for _, has_state in replies)
+        return {index: answer for answers, _ in replies for index, answer in answers.items()}
+
+    def _pickled(self, rule: RuleCopies) -> bytes:
+        if rule.token not in self._sent_rules:
+            try:
+                self._sent_rules[rule.token] = cloudpickle.dumps(rule.rule)
+            except Exception as error:
+                raise BellmaxError(
+                    f"The rule {rule.rule.name} asks for env=, so it must run in the workers, and it cannot be sent "
+                    f"there: {error}. Use workers=0."
+                ) from None
+        return self._sent_rules[rule.token]
 
     def check_repeatability(self) -> None:
         starts = {each.first_observation for each in self.group.apply(Group.describe)}
@@ -121,6 +164,7 @@ class PythonBatch(Envs):
         return self.group.apply(Group.snapshot)
 
     def restore(self, snapshot: Any) -> None:
+        self._is_restarting = False
         problems = {index: problem for index, problem in enumerate(self.group.restore(snapshot)) if problem}
         for message in self.group.apply(Group.take_warnings):
             self.warn_once(message)

@@ -1,7 +1,9 @@
 """Several environments stepped in turn, in this process or inside a worker."""
 
 import math
-from collections.abc import Callable, Sequence
+import pickle
+import uuid
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 from bellmax import features
@@ -14,6 +16,7 @@ from bellmax.envs.python.repeatability import RepeatabilityCheck
 from bellmax.envs.python.runner import Description, EnvRunner, Runner
 from bellmax.envs.python.tenancy import Tenancy
 from bellmax.envs.python.variables import ids_of, outside_of
+from bellmax.envs.rules import Question, RuleCopies, View
 from bellmax.errors import BellmaxError, WarnOnce
 
 Result = TypeVar("Result")
@@ -26,7 +29,9 @@ class Group:
         self._factory = factory
         self.runners: list[Runner] = []
         self._warnings: list[str] = []
-        warn_once = WarnOnce(self._warnings.append)  # A worker's own warnings would never reach the user's filters.
+        # A worker's own warnings would never reach the user's filters.
+        self._warn_once = warn_once = WarnOnce(self._warnings.append)
+        self._rules: dict[uuid.UUID, RuleCopies] = {}
         try:
             for index in indices:
                 env = build()
@@ -100,6 +105,27 @@ class Group:
         for runner in self.runners:
             own_seed = None if seed is None else member_seed(seed, runner.index, generation)
             runner.restart(own_seed, math.inf if players is None else int(runner.index < players))
+
+    def begin(self, seeds: Sequence[int]) -> None:
+        self._tenancy.take()
+        for runner in self.runners:
+            plays = runner.index < len(seeds)
+            runner.restart(seeds[runner.index] if plays else None, int(plays))
+
+    def views(self, indices: Container[int], seat: int, extras: Container[str]) -> list[tuple[int, View]]:
+        """Returns the views of the episodes under way. What a rule does not ask for need not leave a worker."""
+        unwanted = {name: None for name in ("info", "env") if name not in extras}
+        due = (runner for runner in self.runners if runner.index in indices and not runner.needs_reset)
+        return [(runner.index, runner.view(seat)._replace(**unwanted)) for runner in due]
+
+    def answers(self, token: uuid.UUID, sent: bytes | None, questions: Mapping[int, Question], seat: int) -> list[Any]:
+        """Runs a rule beside the environments. Returns its answers, and whether it has shown state."""
+        if sent and token not in self._rules:
+            self._rules[token] = RuleCopies(pickle.loads(sent))
+        if not (views := dict(self.views(questions, seat, ("info", "env")))):
+            return []
+        rule = self._rules[token]
+        return [(rule.answers(views, questions, seat, self._warn_once), rule.has_state)]
 
     def set_attr(self, name: str, value: Any) -> None:
         self._forget_recording()

@@ -152,6 +152,10 @@ class WorkerPool:
         self.players = None if players is None else 0  # A replacement worker idles until the next restart.
         self.apply(Group.restart, seed, players)
 
+    def begin(self, seeds: Sequence[int]) -> None:
+        self.players = 0
+        self.apply(Group.begin, seeds)
+
     def set_attr(self, name: str, value: Any) -> None:
         sent = _sendable(value, name)
         self.apply(Group.set_attr, name, value)

@@ -50,14 +50,15 @@ class RepeatabilityCheck:
         self._runner = runner
         self._factory = factory
         self._other_batches = other_batches
-        self._is_wanted = self._is_done = self._has_warned = False
+        self._is_wanted = self._is_done = self._has_warned = self._awaits_start = False
         self._copies = 1
         self._seconds = REPLAY_SECONDS
         self.forget()
 
     def begin(self, copies: int, seconds: float) -> None:
         """Turns the check on, starting at the next seeded reset."""
-        self._is_wanted, self._copies, self._seconds = True, copies, seconds
+        self._is_wanted = self._awaits_start = True
+        self._copies, self._seconds = copies, seconds
 
     def forget(self) -> None:
         """Drops the recording, since the environment has been changed on purpose."""
@@ -71,10 +72,11 @@ class RepeatabilityCheck:
     def step(self) -> None:
         runner = self._runner
         if runner.needs_reset and runner.episodes_left and self._is_wanted:
-            if runner.seed_is_due:
+            # An evaluation seeds every episode, and only its first is recorded.
+            if runner.seed_is_due and (self._awaits_start or self._is_recording):
                 self._seeded_reset()
             else:
-                self._unseeded_reset()
+                self._later_reset()
         elif self._is_recording and not runner.needs_reset:
             actions = [bytes(slot.action_row) for slot in runner.slots]
             runner.step()
@@ -85,7 +87,7 @@ class RepeatabilityCheck:
         else:
             runner.step()
 
-    def _unseeded_reset(self) -> None:
+    def _later_reset(self) -> None:
         if len(self._readings) == 4:  # The second episode has ended.
             self._readings.append(self._read())
             if self._is_suspicious():
@@ -98,6 +100,7 @@ class RepeatabilityCheck:
 
     def _seeded_reset(self) -> None:
         runner, earlier = self._runner, self._start
+        self._awaits_start = False
         self.forget()
         before = [] if self._is_done else [self._read()]
         runner.step()
@@ -244,7 +247,7 @@ class RepeatabilityCheck:
 class VectorCheck:
     """Checks a vector environment, by replaying the first steps after a seeded reset, until an episode ends."""
 
-    def __init__(self, vector: Any, seed: int) -> None:
+    def __init__(self, vector: Any, seed: int | list[int]) -> None:
         self._vector = vector
         self.seed = seed
         self._readings = [Reading.of(vector, None)]

@@ -16,12 +16,15 @@ from bellmax.data.declarations import Declarations
 from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes, layers
+from bellmax.envs.adapters.base import Adapter
 from bellmax.envs.adapters.suites import WithoutMission
 from bellmax.envs.buffers import Slot, StepBuffer
+from bellmax.envs.copies import package_of
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.mask_watch import MaskWatch
 from bellmax.envs.python.carried import CarriedState, entries_in
 from bellmax.envs.python.variables import assign, checksum
+from bellmax.envs.rules import View
 from bellmax.errors import BellmaxError, EnvError
 
 MAX_JOURNAL_STEPS = 200_000
@@ -42,6 +45,9 @@ class Description(NamedTuple):
     seats: tuple[str, ...] = ()
     batch_class: str | None = None
     """The import path of a feature's `PythonBatch`. A worker does not import it, since it may need JAX."""
+    derives_seeds: bool = False
+    """Whether an adapter draws the seed that the simulator's own `reset` gets."""
+    has_running_statistics: bool = False
 
 
 class Runner(abc.ABC):
@@ -68,6 +74,8 @@ class Runner(abc.ABC):
         self.episode_steps = 0
         self.needs_reset = True
         self.episodes_left = math.inf
+        self.shown: dict[int, Sequence[Any]] = {}
+        """The last results that each seat was given, from the observation to the info."""
         self._helpers: dict[type, Callable[..., Any]] = {}
 
     @abc.abstractmethod
@@ -132,6 +140,13 @@ class Runner(abc.ABC):
         self.episode_steps = self.digest = 0
         self.needs_reset = False
         self._begin(seed)
+
+    def view(self, seat: int) -> View:
+        """Returns what a rule sees. The environment comes without the layers that Bellmax puts around it."""
+        env = self.env
+        while package_of(env) == "bellmax" and (inner := vars(env).get("original", vars(env).get("env"))) is not None:
+            env = inner
+        return View(self.shown[seat][0], self.shown[seat][-1], env)
 
     def set_attr(self, name: str, value: Any) -> None:
         with self._naming_failures():
@@ -231,7 +246,12 @@ class EnvRunner(Runner):
         self.declared = declared.given(keys)
         self.mask_method = None if in_info else method
         spec = EnvSpec.of(env.observation_space, env.action_space, in_info or method is not None, self.declared)
-        self.description = Description((spec,), readers.mask_source(spec, mask_key, self.mask_method is not None))
+        self.description = Description(
+            specs=(spec,),
+            mask_source=readers.mask_source(spec, mask_key, self.mask_method is not None),
+            derives_seeds=any(isinstance(layer, Adapter) for layer in layers.layers(env)),
+            has_running_statistics=bool(layers.running_statistics(env)),
+        )
         for layer in layers.layers(env):
             if isinstance(layer, WithoutMission) and layer.warning:
                 warn_once(layer.warning)
@@ -251,7 +271,7 @@ class EnvRunner(Runner):
 
     def _begin(self, seed: int | None) -> None:
         slot = self.slots[0]
-        observation, info = readers.unpack(self.env.reset(seed=seed), "reset", readers.RESET)
+        observation, info = self.shown[0] = readers.unpack(self.env.reset(seed=seed), "reset", readers.RESET)
         slot.write(True, observation, 0.0, False, False, info)
         self.digest = zlib.crc32(slot.row)
 
@@ -260,6 +280,7 @@ class EnvRunner(Runner):
         result = self.env.step(slot.action())
         if type(result) is not tuple or len(result) != 5:
             result = readers.unpack(result, "step", readers.STEP)
+        self.shown[0] = result
         self.needs_reset = slot.write(False, *result)
         self.digest = zlib.crc32(slot.row, self.digest)
 

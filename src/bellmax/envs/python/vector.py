@@ -5,7 +5,7 @@ import copy
 import functools
 import operator
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from bellmax.envs.buffers import Slot, StepBuffer
 from bellmax.envs.python.repeatability import VectorCheck
 from bellmax.envs.python.tenancy import Tenancy
 from bellmax.envs.python.variables import checksum
+from bellmax.envs.rules import View
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, BellmaxWarning, EnvError, WarnOnce, warn
 
@@ -35,6 +36,8 @@ class VectorEnvs(Envs):
     a member that has ended takes a throwaway step in a throwaway episode, and is then reset alone.
     """
 
+    steps_idle_members = True
+
     def __init__(self, source: Env, warn_once: WarnOnce, vector: Any) -> None:
         super().__init__(source, vector.num_envs, warn_once)
         self.vector = vector
@@ -47,7 +50,9 @@ class VectorEnvs(Envs):
                 "Make it with autoreset_mode=AutoresetMode.NEXT_STEP, or pass a function that makes one environment."
             )
         self.steps, self.last_seed, self.rng = 0, 0, np.random.default_rng(0)
-        self.seed: int | None = None
+        self.seed: int | list[int] | None = None
+        self.shows_simulators = isinstance(getattr(vector, "unwrapped", None), SyncVectorEnv)
+        self._shown: dict[int, tuple[Any, Any]] = {}
         self._wants_check = self._is_checked = False
         self._check: VectorCheck | None = None
         self._starts: set[int] = set()
@@ -77,7 +82,7 @@ class VectorEnvs(Envs):
         self.mask_source = readers.mask_source(self.spec, source.mask_key, self.has_mask_method)
         layers.warn_of_frozen_statistics(vector, warn_once)
         layers.warn_of_statistics(() if source.running_statistics else statistics, warn_once)
-        self._has_statistics = bool(statistics)
+        self.has_running_statistics = bool(statistics)
 
     def _members_have(self, name: str) -> bool:
         return self.is_from_gymnasium and all(self.vector.unwrapped.call("has_wrapper_attr", name))
@@ -108,9 +113,21 @@ class VectorEnvs(Envs):
         self.players = players
         self.idle = np.arange(self.num_envs) >= (self.num_envs if players is None else players)
 
+    def begin(self, seeds: Sequence[int]) -> list[int]:
+        """Only Gymnasium's own vectors take a seed for each member. Any other gets the first seed for them all."""
+        self.restart(players=len(seeds))
+        self.seed = [*seeds, *[0] * (self.num_envs - len(seeds))] if self.is_from_gymnasium else seeds[0]
+        return list(seeds) if self.is_from_gymnasium else [seeds[0]] * len(seeds)
+
+    def awaits_action(self) -> np.ndarray:
+        return ~self.idle & (self.current is not None)
+
+    def _view(self, step: TimeStep, index: int) -> View:
+        return View(*self._shown[index], self.vector.unwrapped.envs[index] if self.shows_simulators else None)
+
     def step(self, action: Any) -> TimeStep:
         self._tenancy.take()
-        action = None if self.current is None else action
+        action = None if self.current is None else self._legal_while_idle(action, self.current)
         if self._wants_check and action is None and self.seed is not None:
             self._wants_check, self._check = False, VectorCheck(self.vector, self.seed)
         step = self._play(action)
@@ -125,6 +142,12 @@ class VectorEnvs(Envs):
             checks.make_terminal(shown)
         return shown
 
+    def _legal_while_idle(self, action: Any, before: TimeStep) -> Any:
+        """Members that idle are stepped too, and a rule gives them no action."""
+        if not self.idle.any() or before.mask is None:
+            return action
+        return where(self.idle, self.spec.layout.random(self.rng, self.num_envs, self.spec.unpack(before.mask)), action)
+
     def _play(self, action: Any) -> TimeStep:
         """Steps all members, or resets them if the action is None."""
         with self._naming_failures():
@@ -138,7 +161,7 @@ class VectorEnvs(Envs):
     def check_repeatability(self) -> None:
         """Starts the check if a reset can seed the vector. EnvPool and others are seeded only when they are made."""
         is_seedable = self.is_from_gymnasium or isinstance(self.vector, TimeStepBatch)
-        self._wants_check = is_seedable and not self._is_checked and not self._has_statistics
+        self._wants_check = is_seedable and not self._is_checked and not self.has_running_statistics
 
     def conclude(self, stays_open: bool = False) -> None:
         super().conclude()
@@ -223,6 +246,7 @@ class VectorEnvs(Envs):
                 self._masks[index] = None  # The mask belongs to the next episode.
             try:
                 row_info = self._member_info(info.get("final_info", {}) if was_reset else info, index, self.spec.info)
+                self._shown[index] = row, row_info
                 self._slots[index].write(
                     first[index], row, reward[index], terminated[index], truncated[index], row_info
                 )

@@ -20,6 +20,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "dataset": [from_version_2.with_fields],
     "verdict": [],
     "estimate": [],
+    "findings": [],
     "study": [from_version_1.study],
 }
 """For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on."""

@@ -26,7 +26,7 @@ def policy(content: Content) -> Content:
 
 def checkpoint(parts: Content) -> Content:
     if parts.get("meter", {}).get("kind") == "meter":  # The checkpoint belongs to a run.
-        parts = parts | {"start": {"kind": "start", "checksum": None, "returns": []}}
+        parts = parts | {"start": {"kind": "start", "checksum": None, "policy": None, "evaluation_steps": 0}}
     return {name: with_fields(_part(part)) for name, part in parts.items()}
 
 

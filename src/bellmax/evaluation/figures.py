@@ -1,7 +1,7 @@
 """The setup that all of Bellmax's figures share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,3 +24,10 @@ def drawing(path: Path, inches: tuple[float, float], extra: str) -> Iterator[Any
 def tidy(panel: Any) -> None:
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(alpha=0.25)
+
+
+def add_legend(panel: Any, drawn: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    """Sets the labels afterwards, since Matplotlib leaves out those that begin with an underscore."""
+    legend = panel.legend(drawn, ["label"] * len(drawn), frameon=False, **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)

@@ -1,0 +1,151 @@
+"""Acting by a rule, and the one place that decides what a user's policy argument stands for."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bellmax.compute.keys import seed_key
+from bellmax.data import checks, experience, spaces
+from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.spaces import ArraySpec
+from bellmax.data.specs import EnvSpec
+from bellmax.envs import names
+from bellmax.envs.base import Envs
+from bellmax.envs.rules import RANDOM, Place, Question, Rule, RuleCopies
+from bellmax.errors import BellmaxError, FileError, RuleError
+from bellmax.policies.engine import PolicyEngine
+from bellmax.policies.policy import Policy, engine_of, load_policy
+from bellmax.settings.tags import Resolved
+
+Player = PolicyEngine | Rule
+KINDS = f'a policy, its file or run folder, a function of the observation, "module:function", or "{RANDOM}"'
+
+
+def player_of(given: Any, role: str = "A policy") -> Player:
+    """Returns the policy or the rule that an argument stands for. `role` begins the sentence of a refusal."""
+    given = given.value if isinstance(given, Resolved) else given
+    if isinstance(given, str) and given == RANDOM:
+        return Rule(None, RANDOM)
+    if isinstance(given, str) and names_a_function(given):
+        module, _, name = given.partition(":")
+        member = names.member_named(module, name, kind="function")
+        return engine_of(member) if isinstance(member, Policy) else Rule.of(member, given)
+    if isinstance(given, str | os.PathLike):
+        given = stored_policy(given, role)
+    if isinstance(policy := getattr(given, "policy", given), Policy) and not callable(given):  # A run has a policy.
+        return engine_of(policy)
+    if not callable(given):
+        raise BellmaxError(f"{role} must be {KINDS}, but is {given!r:.80}.")
+    return Rule.of(given)
+
+
+def names_a_function(text: str) -> bool:
+    return bool(names.FUNCTION.fullmatch(text)) and not Path(text).exists()
+
+
+def stored_policy(path: str | os.PathLike[str], role: str) -> Policy:
+    try:
+        return load_policy(path)
+    except FileError as error:
+        raise FileError(f"{role} must be {KINDS}. {error}") from None
+
+
+class RuleActor:
+    """Asks a rule for the actions of a batch of environments, and checks them."""
+
+    def __init__(self, rule: Rule, envs: Envs, seed: int) -> None:
+        if "env" in rule.extras and not envs.shows_simulators:
+            raise BellmaxError(
+                f"The rule {rule.name} asks for env=, and the members of a compiled environment, or of a vector "
+                "environment other than SyncVectorEnv, are out of its reach. Pass a function that makes a single "
+                "Python environment, or let the rule use the observation."
+            )
+        self.rule = rule
+        self._envs = envs
+        self.copies = RuleCopies(rule) if rule.function else None
+        self._seeds: Sequence[int] = [seed + index for index in range(envs.num_envs)]
+        self._generators: dict[Place, np.random.Generator] = {}
+        self._has_played = False
+
+    @property
+    def plays_side_by_side(self) -> bool:
+        """Whether episodes that are played at once give what they would give in turn.
+
+        That is not known of a rule without `reset` before it has played, and is not so if it has shown state.
+        """
+        if self.copies is None or self.copies.opaque:
+            return self.copies is None
+        return self.rule.has_reset or (self._has_played and not self.copies.has_state)
+
+    def begin(self, seeds: Sequence[int]) -> None:
+        """Makes the random actions of each environment depend on the seed of its episode alone."""
+        self._seeds, self._generators = seeds, {}
+
+    def act(self, step: TimeStep, due: np.ndarray, spec: EnvSpec, seat: int = 0, role: str = "") -> Any:
+        """Returns a batch of actions in the environment's dtypes. Those that are not `due` are placeholders.
+
+        `role` follows the rule's name in a message, and says whom it plays in a game.
+        """
+        legal, indices = spec.unpack(step.mask), np.flatnonzero(due).tolist()
+        if self.copies is None:
+            answers = {index: self._random(spec, legal, (seat, index)) for index in indices if index < len(self._seeds)}
+        else:
+            questions = {index: Question(self._mask(spec, step, legal, index), step.first[index]) for index in indices}
+            answers = self._envs.answers(self.copies, questions, step, seat) if indices else {}
+            self._has_played |= bool(answers)
+        action = spec.layout.to_env_dtype(spaces.nearest_to_zero(spec.action, due.shape))
+        for index, answer in answers.items():
+            try:
+                for column, pair in zip(spec.action.flatten(action), spaces.pairs(spec.action, answer), strict=True):
+                    column[index] = self._checked(*pair)
+            except BellmaxError as error:
+                raise self._refusal(answer, role, str(error)) from None
+        if spec.mask_bytes and self.copies:
+            for fault, where in _faults(spec, step, action).items():
+                if wrong := [index for index in answers if where[0, index]]:
+                    raise self._refusal(answers[wrong[0]], role, f"{fault}.")
+        return action
+
+    def _random(self, spec: EnvSpec, legal: np.ndarray | None, place: Place) -> Any:
+        seat, index = place
+        if place not in self._generators:
+            self._generators[place] = np.random.default_rng(seed_key(self._seeds[index], f"random play {seat}"))
+        action = spec.layout.random(self._generators[place], 1, None if legal is None else legal[index, None])
+        return experience.map_arrays(lambda values: values[0], action)
+
+    def _mask(self, spec: EnvSpec, step: TimeStep, legal: np.ndarray | None, index: int) -> np.ndarray | None:
+        """Returns the flat mask. For a single choice among a `Sequence` or `Graph`, it has no padding either."""
+        if legal is None or "mask" not in self.rule.extras:
+            return None
+        mask: np.ndarray = legal[index].astype(np.int8)
+        if len(spec.layout.sizes) == 1 and spec.options.parts:
+            counts = spec.loose_counts(spec.present(step[index].observation, 0))
+            return mask[: counts.get(spec.options.parts[0].among or "")]
+        return mask
+
+    def _checked(self, leaf: ArraySpec, value: Any) -> Any:
+        with np.errstate(all="ignore"):
+            is_single = leaf.size == 1 and (np.isscalar(value) or getattr(value, "size", None) == 1)
+            value = np.reshape(value, leaf.shape) if is_single else value
+        stored = leaf.to_storage(value)
+        if leaf.categorical:
+            return stored
+        if leaf.outside(stored).any():
+            self._envs.warn_once(
+                f"The rule {self.rule.name} answered with a value outside the bounds of {leaf.name}, {leaf}. "
+                "Such answers are clipped to the bounds, as a policy's are."
+            )
+        return np.clip(value, *leaf.bounds)
+
+    def _refusal(self, answer: Any, role: str, reason: str) -> RuleError:
+        return RuleError(f"The rule {self.rule.name}{role} answered {answer!r:.80}: {reason}")
+
+
+def _faults(spec: EnvSpec, step: TimeStep, action: Any) -> checks.Faults:
+    step = dataclasses.replace(step, observation=None, first=np.zeros_like(step.first), fields={})
+    rollout = Rollout(experience.stack([step, step]), experience.map_arrays(lambda values: values[None], action))
+    return checks.transition_faults(spec, rollout)

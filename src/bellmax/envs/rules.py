@@ -1,0 +1,163 @@
+"""Calls a user's rule, and keeps the state of each episode apart. It loads no JAX, so it also runs in a worker."""
+
+import contextlib
+import inspect
+import pickle
+import random
+import types
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.data.masks import Warn
+from bellmax.envs.failures import FAILURES, what_it_did
+from bellmax.envs.rule_images import RuleImage, is_environment
+from bellmax.errors import BellmaxError, RuleError
+
+RANDOM = "random"
+EXTRAS = ("mask", "info", "env")
+"""The arguments that a rule gets beside the observation, if it has parameters of these names."""
+COMPARED_STEPS = 20
+"""For this many steps of its second episode, a rule that has state but no `reset` is compared with a fresh copy."""
+
+Place = tuple[int, int]
+"""A seat, which is 0 outside games, and the index of an environment."""
+
+
+class View(NamedTuple):
+    """An environment and its last results, exactly as it gave them."""
+
+    observation: Any
+    info: Any
+    env: Any
+
+
+class Question(NamedTuple):
+    mask: Any
+    is_first: bool
+
+
+class Rule(NamedTuple):
+    """A function that chooses actions. `function` is None for uniformly random legal actions."""
+
+    function: Callable[..., Any] | None
+    name: str
+    extras: tuple[str, ...] = ()
+    takes_observation: bool = True
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], name: str | None = None) -> "Rule":
+        name = name or getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+        if isinstance(function, type):
+            with _naming_failures(f"Making the rule {name}"):
+                function = function()
+        if not callable(function):
+            raise BellmaxError(f"A rule is a function of the observation, and {name} cannot be called.")
+        try:
+            parameters = list(inspect.signature(function).parameters)
+        except ValueError:  # Some built-in functions declare no parameters.
+            parameters = []
+        extras = tuple(each for each in EXTRAS if each in parameters)
+        return cls(function, name, extras, takes_observation=not parameters or parameters[0] not in EXTRAS)
+
+    @property
+    def has_reset(self) -> bool:
+        return _reset_of(self.function) is not None
+
+
+def _reset_of(function: Any) -> Callable[[], Any] | None:
+    """Returns the `reset` of a callable object, or of the object that a method belongs to."""
+    owner = function.__self__ if inspect.ismethod(function) else function
+    reset = getattr(owner, "reset", None)
+    return reset if callable(reset) and not isinstance(owner, type) and not is_environment(owner) else None
+
+
+@contextlib.contextmanager
+def _naming_failures(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except FAILURES as error:
+        raise RuleError(f"{subject} {what_it_did(error)}.") from error
+
+
+class RuleCopies:
+    """Answers for a rule in several environments, so that no two episodes under way share its state.
+
+    A rule with `reset` is copied for each place. Any other is used as it is, until a call is seen to change its state.
+    The place that made the change then keeps the original, and the others get copies of the rule as it was before.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.token = uuid.uuid4()
+        self.has_state = self._has_reset = rule.has_reset
+        with _naming_failures(f"Copying the rule {rule.name}"):
+            self._fresh = RuleImage(rule.function)
+        self.opaque = self._fresh.opaque
+        self._fresh_generators = self._fresh.generators()
+        self._own: dict[Place, Any] = {}
+        self._calls = 0
+        self._compared: tuple[Place, Any] | None = None
+        self._comparisons_left = 0 if self._has_reset else COMPARED_STEPS
+
+    def answers(self, views: Mapping[int, View], questions: Mapping[int, Question], seat: int, warn: Warn) -> Any:
+        """Returns the rule's answer in each environment that has a view, by its index."""
+        with _naming_failures(f"The rule {self.rule.name}"):
+            answers = {index: self._answer((seat, index), view, questions[index]) for index, view in views.items()}
+        if self.opaque and len(views) > 1:
+            warn(
+                f"The rule {self.rule.name} holds a {self.opaque}, which cannot be copied, so episodes that are under "
+                "way share it. If it remembers anything from step to step, use num_envs=1."
+            )
+        if self._comparisons_left < 0:
+            self._comparisons_left = 0
+            warn(
+                f"The answers of the rule {self.rule.name} depend on earlier episodes, because it keeps state and has "
+                "no reset(). Make it an object whose reset() forgets the last episode."
+            )
+        return answers
+
+    def _answer(self, place: Place, view: View, question: Question) -> Any:
+        if question.is_first and place in self._own and self._comparisons_left > 0:
+            self._compared = place, self._fresh.copy()
+        # A copy of a closure shares no variables with the copy of its `reset`, so each episode gets a new one.
+        is_closure = self._has_reset and isinstance(self.rule.function, types.FunctionType)
+        if self.has_state and (place not in self._own or (is_closure and question.is_first)):
+            self._own[place] = self._fresh.copy()
+            question = question._replace(is_first=True)
+        function = self._own.get(place, self.rule.function)
+        if question.is_first and (reset := _reset_of(function)):
+            reset()
+        answer = self._called(function, view, question)
+        self._calls += 1
+        # An image can take long, so it is taken only at the calls whose number is a power of 2.
+        if not self.has_state and self._calls.bit_count() == 1 and RuleImage(function).data != self._fresh.data:
+            self.has_state, self._own[place] = True, function
+        if self._compared and self._compared[0] == place and self._comparisons_left > 0:
+            self._compare(self._compared[1], answer, view, question)
+        return answer
+
+    def _called(self, function: Any, view: View, question: Question) -> Any:
+        offered = {"mask": question.mask, "info": view.info, "env": view.env}
+        observation = (view.observation,) if self.rule.takes_observation else ()
+        return function(*observation, **{name: offered[name] for name in self.rule.extras})
+
+    def _compare(self, fresh: Any, answer: Any, view: View, question: Question) -> None:
+        before = self._random_state()
+        other = self._called(fresh, view, question)
+        if self._random_state() != before:  # A rule that draws random numbers answers differently anyway.
+            self._comparisons_left = 0
+        else:
+            self._comparisons_left = self._comparisons_left - 1 if repr(other) == repr(answer) else -1
+
+    def _random_state(self) -> bytes:
+        return pickle.dumps((np.random.get_state(), random.getstate())) + self._fresh.generators()
+
+    def checksum(self) -> int | None:
+        """Returns a checksum of the rule's state, or None while play has not changed it."""
+        used = list(self._own.values()) or [self.rule.function]
+        state = [*(RuleImage(each).data for each in used), self._fresh.generators()]
+        return None if set(state) == {self._fresh.data, self._fresh_generators} else zlib.crc32(b"".join(state))

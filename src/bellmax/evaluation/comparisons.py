@@ -1,0 +1,256 @@
+"""Compares policies and rules on the same episodes, so that the luck of an episode cancels out of a difference."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from bellmax.acting.rules import Player, player_of
+from bellmax.envs.base import Envs
+from bellmax.envs.source import Env
+from bellmax.errors import BellmaxError, RuleError, suggest
+from bellmax.evaluation.scores import Evaluation, Playing, metrics_of
+from bellmax.games import outcomes
+from bellmax.maths.intervals import Interval, episode_interval, in_digits
+from bellmax.policies.ranges import warn_of
+
+COMPARED_EPISODES = 50
+COMPARISON_SEED = 2_000_000
+"""It differs from the seed of `Evaluate`, because the episodes that chose a best policy would flatter it."""
+MOST_VARIATIONS = 1_000
+POWER = 2.8
+"""A difference of this many standard errors is shown to be one in four comparisons of five."""
+HOPELESS = 100_000
+INFO_WORDS = {"info_mean": "per step", "info_sum": "summed over an episode", "info": "on an episode's last step"}
+
+
+class Variation(NamedTuple):
+    """A comparison that was repeated with other arguments of the environment."""
+
+    args: dict[str, Any]
+    comparison: "Comparison"
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.args.items())
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`. Print it to read it in words."""
+
+    evaluations: dict[str, Evaluation]
+    """Each one's episodes, by its name."""
+    variations: tuple[Variation, ...] = ()
+    """One for each combination of the values in `vary`."""
+    notes: tuple[str, ...] = ()
+    """What limits the result, such as an input that lay far outside a policy's training range."""
+
+    @property
+    def seeds(self) -> np.ndarray:
+        """The seed that each episode's `reset` got."""
+        return next(iter(self.evaluations.values())).seeds
+
+    @property
+    def returns(self) -> dict[str, np.ndarray]:
+        """The return of each episode, by name."""
+        return {name: each.returns for name, each in self.evaluations.items()}
+
+    def mean(self, name: str, metric: str = "return") -> Interval:
+        """Returns the mean of a metric over the episodes that gave it, with its 95% interval."""
+        own = self._scores(name, metric)
+        others = [self._scores(each, metric) for each in self.evaluations]
+        possible = _finite(np.concatenate([[0], *others]))
+        return _interval_of(own, (possible.min(), possible.max()), self.evaluations[name].is_deterministic)
+
+    def difference(self, a: str, b: str, metric: str = "return") -> Interval:
+        """Returns by how much `a` exceeds `b` in the same episode, on average, with a 95% interval.
+
+        `metric` is "return", "length", or a key of `Env(info=)` as "info/KEY", "info_sum/KEY" or "info_mean/KEY".
+        """
+        own = self._scores(a, metric)
+        gaps = own - self._scores(b, metric)
+        # Where the two never differed, a further episode may still differ by as much as episodes do from each other.
+        widest = np.abs(_finite(gaps)).max(initial=0) or np.ptp(_finite(own) if np.isfinite(own).any() else 0)
+        is_deterministic = self.evaluations[a].is_deterministic and self.evaluations[b].is_deterministic
+        return _interval_of(gaps, (-widest, widest), is_deterministic)
+
+    def episodes_needed(self, a: str, b: str) -> float:
+        """Returns about how many episodes would show a difference of the size seen, or infinity if it is 0."""
+        gaps = self._scores(a, "return") - self._scores(b, "return")
+        if len(gaps) < 2:
+            return 10
+        needed = (POWER * gaps.std(ddof=1) / gaps.mean()) ** 2 if gaps.mean() else math.inf
+        return float(f"{max(needed + 4, 2 * len(gaps), 10):.2g}")
+
+    def _scores(self, name: str, metric: str) -> np.ndarray:
+        if name not in self.evaluations:
+            raise BellmaxError(f"Nothing in this comparison is named {name!r}. {suggest(name, self.evaluations)}")
+        if metric not in (metrics := metrics_of(self.evaluations[name])):
+            raise BellmaxError(f"The comparison has no metric {metric!r}. {suggest(metric, metrics)}")
+        return metrics[metric].astype(np.float64)
+
+    def outcome(self, a: str, b: str) -> Literal["wins", "loses", "ties", "undecided"]:
+        """Says how `a` fares against `b`. They tie only if their returns were the same in every episode."""
+        lead, is_tie = self.difference(a, b), np.array_equal(self.returns[a], self.returns[b])
+        return "wins" if lead.low > 0 else "loses" if lead.high < 0 else "ties" if is_tie else "undecided"
+
+    def verdict(self, a: str, b: str, words: Mapping[str, str] = {}) -> str:
+        """Says in a sentence or two how `a` fares against `b`. `words` may replace their names."""
+        one, other, count = words.get(a, a), words.get(b, b), len(self.seeds)
+        match self.outcome(a, b):
+            case "wins":
+                return f"{one} beats {other} by {self.difference(a, b)}."
+            case "loses":
+                return f"{one} loses to {other} by {self.difference(b, a)}."
+            case "ties":
+                return f"{one} and {other} score the same in all {count:,} episodes."
+        needed = self.episodes_needed(a, b)
+        remedy = f"About {needed:,.0f} would tell." if needed <= HOPELESS else f"Not even {HOPELESS:,} might tell."
+        episodes = f"{count:,} episode{'s' * (count != 1)}"
+        return f"{episodes} cannot tell {one} from {other}: the difference is {self.difference(a, b)}. {remedy}"
+
+    @property
+    def info_metrics(self) -> dict[str, str]:
+        """The metrics of kept info that every policy and rule gave, with the words for each."""
+        every = [metrics_of(each) for each in self.evaluations.values()]
+        keys = next(iter(self.evaluations.values())).info
+        named = {f"{prefix}/{key}": f"{key} {words}" for key in keys for prefix, words in INFO_WORDS.items()}
+        return {name: words for name, words in named.items() if all(np.isfinite(each[name]).any() for each in every)}
+
+    def reversals(self, a: str, b: str) -> list[Variation]:
+        """Returns the variations in which the lead is significant, and goes the other way than without them."""
+        opposite = "loses" if self.difference(a, b).value >= 0 else "wins"
+        return [each for each in self.variations if each.comparison.outcome(a, b) == opposite]
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        first, *others = names = list(self.evaluations)
+        width = max(map(len, names))
+        yield f"Mean return on the same {len(self.seeds):,} episodes:"
+        for name, each in self.evaluations.items():
+            yield f"  {name:{width}}  {self.mean(name)}" + f"; {outcomes.in_words(each.outcomes)}" * bool(each.outcomes)
+        yield from (self.verdict(first, other) for other in others)
+        for metric, words in self.info_metrics.items():
+            means = ", ".join(f"{name} {in_digits(self.mean(name, metric).value)}" for name in names)
+            gaps = "".join(f"; {first} minus {other} is {self.difference(first, other, metric)}" for other in others)
+            yield f"{words}: {means}{gaps}."
+        yield from self.notes
+        for variation in self.variations:
+            varied = variation.comparison
+            yield f"With {variation.label}: " + ", ".join(
+                f"{name} {in_digits(varied.mean(name).value)}" for name in names
+            )
+            yield from (
+                f"  {sentence}" for sentence in (*(varied.verdict(first, name) for name in others), *varied.notes)
+            )
+        for other in others:
+            if reversals := self.reversals(first, other):
+                yield f"The order of {first} and {other} reverses with {'; '.join(each.label for each in reversals)}."
+
+
+def _finite(scores: np.ndarray) -> np.ndarray:
+    return scores[np.isfinite(scores)]
+
+
+def _interval_of(scores: np.ndarray, possible: tuple[float, float], is_deterministic: bool) -> Interval:
+    given = _finite(scores)
+    return episode_interval(given, possible, is_deterministic) if len(given) else Interval(*[math.nan] * 3)
+
+
+def compare(
+    policies: Mapping[str, Any],
+    env: Any,
+    *,
+    episodes: int = COMPARED_EPISODES,
+    seed: int = COMPARISON_SEED,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    num_envs: int | None = None,
+    workers: int | Literal["auto"] = 0,
+    max_episode_steps: int | None = None,
+    opponent: Any = None,
+) -> Comparison:
+    """Plays several policies and rules on the same episodes.
+
+    Args:
+        policies: Whatever `evaluate` scores, by name. The words of the result compare the first with each other one.
+        env: Anything that `make_envs` takes, or its result.
+        episodes: The number of episodes that each plays.
+        seed: The seed of the episodes.
+        vary: Lists of values for arguments of the environment. The comparison is repeated for each combination.
+        num_envs: How many episodes are played at once, as for `evaluate`.
+        workers: The processes that step the environments, as for `make_envs`.
+        max_episode_steps: Cuts longer episodes, as for `evaluate`.
+        opponent: In a game, the opponent that each of them plays against, as for `evaluate`.
+    """
+    if not isinstance(policies, Mapping) or not policies:
+        example = '{"policy": run.policy, "rule": rule}'
+        raise BellmaxError(
+            f"compare takes a dict of policies and rules by name, such as {example}, not {policies!r:.80}."
+        )
+    players = {str(name): player_of(each, f"The entry {name!r}") for name, each in policies.items()}
+    playing = Playing(
+        episodes=episodes,
+        seed=seed,
+        num_envs=num_envs,
+        workers=workers,
+        max_episode_steps=max_episode_steps,
+        opponent=opponent,
+    )
+    return compared(players, env, playing, vary or {})
+
+
+def compared(players: Mapping[str, Player], env: Any, playing: Playing, vary: Mapping[str, Any]) -> Comparison:
+    """Does the work of `compare`. The variations come first, so that a misspelt argument costs no time."""
+    variations = []
+    for args in _combinations(env, vary):
+        source = Env.of(env)
+        try:
+            varied, far = _played(players, dataclasses.replace(source, args=source.args | args), playing)
+        except BellmaxError as error:
+            raise type(error)(f"With {Variation(args, Comparison({})).label}: {error}") from error.__cause__
+        notes = tuple(f"For {name}, {next(iter(inputs.values()))}" for name, inputs in far.items() if inputs)
+        variations.append(Variation(args, Comparison(varied, notes=notes)))
+    evaluations, far = _played(players, env, playing)
+    for inputs in far.values():
+        warn_of(inputs, stacklevel=4)
+    return Comparison(evaluations, tuple(variations))
+
+
+def _played(
+    players: Mapping[str, Player], env: Any, playing: Playing
+) -> tuple[dict[str, Evaluation], dict[str, dict[str, str]]]:
+    """Returns each one's evaluation, and the inputs that lay far outside its training range."""
+    evaluations, far = {}, {}
+    with playing.opened(env) as envs:
+        for name, player in players.items():
+            try:
+                evaluations[name], far[name], opponent, _ = playing.played(player, envs)
+            except RuleError as error:
+                raise RuleError(f"While {name!r} played: {error}") from error.__cause__
+            playing = dataclasses.replace(playing, opponent=opponent)  # The first one's games settle the default.
+    return evaluations, far
+
+
+def _combinations(env: Any, vary: Any) -> list[dict[str, Any]]:
+    if not isinstance(vary, Mapping):
+        raise BellmaxError(f'vary must give lists of values by name, as in {{"demand": [80, 130]}}, not {vary!r:.80}.')
+    if not vary:
+        return []
+    if isinstance(env, Envs) or not Env.of(env).is_factory:
+        raise BellmaxError("vary makes the environment anew with other arguments. Pass its id, class or function.")
+    lists = {}
+    for name, values in vary.items():
+        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        lists[name] = [each.item() if isinstance(each, np.generic) else each for each in values] if is_list else []
+        if not lists[name]:
+            raise BellmaxError(f"vary[{name!r}] must be a list of one or more values, but is {values!r:.80}.")
+    if (count := math.prod(map(len, lists.values()))) > MOST_VARIATIONS:
+        raise BellmaxError(f"vary has {count:,} combinations of values, and the limit is {MOST_VARIATIONS:,}.")
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]

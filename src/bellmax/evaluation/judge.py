@@ -1,0 +1,190 @@
+"""Reaches a run's verdict, within the steps that Bellmax may spend on evaluation."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.acting.rules import Player, player_of
+from bellmax.envs.base import Envs
+from bellmax.envs.compiled.batch import CompiledEnvs
+from bellmax.envs.make import opened
+from bellmax.envs.python.vector import VectorEnvs
+from bellmax.envs.rules import RANDOM, Rule
+from bellmax.errors import BellmaxError, EnvError, warn, with_traceback
+from bellmax.evaluation import constants
+from bellmax.evaluation.budget import BudgetedPlay, InterruptedPlayError
+from bellmax.evaluation.comparisons import COMPARED_EPISODES, COMPARISON_SEED
+from bellmax.evaluation.evidence import Evidence
+from bellmax.evaluation.scores import DEFAULT_NUM_ENVS, against
+from bellmax.evaluation.start import Start
+from bellmax.evaluation.verdict import BASELINE, CONSTANT, POLICY, START, Verdict
+from bellmax.games.batch import SELF, Games
+from bellmax.policies.engine import PolicyEngine
+from bellmax.settings.tables import listed
+
+SHARE, SHARE_WITH_A_BASELINE = 0.1, 0.5
+"""The most steps that evaluation may take, as a share of the run's."""
+PREVIEW_SHARE, PREVIEW_EPISODES = 0.05, 10
+SHORT_STEPS, MOST_EPISODES = 5_000, 500
+"""Where episodes are short, each rival plays this many steps, but no more episodes than this."""
+FEWEST = {START: 2, RANDOM: 3, CONSTANT: 5}
+"""The rivals of a policy that has no baseline. Each takes part only if all can then play this many episodes."""
+FEWEST_AFTER_A_WARM_START = 10
+"""The same number for random and constant actions, where the comparison with step 0 matters most."""
+
+
+class NoVerdictError(Exception):
+    """Says in a sentence why a run cannot tell how good its policy is."""
+
+    def __init__(self, sentence: str, has_endless_episodes: bool = False) -> None:
+        super().__init__(sentence)
+        self.has_endless_episodes = has_endless_episodes
+
+
+class Judge:
+    """Scores a run's last policy in fresh copies of `trained`."""
+
+    def __init__(self, trained: Envs | None, baseline: Any, name: str | None, seed: int) -> None:
+        self._trained = trained
+        self.baseline = None if baseline is None else player_of(baseline, "The baseline")
+        self.seed = seed
+        self.preview = Verdict(baseline=name)
+        """The baseline's score before training, which the progress display and plots show."""
+
+    @property
+    def opponent(self) -> Any:
+        return (self._trained.default_opponent or SELF) if isinstance(self._trained, Games) else None
+
+    @contextlib.contextmanager
+    def _playing(self, steps: int, is_stopped: Callable[[], bool] = lambda: False) -> Iterator[BudgetedPlay]:
+        trained, opponent = self._trained, self.opponent
+        assert trained is not None
+        is_copyable = trained.source.is_factory and not isinstance(trained, VectorEnvs)
+        # A simulator that trains alone may not bear a second copy at work beside it.
+        count = DEFAULT_NUM_ENVS if isinstance(trained, CompiledEnvs) else min(trained.num_envs, DEFAULT_NUM_ENVS)
+        env = against(trained.source, opponent)
+        with opened(env, count if is_copyable else None, trained.workers, 1, beside=trained) as envs:
+            yield BudgetedPlay(envs, steps, self.seed, opponent, is_stopped)
+
+    def try_baseline(self, steps: int) -> None:
+        """Plays a few episodes of the baseline before training, which also shows a fault in it at once.
+
+        It is left out where it could change training: with a single simulator, and with a game's opponents.
+        """
+        trained = self._trained
+        if self.baseline is None or trained is None or trained.seats or not trained.source.is_factory:
+            return
+        budget = int(PREVIEW_SHARE * steps)
+        with _keeping_global_random_state(), self._playing(budget) as play:
+            if play.add(BASELINE, self.baseline, share=1):
+                play.play_on(PREVIEW_EPISODES, _reraise)
+                self.preview = dataclasses.replace(self.preview, comparison=play.comparison())
+        self.preview = dataclasses.replace(self.preview, evaluation_steps=budget - play.left)
+
+    def __call__(self, policy: PolicyEngine, start: Start, run: Evidence, is_stopped: Callable[[], bool]) -> Verdict:
+        """Returns the verdict. A failure only gives a warning, since the run may be the only holder of the policy."""
+        spent = start.evaluation_steps + self.preview.evaluation_steps
+        budget = int((SHARE if self.baseline is None else SHARE_WITH_A_BASELINE) * run.steps) - spent
+        verdict, play = Verdict(baseline=self.preview.baseline), None
+        try:
+            self._require_a_chance(budget, run)
+            with self._playing(budget, is_stopped) as play:
+                policy = PolicyEngine.of(policy.function)
+                verdict = self._judged(play, policy, start.first_policy(policy), run, verdict)
+        except NoVerdictError as reason:
+            verdict = dataclasses.replace(
+                verdict, obstacle=str(reason), has_endless_episodes=reason.has_endless_episodes
+            )
+        except InterruptedPlayError:
+            verdict = dataclasses.replace(verdict, obstacle="Its evaluation was interrupted.")
+        except BellmaxError as error:
+            warn(f"The policy is trained, but could not be evaluated. {with_traceback(error)}")
+            verdict = dataclasses.replace(verdict, obstacle=f"Its evaluation failed. {str(error).splitlines()[0]}")
+        return dataclasses.replace(verdict, evaluation_steps=spent + (budget - play.left if play else 0))
+
+    def _require_a_chance(self, budget: int, run: Evidence) -> None:
+        if self._trained is None:
+            raise NoVerdictError("It has no environment to play in.")
+        if self._trained.has_running_statistics:
+            raise NoVerdictError("A wrapper normalizes by running statistics, which a fresh environment lacks.")
+        lengths = run.values("length")
+        if not len(lengths) and not run.is_offline and budget < 2 * run.steps / self._trained.columns:
+            raise NoVerdictError("No training episode has ended.", has_endless_episodes=True)
+        if budget < 2 * (lengths[-1] if len(lengths) else 1):
+            raise NoVerdictError(f"The {max(budget, 0):,} steps that it may spend on evaluation are too few.")
+
+    def _judged(
+        self, play: BudgetedPlay, policy: PolicyEngine, first: PolicyEngine | None, run: Evidence, verdict: Verdict
+    ) -> Verdict:
+        spec, budget = play.envs.spec, play.left
+        taken, taken_first = constants.TakenActions(spec), constants.TakenActions(spec)
+        if not play.add(POLICY, policy, 0.5, taken):
+            raise NoVerdictError(f"Its first episode had not ended after {budget - play.left:,} steps.", True)
+        if self.baseline is not None and not play.add(BASELINE, self.baseline, 0.9):
+            raise NoVerdictError(
+                f"The baseline's first episode had not ended within the {budget:,} steps allowed.", True
+            )
+        length = play.longest(POLICY)
+        most = int(np.clip(SHORT_STEPS // length, COMPARED_EPISODES, MOST_EPISODES))
+        untrained = next(iter(run.values("length")), length)
+
+        def has_room_for(name: str) -> bool:
+            is_minor = run.started_from_a_policy and name != START
+            is_wanted = self.baseline is None or (run.started_from_a_policy and name == START)
+            return is_wanted and play.affords(FEWEST_AFTER_A_WARM_START if is_minor else FEWEST[name], untrained)
+
+        def enter(name: str, player: Player, observer: Any = None) -> None:
+            with contextlib.suppress(EnvError):  # A simulator need not survive actions that nobody would take.
+                play.add(name, player, 0.25, observer)
+
+        if first and has_room_for(START):
+            enter(START, first, taken_first)
+        if has_room_for(RANDOM):
+            enter(RANDOM, player_of(RANDOM))
+        constant = None
+        if has_room_for(CONSTANT) and (
+            constant := constants.best_constant(play, taken.typical, max(length, untrained), most // 5)
+        ):
+            enter(CONSTANT, rule := constants.rule_for(spec, constant))
+            verdict = dataclasses.replace(verdict, constant=rule.name)
+        play.play_on(most, lambda name, error: _reraise(name, error) if name in (POLICY, BASELINE) else None)
+        for name in play.endless.keys() & {POLICY, BASELINE}:
+            raise NoVerdictError(f"An episode of the {name} had not ended after {play.endless[name]:,} steps.", True)
+        comparison = play.comparison()
+        usual = {CONSTANT: constant, START: taken_first.typical if START in comparison.evaluations else None}
+        acts_like = tuple(name for name, action in usual.items() if action and taken.stay_near(action))
+        return dataclasses.replace(
+            verdict, comparison=comparison, acts_like=acts_like, baseline_uses=uses_of(self.baseline)
+        )
+
+
+def unused_seed(settings: Mapping[str, Any]) -> int:
+    """Returns a seed whose episodes have neither trained the policy of the run with these settings, nor chosen it."""
+    used = {each.get("seed") for each in (settings, *listed(settings.get("evaluate")))}
+    return next(seed for seed in itertools.count(COMPARISON_SEED) if seed not in used)
+
+
+def uses_of(baseline: Player | None) -> tuple[str, ...]:
+    if not isinstance(baseline, Rule):
+        return ()
+    return tuple(name for name in baseline.extras if name != "mask") + ("state",) * baseline.has_reset
+
+
+def _reraise(name: str, error: Exception) -> None:
+    raise error
+
+
+@contextlib.contextmanager
+def _keeping_global_random_state() -> Iterator[None]:
+    """Some simulators draw from the global generators, and training must get the same numbers as without a baseline."""
+    states = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])

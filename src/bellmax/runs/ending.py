@@ -1,0 +1,79 @@
+"""What a run finds out about its policy once the last checkpoint is saved, so that nothing is at risk."""
+
+from collections.abc import Callable
+
+from bellmax.evaluation.evidence import Evidence
+from bellmax.evaluation.judge import Judge
+from bellmax.evaluation.records import record_estimate, record_verdict, stored_estimate, stored_verdict
+from bellmax.evaluation.start import Start
+from bellmax.evaluation.verdict import BASELINE, Verdict
+from bellmax.policies.engine import PolicyEngine
+from bellmax.runs.display import Display
+from bellmax.settings.tags import CODE
+from bellmax.storage.folder import Row, RunFolder
+from bellmax.tables.closing import ClosingEstimate, NoEstimateError
+from bellmax.tables.cross_fitting import CrossFitted
+
+LONG_SECONDS = 60
+"""After a run that took this long, its evaluation is announced, since that may take a while too."""
+
+
+class Ending:
+    """Owns a run's verdict, and for a run on a `Log` its estimate. `judge` is None if the verdict is turned off."""
+
+    def __init__(
+        self, start: Start, judge: Judge | None, closing: ClosingEstimate | None, folder: RunFolder | None
+    ) -> None:
+        self.start = start
+        self.judge = judge
+        self.closing = closing
+        self._folder = folder
+        self.verdict = Verdict()
+        self.estimate: CrossFitted | None = None
+
+    def shown(self) -> Row:
+        """Returns the baseline's score, for the progress display."""
+        score = self.judge.preview.score_of(BASELINE) if self.judge else None
+        return {} if score is None else {BASELINE: score}
+
+    def record_preview(self) -> None:
+        if self._folder and self.judge and self.shown():
+            record_verdict(self._folder, 0, self.judge.preview)
+
+    def reach(self, policy: PolicyEngine, run: Evidence, display: Display, is_stopped: Callable[[], bool]) -> None:
+        """Shows the estimate and the verdict. It computes and stores those that the run's folder does not hold yet."""
+        if self.closing and self.closing.folds:
+            self._estimate(self.closing, int(run.steps), display, is_stopped)
+        if self.judge:
+            self._judge(self.judge, policy, run, display, is_stopped)
+
+    def _judge(
+        self, judge: Judge, policy: PolicyEngine, run: Evidence, display: Display, is_stopped: Callable[[], bool]
+    ) -> None:
+        folder, baseline = self._folder, judge.preview.baseline
+        self.verdict = stored_verdict(folder, run.steps) if folder else Verdict()
+        # No file shows whether a baseline that is given as code has changed.
+        if self.verdict.comparison is None or baseline not in (None, self.verdict.baseline) or baseline == CODE:
+            if run.rows[-1].get("time", 0) - run.rows[0].get("time", 0) > LONG_SECONDS:
+                display.say("The policy is now scored on new episodes.")
+            self.verdict = judge(policy, self.start, run, is_stopped)
+            if folder and not is_stopped():
+                record_verdict(folder, int(run.steps), self.verdict)
+        for sentence in self.verdict.for_its_user(folder.path if folder else None, run.settings):
+            display.say(sentence)
+        if spent := self.verdict.evaluation_steps:
+            display.say(f"Evaluation took {spent:,} steps of the environment beside those of training.")
+
+    def _estimate(self, closing: ClosingEstimate, steps: int, display: Display, is_stopped: Callable[[], bool]) -> None:
+        self.estimate = stored_estimate(self._folder, steps) if self._folder else None
+        if self.estimate is None:
+            display.say(f"To estimate its worth, it learns {closing.folds} more times, each without some rows.")
+            try:
+                self.estimate = closing(is_stopped)
+            except NoEstimateError as reason:
+                display.say(f"The run has no estimate. {reason}")
+                return
+            if self._folder:
+                record_estimate(self._folder, steps, self.estimate)
+        for sentence in self.estimate.in_words():
+            display.say(sentence)
