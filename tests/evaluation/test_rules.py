@@ -48,6 +48,11 @@ def test_a_class_its_name_or_a_method_stands_for_the_object(given):
     np.testing.assert_allclose(result.returns, by_hand(Integrator(), Tank(), result.seeds), rtol=1e-6)
 
 
+@pytest.mark.parametrize("rule", [lambda env: proportional([env.level]), lambda env, seen, gain=1: proportional(seen)])
+def test_the_environment_may_be_the_first_parameter(rule):
+    np.testing.assert_array_equal(bx.evaluate(rule, Tank).returns, bx.evaluate(proportional, Tank).returns)
+
+
 def test_a_rule_sees_the_environments_own_observations_and_its_object_is_left_alone():
     seen, expected, controller = [], [], Integrator()
     result = bx.evaluate(lambda observation: seen.append(observation) or [1.0], Tank, episodes=5, num_envs=4)

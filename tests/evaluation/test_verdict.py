@@ -182,6 +182,32 @@ def test_a_policy_that_never_ends_its_episode_is_not_scored_by_the_others():
     assert run.comparison is None and "had not ended" in run.verdict and run.evaluation_steps <= 303
 
 
+def test_a_simulator_with_a_single_licence_is_scored_in_the_copy_that_trained():
+    made = []
+
+    def licensed():
+        made.append(Tank())
+        assert len(made) == 1
+        return made[0]
+
+    run = train(licensed, 1_000, num_envs=1, baseline=idle)
+    np.testing.assert_allclose(
+        run.comparison.returns["baseline"], by_hand(idle, Tank(), run.comparison.seeds), rtol=1e-5
+    )
+
+
+def test_a_rival_whose_episodes_do_not_end_leaves_the_policy_its_steps():
+    class Swamp(Quiz):
+        """One start in four ends only by the action 0, so most constant actions never end it."""
+
+        def step(self, action):
+            is_stuck = self.answer == 0 and action != 0
+            return self.shown, float(action == self.answer), not is_stuck, False, {}
+
+    run = train(Swamp, 10_000)
+    assert len(run.comparison.seeds) > 50 and run.evaluation_steps <= run.steps / 10
+
+
 def test_a_fault_in_the_baseline_shows_before_training_or_else_costs_no_policy():
     with pytest.raises(bx.BellmaxError, match="The rule <lambda> raised IndexError"):
         train(baseline=lambda seen: seen[7], run_dir="run")

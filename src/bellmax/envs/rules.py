@@ -20,6 +20,7 @@ from bellmax.errors import BellmaxError, RuleError
 RANDOM = "random"
 EXTRAS = ("mask", "info", "env")
 """The arguments that a rule gets beside the observation, if it has parameters of these names."""
+BY_POSITION = ""
 COMPARED_STEPS = 20
 """For this many steps of its second episode, a rule that has state but no `reset` is compared with a fresh copy."""
 
@@ -46,7 +47,8 @@ class Rule(NamedTuple):
     function: Callable[..., Any] | None
     name: str
     extras: tuple[str, ...] = ()
-    takes_observation: bool = True
+    observed: str | None = BY_POSITION
+    """The parameter that takes the observation, or None if the rule takes only extras."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str | None = None) -> "Rule":
@@ -57,11 +59,14 @@ class Rule(NamedTuple):
         if not callable(function):
             raise BellmaxError(f"A rule is a function of the observation, and {name} cannot be called.")
         try:
-            parameters = list(inspect.signature(function).parameters)
+            parameters = inspect.signature(function).parameters
         except ValueError:  # Some built-in functions declare no parameters.
-            parameters = []
+            return cls(function, name)
         extras = tuple(each for each in EXTRAS if each in parameters)
-        return cls(function, name, extras, takes_observation=not parameters or parameters[0] not in EXTRAS)
+        if next(iter(parameters), None) not in EXTRAS:
+            return cls(function, name, extras)
+        required = (each.name for each in parameters.values() if each.default is each.empty)
+        return cls(function, name, extras, next((each for each in required if each not in EXTRAS), None))
 
     @property
     def has_reset(self) -> bool:
@@ -80,7 +85,10 @@ def _naming_failures(subject: str) -> Iterator[None]:
     try:
         yield
     except FAILURES as error:
-        raise RuleError(f"{subject} {what_it_did(error)}.") from error
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():  # The user needs only the rule's own lines.
+            frames = frames.tb_next
+        raise RuleError(f"{subject} {what_it_did(error)}.") from error.with_traceback(frames)
 
 
 class RuleCopies:
@@ -142,8 +150,10 @@ class RuleCopies:
 
     def _called(self, function: Any, view: View, question: Question) -> Any:
         offered = {"mask": question.mask, "info": view.info, "env": view.env}
-        observation = (view.observation,) if self.rule.takes_observation else ()
-        return function(*observation, **{name: offered[name] for name in self.rule.extras})
+        named, observed = {name: offered[name] for name in self.rule.extras}, self.rule.observed
+        if observed == BY_POSITION:
+            return function(view.observation, **named)
+        return function(**named, **({observed: view.observation} if observed else {}))
 
     def _compare(self, fresh: Any, answer: Any, view: View, question: Question) -> None:
         before = self._random_state()

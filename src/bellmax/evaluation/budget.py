@@ -1,12 +1,13 @@
 """Plays a comparison within a number of simulator steps, without knowing how long the episodes will be."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.rules import Player
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
+from bellmax.errors import EnvError
 from bellmax.evaluation.comparisons import Comparison
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
 from bellmax.evaluation.scores import summed_up
@@ -17,6 +18,17 @@ ENDLESS = 3
 
 class InterruptedPlayError(Exception):
     """A signal has arrived while episodes were being played."""
+
+
+class Entrant(NamedTuple):
+    scorer: Scorer
+    observer: Observer | None
+    is_optional: bool
+    episodes: list[Episode]
+
+    @property
+    def longest(self) -> int:
+        return max([1, *(each.steps for each in self.episodes)])
 
 
 class BudgetedPlay:
@@ -32,34 +44,31 @@ class BudgetedPlay:
         self._seed = seed
         self._opponent = opponent
         self._is_stopped = is_stopped
-        self._scorers: dict[str, tuple[Scorer, Observer | None]] = {}
-        self._episodes: dict[str, list[Episode]] = {}
+        self._entrants: dict[str, Entrant] = {}
         self.endless: dict[str, int] = {}
         """The steps after which an episode that seemed never to end was cut, by the name of who played it."""
+
+    def longest(self, name: str) -> int:
+        return self._entrants[name].longest
+
+    def affords(self, episodes: int, length: float) -> bool:
+        """Whether all could play so many episodes, beside one more whose episodes have this length."""
+        due = sum(max(episodes - len(each.episodes), 0) * each.longest for each in self._entrants.values())
+        return due + episodes * length <= self.left
 
     def scorer(self, player: Player) -> Scorer:
         return Scorer(player, self.envs, self._seed, self._opponent)
 
-    def longest(self, name: str) -> int:
-        return max(max(each.steps for each in self._episodes[name]), 1)
+    def add(self, name: str, player: Player, observer: Observer | None = None, is_optional: bool = False) -> bool:
+        """Lets one more play its first episode, and returns whether that ended in time, so that it stays.
 
-    def affords(self, episodes: int, length: float) -> bool:
-        """Whether all could play so many episodes, beside one more whose episodes have this length."""
-        due = sum(max(episodes - len(each), 0) * self.longest(name) for name, each in self._episodes.items())
-        return due + episodes * length <= self.left
-
-    def add(self, name: str, player: Player, share: float, observer: Observer | None = None) -> bool:
-        """Lets one more play its first episode, within a share of the steps left. It stays if that episode ends."""
-        scorer = self.scorer(player)
-        count = scorer.at_once if self.envs.steps_idle_members else 1
-        episodes = self.played(scorer, range(count), int(share * self.left), observer)
-        if len(episodes) == count:
-            self._scorers[name], self._episodes[name] = (scorer, observer), episodes
-        return len(episodes) == count
-
-    def remove(self, name: str) -> None:
-        self._scorers.pop(name, None)
-        self._episodes.pop(name, None)
+        One that `is_optional` leaves the comparison if the simulator fails under it, or if its episodes do not end.
+        """
+        entrant = self._entrants[name] = Entrant(self.scorer(player), observer, is_optional, [])
+        count = entrant.scorer.at_once if self.envs.steps_idle_members else 1
+        if not self._extend(name, count, self.left // 2 if len(self._entrants) == 1 else self.left):
+            self._entrants.pop(name, None)
+        return name in self._entrants
 
     def played(self, scorer: Scorer, numbers: range, steps: int, observer: Observer | None = None) -> list[Episode]:
         """Plays episodes within these steps, and returns those before the first that had to be cut."""
@@ -87,39 +96,47 @@ class BudgetedPlay:
         """Returns the number of simulators that are stepped for so many episodes."""
         return -(-count // scorer.at_once) * self.envs.num_envs if self.envs.steps_idle_members else count
 
-    def _cost(self, names: Iterable[str], end: int) -> int:
+    def _cost(self, entrants: Iterable[Entrant], end: int) -> int:
         """Returns the steps that these may need to finish the episodes up to number `end`."""
-        due = {name: end - len(self._episodes[name]) for name in names}
-        return sum(self._width(self._scorers[name][0], max(due[name], 0)) * self.longest(name) for name in due)
+        return sum(self._width(each.scorer, max(end - len(each.episodes), 0)) * each.longest for each in entrants)
 
-    def play_on(self, most: int, failed: Callable[[str, Exception], None]) -> None:
-        """Plays until each has `most` episodes or the steps run out. `failed` may raise the error that it is given."""
-        while (done := min(map(len, self._episodes.values()))) < most:
+    def play_on(self, most: int) -> None:
+        """Plays until each has `most` episodes, or the steps run out."""
+        while (done := self._count()) < most:
             ends = range(min(done + self.envs.num_envs, most), done, -1)
-            if (end := next((end for end in ends if self._cost(self._scorers, end) <= self.left), None)) is None:
+            if not (end := next((end for end in ends if self._cost(self._entrants.values(), end) <= self.left), 0)):
                 return
-            for place, name in enumerate(names := list(self._scorers)):
-                steps = self.left - self._cost(names[place + 1 :], end)
-                try:
-                    if not self._extend(name, end, steps):
-                        return
-                except InterruptedPlayError:
-                    raise
-                except Exception as error:
-                    failed(name, error)
-                    self.remove(name)
-                    break
+            waiting = dict(self._entrants)
+            for name in list(waiting):
+                entrant = waiting.pop(name)
+                if self._extend(name, end, self.left - self._cost(waiting.values(), end)):
+                    continue
+                if not entrant.is_optional or (name in self._entrants and name not in self.endless):
+                    return
+                self._entrants.pop(name, None)
 
     def _extend(self, name: str, end: int, steps: int) -> bool:
-        (scorer, observer), episodes = self._scorers[name], self._episodes[name]
-        if numbers := range(len(episodes), end):
-            episodes += self.played(scorer, numbers, steps, observer)
-            if len(episodes) < end and (limit := self._limit(scorer, len(numbers), steps)) >= ENDLESS * self.longest(
-                name
-            ):
-                self.endless[name] = limit
-        return len(episodes) >= end
+        """Plays one entrant's episodes up to number `end`, and returns whether they all ended."""
+        entrant = self._entrants[name]
+        if not (numbers := range(len(entrant.episodes), end)):
+            return True
+        if entrant.is_optional:  # It must not use up the steps of the others.
+            steps = min(steps, max(steps // 2, self._cost([entrant], end) * ENDLESS))
+        try:
+            entrant.episodes.extend(self.played(entrant.scorer, numbers, steps, entrant.observer))
+        except EnvError:  # A simulator need not survive actions that nobody would take.
+            if not entrant.is_optional:
+                raise
+            del self._entrants[name]
+            return False
+        limit = self._limit(entrant.scorer, len(numbers), steps)
+        if len(entrant.episodes) < end and limit >= ENDLESS * entrant.longest:
+            self.endless[name] = limit
+        return len(entrant.episodes) >= end
+
+    def _count(self) -> int:
+        return min(len(each.episodes) for each in self._entrants.values())
 
     def comparison(self) -> Comparison:
-        count = min(map(len, self._episodes.values()))
-        return Comparison({name: summed_up(each[:count], self.envs) for name, each in self._episodes.items()})
+        episodes = {name: each.episodes[: self._count()] for name, each in self._entrants.items()}
+        return Comparison({name: summed_up(each, self.envs) for name, each in episodes.items()})

@@ -25,6 +25,7 @@ MOST_VARIATIONS = 1_000
 POWER = 2.8
 """A difference of this many standard errors is shown to be one in four comparisons of five."""
 HOPELESS = 100_000
+ALL_ALIKE = "Every seed gave the same episode, so this says nothing about other starting points."
 INFO_WORDS = {"info_mean": "per step", "info_sum": "summed over an episode", "info": "on an episode's last step"}
 
 
@@ -59,6 +60,11 @@ class Comparison:
     def returns(self) -> dict[str, np.ndarray]:
         """The return of each episode, by name."""
         return {name: each.returns for name, each in self.evaluations.items()}
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether the first one's episodes were all the same, as they are on a single instance of a problem."""
+        return next(iter(self.evaluations.values())).is_deterministic
 
     def mean(self, name: str, metric: str = "return") -> Interval:
         """Returns the mean of a metric over the episodes that gave it, with its 95% interval."""
@@ -141,6 +147,7 @@ class Comparison:
             means = ", ".join(f"{name} {in_digits(self.mean(name, metric).value)}" for name in names)
             gaps = "".join(f"; {first} minus {other} is {self.difference(first, other, metric)}" for other in others)
             yield f"{words}: {means}{gaps}."
+        yield from [ALL_ALIKE] * self.is_deterministic
         yield from self.notes
         for variation in self.variations:
             varied = variation.comparison

@@ -41,13 +41,13 @@ FEWEST_AFTER_A_WARM_START = 10
 class NoVerdictError(Exception):
     """Says in a sentence why a run cannot tell how good its policy is."""
 
-    def __init__(self, sentence: str, has_endless_episodes: bool = False) -> None:
-        super().__init__(sentence)
-        self.has_endless_episodes = has_endless_episodes
+
+class EndlessError(NoVerdictError):
+    """The reason is an episode that did not end."""
 
 
 class Judge:
-    """Scores a run's last policy in fresh copies of `trained`."""
+    """Scores a run's last policy in fresh copies of `trained`, or in that batch itself where none can be made."""
 
     def __init__(self, trained: Envs | None, baseline: Any, name: str | None, seed: int) -> None:
         self._trained = trained
@@ -56,35 +56,36 @@ class Judge:
         self.preview = Verdict(baseline=name)
         """The baseline's score before training, which the progress display and plots show."""
 
-    @property
-    def opponent(self) -> Any:
-        return (self._trained.default_opponent or SELF) if isinstance(self._trained, Games) else None
-
     @contextlib.contextmanager
-    def _playing(self, steps: int, is_stopped: Callable[[], bool] = lambda: False) -> Iterator[BudgetedPlay]:
-        trained, opponent = self._trained, self.opponent
-        assert trained is not None
+    def _fresh_envs(self, trained: Envs) -> Iterator[Envs | None]:
+        """Provides copies of the training environments, or None if the simulator allows no further copy."""
         is_copyable = trained.source.is_factory and not isinstance(trained, VectorEnvs)
         # A simulator that trains alone may not bear a second copy at work beside it.
         count = DEFAULT_NUM_ENVS if isinstance(trained, CompiledEnvs) else min(trained.num_envs, DEFAULT_NUM_ENVS)
-        env = against(trained.source, opponent)
-        with opened(env, count if is_copyable else None, trained.workers, 1, beside=trained) as envs:
-            yield BudgetedPlay(envs, steps, self.seed, opponent, is_stopped)
+        env = against(trained.source, _opponent_in(trained))
+        with contextlib.ExitStack() as stack:
+            try:
+                envs = stack.enter_context(opened(env, count if is_copyable else None, trained.workers, 1, trained))
+            except EnvError:
+                envs = None
+            yield envs
 
     def try_baseline(self, steps: int) -> None:
         """Plays a few episodes of the baseline before training, which also shows a fault in it at once.
 
         It is left out where it could change training: with a single simulator, and with a game's opponents.
         """
-        trained = self._trained
+        trained, budget = self._trained, int(PREVIEW_SHARE * steps)
         if self.baseline is None or trained is None or trained.seats or not trained.source.is_factory:
             return
-        budget = int(PREVIEW_SHARE * steps)
-        with _keeping_global_random_state(), self._playing(budget) as play:
-            if play.add(BASELINE, self.baseline, share=1):
-                play.play_on(PREVIEW_EPISODES, _reraise)
-                self.preview = dataclasses.replace(self.preview, comparison=play.comparison())
-        self.preview = dataclasses.replace(self.preview, evaluation_steps=budget - play.left)
+        with _keeping_global_random_state(), self._fresh_envs(trained) as envs:
+            if envs is None:
+                return
+            play, comparison = BudgetedPlay(envs, budget, self.seed, None, lambda: False), None
+            if play.add(BASELINE, self.baseline):
+                play.play_on(PREVIEW_EPISODES)
+                comparison = play.comparison()
+        self.preview = Verdict(comparison, budget - play.left, baseline=self.preview.baseline)
 
     def __call__(self, policy: PolicyEngine, start: Start, run: Evidence, is_stopped: Callable[[], bool]) -> Verdict:
         """Returns the verdict. A failure only gives a warning, since the run may be the only holder of the policy."""
@@ -92,14 +93,14 @@ class Judge:
         budget = int((SHARE if self.baseline is None else SHARE_WITH_A_BASELINE) * run.steps) - spent
         verdict, play = Verdict(baseline=self.preview.baseline), None
         try:
-            self._require_a_chance(budget, run)
-            with self._playing(budget, is_stopped) as play:
+            trained = self._require_a_chance(budget, run)
+            with self._fresh_envs(trained) as envs:
+                play = BudgetedPlay(envs or trained, budget, self.seed, _opponent_in(trained), is_stopped)
                 policy = PolicyEngine.of(policy.function)
                 verdict = self._judged(play, policy, start.first_policy(policy), run, verdict)
         except NoVerdictError as reason:
-            verdict = dataclasses.replace(
-                verdict, obstacle=str(reason), has_endless_episodes=reason.has_endless_episodes
-            )
+            is_endless = isinstance(reason, EndlessError)
+            verdict = dataclasses.replace(verdict, obstacle=str(reason), has_endless_episodes=is_endless)
         except InterruptedPlayError:
             verdict = dataclasses.replace(verdict, obstacle="Its evaluation was interrupted.")
         except BellmaxError as error:
@@ -107,60 +108,54 @@ class Judge:
             verdict = dataclasses.replace(verdict, obstacle=f"Its evaluation failed. {str(error).splitlines()[0]}")
         return dataclasses.replace(verdict, evaluation_steps=spent + (budget - play.left if play else 0))
 
-    def _require_a_chance(self, budget: int, run: Evidence) -> None:
+    def _require_a_chance(self, budget: int, run: Evidence) -> Envs:
         if self._trained is None:
             raise NoVerdictError("It has no environment to play in.")
         if self._trained.has_running_statistics:
             raise NoVerdictError("A wrapper normalizes by running statistics, which a fresh environment lacks.")
         lengths = run.values("length")
         if not len(lengths) and not run.is_offline and budget < 2 * run.steps / self._trained.columns:
-            raise NoVerdictError("No training episode has ended.", has_endless_episodes=True)
+            raise EndlessError("No training episode has ended.")
         if budget < 2 * (lengths[-1] if len(lengths) else 1):
             raise NoVerdictError(f"The {max(budget, 0):,} steps that it may spend on evaluation are too few.")
+        return self._trained
 
     def _judged(
         self, play: BudgetedPlay, policy: PolicyEngine, first: PolicyEngine | None, run: Evidence, verdict: Verdict
     ) -> Verdict:
         spec, budget = play.envs.spec, play.left
         taken, taken_first = constants.TakenActions(spec), constants.TakenActions(spec)
-        if not play.add(POLICY, policy, 0.5, taken):
-            raise NoVerdictError(f"Its first episode had not ended after {budget - play.left:,} steps.", True)
-        if self.baseline is not None and not play.add(BASELINE, self.baseline, 0.9):
-            raise NoVerdictError(
-                f"The baseline's first episode had not ended within the {budget:,} steps allowed.", True
-            )
+        if not play.add(POLICY, policy, taken):
+            raise EndlessError(f"Its first episode had not ended after {budget - play.left:,} steps.")
+        if self.baseline is not None and not play.add(BASELINE, self.baseline):
+            raise EndlessError(f"The baseline's first episode had not ended within the {budget:,} steps allowed.")
         length = play.longest(POLICY)
         most = int(np.clip(SHORT_STEPS // length, COMPARED_EPISODES, MOST_EPISODES))
-        untrained = next(iter(run.values("length")), length)
+        untrained_length = next(iter(run.values("length")), length)
 
         def has_room_for(name: str) -> bool:
             is_minor = run.started_from_a_policy and name != START
             is_wanted = self.baseline is None or (run.started_from_a_policy and name == START)
-            return is_wanted and play.affords(FEWEST_AFTER_A_WARM_START if is_minor else FEWEST[name], untrained)
-
-        def enter(name: str, player: Player, observer: Any = None) -> None:
-            with contextlib.suppress(EnvError):  # A simulator need not survive actions that nobody would take.
-                play.add(name, player, 0.25, observer)
+            return is_wanted and play.affords(FEWEST_AFTER_A_WARM_START if is_minor else FEWEST[name], untrained_length)
 
         if first and has_room_for(START):
-            enter(START, first, taken_first)
+            play.add(START, first, taken_first, is_optional=True)
         if has_room_for(RANDOM):
-            enter(RANDOM, player_of(RANDOM))
+            play.add(RANDOM, player_of(RANDOM), is_optional=True)
         constant = None
-        if has_room_for(CONSTANT) and (
-            constant := constants.best_constant(play, taken.typical, max(length, untrained), most // 5)
-        ):
-            enter(CONSTANT, rule := constants.rule_for(spec, constant))
+        if has_room_for(CONSTANT):
+            constant = constants.best_constant(play, taken.typical, max(length, untrained_length), most // 5)
+        if constant:
+            play.add(CONSTANT, rule := constants.rule_for(spec, constant), is_optional=True)
             verdict = dataclasses.replace(verdict, constant=rule.name)
-        play.play_on(most, lambda name, error: _reraise(name, error) if name in (POLICY, BASELINE) else None)
-        for name in play.endless.keys() & {POLICY, BASELINE}:
-            raise NoVerdictError(f"An episode of the {name} had not ended after {play.endless[name]:,} steps.", True)
+        play.play_on(most)
+        if name := next((name for name in (POLICY, BASELINE) if name in play.endless), None):
+            raise EndlessError(f"An episode of the {name} had not ended after {play.endless[name]:,} steps.")
         comparison = play.comparison()
         usual = {CONSTANT: constant, START: taken_first.typical if START in comparison.evaluations else None}
         acts_like = tuple(name for name, action in usual.items() if action and taken.stay_near(action))
-        return dataclasses.replace(
-            verdict, comparison=comparison, acts_like=acts_like, baseline_uses=uses_of(self.baseline)
-        )
+        uses = uses_of(self.baseline)
+        return dataclasses.replace(verdict, comparison=comparison, acts_like=acts_like, baseline_uses=uses)
 
 
 def unused_seed(settings: Mapping[str, Any]) -> int:
@@ -169,14 +164,14 @@ def unused_seed(settings: Mapping[str, Any]) -> int:
     return next(seed for seed in itertools.count(COMPARISON_SEED) if seed not in used)
 
 
+def _opponent_in(trained: Envs) -> Any:
+    return (trained.default_opponent or SELF) if isinstance(trained, Games) else None
+
+
 def uses_of(baseline: Player | None) -> tuple[str, ...]:
     if not isinstance(baseline, Rule):
         return ()
     return tuple(name for name in baseline.extras if name != "mask") + ("state",) * baseline.has_reset
-
-
-def _reraise(name: str, error: Exception) -> None:
-    raise error
 
 
 @contextlib.contextmanager

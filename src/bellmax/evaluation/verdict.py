@@ -12,7 +12,7 @@ import numpy as np
 from bellmax.data.experience import map_arrays
 from bellmax.envs.rules import RANDOM
 from bellmax.errors import shell_word
-from bellmax.evaluation.comparisons import COMPARED_EPISODES, HOPELESS, Comparison
+from bellmax.evaluation.comparisons import ALL_ALIKE, COMPARED_EPISODES, HOPELESS, Comparison
 from bellmax.evaluation.scores import Evaluation
 from bellmax.games import outcomes
 from bellmax.maths.intervals import Interval
@@ -79,6 +79,7 @@ class Verdict:
         for rival in self.rivals:
             name = self.words[rival] + ", the best that was tried," * (rival == CONSTANT)
             yield f"{name[0].upper()}{name[1:]} scores {comparison.mean(rival)}. {self.against(rival)}"
+        yield from [ALL_ALIKE] * comparison.is_deterministic
         if not self.rivals:
             yield "The run cannot tell if that is good, because it had no steps left to compare it with anything."
 

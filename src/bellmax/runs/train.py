@@ -121,9 +121,7 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
     plan = plan.with_log_read()
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(RunWriter(RunFolder(plan.run_dir), resume)) if plan.run_dir else None
-        loop, display = _set_up(plan, writer, stack, progress)
-        log = plan.dataset if isinstance(plan.dataset, Log) else None
-        run = Run(loop, Subject(_subject(plan), env=plan.source, baseline=plan.baseline, log=log))
+        loop, run, display = _set_up(plan, writer, stack, progress)
         with Signals() as signals, display, keeping_freed_memory():
             loop.go(run, display, signals, started)
     signals.pass_on()
@@ -132,8 +130,8 @@ def run_experiment(plan: Experiment, resume: bool, progress: bool = True) -> Run
 
 def _set_up(
     given: Experiment, writer: RunWriter | None, stack: contextlib.ExitStack, progress: bool
-) -> tuple[Loop, Display]:
-    """Returns the loop, at its first step or newest checkpoint, and its display. `stack` closes what they use."""
+) -> tuple[Loop, Run, Display]:
+    """Returns the loop, at its first step or newest checkpoint, with its view and display. `stack` closes them."""
     stored = writer.folder.settings() if writer and writer.folder.has_progress else {}
     policy = None if writer and writer.folder.saved_checkpoints() else _policy_to_start_from(given)
     if policy is not None:
@@ -182,7 +180,11 @@ def _set_up(
         opponents.save()
         writer.save_settings(plan.to_table(), list(filter(None, best)))
     scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
-    return loop, Display(_title(plan, source, driver.learner.steps, kept), plan.steps, progress, scores)
+    subject = Subject(
+        _subject(plan), baseline=plan.baseline, log=plan.dataset if isinstance(plan.dataset, Log) else None
+    )
+    run = Run(loop, subject._replace(env=envs.source, workers=envs.workers) if envs else subject)
+    return loop, run, Display(_title(plan, source, driver.learner.steps, kept), plan.steps, progress, scores)
 
 
 def _judge_of(plan: Experiment, source: sources.Source) -> Judge | None:

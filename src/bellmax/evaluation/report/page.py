@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib.resources
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ import numpy as np
 from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.rules import Player, player_of
 from bellmax.data import experience
-from bellmax.envs.rules import RANDOM
+from bellmax.envs.rules import RANDOM, Rule
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, import_extra
+from bellmax.errors import BellmaxError, import_extra, kept_warnings, warn
 from bellmax.evaluation.comparisons import COMPARED_EPISODES, Comparison, compared
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import Finding, findings, remarks, what_was_checked
@@ -27,6 +27,7 @@ from bellmax.evaluation.verdict import BASELINE, POLICY, Verdict
 from bellmax.games.batch import SELF, Games
 from bellmax.policies.engine import PolicyEngine
 from bellmax.settings import Natural, checked
+from bellmax.settings.tags import CODE
 from bellmax.storage import files
 from bellmax.tables.data import LogRows
 from bellmax.tables.log import Log, decisions_of
@@ -53,6 +54,7 @@ class Subject(NamedTuple):
     env: Env | None = None
     baseline: Any = None
     log: Log | None = None
+    workers: int = 0
     obstacle: str = "The run has no environment to play in."
     """Why the policy cannot be played, if it cannot."""
 
@@ -71,15 +73,19 @@ def write_report(
         options["max_episode_steps"] = ENDLESS_LIMIT
     if subject.policy and subject.env and episodes:
         options = {"episodes": episodes, "seed": unused_seed(run.settings), **options}
-        verdict, parts = _played(subject, run, Playing(**options), vary)
+        with kept_warnings() as messages:  # The page's reader must see them too.
+            verdict, parts = _played(subject, run, Playing(**{"workers": subject.workers} | options), vary)
+        for message in dict.fromkeys(messages):
+            warn(message)
+            notes.append(f"Warning: {message}")
         notes += [f"Episodes were cut after {limit:,} steps."] if (limit := options.get("max_episode_steps")) else []
     elif vary:
         raise BellmaxError(f"vary needs to play the policy. {subject.obstacle if episodes else 'Ask for episodes.'}")
     else:
-        verdict, parts = (
-            stored,
-            _unplayed(subject, run, subject.obstacle if episodes else "No episodes were asked for."),
-        )
+        verdict = stored
+        parts = _unplayed(subject, run, subject.obstacle if episodes else "No episodes were asked for.")
+    if run.steps < run.settings["steps"]:
+        notes.append(f"The run has not reached its {run.settings['steps']:,} steps.")
     judged = dataclasses.replace(run, verdict=verdict)
     found = _findings(run, judged)
     (headline, outcome), sentences = _headline(judged), [*_sentences(judged, stored), *notes, *remarks(judged)]
@@ -114,7 +120,8 @@ def _played(
         rival: player_of(RANDOM if rival == RANDOM else subject.baseline, "The baseline"),
     }
     result = compared(players, subject.env, playing, vary)
-    verdict = Verdict(result, baseline=run.verdict.baseline, baseline_uses=uses_of(players[rival]))
+    name = None if rival == RANDOM else _name_of(subject.baseline, players[rival])
+    verdict = Verdict(result, baseline=name, baseline_uses=uses_of(players[rival]))
     parts = [sections.comparison(result, rival), *([sections.variations(result, rival)] if vary else [])]
     if rival == RANDOM and run.verdict.comparison and BASELINE in run.verdict.rivals:
         verdict, parts[0] = run.verdict, sections.comparison(run.verdict.comparison, BASELINE)
@@ -123,6 +130,10 @@ def _played(
             "play takes its place in the parts below."
         )
     return verdict, parts + _close_ups(subject.policy, players, subject.env, playing, result)
+
+
+def _name_of(given: Any, player: Player) -> str:
+    return player.name if isinstance(player, Rule) else str(given)
 
 
 def _close_ups(
@@ -191,8 +202,9 @@ def _headline(run: Evidence) -> Headline:
 def _sentences(run: Evidence, stored: Verdict) -> Iterator[str]:
     verdict = run.verdict
     yield from verdict.in_words()
+    yield from [f"The baseline is {verdict.baseline}."] * (verdict.baseline not in (None, CODE))
     if verdict.comparison and (rival := verdict.main_rival):
-        labels: Sequence[str] = [each.label for each in verdict.comparison.reversals(POLICY, rival)]
+        labels = [each.label for each in verdict.comparison.reversals(POLICY, rival)]
         yield from [f"The order of the two reverses with {'; '.join(labels)}."] if labels else []
     for rival in (name for name in stored.rivals if name not in verdict.rivals):
         yield f"From the episodes that ended the run: {stored.against(rival)}"
