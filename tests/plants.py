@@ -26,6 +26,22 @@ class Tank(gym.Env):
         return np.array([self.level, self.np_random.random()]), -abs(self.level - 5), not self.left, False, info
 
 
+class Days(Tank):
+    """A back-test, whose reset moves on to the next day. Each step pays the day's number, whatever is done."""
+
+    def __init__(self):
+        super().__init__()
+        self.day = 0
+
+    def reset(self, **options):
+        self.day += 1
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.day, *rest
+
+
 class Integrator:
     def __init__(self, gain=0.5):
         self.gain = gain

@@ -1,7 +1,9 @@
 """`bellmax check` finds before a run what a run would stumble on."""
 
+import shlex
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from environments import Counter, Fixed, Game, Masked, Scripted, SilentVector
@@ -53,3 +55,39 @@ def test_the_source_of_masks_is_named(convention, source, capsys, monkeypatch):
 )
 def test_a_common_slip_gets_advice(words, advice, capsys):
     assert main(["check", *words.split()]) == 2 and advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "agent"),
+    [
+        (["plants:Tank", "--env.args", "outflow=2", "--steps", "50"], "ppo"),
+        (["tasks:Quiz"], "neuralbandit"),
+        (["slow:Arms"], "ppo"),
+        (["slow:Dial", "--steps", "10"], "sac"),
+        (["slow:Switch", "--steps", "10"], "dqn"),
+    ],
+)
+def test_the_command_to_try_first_fits_the_simulator_and_runs(line, agent, capsys):
+    Path("slow.py").write_text(SLOW)
+    assert main(["check", *line]) == 0
+    command = shlex.split(capsys.readouterr().out.partition("Try first")[2].splitlines()[0])
+    assert command[:4] == ["bellmax", "train", agent, line[0]] and ("outflow=2" in command) == ("outflow=2" in line)
+    assert main([*command[1:], "--steps", "8", "--workers", "0", "--network.hidden", "16"]) == 0
+
+
+SLOW = """
+import time
+import environments, gymnasium, plants, tasks
+
+def slowly(env):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(0.003) or reward)
+
+def Dial():
+    return slowly(plants.Tank())
+
+def Switch():
+    return slowly(environments.Counter())
+
+def Arms():
+    return tasks.Quiz(action_space=gymnasium.spaces.Discrete(1000))
+"""

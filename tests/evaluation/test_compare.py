@@ -10,7 +10,7 @@ import pytest
 from comparisons import SCORES, coverage
 from environments import Counter
 from helpers import SMALL, learner_and_actor
-from plants import Integrator, Tank, by_hand, by_simulator, idle, proportional
+from plants import Days, Integrator, Tank, by_hand, by_simulator, idle, proportional
 from scipy import stats
 
 import bellmax as bx
@@ -81,6 +81,20 @@ def test_vary_shows_a_lead_that_reverses_and_kept_info_is_compared():
     )
     assert result.difference("two", "one", "info_mean/pumped").value == 1
     assert "reverses with outflow=2.0." in str(result) and "pumped per step: one 1, two 2" in str(result)
+
+
+@pytest.mark.parametrize(
+    "options", [{"env": Days}, {"env": Days()}, {"env": Days, "workers": 2}], ids=["class", "object", "workers"]
+)
+def test_episodes_that_follow_each_other_are_the_same_for_all(options):
+    policy = learner_and_actor(bx.PPO(network=SMALL), Days)[0].policy
+    result = bx.compare({"policy": policy, "rule": idle, "random": "random"}, episodes=7, **options)
+    assert result.outcome("policy", "rule") == result.outcome("policy", "random") == "ties"
+
+
+def test_a_lead_is_no_surer_than_a_mean_that_rests_on_a_few_equal_returns():
+    result = made_up(a=[500] * 5, b=[30, 40, 35, 45, 38])
+    assert result.difference("a", "b").low == pytest.approx(result.mean("a").low - 38, abs=10)
 
 
 def test_a_run_its_folder_and_its_policy_are_the_same_player_and_a_far_input_is_noted():

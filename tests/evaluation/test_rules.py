@@ -100,6 +100,67 @@ def closure():
     return rule
 
 
+def latch():
+    """Its state first changes in the middle of an episode."""
+    is_full = False
+
+    def rule(observation):
+        nonlocal is_full
+        is_full = is_full or observation[0] > 9
+        return [0.0 if is_full else 2.3]
+
+    return rule
+
+
+class InPlace:
+    """Its state is an array, and it answers with another that it reuses."""
+
+    def __init__(self):
+        self.total, self.answer = np.zeros(1), np.zeros(1)
+
+    def reset(self):
+        self.total[:] = 0
+
+    def __call__(self, observation):
+        self.total += 0.1 * (5 - observation[0])
+        return np.clip(1 + self.total, 0, 4, out=self.answer)
+
+
+class OverAGlobal:
+    def reset(self):
+        plants.TOTAL[0] = 0.0
+
+    def __call__(self, observation):
+        return plants.with_global_state(observation)
+
+
+class OverClosures:
+    def __init__(self):
+        total = 0.0
+
+        def step(observation):
+            nonlocal total
+            total += 0.1 * (5 - observation[0])
+            return np.clip([1 + total], 0, 4)
+
+        def clear():
+            nonlocal total
+            total = 0.0
+
+        self.reset, self.step = clear, step
+
+    def __call__(self, observation):
+        return self.step(observation)
+
+
+@pytest.mark.parametrize(("kind", "words"), [(OverAGlobal, "in a global"), (OverClosures, "share a variable")])
+def test_state_that_copies_would_share_plays_in_turn_or_else_gets_a_message(kind, words):
+    result = bx.evaluate(kind(), vector(), episodes=7)
+    np.testing.assert_allclose(result.returns, by_hand(kind(), Tank(), result.seeds), rtol=1e-6)
+    with pytest.warns(bx.BellmaxWarning, match=words):
+        bx.Actor(bx.make_envs(Tank, num_envs=2)).run(kind(), length=3)
+
+
 def module_function():
     plants.TOTAL[0] = 0.0
     return plants.with_global_state
@@ -118,14 +179,14 @@ def test_state_without_reset_gets_a_message_and_plays_one_episode_after_another(
     np.testing.assert_allclose(result.returns, by_hand(fresh(), Tank(), result.seeds), rtol=1e-6)
 
 
-@pytest.mark.parametrize("fresh", [closure, module_function, other_module, Integrator])
+@pytest.mark.parametrize("fresh", [closure, module_function, other_module, Integrator, InPlace, latch])
 def test_an_actor_gives_each_environment_its_own_state_and_keeps_it_between_runs(fresh):
     actor, rule = bx.Actor(bx.make_envs(Tank, num_envs=3)), fresh()
     rollouts = [actor.run(rule, length=4) for _ in range(2)]
     for column in range(3):
         alone = fresh()
         for rollout in rollouts:
-            expected = [alone(seen) for seen in rollout.steps.observation[:-1, column]]
+            expected = [np.array(alone(seen)) for seen in rollout.steps.observation[:-1, column]]
             np.testing.assert_allclose(rollout.action[:, column], expected, rtol=1e-5)
 
 
@@ -155,6 +216,27 @@ def test_a_rule_may_close_over_the_one_environment():
     tank = Tank()
     result = bx.evaluate(lambda _: proportional([tank.level]), tank, episodes=4)
     np.testing.assert_allclose(result.returns, by_hand(proportional, Tank(), result.seeds), rtol=1e-6)
+
+
+def test_a_rule_may_hold_a_part_of_it_and_one_that_holds_another_environment_gets_a_message():
+    class Gauged(Tank):
+        def __init__(self):
+            super().__init__()
+            self.gauge = {}
+
+        level = property(lambda self: self.gauge["level"], lambda self, level: self.gauge.update(level=level))
+
+    class Reader(Integrator):
+        def __call__(self, _):
+            return super().__call__([self.gauge["level"]])
+
+    tank, reader = Gauged(), Reader()
+    reader.gauge = gauge = tank.gauge
+    for rule, twin in (reader, Integrator()), (lambda _: proportional([gauge["level"]]), proportional):
+        result = bx.evaluate(rule, tank, episodes=4)
+        np.testing.assert_allclose(result.returns, by_hand(twin, Tank(), result.seeds), rtol=1e-6)
+    with pytest.warns(bx.BellmaxWarning, match="holds an environment other than the one that it plays in"):
+        bx.evaluate(lambda _: proportional([tank.level]), Tank)
 
 
 @pytest.mark.parametrize(

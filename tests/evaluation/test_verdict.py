@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import threading
 import tomllib
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 from helpers import SMALL, assert_same, small
-from plants import Integrator, Tank, acting, by_hand, by_simulator, idle, proportional
+from plants import Days, Integrator, Tank, acting, by_hand, by_simulator, idle, proportional
 from tasks import Quiz
 
 import bellmax as bx
@@ -54,21 +55,20 @@ def test_a_win_is_no_finding_and_the_run_says_what_it_checked(capsys):
 
 
 class Counted(Tank):
-    steps = 0
+    seen = threading.local()  # Bellmax takes this for no state of the environment.
 
     def step(self, action):
-        Counted.steps += 1
+        Counted.seen.steps += 1
         return super().step(action)
 
 
-@pytest.mark.filterwarnings("ignore:.*share")
 @pytest.mark.parametrize("steps", [100, 700, 4_000])
 @pytest.mark.parametrize(("baseline", "share"), [(None, 0.1), (proportional, 0.5)])
 @pytest.mark.parametrize("env", [Counted, lambda: gym.vector.SyncVectorEnv([Counted] * 8)], ids=["single", "vector"])
 def test_evaluation_keeps_to_its_share_of_the_steps(env, baseline, share, steps):
     def simulated(**options):
-        Counted.steps = 0
-        return train(env, steps, **options), Counted.steps
+        Counted.seen.steps = 0
+        return train(env, steps, **options), Counted.seen.steps
 
     (_, without), (run, total) = simulated(verdict=False), simulated(baseline=baseline)
     assert 0.9 * run.evaluation_steps <= total - without <= run.evaluation_steps <= share * run.steps
@@ -80,8 +80,22 @@ class Global(Tank):
         return super().step(action + np.random.normal(0, 0.1))
 
 
-@pytest.mark.filterwarnings("ignore:.*(same seed|np.random|numpy)")
-@pytest.mark.parametrize("env", [lambda: Tank, Tank, lambda: Global], ids=["class", "object", "global generator"])
+class Scenarios(Tank):
+    @classmethod
+    def afresh(cls):
+        cls.number = 0
+        return cls
+
+    def reset(self, **options):
+        Scenarios.number += 1
+        self.outflow = Scenarios.number % 3
+        return super().reset(**options)
+
+
+@pytest.mark.filterwarnings("ignore:.*(same seed|np.random|numpy|share)")
+@pytest.mark.parametrize(
+    "env", [lambda: Tank, Tank, lambda: Global, Scenarios.afresh], ids=["class", "object", "generator", "counter"]
+)
 def test_it_changes_no_bits_and_no_rows_and_can_be_turned_off(env):
     def trained(**options):
         np.random.seed(0)
@@ -92,6 +106,16 @@ def test_it_changes_no_bits_and_no_rows_and_can_be_turned_off(env):
     assert_same(silent.policy, judged.policy)
     assert rows == judged_rows and judged.comparison
     assert (silent.comparison, silent.verdict, silent.evaluation_steps) == (None, None, 0)
+
+
+@pytest.mark.parametrize("env", [lambda: Days, Days], ids=["class", "object"])
+def test_episodes_that_follow_each_other_are_the_same_for_both(env):
+    run = train(env(), baseline=idle)
+    assert run.comparison.outcome("policy", "baseline") == "ties" and np.ptp(run.comparison.returns["policy"]) > 0
+
+
+def test_a_run_of_one_round_is_not_called_stuck():
+    assert not [each for each in train(Quiz, 100, QUICK | {"rollout_steps": 64}).findings if "at first" in each]
 
 
 def test_its_episodes_are_not_those_that_chose_the_policy():
@@ -246,6 +270,8 @@ def test_a_stored_baseline_serves_later_commands_and_one_can_be_added(capsys):
     line = "train ppo plants:Tank --steps 1000 --network.hidden 16 --rollout-steps 16 --workers 0 --run-dir run"
     assert main(line.split()) == 0
     assert main(["resume", "run", "--baseline", "plants:Integrator"]) == 0 and "loses_to_baseline" in names_found()
+    assert main(["compare", "run", "--episodes", "2"]) == 0 and "plants:Integrator" in capsys.readouterr().out
+    assert "baseline" in train("plants:Tank", 1_200, {}, run_dir="run", resume=True).comparison.returns
     assert main(["resume", "run", "--baseline", "plants:by_simulator", "--steps", "1500"]) == 0
     capsys.readouterr()
     assert main(["compare", "run", "--workers", "0"]) == 0 and main(["diagnose", "run"]) == 0

@@ -15,6 +15,7 @@ from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import names
 from bellmax.envs.base import Envs
+from bellmax.envs.rule_images import parts_within
 from bellmax.envs.rules import RANDOM, Place, Question, Rule, RuleCopies
 from bellmax.errors import BellmaxError, FileError, RuleError
 from bellmax.policies.engine import PolicyEngine
@@ -66,20 +67,20 @@ class RuleActor:
             )
         self.rule = rule
         self._envs = envs
-        self.copies = RuleCopies(rule) if rule.function else None
+        self.copies = RuleCopies(rule, parts_within(envs.simulators())) if rule.function else None
+        if self.copies and self.copies.holds_another_environment and "env" not in rule.extras:
+            envs.warn_once(
+                f"The rule {rule.name} holds an environment other than the one that it plays in, and sees no step "
+                "there. To read the live one, give the rule a parameter named env."
+            )
         self._seeds: Sequence[int] = [seed + index for index in range(envs.num_envs)]
         self._generators: dict[Place, np.random.Generator] = {}
         self._has_played = False
 
     @property
     def plays_side_by_side(self) -> bool:
-        """Whether episodes that are played at once give what they would give in turn.
-
-        That is not known of a rule without `reset` before it has played, and is not so if it has shown state.
-        """
-        if self.copies is None or self.copies.opaque:
-            return self.copies is None
-        return self.rule.has_reset or (self._has_played and not self.copies.has_state)
+        """Whether episodes that are played at once give what they would in turn. That shows only once it has played."""
+        return self.copies is None or (self._has_played and not self.copies.has_state)
 
     def begin(self, seeds: Sequence[int]) -> None:
         """Makes the random actions of each environment depend on the seed of its episode alone."""

@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.read(arguments)
     named = flags["env"]["make"]
     if "log" in flags or set(Path(named.lower()).suffixes) & set(SUFFIXES):
-        return check_table.report(named, flags.get("log", {}))
+        return check_table.report(named, flags.get("log", {}), _env_words(arguments, named))
     most = checked(flags["steps"], Count, "--steps")
     try:
         with kept_warnings() as messages:

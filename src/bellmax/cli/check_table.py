@@ -1,10 +1,11 @@
 """The report of `bellmax check` on a table, which shows how each column will be read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from bellmax.cli.first_command import quoted
 from bellmax.errors import BellmaxError, kept_warnings
 from bellmax.settings import checked
 from bellmax.settings.schema import from_table
@@ -17,7 +18,7 @@ from bellmax.tables.inference import ColumnType, Inference
 EXAMPLES = 3
 
 
-def report(path: str, flags: dict[str, Any]) -> int:
+def report(path: str, flags: dict[str, Any], typed: Sequence[str]) -> int:
     """Prints a line for each column, and returns 1 if any of them cannot be read."""
     if flags.keys() - {"types"} and not {"action", "reward"} <= flags.keys():
         raise BellmaxError("Give both --action and --reward, or neither.")
@@ -36,6 +37,9 @@ def report(path: str, flags: dict[str, Any]) -> int:
             print(f"{'' if index else name + ' ':{width}}{line}")
     if decisions is None:
         print("With --action and --reward, this also finds columns that give those away, and numbers that are codes.")
+    elif not status:
+        print(f"Try first: bellmax train linucb --dataset {' '.join(map(quoted, typed))}")
+        print("A linear bandit reads each row once, and ends with an estimate of what its policy would have earned.")
     return status
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,18 +29,19 @@ def main(arguments: Sequence[str]) -> None:
     stored.add_sampling(parser)
     stored.add_environment(parser)
     flags = parser.read(arguments)
-    names, as_json, sampled, env_flags = (
-        flags.pop("names"),
-        flags.pop("json"),
-        flags.pop("sampled"),
-        stored.env_flags(flags),
-    )
-    names = [each for name in names for each in ([name] if stored.is_rule(name) else _runs_in(name))]
-    run = next((Path(name) for name in names if not stored.is_rule(name)), None)
+    given, as_json, sampled = flags.pop("names"), flags.pop("json"), flags.pop("sampled")
+    env_flags, groups = stored.env_flags(flags), [[name] if stored.is_rule(name) else _runs_in(name) for name in given]
+    runs = [Path(name) for group in groups for name in group if not stored.is_rule(name)]
+    run = runs[0] if runs else None
     with stdout_reserved():
-        if len(names) == 1:
-            names.append((run and stored.baseline(run, env_flags.get("allow", ()))) or RANDOM)
-        players = {name: stored.player(name, sampled) for name in names}
+        if len(groups) == 1:
+            groups.append([(run and stored.baseline(run, env_flags.get("allow", ()))) or RANDOM])
+        if len(groups[0]) > 1:  # Each seed should meet the rival, and only the first is compared with all.
+            groups.insert(0, groups.pop(1))
+        for other in runs[1:]:
+            if stored.settings(other).get("env") != stored.settings(runs[0]).get("env"):
+                print(f"{other} was trained in another environment. All play in that of {run}.", file=sys.stderr)
+        players = {name: stored.player(name, sampled) for group in groups for name in group}
         result = compare(players, stored.environment(run, env_flags), **flags)
     print(json.dumps(_as_json(result)) if as_json else result, flush=True)
 
@@ -48,15 +50,17 @@ def _runs_in(name: str) -> list[str]:
     return [str(run.path) for run in RunFolder(Path(name)).runs()]
 
 
-def interval_as_json(interval: Interval) -> dict[str, float | None]:
+def _interval_as_json(interval: Interval) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in interval._asdict().items()}
 
 
 def _as_json(result: Comparison) -> dict[str, Any]:
     first, *others = names = list(result.evaluations)
     metrics = ["return", "length", *result.info_metrics]
-    means = {name: {each: interval_as_json(result.mean(name, each)) for each in metrics} for name in names}
-    gaps = {name: {each: interval_as_json(result.difference(first, name, each)) for each in metrics} for name in others}
+    means = {name: {each: _interval_as_json(result.mean(name, each)) for each in metrics} for name in names}
+    gaps = {
+        name: {each: _interval_as_json(result.difference(first, name, each)) for each in metrics} for name in others
+    }
     return {
         "seeds": result.seeds.tolist(),
         "returns": {name: values.tolist() for name, values in result.returns.items()},

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bellmax.agents.dqn import DQN
+from bellmax.agents.neural_bandit import NeuralBandit
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import shell_word
 from bellmax.maths.intervals import in_digits
@@ -23,7 +24,7 @@ def advice(
     """Yields the command and its reason. `rate` is None if the environment is compiled, and `length` if unknown."""
     wanted = EPISODES * (length or 0)
     is_discrete = not spec.layout.amounts and DQN().objection(spec) is None
-    if length == 1 and len(spec.layout.sizes) == 1 and is_discrete and not is_game:
+    if length == 1 and not is_game and NeuralBandit().objection(spec) is None:
         agent, steps = "neuralbandit", 20_000.0
         reason = (
             "Every episode is one choice, so nothing has to be planned, and a bandit learns that in the fewest steps."
@@ -43,12 +44,12 @@ def advice(
         reason = f"At {in_digits(rate, 2)} steps a second, steps are dear, and {agent.upper()} needs fewer than PPO."
     steps = float(f"{min(steps, max(PATIENCE * (rate or np.inf), 2_000)):.1g}")
     name, *flags = agent.split()
-    yield " ".join(["bellmax train", name, *map(_quoted, env_words), *flags, f"--steps {steps:.0f}"])
+    yield " ".join(["bellmax train", name, *map(quoted, env_words), *flags, f"--steps {steps:.0f}"])
     yield reason + (f" The simulator will take about {_duration(steps / rate)} on one core." if rate else "")
     yield "Add --baseline module:function with the rule that you use today, and the run will say if it beats that."
 
 
-def _quoted(word: str) -> str:
+def quoted(word: str) -> str:
     """Quotes a word for the shell. A leading dash belongs to a flag or a number here, and not to a path."""
     rest = word.lstrip("-")
     return word[: len(word) - len(rest)] + shell_word(rest)

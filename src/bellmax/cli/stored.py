@@ -1,6 +1,7 @@
 """The policy, the environment and the baseline that a command takes from a stored run."""
 
 import contextlib
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,8 @@ from bellmax.cli.flags import Parser, form_of_lists
 from bellmax.envs.rules import RANDOM
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, FileError, shell_word
-from bellmax.evaluation.scores import DEFAULT_NUM_ENVS
 from bellmax.policies.policy import Policy, load_policy
-from bellmax.runs.experiment import RUN_BASELINE, with_baselines_apart
+from bellmax.runs.experiment import baseline_in
 from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.stored import StoredFile, texts_in
 from bellmax.settings.schema import from_table
@@ -69,8 +69,11 @@ def environment(path: Path | None, flags: dict[str, Any]) -> Env:
 
 def baseline(path: Path, allowed: Iterable[str]) -> str | None:
     """Returns the name of the run's baseline, unless it had none or that was Python code."""
-    name = with_baselines_apart(settings(path)).get(RUN_BASELINE)
-    if not isinstance(name, str) or name in ("none", CODE):
+    if (name := baseline_in(settings(path))) == CODE:
+        print(
+            f"The baseline of {path} was Python code, which no file holds. Name it as module:function.", file=sys.stderr
+        )
+    if name is None or name == CODE:
         return None
     folder = RunFolder.around(path)
     StoredFile(folder.configuration, folder.origin, frozenset(allowed)).check_baseline(name)
@@ -79,7 +82,7 @@ def baseline(path: Path, allowed: Iterable[str]) -> str | None:
 
 def add_episodes(parser: Parser, episodes: int, seed: int) -> None:
     parser.add_number("--episodes", default=episodes)
-    parser.add_number("--num-envs", f"episodes played at once (default: {DEFAULT_NUM_ENVS})")
+    parser.add_number("--num-envs", "episodes played at once")
     parser.add_number("--workers", default="auto")
     parser.add_number("--seed", default=seed)
     parser.add_number("--max-episode-steps", "cuts longer episodes")

@@ -86,6 +86,10 @@ class Envs(abc.ABC):
         It returns the seeds that the simulators' own `reset` gets, which an adapter may derive from the given ones.
         """
 
+    def simulators(self) -> list[Any]:
+        """Returns the environments that lie in this process."""
+        return []
+
     def awaits_action(self) -> np.ndarray:
         """Returns which environments may use their next action. `answers` leaves out any other that is asked."""
         return np.ones(self.num_envs, bool)

@@ -1,13 +1,13 @@
 """Calls a user's rule, and keeps the state of each episode apart. It loads no JAX, so it also runs in a worker."""
 
 import contextlib
+import copy
 import inspect
 import pickle
 import random
-import types
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ EXTRAS = ("mask", "info", "env")
 BY_POSITION = ""
 COMPARED_STEPS = 20
 """For this many steps of its second episode, a rule that has state but no `reset` is compared with a fresh copy."""
+WATCHED_BYTES = 2**20
+"""In episodes side by side, a rule is checked after every call until its images add up to this size."""
 
 Place = tuple[int, int]
 """A seat, which is 0 outside games, and the index of an environment."""
@@ -96,29 +98,42 @@ class RuleCopies:
 
     A rule with `reset` is copied for each place. Any other is used as it is, until a call is seen to change its state.
     The place that made the change then keeps the original, and the others get copies of the rule as it was before.
+    A rule that cannot be copied is always used as it is. `live` has the ids of the parts of the environments.
     """
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, live: Container[int] = ()) -> None:
         self.rule = rule
         self.token = uuid.uuid4()
-        self.has_state = self._has_reset = rule.has_reset
+        self._live = live
         with _naming_failures(f"Copying the rule {rule.name}"):
-            self._fresh = RuleImage(rule.function)
-        self.opaque = self._fresh.opaque
+            self._fresh, self._untouched = RuleImage(rule.function, live), self._image_of(rule.function)
+        self.holds_another_environment = self._fresh.holds_another_environment
+        self._is_copied = rule.has_reset and not self._fresh.uncopyable
+        self.has_state = bool(self._fresh.uncopyable)
+        """Whether the original may have changed. Its copies then start from another state, or share some with it."""
         self._fresh_generators = self._fresh.generators()
         self._own: dict[Place, Any] = {}
         self._calls = 0
         self._compared: tuple[Place, Any] | None = None
-        self._comparisons_left = 0 if self._has_reset else COMPARED_STEPS
+        self._comparisons_left = 0 if rule.has_reset or self._fresh.uncopyable else COMPARED_STEPS
+        self._sharing = self._fresh.uncopyable and f"holds {self._fresh.uncopyable}, which cannot be copied"
+
+    def _image_of(self, function: Any) -> bytes:
+        return RuleImage(function, self._live, is_for_comparing=True).data
 
     def answers(self, views: Mapping[int, View], questions: Mapping[int, Question], seat: int, warn: Warn) -> Any:
         """Returns the rule's answer in each environment that has a view, by its index."""
+        is_side_by_side, answers = len(views) > 1, {}
         with _naming_failures(f"The rule {self.rule.name}"):
-            answers = {index: self._answer((seat, index), view, questions[index]) for index, view in views.items()}
-        if self.opaque and len(views) > 1:
+            for index, view in views.items():
+                answers[index] = copy.deepcopy(
+                    self._answer((seat, index), view, questions[index])
+                )  # It may reuse an array.
+                self._watch((seat, index), is_side_by_side)
+        if self._sharing and is_side_by_side:
             warn(
-                f"The rule {self.rule.name} holds a {self.opaque}, which cannot be copied, so episodes that are under "
-                "way share it. If it remembers anything from step to step, use num_envs=1."
+                f"The rule {self.rule.name} {self._sharing}, so episodes that are under way share that. If its "
+                "answers depend on it, use num_envs=1, or keep that state in plain attributes of the rule's object."
             )
         if self._comparisons_left < 0:
             self._comparisons_left = 0
@@ -131,22 +146,32 @@ class RuleCopies:
     def _answer(self, place: Place, view: View, question: Question) -> Any:
         if question.is_first and place in self._own and self._comparisons_left > 0:
             self._compared = place, self._fresh.copy()
-        # A copy of a closure shares no variables with the copy of its `reset`, so each episode gets a new one.
-        is_closure = self._has_reset and isinstance(self.rule.function, types.FunctionType)
-        if self.has_state and (place not in self._own or (is_closure and question.is_first)):
-            self._own[place] = self._fresh.copy()
+        if place not in self._own and (self._is_copied or self.has_state):
+            self._own[place] = self.rule.function if self._fresh.uncopyable else self._fresh.copy()
             question = question._replace(is_first=True)
         function = self._own.get(place, self.rule.function)
         if question.is_first and (reset := _reset_of(function)):
             reset()
         answer = self._called(function, view, question)
-        self._calls += 1
-        # An image can take long, so it is taken only at the calls whose number is a power of 2.
-        if not self.has_state and self._calls.bit_count() == 1 and RuleImage(function).data != self._fresh.data:
-            self.has_state, self._own[place] = True, function
         if self._compared and self._compared[0] == place and self._comparisons_left > 0:
             self._compare(self._compared[1], answer, view, question)
         return answer
+
+    def _watch(self, place: Place, is_side_by_side: bool) -> None:
+        """Looks whether a call has changed the original. That takes time, so mostly it is done at powers of 2."""
+        self._calls += 1
+        is_cheap = is_side_by_side and self._calls * len(self._untouched) < WATCHED_BYTES
+        if self.has_state or not (is_cheap or self._calls.bit_count() == 1):
+            return
+        if self._image_of(self.rule.function) != self._untouched:
+            self.has_state = True
+            is_beyond_copies = self._is_copied or RuleImage(self.rule.function, self._live).data == self._fresh.data
+            self._own.setdefault(place, self.rule.function)
+            if is_beyond_copies:
+                self._sharing, self._comparisons_left = (
+                    "keeps state in its class, or in a global that its methods use",
+                    0,
+                )
 
     def _called(self, function: Any, view: View, question: Question) -> Any:
         offered = {"mask": question.mask, "info": view.info, "env": view.env}
@@ -169,5 +194,5 @@ class RuleCopies:
     def checksum(self) -> int | None:
         """Returns a checksum of the rule's state, or None while play has not changed it."""
         used = list(self._own.values()) or [self.rule.function]
-        state = [*(RuleImage(each).data for each in used), self._fresh.generators()]
+        state = [*(RuleImage(each, self._live).data for each in used), self._fresh.generators()]
         return None if set(state) == {self._fresh.data, self._fresh_generators} else zlib.crc32(b"".join(state))

@@ -7,6 +7,8 @@ from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.rules import Player
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
+from bellmax.envs.python.counters import counters_of, read_again, set_back
+from bellmax.envs.python.variables import Variable
 from bellmax.errors import EnvError
 from bellmax.evaluation.comparisons import Comparison
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
@@ -38,13 +40,19 @@ class BudgetedPlay:
     had to be cut favours short ones.
     """
 
-    def __init__(self, envs: Envs, steps: int, seed: int, opponent: Any, is_stopped: Callable[[], bool]) -> None:
-        self.envs = envs
+    def __init__(
+        self, new_envs: Callable[[], Envs], steps: int, seed: int, opponent: Any, is_stopped: Callable[[], bool]
+    ) -> None:
+        """`new_envs` gives each entrant its environments, which are its own as far as the simulator allows."""
+        self.envs = new_envs()
         self.left = steps
+        self._new_envs = new_envs
         self._seed = seed
         self._opponent = opponent
         self._is_stopped = is_stopped
         self._entrants: dict[str, Entrant] = {}
+        self._first_counters = counters_of(self.envs.simulators())
+        self._counters: dict[Scorer, list[Variable]] = {}
         self.endless: dict[str, int] = {}
         """The steps after which an episode that seemed never to end was cut, by the name of who played it."""
 
@@ -56,15 +64,18 @@ class BudgetedPlay:
         due = sum(max(episodes - len(each.episodes), 0) * each.longest for each in self._entrants.values())
         return due + episodes * length <= self.left
 
-    def scorer(self, player: Player) -> Scorer:
-        return Scorer(player, self.envs, self._seed, self._opponent)
+    def new_envs(self) -> Envs:
+        return self._new_envs() if self._entrants else self.envs
+
+    def scorer(self, player: Player, envs: Envs) -> Scorer:
+        return Scorer(player, envs, self._seed, self._opponent)
 
     def add(self, name: str, player: Player, observer: Observer | None = None, is_optional: bool = False) -> bool:
         """Lets one more play its first episode, and returns whether that ended in time, so that it stays.
 
         One that `is_optional` leaves the comparison if the simulator fails under it, or if its episodes do not end.
         """
-        entrant = self._entrants[name] = Entrant(self.scorer(player), observer, is_optional, [])
+        entrant = self._entrants[name] = Entrant(self.scorer(player, self.new_envs()), observer, is_optional, [])
         count = entrant.scorer.at_once if self.envs.steps_idle_members else 1
         if not self._extend(name, count, self.left // 2 if len(self._entrants) == 1 else self.left):
             self._entrants.pop(name, None)
@@ -82,10 +93,12 @@ class BudgetedPlay:
         if (limit := self._limit(scorer, len(numbers), steps)) < 1:
             return []
         before = scorer.steps
+        set_back(self._counters.get(scorer, self._first_counters))  # Entrants may have to share one simulator.
         try:
             episodes = scorer.play(numbers, limit, watch)
         finally:
             self.left -= scorer.steps - before
+            self._counters[scorer] = read_again(self._first_counters)
         return episodes[: next((index for index, each in enumerate(episodes) if each.is_cut), None)]
 
     def _limit(self, scorer: Scorer, count: int, steps: int) -> int:

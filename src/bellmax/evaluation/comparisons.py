@@ -11,11 +11,12 @@ import numpy as np
 
 from bellmax.acting.rules import Player, player_of
 from bellmax.envs.base import Envs
+from bellmax.envs.python.counters import counters_of, set_back
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, RuleError, suggest
 from bellmax.evaluation.scores import Evaluation, Playing, metrics_of
 from bellmax.games import outcomes
-from bellmax.maths.intervals import Interval, episode_interval, in_digits
+from bellmax.maths.intervals import Interval, are_mostly_equal, episode_interval, in_digits
 from bellmax.policies.ranges import warn_of
 
 COMPARED_EPISODES = 50
@@ -68,22 +69,24 @@ class Comparison:
 
     def mean(self, name: str, metric: str = "return") -> Interval:
         """Returns the mean of a metric over the episodes that gave it, with its 95% interval."""
-        own = self._scores(name, metric)
-        others = [self._scores(each, metric) for each in self.evaluations]
-        possible = _finite(np.concatenate([[0], *others]))
-        return _interval_of(own, (possible.min(), possible.max()), self.evaluations[name].is_deterministic)
+        scores, own = self._scores(name, metric), self.evaluations[name]
+        return _interval_of(scores, own.unseen_returns if metric == "return" else (), own.is_deterministic)
 
     def difference(self, a: str, b: str, metric: str = "return") -> Interval:
         """Returns by how much `a` exceeds `b` in the same episode, on average, with a 95% interval.
 
         `metric` is "return", "length", or a key of `Env(info=)` as "info/KEY", "info_sum/KEY" or "info_mean/KEY".
         """
-        own = self._scores(a, metric)
-        gaps = own - self._scores(b, metric)
-        # Where the two never differed, a further episode may still differ by as much as episodes do from each other.
-        widest = np.abs(_finite(gaps)).max(initial=0) or np.ptp(_finite(own) if np.isfinite(own).any() else 0)
-        is_deterministic = self.evaluations[a].is_deterministic and self.evaluations[b].is_deterministic
-        return _interval_of(gaps, (-widest, widest), is_deterministic)
+        gaps = self._scores(a, metric) - self._scores(b, metric)
+        one, other, unseen = self.evaluations[a], self.evaluations[b], list[float]()
+        if are_mostly_equal(given := _finite(gaps)):
+            # Where the two never differed, a further episode may differ by as much as episodes do from each other.
+            widest = np.abs(given).max() or np.ptp(_finite(self._scores(a, metric)))
+            unseen += [-widest, widest]
+        if metric == "return":
+            unseen += [each - other.returns.mean() for each in one.unseen_returns]
+            unseen += [one.returns.mean() - each for each in other.unseen_returns]
+        return _interval_of(gaps, unseen, one.is_deterministic and other.is_deterministic)
 
     def episodes_needed(self, a: str, b: str) -> float:
         """Returns about how many episodes would show a difference of the size seen, or infinity if it is 0."""
@@ -108,17 +111,17 @@ class Comparison:
     def verdict(self, a: str, b: str, words: Mapping[str, str] = {}) -> str:
         """Says in a sentence or two how `a` fares against `b`. `words` may replace their names."""
         one, other, count = words.get(a, a), words.get(b, b), len(self.seeds)
+        subject = one[0].upper() + one[1:] if a in words else one
         match self.outcome(a, b):
             case "wins":
-                return f"{one} beats {other} by {self.difference(a, b)}."
+                return f"{subject} beats {other} by {self.difference(a, b)}."
             case "loses":
-                return f"{one} loses to {other} by {self.difference(b, a)}."
+                return f"{subject} loses to {other} by {self.difference(b, a)}."
             case "ties":
-                return f"{one} and {other} score the same in all {count:,} episodes."
+                return f"{subject} and {other} score the same in all {counted(count)}."
         needed = self.episodes_needed(a, b)
         remedy = f"About {needed:,.0f} would tell." if needed <= HOPELESS else f"Not even {HOPELESS:,} might tell."
-        episodes = f"{count:,} episode{'s' * (count != 1)}"
-        return f"{episodes} cannot tell {one} from {other}: the difference is {self.difference(a, b)}. {remedy}"
+        return f"{counted(count)} cannot tell {one} from {other}: the difference is {self.difference(a, b)}. {remedy}"
 
     @property
     def info_metrics(self) -> dict[str, str]:
@@ -139,7 +142,7 @@ class Comparison:
     def _lines(self) -> Iterator[str]:
         first, *others = names = list(self.evaluations)
         width = max(map(len, names))
-        yield f"Mean return on the same {len(self.seeds):,} episodes:"
+        yield f"Mean return on the same {counted(len(self.seeds))}:"
         for name, each in self.evaluations.items():
             yield f"  {name:{width}}  {self.mean(name)}" + f"; {outcomes.in_words(each.outcomes)}" * bool(each.outcomes)
         yield from (self.verdict(first, other) for other in others)
@@ -162,13 +165,17 @@ class Comparison:
                 yield f"The order of {first} and {other} reverses with {'; '.join(each.label for each in reversals)}."
 
 
+def counted(episodes: int, kind: str = "") -> str:
+    return f"{episodes:,} {kind}episode{'s' * (episodes != 1)}"
+
+
 def _finite(scores: np.ndarray) -> np.ndarray:
     return scores[np.isfinite(scores)]
 
 
-def _interval_of(scores: np.ndarray, possible: tuple[float, float], is_deterministic: bool) -> Interval:
+def _interval_of(scores: np.ndarray, unseen: Iterable[float], is_deterministic: bool) -> Interval:
     given = _finite(scores)
-    return episode_interval(given, possible, is_deterministic) if len(given) else Interval(*[math.nan] * 3)
+    return episode_interval(given, unseen, is_deterministic) if len(given) else Interval(*[math.nan] * 3)
 
 
 def compare(
@@ -191,7 +198,7 @@ def compare(
         episodes: The number of episodes that each plays.
         seed: The seed of the episodes.
         vary: Lists of values for arguments of the environment. The comparison is repeated for each combination.
-        num_envs: How many episodes are played at once, as for `evaluate`.
+        num_envs: How many episodes are played at once. The default is one, or one for each worker.
         workers: The processes that step the environments, as for `make_envs`.
         max_episode_steps: Cuts longer episodes, as for `evaluate`.
         opponent: In a game, the opponent that each of them plays against, as for `evaluate`.
@@ -233,15 +240,21 @@ def compared(players: Mapping[str, Player], env: Any, playing: Playing, vary: Ma
 def _played(
     players: Mapping[str, Player], env: Any, playing: Playing
 ) -> tuple[dict[str, Evaluation], dict[str, dict[str, str]]]:
-    """Returns each one's evaluation, and the inputs that lay far outside its training range."""
-    evaluations, far = {}, {}
-    with playing.opened(env) as envs:
-        for name, player in players.items():
+    """Returns each one's evaluation, and the inputs that lay far outside its training range.
+
+    Each gets new environments, or else finds the simulator's counters as the first did, so that all meet the same
+    episodes even where those follow each other, as the days of a back-test do.
+    """
+    evaluations, far, counters, earlier = {}, {}, None, None
+    playing = dataclasses.replace(playing, is_paired=True)
+    for name, player in players.items():
+        with playing.opened(env, beside=earlier) as envs:
+            set_back(counters := counters_of(envs.simulators()) if counters is None else counters)
             try:
                 evaluations[name], far[name], opponent, _ = playing.played(player, envs)
             except RuleError as error:
                 raise RuleError(f"While {name!r} played: {error}") from error.__cause__
-            playing = dataclasses.replace(playing, opponent=opponent)  # The first one's games settle the default.
+        playing, earlier = dataclasses.replace(playing, opponent=opponent), envs  # The first settles a game's opponent.
     return evaluations, far
 
 

@@ -83,10 +83,12 @@ def best_constant(play: BudgetedPlay, typical: Sample, length: float, most: int)
     if not (count := min(int(steps // length), most)):
         return None
 
+    envs = play.new_envs()
+
     def score(action: Sample) -> float:
         try:
             episodes = play.played(
-                play.scorer(rule_for(spec, action)), range(FIRST_NUMBER, FIRST_NUMBER + count), steps
+                play.scorer(rule_for(spec, action), envs), range(FIRST_NUMBER, FIRST_NUMBER + count), steps
             )
         except EnvError:  # An extreme action that is held for good can drive a simulator out of its range.
             return -math.inf

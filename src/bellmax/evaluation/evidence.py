@@ -225,7 +225,8 @@ class Evidence:
             # A few long episodes prove little by themselves, so a fall in training counts as further evidence.
             has_fallen = self.gain.value < 0 and self.end and any(start.exceeds(self.end) for start in self.starts)
             return self.gain.high < 0 or bool(has_fallen)
-        if not self.starts or self.end is None:
+        trained_episodes = self.rows[-1]["episodes"] - self.rows[-1].get("untrained_episodes", 0)
+        if not self.starts or self.end is None or (self.measure == "return" and trained_episodes < ENOUGH):
             return False
         ends = list(filter(None, (self.end, self.stretch(0.5, 1))))
         if self.started_from_a_policy:

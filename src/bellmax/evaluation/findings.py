@@ -10,7 +10,7 @@ from bellmax.data.sets import array_paths
 from bellmax.evaluation import losses
 from bellmax.evaluation.evidence import LATE, Evidence
 from bellmax.evaluation.losses import Words
-from bellmax.evaluation.verdict import BASELINE, START
+from bellmax.evaluation.verdict import BASELINE, CONSTANT, START
 from bellmax.goals.functions import DESIRED
 
 PINNED = 0.95
@@ -272,6 +272,8 @@ def findings(run: Evidence) -> list[Finding]:
 
 def remarks(run: Evidence) -> Iterator[str]:
     """Yields what is worth knowing beside the findings."""
+    if run.verdict.outcome(CONSTANT) == "loses" and not losses.loses_to_constant(run):
+        yield "The loss to the constant is no finding, since the policy nearly matches its action or its score."
     if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
         return
     found = findings(run)
@@ -302,6 +304,8 @@ def what_was_checked(run: Evidence) -> str:
     }
     listed = "; ".join(words for words, evidence in checked.items() if evidence)
     sentence = f"There is no finding. The run was checked for: {listed}."
+    if not run.settings.get("verdict", True) and not verdict.comparison:
+        return f"{sentence} The verdict is turned off, so nothing shows how good the policy is."
     if verdict.baseline or BASELINE in verdict.rivals:
         return sentence + " It has not shown that the policy beats the baseline." * (
             verdict.outcome(BASELINE) != "wins"

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,9 +10,9 @@ import numpy as np
 
 from bellmax.acting.rules import Player, player_of
 from bellmax.envs.base import Envs
-from bellmax.envs.compiled.batch import CompiledEnvs
 from bellmax.envs.make import opened
-from bellmax.envs.python.vector import VectorEnvs
+from bellmax.envs.python.batch import PythonBatch
+from bellmax.envs.python.counters import keeping_shared_state
 from bellmax.envs.rules import RANDOM, Rule
 from bellmax.errors import BellmaxError, EnvError, warn, with_traceback
 from bellmax.evaluation import constants
@@ -49,26 +48,35 @@ class EndlessError(NoVerdictError):
 class Judge:
     """Scores a run's last policy in fresh copies of `trained`, or in that batch itself where none can be made."""
 
-    def __init__(self, trained: Envs | None, baseline: Any, name: str | None, seed: int) -> None:
+    def __init__(self, trained: Envs | None, baseline: Any, name: str | None, seed: int, workers: int) -> None:
         self._trained = trained
         self.baseline = None if baseline is None else player_of(baseline, "The baseline")
         self.seed = seed
+        self._workers = workers
         self.preview = Verdict(baseline=name)
         """The baseline's score before training, which the progress display and plots show."""
 
     @contextlib.contextmanager
-    def _fresh_envs(self, trained: Envs) -> Iterator[Envs | None]:
-        """Provides copies of the training environments, or None if the simulator allows no further copy."""
-        is_copyable = trained.source.is_factory and not isinstance(trained, VectorEnvs)
-        # A simulator that trains alone may not bear a second copy at work beside it.
-        count = DEFAULT_NUM_ENVS if isinstance(trained, CompiledEnvs) else min(trained.num_envs, DEFAULT_NUM_ENVS)
-        env = against(trained.source, _opponent_in(trained))
-        with contextlib.ExitStack() as stack:
+    def _copies_of(self, trained: Envs, may_use_trained: bool) -> Iterator[Callable[[], Envs]]:
+        """Provides a function that makes a single new environment like the training ones.
+
+        It returns the last one again for a batch or a lone object, or where no further one can be made.
+        """
+        is_single = trained.source.is_factory and isinstance(trained, PythonBatch)
+        count = 1 if is_single else DEFAULT_NUM_ENVS if trained.source.is_factory and not trained.simulators() else None
+        env, made = against(trained.source, _opponent_in(trained)), list[Envs]()
+
+        def new_envs() -> Envs:
             try:
-                envs = stack.enter_context(opened(env, count if is_copyable else None, trained.workers, 1, trained))
-            except EnvError:
-                envs = None
-            yield envs
+                if is_single or not made:
+                    made.append(stack.enter_context(opened(env, count, self._workers, 1, beside=trained)))
+            except EnvError as error:  # A licence or a port may allow only so many.
+                if not made and not may_use_trained:
+                    raise NoVerdictError(str(error)) from None
+            return made[-1] if made else trained
+
+        with contextlib.ExitStack() as stack:
+            yield new_envs
 
     def try_baseline(self, steps: int) -> None:
         """Plays a few episodes of the baseline before training, which also shows a fault in it at once.
@@ -78,14 +86,17 @@ class Judge:
         trained, budget = self._trained, int(PREVIEW_SHARE * steps)
         if self.baseline is None or trained is None or trained.seats or not trained.source.is_factory:
             return
-        with _keeping_global_random_state(), self._fresh_envs(trained) as envs:
-            if envs is None:
-                return
-            play, comparison = BudgetedPlay(envs, budget, self.seed, None, lambda: False), None
+        unchanged = keeping_shared_state(trained.simulators(), trained.source.make)
+        with (
+            contextlib.suppress(NoVerdictError),
+            unchanged,
+            self._copies_of(trained, may_use_trained=False) as new_envs,
+        ):
+            play, comparison = BudgetedPlay(new_envs, budget, self.seed, None, lambda: False), None
             if play.add(BASELINE, self.baseline):
                 play.play_on(PREVIEW_EPISODES)
                 comparison = play.comparison()
-        self.preview = Verdict(comparison, budget - play.left, baseline=self.preview.baseline)
+            self.preview = Verdict(comparison, budget - play.left, baseline=self.preview.baseline)
 
     def __call__(self, policy: PolicyEngine, start: Start, run: Evidence, is_stopped: Callable[[], bool]) -> Verdict:
         """Returns the verdict. A failure only gives a warning, since the run may be the only holder of the policy."""
@@ -94,8 +105,8 @@ class Judge:
         verdict, play = Verdict(baseline=self.preview.baseline), None
         try:
             trained = self._require_a_chance(budget, run)
-            with self._fresh_envs(trained) as envs:
-                play = BudgetedPlay(envs or trained, budget, self.seed, _opponent_in(trained), is_stopped)
+            with self._copies_of(trained, may_use_trained=True) as new_envs:
+                play = BudgetedPlay(new_envs, budget, self.seed, _opponent_in(trained), is_stopped)
                 policy = PolicyEngine.of(policy.function)
                 verdict = self._judged(play, policy, start.first_policy(policy), run, verdict)
         except NoVerdictError as reason:
@@ -172,14 +183,3 @@ def uses_of(baseline: Player | None) -> tuple[str, ...]:
     if not isinstance(baseline, Rule):
         return ()
     return tuple(name for name in baseline.extras if name != "mask") + ("state",) * baseline.has_reset
-
-
-@contextlib.contextmanager
-def _keeping_global_random_state() -> Iterator[None]:
-    """Some simulators draw from the global generators, and training must get the same numbers as without a baseline."""
-    states = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        np.random.set_state(states[0])
-        random.setstate(states[1])

@@ -19,7 +19,7 @@ from bellmax.evaluation.episodes import Episode, Observer, Scorer
 from bellmax.games import outcomes
 from bellmax.games.batch import POOL, Games
 from bellmax.games.scoring import against_the_default
-from bellmax.maths.intervals import Interval, episode_interval
+from bellmax.maths.intervals import Interval, are_mostly_equal, episode_interval
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.ranges import warn_of
 from bellmax.settings import Count, Natural, checked
@@ -55,9 +55,14 @@ class Evaluation:
     """Whether all episodes had the same observations and the same return, so that more would show nothing new."""
 
     @property
+    def unseen_returns(self) -> tuple[float, ...]:
+        """Where most returns are equal, an interval allows for a rare episode that pays nothing."""
+        return (0.0,) if are_mostly_equal(self.returns) and not self.is_deterministic else ()
+
+    @property
     def interval(self) -> Interval:
         """The mean return as `value`, and from `low` to `high` its 95% interval."""
-        return episode_interval(self.returns, (0,), self.is_deterministic)
+        return episode_interval(self.returns, self.unseen_returns, self.is_deterministic)
 
 
 class Scored(NamedTuple):
@@ -79,6 +84,9 @@ class Playing:
     workers: Workers = 0
     max_episode_steps: Count | None = None
     opponent: Any = None
+    is_paired: bool = False
+    """Whether others play the same episodes. An environment may choose an episode by the number of those before it,
+    so all then play in a single copy, or else alike: the first episode alone, as a rule must."""
 
     def __post_init__(self) -> None:
         for name, hint in hints(Playing).items():
@@ -88,6 +96,8 @@ class Playing:
     @contextlib.contextmanager
     def opened(self, env: Any, beside: Envs | None = None) -> Iterator[Envs]:
         count = min(self.episodes, DEFAULT_NUM_ENVS)
+        if self.is_paired and not (isinstance(env, Envs) or Env.of(env).is_known_batch):
+            count = 1 if self.workers == "auto" else max(min(self.episodes, self.workers), 1)
         with opened(against(env, self.opponent), self.num_envs, self.workers, count, beside) as envs:
             require_opponent(envs, self.opponent)
             yield envs
@@ -104,7 +114,10 @@ class Playing:
 
         def play(opponent: Any, count: int) -> list[Episode]:
             scorers.append(Scorer(player, envs, self.seed, opponent))
-            return scorers[-1].play(range(count), limit, watch)
+            alone = int(self.is_paired and not envs.steps_idle_members)
+            return [
+                each for part in (range(alone), range(alone, count)) for each in scorers[-1].play(part, limit, watch)
+            ]
 
         envs.check_repeatability()
         if isinstance(envs, Games) and self.opponent is None:

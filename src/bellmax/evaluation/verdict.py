@@ -12,7 +12,7 @@ import numpy as np
 from bellmax.data.experience import map_arrays
 from bellmax.envs.rules import RANDOM
 from bellmax.errors import shell_word
-from bellmax.evaluation.comparisons import ALL_ALIKE, COMPARED_EPISODES, HOPELESS, Comparison
+from bellmax.evaluation.comparisons import ALL_ALIKE, COMPARED_EPISODES, HOPELESS, Comparison, counted
 from bellmax.evaluation.scores import Evaluation
 from bellmax.games import outcomes
 from bellmax.maths.intervals import Interval
@@ -52,7 +52,7 @@ class Verdict:
     @property
     def words(self) -> dict[str, str]:
         """The words for each name in the comparison."""
-        own = {POLICY: "The policy", BASELINE: "the baseline", START: "the policy at step 0"}
+        own = {POLICY: "the policy", BASELINE: "the baseline", START: "the policy at step 0"}
         return own | {RANDOM: "random play", CONSTANT: f"the constant action {self.constant}"}
 
     def outcome(self, rival: str) -> str | None:
@@ -75,7 +75,7 @@ class Verdict:
             return
         table = comparison.evaluations[POLICY].outcomes
         count, games = len(comparison.seeds), f" Against its opponent, {outcomes.in_words(table)}." * bool(table)
-        yield f"On {count:,} new episode{'s' * (count != 1)}, the policy scores {comparison.mean(POLICY)}.{games}"
+        yield f"On {counted(count, 'new ')}, the policy scores {comparison.mean(POLICY)}.{games}"
         for rival in self.rivals:
             name = self.words[rival] + ", the best that was tried," * (rival == CONSTANT)
             yield f"{name[0].upper()}{name[1:]} scores {comparison.mean(rival)}. {self.against(rival)}"

@@ -1,6 +1,7 @@
 """Confidence intervals for a mean."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +63,11 @@ def bounded_interval(scores: np.ndarray, lowest: float, highest: float) -> tuple
     return -upper_end(-np.append(scores, lowest)), upper_end(np.append(scores, highest))
 
 
-def episode_interval(scores: np.ndarray, possible: tuple[float, ...] = (), is_deterministic: bool = False) -> Interval:
+def episode_interval(scores: np.ndarray, unseen: Iterable[float] = (), is_deterministic: bool = False) -> Interval:
     """Returns the mean of episodes' scores, with an interval that also holds for few, skewed or mostly equal ones.
 
-    It is the wider, at each end, of Student's and Gaffke's. Where most scores are equal, their spread says nothing of
-    how far a rare one may lie, so Gaffke's also allows for one at each `possible` value. If the episodes were all the
-    same one, the mean is exact.
+    It is the wider, at each end, of Student's and Gaffke's. The second also allows for one more episode with any of
+    the `unseen` scores. If the episodes were all the same one, the mean is exact.
     """
     scores = np.asarray(scores, np.float64)
     mean = float(scores.mean())
@@ -75,7 +75,11 @@ def episode_interval(scores: np.ndarray, possible: tuple[float, ...] = (), is_de
         return Interval(mean, -math.inf, math.inf)
     if is_deterministic:
         return Interval(mean, mean, mean)
-    are_mostly_equal = 2 * np.unique(scores, return_counts=True)[1].max() > len(scores)
-    extremes = [scores.min(), scores.max(), *(possible if are_mostly_equal else ())]
+    extremes = [scores.min(), scores.max(), *unseen]
     ends = np.array([interval(scores), bounded_interval(scores, min(extremes), max(extremes))], float)
     return Interval(mean, float(ends[:, 0].min()), float(ends[:, 1].max()))
+
+
+def are_mostly_equal(scores: np.ndarray) -> bool:
+    """Whether over half of the scores are equal, so that their spread says nothing of how far a rare one may lie."""
+    return bool(2 * np.unique(scores, return_counts=True)[1].max(initial=0) > len(scores))

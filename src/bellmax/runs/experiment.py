@@ -160,7 +160,7 @@ class Experiment(Settings):
             table["env"] |= {"make": self.source.name, "wrappers": list(map(names.name_of, self.source.wrappers))}
         agent = table.pop("agent")
         del table["baseline"]
-        table[self._baseline_key] = self.baseline_name or "none"
+        table[self.baseline_key] = self.baseline_name or "none"
         if not catalog.is_built_in(self.agent):  # Kept apart, so that its settings may have any name.
             return {**table, "agent": {CODE: type(self.agent).__name__, **agent}}
         return {"agent": type(self.agent).__name__.lower(), **table, **agent}
@@ -182,7 +182,7 @@ class Experiment(Settings):
         return None if baseline is None else names.name_of(str(baseline) if isinstance(baseline, Path) else baseline)
 
     @property
-    def _baseline_key(self) -> str:
+    def baseline_key(self) -> str:
         return RUN_BASELINE if catalog.is_built_in(self.agent) and "baseline" in hints(type(self.agent)) else "baseline"
 
     @property
@@ -241,10 +241,11 @@ class Experiment(Settings):
         own = {"agent", "dataset"}
         own |= {"env"} if not (isinstance(self.env, Env) and self.env.is_factory) else set()
         own |= {"actors"} if self.actors is None else set()
-        return resolved(plan, stored, free=own | set(FREE_TO_CHANGE) - {"steps"})
+        kept = {**stored, "baseline": baseline_in(stored) or "none"} if stored else {}
+        return resolved(plan, kept, free=own | set(FREE_TO_CHANGE) - {"steps", "baseline"})
 
     def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
-        keys = (self._baseline_key if name == "baseline" else name for name in FREE_TO_CHANGE)
+        keys = (self.baseline_key if name == "baseline" else name for name in FREE_TO_CHANGE)
         free = tuple(f"{key}{end}" for key in keys for end in " .")
         if found := [change for change in differences(stored, self.to_table()) if not change.startswith(free)]:
             raise BellmaxError(
@@ -264,3 +265,9 @@ def with_baselines_apart(table: Mapping[str, Any]) -> dict[str, Any]:
     rest = dict(table)
     values = [rest.pop(key) for key in (RUN_BASELINE, "baseline") if key in table]
     return rest | {"baseline" if isinstance(value, bool) else RUN_BASELINE: value for value in values}
+
+
+def baseline_in(table: Mapping[str, Any]) -> str | None:
+    """Returns the name of the baseline in a stored configuration, if it has one."""
+    name = with_baselines_apart(table).get(RUN_BASELINE)
+    return name if isinstance(name, str) and name != "none" else None

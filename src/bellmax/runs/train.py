@@ -23,7 +23,7 @@ from bellmax.runs import sources
 from bellmax.runs.display import Display
 from bellmax.runs.ending import Ending
 from bellmax.runs.evaluate import default_evaluation, rescored
-from bellmax.runs.experiment import Experiment
+from bellmax.runs.experiment import Experiment, baseline_in
 from bellmax.runs.loop import Loop
 from bellmax.runs.opponents import KeptOpponents
 from bellmax.runs.run import Run
@@ -179,11 +179,13 @@ def _set_up(
         require_savable(plan, driver, writer.folder)
         opponents.save()
         writer.save_settings(plan.to_table(), list(filter(None, best)))
+    elif writer and plan.baseline_name not in (None, baseline_in(stored)):
+        writer.save_settings({**stored, plan.baseline_key: plan.baseline_name}, [])
     scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
     subject = Subject(
         _subject(plan), baseline=plan.baseline, log=plan.dataset if isinstance(plan.dataset, Log) else None
     )
-    run = Run(loop, subject._replace(env=envs.source, workers=envs.workers) if envs else subject)
+    run = Run(loop, subject._replace(env=envs.source, workers=_lone_worker(plan)) if envs else subject)
     return loop, run, Display(_title(plan, source, driver.learner.steps, kept), plan.steps, progress, scores)
 
 
@@ -191,7 +193,13 @@ def _judge_of(plan: Experiment, source: sources.Source) -> Judge | None:
     """Returns the judge, if there is to be a verdict. On a log without an environment, the estimate takes its place."""
     if not plan.verdict or (isinstance(source.data, LogData) and source.envs is None):
         return None
-    return Judge(source.envs, plan.baseline, plan.baseline_name, unused_seed(plan.to_table()))
+    return Judge(source.envs, plan.baseline, plan.baseline_name, unused_seed(plan.to_table()), _lone_worker(plan))
+
+
+def _lone_worker(plan: Experiment) -> int:
+    """Returns the workers for a single environment, which gains no speed from one and may need it to be safe."""
+    is_asked_for = plan.workers not in (0, "auto") or (plan.workers and plan.source and plan.source.has_own_timeout)
+    return int(bool(is_asked_for and plan.source and plan.source.is_factory))
 
 
 def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:

@@ -108,6 +108,9 @@ class PythonBatch(Envs):
         self.group.begin(seeds)
         return [derived_seed(seed) if self._derives_seeds else seed for seed in seeds]
 
+    def simulators(self) -> list[Any]:
+        return [runner.env for runner in (self.group.own if isinstance(self.group, WorkerPool) else self.group).runners]
+
     def awaits_action(self) -> np.ndarray:
         return np.full(self.num_envs, not self._is_restarting)
 

@@ -119,6 +119,9 @@ class VectorEnvs(Envs):
         self.seed = [*seeds, *[0] * (self.num_envs - len(seeds))] if self.is_from_gymnasium else seeds[0]
         return list(seeds) if self.is_from_gymnasium else [seeds[0]] * len(seeds)
 
+    def simulators(self) -> list[Any]:
+        return [self.vector]
+
     def awaits_action(self) -> np.ndarray:
         return ~self.idle & (self.current is not None)
 

@@ -72,9 +72,9 @@ def write_report(
     if stored.has_endless_episodes and not options.get("max_episode_steps"):
         options["max_episode_steps"] = ENDLESS_LIMIT
     if subject.policy and subject.env and episodes:
-        options = {"episodes": episodes, "seed": unused_seed(run.settings), **options}
+        options = {"episodes": episodes, "seed": unused_seed(run.settings), "workers": subject.workers, **options}
         with kept_warnings() as messages:  # The page's reader must see them too.
-            verdict, parts = _played(subject, run, Playing(**{"workers": subject.workers} | options), vary)
+            verdict, parts = _played(subject, run, Playing(**options), vary)
         for message in dict.fromkeys(messages):
             warn(message)
             notes.append(f"Warning: {message}")
