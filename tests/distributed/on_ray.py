@@ -16,6 +16,7 @@ import stored
 from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
 from parlour import TakingTurns
+from plants import Integrator, Tank, by_hand
 from tabletop import roles
 from test_docs import ROOT, python_of
 from workshop import workshop
@@ -191,6 +192,14 @@ def test_a_run_on_actors_overruns_its_budget_by_at_most_one_step_of_all_environm
     with connection.to(None):
         for agent in agents:
             assert 301 <= train(agent, steps=301).steps < 301 + 4
+
+
+def test_a_run_on_actors_ends_with_a_verdict_within_its_budget():
+    with connection.to(None):
+        run = train(env=Tank, steps=600, baseline=Integrator())
+    expected = by_hand(Integrator(), Tank(), run.comparison.seeds)
+    np.testing.assert_allclose(run.comparison.returns["baseline"], expected, rtol=1e-5)
+    assert "loses to the baseline" in run.findings[0] and run.evaluation_steps <= run.steps / 2
 
 
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():

@@ -323,7 +323,8 @@ def test_a_healthy_environment_takes_no_extra_step(make, num_envs):
 
     run = train(lambda: Watched(make()), num_envs=num_envs)
     assert len(log) == run.steps + run.evaluation_steps
-    assert evaluate(lambda: Watched(make()), num_envs=num_envs).lengths.sum() == len(log) - run.steps
+    log.clear()
+    assert evaluate(lambda: Watched(make()), num_envs=num_envs).lengths.sum() == len(log)
 
 
 def test_a_batch_that_the_caller_holds_is_not_reset_without_a_cause():

@@ -86,9 +86,9 @@ class Revealed(Matrix):
 @pytest.mark.thorough
 def test_training_revises_the_guess_for_its_scores_its_best_policy_and_its_findings(monkeypatch, capsys):
     def reveal(run):
-        monkeypatch.setattr(Revealed, "is_open", run.steps > 1_000)
+        monkeypatch.setattr(Revealed, "is_open", run.steps > 2_000)
 
-    run = bx.train(QUICK, Revealed, steps=3_000, run_dir="run", triggers=[bx.Every(1, reveal)])
+    run = bx.train(QUICK, Revealed, steps=6_000, run_dir="run", triggers=[bx.Every(1, reveal)])
     rows = [row for row in run.history if "eval_return" in row]
     assert "eval_margin" in rows[0] and "eval_margin" not in rows[-1] and -6 < rows[-1]["eval_return"] < -5
     best = bx.policies.storage.score_in(RunFolder(Path("run")).best_policy())

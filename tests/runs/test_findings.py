@@ -117,7 +117,10 @@ def test_actions_at_a_bound_are_a_finding_only_in_a_run_that_is_stuck(capsys):
 
 @pytest.mark.thorough
 def test_greedy_is_worse(capsys):
-    assert not diagnosed(bx.PPO(**QUICK), Corridor, 6_000).keys() - {"no_progress", "greedy_is_worse"}
+    assert diagnosed(bx.PPO(**QUICK), Corridor, 6_000).keys() - {"no_progress"} == {
+        "greedy_is_worse",
+        "loses_to_random_play",
+    }
     assert main(["diagnose", "run", "--env", f"{__name__}:Corridor"]) == 0
     assert "The greedy policy scores -100, far below" in capsys.readouterr().out
 
@@ -248,7 +251,7 @@ def test_a_started_run_is_judged_by_its_greedy_policy_also_after_a_resume(capsys
 
     with pytest.warns(bx.BellmaxWarning, match="pay"):
         found = diagnosed(bx.PPO(**QUICK), Quiz, 4_000, start_from=good, triggers=[bx.Every(1, mislead)])
-    assert "worse than at the start. The policy loses to the policy at step 0 by 1 " in found["no_progress"]
+    assert "worse than at the start. The policy loses to the policy at step 0 by 0." in found["no_progress"]
     assert "still rising" not in capsys.readouterr().err
 
     options = {"steps": 600, "start_from": good, "run_dir": "stopped", "resume": True}

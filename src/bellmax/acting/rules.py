@@ -75,6 +75,7 @@ class RuleActor:
             )
         self._seeds: Sequence[int] = [seed + index for index in range(envs.num_envs)]
         self._generators: dict[Place, np.random.Generator] = {}
+        self._placeholders: dict[int, Any] = {}
         self._has_played = False
 
     @property
@@ -98,7 +99,9 @@ class RuleActor:
             questions = {index: Question(self._mask(spec, step, legal, index), step.first[index]) for index in indices}
             answers = self._envs.answers(self.copies, questions, step, seat) if indices else {}
             self._has_played |= bool(answers)
-        action = spec.layout.to_env_dtype(spaces.nearest_to_zero(spec.action, due.shape))
+        if seat not in self._placeholders:
+            self._placeholders[seat] = spec.layout.to_env_dtype(spaces.nearest_to_zero(spec.action, due.shape))
+        action = experience.map_arrays(np.copy, self._placeholders[seat])
         for index, answer in answers.items():
             try:
                 for column, pair in zip(spec.action.flatten(action), spaces.pairs(spec.action, answer), strict=True):
@@ -129,9 +132,15 @@ class RuleActor:
         return mask
 
     def _checked(self, leaf: ArraySpec, value: Any) -> Any:
-        with np.errstate(all="ignore"):
-            is_single = leaf.size == 1 and (np.isscalar(value) or getattr(value, "size", None) == 1)
-            value = np.reshape(value, leaf.shape) if is_single else value
+        if isinstance(value, int | np.integer) and not leaf.shape and leaf.low[0] <= value <= leaf.high[0]:
+            return value  # The usual answers skip the slow checks.
+        is_floats = (
+            type(value) is np.ndarray and value.shape == leaf.shape and value.dtype.kind == leaf.dtype.kind == "f"
+        )
+        if is_floats and np.isfinite(value).all() and leaf.contains(value):
+            return value
+        is_single = leaf.size == 1 and (np.isscalar(value) or getattr(value, "size", None) == 1)
+        value = np.reshape(value, leaf.shape) if is_single else value
         stored = leaf.to_storage(value)
         if leaf.categorical:
             return stored

@@ -1,6 +1,7 @@
 """Plays what a report needs, and puts its page together."""
 
 import dataclasses
+import functools
 import importlib.resources
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -141,12 +142,14 @@ def _close_ups(
 ) -> list[Section]:
     gaps = np.subtract(*result.returns.values())
     number, limit = int(np.argsort(gaps, kind="stable")[len(gaps) // 2]), playing.max_episode_steps or MAX_EPISODE_STEPS
-    with dataclasses.replace(playing, episodes=1).opened(env) as envs:
-        opponent = playing.opponent or ((envs.default_opponent or SELF) if isinstance(envs, Games) else None)
-        traces = {name: traces_of(each, envs, playing.seed, number, limit, opponent) for name, each in players.items()}
-        length = max(result.evaluations[POLICY].lengths.mean(), 1)
-        others = range(min(int(PROBED_STEPS // length), playing.episodes))
-        met = [each for other in others for each in traces_of(policy, envs, playing.seed, other, limit, opponent)]
+    others = range(min(int(PROBED_STEPS // max(result.evaluations[POLICY].lengths.mean(), 1)), playing.episodes))
+    traces, met = {}, []
+    for name, player in players.items():
+        with dataclasses.replace(playing, episodes=1).opened(env) as envs:
+            opponent = playing.opponent or ((envs.default_opponent or SELF) if isinstance(envs, Games) else None)
+            play = functools.partial(traces_of, player, envs, playing.seed, limit=limit, opponent=opponent)
+            traces[name] = play(number)
+            met += [each for other in others for each in play(other)] if name == POLICY else []
     if not all(traces.values()):
         return [Section("One episode", ["This part is left out, because the game ended before the policy's turn."])]
     probe = Probe(policy, envs.spec, experience.concatenated([each.steps for each in (*traces[POLICY], *met)]))

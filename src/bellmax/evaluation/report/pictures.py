@@ -19,7 +19,7 @@ INCHES = (3.9, 2.6)
 STYLE = LITERAL_TEXT | {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9, "axes.formatter.useoffset": False}
 COLOURS = ("#1f66b3", "#d9730d")
 """The colours of the policy and of its rival."""
-LONGEST_LABEL = 24
+LONGEST_LABEL, MOST_LINES = 24, 4
 FRAMES = 5
 
 
@@ -70,13 +70,15 @@ def pairs(caption: str, returns: Mapping[str, np.ndarray]) -> Picture:
 
 
 def leads(caption: str, by_label: Mapping[str, Interval]) -> Picture:
-    with _drawn(caption, (INCHES[0], 0.8 + 0.28 * len(by_label))) as (picture, panel):
+    labels = ["\n".join(map(_short, label.split(", ")[:MOST_LINES])) for label in by_label]
+    lines = max(label.count("\n") for label in labels) + 1
+    with _drawn(caption, (INCHES[0], 0.6 + (0.12 + 0.16 * lines) * len(labels))) as (picture, panel):
         for place, (value, low, high) in enumerate(by_label.values()):
             colour = COLOURS[0] if low > 0 else COLOURS[1] if high < 0 else "0.45"
             panel.plot([low, high], [place, place], color=colour)
             panel.plot(value, place, "o", color=colour)
         panel.axvline(0, color="0.3", linewidth=1)
-        panel.set_yticks(range(len(by_label)), list(map(_short, by_label)))
+        panel.set_yticks(range(len(by_label)), labels)
         panel.set(ylim=(len(by_label) - 0.5, -0.5))
     return picture
 
@@ -86,6 +88,7 @@ def over_time(caption: str, series: Mapping[str, np.ndarray]) -> Picture:
         lines = []
         for values, colour, width in zip(series.values(), COLOURS, (2.2, 1), strict=False):  # Equal lines both show.
             style = "default" if values.dtype.kind == "f" else "steps-post"
+            width *= 1 if len(values) < 150 else 0.5
             lines += panel.plot(values, color=colour, drawstyle=style, linewidth=width, marker="." * (len(values) < 30))
         add_legend(panel, lines, list(series), loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, borderpad=0)
         panel.locator_params(axis="x", integer=True)

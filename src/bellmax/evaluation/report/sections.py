@@ -81,10 +81,10 @@ def variations(result: Comparison, rival: str) -> Section:
         "Under other conditions", ["The comparison was repeated with other arguments of the environment."]
     )
     every = {"as trained": result} | {each.label: each.comparison for each in result.variations}
-    rows = [["Arguments", POLICY, rival, "difference", "The policy is"]]
+    rows = [["Arguments", "The policy is", POLICY, rival, "difference"]]
     for label, each in every.items():
         means = [in_digits(each.mean(name).value) for name in (POLICY, rival)]
-        rows.append([label, *means, str(each.difference(POLICY, rival)), OUTCOMES[each.outcome(POLICY, rival)]])
+        rows.append([label, OUTCOMES[each.outcome(POLICY, rival)], *means, str(each.difference(POLICY, rival))])
         section.paragraphs += [f"With {label}: {note}" for note in each.notes]
     section.tables.append(rows)
     by_label = {label: each.difference(POLICY, rival) for label, each in every.items()}
@@ -170,11 +170,10 @@ def responses(probe: Probe, shares: Mapping[str, float]) -> Section:
         "often it then takes each action. A line shows its mean action, in a band that holds four states in five."
     )
     elements = sum(leaf.size for leaf in spec.action.leaves)
-    if len(numbers) > MOST_RESPONSES or elements > MOST_ACTIONS:
-        counts = f"{min(len(numbers), MOST_RESPONSES)} inputs that matter most, of {len(numbers):,}"
-        section.paragraphs.append(
-            f"Shown are the {counts}, and {min(elements, MOST_ACTIONS)} of the action's {elements:,} elements."
-        )
+    if len(numbers) > MOST_RESPONSES:
+        section.paragraphs.append(f"Of {len(numbers):,} inputs, the {MOST_RESPONSES} that matter most are shown.")
+    if elements > MOST_ACTIONS:
+        section.paragraphs.append(f"Of the action's {elements:,} elements, the first {MOST_ACTIONS} are shown.")
     for each in numbers[:MOST_RESPONSES]:
         section.pictures += _responses_to(probe, each)
     return section
