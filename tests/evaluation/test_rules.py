@@ -219,10 +219,13 @@ def test_a_rule_may_close_over_the_one_environment():
 
 
 def test_a_rule_may_hold_a_part_of_it_and_one_that_holds_another_environment_gets_a_message():
+    class Handle:
+        __dict__ = property()  # As with some extension types, `vars` fails on it.
+
     class Gauged(Tank):
         def __init__(self):
             super().__init__()
-            self.gauge = {}
+            self.gauge, self.solver = {}, Handle()
 
         level = property(lambda self: self.gauge["level"], lambda self, level: self.gauge.update(level=level))
 

@@ -41,7 +41,7 @@ def advice(
         )
     else:
         agent, steps = "dqn" if is_discrete else "sac", float(np.clip(wanted, 2e4, 1e5))
-        reason = f"At {in_digits(rate, 2)} steps a second, steps are dear, and {agent.upper()} needs fewer than PPO."
+        reason = f"At {in_digits(rate, 2)} steps a second, steps are costly, and {agent.upper()} needs fewer than PPO."
     steps = float(f"{min(steps, max(PATIENCE * (rate or np.inf), 2_000)):.1g}")
     name, *flags = agent.split()
     yield " ".join(["bellmax train", name, *map(quoted, env_words), *flags, f"--steps {steps:.0f}"])

@@ -54,7 +54,8 @@ def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple | collections.deque):
         return enumerate(value)
     slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[0] != "_"]
-    attributes = vars(value) if type(value).__dictoffset__ else {}  # Asking a proxy for them would reach its server.
+    # Asking a proxy for its attributes would reach its server.
+    attributes = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
     return [*attributes.items(), *((name, getattr(value, name, None)) for name in slots)]
 
 

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import io
-import itertools
 import pickle
 import sys
 import threading
@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from bellmax.envs.adapters.interfaces import interface_of
-from bellmax.envs.copies import ATOMS, GENERATORS, MAX_PARTS, SHARED_PACKAGES, package_of, parts_of
+from bellmax.envs.copies import ATOMS, GENERATORS, MAX_PARTS, SHARED_PACKAGES, package_of
 from bellmax.envs.layers import is_simulator
 from bellmax.envs.stored_names import is_installed
 
@@ -135,7 +135,7 @@ def parts_within(simulators: Iterable[Any]) -> set[int]:
     while waiting and len(found) < MAX_PARTS:
         holder = waiting.popleft()
         is_code = isinstance(holder, type | types.ModuleType | types.FunctionType)
-        for _, part in () if is_code else itertools.islice(parts_of(holder), MAX_PARTS):
+        for part in () if is_code else gc.get_referents(holder)[:MAX_PARTS]:  # This runs none of their code.
             if not isinstance(part, ATOMS) and id(part) not in found:
                 found.add(id(part))
                 waiting.append(part)

@@ -24,7 +24,7 @@ COMPARISON_SEED = 2_000_000
 """It differs from the seed of `Evaluate`, because the episodes that chose a best policy would flatter it."""
 MOST_VARIATIONS = 1_000
 POWER = 2.8
-"""A difference of this many standard errors is shown to be one in four comparisons of five."""
+"""A true difference of this many standard errors comes out significant in four comparisons of five."""
 HOPELESS = 100_000
 ALL_ALIKE = "Every seed gave the same episode, so this says nothing about other starting points."
 INFO_WORDS = {"info_mean": "per step", "info_sum": "summed over an episode", "info": "on an episode's last step"}
@@ -154,12 +154,10 @@ class Comparison:
         yield from self.notes
         for variation in self.variations:
             varied = variation.comparison
-            yield f"With {variation.label}: " + ", ".join(
-                f"{name} {in_digits(varied.mean(name).value)}" for name in names
-            )
-            yield from (
-                f"  {sentence}" for sentence in (*(varied.verdict(first, name) for name in others), *varied.notes)
-            )
+            means = ", ".join(f"{name} {in_digits(varied.mean(name).value)}" for name in names)
+            yield f"With {variation.label}: {means}"
+            yield from (f"  {varied.verdict(first, other)}" for other in others)
+            yield from (f"  {note}" for note in varied.notes)
         for other in others:
             if reversals := self.reversals(first, other):
                 yield f"The order of {first} and {other} reverses with {'; '.join(each.label for each in reversals)}."
@@ -209,14 +207,7 @@ def compare(
             f"compare takes a dict of policies and rules by name, such as {example}, not {policies!r:.80}."
         )
     players = {str(name): player_of(each, f"The entry {name!r}") for name, each in policies.items()}
-    playing = Playing(
-        episodes=episodes,
-        seed=seed,
-        num_envs=num_envs,
-        workers=workers,
-        max_episode_steps=max_episode_steps,
-        opponent=opponent,
-    )
+    playing = Playing(episodes, seed, num_envs, workers, max_episode_steps, opponent)
     return compared(players, env, playing, vary or {})
 
 

@@ -48,13 +48,13 @@ class TakenActions:
 
 def candidates(spec: EnvSpec, typical: Sample) -> list[Sample]:
     """Returns the policy's typical action, and a grid over the whole action where that is small."""
-    sizes, amounts = spec.layout.sizes, spec.layout.amounts
+    sizes, continuous = spec.layout.sizes, spec.layout.amounts
     options: list[Any] = [
         range(size) if size <= MOST_CANDIDATES else np.linspace(0, size - 1, 9).round() for size in sizes
     ]
-    levels = [np.linspace(-1, 1, 5 if amounts == 1 else 3)] * amounts
+    levels = [np.linspace(-1, 1, 5 if continuous == 1 else 3)] * continuous
     if math.prod(map(len, options + levels)) > MOST_CANDIDATES:
-        options, levels = [[each] for each in typical.discrete], [np.zeros(1)] * amounts
+        options, levels = [[each] for each in typical.discrete], [np.zeros(1)] * continuous
     grid = dict.fromkeys([*itertools.product(*options, *levels), (*typical.discrete, *typical.continuous)])
     return [Sample(np.array(row[: len(sizes)], np.int32), np.array(row[len(sizes) :], np.float32)) for row in grid]
 
@@ -83,13 +83,11 @@ def best_constant(play: BudgetedPlay, typical: Sample, length: float, most: int)
     if not (count := min(int(steps // length), most)):
         return None
 
-    envs = play.new_envs()
+    envs, numbers = play.new_envs(), range(FIRST_NUMBER, FIRST_NUMBER + count)
 
     def score(action: Sample) -> float:
         try:
-            episodes = play.played(
-                play.scorer(rule_for(spec, action), envs), range(FIRST_NUMBER, FIRST_NUMBER + count), steps
-            )
+            episodes = play.played(play.scorer(rule_for(spec, action), envs), numbers, steps)
         except EnvError:  # An extreme action that is held for good can drive a simulator out of its range.
             return -math.inf
         return sum(each.metrics["return"] for each in episodes) / count if len(episodes) == count else -math.inf

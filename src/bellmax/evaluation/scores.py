@@ -155,14 +155,7 @@ def evaluate(
             An episode is then a game, whose return is the mean over the policy's seats.
     """
     player = player_of(policy, "The policy to evaluate")
-    playing = Playing(
-        episodes=episodes,
-        seed=seed,
-        num_envs=num_envs,
-        workers=workers,
-        max_episode_steps=max_episode_steps,
-        opponent=opponent,
-    )
+    playing = Playing(episodes, seed, num_envs, workers, max_episode_steps, opponent)
     with playing.opened(env) as envs:
         scored = playing.played(player, envs)
     warn_of(scored.far_inputs, stacklevel=3)

@@ -19,7 +19,7 @@ from bellmax.maths.intervals import Interval
 from bellmax.settings.tags import CODE
 
 POLICY, BASELINE, START, CONSTANT = "policy", "baseline", "start", "constant"
-"""The names in a run's comparison, beside "random"."""
+"""These are the names in a run's comparison, beside "random"."""
 
 
 @dataclass(frozen=True)
