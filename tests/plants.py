@@ -104,3 +104,7 @@ def acting(policy):
             return action
 
     return Acting()
+
+
+def vector(kind=gym.vector.SyncVectorEnv, **options):
+    return lambda: kind([Tank] * 3, **options)

@@ -1,6 +1,5 @@
 """Every run ends with a verdict on its policy, which is true, costs little and changes nothing."""
 
-import json
 import os
 import shlex
 import signal
@@ -11,29 +10,15 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
 from helpers import SMALL, assert_same, small
+from judged import QUICK, SLOW, names_found, train
 from plants import Days, Integrator, Tank, acting, by_hand, by_simulator, idle, proportional
 from tasks import Quiz
 
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.envs import Pendulum
-from bellmax.evaluation.evidence import Evidence
-from bellmax.evaluation.findings import findings
-from bellmax.evaluation.verdict import Verdict
 from bellmax.runs import display
-
-QUICK = {"network": SMALL, "rollout_steps": 16, "learning_rate": 0.01, "epochs": 2}
-SLOW = QUICK | {"learning_rate": 1e-7}
-
-
-def train(env=Tank, steps=2_000, settings=QUICK, **options):
-    return bx.train(bx.PPO(**settings), env, steps=steps, **options)
-
-
-def names_found(folder="run"):
-    return [each["name"] for each in json.loads(Path(folder, "findings.json").read_text())["findings"]]
 
 
 def test_a_loss_to_the_baseline_is_a_finding_and_a_plain_loop_confirms_it(capsys, monkeypatch):
@@ -122,59 +107,6 @@ def test_its_episodes_are_not_those_that_chose_the_policy():
     stop = bx.Evaluate(1_000, seed=2_000_000, stop_at=-1e9)
     run = train(steps=100_000, triggers=[stop], baseline=idle)
     assert not set(run.comparison.seeds) & set(bx.evaluate(idle, Tank, seed=stop.seed).seeds)
-
-
-def dial(best, cost=lambda action, best: (action - best) ** 2):
-    return lambda: Quiz(action_space=Box(-1, 1, ()), pay=lambda action, _: -cost(action, best))
-
-
-def test_standing_still_is_a_finding():
-    """Acting costs a little, and the prize lies where exploration never gets."""
-    run = train(dial(0), 6_000, run_dir="run")
-    assert run.comparison.outcome("policy", "random") == "wins" and names_found() == ["no_better_than_untrained"]
-
-
-@pytest.mark.parametrize("env", [dial(0.5), dial(3), lambda: Quiz(pay=lambda action, _: action == 2)])
-def test_a_constant_that_is_right_and_was_learned_is_no_finding(env):
-    run = train(env, 8_000)
-    assert not run.findings and "constant" in run.comparison.returns
-
-
-def test_a_loss_to_a_constant_is_a_finding():
-    run = train(lambda: Quiz(action_space=Box(-1, 1, ()), pay=lambda action, answer: action + answer), 3_000, SLOW)
-    assert "The policy loses to the constant action 1 by" in run.findings[0]
-    np.testing.assert_allclose(run.comparison.difference("constant", "policy").value, 1, atol=0.05)
-
-
-def test_a_simulator_that_a_constant_action_breaks_still_gets_its_verdict():
-    run = train(
-        dial(0.5, lambda action, best: np.nan if action == -1 else (action - best) ** 2),
-        3_000,
-        QUICK | {"squash": True},
-    )
-    assert run.comparison.outcome("policy", "random") == "wins" and "constant" in run.comparison.returns
-
-
-@pytest.mark.parametrize(
-    ("curve", "uses", "advice"),
-    [
-        (np.arange(100.0), (), "still rising"),
-        (np.zeros(100), (), "no progress"),
-        (np.minimum(np.arange(100.0), 20), ("env",), "It reads env="),
-        (np.minimum(np.arange(100.0), 20), ("state",), "memory"),
-        (np.minimum(np.arange(100.0), 20), (), "levelled off"),
-        (np.minimum(np.arange(100.0), 20) + 500, (), "did better in training"),
-    ],
-)
-def test_the_advice_fits_the_cause(curve, uses, advice):
-    rows = [
-        {"steps": n, "episodes": 10 * n, "updates": n, "return": each, "return_deviation": 1}
-        for n, each in enumerate(curve, 1)
-    ]
-    returns = {"policy": curve[-1] % 500 + np.arange(9.0), "baseline": 200 + 2 * np.arange(9.0)}
-    played = bx.Comparison({name: bx.Evaluation(each, np.ones(9)) for name, each in returns.items()})
-    settings = {"network": {"memory": "none", "frames": 1}}
-    assert advice in findings(Evidence(rows, settings, verdict=Verdict(played, baseline_uses=uses)))[0].advice
 
 
 class Endless(Tank):

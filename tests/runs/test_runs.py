@@ -83,7 +83,8 @@ def test_a_run_compiles_each_program_once(agent, env):
     triggers = [bx.Evaluate(200, episodes=1), bx.Every(200, lambda run: halfway.append(len(compiled)))]
     train(agent, env, steps=2000, replay=REPLAY if env is CartPole else None, triggers=triggers, run_dir="run")
     jax.monitoring.unregister_event_duration_listener(note)
-    assert halfway[0] == len(compiled) <= 9, compiled
+    assert halfway[0] == halfway[-1] <= 9, compiled
+    assert len(compiled) - halfway[-1] <= (4 if env is CartPole else 0)  # The verdict plays in a batch of another size.
 
 
 def test_a_run_folder():

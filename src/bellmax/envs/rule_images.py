@@ -128,16 +128,19 @@ def _members_of(cls: type) -> list[Any]:
     ]
 
 
-def parts_within(simulators: Iterable[Any]) -> set[int]:
-    """Returns the ids of the simulators, and of the objects that their attributes lead to."""
+def parts_within(simulators: Iterable[Any]) -> dict[int, Any]:
+    """Returns the simulators, and the objects that their attributes lead to, by their ids.
+
+    Holding the objects keeps Python from giving those ids to others, once a simulator has dropped them.
+    """
     waiting = collections.deque(simulators)
-    found = set(map(id, waiting))
+    found = {id(each): each for each in waiting}
     while waiting and len(found) < MAX_PARTS:
         holder = waiting.popleft()
         is_code = isinstance(holder, type | types.ModuleType | types.FunctionType)
         for part in () if is_code else gc.get_referents(holder)[:MAX_PARTS]:  # This runs none of their code.
             if not isinstance(part, ATOMS) and id(part) not in found:
-                found.add(id(part))
+                found[id(part)] = part
                 waiting.append(part)
     return found
 

@@ -18,8 +18,8 @@ SEARCH_SHARE = 0.3
 """The share of the steps left that the search may take."""
 FIRST_NUMBER = 1_000_000
 """The number of the search's first episode. The episodes that choose a constant must not also score it."""
-NEAR = 0.1
-"""A continuous action is near another if they differ by less than this share of half its range."""
+NEAR, FAR = 0.1, 0.5
+"""These are distances between continuous actions, as shares of half their range."""
 MOSTLY = 0.9
 
 
@@ -41,9 +41,12 @@ class TakenActions:
         return Sample(np.array([np.bincount(column).argmax() for column in discrete.T], np.int32), continuous.mean(0))
 
     def stay_near(self, action: Sample) -> bool:
+        """Whether most actions are near this one. None may be far, since a few steps can earn a whole score."""
         discrete, continuous = experience.concatenated(self._pieces)
-        is_near = (discrete == action.discrete).all(-1) & (np.abs(continuous - action.continuous) < NEAR).all(-1)
-        return bool(is_near.mean() >= MOSTLY)
+        distances = np.abs(continuous - action.continuous).max(-1, initial=0)
+        return bool(
+            (discrete == action.discrete).all() and distances.max() < FAR and np.mean(distances < NEAR) >= MOSTLY
+        )
 
 
 def candidates(spec: EnvSpec, typical: Sample) -> list[Sample]:

@@ -6,6 +6,8 @@ from bellmax.evaluation.verdict import BASELINE, CONSTANT, POLICY, START
 
 NEGLIGIBLE = 0.02
 """A difference counts as none if it is less than this share of the score, or of the lead over random play."""
+NEGLIGIBLE_IF_PROVEN = 0.001
+"""The share is this for a significant gain. Random play can be so bad that all gains look small beside its loss."""
 Words = tuple[str, str] | None
 """A finding's verdict and advice, or None if the run does not have that problem."""
 
@@ -37,7 +39,8 @@ def no_better_than_untrained(run: Evidence) -> Words:
         return None
     score, untrained = verdict.score_of(POLICY) or 0, verdict.score_of(START) or 0
     exploring = verdict.score_of(RANDOM) or next((each.mean for each in run.starts), score)
-    if START in verdict.acts_like and (lead.low <= 0 or lead.high <= NEGLIGIBLE * abs(score - exploring)):
+    share = NEGLIGIBLE_IF_PROVEN if lead.low > 0 else NEGLIGIBLE
+    if START in verdict.acts_like and lead.value <= share * abs(score - exploring):
         return (
             f"The policy is no better than at step 0, and still takes nearly the same action: it scores {score:,.4g}, "
             f"and scored {untrained:,.4g} before it had learned anything.",

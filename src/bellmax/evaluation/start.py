@@ -45,4 +45,4 @@ class Start:
     def restore(self, snapshot: Snapshot) -> None:
         self._checksum = snapshot["checksum"]
         self._arrays = snapshot["policy"]
-        self.evaluation_steps = snapshot["evaluation_steps"]
+        self.evaluation_steps += snapshot["evaluation_steps"]  # The best policy may have been scored again already.

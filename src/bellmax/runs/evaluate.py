@@ -188,10 +188,13 @@ class Evaluate(Trigger):
         return dataclasses.replace(source, info=(*source.info, self._info_key))
 
 
-def rescored(trigger: Evaluate, stored: Mapping[str, Any], agent: Agent, context: Context) -> Rescored | None:
+def rescored(
+    trigger: Evaluate, stored: Mapping[str, Any], agent: Agent, context: Context, is_default: bool
+) -> Rescored | None:
     """Scores a resumed run's best policy again. Returns None if the score in its file still holds.
 
     That score holds only for the `Evaluate` that gave it, and the resumed run may have other settings than `stored`.
+    A default evaluation plays more episodes when the run is extended.
     """
     assert context.writer is not None
     before = next((table for table in listed(stored.get("evaluate")) if table["name"] == trigger.name), None)
@@ -209,7 +212,8 @@ def rescored(trigger: Evaluate, stored: Mapping[str, Any], agent: Agent, context
         score = scored(policy)[trigger.metric]
     if old_score is None or (score == old_score and not changes):
         return None
-    return Rescored(path, policy, old_score, score, changes)
+    is_expected = is_default and len(changes) == 1 and changes[0].startswith("episodes ")
+    return Rescored(path, policy, old_score, score, changes, is_expected)
 
 
 def default_evaluation(envs: Envs | None, agent: Agent, steps: int) -> tuple[Evaluate, ...]:

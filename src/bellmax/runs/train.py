@@ -164,7 +164,11 @@ def _set_up(
     driver = stack.enter_context(sources.driver(plan, source, checkpoint or policy))
     context = Context(driver.learner.policy.function, envs, writer)
     counting = context._replace(count_steps=start.count) if own else context
-    best = [rescored(each, stored, plan.agent, context) for each in plan.evaluations if stored and has_steps_left]
+    best = [
+        rescored(each, stored, plan.agent, counting, is_default=bool(own))
+        for each in plan.evaluations
+        if stored and has_steps_left
+    ]
     actions = [(trigger.every, stack.enter_context(trigger.opened(counting))) for trigger in plan.all_triggers]
     closing = None
     if isinstance(source.data, LogData):

@@ -26,6 +26,8 @@ class Rescored(NamedTuple):
     old_score: float
     score: float
     changes: list[str]
+    is_expected: bool
+    """Whether only Bellmax's own choice of the number of episodes has changed, which needs no warning."""
 
 
 def locked(folder: RunFolder) -> contextlib.AbstractContextManager[Any]:
@@ -112,10 +114,11 @@ class RunWriter:
         for best in rescored:
             place = self.folder.next_earlier_best()
             cause = "; ".join(best.changes) or "it, or its environment, gives another result"
-            warn(
-                f"Evaluate is not what it was: {cause:.300}. {best.path} scored {best.old_score:,.6g}, and scores "
-                f"{best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
-            )
+            if not best.is_expected:
+                warn(
+                    f"Evaluate is not what it was: {cause:.300}. {best.path} scored {best.old_score:,.6g}, and scores "
+                    f"{best.score:,.6g} now, which is the score to beat. The file as it was is kept as {place.name}."
+                )
             _rename(best.path, place)
         write_table(self.folder.configuration, table)
         for best in rescored:
