@@ -143,6 +143,10 @@ def test_bandits(script, monkeypatch):
     assert script("bandits.py wheel", no_peer, (r"AGENTS = .*", "AGENTS = (bx.LinUCB,) * 3")) == ["wheel"]
 
 
+def test_accelerator(script):
+    assert script("accelerator.py ppo-cartpole", ("EPISODES = 100", "EPISODES = 2")) == ["ppo-cartpole"]
+
+
 def test_comparisons(script):
     assert len(script("comparisons.py", ("4_000", "2"))) == 5
 
