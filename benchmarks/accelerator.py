@@ -29,10 +29,8 @@ def measure(agent: Any, env: str, steps: int) -> list[str]:
         start = time.perf_counter()
         first = bx.train(agent, env, steps=steps, run_dir=Path(folder, "first"))
         seconds = time.perf_counter() - start
-        second = bx.train(agent, env, steps=steps, run_dir=Path(folder, "second"))
-        for name, run in [("first.bellmax", first), ("second.bellmax", second)]:
-            run.policy.save(Path(folder, name))
-        is_same = filecmp.cmp(Path(folder, "first.bellmax"), Path(folder, "second.bellmax"), shallow=False)
+        bx.train(agent, env, steps=steps, run_dir=Path(folder, "second"))
+        is_same = filecmp.cmp(Path(folder, "first/last.policy"), Path(folder, "second/last.policy"), shallow=False)
     cells = [f"{bx.evaluate(each, env, episodes=EPISODES).returns.mean():,.1f}" for each in (first.policy, "random")]
     return [f"{steps:,}", f"{seconds:.0f}", *cells, "yes" if is_same else "no"]
 

@@ -199,7 +199,8 @@ def rescored(
     assert context.writer is not None
     before = next((table for table in listed(stored.get("evaluate")) if table["name"] == trigger.name), None)
     now = to_table(trigger)
-    changes = differences(before | {name: now[name] for name in WITHOUT_EFFECT_ON_SCORE}, now) if before else []
+    before = before and before | {name: now[name] for name in WITHOUT_EFFECT_ON_SCORE}
+    changes = differences(before, now) if before else []
     if before and not changes and not is_code(now):  # A change in code shows only in the score.
         return None
     path = context.writer.folder.best_policy(trigger.name)
@@ -212,7 +213,7 @@ def rescored(
         score = scored(policy)[trigger.metric]
     if old_score is None or (score == old_score and not changes):
         return None
-    is_expected = is_default and len(changes) == 1 and changes[0].startswith("episodes ")
+    is_expected = is_default and bool(before and changes and before | {"episodes": now["episodes"]} == now)
     return Rescored(path, policy, old_score, score, changes, is_expected)
 
 
