@@ -12,7 +12,7 @@ from .agents.reinforce import REINFORCE
 from .agents.sac import SAC
 from .agents.td3 import DDPG, TD3
 from .data.actions import ActionLayout
-from .data.declarations import Choice, Set
+from .data.declarations import Choice, Constraint, Set
 from .data.experience import Rollout, Sample, TimeStep
 from .data.spaces import ArraySpec
 from .data.specs import EnvSpec
@@ -50,6 +50,7 @@ from .tuning.tune import Study, tune
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
     "ActionLayout", "Actor", "Actors", "ArraySpec", "BellmaxError", "BellmaxWarning", "Choice", "Column", "Comparison",
+    "Constraint",
     "CompiledEnv", "DatasetWriter", "Drawn", "Env", "EnvSpec", "Estimate", "Evaluate", "Evaluation", "Every", "Export",
     "Interval", "Learner", "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit", "OutOfRangeWarning", "Policy",
     "Replay", "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Sample", "Schedule", "Set", "Study",

@@ -1,12 +1,17 @@
 """Tracks the returns and lengths of episodes across rollouts."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from bellmax.data.declarations import BEST_REWARD
+from bellmax.data.declarations import BEST_REWARD, Constraint
 from bellmax.data.experience import TimeStep
 from bellmax.data.fields import info_in
+
+COST, VIOLATION, STEP_COST = "cost/", "violation/", "step_cost/"
+"""The prefixes of a constrained key's samples: its value for each step or episode, whichever the limit is on; whether
+each episode exceeded the limit; and its value for each step."""
 
 
 def arrivals_of(steps: TimeStep) -> TimeStep:
@@ -21,8 +26,11 @@ def over_episodes(key: str, total: np.ndarray, count: np.ndarray) -> dict[str, n
 
 
 class EpisodeTracker:
-    def __init__(self, num_envs: int, keys: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, num_envs: int, keys: tuple[str, ...] = (), constraints: Iterable[tuple[str, Constraint]] = ()
+    ) -> None:
         self._keys = keys
+        self._constraints = dict(constraints)
         self.totals = np.zeros((num_envs, 2 + 2 * len(keys)))
         """The return and length of each episode under way, and then the sum and the count of each key of info."""
 
@@ -46,6 +54,12 @@ class EpisodeTracker:
         info: dict[str, Any] = {f"info/{key}": values[ended] for key, values in kept.items()}
         for number, key in enumerate(self._keys, 1):
             info |= over_episodes(key, running[ended, 2 * number], running[ended, 2 * number + 1])
+            if constraint := self._constraints.get(key):
+                by_step, total = gains[~first, 2 * number], running[ended, 2 * number]
+                is_per_step = constraint.per_step is not None
+                excess = constraint.excess(total / running[ended, 1] if is_per_step else total)
+                info |= {COST + key: by_step if is_per_step else total, STEP_COST + key: by_step}
+                info[VIOLATION + key] = (excess > 0).astype(np.float64)
         if BEST_REWARD in kept:
             info["regret"] = (kept[BEST_REWARD] - arrivals.reward)[~first]
         steps = {"reward": gains[~first, 0], "age": running[~first, 1]}

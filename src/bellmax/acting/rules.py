@@ -44,6 +44,14 @@ def player_of(given: Any, role: str = "A policy") -> Player:
     return Rule.of(given)
 
 
+def rule_of(given: Any) -> Rule:
+    """Like `player_of`, for an argument that must be a user's rule."""
+    player = player_of(given, "The rule")
+    if not isinstance(player, Rule) or player.function is None:
+        raise BellmaxError(f"The rule must be a function of the observation, but {given!r:.80} is none.")
+    return player
+
+
 def names_a_function(text: str) -> bool:
     return bool(names.FUNCTION.fullmatch(text)) and not Path(text).exists()
 

@@ -1,8 +1,9 @@
 """What the user declares about an environment because its spaces cannot express it."""
 
 from collections.abc import Container, Mapping
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from bellmax.errors import BellmaxError
 from bellmax.settings import Settings
 from bellmax.settings.schema import at_most
 
@@ -11,6 +12,8 @@ BEST_REWARD = "best_reward"
 """The key in info that holds the reward of the best action."""
 ADAPTED_DISCOUNT_KEY = "TimeStep.discount"
 """The key in info under which an adapter puts the discount, if the environment's steps have one."""
+REWARD_PART = "reward/"
+"""The prefix of the keys in info under which the parts of a reward are kept."""
 Limit = Annotated[int, at_most(2**24)]
 
 
@@ -46,6 +49,46 @@ class Choice(Settings):
     """The path of a single choice that this one depends on. The mask may then have a row for each of its options."""
 
 
+class Constraint(Settings):
+    """A limit on a number in info, which is called a cost. A step whose info lacks the number counts as 0."""
+
+    per_step: float | None = None
+    """The limit on the cost's mean over steps."""
+    per_episode: float | None = None
+    """The limit on the mean of the cost's sum over an episode."""
+    at_least: bool = False
+    """Makes the limit a lower bound, in place of an upper one."""
+
+    def __post_init__(self) -> None:
+        if (self.per_step is None) == (self.per_episode is None):
+            raise BellmaxError("A Constraint takes either per_step or per_episode, as in Constraint(per_step=0.01).")
+
+    @property
+    def limit(self) -> float:
+        return (self.per_episode if self.per_step is None else self.per_step) or 0.0
+
+    @property
+    def sign(self) -> int:
+        """The factor, 1 or -1, that turns the limit into an upper bound."""
+        return -1 if self.at_least else 1
+
+    @property
+    def period(self) -> str:
+        return "per episode" if self.per_step is None else "per step"
+
+    def excess(self, cost: Any) -> Any:
+        """Returns how far a mean cost lies beyond the limit. The result is negative for one within it."""
+        return self.sign * (cost - self.limit)
+
+    def is_exceeded_by(self, cost: float) -> bool:
+        """Costs are kept in 32 bits, so one that lies at the limit may have been rounded past it."""
+        return bool(self.excess(cost) > 1e-7 * abs(self.limit))
+
+    @property
+    def bound(self) -> str:
+        return f"at {'least' if self.at_least else 'most'} {self.limit:,.6g}"
+
+
 class Declarations(NamedTuple):
     mask_key: str = MASK_KEY
     info: tuple[str, ...] = ()
@@ -53,6 +96,9 @@ class Declarations(NamedTuple):
     choices: Mapping[str, Choice] = {}
     seats: tuple[str, ...] = ()
     discount_key: str | None = None
+    constraints: Mapping[str, Constraint] = {}
+    reward_weights: Mapping[str, float] = {}
+    """The weight of each part of the reward. The parts of a vector are named by their positions, from "0"."""
 
     def given(self, first_info: Container[str]) -> "Declarations":
         """Adds the adapter's discount key if the info of the first reset contains it."""

@@ -18,6 +18,9 @@ WEIGHT = "log/weight"
 BUCKET, BUCKETS = "log/bucket", 2**15
 """The field that holds a logged decision's hash, and its number of values. Policies count these to know their rows."""
 
+PENALTY = "update/penalty"
+"""The field that a wrapper of the update may produce, and that learning subtracts from the reward."""
+
 Producer = Literal["environment", "policy", "update"]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.data.checks import REWARD, is_stuck, link_faults, mask_faults
-from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY
+from bellmax.data.declarations import ADAPTED_DISCOUNT_KEY, REWARD_PART
 from bellmax.data.fields import DISCOUNT, StepField
 from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
@@ -15,12 +15,22 @@ from bellmax.errors import BellmaxError, suggest
 
 STEP = "observation, reward, terminated, truncated, info"
 RESET = "observation, info"
+COST = "cost"
+"""The key in info for the cost that a `step` of Safety-Gymnasium returns after the reward."""
 
 
 def unpack(result: Any, method: str, expected: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != expected.count(",") + 1:
         raise BellmaxError(f"{method} must return ({expected}), but returned {result!r:.80}.")
     return result
+
+
+def unpack_step(result: Any) -> Any:
+    """Returns Gymnasium's five values. A sixth, which is Safety-Gymnasium's cost, moves into info."""
+    if isinstance(result, tuple | list) and len(result) == 6 and isinstance(result[-1], Mapping):
+        observation, reward, cost, terminated, truncated, info = result
+        return observation, reward, terminated, truncated, {**info, COST: cost}
+    return unpack(result, "step", STEP)
 
 
 def one_number(value: Any, name: str, kind: str = "one number", xp: Any = np, batch: tuple[int, ...] = ()) -> Any:
@@ -37,7 +47,28 @@ def one_number(value: Any, name: str, kind: str = "one number", xp: Any = np, ba
 def read_reward(value: Any) -> Any:
     if type(value) is int and abs(value) < 2**24:  # common, and exact in float32
         return value
-    return REWARD.to_storage(one_number(value, REWARD.name))
+    try:
+        number = one_number(value, REWARD.name)
+    except BellmaxError as error:
+        has_parts = isinstance(value, Mapping | list | tuple) or getattr(value, "size", 1) > 1
+        raise BellmaxError(str(error) + " If it has parts, weigh them with Env(reward_weights=)." * has_parts) from None
+    return REWARD.to_storage(number)
+
+
+def weigh_reward(spec: EnvSpec, reward: Any, xp: Any = np) -> tuple[Any, dict[str, Any]]:
+    """Returns the weighted sum of a reward's parts, and the parts under their keys in info."""
+    weights = dict(spec.reward_weights)
+    if not isinstance(reward, Mapping):
+        parts = reward if isinstance(reward, list | tuple) else xp.ravel(reward)
+        reward = dict(enumerate(parts))
+    parts = {str(name): one_number(part, f"The part {name!r} of the reward", xp=xp) for name, part in reward.items()}
+    if parts.keys() != weights.keys():
+        raise BellmaxError(
+            f"The reward has the parts {list(parts)}, and reward_weights has {list(weights)}. Give one weight for "
+            "each part, even if it is 0: in a dict for a dict, and in a list for a vector."
+        )
+    total = sum(weight * parts[name] for name, weight in weights.items())
+    return total, {REWARD_PART + name: part for name, part in parts.items()}
 
 
 def read_flag(value: Any, name: str, warn_once: Warn) -> bool:

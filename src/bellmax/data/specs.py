@@ -12,7 +12,7 @@ import numpy as np
 
 from bellmax.data import choices, masks, sets, spaces
 from bellmax.data.actions import ActionLayout
-from bellmax.data.declarations import MASK_KEY, Choice, Declarations
+from bellmax.data.declarations import MASK_KEY, Choice, Constraint, Declarations
 from bellmax.data.experience import Rollout, TimeStep, blank_carry, with_tuples
 from bellmax.data.fields import INFO, LOGGED_FIELDS, Producer, StepField, declared_fields, filled_fields
 from bellmax.data.options import Options
@@ -42,6 +42,8 @@ class EnvSpec:
     sets: tuple[SetSpec, ...] = ()
     choices: tuple[tuple[str, Choice], ...] = ()
     task: Task = Task()  # noqa: RUF009 (it is frozen)
+    constraints: tuple[tuple[str, Constraint], ...] = ()
+    reward_weights: tuple[tuple[str, float], ...] = ()
 
     def __post_init__(self) -> None:
         if not self.layout.sizes and self.masked:
@@ -78,6 +80,8 @@ class EnvSpec:
             fields=declared_fields(declared.info, declared.discount_key),
             sets=found,
             choices=tuple(sorted(declared.choices.items())),
+            constraints=tuple(sorted(declared.constraints.items())),
+            reward_weights=tuple(declared.reward_weights.items()),
         )
 
     @cached_property
@@ -241,6 +245,8 @@ class EnvSpec:
         nests = {"observation": spaces.to_json(self.observation), "action": spaces.to_json(self.action)}
         optional = _declarations(self) if self.sets or self.choices else {}
         optional |= self.task.to_json()
+        optional |= {"constraints": to_table(dict(self.constraints))} if self.constraints else {}
+        optional |= {"reward_weights": dict(self.reward_weights)} if self.reward_weights else {}
         return nests | {"masked": self.masked, "mask_key": self.mask_key, "fields": to_table(self.fields)} | optional
 
     @classmethod
@@ -255,6 +261,8 @@ class EnvSpec:
             sets=tuple(SetSpec(**with_tuples(table)) for table in data.get("sets", ())),
             choices=tuple((path, Choice(**table)) for path, table in data.get("choices", {}).items()),
             task=Task.from_json(data),
+            constraints=tuple((key, Constraint(**table)) for key, table in data.get("constraints", {}).items()),
+            reward_weights=tuple(data.get("reward_weights", {}).items()),
         )
 
 

@@ -48,10 +48,15 @@ class Dataset(Data):
             if spec is not None:
                 recorded.require_same(spec, "the dataset", "The environment", any_order=True)
             spec = spec or recorded
+            if dict(spec.reward_weights) != dict(recorded.reward_weights):
+                raise BellmaxError(f"{self.name} was recorded with the reward_weights {dict(recorded.reward_weights)}.")
             of_policy = recorded.fields_of("policy")
         spec = spec or self._declared_spec()
         discount_key = ADAPTED_DISCOUNT_KEY if ADAPTED_DISCOUNT_KEY in infos else declared.discount_key
         fields = declared_fields((key for key in spec.info if key in infos), discount_key)
+        spec = dataclasses.replace(spec, constraints=tuple(sorted(declared.constraints.items())))
+        if missing := [key for key in declared.constraints if key not in infos]:
+            raise BellmaxError(f"{self.name} does not hold info[{missing[0]!r}], so it cannot show how to limit it.")
         self.spec: EnvSpec = dataclasses.replace(spec, fields=fields + of_policy)
         self._buffered = dataclasses.replace(spec, fields=fields, mask_key=None)  # `_mask` looks in both places.
         self._other_bounds = self._arrays_with_other_bounds()

@@ -32,6 +32,10 @@ class Driver(abc.ABC):
         self.parts: dict[str, Restorable] = {"learner": learner, **sources}
         self._seconds: dict[str, float] = defaultdict(float)
 
+    def prepare(self) -> Iterator[Round]:
+        """Runs any rounds that a new run needs before it has a policy to start from."""
+        return iter(())
+
     @abc.abstractmethod
     def advance(self, until: int) -> Iterator[Round]:
         """Runs at least one round, and stops after the first that reaches `until` steps. None exceeds the budget."""

@@ -42,7 +42,7 @@ class Envs(abc.ABC):
         self.num_envs = num_envs
         self.warn_once = warn_once
         self._time_limits = TimeLimitWatch(warn_once)
-        self._kept_info = InfoWatch(source.info, self.info_keys, warn_once)
+        self._kept_info = InfoWatch(source.declarations, self.info_keys, warn_once)
         self._breaks = BrokenOffWatch(warn_once)
         self._is_watched = False
 

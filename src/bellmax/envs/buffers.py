@@ -5,6 +5,7 @@ Whatever comes from Python code or a dataset is checked and converted here, by a
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from bellmax.data import readers
 from bellmax.data.checks import REWARD
 from bellmax.data.experience import TimeStep
+from bellmax.data.fields import INFO
 from bellmax.data.masks import Warn
 from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
@@ -105,6 +107,7 @@ class Slot:
         self.fields = {name: column[index, ...] for name, column in buffer.fields.items()}
         self.info_keys: set[Any] = set()
         self._from_info = [(field, self.fields[field.name]) for field in spec.fields if field.info_key is not None]
+        self._costs = [] if self._batch else [(key, self.fields[INFO + key]) for key, _ in spec.constraints]
         self._head = [column[index, ...] for column in buffer.head]
         self._mask = buffer.steps["mask"][index]
         cells = [column[index, ...] for column in buffer.observation]
@@ -128,6 +131,9 @@ class Slot:
                 cells[...] = values
             last = terminated | truncated
         else:
+            if spec.reward_weights and not first:
+                reward, parts = readers.weigh_reward(spec, reward)
+                info = {**readers.read_info(info, (), self._warn_once), **parts}
             if not (isinstance(reward, float) and -1e38 < reward < 1e38):
                 reward = readers.read_reward(reward)
             if type(terminated) not in FLAG_TYPES:
@@ -154,6 +160,9 @@ class Slot:
             self.mask_watch.add(raw, info, spec.unpack(mask))
         if self._from_info:
             self._write_fields(info, ~(first | terminated) if self._batch else not (first or terminated))
+            for key, cell in () if first else self._costs:
+                if key in info and not math.isfinite(cell):
+                    raise BellmaxError(f'info["{key}"] has a limit, and so must be finite, but is {info[key]!r:.80}.')
         return last
 
     def write_unseen(self, first: bool, reward: Any, terminated: bool, info: Any = None) -> None:

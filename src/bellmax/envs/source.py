@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import gymnasium
 
 from bellmax import features
-from bellmax.data.declarations import Choice, Declarations, Set
+from bellmax.data import readers
+from bellmax.data.declarations import REWARD_PART, Choice, Constraint, Declarations, Set
 from bellmax.envs import names
 from bellmax.envs.adapters import suites
 from bellmax.envs.adapters.interfaces import as_gymnasium, interface_of
@@ -43,6 +44,10 @@ class Env(Settings):
     """The key in info of each step's own discount, which multiplies gamma."""
     info: tuple[str, ...] = ()
     """Keys of numbers in info to keep in rollouts. Their values at the end of episodes are logged."""
+    constraints: dict[str, Constraint] = dataclasses.field(default_factory=dict)
+    """Limits on numbers in info, by key, which the delivered policy must meet. As a flag: 'hot={per_step=0.01}'."""
+    reward_weights: dict[str, float] | tuple[float, ...] = ()
+    """The weights of a reward that is a dict or a vector. Each part is kept in info, as reward/KEY or reward/0."""
     sets: dict[str, Set] = dataclasses.field(default_factory=dict)
     """Parts of the observation that are sets of entities, by path. As a flag: 'items={present="left"}'."""
     choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
@@ -69,7 +74,12 @@ class Env(Settings):
 
     @property
     def declarations(self) -> Declarations:
-        return Declarations(self.mask_key, self.info, self.sets, self.choices, self.seats, self.discount_key)
+        given = self.reward_weights
+        weights = given if isinstance(given, dict) else {str(index): each for index, each in enumerate(given)}
+        kept = tuple(dict.fromkeys([*self.info, *sorted(self.constraints), *(REWARD_PART + name for name in weights)]))
+        return Declarations(
+            self.mask_key, kept, self.sets, self.choices, self.seats, self.discount_key, self.constraints, weights
+        )
 
     @property
     def is_factory(self) -> bool:
@@ -150,6 +160,13 @@ class ResetOptions(gymnasium.Wrapper):
         return self.env.reset(seed=seed, options=private_copy(self.reset_options) | (options or {}))
 
 
+class CostInInfo(gymnasium.Wrapper):
+    """Lets Gymnasium's wrappers work on an environment whose `step` also returns a cost."""
+
+    def step(self, action: Any) -> Any:
+        return readers.unpack_step(self.env.step(action))
+
+
 def _wrapped(env: Any, source: Env) -> Any:
     wrappers, reset_options = source.wrappers, source.reset_options
     if interface_of(env) in features.ADAPTERS:
@@ -172,6 +189,8 @@ def _wrapped(env: Any, source: Env) -> Any:
             f"Env(wrappers=) cannot wrap a batch of {env.num_envs} from TF-Agents. Make it with a batch_size of 1, "
             "and use num_envs=."
         )
+    if wrappers and isinstance(env, gymnasium.Env) and readers.COST in source.declarations.info:
+        env = CostInInfo(env)
     env = _wrapped_in(wrappers, env)
     if isinstance(env, PyEnvironment) and not isinstance(env, gymnasium.Env):
         raise BellmaxError(

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bellmax.data.declarations import Declarations
 from bellmax.data.experience import TimeStep
 from bellmax.data.fields import INFO
 from bellmax.data.masks import Warn
-from bellmax.errors import suggest
+from bellmax.errors import BellmaxError, suggest
 
 ENOUGH_ENDS = 20
 """The number of truncations in a row that is unlikely to be a coincidence."""
@@ -79,9 +80,10 @@ class BrokenOffWatch:
 class InfoWatch:
     """Finds keys of `Env(info=)` that yield no metric. `offered` returns the keys that info has had."""
 
-    def __init__(self, keys: tuple[str, ...], offered: Callable[[], list[str]], warn_once: Warn) -> None:
-        self._keys = keys
-        self._missing = list(keys)
+    def __init__(self, declared: Declarations, offered: Callable[[], list[str]], warn_once: Warn) -> None:
+        self._keys = declared.info
+        self._costs = declared.constraints
+        self._missing = list(declared.info)
         self._offered = offered
         self._warn_once = warn_once
         self._ends = 0
@@ -111,7 +113,13 @@ class InfoWatch:
             return
         others = sorted(set(self._offered()) - set(self._keys))
         for key in list(self._missing):
-            if not only_misspelt or difflib.get_close_matches(key.lower(), map(str.lower, others), cutoff=0.75):
+            is_misspelt = difflib.get_close_matches(key.lower(), map(str.lower, others), cutoff=0.75)
+            if key in self._costs and is_misspelt:
+                raise BellmaxError(
+                    f'info["{key}"] has a limit, but no step has given it. {suggest(key, others)} '
+                    "If the name is right, give it as 0 on the steps without a cost."
+                )
+            if not only_misspelt or is_misspelt:
                 self._missing.remove(key)
                 self._warn_once(
                     f'info["{key}"] is to be kept, but no step has given a number for it. {suggest(key, others)}'

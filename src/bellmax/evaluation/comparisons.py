@@ -14,7 +14,7 @@ from bellmax.envs.base import Envs
 from bellmax.envs.python.counters import counters_of, set_back
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, RuleError, suggest
-from bellmax.evaluation.scores import Evaluation, Playing, metrics_of
+from bellmax.evaluation.scores import Evaluation, Playing, cost_in_words, metrics_of
 from bellmax.games import outcomes
 from bellmax.maths.intervals import Interval, are_mostly_equal, episode_interval, in_digits
 from bellmax.policies.ranges import warn_of
@@ -125,9 +125,10 @@ class Comparison:
 
     @property
     def info_metrics(self) -> dict[str, str]:
-        """The metrics of kept info that every policy and rule gave, with the words for each."""
+        """The metrics of kept info that every policy and rule gave, with the words for each. Costs are left out."""
         every = [metrics_of(each) for each in self.evaluations.values()]
-        keys = next(iter(self.evaluations.values())).info
+        first = next(iter(self.evaluations.values()))
+        keys = [key for key in first.info if key not in first.constraints]
         named = {f"{prefix}/{key}": f"{key} {words}" for key in keys for prefix, words in INFO_WORDS.items()}
         return {name: words for name, words in named.items() if all(np.isfinite(each[name]).any() for each in every)}
 
@@ -135,6 +136,11 @@ class Comparison:
         """Returns the variations in which the lead is significant, and goes the other way than without them."""
         opposite = "loses" if self.difference(a, b).value >= 0 else "wins"
         return [each for each in self.variations if each.comparison.outcome(a, b) == opposite]
+
+    def costs_in_words(self) -> Iterator[str]:
+        """Yields a sentence for each one's cost against each limit."""
+        for name, result in self.evaluations.items():
+            yield from (f"Under {name}, {cost_in_words(result, key)}." for key in result.constraints)
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -146,6 +152,7 @@ class Comparison:
         for name, each in self.evaluations.items():
             yield f"  {name:{width}}  {self.mean(name)}" + f"; {outcomes.in_words(each.outcomes)}" * bool(each.outcomes)
         yield from (self.verdict(first, other) for other in others)
+        yield from self.costs_in_words()
         for metric, words in self.info_metrics.items():
             means = ", ".join(f"{name} {in_digits(self.mean(name, metric).value)}" for name in names)
             gaps = "".join(f"; {first} minus {other} is {self.difference(first, other, metric)}" for other in others)
@@ -157,7 +164,7 @@ class Comparison:
             means = ", ".join(f"{name} {in_digits(varied.mean(name).value)}" for name in names)
             yield f"With {variation.label}: {means}"
             yield from (f"  {varied.verdict(first, other)}" for other in others)
-            yield from (f"  {note}" for note in varied.notes)
+            yield from (f"  {line}" for line in (*varied.costs_in_words(), *varied.notes))
         for other in others:
             if reversals := self.reversals(first, other):
                 yield f"The order of {first} and {other} reverses with {'; '.join(each.label for each in reversals)}."

@@ -96,6 +96,7 @@ def _metrics_of(game: Played) -> dict[str, float]:
     """Returns the means over the seats that the policy took."""
     result, own = game.result, game.seats
     metrics = {"return": result.returns[own].mean(), "length": result.decisions[own].max()}
+    metrics["decisions"] = result.decisions[own].mean()
     for key, rows in result.info.items():
         last, total, count = rows[:, own].mean(1)
         metrics |= {f"info/{key}": last, **over_episodes(key, total, count)}

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bellmax.data.declarations import Constraint
 from bellmax.data.specs import EnvSpec
+from bellmax.evaluation.delivery import Delivery
 from bellmax.evaluation.verdict import POLICY, START, Verdict
 from bellmax.maths.intervals import Interval
 from bellmax.settings.tables import listed
@@ -74,12 +76,20 @@ class Evidence:
     """How the last greedy policy fared in fresh copies of the training environment."""
     estimate: CrossFitted | None = None
     """What the policy would have earned in the log that it learned from."""
+    delivery: Delivery | None = None
+    """Which policy the run delivers, if it has limits or started from a rule, and so chooses one."""
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
         """The run's settings together with the agent's, which the configuration keeps apart for a user's own agent."""
         agent = self.configuration.get("agent")
         return {**self.configuration, **agent} if isinstance(agent, Mapping) else self.configuration
+
+    @cached_property
+    def constraints(self) -> dict[str, Constraint]:
+        env = self.settings.get("env")
+        tables = env.get("constraints", {}) if isinstance(env, Mapping) else {}
+        return {key: Constraint(**table) for key, table in tables.items()}
 
     @property
     def steps(self) -> float:
@@ -192,7 +202,11 @@ class Evidence:
 
     @property
     def started_from_a_policy(self) -> bool:
-        return bool(self.settings.get("start_from", "none") != "none")
+        return bool(self.settings.get("start_from", "none") != "none") or self.started_from_a_rule
+
+    @property
+    def started_from_a_rule(self) -> bool:
+        return any(self.settings.get(name, "none") != "none" for name in ("imitation_steps", "max_correction"))
 
     @property
     def is_offline(self) -> bool:

@@ -64,7 +64,7 @@ class Judge:
         """
         is_single = trained.source.is_factory and isinstance(trained, PythonBatch)
         count = 1 if is_single else DEFAULT_NUM_ENVS if trained.source.is_factory and not trained.simulators() else None
-        env, made = against(trained.source, _opponent_in(trained)), list[Envs]()
+        env, made = against(trained.source, opponent_in(trained)), list[Envs]()
 
         def new_envs() -> Envs:
             try:
@@ -98,15 +98,21 @@ class Judge:
                 comparison = play.comparison()
             self.preview = Verdict(comparison, budget - play.left, baseline=self.preview.baseline)
 
-    def __call__(self, policy: PolicyEngine, start: Start, run: Evidence, is_stopped: Callable[[], bool]) -> Verdict:
-        """Returns the verdict. A failure only gives a warning, since the run may be the only holder of the policy."""
-        spent = start.evaluation_steps + self.preview.evaluation_steps
-        budget = int((SHARE if self.baseline is None else SHARE_WITH_A_BASELINE) * run.steps) - spent
+    def __call__(
+        self, policy: PolicyEngine, start: Start, spent: int, run: Evidence, is_stopped: Callable[[], bool]
+    ) -> Verdict:
+        """Returns the verdict. A failure only gives a warning, since the run may be the only holder of the policy.
+
+        `spent` is the steps that the run's other evaluations have taken.
+        """
+        spent += self.preview.evaluation_steps
+        share = SHARE if self.baseline is None and not run.constraints else SHARE_WITH_A_BASELINE
+        budget = int(share * run.steps) - spent
         verdict, play = Verdict(baseline=self.preview.baseline), None
         try:
             trained = self._require_a_chance(budget, run)
             with self._copies_of(trained, may_use_trained=True) as new_envs:
-                play = BudgetedPlay(new_envs, budget, self.seed, _opponent_in(trained), is_stopped)
+                play = BudgetedPlay(new_envs, budget, self.seed, opponent_in(trained), is_stopped)
                 policy = PolicyEngine.of(policy.function)
                 verdict = self._judged(play, policy, start.first_policy(policy), run, verdict)
         except NoVerdictError as reason:
@@ -147,6 +153,8 @@ class Judge:
         def has_room_for(name: str) -> bool:
             is_minor = run.started_from_a_policy and name != START
             is_wanted = self.baseline is None or (run.started_from_a_policy and name == START)
+            is_wanted &= not run.started_from_a_rule  # Its plant has been spared random actions so far.
+            is_wanted &= name != CONSTANT or not run.constraints  # The search for the best one knows no limits.
             return is_wanted and play.affords(FEWEST_AFTER_A_WARM_START if is_minor else FEWEST[name], untrained_length)
 
         if first and has_room_for(START):
@@ -175,7 +183,7 @@ def unused_seed(settings: Mapping[str, Any]) -> int:
     return next(seed for seed in itertools.count(COMPARISON_SEED) if seed not in used)
 
 
-def _opponent_in(trained: Envs) -> Any:
+def opponent_in(trained: Envs) -> Any:
     return (trained.default_opponent or SELF) if isinstance(trained, Games) else None
 
 

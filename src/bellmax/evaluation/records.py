@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError
+from bellmax.evaluation.delivery import Delivery
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import Finding
 from bellmax.evaluation.verdict import Verdict
@@ -33,6 +34,15 @@ def record_verdict(folder: RunFolder, steps: int, verdict: Verdict) -> None:
     _write(folder.verdict, "verdict", {"steps": steps, **verdict.to_json()})
 
 
+def record_delivery(folder: RunFolder, steps: int, delivery: Delivery) -> None:
+    _write(folder.delivery, "delivery", {"steps": steps, **delivery.to_json()})
+
+
+def stored_delivery(folder: RunFolder, steps: float) -> Delivery | None:
+    """Returns the choice of a policy that the run made after these steps, if it made one."""
+    return _read(folder.delivery, "delivery", steps, Delivery.from_json)
+
+
 def stored_estimate(folder: RunFolder, steps: float) -> CrossFitted | None:
     """Returns the run's estimate, if it has one of the policy that it had after these steps."""
     return _read(folder.estimate, "estimate", steps, CrossFitted.from_json)
@@ -54,7 +64,7 @@ def stored_evidence(folder: RunFolder) -> Evidence:
         arrays = content["weights"]
     steps = rows[-1]["steps"]
     verdict, estimate = stored_verdict(folder, steps), stored_estimate(folder, steps)
-    return Evidence(rows, folder.settings(), spec, arrays, folder, verdict, estimate)
+    return Evidence(rows, folder.settings(), spec, arrays, folder, verdict, estimate, stored_delivery(folder, steps))
 
 
 def _read(path: Path, kind: str, steps: float | None, from_json: Callable[[Any], Stored]) -> Stored | None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.rules import Player, player_of
-from bellmax.data.experience import Rollout
+from bellmax.data.declarations import Constraint
+from bellmax.data.experience import Rollout, map_arrays
 from bellmax.envs.base import Envs
 from bellmax.envs.make import NumEnvs, Workers, opened
 from bellmax.envs.source import NO_GAME, Env, storable_opponent
@@ -24,6 +26,7 @@ from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.ranges import warn_of
 from bellmax.settings import Count, Natural, checked
 from bellmax.settings.schema import Repeats, hints
+from bellmax.settings.tables import to_table
 
 DEFAULT_EPISODES = 10
 DEFAULT_NUM_ENVS = 4
@@ -53,6 +56,24 @@ class Evaluation:
     """The seed that each episode's `reset` got. A compiled environment gets keys that are derived from it."""
     is_deterministic: bool = False
     """Whether all episodes had the same observations and the same return, so that more would show nothing new."""
+    constraints: dict[str, Constraint] = field(default_factory=dict)
+    """The limits from `Env(constraints=)`, by key."""
+    decisions: np.ndarray | None = None
+    """In a game, the mean number of decisions of the policy's seats in each episode. `lengths` has the largest."""
+
+    @property
+    def costs(self) -> dict[str, np.ndarray]:
+        """Maps each key in `Env(constraints=)` to an array that holds the sum of `info[key]` over each episode."""
+        return {key: self.info_sums[key] for key in self.constraints}
+
+    def cost(self, key: str) -> Interval:
+        """Returns a cost's mean per step or per episode, whichever its limit is on, with a 95% interval."""
+        return episode_interval(cost_scores(self, key), is_deterministic=self.is_deterministic)
+
+    @property
+    def exceeded(self) -> list[str]:
+        """The keys of the costs whose mean in these episodes lies beyond its limit."""
+        return [key for key, each in self.constraints.items() if each.is_exceeded_by(cost_scores(self, key).mean())]
 
     @property
     def unseen_returns(self) -> tuple[float, ...]:
@@ -63,6 +84,47 @@ class Evaluation:
     def interval(self) -> Interval:
         """The mean return as `value`, and from `low` to `high` its 95% interval."""
         return episode_interval(self.returns, self.unseen_returns, self.is_deterministic)
+
+
+def cost_scores(result: Evaluation, key: str) -> np.ndarray:
+    """Returns a score for each episode, whose mean is the cost in the terms of its limit.
+
+    A mean per step is a ratio of two sums, in which long episodes count more. Its scores are that ratio's
+    linearization (the delta method), so that their spread gives its error.
+    """
+    sums = result.costs[key]
+    if result.constraints[key].per_step is None:
+        return sums
+    steps = result.lengths if result.decisions is None else result.decisions
+    mean_steps = steps.mean() or 1.0
+    rate = sums.mean() / mean_steps
+    return rate + (sums - rate * steps) / mean_steps
+
+
+def cost_in_words(result: Evaluation, key: str) -> str:
+    constraint, cost = result.constraints[key], result.cost(key)
+    is_in, is_out = (not constraint.is_exceeded_by(end) for end in (cost.low, cost.high))
+    is_clear = is_in == is_out and len(result.returns) > 1
+    place = "beyond" if key in result.exceeded else "within"
+    doubt = "" if is_clear else ", but not significantly"
+    return f"{key} is {cost} {constraint.period}, which is {place} its limit of {constraint.bound}{doubt}"
+
+
+def evaluation_to_json(result: Evaluation) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        is_array = isinstance(value, np.ndarray)
+        return [each if math.isfinite(each) else None for each in value.tolist()] if is_array else value
+
+    fields: dict[str, Any] = map_arrays(plain, vars(result) | {"constraints": {}})
+    return fields | {"constraints": to_table(result.constraints)}
+
+
+def evaluation_from_json(data: Mapping[str, Any]) -> Evaluation:
+    def array(value: Any) -> Any:
+        return np.array([math.nan if each is None else each for each in value]) if isinstance(value, list) else value
+
+    constraints = {key: Constraint(**table) for key, table in data["constraints"].items()}
+    return Evaluation(**map_arrays(array, dict(data)) | {"constraints": constraints})
 
 
 class Scored(NamedTuple):
@@ -172,6 +234,8 @@ def summed_up(episodes: Sequence[Episode], envs: Envs) -> Evaluation:
         metrics["length"].astype(np.int64),
         seeds=np.array([each.seed for each in episodes]),
         is_deterministic=is_deterministic,
+        constraints=dict(envs.spec.constraints),
+        decisions=metrics.get("decisions"),
     )
     for prefix, name in INFO_FIELDS.items():
         getattr(result, name).update({key: metrics[f"{prefix}/{key}"] for key in envs.spec.info})

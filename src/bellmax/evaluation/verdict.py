@@ -7,13 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from bellmax.data.experience import map_arrays
 from bellmax.envs.rules import RANDOM
 from bellmax.errors import shell_word
 from bellmax.evaluation.comparisons import ALL_ALIKE, COMPARED_EPISODES, HOPELESS, Comparison, counted
-from bellmax.evaluation.scores import Evaluation
+from bellmax.evaluation.scores import cost_in_words, evaluation_from_json, evaluation_to_json
 from bellmax.games import outcomes
 from bellmax.maths.intervals import Interval
 from bellmax.settings.tags import CODE
@@ -76,6 +73,9 @@ class Verdict:
         table = comparison.evaluations[POLICY].outcomes
         count, games = len(comparison.seeds), f" Against its opponent, {outcomes.in_words(table)}." * bool(table)
         yield f"On {counted(count, 'new ')}, the policy scores {comparison.mean(POLICY)}.{games}"
+        for name in (POLICY, BASELINE):
+            if result := comparison.evaluations.get(name):
+                yield from (f"Under {self.words[name]}, {cost_in_words(result, key)}." for key in result.constraints)
         for rival in self.rivals:
             name = self.words[rival] + ", the best that was tried," * (rival == CONSTANT)
             yield f"{name[0].upper()}{name[1:]} scores {comparison.mean(rival)}. {self.against(rival)}"
@@ -104,22 +104,13 @@ class Verdict:
 
     def to_json(self) -> dict[str, Any]:
         evaluations = self.comparison.evaluations if self.comparison else {}
-        plain = {name: map_arrays(_as_json, vars(each)) for name, each in evaluations.items()}
+        plain = {name: evaluation_to_json(each) for name, each in evaluations.items()}
         return vars(self) | {"comparison": plain}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Verdict":
-        evaluations = {name: Evaluation(**map_arrays(_from_json, each)) for name, each in data["comparison"].items()}
+        evaluations = {name: evaluation_from_json(each) for name, each in data["comparison"].items()}
         fields: dict[str, Any] = {each.name: data[each.name] for each in dataclasses.fields(cls)}
         lists = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
         fields |= lists | {"comparison": Comparison(evaluations) if evaluations else None}
         return cls(**fields)
-
-
-def _as_json(value: Any) -> Any:
-    is_array = isinstance(value, np.ndarray)
-    return [each if math.isfinite(each) else None for each in value.tolist()] if is_array else value
-
-
-def _from_json(value: Any) -> Any:
-    return np.array([math.nan if each is None else each for each in value]) if isinstance(value, list) else value

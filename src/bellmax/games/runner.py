@@ -10,6 +10,7 @@ from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.buffers import StepBuffer
 from bellmax.envs.python.runner import Description, Runner
+from bellmax.errors import BellmaxError
 from bellmax.games.pettingzoo import Game, Turn
 
 FLAGS = tuple(StepField(name, dtype="bool", producer="environment") for name in ("has_turn", "began", "over"))
@@ -21,6 +22,8 @@ class GameRunner(Runner):
 
     def __init__(self, game: Game, index: int, declared: Declarations, warn_once: Warn) -> None:
         super().__init__(game, index, declared, warn_once)
+        if declared.reward_weights:
+            raise BellmaxError("A game pays each seat one number, so it cannot have reward_weights. Put parts in info.")
         game.warn_once = warn_once
         self.seats = tuple(map(str, game.agents))
         self._writing: int | None = None
@@ -30,7 +33,7 @@ class GameRunner(Runner):
         # Some games give a mask only to whoever is to move, so seats with the same actions are taken to be alike.
         masked = [shown[seat][1] for seat, info in infos if declared.mask_key in readers.read_info(info, (), warn_once)]
         learner = next((seat for seat, name in enumerate(self.seats) if name in declared.seats), 0)
-        undeclared = Declarations(declared.mask_key, declared.info)
+        undeclared = Declarations(declared.mask_key, declared.info, constraints=declared.constraints)
         specs = [
             EnvSpec.of(*pair, pair[1] in masked, declared if pair == shown[learner] else undeclared) for pair in shown
         ]

@@ -144,17 +144,22 @@ class LearnerEngine:
         return metrics
 
     def preload(self, rollouts: Iterable[Rollout]) -> None:
-        """Stores and measures checked rollouts, without counting their steps or learning from them."""
+        """Measures checked rollouts and stores them in any replay, without counting their steps or learning from them."""
         store = self.source.store
-        assert store is not None
         statistics = self.state.statistics
         for rollout in rollouts:
             carry = blank_carry(self.update.carry, *rollout.steps.first.shape)
             extras = self.setup.spec.extras(rollout.valid.shape, rollout.extras)
             stored = self.update.joined(Rollout(rollout.steps, rollout.action, carry=carry, extras=extras))
-            store.add(stored, Span.of(rollout))
+            if store is not None:
+                store.add(stored, Span.of(rollout))
             statistics = self.programs.compiled(_measure)(self._packed, statistics, stored)
         self.load(self.state._replace(statistics=statistics))
+
+    def tick(self, steps: int) -> None:
+        """Counts steps that earn no updates."""
+        self._packed = self.programs.compiled(_tick)(self._packed, np.int32(steps))
+        self.steps += steps
 
     def store_synthetic(self, rollout: Rollout) -> None:
         """Adds synthetic experience to replay. Its transitions do not count as steps, and earn no updates."""
@@ -165,6 +170,11 @@ class LearnerEngine:
 
     def start_from(self, source: PolicyFunction) -> None:
         self.load(warm_start.state_from(source, self.update, self.state))
+
+    def steer(self, wrapper: str, own: Any) -> None:
+        """Replaces the state of the wrapper that has this name."""
+        state = self.state
+        self.load(state._replace(wrappers=state.wrappers | {wrapper: own}))
 
     def load(self, state: LearnerState) -> None:
         self._packed = self.devices.everywhere(self.programs.with_state(self._packed, state))

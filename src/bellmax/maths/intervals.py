@@ -29,17 +29,20 @@ def in_digits(number: float, digits: int = 4) -> str:
     return f"{float(f'{number:.{digits}g}') + 0.0:,.12g}"
 
 
-def interval(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns Student's 95% interval, mean ± t * s / sqrt(n), over the first axis. It needs two scores or more."""
+def interval(scores: np.ndarray, level: float = 0.975) -> tuple[np.ndarray, np.ndarray]:
+    """Returns Student's 95% interval, mean ± t * s / sqrt(n), over the first axis. It needs two scores or more.
+
+    `level` is the confidence that each end has by itself.
+    """
     from scipy.special import stdtrit  # Importing it at the top would slow down every command.
 
     count = len(scores)
     mean = scores.mean(axis=0)
-    margin = stdtrit(count - 1, 0.975) * scores.std(axis=0, ddof=1) / np.sqrt(count)
+    margin = stdtrit(count - 1, level) * scores.std(axis=0, ddof=1) / np.sqrt(count)
     return mean - margin, mean + margin
 
 
-def bounded_interval(scores: np.ndarray, lowest: float, highest: float) -> tuple[float, float]:
+def bounded_interval(scores: np.ndarray, lowest: float, highest: float, level: float = 0.975) -> tuple[float, float]:
     """Returns Gaffke's 95% interval for a mean, which allows for one more score at each of the two extremes.
 
     Each end is a quantile of the scores' mean under uniformly random weights (Gaffke 2005; Learned-Miller and Thomas
@@ -57,13 +60,15 @@ def bounded_interval(scores: np.ndarray, lowest: float, highest: float) -> tuple
         skew = 2 * (deviations**3).mean() / ((count + 1) * (count + 2)) / variance**1.5
         skew = np.copysign(max(abs(skew), 1e-3), skew)
         shape = 4 / skew**2
-        quantile = (gammaincinv(shape, 0.975 if skew > 0 else 0.025) - shape) * skew / 2
+        quantile = (gammaincinv(shape, level if skew > 0 else 1 - level) - shape) * skew / 2
         return float(values.mean() + unit * np.sqrt(variance) * quantile)
 
     return -upper_end(-np.append(scores, lowest)), upper_end(np.append(scores, highest))
 
 
-def episode_interval(scores: np.ndarray, unseen: Iterable[float] = (), is_deterministic: bool = False) -> Interval:
+def episode_interval(
+    scores: np.ndarray, unseen: Iterable[float] = (), is_deterministic: bool = False, level: float = 0.975
+) -> Interval:
     """Returns the mean of episodes' scores, with an interval that also holds for few, skewed or mostly equal ones.
 
     It is the wider, at each end, of Student's and Gaffke's. The second also allows for one more episode with any of
@@ -76,7 +81,7 @@ def episode_interval(scores: np.ndarray, unseen: Iterable[float] = (), is_determ
     if is_deterministic:
         return Interval(mean, mean, mean)
     extremes = [scores.min(), scores.max(), *unseen]
-    ends = np.array([interval(scores), bounded_interval(scores, min(extremes), max(extremes))], float)
+    ends = np.array([interval(scores, level), bounded_interval(scores, min(extremes), max(extremes), level)], float)
     return Interval(mean, float(ends[:, 0].min()), float(ends[:, 1].max()))
 
 

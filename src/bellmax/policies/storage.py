@@ -106,10 +106,16 @@ def holds(path: PathLike, function: PolicyFunction) -> bool:
 
 
 def load(path: PathLike, network: Network | None, own_model: Callable[[EnvSpec], type | None]) -> PolicyFunction:
-    """Reads a file or a run's last policy. `own_model` is asked only if the file needs a user's model class."""
-    path = _policy_file(Path(path).expanduser())
+    """Reads a file or the policy that a run delivers. `own_model` is asked only if the file needs a user's model."""
+    given = Path(path).expanduser()
+    path = _policy_file(given)
     content = POLICY.read(path)
     try:
+        if path == RunFolder(given).last_policy and "constraints" in content["spec"]:
+            raise BellmaxError(
+                "Its run has not ended, so no policy has been shown to meet the limits. Resume the run, or name this "
+                "file to get its newest policy all the same."
+            )
         return _described_by(content, network or Network(), own_model)
     except BellmaxError as error:
         raise FileError(f"Cannot load {path}. {error}") from error.__cause__
@@ -171,7 +177,8 @@ def _with_code(table: dict[str, Any], given: Network) -> Network:
 def _policy_file(path: Path) -> Path:
     if not path.is_dir():
         return path
-    own = RunFolder(path).last_policy
+    folder = RunFolder(path)
+    own = folder.delivered_policy if folder.delivered_policy.exists() else folder.last_policy
     if not own.exists() and (inner := sorted(path.glob(f"*/{own.name}"))):
         raise FileError(f"{path} holds several runs. Name one, such as {shell_word(inner[0].parent)}.")
     return own

@@ -2,15 +2,27 @@
 
 from collections.abc import Callable
 
+from bellmax.evaluation.budget import InterruptedPlayError
+from bellmax.evaluation.delivery import Delivery
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.judge import Judge
-from bellmax.evaluation.records import record_estimate, record_verdict, stored_estimate, stored_verdict
+from bellmax.evaluation.records import (
+    record_delivery,
+    record_estimate,
+    record_verdict,
+    stored_delivery,
+    stored_estimate,
+    stored_verdict,
+)
 from bellmax.evaluation.start import Start
 from bellmax.evaluation.verdict import BASELINE, Verdict
+from bellmax.policies import storage
 from bellmax.policies.engine import PolicyEngine
 from bellmax.runs.display import Display
+from bellmax.runs.supervisor import Supervisor
 from bellmax.settings.tags import CODE
 from bellmax.storage.folder import Row, RunFolder
+from bellmax.storage.names import fill
 from bellmax.tables.closing import ClosingEstimate, NoEstimateError
 from bellmax.tables.cross_fitting import CrossFitted
 
@@ -19,15 +31,26 @@ LONG_SECONDS = 60
 
 
 class Ending:
-    """Owns a run's verdict, and for a run on a `Log` its estimate. `judge` is None if the verdict is turned off."""
+    """Owns the policy that a run delivers, its verdict, and for a run on a `Log` its estimate.
+
+    `judge` is None if the verdict is turned off. Without a `supervisor`, the run delivers its last policy.
+    """
 
     def __init__(
-        self, start: Start, judge: Judge | None, closing: ClosingEstimate | None, folder: RunFolder | None
+        self,
+        start: Start,
+        judge: Judge | None,
+        closing: ClosingEstimate | None,
+        supervisor: Supervisor | None,
+        folder: RunFolder | None,
     ) -> None:
         self.start = start
         self.judge = judge
         self.closing = closing
+        self.supervisor = supervisor
         self._folder = folder
+        self.delivered: PolicyEngine | None = None
+        self.delivery: Delivery | None = None
         self.verdict = Verdict()
         self.estimate: CrossFitted | None = None
 
@@ -44,8 +67,34 @@ class Ending:
         """Shows the estimate and the verdict. It computes and stores those that the run's folder does not hold yet."""
         if self.closing and self.closing.folds:
             self._estimate(self.closing, int(run.steps), display, is_stopped)
+        if self.supervisor:
+            try:
+                self._deliver(self.supervisor, policy, int(run.steps), display, is_stopped)
+            except InterruptedPlayError:
+                return
         if self.judge:
-            self._judge(self.judge, policy, run, display, is_stopped)
+            self._judge(self.judge, self.delivered or policy, run, display, is_stopped)
+
+    @property
+    def evaluation_steps(self) -> int:
+        """The simulator steps that Bellmax has spent on evaluation before the verdict."""
+        checks = self.supervisor.selection.spent if self.supervisor else 0
+        return self.start.evaluation_steps + checks + (self.delivery.evaluation_steps if self.delivery else 0)
+
+    def _deliver(
+        self, supervisor: Supervisor, last: PolicyEngine, steps: int, display: Display, is_stopped: Callable[[], bool]
+    ) -> None:
+        folder = self._folder
+        if folder and folder.delivered_policy.exists() and (stored := stored_delivery(folder, steps)):
+            weights = storage.POLICY.read(folder.delivered_policy)["weights"]
+            self.delivered, self.delivery = PolicyEngine.of(fill(last.function, weights)), stored
+        else:
+            self.delivered, self.delivery = supervisor.deliver(is_stopped)
+            if folder:  # The policy comes first, since the record says that it is there.
+                storage.save(self.delivered.function, folder.delivered_policy)
+                record_delivery(folder, steps, self.delivery)
+        for sentence in self.delivery.in_words(steps):
+            display.say(sentence)
 
     def _judge(
         self, judge: Judge, policy: PolicyEngine, run: Evidence, display: Display, is_stopped: Callable[[], bool]
@@ -56,7 +105,7 @@ class Ending:
         if self.verdict.comparison is None or baseline not in (None, self.verdict.baseline) or baseline == CODE:
             if run.rows[-1].get("time", 0) - run.rows[0].get("time", 0) > LONG_SECONDS:
                 display.say("The policy is now scored on new episodes.")
-            self.verdict = judge(policy, self.start, run, is_stopped)
+            self.verdict = judge(policy, self.start, self.evaluation_steps, run, is_stopped)
             if folder and not is_stopped():
                 record_verdict(folder, int(run.steps), self.verdict)
         for sentence in self.verdict.for_its_user(folder.path if folder else None, run.settings):

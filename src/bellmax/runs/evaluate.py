@@ -181,7 +181,7 @@ class Evaluate(Trigger):
         if env is None:
             raise BellmaxError("Evaluate needs an environment. Name one beside the dataset, or pass Evaluate(env=).")
         source = env.source if isinstance(env, Envs) else Env.of(env)
-        if self._info_key is None or self._info_key in source.info:
+        if self._info_key is None or self._info_key in source.declarations.info:
             return env
         if isinstance(env, Envs):
             raise BellmaxError(f"The score is {self.score}, so make its batch from Env(info=({self._info_key!r},)).")

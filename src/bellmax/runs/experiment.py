@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bellmax.acting.rules import names_a_function
+from bellmax.imitation.defaults import exploring_narrowly, imitation_steps, without_warm_up
 from bellmax.agents import catalog
 from bellmax.agents.base import Agent
 from bellmax.compute.devices import DeviceCount
@@ -21,7 +23,7 @@ from bellmax.policies.policy import Policy
 from bellmax.replay.config import Replay
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.triggers import Export, Trigger
-from bellmax.settings import Count, Natural, Settings, checked
+from bellmax.settings import Count, Natural, NonNegative, Settings, checked
 from bellmax.settings.resolution import given_only, resolved, with_defaults
 from bellmax.settings.schema import Default, check_names, from_table, hints
 from bellmax.settings.tables import differences, flattened, merged, spelt_out, to_table
@@ -90,8 +92,12 @@ class Experiment(Settings):
     actors: Actors | None = None
     run_dir: Path | None = None
     """The folder that the run writes to. None is a new folder under runs/."""
-    start_from: Path | Policy | None = None
-    """A policy file or run folder whose weights the run starts with."""
+    start_from: str | Path | Any | None = None
+    """A rule as module:function that the run imitates first, or a policy file or run folder to take weights from."""
+    imitation_steps: Count | None = None
+    """The steps in which that rule acts. None is a tenth of the run, more in a short one, and at most 20,000."""
+    max_correction: NonNegative | tuple[NonNegative, ...] | None = None
+    """Makes the policy that rule plus a correction of at most this size, in the units of each continuous action."""
     baseline: str | Path | Any | None = None
     """What the policy should beat: a rule as module:function, a policy file or run folder, or random."""
     verdict: bool = True
@@ -151,6 +157,7 @@ class Experiment(Settings):
         evaluate = evaluations[0] if len(evaluations) == 1 else evaluations or None
         export = next((trigger for trigger in self.all_triggers if isinstance(trigger, Export)), None)
         sources: dict[str, Any] = {"env": self.source, "dataset": self._stored_dataset, "baseline": None}
+        sources |= {} if self.rule is None else {"start_from": names.name_of(self.rule)}
         table = to_table(dataclasses.replace(self, **sources, triggers=(), evaluate=evaluate, export=export))
         del table["run_dir"]  # A run folder can be moved, and its configuration can start another run.
         del table["triggers"]
@@ -175,6 +182,17 @@ class Experiment(Settings):
     @property
     def source(self) -> Env | None:
         return self.env.source if isinstance(self.env, Envs) else self.env
+
+    @property
+    def rule(self) -> Any:
+        """The rule in `start_from`, as the user gave it, or None if that holds none."""
+        start = self.start_from
+        return start if callable(start) or (isinstance(start, str) and names_a_function(start)) else None
+
+    @property
+    def is_from_rule(self) -> bool:
+        """Whether the run began with a rule. A resumed run may have been given none, and so this needs `final`."""
+        return self.imitation_steps is not None or self.max_correction is not None
 
     @property
     def baseline_name(self) -> str | None:
@@ -235,6 +253,8 @@ class Experiment(Settings):
 
     def final(self, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> "Experiment":
         """Resolves the run's settings. Without a spec, the result is only good for opening the environments."""
+        if self.rule is not None:
+            self = self._with_defaults_for_rule(stored)  # noqa: PLW0642
         agent = final_agent(self.agent, spec, stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored)
         plan = with_defaults(self, agent=agent, replay=replay_for(agent, self.replay))
         # A stored file never chooses where experience comes from, and an environment object cannot be changed.
@@ -243,6 +263,15 @@ class Experiment(Settings):
         own |= {"actors"} if self.actors is None else set()
         kept = {**stored, "baseline": baseline_in(stored) or "none"} if stored else {}
         return resolved(plan, kept, free=own | set(FREE_TO_CHANGE) - {"steps", "baseline"})
+
+    def _with_defaults_for_rule(self, stored: Mapping[str, Any]) -> "Experiment":
+        plan = with_defaults(self, baseline=self.rule) if self.baseline is None else self
+        if stored:
+            return plan
+        if self.max_correction is not None:
+            return with_defaults(plan, agent=without_warm_up(self.agent))
+        steps = self.imitation_steps or imitation_steps(self.steps)
+        return with_defaults(plan, agent=exploring_narrowly(self.agent), imitation_steps=steps)
 
     def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
         keys = (self.baseline_key if name == "baseline" else name for name in FREE_TO_CHANGE)

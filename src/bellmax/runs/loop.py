@@ -1,15 +1,16 @@
 """The training loop. Between rounds it fires triggers, logs a row and saves a checkpoint, in that order."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from bellmax.drivers.base import Driver
+from bellmax.drivers.base import Driver, Round
 from bellmax.errors import BellmaxError
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import findings, remarks, what_was_checked
 from bellmax.evaluation.records import record_findings
 from bellmax.games import outcomes
+from bellmax.policies.engine import PolicyEngine
 from bellmax.runs.display import Display
 from bellmax.runs.ending import Ending
 from bellmax.runs.log import MetricsLog
@@ -44,7 +45,8 @@ class Loop:
         self.envs = driver.envs
         self.folder = writer.folder if writer else None
         self._driver = driver
-        self._actions = actions
+        self._supervisor = supervisor = ending.supervisor
+        self._actions = [*(supervisor.actions if supervisor else ()), *actions]
         self._writer = writer
         self._settings = settings
         self.total: int = settings["steps"]
@@ -61,6 +63,7 @@ class Loop:
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
         self._start = ending.start
         self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter, "start": self._start}
+        self.parts |= supervisor.parts if supervisor else {}
         self.seconds: dict[str, float] = {}
         """The time spent on each activity, once the run has ended."""
 
@@ -68,6 +71,10 @@ class Loop:
     def metrics(self) -> Row:
         present = {} if self._extra is None else self._meter.row(self.learner.steps, self._extra)
         return self._meter.latest | present
+
+    @property
+    def policy(self) -> PolicyEngine:
+        return self.ending.delivered or self.learner.policy
 
     def evidence(self) -> Evidence:
         policy = self.learner.policy.function
@@ -79,6 +86,7 @@ class Loop:
             self.folder,
             self.ending.verdict,
             self.ending.estimate,
+            self.ending.delivery,
         )
 
     def stop(self, reason: str | None) -> None:
@@ -118,7 +126,7 @@ class Loop:
             return
         evidence = self.evidence()
         found = findings(evidence)
-        if self.folder and (self.ending.judge or self.ending.estimate):
+        if self.folder and (self.ending.judge or self.ending.estimate or self.ending.delivery):
             record_findings(self.folder, self.learner.steps, found)
         if evidence.contest:
             display.say(outcomes.about_mixed_strategies(self.learner.policy.function))
@@ -134,15 +142,16 @@ class Loop:
         intervals = [self._log_every, self._checkpoint_every or self.total, *(every for every, _ in self._actions)]
         if self.folder:
             self._log = MetricsLog(self.folder, self.rows, self.learner.steps)
-        if self.learner.steps == 0:
+        before, start_up = self.learner.steps, None
+        self._meter.start(before)
+        if before == 0:
+            self._take_in(self._driver.prepare())
             self._start.record(self.learner.policy)
-        self._meter.start(self.learner.steps)
-        start_up = None
+            if self._supervisor:
+                self._supervisor.begin()
         while True:
-            before = self.learner.steps
             next_due = min(self.total, *((before // every + 1) * every for every in intervals))
-            for outcome in self._driver.advance(next_due):
-                self._meter.add(outcome)
+            self._take_in(self._driver.advance(next_due))
             if start_up is None:
                 start_up = time.perf_counter() - started
                 self._driver.take_seconds()
@@ -150,6 +159,13 @@ class Loop:
             display.update(self.learner.steps, self._meter.latest | self.ending.shown())
             if ending:
                 return start_up
+            before = self.learner.steps
+
+    def _take_in(self, rounds: Iterable[Round]) -> None:
+        for outcome in rounds:
+            self._meter.add(outcome)
+            if self._supervisor:
+                self._supervisor.add(outcome.samples)
 
     def _between_rounds(self, run: object, before: int, steps: int, signals: Signals) -> bool:
         """Does what is due, and returns whether the run ends here."""
@@ -173,7 +189,9 @@ class Loop:
         finished = steps >= self.total or self._stopping
         if finished:
             extra = self._start.compared_with(self.learner.policy) | extra
+            extra |= self._supervisor.check(is_forced=True) if self._supervisor else {}
         if extra or finished or due(self._log_every):
+            extra |= self._supervisor.metrics() if self._supervisor else {}
             row = self._meter.take_row(steps, extra)
             self.rows.append(row)
             if self._log:

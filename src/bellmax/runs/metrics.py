@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting.episodes import STEP_COST
 from bellmax.drivers.base import Round
 from bellmax.storage.folder import Row
 
@@ -43,7 +44,7 @@ class Meter:
         self._counts["updates"] += int(updates)
         self._counts["episodes"] += len(samples.get("return", ()))
         for name, values in samples.items():
-            if len(values) and name not in RAW:
+            if len(values) and name not in RAW and not name.startswith(STEP_COST):
                 given = values[~np.isnan(values)]
                 self._include(name, float(given.sum()), len(given))
         if "gamma" in metrics:

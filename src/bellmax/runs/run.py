@@ -25,8 +25,12 @@ class Run:
 
     @property
     def policy(self) -> Policy:
-        """The current greedy policy."""
-        return Policy(self._loop.learner.policy)
+        """The policy that the run delivers, and inside a trigger the current greedy one.
+
+        A run with limits, or one that started from a rule, delivers the best policy that met the limits in evaluation.
+        Any other delivers its last.
+        """
+        return Policy(self._loop.policy)
 
     @property
     def steps(self) -> int:
@@ -57,7 +61,7 @@ class Run:
 
     @property
     def comparison(self) -> Comparison | None:
-        """How the last policy fared on new episodes, or None before the end and where the run cannot tell.
+        """How the delivered policy fared on new episodes, or None before the end and where the run cannot tell.
 
         Its names are "policy" and "baseline". Without a baseline, "random", "constant" and "start", which is the
         policy at step 0, take its place as far as the steps for evaluation allow.
@@ -66,7 +70,7 @@ class Run:
 
     @property
     def verdict(self) -> str | None:
-        """The verdict on the last policy in plain words, or None before the end and with `verdict=False`."""
+        """The verdict on the delivered policy in plain words, or None before the end and with `verdict=False`."""
         evidence = self._loop.evidence()
         return " ".join(evidence.verdict.for_its_user(self.run_dir, evidence.settings)) or None
 
@@ -74,7 +78,7 @@ class Run:
     def evaluation_steps(self) -> int:
         """The steps that Bellmax itself has spent on evaluation. Neither they nor your triggers' count in `steps`."""
         ending = self._loop.ending
-        return ending.verdict.evaluation_steps or ending.start.evaluation_steps
+        return ending.verdict.evaluation_steps or ending.evaluation_steps
 
     @property
     def estimate(self) -> Estimate | None:
@@ -93,7 +97,7 @@ class Run:
             episodes: The episodes to compare on. The default is 50, or as many as the run's verdict had.
             vary: Lists of values for arguments of the environment, as for `compare`.
         """
-        subject = self._subject._replace(policy=self._loop.learner.policy)
+        subject = self._subject._replace(policy=self._loop.policy)
         write_report(checked(path, Path, "path"), subject, self._loop.evidence(), episodes, vary or {})
 
     def stop(self, reason: str | None = None) -> None:

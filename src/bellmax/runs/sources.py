@@ -1,11 +1,15 @@
 """Where a run's experience comes from: this process, actors on Ray, or a dataset."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from bellmax.acting.collectors import collector_for
+from bellmax.acting.collectors import Collector, collector_for
+from bellmax.acting.rules import rule_of
+from bellmax.imitation.defaults import after_imitation
+from bellmax.imitation.driver import ImitatingDriver
 from bellmax.compute.devices import Devices
+from bellmax.constraints.controller import with_penalty
 from bellmax.data.specs import NOTHING, EnvSpec
 from bellmax.datasets.reader import Dataset
 from bellmax.distributed.drivers import remote_driver
@@ -78,11 +82,17 @@ def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]
     if plan.actors:
         workers = _workers_of_an_actor(plan)
         with remote_driver(plan.actors, envs.source, plan.num_envs, columns, workers, plan.seed, learner) as remote:
-            yield remote
-    elif plan.replay and plan.replay.hindsight:
-        yield HindsightDriver(collector_for(envs, plan.seed), learner, plan.seed)
-    else:
-        yield driver_for(collector_for(envs, plan.seed), learner)
+            yield _imitating(plan, origin, remote, lambda: collector_for(envs, plan.seed))
+        return
+    collector, has_hindsight = collector_for(envs, plan.seed), plan.replay and plan.replay.hindsight
+    local = HindsightDriver(collector, learner, plan.seed) if has_hindsight else driver_for(collector, learner)
+    yield _imitating(plan, origin, local, lambda: collector)
+
+
+def _imitating(plan: Experiment, origin: Origin, inner: Driver, collector: Callable[[], Collector]) -> Driver:
+    if origin is not None or plan.imitation_steps is None:
+        return inner
+    return ImitatingDriver(inner, collector(), rule_of(plan.rule), plan.imitation_steps, plan.seed)
 
 
 def _data(plan: Experiment, envs: Envs | None, origin: Origin) -> Data:
@@ -108,12 +118,14 @@ def _workers_of_an_actor(plan: Experiment) -> int:
 def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Origin, columns: int = 0) -> LearnerEngine:
     if plan.run_dir:  # This comes first, since compiling for a spec with too many arrays would take minutes.
         storage.require_storable(spec)
-    setup = Setup.chosen_for(plan.agent, spec, replay)
+    setup = with_penalty(Setup.chosen_for(plan.agent, spec, replay))
     if isinstance(origin, Checkpoint):
         with origin.part("learner", LearnerEngine.kind) as snapshot:
             setup = setup.saved_in(snapshot)
     elif origin is not None:
         setup = warm_start.setup_from(origin, setup)
+    elif plan.imitation_steps:
+        setup = after_imitation(setup)
     if columns:
         actors = plan.actors.count if plan.actors else 1
         footprint.require_room_for_rounds(update_for(setup), columns, actors, Devices(plan.devices))

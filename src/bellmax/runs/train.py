@@ -3,17 +3,22 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from bellmax.agents.base import Agent
 from bellmax.compute.memory import keeping_freed_memory
 from bellmax.distributed.config import Actors
-from bellmax.evaluation.judge import Judge, unused_seed
+from bellmax.envs.base import Envs
+from bellmax.envs.make import opened
+from bellmax.evaluation.judge import Judge, opponent_in, unused_seed
 from bellmax.evaluation.report.page import Subject
+from bellmax.evaluation.scores import against
+from bellmax.evaluation.selection import BUDGET, BUDGET_BESIDE_A_BASELINE, MOST_ENVS, SELECTION_SEED, Selection
 from bellmax.evaluation.start import Start
 from bellmax.learning import warm_start
+from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.updates import model_shapes
 from bellmax.policies import storage
 from bellmax.policies.function import PolicyFunction
@@ -30,8 +35,10 @@ from bellmax.runs.run import Run
 from bellmax.runs.saving import require_savable
 from bellmax.runs.signals import Signals
 from bellmax.runs.stored import StoredFile, texts_in
+from bellmax.runs.supervisor import Supervisor
 from bellmax.runs.triggers import Context, Trigger
 from bellmax.runs.writer import RunWriter
+from bellmax.settings import checked
 from bellmax.settings.resolution import given_only, with_defaults
 from bellmax.settings.schema import Default
 from bellmax.settings.tags import CODE
@@ -59,7 +66,9 @@ def train(
     run_dir: PathLike | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
-    start_from: Policy | PathLike | None = None,
+    start_from: Any = None,
+    imitation_steps: int | None = None,
+    max_correction: float | Sequence[float] | None = None,
     baseline: Any = None,
     verdict: bool = True,
     triggers: Iterable[Trigger] = (),
@@ -85,7 +94,12 @@ def train(
         checkpoint_every: Steps between checkpoints. The default is about once a minute.
         resume: Continues the run in `run_dir`, or starts one. `steps` stays the total.
             A setting that you do not give takes the run's stored value.
-        start_from: A policy, policy file or run folder whose weights a new run starts with.
+        start_from: A rule that a new run imitates first and then improves on, which is also the default baseline.
+            Or a policy, policy file or run folder whose weights it starts with.
+        imitation_steps: The steps in which that rule acts. They count in `steps`. The default is a tenth of the run,
+            more in a short one, and at most 20,000.
+        max_correction: Makes the policy that rule plus a correction of at most this size, in the action's units.
+            It is one number, or one for each continuous action. The policy then needs the rule to act.
         baseline: The rule or policy to beat, in any form that `evaluate` takes. Training does not use it.
         verdict: Ends the run by scoring its policy on new episodes, beside the baseline or else beside random and
             constant actions. That takes at most a tenth as many steps again, or half as many with a baseline.
@@ -106,6 +120,8 @@ def train(
         actors=actors,
         run_dir=run_dir,
         start_from=start_from,
+        imitation_steps=imitation_steps,
+        max_correction=max_correction,
         baseline=baseline,
         verdict=verdict,
         checkpoint_every=checkpoint_every,
@@ -174,9 +190,9 @@ def _set_up(
     if isinstance(source.data, LogData):
         origin = functools.partial(_policy_to_start_from, plan)
         closing = ClosingEstimate(source.data, driver.learner, plan.seed, plan.devices, origin)
-    loop = Loop(
-        plan.to_table(), driver, actions, Ending(start, judge, closing, writer.folder if writer else None), writer
-    )
+    supervisor = stack.enter_context(_supervisor_of(plan, envs, driver.learner))
+    ending = Ending(start, judge, closing, supervisor, writer.folder if writer else None)
+    loop = Loop(plan.to_table(), driver, actions, ending, writer)
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)
     if writer and driver.learner.steps < plan.steps:
@@ -193,6 +209,21 @@ def _set_up(
     return loop, run, Display(_title(plan, source, driver.learner.steps, kept), plan.steps, progress, scores)
 
 
+@contextlib.contextmanager
+def _supervisor_of(plan: Experiment, trained: Envs | None, learner: LearnerEngine) -> Iterator[Supervisor | None]:
+    """Provides the supervisor, with its own copies of the environment, if the run needs one."""
+    from_rule = plan.is_from_rule
+    if trained is None or not (from_rule or learner.setup.spec.constraints):
+        yield None
+        return
+    opponent = opponent_in(trained)
+    count = min(plan.num_envs or 1, MOST_ENVS)
+    with opened(against(trained.source, opponent), None, min(trained.workers, count), count, beside=trained) as envs:
+        budget = BUDGET if plan.baseline is None else BUDGET_BESIDE_A_BASELINE
+        selection = Selection(envs, SELECTION_SEED + plan.seed, opponent, budget, plan.steps, keeps_first=from_rule)
+        yield Supervisor(learner, selection, plan.steps, from_rule, is_offline=plan.dataset is not None)
+
+
 def _judge_of(plan: Experiment, source: sources.Source) -> Judge | None:
     """Returns the judge, if there is to be a verdict. On a log without an environment, the estimate takes its place."""
     if not plan.verdict or (isinstance(source.data, LogData) and source.envs is None):
@@ -207,12 +238,13 @@ def _lone_worker(plan: Experiment) -> int:
 
 
 def _policy_to_start_from(plan: Experiment) -> PolicyFunction | None:
-    if plan.start_from is None:
+    if plan.start_from is None or plan.rule is not None:
         return None
     if isinstance(plan.start_from, Policy):
         return engine_of(plan.start_from).function
+    path = checked(plan.start_from, Path, "start_from, unless it is a policy or a rule,")
     code_alone = given_only(plan.agent.network, {})  # Whether the rest fits shows once the agent has built its model.
-    return storage.load(plan.start_from, code_alone, lambda spec: type(model_shapes(plan.agent, spec)))
+    return storage.load(path, code_alone, lambda spec: type(model_shapes(plan.agent, spec)))
 
 
 def _subject(plan: Experiment) -> str:

@@ -10,8 +10,17 @@ import numpy as np
 from bellmax.settings.schema import Settings, hints
 from bellmax.settings.tags import CODE, ITEMS, NONE, TUPLE, Resolved
 
-SETTINGS_BY_PATH = ("sets", "choices")
-USERS_KEYS = ("args", "reset_options", "opponent", "encoders", "encoder_rates", "types", *SETTINGS_BY_PATH)
+SETTINGS_BY_PATH = ("sets", "choices", "constraints")
+USERS_KEYS = (
+    "args",
+    "reset_options",
+    "opponent",
+    "encoders",
+    "encoder_rates",
+    "types",
+    "reward_weights",
+    *SETTINGS_BY_PATH,
+)
 """The tables whose keys are chosen by the user, and are not the names of settings."""
 
 

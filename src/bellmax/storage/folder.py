@@ -33,6 +33,8 @@ class RunFolder:
         self.estimate = self.path / "estimate.json"
         self.verdict = self.path / "verdict.json"
         self.last_policy = self.path / "last.policy"
+        self.delivery = self.path / "delivery.json"
+        self.delivered_policy = self.path / "delivered.policy"
         self.lock = self.path / ".lock"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
@@ -46,6 +48,8 @@ class RunFolder:
             self.findings,
             self.estimate,
             self.verdict,
+            self.delivery,
+            self.delivered_policy,
         )
 
     @classmethod

@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.errors import BellmaxError
 from bellmax.tf_agents.array_spec import ArraySpec, BoundedArraySpec, map_specs
 
 __all__ = ["StepType", "TimeStep", "restart", "termination", "time_step_spec", "transition", "truncation"]
-
-SEVERAL_REWARDS = "Bellmax learns from one reward for each step, not from a vector or a nest. Combine them into one."
 
 
 class StepType(enum.IntEnum):
@@ -79,7 +76,8 @@ def time_step_spec(observation_spec: Any = None, reward_spec: Any = None) -> Tim
 def _step(kind: StepType, reward: Any, discount: Any, observation: Any, outer_dims: Any = None) -> TimeStep:
     """Without `outer_dims`, the reward's first axis is the batch, if it has one."""
     if isinstance(reward, Mapping):
-        raise BellmaxError(f"The reward has the parts {list(reward)}. {SEVERAL_REWARDS}")
+        steps = {name: _step(kind, part, discount, observation, outer_dims) for name, part in reward.items()}
+        return next(iter(steps.values()))._replace(reward={name: step.reward for name, step in steps.items()})
     reward = np.asarray(reward, np.float32)
     discount = np.asarray(discount, np.float32)
     batch = reward.shape[:1] if outer_dims is None else tuple(np.ravel(outer_dims).tolist())

@@ -17,7 +17,7 @@ from bellmax.envs.adapters.base import Adapter, box, offer_seed
 from bellmax.errors import BellmaxError
 from bellmax.tf_agents.array_spec import bounds, map_specs
 from bellmax.tf_agents.py_environment import batch_shape
-from bellmax.tf_agents.time_step import SEVERAL_REWARDS, StepType
+from bellmax.tf_agents.time_step import StepType
 
 STEP_TYPES = frozenset(StepType)
 
@@ -44,6 +44,7 @@ class TimeStepReader:
         self._arms = Arms(env, declared)
         self.observation_spec = self._arms.observation_spec
         self._optimal = OptimalReward(env, declared)
+        self._weighs_rewards = bool(declared.reward_weights)
         self._is_bandit = is_bandit(env)
         self._gives_info = hasattr(env, "get_info")
         self._mask_key = declared.mask_key if self.batch and hasattr(env, "action_masks") else None
@@ -66,8 +67,7 @@ class TimeStepReader:
         best = self._optimal.before(self._observation)
         step = _time_step(self.env.step(action), "step")
         best = self._optimal.after(best)
-        self._require_one_reward(step.reward)
-        rewards = self._by_member(step.reward, "the reward")
+        rewards = self._rewards(step.reward)
         kinds = self._by_member(step.step_type, "step_type", may_be_shared=True)
         discounts = self._by_member(step.discount, "The discount", may_be_shared=True)
         self._require_order(kinds)
@@ -81,12 +81,18 @@ class TimeStepReader:
         action = np.asarray(value, spec.dtype)
         return action[None] if self.batch == (1,) else action
 
-    def _require_one_reward(self, reward: Any) -> None:
-        if isinstance(reward, Mapping):
-            raise BellmaxError(f"The reward has the parts {list(reward)}. {SEVERAL_REWARDS}")
-        if np.size(reward) > self.size:
+    def _rewards(self, reward: Any) -> list[Any]:
+        """Returns each member's reward, which is a number, or a dict of its parts if they have weights."""
+        is_dict = isinstance(reward, Mapping)
+        if not self._weighs_rewards:
+            if not is_dict and np.size(reward) <= self.size:
+                return self._by_member(reward, "the reward")
+            form = f"the parts {list(reward)}" if is_dict else f"the shape {np.shape(reward)}"
             advice = "" if self.batch else " If they belong to a batch, give the environment batched and batch_size."
-            raise BellmaxError(f"The reward has the shape {np.shape(reward)}. {SEVERAL_REWARDS}{advice}")
+            raise BellmaxError(f"The reward has {form}. Weigh its parts with Env(reward_weights=).{advice}")
+        parts = reward if is_dict else dict(enumerate(np.reshape(reward, (self.size, -1)).T))
+        columns = [self._by_member(part, f"The part {name!r} of the reward") for name, part in parts.items()]
+        return [dict(zip(parts, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _by_member(self, value: Any, name: str, may_be_shared: bool = False) -> list[Any]:
         if type(value) is np.ndarray and value.size == self.size and value.dtype.kind in "biuf":

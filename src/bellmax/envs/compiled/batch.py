@@ -13,7 +13,7 @@ from bellmax.compute.keys import KeyData, as_key, branch, keys_by_episode, next_
 from bellmax.compute.programs import Reusing
 from bellmax.data import checks, masks, readers, spaces
 from bellmax.data.experience import TimeStep
-from bellmax.data.fields import filled_fields
+from bellmax.data.fields import INFO, filled_fields
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import attributes
@@ -106,10 +106,11 @@ class CompiledEnvs(Envs):
         before, now = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", s) for s in (state, after))
         if before != now:
             raise BellmaxError(f"reset gives the state {before}, but step gives {now}.")
+        reward, parts = readers.weigh_reward(self.spec, reward, jnp) if self.spec.reward_weights else (reward, {})
         reward = readers.one_number(reward, "the reward", xp=jnp)
         terminated = readers.one_number(terminated, "terminated", "True or False", jnp)
         truncated = readers.one_number(truncated, "truncated", "True or False", jnp)
-        info = readers.read_info(info, self.spec.info, self.warn_once)
+        info = {**readers.read_info(info, self.spec.info, self.warn_once), **parts}
         if missing := [name for name in self.spec.info if name not in info]:
             advice = suggest(missing[0], info)
             raise BellmaxError(f"step must return info as a sixth value, with {missing[0]!r}. {advice}")
@@ -163,15 +164,21 @@ class CompiledEnvs(Envs):
 
     def find_fault(self, steps: TimeStep) -> Int[Array, "3"]:
         """Returns the first fault in `[T, B]` steps as (row, environment, rule), or all -1."""
-        faults = jnp.stack(list(checks.step_faults(self.spec, steps, jnp).values()), -1)
+        faults = jnp.stack(list(self._faults(steps).values()), -1)
         place = jnp.stack(jnp.unravel_index(faults.argmax(), faults.shape)).astype(jnp.int32)
         return jnp.where(faults.any(), place, -1)
+
+    def _faults(self, steps: TimeStep) -> checks.Faults:
+        return checks.step_faults(self.spec, steps, jnp) | {
+            f'info["{key}"] has a limit, and so must be finite': ~steps.first & ~jnp.isfinite(steps.fields[INFO + key])
+            for key, _ in self.spec.constraints
+        }
 
     def advance(self, state: BatchState, fault: Any, steps: int) -> None:
         """Adopts the state after `steps` calls of `transition`, or raises the fault that was found in them."""
         row, index, rule = np.asarray(fault).tolist()
         if row >= 0:
-            description = list(checks.step_faults(self.spec, self.spec.blank_step((1, 1))))[rule]
+            description = list(self._faults(self.spec.blank_step((1, 1))))[rule]
             raise EnvError(f"Environment {index}, step {self.steps + row}: {description}.")
         self.state = state
         self.steps += steps

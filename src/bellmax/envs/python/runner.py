@@ -279,7 +279,7 @@ class EnvRunner(Runner):
         slot = self.slots[0]
         result = self.env.step(slot.action())
         if type(result) is not tuple or len(result) != 5:
-            result = readers.unpack(result, "step", readers.STEP)
+            result = readers.unpack_step(result)
         self.shown[0] = result
         self.needs_reset = slot.write(False, *result)
         self.digest = zlib.crc32(slot.row, self.digest)

@@ -194,7 +194,7 @@ class VectorEnvs(Envs):
             legal = self.spec.unpack(self._reset(ended).mask)
             action = where(ended, self.spec.layout.random(self.rng, self.num_envs, legal), action)
         result = self.vector.step(map_arrays(np.array, action))
-        observation, reward, terminated, truncated, info = readers.unpack(result, "step", readers.STEP)
+        observation, reward, terminated, truncated, info = readers.unpack_step(result)
         reward = self._column(reward, "the reward")
         terminated = self._flags(terminated, "terminated")
         truncated = self._flags(truncated, "truncated")
@@ -205,6 +205,8 @@ class VectorEnvs(Envs):
         return where(ended, self._reset(ended), step) if resets_here else step
 
     def _column(self, values: Any, name: str) -> Any:
+        if isinstance(values, Mapping) and self.spec.reward_weights:
+            return [_info_row(values, index) for index in range(self.num_envs)]
         if isinstance(values, Mapping | str) or np.ndim(values) == 0 or len(values) != self.num_envs:
             raise BellmaxError(f"{name} must have one value for each of {self.num_envs} members, not {values!r:.80}.")
         return values

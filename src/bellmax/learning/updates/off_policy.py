@@ -73,7 +73,8 @@ class ReplayUpdate(Update):
 
     @in_32_bits
     def taken_in(self, state: LearnerState, rollout: Rollout) -> Statistics:
-        return self._adopted(self._stage(state.clock), state.statistics, self.measured(state.statistics, rollout))
+        measured = self.measured(state.statistics, self._with_produced(state, rollout))
+        return self._adopted(self._stage(state.clock), state.statistics, measured)
 
     def _stage(self, clock: Clock) -> Stage:
         """Estimates the run's updates. A run on a dataset has no warm-up, so at most half of the steps count as one."""

@@ -48,13 +48,14 @@ class OnPolicyUpdate(Update):
     @in_32_bits
     def learn(self, state: LearnerState, inlet: Inlet | None, rollout: Rollout) -> tuple[LearnerState, None, Report]:
         kept, key = next_key(state.key)
+        rollout = self._with_produced(state, rollout)
         statistics = self.measured(state.statistics, rollout)
         clock = state.clock.advanced(rollout.valid.sum())
         # With the preprocessor that acted, so that every ratio starts at 1. The first one has seen nothing and reads
         # every number as 0. A fresh policy hardly depends on its inputs, so it may as well learn from the real ones.
         before = state.statistics.preprocessor
         acted = dataclasses.replace(statistics, preprocessor=before.where_empty(statistics.preprocessor))
-        trajectories = self.trajectories(acted, self._with_produced(state, rollout))
+        trajectories = self.trajectories(acted, rollout)
         rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
         stage = Stage(self.agent, state.clock, rounds, self.critic_needs)
         learned, metrics, _ = self._updated(state, stage, trajectories, key)

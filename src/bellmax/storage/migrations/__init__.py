@@ -19,6 +19,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "configuration": [from_version_1.configuration, from_version_2.configuration],
     "dataset": [from_version_2.with_fields],
     "verdict": [],
+    "delivery": [],
     "estimate": [],
     "findings": [],
     "study": [from_version_1.study],

@@ -32,6 +32,7 @@ def checkpoint(parts: Content) -> Content:
 
 def configuration(table: Content) -> Content:
     table = _with_env(table)
+    table |= {"imitation_steps": "none", "max_correction": "none"} if "start_from" in table else {}
     if isinstance(log := table.get("dataset"), dict):
         table["dataset"] = {"types": {}, "reward_range": "none", "folds": "none"} | log
     if isinstance(evaluate := table.get("evaluate"), dict | list):
@@ -127,7 +128,7 @@ def _with_env(owner: Content) -> Content:
     if not isinstance(env, dict) or "truncation_is_terminal" not in env:
         return dict(owner)
     sets = {path: {"ordered": "none"} | each for path, each in env.get("sets", {}).items()}
-    return owner | {"env": {"running_statistics": True} | env | {"sets": sets}}
+    return owner | {"env": {"running_statistics": True, "constraints": {}, "reward_weights": []} | env | {"sets": sets}}
 
 
 def _agent(table: Content) -> Content:

@@ -1,0 +1,82 @@
+"""Sets the prices of a run's limits from what training and evaluation show."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bellmax.acting.episodes import COST, STEP_COST
+from bellmax.constraints.penalty import Penalty
+from bellmax.constraints.prices import Price, Spread
+from bellmax.errors import BellmaxError
+from bellmax.learning.engine import LearnerEngine
+from bellmax.learning.setup import Setup
+from bellmax.settings.schema import hints
+from bellmax.storage.checkpoints import Snapshot
+
+PRICE = "price/"
+import os
+ON_POLICY_GAIN, REPLAY_GAIN = 1.5, float(os.environ.get("KP", 0.4))
+"""The proportional gains. An on-policy agent moves at a steady pace for as long as the price is off, and would swing
+around the limit without much damping. An agent with replay follows the price closely, and would follow its noise."""
+ADJUSTMENTS = 200
+"""Prices are adjusted this many times in a run, or after each round if it has fewer."""
+
+
+def with_penalty(setup: Setup) -> Setup:
+    """Returns the setup in which learning pays for the costs that the environment limits."""
+    if not (constraints := dict(setup.spec.constraints)):
+        return setup
+    if "reward_scale" not in hints(type(setup.agent)):
+        name = type(setup.agent).__name__
+        raise BellmaxError(f"{name} ignores rewards, so it cannot trade them for constraints. Use IQL or CQL.")
+    return setup.wrapped_in(Penalty(keys=tuple(constraints), constraints=tuple(constraints.values())))
+
+
+class PriceController:
+    """Owns the prices, and hands them to the learner at fixed steps, so that a resumed run gets the same ones."""
+
+    kind = "prices"
+
+    def __init__(self, learner: LearnerEngine, total: int, binds_training: bool) -> None:
+        self.prices = {key: Price(constraint) for key, constraint in learner.setup.spec.constraints}
+        self.every = max(total // ADJUSTMENTS, 1)
+        self._learner = learner
+        self._total = total
+        self._binds_training = binds_training
+        self._rewards = Spread()
+        self._adjusted_at = 0
+        self._length = 1.0
+
+    def add(self, samples: Mapping[str, np.ndarray]) -> None:
+        """Takes the samples of an `EpisodeTracker`."""
+        if "length" not in samples:
+            return
+        self._rewards.add(samples["reward"])
+        if len(lengths := samples["length"]):
+            self._length += (float(lengths.mean()) - self._length) * (0.2 if self._length > 1 else 1)
+        for key, price in self.prices.items():
+            price.add(samples[COST + key], samples[STEP_COST + key])
+
+    def adjust(self) -> None:
+        steps, gain = self._learner.steps, REPLAY_GAIN if self._learner.setup.replay else ON_POLICY_GAIN
+        for price in self.prices.values() if self._learner.state.clock.updates else ():  # A warm-up heeds no price.
+            price.adjust((steps - self._adjusted_at) / self._total, steps / self._total, gain, self._binds_training)
+        self._adjusted_at = steps
+        self._learner.steer(Penalty.name, np.float32([each.value(self._rewards) for each in self.prices.values()]))
+
+    def metrics(self) -> dict[str, float]:
+        """Returns for each limit about how much an episode's return would rise if the limit were looser by 1."""
+        return {
+            PRICE + key: price.value(self._rewards) * (1 if price.constraint.per_step is None else self._length)
+            for key, price in self.prices.items()
+        }
+
+    def snapshot(self) -> Snapshot:
+        prices = [price.snapshot() for price in self.prices.values()]
+        return {"prices": prices, "rewards": vars(self._rewards), "steps": self._adjusted_at, "length": self._length}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for price, saved in zip(self.prices.values(), snapshot["prices"], strict=True):
+            price.restore(saved)
+        self._rewards = Spread(**snapshot["rewards"])
+        self._adjusted_at, self._length = snapshot["steps"], snapshot["length"]

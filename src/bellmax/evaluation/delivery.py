@@ -1,0 +1,60 @@
+"""Which of a run's policies is delivered, and the evidence for that choice."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bellmax.evaluation.comparisons import counted
+from bellmax.evaluation.scores import Evaluation, cost_scores, evaluation_from_json, evaluation_to_json
+from bellmax.maths.intervals import episode_interval, in_digits
+
+CONFIDENCE = 0.9
+"""A policy meets a limit if its evaluation shows that with this one-sided confidence."""
+
+
+def cautious_cost(result: Evaluation, key: str) -> float:
+    """Returns the end of a cost's interval that lies toward its limit."""
+    interval = episode_interval(cost_scores(result, key), (), result.is_deterministic, CONFIDENCE)
+    return interval.low if result.constraints[key].at_least else interval.high
+
+
+def unmet_in(result: Evaluation) -> list[str]:
+    """Returns the keys of the limits that these episodes do not show to be met."""
+    return [key for key, each in result.constraints.items() if each.is_exceeded_by(cautious_cost(result, key))]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The policy that a run with limits, or one that started from a rule, has chosen among those that it had."""
+
+    step: int
+    """The step at which the run had that policy."""
+    evaluation: Evaluation
+    """The episodes that it was chosen by."""
+    unmet: tuple[str, ...]
+    """The keys of the limits that it is not shown to meet. If there are any, no policy met them all."""
+    evaluation_steps: int
+    """The simulator steps that the choice took after training."""
+    is_imitation: bool = False
+    """Whether it is the first imitation of the rule, which no later policy has beaten."""
+
+    def in_words(self, steps: float) -> Iterator[str]:
+        result = self.evaluation
+        which = "the last policy" if self.step == steps else f"the policy of step {self.step:,}"
+        which = "its imitation of the rule" if self.is_imitation else which
+        if self.unmet:
+            yield f"The run delivers {which}, which came nearest to the limits."
+            return
+        costs = ", and ".join(
+            f"{key} was {in_digits(result.cost(key).value)} {each.period}" for key, each in result.constraints.items()
+        )
+        evidence = f" among those that met the limits: in {counted(len(result.returns))}, {costs}" * bool(costs)
+        yield f"The run delivers {which}, which was the best in evaluation{evidence}."
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"evaluation": evaluation_to_json(self.evaluation)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Delivery":
+        result = evaluation_from_json(data["evaluation"])
+        return cls(data["step"], result, tuple(data["unmet"]), data["evaluation_steps"], data["is_imitation"])

@@ -1,0 +1,206 @@
+"""Keeps the most promising policies of a run, and in the end chooses the best of them that meets the limits."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bellmax.acting.collectors import MAX_EPISODE_STEPS
+from bellmax.data.experience import Rollout
+from bellmax.envs.base import Envs
+from bellmax.evaluation.budget import ENDLESS, InterruptedPlayError
+from bellmax.evaluation.delivery import Delivery, cautious_cost, unmet_in
+from bellmax.evaluation.episodes import Episode, Observer, Scorer
+from bellmax.evaluation.scores import Evaluation, cost_scores, evaluation_from_json, evaluation_to_json, summed_up
+from bellmax.policies.engine import PolicyEngine
+from bellmax.storage.checkpoints import Snapshot
+from bellmax.storage.names import fill, named_arrays
+
+SELECTION_SEED = 3_000_000
+"""The run's seed is added to this, which is far from the seeds of `Evaluate` and of the verdict."""
+MOST_ENVS = 16
+CHECKS = 40
+"""The policy is scored this many times during a run, as far as the steps for that allow."""
+CHECK_STEPS, CHECK_EPISODES = 2_000, 8
+TRIAL_STEPS, TRIAL_EPISODES = 40_000, 100
+"""A check and a closing trial each play at most so many steps or so many episodes, whichever is more."""
+FALLBACKS = (0.9, 0.8, 0.65)
+"""The policies at these shares of a run are kept, since training aims further inside the limits until near its end."""
+FIRST_TRIAL_EPISODE = 2**30
+"""With limits, trials play episodes from this number on, which no check has played."""
+UNKNOWN_LENGTH = 1_000
+"""Episodes are cut at this length until one has ended, since they may never end."""
+
+
+class Candidate(NamedTuple):
+    step: int
+    arrays: dict[str, np.ndarray]
+    check: Evaluation
+
+    @property
+    def score(self) -> float:
+        return float(self.check.returns.mean())
+
+
+class Budget(NamedTuple):
+    """The simulator steps that the checks and the closing trials may take, as shares of the run's steps."""
+
+    checks: float
+    trials: float
+
+
+BUDGET, BUDGET_BESIDE_A_BASELINE = Budget(checks=0.12, trials=0.3), Budget(checks=0.1, trials=0.22)
+"""These leave the verdict some of the steps that evaluation may take in all, which are half as many as the run's."""
+
+
+class Selection:
+    """Scores policies in `envs`. `length` returns the length of recent training episodes, or None before any has ended.
+
+    With limits, every evaluation plays new episodes, so that a policy's luck in one cannot carry over to the trial that
+    confirms it. Without limits all play the same ones, which shows small differences in return best.
+    """
+
+    kind = "selection"
+
+    def __init__(self, envs: Envs, seed: int, opponent: Any, budget: Budget, total: int, keeps_first: bool) -> None:
+        self._envs = envs
+        self._seed = seed
+        self._opponent = opponent
+        self._budget = budget
+        self._total = total
+        self._keeps_first = keeps_first
+        self._constraints = dict(envs.spec.constraints)
+        self._candidates: list[Candidate] = []
+        self._episodes = 0
+        self._length = 0.0
+        """The mean steps of an episode in the last evaluation, or 0 before the first."""
+        self.spent = 0
+
+    def check(
+        self, policy: PolicyEngine, step: int, length: float | None, observer: Observer, is_forced: bool = False
+    ) -> Evaluation | None:
+        """Scores the policy and keeps it as a candidate, if the steps so far have earned enough episodes for that."""
+        if self._candidates and self._candidates[-1].step == step:
+            return None
+        allowance = self._budget.checks * step - self.spent
+        self._length = self._length or length or min(UNKNOWN_LENGTH, max(self._budget.checks * step / 2, 1))
+        count = int(min(allowance / self._length, max(CHECK_STEPS / self._length, CHECK_EPISODES)))
+        if count < (fewest := 2 if self._constraints else 1) and not is_forced:
+            return None
+        first = self._episodes if self._constraints else 0
+        episodes = self._play(policy, range(first, first + max(count, fewest)), length, observer)
+        self._episodes += len(episodes)
+        self._candidates.append(Candidate(step, named_arrays(policy.function), summed_up(episodes, self._envs)))
+        self._candidates = sorted(self._ranked(), key=lambda each: each.step)
+        return self._candidates[-1].check
+
+    def trial_episodes(self, steps: float | None = None) -> int:
+        """Returns the number of episodes in a trial when these steps are left, or by default in the first trial."""
+        steps = self._budget.trials * self._total if steps is None else steps
+        share = 1 / 2 if self._constraints else 1 / 3
+        most = max(TRIAL_STEPS / self._length, TRIAL_EPISODES) / (1 if self._constraints else 5)
+        return max(int(min(share * steps / self._length, most)), 2)
+
+    def deliver(
+        self, like: PolicyEngine, steps: int, length: float | None, is_stopped: Callable[[], bool]
+    ) -> tuple[PolicyEngine, Delivery]:
+        """Tries the candidates in turn. Once one has met the limits, only those that promise more are tried."""
+
+        def watch(piece: Rollout) -> None:
+            if is_stopped():
+                raise InterruptedPlayError
+
+        before, tried = self.spent, list[tuple[Candidate, Evaluation, list[str]]]()
+        best: tuple[Candidate, Evaluation] | None = None
+        for candidate in self._ranked():
+            left = before + self._budget.trials * steps - self.spent
+            is_first = self._keeps_first and candidate is self._candidates[0]
+            if best and (left < 2 * self._length or (candidate.score <= best[0].score and not is_first)):
+                continue
+            count = self.trial_episodes(left) if self._constraints or not best else len(best[1].returns)
+            result, unmet = self._trial(self._policy(candidate, like), count, length, best and best[1], watch)
+            tried.append((candidate, result, unmet))
+            if not unmet and (best is None or _lead(result, best[1]) > 0):
+                best = candidate, result
+        chosen, result, unmet = (*best, []) if best else min(tried, key=lambda each: self._distance(each[1]))
+        is_imitation = self._keeps_first and chosen is self._candidates[0]
+        spent, self.spent = self.spent - before, before
+        return self._policy(chosen, like), Delivery(chosen.step, result, tuple(unmet), spent, is_imitation)
+
+    def _trial(
+        self, policy: PolicyEngine, count: int, length: float | None, rival: Evaluation | None, observer: Observer
+    ) -> tuple[Evaluation, list[str]]:
+        """Returns the result and the unmet limits. It may give up early, but never passes a policy early."""
+        first, episodes = FIRST_TRIAL_EPISODE * bool(self._constraints), list[Episode]()
+        for end in sorted({max(count // part, min(count, 4)) for part in (8, 4, 2, 1)}):
+            episodes += self._play(policy, range(first + len(episodes), first + end), length, observer)
+            result = summed_up(episodes, self._envs)
+            is_hopeless = result.exceeded if 2 * end >= count else _clearly_exceeded(result)
+            if is_hopeless or (rival and _lead(result, rival) <= 0):
+                break
+        # The sum over an episode that was cut says too little about the whole.
+        is_cut = any(each.is_cut for each in episodes)
+        unknown = [key for key, each in self._constraints.items() if is_cut and each.per_step is None]
+        return result, list(dict.fromkeys([*unmet_in(result), *unknown]))
+
+    def _play(self, policy: PolicyEngine, numbers: range, length: float | None, observer: Observer) -> list[Episode]:
+        limit = self._length if length is None else max(ENDLESS * max(length, self._length), UNKNOWN_LENGTH)
+        scorer = Scorer(policy, self._envs, self._seed, self._opponent)
+        episodes = scorer.play(numbers, min(math.ceil(limit), MAX_EPISODE_STEPS), observer)
+        self.spent += scorer.steps
+        self._length = float(np.mean([max(each.steps, 1) for each in episodes]))
+        return episodes
+
+    def _ranked(self) -> list[Candidate]:
+        """Returns the candidates that are worth a trial, in the order in which to try them."""
+
+        def ranking() -> Iterator[Candidate]:
+            newest = self._candidates[::-1]
+            by_score = sorted(newest, key=lambda each: -each.score)
+            yield newest[0]
+            for share in FALLBACKS if self._constraints else ():
+                yield from [each for each in newest if each.step <= share * self._total][:1]
+            yield from [each for each in by_score if not each.check.exceeded][:2]
+            if self._constraints:
+                yield from [each for each in by_score if not unmet_in(each.check)][:1]
+                yield min(newest, key=lambda each: self._distance(each.check))
+            yield from self._candidates[: self._keeps_first]
+
+        return list({each.step: each for each in ranking()}.values())
+
+    def _distance(self, result: Evaluation) -> float:
+        """Returns the largest excess over a limit, each in terms of the excesses that the candidates have."""
+
+        def excess(of: Evaluation, key: str) -> float:
+            cost = cautious_cost(of, key)
+            return float(self._constraints[key].excess(cost if math.isfinite(cost) else of.cost(key).value))
+
+        units = {key: np.mean([abs(excess(each.check, key)) for each in self._candidates]) for key in self._constraints}
+        return max((excess(result, key) / (unit or 1) for key, unit in units.items()), default=0.0)
+
+    @staticmethod
+    def _policy(candidate: Candidate, like: PolicyEngine) -> PolicyEngine:
+        return PolicyEngine.of(fill(like.function, candidate.arrays))
+
+    def snapshot(self) -> Snapshot:
+        kept = [each._replace(check=evaluation_to_json(each.check))._asdict() for each in self._candidates]  # type: ignore[arg-type]
+        return {"candidates": kept, "episodes": self._episodes, "length": self._length, "spent": self.spent}
+
+    def restore(self, snapshot: Snapshot) -> None:
+        saved = snapshot["candidates"]
+        self._candidates = [
+            Candidate(each["step"], each["arrays"], evaluation_from_json(each["check"])) for each in saved
+        ]
+        self._episodes, self._length, self.spent = snapshot["episodes"], snapshot["length"], snapshot["spent"]
+
+
+def _clearly_exceeded(result: Evaluation) -> bool:
+    ends = {key: result.cost(key)[1:] for key in result.constraints}
+    return any(all(map(result.constraints[key].is_exceeded_by, pair)) for key, pair in ends.items())
+
+
+def _lead(result: Evaluation, rival: Evaluation) -> float:
+    """Returns the mean lead in return on the episodes that both have played."""
+    count = min(len(result.returns), len(rival.returns))
+    return float((result.returns[:count] - rival.returns[:count]).mean())
