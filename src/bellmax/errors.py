@@ -33,6 +33,10 @@ class NewerFileError(FileError):
     """A file is intact, but only a later release can read it."""
 
 
+class UnmetLimitError(BellmaxError):
+    """A trial of a study found no policy that meets the limits."""
+
+
 class DivergenceError(BellmaxError):
     """Learning gave NaN or infinity."""
 

@@ -4,7 +4,11 @@ from pkgutil import resolve_name as load
 
 __all__ = ["load"]
 
-TASKS = {"game": "bellmax.games.task:GameTask", "table": "bellmax.tables.schema:Table"}
+TASKS = {
+    "game": "bellmax.games.task:GameTask",
+    "table": "bellmax.tables.schema:Table",
+    "correction": "bellmax.imitation.corrected_policy:CorrectionTask",
+}
 """The kinds of `Task`, by the key that marks each in a stored spec."""
 ADAPTERS = {"turn-based": "bellmax.games.pettingzoo:TurnBased", "parallel": "bellmax.games.pettingzoo:Simultaneous"}
 """The kinds of `ForeignEnv`, by the interface of the environment that each adapts."""

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -49,7 +49,6 @@ class Collector(abc.ABC):
         self._acting = ActingState(NO_MEMORY, seed_key(seed, "actor"))
         self._seed = seed
         self._rule_actor: RuleActor | None = None
-        self._disturbance: Callable[[TimeStep, Any], Any] = _undisturbed
         self._has_own_seeds = False
         self.was_cut = np.zeros(envs.num_envs, bool)
         self._structure: Structure | None = None
@@ -96,19 +95,10 @@ class Collector(abc.ABC):
         with self._recovering():
             while len(actions) < length and not (actions and self._has_finished(steps[-1])):
                 due = self.envs.awaits_action() & ~steps[-1].last
-                actions.append(self._disturbance(steps[-1], actor.act(steps[-1], due, self.envs.spec)))
+                actions.append(actor.act(steps[-1], due, self.envs.spec))
                 steps.append(self.envs.step(actions[-1]))
         self._move_to(steps[-1], self._acting, len(actions))
         return Rollout(experience.stack(steps), experience.map_arrays(lambda *rows: np.stack(rows), *actions))
-
-    @contextlib.contextmanager
-    def disturbed_by(self, disturbance: Callable[[TimeStep, Any], Any]) -> Iterator[None]:
-        """Passes each batch of a rule's actions, with their step, through this function."""
-        self._disturbance = disturbance
-        try:
-            yield
-        finally:
-            self._disturbance = _undisturbed
 
     def _has_finished(self, step: TimeStep) -> bool:
         """Whether the last of the episodes from `begin` ends with this step. Other rollouts keep their length."""
@@ -320,10 +310,6 @@ class CompiledCollector(PureCollector):
         self.advance(state, fault, length)
         on_host: Rollout = jax.tree.map(np.array, rollout)
         return on_host
-
-
-def _undisturbed(step: TimeStep, action: Any) -> Any:
-    return action
 
 
 def _leaves(tree: Any) -> list[np.ndarray]:

@@ -4,20 +4,19 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bellmax.compute.keys import seed_key
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
-from bellmax.data.spaces import ArraySpec
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import names
 from bellmax.envs.base import Envs
 from bellmax.envs.rule_images import parts_within
-from bellmax.envs.rules import RANDOM, Place, Question, Rule, RuleCopies
-from bellmax.errors import BellmaxError, FileError, RuleError
+from bellmax.envs.rules import RANDOM, Place, Question, Rule, RuleCopies, read_answer, refusal
+from bellmax.errors import BellmaxError, FileError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of, load_policy
 from bellmax.settings.tags import Resolved
@@ -34,14 +33,19 @@ def player_of(given: Any, role: str = "A policy") -> Player:
     if isinstance(given, str) and names_a_function(given):
         module, _, name = given.partition(":")
         member = names.member_named(module, name, kind="function")
-        return engine_of(member) if isinstance(member, Policy) else Rule.of(member, given)
+        return playable(engine_of(member)) if isinstance(member, Policy) else Rule.of(member, given)
     if isinstance(given, str | os.PathLike):
         given = stored_policy(given, role)
     if isinstance(policy := getattr(given, "policy", given), Policy) and not callable(given):  # A run has a policy.
-        return engine_of(policy)
+        return playable(engine_of(policy))
     if not callable(given):
         raise BellmaxError(f"{role} must be {KINDS}, but is {given!r:.80}.")
     return Rule.of(given)
+
+
+def playable(player: Player) -> Player:
+    """Returns what acts for a policy in the user's environment, which is nearly always the policy itself."""
+    return player if isinstance(player, Rule) else cast(Player, player.function.model.spec.task.player(player))
 
 
 def rule_of(given: Any) -> Rule:
@@ -85,6 +89,7 @@ class RuleActor:
         self._generators: dict[Place, np.random.Generator] = {}
         self._placeholders: dict[int, Any] = {}
         self._has_played = False
+        self._adjust = rule.adjustment() if rule.adjustment else None
 
     @property
     def plays_side_by_side(self) -> bool:
@@ -111,16 +116,14 @@ class RuleActor:
             self._placeholders[seat] = spec.layout.to_env_dtype(spaces.nearest_to_zero(spec.action, due.shape))
         action = experience.map_arrays(np.copy, self._placeholders[seat])
         for index, answer in answers.items():
-            try:
-                for column, pair in zip(spec.action.flatten(action), spaces.pairs(spec.action, answer), strict=True):
-                    column[index] = self._checked(*pair)
-            except BellmaxError as error:
-                raise self._refusal(answer, role, str(error)) from None
+            values = read_answer(self.rule, spec.action, answer, self._envs.warn_once, role)
+            for column, value in zip(spec.action.flatten(action), values, strict=True):
+                column[index] = value
         if spec.mask_bytes and self.copies:
             for fault, where in _faults(spec, step, action).items():
                 if wrong := [index for index in answers if where[0, index]]:
-                    raise self._refusal(answers[wrong[0]], role, f"{fault}.")
-        return action
+                    raise refusal(self.rule, answers[wrong[0]], role, f"{fault}.")
+        return self._adjust(step, action) if self._adjust else action
 
     def _random(self, spec: EnvSpec, legal: np.ndarray | None, place: Place) -> Any:
         seat, index = place
@@ -138,29 +141,6 @@ class RuleActor:
             counts = spec.loose_counts(spec.present(step[index].observation, 0))
             return mask[: counts.get(spec.options.parts[0].among or "")]
         return mask
-
-    def _checked(self, leaf: ArraySpec, value: Any) -> Any:
-        if isinstance(value, int | np.integer) and not leaf.shape and leaf.low[0] <= value <= leaf.high[0]:
-            return value  # The usual answers skip the slow checks.
-        is_floats = (
-            type(value) is np.ndarray and value.shape == leaf.shape and value.dtype.kind == leaf.dtype.kind == "f"
-        )
-        if is_floats and np.isfinite(value).all() and leaf.contains(value):
-            return value
-        is_single = leaf.size == 1 and (np.isscalar(value) or getattr(value, "size", None) == 1)
-        value = np.reshape(value, leaf.shape) if is_single else value
-        stored = leaf.to_storage(value)
-        if leaf.categorical:
-            return stored
-        if leaf.outside(stored).any():
-            self._envs.warn_once(
-                f"The rule {self.rule.name} answered with a value outside the bounds of {leaf.name}, {leaf}. "
-                "Such answers are clipped to the bounds, as a policy's are."
-            )
-        return np.clip(value, *leaf.bounds)
-
-    def _refusal(self, answer: Any, role: str, reason: str) -> RuleError:
-        return RuleError(f"The rule {self.rule.name}{role} answered {answer!r:.80}: {reason}")
 
 
 def _faults(spec: EnvSpec, step: TimeStep, action: Any) -> checks.Faults:

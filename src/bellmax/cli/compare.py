@@ -12,6 +12,7 @@ from bellmax.cli.flags import Parser
 from bellmax.cli.streams import stdout_reserved
 from bellmax.envs.rules import RANDOM
 from bellmax.evaluation.comparisons import COMPARED_EPISODES, COMPARISON_SEED, Comparison, compare
+from bellmax.evaluation.scores import costs_to_json
 from bellmax.maths.intervals import Interval
 from bellmax.storage.folder import RunFolder
 
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
         for other in runs[1:]:
             if stored.settings(other).get("env") != stored.settings(runs[0]).get("env"):
                 print(f"{other} was trained in another environment. All play in that of {run}.", file=sys.stderr)
-        players = {name: stored.player(name, sampled) for group in groups for name in group}
+        players = {name: stored.player(name, sampled, env_flags) for group in groups for name in group}
         result = compare(players, stored.environment(run, env_flags), **flags)
     print(json.dumps(_as_json(result)) if as_json else result, flush=True)
 
@@ -66,5 +67,6 @@ def _as_json(result: Comparison) -> dict[str, Any]:
         "returns": {name: values.tolist() for name, values in result.returns.items()},
         "means": means,
         "differences": gaps,
+        "costs": {name: costs_to_json(each) for name, each in result.evaluations.items() if each.constraints},
         "variations": [{"args": each.args, **_as_json(each.comparison)} for each in result.variations],
     }

@@ -40,6 +40,8 @@ def _report(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> None
         evidence = dataclasses.replace(evidence, verdict=_played(folder, env_flags, episodes))
     found = findings(evidence)
     print(f"{folder.path}, after {rows[-1]['steps']:,} steps: {len(found) or 'no'} finding{'s' * (len(found) != 1)}.")
+    for sentence in evidence.delivery.in_words(evidence.steps) if evidence.delivery else ():
+        print(sentence)
     for sentence in evidence.verdict.for_its_user(folder.path, evidence.settings):
         print(sentence)
     for sentence in evidence.estimate.in_words() if evidence.estimate else ():
@@ -56,7 +58,7 @@ def _played(folder: RunFolder, env_flags: dict[str, Any], episodes: int) -> Verd
     """Scores the greedy policy if it can. The log is worth reading even if only the run's program can rebuild it."""
     try:
         env = stored.environment(folder.path, env_flags)
-        players = {POLICY: folder.path, RANDOM: RANDOM}
+        players = {POLICY: stored.player(str(folder.path), False, env_flags), RANDOM: RANDOM}
         return Verdict(compare(players, env, episodes=episodes, workers="auto"))
     except BellmaxError as error:
         print(f"The greedy policy was not played. {error}", file=sys.stderr)

@@ -17,6 +17,8 @@ from bellmax.evaluation.scores import (
     DEFAULT_EPISODES,
     DEFAULT_SEED,
     INFO_FIELDS,
+    cost_in_words,
+    costs_to_json,
     evaluate,
     finite_means,
 )
@@ -66,7 +68,7 @@ def report_seeds(runs: Sequence[RunFolder], env_flags: dict[str, Any], options: 
 def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Evaluates one policy, and returns the result both as data for JSON and as a sentence."""
     options = dict(options)
-    policy = stored.player(str(path), options.pop("sampled", False))
+    policy = stored.player(str(path), options.pop("sampled", False), env_flags)
     env = stored.environment(None if isinstance(policy, str) else path, env_flags)
     result = evaluate(policy, env, **options)
     returns = result.returns
@@ -78,7 +80,9 @@ def _score(path: Path, env_flags: dict[str, Any], options: dict[str, Any]) -> tu
     words += f". Episodes run from {low} to {high}, with a deviation of {deviation}"
     info = {name: finite_means(getattr(result, name)) for name in INFO_FIELDS.values()}
     summary |= {name: means for name, means in info.items() if means}
-    for key in info["info_means"]:
+    summary |= {"costs": costs_to_json(result)} if result.constraints else {}
+    words += "".join(f". {cost_in_words(result, key)}" for key in result.constraints)
+    for key in (key for key in info["info_means"] if key not in result.constraints):
         means = {meaning: info[INFO_FIELDS[prefix]] for prefix, meaning in INFO_WORDS.items()}
         parts = (f"{each[key]:,.4g} {meaning}" for meaning, each in means.items() if key in each)
         words += f". On average, {key} is {', '.join(parts)}"

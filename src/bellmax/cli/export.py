@@ -6,7 +6,9 @@ from pathlib import Path
 from bellmax.cli import stored
 from bellmax.cli.flags import Parser
 from bellmax.export import programs
-from bellmax.policies.policy import engine_of
+from bellmax.policies import storage
+from bellmax.policies.engine import PolicyEngine
+from bellmax.policies.policy import engine_of, policy_of
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,7 +19,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--seat", metavar="NAME", help="in a game, the seat that the exported policy plays")
     stored.add_sampling(parser)
     flags = parser.read(arguments)
-    policy = stored.policy(flags["run"], flags["sampled"])
+    policy = policy_of(PolicyEngine.of(storage.load(flags["run"], None, lambda spec: None)))  # It needs no rule.
+    policy = policy.sampled() if flags["sampled"] else policy
     policy = policy.seat(flags["seat"]) if "seat" in flags else policy
     policy.export(flags["out"])
     print(f"Wrote {flags['out']}")

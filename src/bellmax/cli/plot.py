@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bellmax.acting.episodes import COST, VIOLATION
 from bellmax.cli.flags import Parser
+from bellmax.constraints.controller import PRICE
+from bellmax.data.declarations import Constraint
 from bellmax.errors import BellmaxError, import_extra, suggest
-from bellmax.evaluation.curves import POINTS, baseline_level, curves
+from bellmax.evaluation.curves import POINTS, baseline_level, curves, limit_level
+from bellmax.evaluation.evidence import constraints_in
 from bellmax.evaluation.figures import add_legend, drawing, tidy
 from bellmax.evaluation.records import stored_verdict
 from bellmax.maths.intervals import interval
@@ -30,12 +34,10 @@ class Line(NamedTuple):
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = (
-        "Draws learning curves. A folder of seeds gives their mean, in its 95% interval. A baseline is a dashed line."
-    )
+    about = "Draws learning curves. A folder of seeds gives their mean, in its 95% interval. A baseline is a dashed line, and a limit a dotted one."
     parser = Parser("plot", about, usage="%(prog)s RUN... [flags]")
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
-    words = "a panel each (default: return, or eval_margin where a game logs that)"
+    words = "a panel each (default: return, or eval_margin where a game logs that, and any limits)"
     parser.add_argument("--metrics", nargs="+", metavar="NAME", help=words)
     parser.add_argument("--labels", nargs="+", metavar="TEXT", help="one for each RUN (default: its path)")
     parser.add_number("--points", f"fewer make a smoother curve (default: up to {POINTS})")
@@ -55,13 +57,20 @@ def main(arguments: Sequence[str]) -> None:
         seeds = f" ({len(runs)} seeds)" if len(runs) > 1 else ""
         lines.append(Line(path, runs, logged_metrics(runs), label + seeds, f"C{index}"))
     are_games = all("eval_margin" in line.metrics for line in lines)
-    metrics = flags.get("metrics", ["eval_margin" if are_games else "return"])
+    limited = [kind + key for key in _constraints(lines[0]) for kind in (COST, VIOLATION, PRICE)]
+    usual = ["eval_margin" if are_games else "return", *(name for name in limited if name in lines[0].metrics)]
+    metrics = flags.get("metrics", usual)
     columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
     rows = math.ceil(len(metrics) / columns)
     with drawing(out, (1.5 + 5 * columns, 4 * rows), extra="plot") as figure:
         figure.suptitle(flags["title"])
         _fill(figure, (rows, columns), lines, metrics, points)
     print(f"Wrote {out}")
+
+
+def _constraints(line: Line) -> dict[str, Constraint]:
+    folder = line.runs[0]
+    return constraints_in(folder.settings()) if folder.configuration.exists() else {}
 
 
 def _fill(figure: Any, grid: tuple[int, int], lines: list[Line], metrics: list[str], points: int | None) -> None:
@@ -83,6 +92,8 @@ def _fill(figure: Any, grid: tuple[int, int], lines: list[Line], metrics: list[s
                         label,
                         panel.axhline(level, color=line.colour, linestyle="--", linewidth=1),
                     )
+                if (limit := limit_level(_constraints(line), metric)) is not None:
+                    drawn[2 * len(lines)] = "limit", panel.axhline(limit, color="0.2", linestyle=":")
             else:
                 print(f"{line.path} logs no {metric!r}, and is left out of that panel.")
         panel.set(xlabel="steps", ylabel=metric)

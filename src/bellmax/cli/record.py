@@ -56,8 +56,9 @@ def main(arguments: Sequence[str]) -> None:
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    policy = stored.player(str(run), flags.pop("sampled"))
-    source = stored.environment(None if isinstance(policy, str) else run, stored.env_flags(flags))
+    env_flags = stored.env_flags(flags)
+    policy = stored.player(str(run), flags.pop("sampled"), env_flags)
+    source = stored.environment(None if isinstance(policy, str) else run, env_flags)
     if out.suffix != ".csv":
         flags.setdefault("max_episode_steps", FILMED_STEPS)
     if "opponent" not in flags:

@@ -11,7 +11,7 @@ from bellmax.errors import BellmaxError, shell_word
 from bellmax.evaluation.comparisons import COMPARED_EPISODES
 from bellmax.evaluation.records import stored_evidence
 from bellmax.evaluation.report.page import Subject, write_report
-from bellmax.policies.policy import engine_of, load_policy
+from bellmax.policies.policy import engine_of
 from bellmax.settings.schema import from_table
 from bellmax.settings.tags import CODE
 from bellmax.storage.folder import RunFolder
@@ -54,7 +54,7 @@ def _subject(folder: RunFolder, settings: Any, env_flags: dict[str, Any]) -> Sub
     agent = agent[CODE] if isinstance(agent, dict) else agent.upper()
     subject = Subject(f"{folder.path.resolve().name}: {agent}{'' if task == CODE else f' on {task}'}")
     try:
-        subject = subject._replace(policy=engine_of(load_policy(folder.path)))
+        subject = subject._replace(policy=engine_of(stored.policy(folder.path, allowed=env_flags.get("allow", ()))))
         if isinstance(table, dict) and not isinstance(env, dict) and not env_flags:
             return subject._replace(log=Log(**vars(from_table(LogSource, table))))
         return subject._replace(env=stored.environment(folder.path, env_flags))

@@ -76,7 +76,7 @@ def baseline(path: Path, allowed: Iterable[str]) -> str | None:
     if name is None or name == CODE:
         return None
     folder = RunFolder.around(path)
-    StoredFile(folder.configuration, folder.origin, frozenset(allowed)).check_baseline(name)
+    StoredFile(folder.configuration, folder.origin, frozenset(allowed)).check_rule(name)
     return name
 
 
@@ -98,14 +98,20 @@ def add_sampling(parser: Parser) -> None:
     parser.add_argument("--sampled", action="store_true", help=words)
 
 
-def policy(path: Path, sampled: bool) -> Policy:
-    return load_policy(path).sampled() if sampled else load_policy(path)
+def policy(path: Path, sampled: bool = False, allowed: Iterable[str] = ()) -> Policy:
+    """Loads a policy. One that corrects a rule gets the rule that its run names."""
+    table, rule = settings(path), None
+    if table.get("max_correction", "none") != "none" and table["start_from"] != CODE:
+        folder, rule = RunFolder.around(path), table["start_from"]
+        StoredFile(folder.configuration, folder.origin, frozenset(allowed)).check_rule(rule)
+    loaded = load_policy(path, rule=rule)
+    return loaded.sampled() if sampled else loaded
 
 
 def is_rule(name: str) -> bool:
     return name == RANDOM or names_a_function(name)
 
 
-def player(name: str, sampled: bool) -> Policy | str:
+def player(name: str, sampled: bool, env_flags: dict[str, Any]) -> Policy | str:
     """Returns the policy at this path, or the name of a rule as it is."""
-    return name if is_rule(name) else policy(Path(name), sampled)
+    return name if is_rule(name) else policy(Path(name), sampled, env_flags.get("allow", ()))

@@ -42,7 +42,7 @@ def report_tournament(paths: Sequence[Path], env_flags: dict[str, Any], options:
 
 
 def _shares_of_points(paths: Sequence[Path], env_flags: dict[str, Any], options: dict[str, Any]) -> np.ndarray:
-    policies = [stored.player(str(path), options["sampled"]) for path in paths]
+    policies = [stored.player(str(path), options["sampled"], env_flags) for path in paths]
     run = next((path for path in paths if not stored.is_rule(str(path))), None)
     game = stored.environment(run, {"opponent": None, "seats": (), **env_flags})
     play = {name: options.get(name) for name in ("episodes", "seed", "max_episode_steps")}

@@ -15,6 +15,7 @@ from bellmax.storage.checkpoints import Snapshot
 
 PRICE = "price/"
 import os
+
 ON_POLICY_GAIN, REPLAY_GAIN = 1.5, float(os.environ.get("KP", 0.4))
 """The proportional gains. An on-policy agent moves at a steady pace for as long as the price is off, and would swing
 around the limit without much damping. An agent with replay follows the price closely, and would follow its noise."""

@@ -116,7 +116,9 @@ class Price:
         if not self.weight:
             return
         scale, limit = self.scale, self.constraint.sign * self.constraint.limit
-        margin = math.sqrt(ERRORS**2 * self.trial_variance + K("GV", 0.5) * self.gap_variance + (LEAST_MARGIN * scale) ** 2)
+        margin = math.sqrt(
+            ERRORS**2 * self.trial_variance + K("GV", 0.5) * self.gap_variance + (LEAST_MARGIN * scale) ** 2
+        )
         margin = min(margin * np.interp(progress, *CAUTION), LARGEST_MARGIN * scale) * (self.costs.lowest < limit)
         cost = self.total / self.weight + max(self.gap, -scale if binds_training else -math.inf)
         error = float(np.clip((cost - limit + margin) / scale, -1, LARGEST_ERROR))

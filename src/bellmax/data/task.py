@@ -23,6 +23,8 @@ class Task:
     """The layers that encode a small grid, if they are not the usual ones."""
     input_class: ClassVar[Any] = None
     """The `TaskInput` that networks take where there are `input_labels`."""
+    policy_class: ClassVar[Any] = None
+    """The subclass of `Policy` that users get, if the task needs one."""
 
     @property
     def input_labels(self) -> tuple[str, ...]:
@@ -66,6 +68,20 @@ class Task:
     def seated(self, policy_function: Any, name: str) -> Any:
         """Implements `Policy.seat`."""
         raise BellmaxError("This policy was not trained in a game, and so has no seats.")
+
+    def with_rule(self, policy_function: Any, rule: Any) -> Any:
+        """Returns the policy with the rule that it needs in order to act, which is None for most tasks."""
+        if rule is not None:
+            raise BellmaxError("This policy was not trained with max_correction, and so takes no rule.")
+        return policy_function
+
+    def player(self, policy_engine: Any) -> Any:
+        """Returns the policy or rule that acts for this policy in the user's environment."""
+        return policy_engine
+
+    def exported(self, spec: Any, program: Any, example: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Returns the function of named arrays that an export holds, and an example of its inputs."""
+        return program, example
 
     def objection_to_acting(self, policy_engine: Any) -> str | None:
         """Says why the policy cannot act on an observation alone, if it cannot."""

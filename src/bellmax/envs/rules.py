@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bellmax.data import spaces
+from bellmax.data.experience import TimeStep
 from bellmax.data.masks import Warn
+from bellmax.data.spaces import ArraySpec, Space
 from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.envs.rule_images import RuleImage, is_environment
 from bellmax.errors import BellmaxError, RuleError
@@ -28,6 +31,8 @@ WATCHED_BYTES = 2**20
 
 Place = tuple[int, int]
 """A seat, which is 0 outside games, and the index of an environment."""
+Adjustment = Callable[[TimeStep, Any], Any]
+"""A function of a batch's step and the rule's actions there, which returns the actions to take."""
 
 
 class View(NamedTuple):
@@ -51,6 +56,8 @@ class Rule(NamedTuple):
     extras: tuple[str, ...] = ()
     observed: str | None = BY_POSITION
     """The parameter that takes the observation, or None if the rule takes only extras."""
+    adjustment: Callable[[], Adjustment] | None = None
+    """Makes the function through which an actor passes each batch of the rule's actions."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str | None = None) -> "Rule":
@@ -93,6 +100,37 @@ def _naming_failures(subject: str) -> Iterator[None]:
         raise RuleError(f"{subject} {what_it_did(error)}.") from error.with_traceback(frames)
 
 
+def read_answer(rule: Rule, space: Space, answer: Any, warn_once: Warn, role: str = "") -> list[Any]:
+    """Returns the checked arrays of a rule's action. `role` says in a message whom the rule plays in a game."""
+    try:
+        return [_checked(rule, leaf, value, warn_once) for leaf, value in spaces.pairs(space, answer)]
+    except BellmaxError as error:
+        raise refusal(rule, answer, role, str(error)) from None
+
+
+def _checked(rule: Rule, leaf: ArraySpec, value: Any, warn_once: Warn) -> Any:
+    if isinstance(value, int | np.integer) and not leaf.shape and leaf.low[0] <= value <= leaf.high[0]:
+        return value  # The usual answers skip the slow checks.
+    is_floats = type(value) is np.ndarray and value.shape == leaf.shape and value.dtype.kind == leaf.dtype.kind == "f"
+    if is_floats and np.isfinite(value).all() and leaf.contains(value):
+        return value
+    is_single = leaf.size == 1 and (np.isscalar(value) or getattr(value, "size", None) == 1)
+    value = np.reshape(value, leaf.shape) if is_single else value
+    stored = leaf.to_storage(value)
+    if leaf.categorical:
+        return stored
+    if leaf.outside(stored).any():
+        warn_once(
+            f"The rule {rule.name} answered with a value outside the bounds of {leaf.name}, {leaf}. "
+            "Such answers are clipped to the bounds, as a policy's are."
+        )
+    return np.clip(value, *leaf.bounds)
+
+
+def refusal(rule: Rule, answer: Any, role: str, reason: str) -> RuleError:
+    return RuleError(f"The rule {rule.name}{role} answered {answer!r:.80}: {reason}")
+
+
 class RuleCopies:
     """Answers for a rule in several environments, so that no two episodes under way share its state.
 
@@ -102,7 +140,7 @@ class RuleCopies:
     """
 
     def __init__(self, rule: Rule, live: Container[int] = ()) -> None:
-        self.rule = rule
+        self.rule = rule._replace(adjustment=None)  # It may be sent to a worker.
         self.token = uuid.uuid4()
         self._live = live
         with _naming_failures(f"Copying the rule {rule.name}"):

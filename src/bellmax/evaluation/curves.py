@@ -1,10 +1,12 @@
 """Learning curves, and the baseline's line beside them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bellmax.evaluation.scores import finite_means, metrics_of
+from bellmax.acting.episodes import COST
+from bellmax.data.declarations import Constraint
+from bellmax.evaluation.scores import cost_scores, finite_means, metrics_of
 from bellmax.evaluation.verdict import BASELINE, Verdict
 from bellmax.storage.folder import UNNAMED, Row
 
@@ -16,7 +18,13 @@ def curves(runs: Sequence[Sequence[Row]], metric: str, points: int | None = None
     """Returns a grid of the steps that all runs have reached, and `[runs, steps]` means of the metric around them."""
     tables = [[row for row in rows if metric in row] for rows in runs]
     logs = [np.array([(row["steps"], row[metric]) for row in rows], float).T for rows in tables]
-    if points is None and metric.partition("/")[0] in ("return", "length", "info"):  # Single episodes are mostly noise.
+    if points is None and metric.partition("/")[0] in (
+        "return",
+        "length",
+        "info",
+        "cost",
+        "violation",
+    ):  # Single episodes are mostly noise.
         points = int(np.clip(sum(rows[-1]["episodes"] for rows in tables) // EPISODES_PER_POINT, 10, POINTS))
     end, count = min(steps[-1] for steps, _ in logs), min(points or POINTS, *map(len, tables))
     grid = np.linspace(min(max(steps[0] for steps, _ in logs), end), end, count)
@@ -35,4 +43,13 @@ def baseline_level(verdict: Verdict, metric: str) -> float | None:
     if not verdict.comparison or not (result := verdict.comparison.evaluations.get(BASELINE)):
         return None
     margins = {} if result.opponent_returns is None else {"margin": result.returns - result.opponent_returns}
-    return finite_means(metrics_of(result) | margins).get(metric.removeprefix(f"{UNNAMED}_"))
+    costs = {COST + key: cost_scores(result, key) for key in result.constraints}
+    return finite_means(metrics_of(result) | margins | costs).get(
+        metric.removeprefix(f"{UNNAMED}_").removeprefix("greedy_")
+    )
+
+
+def limit_level(constraints: Mapping[str, Constraint], metric: str) -> float | None:
+    """Returns the limit on a metric such as `cost/KEY` or `greedy_cost/KEY`, if it has one."""
+    kind, _, key = metric.partition("/")
+    return constraints[key].limit if f"{kind}/".endswith(COST) and key in constraints else None

@@ -1,5 +1,6 @@
 """Which of a run's policies is delivered, and the evidence for that choice."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,13 +36,16 @@ class Delivery:
     """The keys of the limits that it is not shown to meet. If there are any, no policy met them all."""
     evaluation_steps: int
     """The simulator steps that the choice took after training."""
-    is_imitation: bool = False
-    """Whether it is the first imitation of the rule, which no later policy has beaten."""
+    is_imitation: bool
+    """Whether it is the policy that stood for the rule at the start, which no later one has beaten."""
+    last_is_unmet: bool
+    """Whether the run's last policy failed to show that it meets the limits."""
 
     def in_words(self, steps: float) -> Iterator[str]:
         result = self.evaluation
         which = "the last policy" if self.step == steps else f"the policy of step {self.step:,}"
-        which = "its imitation of the rule" if self.is_imitation else which
+        if self.is_imitation:
+            which = "its imitation of the rule" if self.step else "the rule without any correction"
         if self.unmet:
             yield f"The run delivers {which}, which came nearest to the limits."
             return
@@ -56,5 +60,5 @@ class Delivery:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Delivery":
-        result = evaluation_from_json(data["evaluation"])
-        return cls(data["step"], result, tuple(data["unmet"]), data["evaluation_steps"], data["is_imitation"])
+        fields = {each.name: data[each.name] for each in dataclasses.fields(cls)}
+        return cls(**fields | {"evaluation": evaluation_from_json(data["evaluation"]), "unmet": tuple(data["unmet"])})

@@ -8,7 +8,7 @@ import numpy as np
 
 from bellmax.acting.collectors import Collector, collector_for
 from bellmax.acting.episodes import EpisodeTracker, arrivals_of, over_episodes
-from bellmax.acting.rules import Player
+from bellmax.acting.rules import Player, playable
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs, member_seed
 from bellmax.games.batch import Games
@@ -35,7 +35,7 @@ class Scorer:
     """Plays episodes with one policy or rule. Several scorers may take turns on a batch."""
 
     def __init__(self, player: Player, envs: Envs, seed: int, opponent: Any = None) -> None:
-        self._player = player
+        self._player = playable(player)
         self._envs = envs
         self._seed = seed
         self._collector: Collector

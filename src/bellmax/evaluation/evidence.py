@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bellmax.acting.episodes import VIOLATION
+from bellmax.constraints.controller import PRICE
 from bellmax.data.declarations import Constraint
 from bellmax.data.specs import EnvSpec
 from bellmax.evaluation.delivery import Delivery
@@ -62,6 +64,13 @@ def _pooled(parts: Sequence[ScoreSummary]) -> ScoreSummary | None:
     return ScoreSummary(float(mean), deviation, sizes.sum(), steps[-1])
 
 
+def constraints_in(settings: Mapping[str, Any]) -> dict[str, Constraint]:
+    """Returns the limits in a run's configuration."""
+    env = settings.get("env")
+    tables = env.get("constraints", {}) if isinstance(env, Mapping) else {}
+    return {key: Constraint(**table) for key, table in tables.items()}
+
+
 @dataclass(frozen=True)
 class Evidence:
     """What is known about a run, and the statistics that findings are drawn from."""
@@ -87,9 +96,7 @@ class Evidence:
 
     @cached_property
     def constraints(self) -> dict[str, Constraint]:
-        env = self.settings.get("env")
-        tables = env.get("constraints", {}) if isinstance(env, Mapping) else {}
-        return {key: Constraint(**table) for key, table in tables.items()}
+        return constraints_in(self.settings)
 
     @property
     def steps(self) -> float:
@@ -109,6 +116,12 @@ class Evidence:
         """Returns the mean of those values. Without any it is NaN, so that every comparison with it is false."""
         values = self.values(name, start, end)
         return float(values.mean()) if len(values) else math.nan
+
+    def violations(self, key: str) -> float:
+        """Returns the share of all training episodes in which this cost exceeded its limit, or NaN without any."""
+        counts = np.diff([row["episodes"] for row in self.rows], prepend=0)
+        beyond = sum(row.get(VIOLATION + key, 0) * count for row, count in zip(self.rows, counts, strict=True))
+        return float(beyond / counts.sum()) if counts.sum() else math.nan
 
     @cached_property
     def largest_reward(self) -> float:
@@ -209,6 +222,16 @@ class Evidence:
         return any(self.settings.get(name, "none") != "none" for name in ("imitation_steps", "max_correction"))
 
     @property
+    def chooses_policy(self) -> bool:
+        """Whether the run delivers the best of its policies, so that the course of training says little about that."""
+        return self.started_from_a_rule or bool(self.constraints)
+
+    @property
+    def has_paid_for_costs(self) -> bool:
+        """Whether a limit has had a price, for which learning gives up return."""
+        return any(self.values(PRICE + key).any() for key in self.constraints)
+
+    @property
     def is_offline(self) -> bool:
         return bool(self.settings.get("dataset", "none") != "none")
 
@@ -235,6 +258,8 @@ class Evidence:
 
         A run that started from a policy is not stuck if it merely stays as good.
         """
+        if self.started_from_a_rule or self.has_paid_for_costs:
+            return False
         if self.started_from_a_policy and self.gain is not None:
             # A few long episodes prove little by themselves, so a fall in training counts as further evidence.
             has_fallen = self.gain.value < 0 and self.end and any(start.exceeds(self.end) for start in self.starts)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bellmax.constraints.controller import PRICE
 from bellmax.data.sets import array_paths
-from bellmax.evaluation import losses
+from bellmax.evaluation import limits, losses
 from bellmax.evaluation.evidence import LATE, Evidence
 from bellmax.evaluation.losses import Words
 from bellmax.evaluation.verdict import BASELINE, CONSTANT, START
 from bellmax.goals.functions import DESIRED
+from bellmax.maths.intervals import in_digits
 
 PINNED = 0.95
 """Actions are pinned when this share of them sits at one and the same bound."""
@@ -87,7 +89,7 @@ def _hindsight_advice(run: Evidence) -> str | None:
 def collapse(run: Evidence) -> Words:
     tenths = filter(None, (run.stretch(start, start + 0.1) for start in np.arange(0, 0.85, 0.05)))
     peak = max(tenths, default=None)
-    if peak is None or run.end is None or not run.starts:
+    if peak is None or run.end is None or not run.starts or run.chooses_policy:
         return None
     start = run.starts[0]
     if not (peak.exceeds(start) and peak.exceeds(run.end) and peak.mean - run.end.mean > (peak.mean - start.mean) / 2):
@@ -106,7 +108,7 @@ def runaway_values(run: Evidence) -> Words:
     horizon = 1 / (1 - gamma) if gamma < 1 else run.values("length").max(initial=0) or math.nan
     plausible = max(run.values("reward_size").max(initial=0) * horizon, abs(run.largest_reward))
     value = run.mean("value", LATE)
-    if not 0 < 3 * plausible < abs(value):
+    if not 0 < 3 * plausible < abs(value) or run.has_paid_for_costs:
         return None
     earned = run.mean("earned_value", LATE)
     beside = "" if math.isnan(earned) else f", where {earned:,.4g} was really earned"
@@ -119,7 +121,7 @@ def runaway_values(run: Evidence) -> Words:
 
 def exploration_died(run: Evidence) -> Words:
     exploration = run.mean("exploration", 0.25)
-    if not exploration < 0.01 or run.end is None or (run.contest and not run.is_stuck):
+    if not exploration < 0.01 or run.end is None or (run.contest and not run.is_stuck) or run.chooses_policy:
         return None
     best, lately = (run.values("max_return", start).max(initial=-math.inf) for start in (0, 0.25))
     progress = run.end.mean - run.starts[0].mean if run.starts else 0
@@ -147,7 +149,7 @@ def actions_at_bounds(run: Evidence) -> Words:
 
 
 def greedy_is_worse(run: Evidence) -> Words:
-    if run.greedy is None or run.end is None or not run.starts or run.measure != "return":
+    if run.greedy is None or run.end is None or not run.starts or run.measure != "return" or run.chooses_policy:
         return None
     gain = abs(run.end.mean - run.starts[0].mean)
     if not (run.end.exceeds(run.greedy) and run.end.mean - run.greedy.mean > max(gain, run.end.deviation) / 2):
@@ -238,12 +240,16 @@ def single_action_is_better(run: Evidence) -> Words:
     )
 
 
+FOREMOST = (*limits.FAILURES, losses.loses_to_baseline)
+"""The findings that are always reported, and first."""
 DECISIVE = (no_updates, no_reward, unchanged_policy)
-"""The findings that explain all others. Only the first that applies is reported, beside a loss to the baseline."""
+"""The findings that explain all others. Only the first that applies is reported, after the foremost."""
 CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     losses.loses_to_constant,
     losses.loses_to_random_play,
     losses.no_better_than_untrained,
+    limits.only_an_early_policy_met_limits,
+    losses.no_gain_over_the_rule,
     no_progress,
     collapse,
     greedy_is_worse,
@@ -265,7 +271,7 @@ def findings(run: Evidence) -> list[Finding]:
         return []
     lost, decisive, others = (
         [Finding(check.__name__, *words) for check in each if (words := check(run))]
-        for each in ([losses.loses_to_baseline], DECISIVE, CHECKS)
+        for each in (FOREMOST, DECISIVE, CHECKS)
     )
     return lost + (decisive[:1] or others)
 
@@ -274,6 +280,15 @@ def remarks(run: Evidence) -> Iterator[str]:
     """Yields what is worth knowing beside the findings."""
     if run.verdict.outcome(CONSTANT) == "loses" and not losses.loses_to_constant(run):
         yield "The loss to the constant is no finding, since the policy nearly matches its action or its score."
+    if run.verdict.outcome(BASELINE) == "loses" and run.verdict.exceeds_limits(BASELINE):
+        yield "The loss to the baseline is no finding, since the baseline exceeds a limit."
+    for key in run.constraints if run.delivery else ():
+        share, price = run.violations(key), run.mean(PRICE + key, LATE)
+        if not math.isnan(share):
+            yield f"In training, {key} exceeded its limit in {share:.1%} of the episodes."
+        if run.delivery and key not in run.delivery.unmet:
+            worth = f"would buy about {in_digits(price, 2)} of return for each unit {run.constraints[key].period}"
+            yield f"A looser limit on {key} {worth if price else 'would buy nothing, since it does not bind'}."
     if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
         return
     found = findings(run)
@@ -296,10 +311,11 @@ def what_was_checked(run: Evidence) -> str:
     checked = {
         f"a loss to {' or to '.join(rivals)}": rivals,
         "a loss to the log's own decisions or to a single action": run.estimate,
-        "stalled or collapsed training": run.end and run.starts,
-        "a greedy policy that is worse than the exploring one": run.end and run.greedy,
-        "exploration that died early": run.end and len(run.values("exploration")),
-        "runaway values": len(run.values("value")),
+        "an unmet limit": run.constraints and run.delivery,
+        "stalled or collapsed training": run.end and run.starts and not run.chooses_policy,
+        "a greedy policy that is worse than the exploring one": run.end and run.greedy and not run.chooses_policy,
+        "exploration that died early": run.end and len(run.values("exploration")) and not run.chooses_policy,
+        "runaway values": len(run.values("value")) and not run.has_paid_for_costs,
         "rewards or inputs of unsuitable size": True,
     }
     listed = "; ".join(words for words, evidence in checked.items() if evidence)

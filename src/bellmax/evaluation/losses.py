@@ -13,9 +13,20 @@ Words = tuple[str, str] | None
 
 
 def loses_to_baseline(run: Evidence) -> Words:
-    if run.verdict.outcome(BASELINE) != "loses":
+    if not run.verdict.loses_fairly_to(BASELINE):
         return None
     return run.verdict.against(BASELINE), f"Keep the baseline for now. {_advice(run, BASELINE)}"
+
+
+def no_gain_over_the_rule(run: Evidence) -> Words:
+    if run.delivery is None or not run.delivery.is_imitation or run.delivery.unmet:
+        return None
+    if loses_to_baseline(run) or run.verdict.outcome(BASELINE) == "wins":
+        return None
+    return (
+        f"Training found no policy that does better than the rule{' within the limits' * bool(run.constraints)}.",
+        "Keep the rule, or train longer" + (", or allow a larger max_correction." if not run.delivery.step else "."),
+    )
 
 
 def loses_to_constant(run: Evidence) -> Words:
@@ -27,7 +38,7 @@ def loses_to_constant(run: Evidence) -> Words:
 
 
 def loses_to_random_play(run: Evidence) -> Words:
-    if run.verdict.outcome(RANDOM) != "loses":
+    if not run.verdict.loses_fairly_to(RANDOM):
         return None
     return run.verdict.against(RANDOM), _advice(run, RANDOM)
 
@@ -35,7 +46,7 @@ def loses_to_random_play(run: Evidence) -> Words:
 def no_better_than_untrained(run: Evidence) -> Words:
     """The return in training can rise merely because exploration fades, while the greedy policy stays where it was."""
     verdict, lead = run.verdict, run.verdict.lead_over(START)
-    if lead is None or run.started_from_a_policy:
+    if lead is None or run.started_from_a_policy or verdict.exceeds_limits(START):
         return None
     score, untrained = verdict.score_of(POLICY) or 0, verdict.score_of(START) or 0
     exploring = verdict.score_of(RANDOM) or next((each.mean for each in run.starts), score)
@@ -57,14 +68,24 @@ def _advice(run: Evidence, rival: str) -> str:
     has_memory = isinstance(network, dict) and (network.get("memory") != "none" or network.get("frames") != 1)
     if run.is_offline:
         return "The data may lack better decisions, so collect more with varied actions, or try another agent."
+    if run.started_from_a_rule and run.settings["max_correction"] == "none":
+        remedy = _hidden_from_policy(uses, has_memory) or "Give it more imitation_steps."
+        return (
+            f"Even the imitation of the rule fell short. {remedy} Or keep the rule in the policy with max_correction."
+        )
     if run.measure == "return" and run.end and run.greedy and run.end.mean > score and run.end.exceeds(run.greedy):
         return "With exploration the policy did better in training, so add a memory, or use policy.sampled()."
     if run.is_rising:
         return "The return in training was still rising, so train longer."
     if not run.has_improved:
         return "Training shows no progress, so check the learning_rate and the observation, or train much longer."
+    usual = "Training has levelled off, so try another agent, or search for better settings with `bellmax tune`."
+    return _hidden_from_policy(uses, has_memory) or usual
+
+
+def _hidden_from_policy(uses: tuple[str, ...], has_memory: bool) -> str | None:
     if reads := [f"{name}=" for name in uses if name != "state"]:
         return f"It reads {' and '.join(reads)}, which the policy never sees, so put what it uses in the observation."
     if "state" in uses and not has_memory:
         return 'It remembers earlier steps and the policy does not, so try Network(memory="gru") or Network(frames=4).'
-    return "Training has levelled off, so try another agent, or search for better settings with `bellmax tune`."
+    return None

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from bellmax.acting.collectors import MAX_EPISODE_STEPS
-from bellmax.acting.rules import Player, player_of
+from bellmax.acting.rules import Player, playable, player_of
 from bellmax.data.declarations import Constraint
 from bellmax.data.experience import Rollout, map_arrays
 from bellmax.envs.base import Envs
@@ -101,6 +101,11 @@ def cost_scores(result: Evaluation, key: str) -> np.ndarray:
     return rate + (sums - rate * steps) / mean_steps
 
 
+def clearly_exceeded(result: Evaluation) -> list[str]:
+    """Returns the keys of the costs whose whole interval lies beyond their limit."""
+    return [key for key, each in result.constraints.items() if all(map(each.is_exceeded_by, result.cost(key)[1:]))]
+
+
 def cost_in_words(result: Evaluation, key: str) -> str:
     constraint, cost = result.constraints[key], result.cost(key)
     is_in, is_out = (not constraint.is_exceeded_by(end) for end in (cost.low, cost.high))
@@ -108,6 +113,15 @@ def cost_in_words(result: Evaluation, key: str) -> str:
     place = "beyond" if key in result.exceeded else "within"
     doubt = "" if is_clear else ", but not significantly"
     return f"{key} is {cost} {constraint.period}, which is {place} its limit of {constraint.bound}{doubt}"
+
+
+def costs_to_json(result: Evaluation) -> dict[str, Any]:
+    """Returns each cost with its interval and its limit, for a command's output."""
+    return {
+        key: {name: end if math.isfinite(end) else None for name, end in result.cost(key)._asdict().items()}
+        | {"limit": each.limit, "exceeded": key in result.exceeded}
+        for key, each in result.constraints.items()
+    }
 
 
 def evaluation_to_json(result: Evaluation) -> dict[str, Any]:
@@ -166,7 +180,7 @@ class Playing:
 
     def played(self, player: Player, envs: Envs, observer: Observer = lambda piece: None) -> Scored:
         limit, scorers = self.max_episode_steps or MAX_EPISODE_STEPS, []
-        far: dict[str, str] = {}
+        player, far = playable(player), dict[str, str]()
 
         def watch(piece: Rollout) -> None:
             observer(piece)

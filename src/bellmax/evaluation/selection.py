@@ -12,7 +12,7 @@ from bellmax.envs.base import Envs
 from bellmax.evaluation.budget import ENDLESS, InterruptedPlayError
 from bellmax.evaluation.delivery import Delivery, cautious_cost, unmet_in
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
-from bellmax.evaluation.scores import Evaluation, cost_scores, evaluation_from_json, evaluation_to_json, summed_up
+from bellmax.evaluation.scores import Evaluation, clearly_exceeded, evaluation_from_json, evaluation_to_json, summed_up
 from bellmax.policies.engine import PolicyEngine
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
@@ -126,7 +126,9 @@ class Selection:
         chosen, result, unmet = (*best, []) if best else min(tried, key=lambda each: self._distance(each[1]))
         is_imitation = self._keeps_first and chosen is self._candidates[0]
         spent, self.spent = self.spent - before, before
-        return self._policy(chosen, like), Delivery(chosen.step, result, tuple(unmet), spent, is_imitation)
+        return self._policy(chosen, like), Delivery(
+            chosen.step, result, tuple(unmet), spent, is_imitation, last_is_unmet=bool(tried[0][2])
+        )
 
     def _trial(
         self, policy: PolicyEngine, count: int, length: float | None, rival: Evaluation | None, observer: Observer
@@ -136,7 +138,7 @@ class Selection:
         for end in sorted({max(count // part, min(count, 4)) for part in (8, 4, 2, 1)}):
             episodes += self._play(policy, range(first + len(episodes), first + end), length, observer)
             result = summed_up(episodes, self._envs)
-            is_hopeless = result.exceeded if 2 * end >= count else _clearly_exceeded(result)
+            is_hopeless = result.exceeded if 2 * end >= count else clearly_exceeded(result)
             if is_hopeless or (rival and _lead(result, rival) <= 0):
                 break
         # The sum over an episode that was cut says too little about the whole.
@@ -193,11 +195,6 @@ class Selection:
             Candidate(each["step"], each["arrays"], evaluation_from_json(each["check"])) for each in saved
         ]
         self._episodes, self._length, self.spent = snapshot["episodes"], snapshot["length"], snapshot["spent"]
-
-
-def _clearly_exceeded(result: Evaluation) -> bool:
-    ends = {key: result.cost(key)[1:] for key in result.constraints}
-    return any(all(map(result.constraints[key].is_exceeded_by, pair)) for key, pair in ends.items())
 
 
 def _lead(result: Evaluation, rival: Evaluation) -> float:

@@ -55,6 +55,14 @@ class Verdict:
     def outcome(self, rival: str) -> str | None:
         return self.comparison.outcome(POLICY, rival) if self.comparison and rival in self.rivals else None
 
+    def exceeds_limits(self, name: str) -> bool:
+        result = self.comparison.evaluations.get(name) if self.comparison else None
+        return bool(result and result.exceeded)
+
+    def loses_fairly_to(self, rival: str) -> bool:
+        """Whether the policy loses to a rival that keeps to the limits."""
+        return self.outcome(rival) == "loses" and not self.exceeds_limits(rival)
+
     def lead_over(self, rival: str) -> Interval | None:
         return self.comparison.difference(POLICY, rival) if self.comparison and rival in self.rivals else None
 

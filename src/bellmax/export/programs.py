@@ -89,8 +89,9 @@ def _program(function: PolicyFunction) -> tuple[FlatFunction, dict[str, np.ndarr
         outputs |= {f"next_{name}": leaf for name, leaf in zip(remembered, jax.tree.leaves(state), strict=True)}
         return outputs | {"untrusted": ranges.untrusted(observation, first.shape[0])}
 
-    program.__name__ = f"bellmax_policy_v{VERSION}"
-    return program, example
+    exported, inputs = spec.task.exported(spec, program, example)
+    exported.__name__ = f"bellmax_policy_v{VERSION}"
+    return exported, inputs
 
 
 def _chosen(function: PolicyFunction, features: Features, inputs: dict[str, Any]) -> Sample:

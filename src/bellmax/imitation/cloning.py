@@ -19,6 +19,8 @@ from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Sample
 from bellmax.maths.chains import Scores, distribution_of
 from bellmax.maths.continuous import applied
+from bellmax.networks.rules import has_image
+from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock
 from bellmax.models.heads import DeterministicModel, Legal, Model, StochasticModel
 from bellmax.models.values import QModel
@@ -31,6 +33,8 @@ EPOCHS, MOST_UPDATES = 250, 6_000
 ROUNDS = 20
 """A recurrent model's states are computed anew this many times during the fit."""
 LEARNING_RATE = 3e-3
+import os
+MIXUP, REACH = float(os.environ.get("MIX", 0.1)), float(os.environ.get("REACH", 0.5))
 SMOOTHING = 0.05
 """The probability that a stochastic model leaves to the options that the rule did not take, to explore them later."""
 MARGIN = 0.05
@@ -39,13 +43,14 @@ EDGE = 0.99
 """An action at a bound is imitated only this far where a tanh produces it, since a saturated tanh learns nothing."""
 
 
-def imitation_loss(model: Model, features: Features, legal: Legal, label: Sample, key: PRNGKeyArray) -> Float[Array, "L N"]:
+def imitation_loss(
+    model: Model, features: Features, legal: Legal, label: Sample, key: PRNGKeyArray
+) -> Float[Array, "L N"]:
     """Returns how far the model is from taking the labelled action.
 
     Continuous actions count by their absolute error. A controller's rare large moves would dominate a squared one, and
     leave it imprecise near its set point, where it spends its time.
     """
-    layout = model.spec.layout
     options = model.spec.options.among(features.rows)
     even = jnp.zeros((*features.pooled.shape[:-1], 1, sum(options.sizes)))
     other = distribution_of(Scores(options, even), legal).sample(key)
@@ -55,10 +60,7 @@ def imitation_loss(model: Model, features: Features, legal: Legal, label: Sample
         rivals = (jax.lax.stop_gradient(values.best()), other)
         gaps = (model.expected(values.of(each)) - own + MARGIN * (each != label.discrete).any(-1) for each in rivals)
         return sum(jax.nn.relu(gap) for gap in gaps) / MARGIN  # type: ignore[return-value]
-    is_squashed = layout.bounded & getattr(model, "squashed", True)
-    wanted = jnp.where(is_squashed, jnp.clip(label.continuous, -EDGE, EDGE), label.continuous)
-    taken = model.squash(model.greedy(features, legal)).continuous
-    loss = jnp.abs(applied(taken, layout) - wanted).sum(-1)
+    loss = _continuous_error(model, features, legal, label.continuous)
     if isinstance(model, StochasticModel):
         discrete, normal = model.distribution(features, legal)
         loss -= (1 - SMOOTHING) * discrete.log_prob(label.discrete) + SMOOTHING * discrete.log_prob(other)
@@ -82,19 +84,21 @@ def _fit(agent: Agent, start: PolicyFunction, labelled: Rollout, updates: int, k
     spec = start.model.spec
     whole = Trajectories.of(labelled, spec, start.preprocessor, transitions_of(labelled, 1.0, 1.0))
     length = SEQUENCE_LENGTH if start.model.trunk.cell else 1
+    mixes = MIXUP and spec.layout.amounts and not spec.sets and not has_image(spec, start.model.network)
     rate = optax.cosine_decay_schedule(LEARNING_RATE, ROUNDS * updates)
 
     def one_round(trainable: Trainable[Model], number: Array) -> tuple[Trainable[Model], None]:
         sequences, _ = dataclasses.replace(whole, carry=_carries(trainable.model, whole)).cut(length, ())
 
         def update(trainable: Trainable[Model], count: Array) -> tuple[Trainable[Model], None]:
-            keys = split(branch(key, count), 3)
+            keys = split(branch(key, count), 4)
             chosen = jax.random.randint(keys[0], (max(BATCH_SIZE // length, 8),), 0, sequences.last.shape[1])
             batch = sequences.mapped(lambda array: array[:, chosen])
 
             def loss(model: Model) -> tuple[Array, None]:
                 features = model.trunk.features(batch.inputs)
-                return batch.mean(imitation_loss(model, features, batch.legal, batch.sample, keys[1])), None
+                total = batch.mean(imitation_loss(model, features, batch.legal, batch.sample, keys[1]))
+                return total + MIXUP * _mixup_loss(model, batch, keys[3]) if mixes else total, None
 
             clock = Clock.at(0)._replace(key=keys[2] if spec.rules.module_mode == "training" else None)
             return trees.replaced(agent, learning_rate=rate(count)).descend(trainable, loss, clock)
@@ -102,6 +106,30 @@ def _fit(agent: Agent, start: PolicyFunction, labelled: Rollout, updates: int, k
         return jax.lax.scan(update, trainable, number * updates + jnp.arange(updates))
 
     return jax.lax.scan(one_round, agent.trainable(start.model), jnp.arange(ROUNDS))[0].model
+
+
+def _mixup_loss(model: Model, batch: Trajectories, key: PRNGKeyArray) -> Float[Array, ""]:
+    """Asks the continuous actions to be linear along lines between states, where no data says more (Zhang et al. 2018).
+
+    A few long episodes show only a few set points, and most controllers are nearly linear between those.
+    """
+    shares = jax.random.uniform(key, batch.last.shape[1:], minval=-REACH, maxval=1 + REACH)
+
+    def mixed(array: Array) -> Array:
+        share = shares.reshape(-1, *[1] * (array.ndim - 2))
+        return array + share * (jnp.roll(array, 1, 1) - array) if eqx.is_inexact_array(array) else array
+
+    inputs = batch.inputs
+    features = model.trunk.features(dataclasses.replace(inputs, observation=jax.tree.map(mixed, inputs.observation)))
+    errors = _continuous_error(model, features, batch.legal, mixed(batch.sample.continuous))
+    return masked_mean(errors, batch.valid & jnp.roll(batch.valid, 1, 1))
+
+
+def _continuous_error(model: Model, features: Features, legal: Legal, label: Array) -> Float[Array, "L N"]:
+    layout = model.spec.layout
+    wanted = jnp.where(layout.bounded & getattr(model, "squashed", True), jnp.clip(label, -EDGE, EDGE), label)
+    taken = model.squash(model.greedy(features, legal)).continuous
+    return jnp.abs(applied(taken, layout) - wanted).sum(-1)
 
 
 def _carries(model: Model, whole: Trajectories) -> dict[str, Any]:

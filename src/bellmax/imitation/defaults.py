@@ -21,8 +21,8 @@ NOISE = K("NOISE", 0.1)
 """The standard deviation of the noise on the rule's continuous actions, in units of half their range."""
 RANDOM_CHOICES = 0.05
 """The probability that a random choice takes the place of the rule's."""
+NO_WARM_UP: dict[str, float] = {"warmup_steps": 0}
 NARROW_EXPLORATION = {
-    "warmup_steps": 0,
     "initial_log_std": math.log(K("STD", 0.15)),
     "entropy_per_amount": K("ENT", -1.0),
     "entropy_share": 0.15,
@@ -35,10 +35,11 @@ def imitation_steps(steps: int) -> int:
     return max(min(max(steps // 10, min(2 * steps // 5, int(K("IM", 3_000)))), 20_000), 1)
 
 
-def exploring_narrowly(agent: SomeAgent) -> SomeAgent:
-    """Returns the agent with defaults that keep its exploration near the rule."""
+def near_the_rule(agent: SomeAgent, is_bounded: bool) -> SomeAgent:
+    """Returns the agent with defaults that keep its exploration near the rule, unless a bound does that already."""
+    defaults = NO_WARM_UP if is_bounded else NO_WARM_UP | NARROW_EXPLORATION
     open_names = hints(type(agent)).keys() - agent.given_names
-    return with_defaults(agent, **{name: value for name, value in NARROW_EXPLORATION.items() if name in open_names})
+    return with_defaults(agent, **{name: value for name, value in defaults.items() if name in open_names})
 
 
 def after_imitation(setup: Setup) -> Setup:
@@ -49,8 +50,9 @@ def after_imitation(setup: Setup) -> Setup:
             "action. Give the rule as the baseline, or use PPO, SAC or DQN."
         )
     start = WarmStart.needed_by(update_for(setup).shapes(lambda state: state.agent)) or WarmStart(hold=0, ramp=1)
-    return dataclasses.replace(setup, warm_start=dataclasses.replace(start, epsilon=0, ramp=K("RAMP", 4), pace=K("PACE", 1), averaging=K("WAVG", 0.15)))
-
-
-def without_warm_up(agent):
-    return agent
+    return dataclasses.replace(
+        setup,
+        warm_start=dataclasses.replace(
+            start, epsilon=0, ramp=K("RAMP", 4), pace=K("PACE", 1), averaging=K("WAVG", 0.15)
+        ),
+    )

@@ -1,6 +1,5 @@
 """Begins a run by letting the rule act, and by fitting the policy to what it did."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -62,13 +61,14 @@ class ImitatingDriver(Driver):
         start, collector, learner = time.perf_counter(), self._collector, self.learner
         disturbance, pieces = Disturbance(collector, self._seed), list[Rollout]()
         rows = max(self._steps // collector.columns, 1)
-        with collector.disturbed_by(disturbance):
-            for done in range(0, rows, PIECE_ROWS):
-                pieces.append(collector.collect(self._rule, min(PIECE_ROWS, rows - done)))
-                yield Round(collector.episodes_in(arrivals_of(pieces[-1].steps)), {"updates": 0})
+        # A game's rows are its seats' turns, to which the labels of its moves could not be matched.
+        rule = self._rule if collector.envs.seats else self._rule._replace(adjustment=lambda: disturbance)
+        for done in range(0, rows, PIECE_ROWS):
+            pieces.append(collector.collect(rule, min(PIECE_ROWS, rows - done)))
+            yield Round(collector.episodes_in(arrivals_of(pieces[-1].steps)), {"updates": 0})
         learner.preload(pieces)
         played = experience.join(pieces)
-        if disturbance.labels:  # A game's collector lets the rule play undisturbed.
+        if disturbance.labels:
             played.action = experience.map_arrays(lambda *rows: np.stack(rows), *disturbance.labels)
         agent, policy = learner.setup.agent, learner.policy.function
         if isinstance(policy.model, StochasticModel) and "initial_log_std" not in hints(type(agent)):

@@ -75,6 +75,8 @@ class LearnerEngine:
         self.update = update_for(setup, self.programs.carry)
         footprint.require_room_for_learner(self.update, self.programs.shapes, self.devices)
         self.steps = 0
+        self.rule: Any = None
+        """What `Task.with_rule` gives to each greedy policy."""
         self._packed = self.devices.everywhere(
             self.programs.fresh(values, seed_key(seed, "learner"), Clock.at(0, total))
         )
@@ -92,7 +94,7 @@ class LearnerEngine:
         """The greedy policy. It is the same object until the state changes, so that it warns of an input only once."""
         if self._greedy is None or self._greedy[0] is not self._packed:
             function = dataclasses.replace(self.update.greedy(self.state), code_version=self.programs.code_version)
-            self._greedy = self._packed, PolicyEngine.of(function)
+            self._greedy = self._packed, PolicyEngine.of(self.setup.spec.task.with_rule(function, self.rule))
         return self._greedy[1]
 
     @property

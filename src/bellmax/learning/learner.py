@@ -64,6 +64,11 @@ class Learner(Checkpointed):
     ) -> None:
         agent = checked(agent, Agent, "agent")
         spec = checked(spec, EnvSpec, "spec")
+        if spec.constraints:
+            raise BellmaxError(
+                "A Learner cannot keep to constraints, since that takes evaluations of its policy. Use train, or keep "
+                "the costs with Env(info=) for a method of your own."
+            )
         source = None if start_from is None else engine_of(checked(start_from, Policy, "start_from")).function
         if source is not None:
             agent = warm_start.agent_from(source, agent)

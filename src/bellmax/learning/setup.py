@@ -24,6 +24,7 @@ from bellmax.storage.checkpoints import Snapshot
 
 SomeAgent = TypeVar("SomeAgent", bound=Agent)
 import os
+
 STEADYING = float(os.environ.get("AVG", 0.05))
 """Under limits, the greedy policy averages its weights over this share of the run. The noise of single updates would
 otherwise move its costs by more than the margin that training leaves."""

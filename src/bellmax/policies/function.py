@@ -74,6 +74,8 @@ class PolicyFunction(eqx.Module):
     code_version: uuid.UUID | None = eqx.field(static=True, default=None)
     """A policy with a user's code gets a new version from each learner and each load. Policies share compiled programs
     only if their versions are equal, since that code, or a global that it reads, may have changed."""
+    rule: Any = eqx.field(static=True, default=None)
+    """The user's rule, if the policy's action is a correction to that rule's. `Task.with_rule` sets it."""
 
     def greedy(self) -> "PolicyFunction":
         return dataclasses.replace(self, exploration=None, critic_trunks=(), is_sampled=False)

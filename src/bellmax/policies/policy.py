@@ -69,7 +69,7 @@ class Policy:
 
     def sampled(self) -> "Policy":
         """Returns a policy that samples each action from the learned distribution, instead of taking the likeliest."""
-        return Policy(PolicyEngine.of(self._engine.function.sampled()))
+        return policy_of(PolicyEngine.of(self._engine.function.sampled()))
 
     def seat(self, name: str) -> "Policy":
         """Returns the policy that plays this seat of the game that it was trained in.
@@ -165,19 +165,28 @@ class Policy:
         return engine.program(work)(engine.arrays, observations, seen[1], first, state, *more)
 
 
+def policy_of(engine: PolicyEngine) -> Policy:
+    policy: Policy = (engine.function.model.spec.task.policy_class or Policy)(engine)
+    return policy
+
+
 def engine_of(policy: Policy) -> PolicyEngine:
     if not isinstance(policy, Policy):
         raise BellmaxError(f"Expected a Policy, such as run.policy or learner.collect_policy, not {policy!r:.80}.")
     return policy._engine  # noqa: SLF001 (the facade hands over its engine)
 
 
-def load_policy(path: PathLike, *, network: Network | None = None, model: type | None = None) -> Policy:
+def load_policy(
+    path: PathLike, *, network: Network | None = None, model: type | None = None, rule: Any = None
+) -> Policy:
     """Reads a policy file. Nothing in it is imported or run.
 
     Args:
-        path: A file that `Policy.save` wrote, or a run folder.
+        path: A file that `Policy.save` wrote, or a run folder, which stands for the policy that the run delivers.
         network: The `Network` that it was trained with, if that had your own modules. Other settings may be left out.
         model: The class of its model, if that is a subclass that you wrote.
+        rule: The rule that it corrects, if it was trained with `max_correction`.
     """
     network, model = checked(network, Network | None, "network"), checked(model, type | None, "model")
-    return Policy(PolicyEngine.of(storage.load(path, network, lambda spec: model)))
+    function = storage.load(path, network, lambda spec: model)
+    return policy_of(PolicyEngine.of(function.model.spec.task.with_rule(function, rule)))

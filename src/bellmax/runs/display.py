@@ -47,7 +47,9 @@ class SharedStream:
 class Display:
     def __init__(self, title: str, total: int, shown: bool, scores: Mapping[str, str] | None = None) -> None:
         """`scores` maps the names of further metrics to show to their labels."""
-        self._shown = SHOWN | {metric: label + " {:,g}" for metric, label in (scores or {}).items()}
+        self._shown = SHOWN | {
+            metric: label.replace("{", "{{").replace("}", "}}") + " {:,g}" for metric, label in (scores or {}).items()
+        }
         self._title = title
         self._total = total
         as_typed: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting.episodes import COST
 from bellmax.acting.rules import Player
 from bellmax.agents.base import Agent
 from bellmax.envs.base import Envs
@@ -96,6 +97,10 @@ class Evaluate(Trigger):
     def may_stop(self) -> bool:
         return self.stop_at is not None or self.patience is not None
 
+    def is_within_limits(self, row: Row) -> bool:
+        """Whether the evaluation in this row met the limits on average. Only such a one can be the best, or end a run."""
+        return not row.get(f"{self.name}_exceeded_limits")
+
     def scored_form(self, policy: PolicyFunction) -> PolicyFunction:
         return policy.sampled() if self.sampled else policy.greedy()
 
@@ -107,7 +112,9 @@ class Evaluate(Trigger):
                 policy = self.scored_form(engine_of(run.policy).function)
                 row = scored(policy)
                 score = row[self.metric]
-                earlier = [each for each in run.history if self.metric in each]
+                if not self.is_within_limits(row):
+                    return row
+                earlier = [each for each in run.history if self.metric in each and self.is_within_limits(each)]
                 comparable = self._comparable(row, earlier)
                 if context.writer:
                     if earlier and not comparable:
@@ -125,7 +132,8 @@ class Evaluate(Trigger):
         spec = self.scored_form(context.policy).model.spec
         playing = self._playing(context.envs.workers if context.envs else 0)
         with playing.opened(self._env_to_score_in(context.envs), beside=context.envs) as envs:
-            spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
+            if context.policy.rule is None:  # A correction has spaces of its own.
+                spec.require_playable(envs.spec, "the training one", "The environment to evaluate in")
             if self.env is None and isinstance(envs, Games) and isinstance(context.envs, Games):
                 envs.payoffs = context.envs.payoffs  # The games of training also show what kind of game it is.
             yield lambda function: self._row(playing.played(PolicyEngine.of(function), envs), context.count_steps)
@@ -148,6 +156,8 @@ class Evaluate(Trigger):
                 "finite number for it. Give one at the end of every episode, even one that fails or runs out of time."
             )
         means = finite_means(metrics)
+        means |= {COST + key: result.cost(key).value for key in result.constraints}
+        means |= {"exceeded_limits": len(result.exceeded)} if result.constraints else {}
         if result.opponent_returns is not None:
             margins = result.returns - result.opponent_returns
             means |= {"margin": margins.mean(), "margin_deviation": margins.std()}
@@ -210,7 +220,7 @@ def rescored(
     except FileError:  # There is no best policy to beat.
         return None
     with trigger.scoring(context) as scored:
-        score = scored(policy)[trigger.metric]
+        score = scored(dataclasses.replace(policy, rule=context.policy.rule))[trigger.metric]
     if old_score is None or (score == old_score and not changes):
         return None
     is_expected = is_default and bool(before and changes and before | {"episodes": now["episodes"]} == now)

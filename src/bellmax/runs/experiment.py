@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax.acting.rules import names_a_function
-from bellmax.imitation.defaults import exploring_narrowly, imitation_steps, without_warm_up
 from bellmax.agents import catalog
 from bellmax.agents.base import Agent
 from bellmax.compute.devices import DeviceCount
@@ -18,8 +17,8 @@ from bellmax.envs.base import Envs
 from bellmax.envs.make import NumEnvs, Workers
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, warn
+from bellmax.imitation.defaults import imitation_steps, near_the_rule
 from bellmax.learning.setup import final_agent, replay_for
-from bellmax.policies.policy import Policy
 from bellmax.replay.config import Replay
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.triggers import Export, Trigger
@@ -234,6 +233,14 @@ class Experiment(Settings):
             raise BellmaxError("train needs an environment, or a dataset.")
         if self.baseline is not None and self.env is None:
             raise BellmaxError("The baseline is played in an environment. Name one beside the dataset.")
+        if self.rule is not None and self.dataset is not None:
+            raise BellmaxError("Nothing acts while learning from a dataset, so give the rule as the baseline instead.")
+        if self.imitation_steps and (self.max_correction is not None or self.imitation_steps > self.steps * 0.9):
+            raise BellmaxError(
+                "imitation_steps must leave a tenth of steps for learning, and max_correction needs none."
+            )
+        if isinstance(self.dataset, Log | LogSource) and self.source and self.source.constraints:
+            raise BellmaxError("A Log holds no costs, so constraints cannot be learned from it. Leave them out.")
         if self.actors and self.dataset is not None:
             raise BellmaxError("Nothing acts while learning from a dataset. Leave out actors.")
         if self.replay and (self.actors or self.dataset is not None):
@@ -253,10 +260,9 @@ class Experiment(Settings):
 
     def final(self, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> "Experiment":
         """Resolves the run's settings. Without a spec, the result is only good for opening the environments."""
-        if self.rule is not None:
-            self = self._with_defaults_for_rule(stored)  # noqa: PLW0642
-        agent = final_agent(self.agent, spec, stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored)
-        plan = with_defaults(self, agent=agent, replay=replay_for(agent, self.replay))
+        plan = self._with_defaults_for_rule(stored)
+        agent = final_agent(plan.agent, spec, stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored)
+        plan = with_defaults(plan, agent=agent, replay=replay_for(agent, self.replay))
         # A stored file never chooses where experience comes from, and an environment object cannot be changed.
         own = {"agent", "dataset"}
         own |= {"env"} if not (isinstance(self.env, Env) and self.env.is_factory) else set()
@@ -265,16 +271,25 @@ class Experiment(Settings):
         return resolved(plan, kept, free=own | set(FREE_TO_CHANGE) - {"steps", "baseline"})
 
     def _with_defaults_for_rule(self, stored: Mapping[str, Any]) -> "Experiment":
-        plan = with_defaults(self, baseline=self.rule) if self.baseline is None else self
+        plan = self
+        if self.start_from is None and stored.get("max_correction", "none") != "none":
+            if stored["start_from"] == CODE:
+                raise BellmaxError("The run corrects a rule that was Python code. Give it that start_from again.")
+            plan = with_defaults(plan, start_from=stored["start_from"])
+        if plan.rule is None:
+            if self.is_from_rule and not stored:
+                raise BellmaxError("imitation_steps and max_correction need a rule as start_from.")
+            return plan
+        plan = with_defaults(plan, baseline=plan.rule) if plan.baseline is None and plan.verdict else plan
         if stored:
             return plan
-        if self.max_correction is not None:
-            return with_defaults(plan, agent=without_warm_up(self.agent))
-        steps = self.imitation_steps or imitation_steps(self.steps)
-        return with_defaults(plan, agent=exploring_narrowly(self.agent), imitation_steps=steps)
+        is_bounded = self.max_correction is not None
+        steps = None if is_bounded else self.imitation_steps or imitation_steps(self.steps)
+        return with_defaults(plan, agent=near_the_rule(self.agent, is_bounded), imitation_steps=steps)
 
     def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
         keys = (self.baseline_key if name == "baseline" else name for name in FREE_TO_CHANGE)
+        keys = (key for key in keys if key != "start_from" or self.max_correction is None)
         free = tuple(f"{key}{end}" for key in keys for end in " .")
         if found := [change for change in differences(stored, self.to_table()) if not change.startswith(free)]:
             raise BellmaxError(

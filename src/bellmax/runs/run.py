@@ -6,10 +6,11 @@ from typing import Any
 
 from bellmax.envs.attributes import Steerable
 from bellmax.errors import BellmaxError
+from bellmax.evaluation import limits
 from bellmax.evaluation.comparisons import Comparison
 from bellmax.evaluation.findings import findings
 from bellmax.evaluation.report.page import Subject, write_report
-from bellmax.policies.policy import Policy
+from bellmax.policies.policy import Policy, policy_of
 from bellmax.runs.loop import Loop
 from bellmax.settings import checked
 from bellmax.storage.files import PathLike
@@ -30,7 +31,7 @@ class Run:
         A run with limits, or one that started from a rule, delivers the best policy that met the limits in evaluation.
         Any other delivers its last.
         """
-        return Policy(self._loop.policy)
+        return policy_of(self._loop.policy)
 
     @property
     def steps(self) -> int:
@@ -73,6 +74,14 @@ class Run:
         """The verdict on the delivered policy in plain words, or None before the end and with `verdict=False`."""
         evidence = self._loop.evidence()
         return " ".join(evidence.verdict.for_its_user(self.run_dir, evidence.settings)) or None
+
+    @property
+    def meets_limits(self) -> bool | None:
+        """Whether evaluation has shown the delivered policy to meet all limits, or None while it has yet to."""
+        evidence = self._loop.evidence()
+        if evidence.constraints and evidence.delivery is None:
+            return None
+        return not any(check(evidence) for check in limits.FAILURES)
 
     @property
     def evaluation_steps(self) -> int:

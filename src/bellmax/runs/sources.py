@@ -1,13 +1,12 @@
 """Where a run's experience comes from: this process, actors on Ray, or a dataset."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bellmax.acting.collectors import Collector, collector_for
 from bellmax.acting.rules import rule_of
-from bellmax.imitation.defaults import after_imitation
-from bellmax.imitation.driver import ImitatingDriver
 from bellmax.compute.devices import Devices
 from bellmax.constraints.controller import with_penalty
 from bellmax.data.specs import NOTHING, EnvSpec
@@ -17,12 +16,16 @@ from bellmax.drivers.base import Driver
 from bellmax.drivers.choice import driver_for
 from bellmax.drivers.offline import Data, offline_driver, replay_holding
 from bellmax.envs.base import Envs
-from bellmax.envs.make import opened
+from bellmax.envs.make import Workers, opened
 from bellmax.envs.python.batch import PythonBatch
 from bellmax.envs.python.vector import VectorEnvs
 from bellmax.envs.source import Env
 from bellmax.errors import warn
 from bellmax.goals.hindsight import HindsightDriver
+from bellmax.imitation.corrected_env import corrected
+from bellmax.imitation.corrected_policy import CorrectionTask
+from bellmax.imitation.defaults import after_imitation
+from bellmax.imitation.driver import ImitatingDriver
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.setup import Setup
@@ -54,15 +57,27 @@ def source_of(plan: Experiment, origin: Origin) -> Iterator[Source]:
         data = _data(plan, None, origin)
         yield Source(data.spec, None, plan.num_envs, data)
     elif plan.dataset is not None or plan.actors:
-        with opened(plan.env, None, min(_workers_of_an_actor(plan), 1), default_count=1) as envs:
+        with _opened(plan, None, min(_workers_of_an_actor(plan), 1), default_count=1) as envs:
             usual = envs.num_envs if isinstance(envs, VectorEnvs) else plan.agent.default_num_envs
             logged = None if plan.actors else _data(plan, envs, origin)
             yield Source((logged or envs).spec, envs, plan.num_envs or usual, logged)
     else:
-        with opened(plan.env, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
+        with _opened(plan, plan.num_envs, plan.workers, plan.agent.default_num_envs) as envs:
             if envs.source.has_own_timeout and isinstance(envs, PythonBatch) and not envs.workers:
                 warn("The timeout cannot end a step that hangs in this process. Give the environments workers.")
             yield Source(envs.spec, envs, envs.num_envs, None)
+
+
+def _training_env(plan: Experiment, env: Any) -> Any:
+    return env if plan.max_correction is None else corrected(env, rule_of(plan.rule), plan.max_correction)
+
+
+@contextlib.contextmanager
+def _opened(plan: Experiment, num_envs: int | None, workers: Workers, default_count: int) -> Iterator[Envs]:
+    with opened(_training_env(plan, plan.env), num_envs, workers, default_count) as envs:
+        if plan.max_correction is not None and plan.source:  # Evaluation plays in the user's own environment.
+            envs.source, envs.spec = plan.source, dataclasses.replace(envs.spec, task=CorrectionTask())
+        yield envs
 
 
 @contextlib.contextmanager
@@ -81,7 +96,8 @@ def driver(plan: Experiment, source: Source, origin: Origin) -> Iterator[Driver]
         learner.source.store.require_room_for(columns)
     if plan.actors:
         workers = _workers_of_an_actor(plan)
-        with remote_driver(plan.actors, envs.source, plan.num_envs, columns, workers, plan.seed, learner) as remote:
+        env = _training_env(plan, envs.source)
+        with remote_driver(plan.actors, env, plan.num_envs, columns, workers, plan.seed, learner) as remote:
             yield _imitating(plan, origin, remote, lambda: collector_for(envs, plan.seed))
         return
     collector, has_hindsight = collector_for(envs, plan.seed), plan.replay and plan.replay.hindsight
@@ -124,12 +140,13 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
             setup = setup.saved_in(snapshot)
     elif origin is not None:
         setup = warm_start.setup_from(origin, setup)
-    elif plan.imitation_steps:
+    elif plan.is_from_rule:
         setup = after_imitation(setup)
     if columns:
         actors = plan.actors.count if plan.actors else 1
         footprint.require_room_for_rounds(update_for(setup), columns, actors, Devices(plan.devices))
     learner = LearnerEngine(setup, plan.seed, plan.steps, plan.devices)
+    learner.rule = None if plan.max_correction is None else plan.rule
     if isinstance(origin, PolicyFunction):
         learner.start_from(origin)
     return learner

@@ -26,7 +26,9 @@ def texts_in(table: Mapping[str, Any]) -> frozenset[str]:
         elif isinstance(value, str):
             yield value
 
-    settings = [table.get(name) for name in ("env", "evaluate", "baseline", RUN_BASELINE, ACTORS, "allow")]
+    settings = [
+        table.get(name) for name in ("env", "evaluate", "baseline", RUN_BASELINE, "start_from", ACTORS, "allow")
+    ]
     return frozenset(texts(settings)) | ({ACTORS} if isinstance(table.get(ACTORS), Mapping) else set())
 
 
@@ -46,7 +48,7 @@ class StoredFile(NamedTuple):
     def check_env(self, env: Env) -> None:
         self._refuse(StoredNames(self.folder, self.allowed).of_env(env))
 
-    def check_baseline(self, name: str) -> None:
+    def check_rule(self, name: str) -> None:
         self._refuse(StoredNames(self.folder, self.allowed).of_player(name))
 
     def check(self, *plans: Experiment) -> None:
@@ -60,6 +62,7 @@ class StoredFile(NamedTuple):
         for trigger in plan.evaluations:
             yield from names.of_player(trigger.opponent)
         yield from names.of_player(plan.baseline)
+        yield from names.of_player(plan.rule)
         if plan.actors and plan.actors.address and plan.actors.address not in self.allowed:
             yield Refusal(plan.actors.address, "is a cluster that would get your code and could run its own here")
         if plan.actors and ACTORS not in self.allowed and self._has_code_within_reach():

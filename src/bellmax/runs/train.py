@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from bellmax.acting.episodes import COST
 from bellmax.agents.base import Agent
 from bellmax.compute.memory import keeping_freed_memory
 from bellmax.distributed.config import Actors
@@ -202,6 +203,7 @@ def _set_up(
     elif writer and plan.baseline_name not in (None, baseline_in(stored)):
         writer.save_settings({**stored, plan.baseline_key: plan.baseline_name}, [])
     scores = {trigger.metric: trigger.name for trigger in plan.evaluations}
+    scores |= {COST + key: key for key, _ in source.spec.constraints}
     subject = Subject(
         _subject(plan), baseline=plan.baseline, log=plan.dataset if isinstance(plan.dataset, Log) else None
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from bellmax.acting.rules import player_of
 from bellmax.envs.base import Envs
-from bellmax.errors import BellmaxError, DivergenceError, WarnOnce
+from bellmax.errors import BellmaxError, DivergenceError, UnmetLimitError, WarnOnce
 from bellmax.evaluation.scores import DEFAULT_SEED
 from bellmax.games.batch import SELF, Games
 from bellmax.runs.evaluate import Evaluate
@@ -114,7 +114,7 @@ class StudyEngine:
         return trial.state != "pruned"
 
     def _end_trial(self, trial: Trial, outcome: TrialOutcome) -> None:
-        if trial.number == BASE and outcome.error and not isinstance(outcome.error, DivergenceError):
+        if trial.number == BASE and outcome.error and not isinstance(outcome.error, DivergenceError | UnmetLimitError):
             raise outcome.error  # The fault is in what all trials share.
         if (error := self._error_in(outcome, trial)) is not None:
             trial.state, trial.error = "failed", error
@@ -149,9 +149,10 @@ class StudyEngine:
 
     def baseline_scores(self) -> np.ndarray | None:
         """Returns the baseline's score on the episodes of each fresh seed, if there is a baseline."""
-        if self.base.baseline is None:
+        baseline = self.base.rule if self.base.baseline is None else self.base.baseline
+        if baseline is None:
             return None
-        player = player_of(self.base.baseline, "The baseline")
+        player = player_of(baseline, "The baseline")
         evaluations = map(self._repeat_evaluation, range(self.record.repeats))
         scores = np.array([each.score_of(player, self.base.env) for each in evaluations])
         self.say(f"The baseline scores {scores.mean():,.5g}.")

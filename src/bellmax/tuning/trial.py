@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bellmax.compute.memory import is_out_of_memory
-from bellmax.errors import BellmaxError, kept_warnings, with_traceback
+from bellmax.errors import BellmaxError, UnmetLimitError, kept_warnings, with_traceback
+from bellmax.policies.policy import engine_of
 from bellmax.runs.experiment import Experiment
 from bellmax.runs.run import Run
 from bellmax.runs.train import run_experiment
@@ -23,17 +24,31 @@ class TrialOutcome(NamedTuple):
 
 
 def run_trial(plan: Experiment, report: Reporter) -> TrialOutcome:
-    """Trains one trial, and reports each score of the plan's first `Evaluate`."""
+    """Trains one trial, and reports each score of the plan's first `Evaluate`.
+
+    A trial that chooses among its policies has one score, which is that of the policy that it delivers. An earlier
+    score could owe its height to a broken limit, and so is no reason to prune another trial.
+    """
     evaluation = plan.evaluations[0]
 
     def ask(run: Run) -> None:
         if not report(run.steps // evaluation.every, run.metrics[evaluation.metric]):
             run.stop()
 
+    def run_and_score() -> None:
+        run = run_experiment(plan, resume=False, progress=False)
+        if not run.meets_limits:
+            raise UnmetLimitError(run.findings[0])
+        report(run.steps // evaluation.every, evaluation.score_of(engine_of(run.policy), plan.env))
+
+    chooses_policy = plan.rule is not None or bool(plan.source and plan.source.constraints)
     watched = dataclasses.replace(plan, triggers=(*plan.triggers, Every(evaluation.every, ask)))
     with kept_warnings() as messages:
         try:
-            run_experiment(watched, resume=False, progress=False)
+            if chooses_policy:
+                run_and_score()
+            else:
+                run_experiment(watched, resume=False, progress=False)
         except BellmaxError as error:
             return TrialOutcome(type(error)(with_traceback(error)), messages, cut_short=is_out_of_memory(error))
         except Exception as error:

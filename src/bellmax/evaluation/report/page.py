@@ -15,6 +15,7 @@ from bellmax.data import experience
 from bellmax.envs.rules import RANDOM, Rule
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, import_extra, kept_warnings, warn
+from bellmax.evaluation import limits
 from bellmax.evaluation.comparisons import COMPARED_EPISODES, Comparison, compared
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import Finding, findings, remarks, what_was_checked
@@ -97,7 +98,7 @@ def write_report(
         outcome="undecided" if found and outcome == "wins" else outcome,
         sentences=sentences + [what_was_checked(judged)] * (not found),
         findings=found,
-        sections=[sections.learning(judged), *parts],
+        sections=[sections.learning(judged), *([sections.limits(judged)] if run.constraints else []), *parts],
     )
     with files.replacing(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -152,13 +153,17 @@ def _close_ups(
             met += [each for other in others for each in play(other)] if name == POLICY else []
     if not all(traces.values()):
         return [Section("One episode", ["This part is left out, because the game ended before the policy's turn."])]
-    probe = Probe(policy, envs.spec, experience.concatenated([each.steps for each in (*traces[POLICY], *met)]))
-    shares = {each.name: probe.importance(each) for each in inputs_of(envs.spec)}
     about = (
         f"This is the episode in which the policy's lead was the median one. Its seed is {result.seeds[number]}."
         + " It shows the turns of one seat." * bool(envs.seats)
     )
-    shown = sections.episode(envs.spec, {name: each[0] for name, each in traces.items()}, shares, about)
+    firsts = {name: each[0] for name, each in traces.items()}
+    if policy.function.rule:
+        reason = "How the action depends on the inputs is left out, because that is mostly up to the rule."
+        return [sections.episode(envs.spec, firsts, {}, about), Section("What is left out", [reason])]
+    probe = Probe(policy, envs.spec, experience.concatenated([each.steps for each in (*traces[POLICY], *met)]))
+    shares = {each.name: probe.importance(each) for each in inputs_of(envs.spec)}
+    shown = sections.episode(envs.spec, firsts, shares, about)
     return [shown, sections.responses(probe, shares), sections.importance(probe, shares)]
 
 
@@ -189,6 +194,10 @@ def _findings(stored: Evidence, judged: Evidence) -> list[Finding]:
 
 
 def _headline(run: Evidence) -> Headline:
+    if any(check(run) for check in limits.FAILURES):
+        return "The policy is not shown to meet its limits.", "loses"
+    if run.verdict.outcome(BASELINE) == "loses" and run.verdict.exceeds_limits(BASELINE):
+        return "The policy earns less than the baseline, but the baseline exceeds a limit.", "undecided"
     if rival := run.verdict.main_rival:
         outcome = str(run.verdict.outcome(rival))
         sentence = HEADLINES[outcome].format(run.verdict.words[rival])
@@ -204,6 +213,7 @@ def _headline(run: Evidence) -> Headline:
 
 def _sentences(run: Evidence, stored: Verdict) -> Iterator[str]:
     verdict = run.verdict
+    yield from run.delivery.in_words(run.steps) if run.delivery else ()
     yield from verdict.in_words()
     yield from [f"The baseline is {verdict.baseline}."] * (verdict.baseline not in (None, CODE))
     if verdict.comparison and (rival := verdict.main_rival):

@@ -47,11 +47,16 @@ def _short(label: str) -> str:
     return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 1]}…"
 
 
-def curve(caption: str, steps: np.ndarray, values: np.ndarray, baseline: float | None) -> Picture:
+def curve(
+    caption: str, steps: np.ndarray, values: np.ndarray, baseline: float | None, limit: float | None = None
+) -> Picture:
     with _drawn(caption) as (picture, panel):
         drawn = {"policy": panel.plot(steps, values, color=COLOURS[0], marker="o" if len(steps) < 5 else None)[0]}
         if baseline is not None:
             drawn["baseline"] = panel.axhline(baseline, color=COLOURS[1], linestyle="--")
+        if limit is not None:
+            drawn["limit"] = panel.axhline(limit, color="0.2", linestyle=":")
+        if len(drawn) > 1:
             add_legend(panel, list(drawn.values()), list(drawn))
         panel.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
         panel.set(xlabel="steps")

@@ -1,22 +1,25 @@
 """The parts of a report, as text, tables and pictures. A part that cannot be shown says why."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from bellmax.acting.episodes import COST
+from bellmax.constraints.controller import PRICE
 from bellmax.data import spaces
 from bellmax.data.masks import is_discrete
 from bellmax.data.sets import leaves_by_path
 from bellmax.data.specs import EnvSpec
 from bellmax.evaluation.comparisons import Comparison
-from bellmax.evaluation.curves import baseline_level, curves
-from bellmax.evaluation.evidence import Evidence
+from bellmax.evaluation.curves import baseline_level, curves, limit_level
+from bellmax.evaluation.evidence import LATE, Evidence
 from bellmax.evaluation.report import pictures
 from bellmax.evaluation.report.inputs import WIDEST_ARRAY, Input, Probe, inputs_of
 from bellmax.evaluation.report.pictures import Picture
 from bellmax.evaluation.traces import Trace, name_of, series_of
-from bellmax.evaluation.verdict import POLICY
+from bellmax.evaluation.verdict import BASELINE, POLICY
 from bellmax.games import outcomes
 from bellmax.maths.intervals import in_digits
 from bellmax.settings.tables import listed
@@ -54,6 +57,39 @@ def learning(run: Evidence) -> Section:
     return section
 
 
+def limits(run: Evidence) -> Section:
+    """Shows each cost against its limit, how often training exceeded that, and what the limit costs in return."""
+    section, played = Section("Limits"), run.verdict.comparison
+    results = {
+        name: each for name, each in (played.evaluations if played else {}).items() if name in (POLICY, BASELINE)
+    }
+    rows = [["Cost", "Limit", *results, "Training episodes beyond it", "Price"]]
+    for key, constraint in run.constraints.items():
+        costs = [f"{each.cost(key)}: {'beyond' if key in each.exceeded else 'within'}" for each in results.values()]
+        share, price = run.violations(key), run.mean(PRICE + key, LATE)
+        figures = [
+            "unknown" if math.isnan(share) else f"{share:.1%}",
+            "unknown" if math.isnan(price) else in_digits(price, 2),
+        ]
+        rows.append([key, f"{constraint.bound} {constraint.period}", *costs, *figures])
+        captions = {
+            COST: f"{key} {constraint.period} in training, which includes exploration.",
+            f"greedy_{COST}": f"{key} {constraint.period} under the greedy policy, in a few episodes each time.",
+            PRICE: f"The price of the limit on {key}.",
+        }
+        for name, caption in ((kind + key, caption) for kind, caption in captions.items()):
+            if len(run.values(name)):
+                steps, values = curves([run.rows], name)
+                levels = baseline_level(run.verdict, name), limit_level(run.constraints, name)
+                section.pictures.append(pictures.curve(caption, steps, values[0], *levels))
+    section.tables.append(rows)
+    section.paragraphs.append(
+        "A limit's price is about how much an episode's return would rise if the limit were looser by 1, in its own "
+        "units. It is the mean over the last quarter of training, and 0 for a limit that does not bind."
+    )
+    return section
+
+
 def comparison(result: Comparison, rival: str | None) -> Section:
     names = [POLICY, *filter(None, [rival])]
     section = Section("The comparison", list(result.notes))
@@ -84,6 +120,7 @@ def variations(result: Comparison, rival: str) -> Section:
     rows = [["Arguments", "The policy is", POLICY, rival, "difference"]]
     for label, each in every.items():
         means = [in_digits(each.mean(name).value) for name in (POLICY, rival)]
+        section.paragraphs += [f"With {label}: {line}" for line in each.costs_in_words() if each is not result]
         rows.append([label, OUTCOMES[each.outcome(POLICY, rival)], *means, str(each.difference(POLICY, rival))])
         section.paragraphs += [f"With {label}: {note}" for note in each.notes]
     section.tables.append(rows)

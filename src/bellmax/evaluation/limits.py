@@ -1,0 +1,79 @@
+"""The findings about a run's limits, and about a choice among its policies that fell back on an early one."""
+
+import numpy as np
+
+from bellmax.acting.episodes import COST
+from bellmax.evaluation.comparisons import counted
+from bellmax.evaluation.evidence import LATE, Evidence
+from bellmax.evaluation.losses import Words
+from bellmax.evaluation.scores import clearly_exceeded, cost_in_words
+from bellmax.evaluation.verdict import POLICY
+from bellmax.maths.intervals import in_digits
+
+EARLY = 0.5
+"""A policy from before this share of a run is an early one."""
+
+
+def unmet_limits(run: Evidence) -> Words:
+    if run.delivery is None or not run.delivery.unmet:
+        return None
+    result, unmet = run.delivery.evaluation, run.delivery.unmet
+    nearest = "; ".join(cost_in_words(result, key) for key in unmet)
+    limits = f"the limit on {' and '.join(unmet)}" + " together with the others" * (
+        len(result.constraints) > len(unmet)
+    )
+    if not result.exceeded:
+        return (
+            f"No policy was shown to meet {limits}. In {counted(len(result.returns))} of the nearest one, {nearest}.",
+            "Train longer, which also allows more episodes for that proof. A limit per episode needs episodes that end.",
+        )
+    key = result.exceeded[0]
+    before, late = (run.mean(COST + key, *stretch) for stretch in ((0.5, LATE), (LATE, 1)))
+    is_nearing = run.constraints[key].excess(late) < 0.8 * run.constraints[key].excess(before)
+    advice = "Check that some way of acting can meet it, and that the observation shows what the cost depends on."
+    return (
+        f"No policy met {limits}. Under the nearest one, {nearest}.",
+        "The cost was still nearing its limit, so train longer." if is_nearing else advice,
+    )
+
+
+def exceeds_limit_on_new_episodes(run: Evidence) -> Words:
+    result = run.verdict.comparison.evaluations.get(POLICY) if run.verdict.comparison else None
+    if result is None or unmet_limits(run) or not (keys := clearly_exceeded(result)):
+        return None
+    return (
+        f"On new episodes the policy exceeds a limit: {'; '.join(cost_in_words(result, key) for key in keys)}.",
+        "Do not use it. Train longer, or with a tighter limit.",
+    )
+
+
+def cost_never_given(run: Evidence) -> Words:
+    if run.delivery is None or not (keys := [key for key in run.constraints if not _was_given(run, key)]):
+        return None
+    return (
+        f'No step has given info["{keys[0]}"], so nothing shows that its limit is met.',
+        "Check the name, and give the key as 0 on the steps without a cost.",
+    )
+
+
+def _was_given(run: Evidence, key: str) -> bool:
+    assert run.delivery is not None
+    return bool(len(run.values(f"info_mean/{key}")) or np.isfinite(run.delivery.evaluation.info_means[key]).any())
+
+
+def only_an_early_policy_met_limits(run: Evidence) -> Words:
+    delivery = run.delivery
+    if delivery is None or delivery.unmet or not delivery.last_is_unmet or delivery.step > EARLY * run.steps:
+        return None
+    score, late = delivery.evaluation.interval, run.mean("greedy_return", LATE)
+    if not late - score.high > 0.1 * abs(late):
+        return None
+    return (
+        f"Only an early policy was shown to meet the limits. It scores {in_digits(score.value)}, and later ones "
+        f"scored about {in_digits(late)}.",
+        "Train longer, so that the prices can settle and the last policies get more episodes to prove themselves.",
+    )
+
+
+FAILURES = (cost_never_given, unmet_limits, exceeds_limit_on_new_episodes)
+"""The findings by which the delivered policy is not known to meet its limits."""
