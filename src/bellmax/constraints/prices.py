@@ -21,6 +21,9 @@ USUAL_LEVEL, HIGHEST_LEVEL = 3.0, 8.0
 typical size weighs as much as a reward of typical size."""
 ERRORS = K("MARGIN", 1.5)
 """Training aims this many standard errors of the closing trial inside the limit, so that the trial can confirm it."""
+TIGHTENING = K("TI", 0.25)
+"""Where the first policy lies beyond a limit, the aim moves from its cost to the limit over this share of the run. A
+price that shot up at once would drive the policy to do nothing, from where it may not find back."""
 CAUTION = (0.6, 0.95), (K("C0", 2.0), 1.0)
 """Between these shares of a run, the factor on the margin falls between these values. So the aim nears the limit from
 the safe side, and if the last policy fails its trial, a slightly earlier one is likely to pass."""
@@ -74,6 +77,8 @@ class Price:
     noise: float = 0.0
     """The variance of the cost between the greedy policy's episodes."""
     trial_variance: float = 0.0
+    first_excess: float | None = None
+    last_cost: float = -math.inf
     integral: float = 0.0
     level: float = 0.0
 
@@ -116,17 +121,26 @@ class Price:
         if not self.weight:
             return
         scale, limit = self.scale, self.constraint.sign * self.constraint.limit
-        margin = math.sqrt(
-            ERRORS**2 * self.trial_variance + K("GV", 0.5) * self.gap_variance + (LEAST_MARGIN * scale) ** 2
-        )
-        margin = min(margin * np.interp(progress, *CAUTION), LARGEST_MARGIN * scale) * (self.costs.lowest < limit)
         cost = self.total / self.weight + max(self.gap, -scale if binds_training else -math.inf)
-        error = float(np.clip((cost - limit + margin) / scale, -1, LARGEST_ERROR))
-        gain = np.interp(progress, (0, 1), INTEGRAL_GAINS)
+        if self.first_excess is None:
+            self.first_excess = 0.0 if binds_training else max(cost - limit, 0)
+            self.integral = USUAL_LEVEL * (self.first_excess > 0)
+        allowed = self.first_excess * max(1 - progress / TIGHTENING, 0) ** 2
+        error = float(np.clip((cost - limit - allowed + self._margin(progress)) / (scale + allowed), -1, LARGEST_ERROR))
+        # A cost that is far beyond its limit but falling needs time, and a higher price would only overshoot.
+        is_responding = error > 1 and cost < self.last_cost
+        gain, self.last_cost = np.interp(progress, (0, 1), INTEGRAL_GAINS) * (not is_responding), cost
         self.integral = float(np.clip(self.integral + min(gain * share, 1) * error, 0, HIGHEST_LEVEL))
         self.level = float(np.clip(self.integral + damping * error, 0, HIGHEST_LEVEL))
         fading = max(math.exp(-share / SMOOTHING), 1 / max(self.weight, 1))
         self.total, self.weight = fading * self.total, fading * self.weight
+
+    def _margin(self, progress: float) -> float:
+        """Returns how far inside the limit training aims. That is 0 where no cost so far has been inside it."""
+        if self.costs.lowest >= self.constraint.sign * self.constraint.limit:
+            return 0.0
+        variance = ERRORS**2 * self.trial_variance + self.gap_variance / 2 + (LEAST_MARGIN * self.scale) ** 2
+        return min(math.sqrt(variance) * float(np.interp(progress, *CAUTION)), LARGEST_MARGIN * self.scale)
 
     def value(self, rewards: Spread) -> float:
         """Returns the reward that one unit of cost is worth."""

@@ -160,8 +160,8 @@ class Slot:
             self.mask_watch.add(raw, info, spec.unpack(mask))
         if self._from_info:
             self._write_fields(info, ~(first | terminated) if self._batch else not (first or terminated))
-            for key, cell in () if first else self._costs:
-                if key in info and not math.isfinite(cell):
+            for key, cell in self._costs:
+                if not first and key in info and not math.isfinite(cell):
                     raise BellmaxError(f'info["{key}"] has a limit, and so must be finite, but is {info[key]!r:.80}.')
         return last
 

@@ -249,6 +249,7 @@ CHECKS: tuple[Callable[[Evidence], Words], ...] = (
     losses.loses_to_random_play,
     losses.no_better_than_untrained,
     limits.only_an_early_policy_met_limits,
+    limits.stuck_far_within_limits,
     losses.no_gain_over_the_rule,
     no_progress,
     collapse,

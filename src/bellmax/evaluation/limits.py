@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bellmax.acting.episodes import COST
+from bellmax.acting.episodes import COST, VIOLATION
 from bellmax.evaluation.comparisons import counted
 from bellmax.evaluation.evidence import LATE, Evidence
 from bellmax.evaluation.losses import Words
@@ -72,6 +72,21 @@ def only_an_early_policy_met_limits(run: Evidence) -> Words:
         f"Only an early policy was shown to meet the limits. It scores {in_digits(score.value)}, and later ones "
         f"scored about {in_digits(late)}.",
         "Train longer, so that the prices can settle and the last policies get more episodes to prove themselves.",
+    )
+
+
+def stuck_far_within_limits(run: Evidence) -> Words:
+    """A high price can drive a policy to do nothing, where no gradient leads it back once the price has fallen."""
+    is_released = run.has_paid_for_costs and not any(run.values(VIOLATION + key, LATE).any() for key in run.constraints)
+    if run.delivery is None or run.delivery.unmet or not is_released:
+        return None
+    best, score = run.values("greedy_return").max(), run.delivery.evaluation.interval
+    if best - score.high < abs(best) / 2 or run.has_improved:
+        return None
+    return (
+        f"The policy was driven far within its limits, and stayed there. It scores {in_digits(score.value)}, where "
+        f"policies beyond the limits scored up to {in_digits(best)}, so a better one probably lies between them.",
+        "Try a lower learning_rate, or another agent.",
     )
 
 

@@ -19,12 +19,12 @@ from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Sample
 from bellmax.maths.chains import Scores, distribution_of
 from bellmax.maths.continuous import applied
-from bellmax.networks.rules import has_image
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock
 from bellmax.models.heads import DeterministicModel, Legal, Model, StochasticModel
 from bellmax.models.values import QModel
 from bellmax.networks.entities import Features
+from bellmax.networks.rules import has_image
 from bellmax.policies.function import PolicyFunction
 
 IMITATING_MODELS = StochasticModel | DeterministicModel | QModel
@@ -34,7 +34,8 @@ ROUNDS = 20
 """A recurrent model's states are computed anew this many times during the fit."""
 LEARNING_RATE = 3e-3
 import os
-MIXUP, REACH = float(os.environ.get("MIX", 0.1)), float(os.environ.get("REACH", 0.5))
+
+MIXUP, REACH = float(os.environ.get("MIX", 0.1)), float(os.environ.get("REACH", 1))
 SMOOTHING = 0.05
 """The probability that a stochastic model leaves to the options that the rule did not take, to explore them later."""
 MARGIN = 0.05
@@ -62,10 +63,8 @@ def imitation_loss(
         return sum(jax.nn.relu(gap) for gap in gaps) / MARGIN  # type: ignore[return-value]
     loss = _continuous_error(model, features, legal, label.continuous)
     if isinstance(model, StochasticModel):
-        discrete, normal = model.distribution(features, legal)
+        discrete = model.distribution(features, legal).discrete
         loss -= (1 - SMOOTHING) * discrete.log_prob(label.discrete) + SMOOTHING * discrete.log_prob(other)
-        if model.state_dependent_std:  # The fit changes the features, which must not change how widely it explores.
-            loss += ((normal.log_std - jax.lax.stop_gradient(model.log_std)) ** 2).sum(-1) / 10
     return loss
 
 
@@ -98,6 +97,11 @@ def _fit(agent: Agent, start: PolicyFunction, labelled: Rollout, updates: int, k
             def loss(model: Model) -> tuple[Array, None]:
                 features = model.trunk.features(batch.inputs)
                 total = batch.mean(imitation_loss(model, features, batch.legal, batch.sample, keys[1]))
+                if (
+                    isinstance(model, StochasticModel) and model.state_dependent_std
+                ):  # It must explore as it was set to.
+                    spread = model.distribution(features, batch.legal).continuous.log_std - start.model.log_std
+                    total += batch.mean((spread**2).sum(-1)) / 10
                 return total + MIXUP * _mixup_loss(model, batch, keys[3]) if mixes else total, None
 
             clock = Clock.at(0)._replace(key=keys[2] if spec.rules.module_mode == "training" else None)

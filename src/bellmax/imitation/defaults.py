@@ -8,6 +8,7 @@ from typing import TypeVar
 from bellmax.agents.base import Agent
 from bellmax.errors import BellmaxError
 from bellmax.imitation.cloning import IMITATING_MODELS
+from bellmax.imitation.pull import Pull
 from bellmax.learning.setup import Setup
 from bellmax.learning.updates import model_shapes, update_for
 from bellmax.learning.wrappers import WarmStart
@@ -23,8 +24,8 @@ RANDOM_CHOICES = 0.05
 """The probability that a random choice takes the place of the rule's."""
 NO_WARM_UP: dict[str, float] = {"warmup_steps": 0}
 NARROW_EXPLORATION = {
-    "initial_log_std": math.log(K("STD", 0.15)),
-    "entropy_per_amount": K("ENT", -1.0),
+    "initial_log_std": math.log(K("STD", 0.25)),
+    "entropy_per_amount": K("ENT", -3.0),
     "entropy_share": 0.15,
     "epsilon": RANDOM_CHOICES,
 }
@@ -56,3 +57,9 @@ def after_imitation(setup: Setup) -> Setup:
             start, epsilon=0, ramp=K("RAMP", 4), pace=K("PACE", 1), averaging=K("WAVG", 0.15)
         ),
     )
+
+
+def with_pull(setup: Setup) -> Setup:
+    if setup.replay is None or not K("PW", 0.01):
+        return setup
+    return setup.wrapped_in(Pull(weight=K("PW", 0.01), fading=K("PF", 0.5)))
