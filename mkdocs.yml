@@ -30,6 +30,8 @@ nav:
   - Training:
       - environments.md
       - baselines.md
+      - imitation.md
+      - constraints.md
       - choosing.md
       - suites.md
       - agents.md

@@ -115,6 +115,18 @@ def test_starting(script, monkeypatch):
     assert len(script("starting.py", ("RUNS = 5", "RUNS = 1"), (r"\{folder!r\}", ""), *alone)) == 5
 
 
+def test_control(script):
+    """The plants need a package that the tests do without, and processes would not see the caps."""
+    threads = [
+        ('ProcessPoolExecutor(2, get_context("spawn"))', "__import__('concurrent').futures.ThreadPoolExecutor(1)")
+    ]
+    changes = [(re.escape(old), new) for old, new in threads] + [
+        ("EPISODES = 100", "EPISODES = 2"),
+        (r"\(0, 1, 2\)", "(0,)"),
+    ]
+    assert script("control.py Hopper", *changes) == ["Hopper"]
+
+
 def test_learning(script):
     assert script("learning.py ppo-no-velocities", ("seeds: int = 3", "seeds: int = 2")) == ["ppo-no-velocities"]
 

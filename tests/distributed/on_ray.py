@@ -15,6 +15,7 @@ import pytest
 import stored
 from environments import CompiledCounter, Counter, Cue, Mishap, Scripted
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
+from limited import limited, steady, wear_and_pay
 from parlour import TakingTurns
 from plants import Integrator, Tank, by_hand
 from tabletop import roles
@@ -200,6 +201,17 @@ def test_a_run_on_actors_ends_with_a_verdict_within_its_budget():
     expected = by_hand(Integrator(), Tank(), run.comparison.seeds)
     np.testing.assert_allclose(run.comparison.returns["baseline"], expected, rtol=1e-5)
     assert "loses to the baseline" in run.findings[0] and run.evaluation_steps <= run.steps / 2
+
+
+def test_actors_keep_to_a_limit_and_start_from_a_rule():
+    agent = bx.PPO(network=SMALL, rollout_steps=64, epochs=4, learning_rate=3e-3)
+    with connection.to(None):
+        for options in ({}, {"start_from": steady}, {"start_from": steady, "max_correction": 0.4}):
+            run = train(agent, limited(), steps=30_000, **options)
+            wear, pay = wear_and_pay(run.policy)
+            assert run.meets_limits and wear <= 0.255 and pay > 0.5
+        sac = bx.SAC(network=SMALL, updates_per_step=0.5)
+        assert wear_and_pay(train(sac, limited(), steps=6_000, start_from=steady).policy)[1] > 0.4
 
 
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():

@@ -34,7 +34,8 @@ class Line(NamedTuple):
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Draws learning curves. A folder of seeds gives their mean, in its 95% interval. A baseline is a dashed line, and a limit a dotted one."
+    about = """Draws learning curves. A folder of seeds gives their mean, in its 95% interval.
+A baseline is a dashed line, and a limit a dotted one."""
     parser = Parser("plot", about, usage="%(prog)s RUN... [flags]")
     parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run folder, or a folder of seeds")
     words = "a panel each (default: return, or eval_margin where a game logs that, and any limits)"

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from bellmax.acting.episodes import COST, STEP_COST
+from bellmax.constraints.estimates import Spread
 from bellmax.constraints.penalty import Penalty
-from bellmax.constraints.prices import Price, Spread
+from bellmax.constraints.prices import Price
 from bellmax.errors import BellmaxError
 from bellmax.learning.engine import LearnerEngine
 from bellmax.learning.setup import Setup
@@ -14,11 +15,6 @@ from bellmax.settings.schema import hints
 from bellmax.storage.checkpoints import Snapshot
 
 PRICE = "price/"
-import os
-
-ON_POLICY_GAIN, REPLAY_GAIN = 1.5, float(os.environ.get("KP", 0.4))
-"""The proportional gains. An on-policy agent moves at a steady pace for as long as the price is off, and would swing
-around the limit without much damping. An agent with replay follows the price closely, and would follow its noise."""
 ADJUSTMENTS = 200
 """Prices are adjusted this many times in a run, or after each round if it has fewer."""
 
@@ -39,14 +35,14 @@ class PriceController:
     kind = "prices"
 
     def __init__(self, learner: LearnerEngine, total: int, binds_training: bool) -> None:
-        self.prices = {key: Price(constraint) for key, constraint in learner.setup.spec.constraints}
+        self.prices = {key: Price(constraint, binds_training) for key, constraint in learner.setup.spec.constraints}
         self.every = max(total // ADJUSTMENTS, 1)
         self._learner = learner
         self._total = total
-        self._binds_training = binds_training
         self._rewards = Spread()
         self._adjusted_at = 0
         self._length = 1.0
+        """The recent mean length of an episode, which turns a price per step into one for the return."""
 
     def add(self, samples: Mapping[str, np.ndarray]) -> None:
         """Takes the samples of an `EpisodeTracker`."""
@@ -59,11 +55,14 @@ class PriceController:
             price.add(samples[COST + key], samples[STEP_COST + key])
 
     def adjust(self) -> None:
-        steps, gain = self._learner.steps, REPLAY_GAIN if self._learner.setup.replay else ON_POLICY_GAIN
-        for price in self.prices.values() if self._learner.state.clock.updates else ():  # A warm-up heeds no price.
-            price.adjust((steps - self._adjusted_at) / self._total, steps / self._total, gain, self._binds_training)
+        steps, updates = self._learner.steps, int(self._learner.state.clock.updates)
+        share, progress = (steps - self._adjusted_at) / self._total, steps / self._total
+        for price in self.prices.values() if updates else ():  # A warm-up heeds no price.
+            price.adjust(share, progress, planned_updates=updates / progress)
         self._adjusted_at = steps
-        self._learner.steer(Penalty.name, np.float32([each.value(self._rewards) for each in self.prices.values()]))
+        self._learner.steer(
+            Penalty.name, np.array([each.value(self._rewards) for each in self.prices.values()], np.float32)
+        )
 
     def metrics(self) -> dict[str, float]:
         """Returns for each limit about how much an episode's return would rise if the limit were looser by 1."""
@@ -77,7 +76,7 @@ class PriceController:
         return {"prices": prices, "rewards": vars(self._rewards), "steps": self._adjusted_at, "length": self._length}
 
     def restore(self, snapshot: Snapshot) -> None:
-        for price, saved in zip(self.prices.values(), snapshot["prices"], strict=True):
-            price.restore(saved)
+        pairs = zip(self.prices.items(), snapshot["prices"], strict=True)
+        self.prices = {key: price.restored(saved) for (key, price), saved in pairs}
         self._rewards = Spread(**snapshot["rewards"])
         self._adjusted_at, self._length = snapshot["steps"], snapshot["length"]

@@ -61,4 +61,5 @@ class Delivery:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Delivery":
         fields = {each.name: data[each.name] for each in dataclasses.fields(cls)}
-        return cls(**fields | {"evaluation": evaluation_from_json(data["evaluation"]), "unmet": tuple(data["unmet"])})
+        result = evaluation_from_json(data["evaluation"])
+        return dataclasses.replace(cls(**fields), evaluation=result, unmet=tuple(data["unmet"]))

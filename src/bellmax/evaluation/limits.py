@@ -25,7 +25,7 @@ def unmet_limits(run: Evidence) -> Words:
     if not result.exceeded:
         return (
             f"No policy was shown to meet {limits}. In {counted(len(result.returns))} of the nearest one, {nearest}.",
-            "Train longer, which also allows more episodes for that proof. A limit per episode needs episodes that end.",
+            "Train longer, which also allows more episodes to show it. A limit per episode needs episodes that end.",
         )
     key = result.exceeded[0]
     before, late = (run.mean(COST + key, *stretch) for stretch in ((0.5, LATE), (LATE, 1)))

@@ -138,7 +138,7 @@ def evaluation_from_json(data: Mapping[str, Any]) -> Evaluation:
         return np.array([math.nan if each is None else each for each in value]) if isinstance(value, list) else value
 
     constraints = {key: Constraint(**table) for key, table in data["constraints"].items()}
-    return Evaluation(**map_arrays(array, dict(data)) | {"constraints": constraints})
+    return dataclasses.replace(Evaluation(**map_arrays(array, dict(data))), constraints=constraints)
 
 
 class Scored(NamedTuple):

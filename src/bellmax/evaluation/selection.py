@@ -20,8 +20,8 @@ from bellmax.storage.names import fill, named_arrays
 SELECTION_SEED = 3_000_000
 """The run's seed is added to this, which is far from the seeds of `Evaluate` and of the verdict."""
 MOST_ENVS = 16
-CHECKS = 40
-"""The policy is scored this many times during a run, as far as the steps for that allow."""
+CHECKS, PLAIN_CHECKS = 40, 10
+"""The policy is checked up to this many times in a run with limits. Without limits, the steps go to fewer checks."""
 CHECK_STEPS, CHECK_EPISODES = 2_000, 8
 TRIAL_STEPS, TRIAL_EPISODES = 40_000, 100
 """A check and a closing trial each play at most so many steps or so many episodes, whichever is more."""
@@ -55,7 +55,7 @@ BUDGET, BUDGET_BESIDE_A_BASELINE = Budget(checks=0.12, trials=0.3), Budget(check
 
 
 class Selection:
-    """Scores policies in `envs`. `length` returns the length of recent training episodes, or None before any has ended.
+    """Scores a run's policies in `envs`. Its methods take the `length` of recent training episodes, if any has ended.
 
     With limits, every evaluation plays new episodes, so that a policy's luck in one cannot carry over to the trial that
     confirms it. Without limits all play the same ones, which shows small differences in return best.
@@ -83,17 +83,24 @@ class Selection:
         """Scores the policy and keeps it as a candidate, if the steps so far have earned enough episodes for that."""
         if self._candidates and self._candidates[-1].step == step:
             return None
-        allowance = self._budget.checks * step - self.spent
         self._length = self._length or length or min(UNKNOWN_LENGTH, max(self._budget.checks * step / 2, 1))
-        count = int(min(allowance / self._length, max(CHECK_STEPS / self._length, CHECK_EPISODES)))
-        if count < (fewest := 2 if self._constraints else 1) and not is_forced:
+        affordable = (self._budget.checks * step - self.spent) / self._length
+        numbers = self._episodes_of_check(affordable)
+        if len(numbers) > affordable and not is_forced:
             return None
-        first = self._episodes if self._constraints else 0
-        episodes = self._play(policy, range(first, first + max(count, fewest)), length, observer)
+        episodes = self._play(policy, numbers, length, observer)
         self._episodes += len(episodes)
         self._candidates.append(Candidate(step, named_arrays(policy.function), summed_up(episodes, self._envs)))
         self._candidates = sorted(self._ranked(), key=lambda each: each.step)
         return self._candidates[-1].check
+
+    def _episodes_of_check(self, affordable: float) -> range:
+        most = max(CHECK_STEPS / self._length, CHECK_EPISODES)
+        if self._constraints:  # The prices need frequent news, and a variance needs two episodes.
+            return range(self._episodes, self._episodes + max(int(min(affordable, most)), 2))
+        if self._candidates:
+            return range(len(self._candidates[0].check.returns))
+        return range(max(int(min(self._budget.checks * self._total / PLAIN_CHECKS / self._length, most)), 1))
 
     def trial_episodes(self, steps: float | None = None) -> int:
         """Returns the number of episodes in a trial when these steps are left, or by default in the first trial."""
@@ -105,7 +112,10 @@ class Selection:
     def deliver(
         self, like: PolicyEngine, steps: int, length: float | None, is_stopped: Callable[[], bool]
     ) -> tuple[PolicyEngine, Delivery]:
-        """Tries the candidates in turn. Once one has met the limits, only those that promise more are tried."""
+        """Tries the candidates in turn. Once one has met the limits, only those that promise more are tried.
+
+        The policy that stands for the rule is always tried, since the run must not deliver a worse one.
+        """
 
         def watch(piece: Rollout) -> None:
             if is_stopped():
@@ -116,7 +126,7 @@ class Selection:
         for candidate in self._ranked():
             left = before + self._budget.trials * steps - self.spent
             is_first = self._keeps_first and candidate is self._candidates[0]
-            if best and (left < 2 * self._length or (candidate.score <= best[0].score and not is_first)):
+            if best and not is_first and (left < 2 * self._length or candidate.score <= best[0].score):
                 continue
             count = self.trial_episodes(left) if self._constraints or not best else len(best[1].returns)
             result, unmet = self._trial(self._policy(candidate, like), count, length, best and best[1], watch)
@@ -126,9 +136,8 @@ class Selection:
         chosen, result, unmet = (*best, []) if best else min(tried, key=lambda each: self._distance(each[1]))
         is_imitation = self._keeps_first and chosen is self._candidates[0]
         spent, self.spent = self.spent - before, before
-        return self._policy(chosen, like), Delivery(
-            chosen.step, result, tuple(unmet), spent, is_imitation, last_is_unmet=bool(tried[0][2])
-        )
+        delivery = Delivery(chosen.step, result, tuple(unmet), spent, is_imitation, last_is_unmet=bool(tried[0][2]))
+        return self._policy(chosen, like), delivery
 
     def _trial(
         self, policy: PolicyEngine, count: int, length: float | None, rival: Evaluation | None, observer: Observer
@@ -139,7 +148,7 @@ class Selection:
             episodes += self._play(policy, range(first + len(episodes), first + end), length, observer)
             result = summed_up(episodes, self._envs)
             is_hopeless = result.exceeded if 2 * end >= count else clearly_exceeded(result)
-            if is_hopeless or (rival and _lead(result, rival) <= 0):
+            if is_hopeless or (rival and _lead(result, rival, errors=1) <= 0):
                 break
         # The sum over an episode that was cut says too little about the whole.
         is_cut = any(each.is_cut for each in episodes)
@@ -186,7 +195,7 @@ class Selection:
         return PolicyEngine.of(fill(like.function, candidate.arrays))
 
     def snapshot(self) -> Snapshot:
-        kept = [each._replace(check=evaluation_to_json(each.check))._asdict() for each in self._candidates]  # type: ignore[arg-type]
+        kept = [each._asdict() | {"check": evaluation_to_json(each.check)} for each in self._candidates]
         return {"candidates": kept, "episodes": self._episodes, "length": self._length, "spent": self.spent}
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -197,7 +206,8 @@ class Selection:
         self._episodes, self._length, self.spent = snapshot["episodes"], snapshot["length"], snapshot["spent"]
 
 
-def _lead(result: Evaluation, rival: Evaluation) -> float:
-    """Returns the mean lead in return on the episodes that both have played."""
+def _lead(result: Evaluation, rival: Evaluation, errors: float = 0) -> float:
+    """Returns the mean lead in return on the episodes that both have played, plus so many of its standard errors."""
     count = min(len(result.returns), len(rival.returns))
-    return float((result.returns[:count] - rival.returns[:count]).mean())
+    gaps = result.returns[:count] - rival.returns[:count]
+    return float(gaps.mean() + errors * gaps.std(ddof=1) / math.sqrt(count))

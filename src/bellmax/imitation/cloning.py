@@ -21,21 +21,19 @@ from bellmax.maths.chains import Scores, distribution_of
 from bellmax.maths.continuous import applied
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock
-from bellmax.models.heads import DeterministicModel, Legal, Model, StochasticModel
+from bellmax.models.heads import Legal, Model, StochasticModel
 from bellmax.models.values import QModel
 from bellmax.networks.entities import Features
 from bellmax.networks.rules import has_image
 from bellmax.policies.function import PolicyFunction
 
-IMITATING_MODELS = StochasticModel | DeterministicModel | QModel
 BATCH_SIZE, SEQUENCE_LENGTH = 128, 32
 EPOCHS, MOST_UPDATES = 250, 6_000
 ROUNDS = 20
 """A recurrent model's states are computed anew this many times during the fit."""
 LEARNING_RATE = 3e-3
-import os
-
-MIXUP, REACH = float(os.environ.get("MIX", 0.1)), float(os.environ.get("REACH", 1))
+MIXUP_WEIGHT, SPREAD_WEIGHT = 0.1, 0.1
+"""These weights are small, so that the two further losses decide only what the labels leave open."""
 SMOOTHING = 0.05
 """The probability that a stochastic model leaves to the options that the rule did not take, to explore them later."""
 MARGIN = 0.05
@@ -60,7 +58,7 @@ def imitation_loss(
         own = model.expected(values.of(label.discrete))
         rivals = (jax.lax.stop_gradient(values.best()), other)
         gaps = (model.expected(values.of(each)) - own + MARGIN * (each != label.discrete).any(-1) for each in rivals)
-        return sum(jax.nn.relu(gap) for gap in gaps) / MARGIN  # type: ignore[return-value]
+        return jax.nn.relu(jnp.stack(list(gaps))).sum(0) / MARGIN
     loss = _continuous_error(model, features, legal, label.continuous)
     if isinstance(model, StochasticModel):
         discrete = model.distribution(features, legal).discrete
@@ -83,26 +81,18 @@ def _fit(agent: Agent, start: PolicyFunction, labelled: Rollout, updates: int, k
     spec = start.model.spec
     whole = Trajectories.of(labelled, spec, start.preprocessor, transitions_of(labelled, 1.0, 1.0))
     length = SEQUENCE_LENGTH if start.model.trunk.cell else 1
-    mixes = MIXUP and spec.layout.amounts and not spec.sets and not has_image(spec, start.model.network)
     rate = optax.cosine_decay_schedule(LEARNING_RATE, ROUNDS * updates)
 
     def one_round(trainable: Trainable[Model], number: Array) -> tuple[Trainable[Model], None]:
         sequences, _ = dataclasses.replace(whole, carry=_carries(trainable.model, whole)).cut(length, ())
 
         def update(trainable: Trainable[Model], count: Array) -> tuple[Trainable[Model], None]:
-            keys = split(branch(key, count), 4)
+            keys = split(branch(key, count), 3)
             chosen = jax.random.randint(keys[0], (max(BATCH_SIZE // length, 8),), 0, sequences.last.shape[1])
             batch = sequences.mapped(lambda array: array[:, chosen])
 
             def loss(model: Model) -> tuple[Array, None]:
-                features = model.trunk.features(batch.inputs)
-                total = batch.mean(imitation_loss(model, features, batch.legal, batch.sample, keys[1]))
-                if (
-                    isinstance(model, StochasticModel) and model.state_dependent_std
-                ):  # It must explore as it was set to.
-                    spread = model.distribution(features, batch.legal).continuous.log_std - start.model.log_std
-                    total += batch.mean((spread**2).sum(-1)) / 10
-                return total + MIXUP * _mixup_loss(model, batch, keys[3]) if mixes else total, None
+                return _loss_of_fit(model, start.model, batch, keys[1]), None
 
             clock = Clock.at(0)._replace(key=keys[2] if spec.rules.module_mode == "training" else None)
             return trees.replaced(agent, learning_rate=rate(count)).descend(trainable, loss, clock)
@@ -112,12 +102,24 @@ def _fit(agent: Agent, start: PolicyFunction, labelled: Rollout, updates: int, k
     return jax.lax.scan(one_round, agent.trainable(start.model), jnp.arange(ROUNDS))[0].model
 
 
+def _loss_of_fit(model: Model, start: Model, batch: Trajectories, key: PRNGKeyArray) -> Float[Array, ""]:
+    spec, features, keys = model.spec, model.trunk.features(batch.inputs), split(key)
+    loss = batch.mean(imitation_loss(model, features, batch.legal, batch.sample, keys[0]))
+    if isinstance(model, StochasticModel) and isinstance(start, StochasticModel) and model.state_dependent_std:
+        # The fit changes the features, and that must not change how widely the policy explores.
+        change = model.distribution(features, batch.legal).continuous.log_std - start.log_std
+        loss += SPREAD_WEIGHT * batch.mean((change**2).sum(-1))
+    if spec.layout.amounts and not spec.sets and not has_image(spec, model.network):
+        loss += MIXUP_WEIGHT * _mixup_loss(model, batch, keys[1])
+    return loss
+
+
 def _mixup_loss(model: Model, batch: Trajectories, key: PRNGKeyArray) -> Float[Array, ""]:
-    """Asks the continuous actions to be linear along lines between states, where no data says more (Zhang et al. 2018).
+    """Asks the continuous actions to be linear along the line through any two states (Zhang et al. 2018).
 
     A few long episodes show only a few set points, and most controllers are nearly linear between those.
     """
-    shares = jax.random.uniform(key, batch.last.shape[1:], minval=-REACH, maxval=1 + REACH)
+    shares = jax.random.uniform(key, batch.last.shape[1:], minval=-1, maxval=2)
 
     def mixed(array: Array) -> Array:
         share = shares.reshape(-1, *[1] * (array.ndim - 2))

@@ -11,8 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 
 from bellmax.data import readers, spaces
-from bellmax.data.actions import ActionLayout
-from bellmax.data.masks import Warn, is_discrete
+from bellmax.data.masks import Warn
 from bellmax.data.spaces import Space
 from bellmax.envs.rule_images import RuleImage
 from bellmax.envs.rules import Question, Rule, RuleCopies, View, read_answer
@@ -30,43 +29,44 @@ ROUNDING = 2.0**-22
 
 @dataclass(frozen=True)
 class Correction:
-    """How far each continuous element of an action may be moved from the rule's. Discrete ones stay the rule's."""
+    """How far each number in an action's `Box` spaces may be moved from the rule's. Choices stay the rule's."""
 
     action: Space
     bounds: tuple[float, ...]
 
     @classmethod
     def of(cls, action: Space, given: float | tuple[float, ...]) -> Self:
-        count = ActionLayout(action).amounts
+        count = sum(leaf.size for leaf in action.leaves if not leaf.categorical)
         bounds = given if isinstance(given, tuple) else (given,) * count
         if not count:
-            raise BellmaxError("max_correction needs continuous actions, and this action is discrete. Leave it out.")
+            raise BellmaxError(
+                "max_correction needs an action with a Box in it, since a choice cannot be moved a little."
+            )
         if len(bounds) != count or not any(bounds):
             raise BellmaxError(
-                f"max_correction must be one number above 0, or a list with one for each of the {count} continuous "
-                f"actions, but is {given}."
+                f"max_correction must be one number above 0, or a list with one for each of the {count} numbers "
+                f"in the action's Box spaces, but is {given}."
             )
         return cls(action, bounds)
-
-    @functools.cached_property
-    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return ActionLayout(self.action).limits
 
     def applied(self, rule_action: Any, correction: Any, xp: Any) -> Any:
         """Returns a batch of corrected actions, which lie within both the bound and the action space."""
         values, used = [], 0
         for leaf, base in spaces.pairs(self.action, rule_action):
-            if is_discrete(leaf):
+            if leaf.categorical:
                 values.append(base)
                 continue
             own = slice(used, used + leaf.size)
             used += leaf.size
-            bound, change = np.reshape(np.float32(self.bounds[own]), leaf.shape), correction[:, own].reshape(base.shape)
+            bound, change = (
+                np.reshape(np.array(self.bounds[own], np.float32), leaf.shape),
+                correction[:, own].reshape(base.shape),
+            )
             if leaf.dtype.kind == "f":
                 room = xp.maximum(bound - ROUNDING * (xp.abs(base) + bound), 0)
             else:
                 room, change = np.floor(bound), xp.round(change)
-            low, high = (np.reshape(ends[own], leaf.shape) for ends in self._limits)
+            low, high = (np.float32(np.clip(np.float64(end), -3e38, 3e38)) for end in leaf.bounds)
             values.append(xp.clip(base + xp.clip(change, -room, room), low, high).astype(base.dtype))
         return self.action.unflatten(values)
 

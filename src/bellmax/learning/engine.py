@@ -146,7 +146,7 @@ class LearnerEngine:
         return metrics
 
     def preload(self, rollouts: Iterable[Rollout]) -> None:
-        """Measures checked rollouts and stores them in any replay, without counting their steps or learning from them."""
+        """Measures checked rollouts and stores them in any replay. It neither counts their steps nor learns."""
         store = self.source.store
         statistics = self.state.statistics
         for rollout in rollouts:

@@ -23,9 +23,7 @@ from bellmax.settings.tags import is_code
 from bellmax.storage.checkpoints import Snapshot
 
 SomeAgent = TypeVar("SomeAgent", bound=Agent)
-import os
-
-STEADYING = float(os.environ.get("AVG", 0.05))
+AVERAGING_UNDER_LIMITS = 0.05
 """Under limits, the greedy policy averages its weights over this share of the run. The noise of single updates would
 otherwise move its costs by more than the margin that training leaves."""
 
@@ -65,7 +63,7 @@ class Setup:
         wrappers = (*self.added, start or RandomWarmUp())
         if (start and start.averaging) or not is_fixed_at(self.agent.weight_averaging, 0):
             return *wrappers, WeightAveraging(share_of_run=start.averaging if start else None)
-        return (*wrappers, WeightAveraging(share_of_run=STEADYING)) if self.spec.constraints else wrappers
+        return (*wrappers, WeightAveraging(share_of_run=AVERAGING_UNDER_LIMITS)) if self.spec.constraints else wrappers
 
     @property
     def has_users_code(self) -> bool:

@@ -98,7 +98,7 @@ class Evaluate(Trigger):
         return self.stop_at is not None or self.patience is not None
 
     def is_within_limits(self, row: Row) -> bool:
-        """Whether the evaluation in this row met the limits on average. Only such a one can be the best, or end a run."""
+        """Whether this row's evaluation met the limits on average, as it must to be the best or to end a run."""
         return not row.get(f"{self.name}_exceeded_limits")
 
     def scored_form(self, policy: PolicyFunction) -> PolicyFunction:

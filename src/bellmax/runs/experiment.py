@@ -96,7 +96,7 @@ class Experiment(Settings):
     imitation_steps: Count | None = None
     """The steps in which that rule acts. None is a tenth of the run, more in a short one, and at most 20,000."""
     max_correction: NonNegative | tuple[NonNegative, ...] | None = None
-    """Makes the policy that rule plus a correction of at most this size, in the units of each continuous action."""
+    """Makes the policy that rule plus a correction of at most this size, in the units of each number in the action."""
     baseline: str | Path | Any | None = None
     """What the policy should beat: a rule as module:function, a policy file or run folder, or random."""
     verdict: bool = True

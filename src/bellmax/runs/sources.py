@@ -24,7 +24,7 @@ from bellmax.errors import warn
 from bellmax.goals.hindsight import HindsightDriver
 from bellmax.imitation.corrected_env import corrected
 from bellmax.imitation.corrected_policy import CorrectionTask
-from bellmax.imitation.defaults import after_imitation, with_pull
+from bellmax.imitation.defaults import from_rule
 from bellmax.imitation.driver import ImitatingDriver
 from bellmax.learning import footprint, warm_start
 from bellmax.learning.engine import LearnerEngine
@@ -135,14 +135,12 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
     if plan.run_dir:  # This comes first, since compiling for a spec with too many arrays would take minutes.
         storage.require_storable(spec)
     setup = with_penalty(Setup.chosen_for(plan.agent, spec, replay))
-    setup = with_pull(setup) if plan.imitation_steps else setup
+    setup = from_rule(setup, is_bounded=plan.max_correction is not None) if plan.is_from_rule else setup
     if isinstance(origin, Checkpoint):
         with origin.part("learner", LearnerEngine.kind) as snapshot:
             setup = setup.saved_in(snapshot)
     elif origin is not None:
         setup = warm_start.setup_from(origin, setup)
-    elif plan.is_from_rule:
-        setup = after_imitation(setup)
     if columns:
         actors = plan.actors.count if plan.actors else 1
         footprint.require_room_for_rounds(update_for(setup), columns, actors, Devices(plan.devices))

@@ -70,7 +70,7 @@ class Supervisor:
         for key, price in self._controller.prices.items() if self._controller else ():
             scores = cost_scores(result, key)
             row[f"greedy_{COST}{key}"] = float(scores.mean())
-            price.compare(scores, self.selection.trial_episodes())
+            price.add_check(scores, self.selection.trial_episodes())
         return row
 
     def deliver(self, is_stopped: Callable[[], bool]) -> tuple[PolicyEngine, Delivery]:

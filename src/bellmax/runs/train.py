@@ -13,6 +13,7 @@ from bellmax.compute.memory import keeping_freed_memory
 from bellmax.distributed.config import Actors
 from bellmax.envs.base import Envs
 from bellmax.envs.make import opened
+from bellmax.errors import BellmaxError
 from bellmax.evaluation.judge import Judge, opponent_in, unused_seed
 from bellmax.evaluation.report.page import Subject
 from bellmax.evaluation.scores import against
@@ -100,7 +101,7 @@ def train(
         imitation_steps: The steps in which that rule acts. They count in `steps`. The default is a tenth of the run,
             more in a short one, and at most 20,000.
         max_correction: Makes the policy that rule plus a correction of at most this size, in the action's units.
-            It is one number, or one for each continuous action. The policy then needs the rule to act.
+            It is one number, or one for each number in the action. The policy then needs the rule to act.
         baseline: The rule or policy to beat, in any form that `evaluate` takes. Training does not use it.
         verdict: Ends the run by scoring its policy on new episodes, beside the baseline or else beside random and
             constant actions. That takes at most a tenth as many steps again, or half as many with a baseline.
@@ -218,6 +219,11 @@ def _supervisor_of(plan: Experiment, trained: Envs | None, learner: LearnerEngin
     if trained is None or not (from_rule or learner.setup.spec.constraints):
         yield None
         return
+    if trained.has_running_statistics:
+        raise BellmaxError(
+            "A run with constraints or from a rule scores its policies in new environments, which would lack the "
+            "running statistics of a wrapper. Remove that wrapper, since agents normalize by themselves."
+        )
     opponent = opponent_in(trained)
     count = min(plan.num_envs or 1, MOST_ENVS)
     with opened(against(trained.source, opponent), None, min(trained.workers, count), count, beside=trained) as envs:
