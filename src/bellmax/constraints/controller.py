@@ -58,16 +58,14 @@ class PriceController:
         steps, updates = self._learner.steps, int(self._learner.state.clock.updates)
         share, progress = (steps - self._adjusted_at) / self._total, steps / self._total
         for price in self.prices.values() if updates else ():  # A warm-up heeds no price.
-            price.adjust(share, progress, planned_updates=updates / progress)
+            price.adjust(share, progress, updates / progress, self._rewards)
         self._adjusted_at = steps
-        self._learner.steer(
-            Penalty.name, np.array([each.value(self._rewards) for each in self.prices.values()], np.float32)
-        )
+        self._learner.steer(Penalty.name, np.array([each.value for each in self.prices.values()], np.float32))
 
     def metrics(self) -> dict[str, float]:
         """Returns for each limit about how much an episode's return would rise if the limit were looser by 1."""
         return {
-            PRICE + key: price.value(self._rewards) * (1 if price.constraint.per_step is None else self._length)
+            PRICE + key: price.value * (1 if price.constraint.per_step is None else self._length)
             for key, price in self.prices.items()
         }
 

@@ -10,7 +10,7 @@ import numpy as np
 from bellmax.constraints.estimates import GreedyCost, Spread
 from bellmax.data.declarations import Constraint
 
-USUAL_LEVEL, HIGHEST_LEVEL = 3.0, 8.0
+USUAL_LEVEL, SAFE_LEVEL, HIGHEST_LEVEL = 3.0, 4.0, 8.0
 """The price follows the sinh of a level, so that it moves by factors and yet can reach 0. At the usual level, a cost of
 typical size weighs as much as a reward of typical size."""
 LARGEST_ERROR = 2.0
@@ -22,11 +22,15 @@ behind the price, and would swing around the limit without much damping. One tha
 TIGHTENING = 0.25
 """Where the first policy lies beyond a limit, the aim moves from its cost to the limit over this share of the run. A
 price that shot up at once would drive the policy to do nothing, from where it may not find back."""
+ALARM = 5.0
+"""After a start from a rule, a sudden rise of the error by this much raises the level by 1 at once."""
+TOLERATED_DEBT, LARGEST_DEBT = 0.05, 0.5
+"""A debt of 1 is the excess cost of a whole run at an error of 1."""
 TRIAL_ERRORS = 1.5
 """Training aims this many standard errors of the closing trial inside the limit, so that the trial can confirm it."""
 LEAST_MARGIN, LARGEST_MARGIN = 0.02, 0.5
 """The range of that margin, as shares of `Price.scale`."""
-CAUTION = (0.6, 0.95), (2.0, 1.0)
+CAUTION = (0.5, 0.85), (1.75, 1.0)
 """A factor on the margin, by the share of the run that has passed. The aim nears the limit from the safe side, so if
 the last policy fails its trial, a slightly earlier one is likely to pass."""
 
@@ -44,6 +48,8 @@ class Price:
     greedy: GreedyCost = field(default_factory=GreedyCost)
     trial_episodes: int = 1
     first_excess: float | None = None
+    usual_value: float = 0.0
+    debt: float = 0.0
     last_excess: float = 0.0
     integral: float = 0.0
     level: float = 0.0
@@ -59,9 +65,10 @@ class Price:
         room = room if self.constraint.per_step is None or not deviation else min(room, deviation)
         return (room if room > 1e-3 * deviation else 0.05 * deviation) or 1.0
 
-    def value(self, rewards: Spread) -> float:
-        """Returns the reward that one unit of cost is worth."""
-        return rewards.size / self.step_costs.size * math.sinh(self.level) / math.sinh(USUAL_LEVEL)
+    @property
+    def value(self) -> float:
+        """The reward that one unit of cost is worth."""
+        return self.usual_value * math.sinh(self.level) / math.sinh(USUAL_LEVEL)
 
     def add(self, costs: np.ndarray, step_costs: np.ndarray) -> None:
         self.costs.add(self.constraint.sign * costs)
@@ -73,23 +80,42 @@ class Price:
         self.greedy.add_check(self.constraint.sign * scores, self.scale)
         self.trial_episodes = trial_episodes
 
-    def adjust(self, share: float, progress: float, planned_updates: float) -> None:
+    def adjust(self, share: float, progress: float, planned_updates: float, rewards: Spread) -> None:
         """Moves the price after a further `share` of the run, which has now come as far as `progress`."""
         if not self.greedy.weight:
             return
+        if progress < TIGHTENING or not self.level or self.binds_training:  # Later changes would disturb the control.
+            self.usual_value = rewards.size / self.step_costs.size
         gap = max(self.greedy.gap, -self.scale) if self.binds_training else self.greedy.gap
         excess = self.greedy.in_training + gap - self.limit
-        if self.first_excess is None:
-            self.first_excess = 0.0 if self.binds_training else max(excess, 0)
-            self.integral = USUAL_LEVEL * (self.first_excess > 0)
-        allowed = self.first_excess * max(1 - progress / TIGHTENING, 0) ** 2
-        error = float(np.clip((excess - allowed + self._margin(progress)) / (self.scale + allowed), -1, LARGEST_ERROR))
+        aimed = excess + self._margin(progress)
+        error = (
+            self._error_from_rule(aimed, share) if self.binds_training else self._error_from_scratch(aimed, progress)
+        )
         # A cost that is far beyond its limit but falling needs time, and a higher price would only overshoot.
         if not (error > 1 and excess < self.last_excess):
             self.integral = _as_level(self.integral + min(np.interp(progress, *INTEGRAL_GAINS) * share, 1) * error)
         self.level = _as_level(self.integral + np.interp(math.log(planned_updates), *PROPORTIONAL_GAINS) * error)
         self.last_excess = excess
         self.greedy.fade(share)
+
+    def _error_from_scratch(self, excess: float, progress: float) -> float:
+        """Where the first policy lies beyond the limit, the price begins at the usual level and the aim moves slowly."""
+        if self.first_excess is None:
+            self.first_excess = max(excess, 0)
+            self.integral = USUAL_LEVEL * (excess > 0)
+        allowed = self.first_excess * max(1 - progress / TIGHTENING, 0) ** 2
+        return float(np.clip((excess - allowed) / (self.scale + allowed), -1, LARGEST_ERROR))
+
+    def _error_from_rule(self, excess: float, share: float) -> float:
+        """The first violation makes the price high at once, and it falls only once training has made up for them all."""
+        error = excess / self.scale
+        if self.first_excess is None and excess > 0:
+            self.first_excess, self.integral = excess, SAFE_LEVEL
+        if excess > self.last_excess + ALARM * self.scale:
+            self.integral = max(self.integral + 1, SAFE_LEVEL)
+        self.debt = float(np.clip(self.debt + share * error, 0, LARGEST_DEBT))
+        return float(np.clip(error, 0 if self.debt > TOLERATED_DEBT else -1, LARGEST_ERROR))
 
     def _margin(self, progress: float) -> float:
         """Returns how far inside the limit training aims. That is 0 where no cost so far has been inside it."""

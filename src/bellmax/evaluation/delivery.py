@@ -9,19 +9,21 @@ from bellmax.evaluation.comparisons import counted
 from bellmax.evaluation.scores import Evaluation, cost_scores, evaluation_from_json, evaluation_to_json
 from bellmax.maths.intervals import episode_interval, in_digits
 
-CONFIDENCE = 0.9
-"""A policy meets a limit if its evaluation shows that with this one-sided confidence."""
+CONFIDENCE, CONFIDENCE_TO_REPLACE = 0.9, 0.99
+"""A policy meets a limit if its trial shows that with the first one-sided confidence. To take the place of one that has
+passed it needs the second, since a higher return often comes from a cost that lies just beyond the limit."""
 
 
-def cautious_cost(result: Evaluation, key: str) -> float:
+def cautious_cost(result: Evaluation, key: str, confidence: float = CONFIDENCE) -> float:
     """Returns the end of a cost's interval that lies toward its limit."""
-    interval = episode_interval(cost_scores(result, key), (), result.is_deterministic, CONFIDENCE)
+    interval = episode_interval(cost_scores(result, key), (), result.is_deterministic, confidence)
     return interval.low if result.constraints[key].at_least else interval.high
 
 
-def unmet_in(result: Evaluation) -> list[str]:
+def unmet_in(result: Evaluation, confidence: float = CONFIDENCE) -> list[str]:
     """Returns the keys of the limits that these episodes do not show to be met."""
-    return [key for key, each in result.constraints.items() if each.is_exceeded_by(cautious_cost(result, key))]
+    costs = {key: cautious_cost(result, key, confidence) for key in result.constraints}
+    return [key for key, cost in costs.items() if result.constraints[key].is_exceeded_by(cost)]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,16 @@ from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
 from bellmax.evaluation.budget import ENDLESS, InterruptedPlayError
-from bellmax.evaluation.delivery import Delivery, cautious_cost, unmet_in
+from bellmax.evaluation.delivery import CONFIDENCE, CONFIDENCE_TO_REPLACE, Delivery, cautious_cost, unmet_in
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
-from bellmax.evaluation.scores import Evaluation, clearly_exceeded, evaluation_from_json, evaluation_to_json, summed_up
+from bellmax.evaluation.scores import (
+    Evaluation,
+    clearly_exceeded,
+    cost_scores,
+    evaluation_from_json,
+    evaluation_to_json,
+    summed_up,
+)
 from bellmax.policies.engine import PolicyEngine
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays
@@ -27,8 +34,11 @@ TRIAL_STEPS, TRIAL_EPISODES = 40_000, 100
 """A check and a closing trial each play at most so many steps or so many episodes, whichever is more."""
 FALLBACKS = (0.9, 0.8, 0.65)
 """The policies at these shares of a run are kept, since training aims further inside the limits until near its end."""
-FIRST_TRIAL_EPISODE = 2**30
-"""With limits, trials play episodes from this number on, which no check has played."""
+TRIAL_SPACING = 2**26
+"""With limits, each trial has its own episodes from a multiple of this number on, until a policy has passed one. Unlucky
+episodes would otherwise fail them all."""
+LOOKS = 16
+"""A trial is looked at about this many times, to see if it can be given up."""
 UNKNOWN_LENGTH = 1_000
 """Episodes are cut at this length until one has ended, since they may never end."""
 
@@ -123,13 +133,16 @@ class Selection:
 
         before, tried = self.spent, list[tuple[Candidate, Evaluation, list[str]]]()
         best: tuple[Candidate, Evaluation] | None = None
+        first = 0
         for candidate in self._ranked():
             left = before + self._budget.trials * steps - self.spent
-            is_first = self._keeps_first and candidate is self._candidates[0]
-            if best and not is_first and (left < 2 * self._length or candidate.score <= best[0].score):
+            is_rule = self._keeps_first and candidate is self._candidates[0]
+            if best and not is_rule and (left < 2 * self._length or candidate.score <= best[0].score):
                 continue
             count = self.trial_episodes(left) if self._constraints or not best else len(best[1].returns)
-            result, unmet = self._trial(self._policy(candidate, like), count, length, best and best[1], watch)
+            first += TRIAL_SPACING * (best is None and bool(self._constraints))
+            numbers = range(first, first + count)
+            result, unmet = self._trial(self._policy(candidate, like), numbers, length, best and best[1], watch)
             tried.append((candidate, result, unmet))
             if not unmet and (best is None or _lead(result, best[1]) > 0):
                 best = candidate, result
@@ -140,20 +153,31 @@ class Selection:
         return self._policy(chosen, like), delivery
 
     def _trial(
-        self, policy: PolicyEngine, count: int, length: float | None, rival: Evaluation | None, observer: Observer
+        self, policy: PolicyEngine, numbers: range, length: float | None, rival: Evaluation | None, observer: Observer
     ) -> tuple[Evaluation, list[str]]:
         """Returns the result and the unmet limits. It may give up early, but never passes a policy early."""
-        first, episodes = FIRST_TRIAL_EPISODE * bool(self._constraints), list[Episode]()
-        for end in sorted({max(count // part, min(count, 4)) for part in (8, 4, 2, 1)}):
-            episodes += self._play(policy, range(first + len(episodes), first + end), length, observer)
+        episodes, at_once = list[Episode](), max(self._envs.num_envs, len(numbers) // LOOKS)
+        while len(episodes) < len(numbers):
+            episodes += self._play(policy, numbers[len(episodes) :][:at_once], length, observer)
             result = summed_up(episodes, self._envs)
-            is_hopeless = result.exceeded if 2 * end >= count else clearly_exceeded(result)
-            if is_hopeless or (rival and _lead(result, rival, errors=1) <= 0):
+            if self._is_hopeless(result, len(numbers)) or (rival and len(episodes) > 3 and _lead(result, rival, 2) < 0):
                 break
         # The sum over an episode that was cut says too little about the whole.
         is_cut = any(each.is_cut for each in episodes)
         unknown = [key for key, each in self._constraints.items() if is_cut and each.per_step is None]
-        return result, list(dict.fromkeys([*unmet_in(result), *unknown]))
+        return result, list(
+            dict.fromkeys([*unmet_in(result, CONFIDENCE_TO_REPLACE if rival else CONFIDENCE), *unknown])
+        )
+
+    def _is_hopeless(self, result: Evaluation, planned: int) -> bool:
+        """Whether a trial is bound to fail. Playing on would waste steps, and put the plant through more violations."""
+        share, checks = len(result.returns) / planned, [each.check for each in self._candidates]
+        for key, constraint in self._constraints.items():
+            own, *others = (constraint.excess(cost_scores(each, key)) for each in (result, *checks))
+            at_best = share * own.mean() + (1 - share) * np.concatenate([own, *others]).min()
+            if at_best > 0 and key in result.exceeded:
+                return True
+        return bool(result.exceeded if share >= 0.5 else clearly_exceeded(result))
 
     def _play(self, policy: PolicyEngine, numbers: range, length: float | None, observer: Observer) -> list[Episode]:
         limit = self._length if length is None else max(ENDLESS * max(length, self._length), UNKNOWN_LENGTH)
@@ -210,4 +234,4 @@ def _lead(result: Evaluation, rival: Evaluation, errors: float = 0) -> float:
     """Returns the mean lead in return on the episodes that both have played, plus so many of its standard errors."""
     count = min(len(result.returns), len(rival.returns))
     gaps = result.returns[:count] - rival.returns[:count]
-    return float(gaps.mean() + errors * gaps.std(ddof=1) / math.sqrt(count))
+    return float(gaps.mean() + errors * gaps.std() / math.sqrt(max(count - 1, 1)))

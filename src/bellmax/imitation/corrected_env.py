@@ -58,10 +58,8 @@ class Correction:
                 continue
             own = slice(used, used + leaf.size)
             used += leaf.size
-            bound, change = (
-                np.reshape(np.array(self.bounds[own], np.float32), leaf.shape),
-                correction[:, own].reshape(base.shape),
-            )
+            bound = np.array(self.bounds[own], np.float32).reshape(leaf.shape)
+            change = correction[:, own].reshape(base.shape)
             if leaf.dtype.kind == "f":
                 room = xp.maximum(bound - ROUNDING * (xp.abs(base) + bound), 0)
             else:
