@@ -100,7 +100,7 @@ class Price:
         self.greedy.fade(share)
 
     def _error_from_scratch(self, excess: float, progress: float) -> float:
-        """Where the first policy lies beyond the limit, the price begins at the usual level and the aim moves slowly."""
+        """If the first policy lies beyond the limit, the price begins at the usual level and the aim moves slowly."""
         if self.first_excess is None:
             self.first_excess = max(excess, 0)
             self.integral = USUAL_LEVEL * (excess > 0)
@@ -108,7 +108,7 @@ class Price:
         return float(np.clip((excess - allowed) / (self.scale + allowed), -1, LARGEST_ERROR))
 
     def _error_from_rule(self, excess: float, share: float) -> float:
-        """The first violation makes the price high at once, and it falls only once training has made up for them all."""
+        """The first violation makes the price high at once, and it falls only when training has made up for all."""
         error = excess / self.scale
         if self.first_excess is None and excess > 0:
             self.first_excess, self.integral = excess, SAFE_LEVEL

@@ -35,8 +35,8 @@ TRIAL_STEPS, TRIAL_EPISODES = 40_000, 100
 FALLBACKS = (0.9, 0.8, 0.65)
 """The policies at these shares of a run are kept, since training aims further inside the limits until near its end."""
 TRIAL_SPACING = 2**26
-"""With limits, each trial has its own episodes from a multiple of this number on, until a policy has passed one. Unlucky
-episodes would otherwise fail them all."""
+"""With limits, each trial has its own episodes from a multiple of this number on, until a policy has passed one.
+Unlucky episodes would otherwise fail them all."""
 LOOKS = 16
 """A trial is looked at about this many times, to see if it can be given up."""
 UNKNOWN_LENGTH = 1_000
