@@ -55,13 +55,24 @@ def test_each_kind_of_limit(limit, is_exceeded):
     env = bx.Env(Pump, constraints={"wear": bx.Constraint(**limit)})
     result = bx.compare({"rule": lambda observation: [0.4 - 1e-7]}, env, episodes=3)
     assert result.evaluations["rule"].exceeded == ["wear"] * is_exceeded
-    assert f"which is {'beyond' if is_exceeded else 'within'} its limit" in str(result)
+    assert f"which {'breaks' if is_exceeded else 'meets'} its limit" in str(result)
 
 
 @pytest.mark.parametrize("limit", [{}, {"per_step": 1, "per_episode": 1}])
 def test_a_constraint_has_one_limit(limit):
     with pytest.raises(bx.BellmaxError, match="either per_step or per_episode"):
         bx.Constraint(**limit)
+
+
+def test_an_evaluation_does_not_take_a_missing_cost_for_none():
+    with pytest.raises(bx.BellmaxError, match=r"has a limit, but no step has given it.*wear"):
+        bx.evaluate(steady, bx.Env(Pump, constraints={"Wear": bx.Constraint(per_step=1)}))
+    with pytest.warns(bx.BellmaxWarning, match="has a limit, but no step has given"):
+        assert "no step gave noise" in str(
+            bx.compare({"rule": steady}, bx.Env(Pump, constraints={"noise": {"per_step": 1}}))
+        )
+    with pytest.raises(bx.BellmaxError, match="the reward has no such part"):
+        bx.Env(Pump, reward_weights=[1, 1], constraints={"reward/2": bx.Constraint(per_step=1)})
 
 
 class Broken(CompiledPump):
@@ -121,7 +132,7 @@ class TimeStepParts(py_environment.PyEnvironment):
         return kind(observation, self.form(reward, -1.0), outer_dims=())
 
 
-BY_NAME, BY_PLACE = {"pay": 2, "toll": 0.5}, [2, 0.5]
+BY_NAME, BY_PLACE = {"pay": 2, "toll": 0.5}, np.array([2, 0.5])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from limited import PRICES, Pump, limited, wear_and_pay
 
 import bellmax as bx
 from bellmax.cli import main
-from bellmax.evaluation.selection import Budget, Selection
+from bellmax.evaluation.selection import Selection, SelectionBudget
 from bellmax.policies.engine import PolicyEngine
 
 QUICK = {"network": SMALL, "rollout_steps": 32, "epochs": 4, "learning_rate": 3e-3}
@@ -38,10 +38,13 @@ class Noisy(Pump):
 
 def chosen_among(speeds, env=Pump, seed=0):
     with bx.make_envs(limited(env), num_envs=8) as envs:
-        selection = Selection(envs, seed, None, Budget(0.12, 0.3), total=1_000 * len(speeds), keeps_first=False)
+        selection = Selection(
+            envs, seed, None, SelectionBudget(0.12, 0.3), total=1_000 * len(speeds), keeps_first=False
+        )
+        selection.add_lengths(np.array([10]))
         for number, speed in enumerate(speeds, 1):
-            selection.check(at_speed(speed), 1_000 * number, 10, lambda piece: None)
-        policy, delivery = selection.deliver(at_speed(1), 1_000 * len(speeds), 10, lambda: False)
+            selection.check(at_speed(speed), 1_000 * number, lambda piece: None)
+        policy, delivery = selection.deliver(at_speed(1), 1_000 * len(speeds), lambda: False)
     return round(float(bx.Policy(policy).act([1.0])[0][0]), 3), delivery
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from courier import courier
@@ -70,7 +71,20 @@ def test_a_cost_that_never_comes_does_not_count_as_met():
 def test_a_loss_to_a_baseline_that_breaks_the_limit_is_no_finding():
     run = train(limited(), 10_000, baseline=lambda observation: [2.0])
     assert run.comparison.difference("policy", "baseline").high < 0 and not run.findings
-    assert "Under the baseline, wear is 4 per step, which is beyond its limit" in run.verdict
+    assert "Under the baseline, wear is 4 per step, which breaks its limit" in run.verdict
+
+
+class Heater(Pump):
+    """It never ends, and grows too hot only after longer than an evaluation lasts."""
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward, False, False, {"wear": self.time > 1_200}
+
+
+def test_where_episodes_never_end_the_limit_must_hold_in_training_too():
+    run = train(limited(Heater, 0.05), 4_000, num_envs=1)
+    assert run.meets_limits is False and "Late in training, wear was 1 per step" in run.findings[0]
 
 
 def test_what_cannot_keep_to_a_limit_refuses_it():
@@ -117,6 +131,21 @@ def test_it_combines(case, optimized):
     result = bx.evaluate(run.policy, limited(env), episodes=400)
     assert run.meets_limits and result.cost("wear").low <= 0.25
     assert result.returns.sum() / result.lengths.sum() > (0.5 if env in (Pump, CompiledPump) else 0.35)
+
+
+class Centred(gym.Wrapper):
+    def step(self, action):
+        observation, *rest, _ = self.env.step(action)
+        return observation, *rest, {"centred": abs(observation[0]) < 0.2}
+
+
+@pytest.mark.thorough
+def test_a_limit_that_only_beginners_break_does_not_teach_the_policy_to_give_up(optimized):
+    env = bx.Env(
+        "CartPole-v1", wrappers=[Centred], constraints={"centred": bx.Constraint(per_step=0.95, at_least=True)}
+    )
+    run = train(env, 100_000, bx.PPO())
+    assert run.meets_limits and bx.evaluate(run.policy, env).returns.mean() > 450
 
 
 @pytest.mark.thorough

@@ -204,9 +204,9 @@ def test_only_the_arms_in_use_are_legal(size, as_set):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: altered(noise(), reward=np.ones(2)), r"shape \(2,\).*not from a vector.*batched and batch_size"),
-        (lambda: altered(noise(batch_size=2), reward=np.ones((2, 3))), r"shape \(2, 3\).*not from a vector"),
-        (lambda: altered(noise(), reward={"cost": 1}), r"parts \['cost'\].*not from a vector"),
+        (lambda: altered(noise(), reward=np.ones(2)), r"shape \(2,\).*reward_weights.*batched and batch_size"),
+        (lambda: altered(noise(batch_size=2), reward=np.ones((2, 3))), r"shape \(2, 3\).*reward_weights"),
+        (lambda: altered(noise(), reward={"cost": 1}), r"parts \['cost'\].*reward_weights"),
         (lambda: altered(noise(batch_size=2), reward=1.0), "reward must have one number for each of 2 members"),
         (lambda: altered(noise(batch_size=2), observation=[0]), r"observation must have the shape \(2, 1\)"),
         (lambda: altered(Clocks(), observation=[{}]), r'observation\[0\]\["time"\] is in the spec, but is missing'),
@@ -219,7 +219,6 @@ def test_only_the_arms_in_use_are_legal(size, as_set):
         (lambda: wrappers.ActionRepeat(noise(), 0), "times must be 1 or more"),
         (lambda: wrappers.ActionDiscretizeWrapper(noise(NUMBER), 3), "finite bounds"),
         (lambda: noise(batch_size=2, reward_fn=lambda *_: 1), r"reward_fn must return the shape \(2,\)"),
-        (lambda: ts.termination(0, {"cost": 1}), "not from a vector"),
     ],
 )
 def test_a_fault_is_named(make, message):

@@ -59,6 +59,7 @@ def test_it_improves_on_the_rule_and_no_step_leaves_the_bound(agent, steps):
     assert run.comparison.difference("policy", "baseline").low > 0 and not run.findings
     served = by_hand(acting(run.policy), Watched(), run.comparison.seeds)
     np.testing.assert_allclose(served, run.comparison.returns["policy"], rtol=1e-4)
+    assert run.evaluation_steps <= run.steps / 2
     assert len(gaps) > steps and 0.29 < max(gaps) <= 0.3
 
 

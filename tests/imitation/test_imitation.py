@@ -141,7 +141,7 @@ def test_the_command_line_names_the_rule(capsys):
     ("agent", "options", "words"),
     [
         (bx.LinUCB(), {}, "LinUCB cannot start from a rule"),
-        (bx.PPO(), {"imitation_steps": 2_000}, "must leave a tenth of steps"),
+        (bx.PPO(), {"imitation_steps": 2_000}, "must leave a tenth of the run"),
         (bx.IQL(), {"dataset": "data/none-v0"}, "give the rule as the baseline"),
     ],
 )

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from bellmax.compute import trees
 from bellmax.data.experience import Rollout, Sample
-from bellmax.data.fields import INFO, PENALTY, WEIGHT, info_in
+from bellmax.data.fields import INFO, PENALTY, REWARD_FACTOR, WEIGHT, info_in
 from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import Transitions
@@ -30,7 +30,7 @@ def transitions_of(rollout: Rollout, gamma: Any, scale: Any, limit: float | None
     arrival = rollout.steps[1:]
     reward = arrival.reward if limit is None else jnp.clip(arrival.reward, -limit, limit)
     if PENALTY in (extras := rollout.extras or {}):
-        reward = reward - extras[PENALTY]
+        reward = (reward - extras[PENALTY]) * extras[REWARD_FACTOR]
     discount = gamma * ~arrival.terminated * arrival.discount
     return Transitions(jnp.where(rollout.valid, reward * scale, 0), discount, rollout.valid)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bellmax.acting.episodes import COST, STEP_COST
 from bellmax.constraints.estimates import Spread
-from bellmax.constraints.penalty import Penalty
+from bellmax.constraints.penalty import Penalty, PenaltyState
 from bellmax.constraints.prices import Price
 from bellmax.errors import BellmaxError
 from bellmax.learning.engine import LearnerEngine
@@ -15,6 +15,8 @@ from bellmax.settings.schema import hints
 from bellmax.storage.checkpoints import Snapshot
 
 PRICE = "price/"
+LARGEST_WEIGHT = 3.0
+"""Once typical costs weigh this many times a typical reward, higher prices shrink the reward instead."""
 ADJUSTMENTS = 200
 """Prices are adjusted this many times in a run, or after each round if it has fewer."""
 
@@ -60,7 +62,9 @@ class PriceController:
         for price in self.prices.values() if updates else ():  # A warm-up heeds no price.
             price.adjust(share, progress, updates / progress, self._rewards)
         self._adjusted_at = steps
-        self._learner.steer(Penalty.name, np.array([each.value for each in self.prices.values()], np.float32))
+        values = np.array([each.value for each in self.prices.values()], np.float32)
+        factor = min(LARGEST_WEIGHT / max(sum(each.weight for each in self.prices.values()), 1), 1)
+        self._learner.steer(Penalty.name, PenaltyState(values, np.array(factor, np.float32)))
 
     def metrics(self) -> dict[str, float]:
         """Returns for each limit about how much an episode's return would rise if the limit were looser by 1."""

@@ -1,17 +1,28 @@
 """Subtracts each cost, at its price, from the reward that any agent learns from."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from bellmax.data.declarations import Constraint
 from bellmax.data.experience import Rollout
-from bellmax.data.fields import INFO, PENALTY, StepField
+from bellmax.data.fields import INFO, PENALTY, REWARD_FACTOR, StepField
+from bellmax.data.naming import stored_as
 from bellmax.learning.wrappers import UpdateWrapper
 from bellmax.models.heads import Model
 
 
+@stored_as("prices", "factor")
+class PenaltyState(NamedTuple):
+    prices: Float[Array | np.ndarray, " limits"]
+    factor: Float[Array | np.ndarray, ""]
+    """Shrinks the reward while prices are very high. Its normalizer would otherwise drown it from then on."""
+
+
 class Penalty(UpdateWrapper):
-    """Turns the reward into the Lagrangian. Its state is the price of each cost, which `Prices` sets.
+    """Turns the reward into the Lagrangian. The `PriceController` sets its state.
 
     Replay stores the plain reward, so old experience is always learned from at today's prices.
     """
@@ -20,15 +31,16 @@ class Penalty(UpdateWrapper):
     constraints: tuple[Constraint, ...]
 
     name = "prices"
-    step_fields = (StepField(PENALTY, producer="update"),)
+    step_fields = (StepField(PENALTY, producer="update"), StepField(REWARD_FACTOR, producer="update"))
 
-    def init(self, model: Model) -> Float[Array, " limits"]:
-        return jnp.zeros(len(self.keys))
+    def init(self, model: Model) -> PenaltyState:
+        return PenaltyState(jnp.zeros(len(self.keys)), jnp.ones(()))
 
-    def produce(self, own: Float[Array, " limits"], rollout: Rollout) -> dict[str, Array]:
+    def produce(self, own: PenaltyState, rollout: Rollout) -> dict[str, Array]:
         """Each step brings its allowance under a limit per step. That matters where a policy can end an episode."""
         excesses = [
             each.sign * (jnp.nan_to_num(rollout.steps.fields[INFO + key][1:]) - (each.per_step or 0))
             for key, each in zip(self.keys, self.constraints, strict=True)
         ]
-        return {PENALTY: (jnp.stack(excesses, -1) * own).sum(-1)}
+        penalty = (jnp.stack(excesses, -1) * own.prices).sum(-1)
+        return {PENALTY: penalty, REWARD_FACTOR: jnp.full_like(penalty, own.factor)}

@@ -26,6 +26,9 @@ ALARM = 5.0
 """After a start from a rule, a sudden rise of the error by this much raises the level by 1 at once."""
 TOLERATED_DEBT, LARGEST_DEBT = 0.05, 0.5
 """A debt of 1 is the excess cost of a whole run at an error of 1."""
+CEILING = (0.15, 0.75), (USUAL_LEVEL, HIGHEST_LEVEL)
+"""The highest level in a run from scratch, by the share that has passed. A beginner often breaks a limit that an expert
+meets with ease, and a high price would teach it to end its episodes before it has learned the task."""
 TRIAL_ERRORS = 1.5
 """Training aims this many standard errors of the closing trial inside the limit, so that the trial can confirm it."""
 LEAST_MARGIN, LARGEST_MARGIN = 0.02, 0.5
@@ -68,7 +71,16 @@ class Price:
     @property
     def value(self) -> float:
         """The reward that one unit of cost is worth."""
-        return self.usual_value * math.sinh(self.level) / math.sinh(USUAL_LEVEL)
+        return self.usual_value * self.weight
+
+    @property
+    def weight(self) -> float:
+        """The weight of a typical cost, as a multiple of a typical reward."""
+        return math.sinh(self.level) / math.sinh(USUAL_LEVEL)
+
+    @property
+    def is_exceeded_in_training(self) -> bool:
+        return bool(self.greedy.weight) and self.greedy.in_training > self.limit
 
     def add(self, costs: np.ndarray, step_costs: np.ndarray) -> None:
         self.costs.add(self.constraint.sign * costs)
@@ -92,10 +104,13 @@ class Price:
         error = (
             self._error_from_rule(aimed, share) if self.binds_training else self._error_from_scratch(aimed, progress)
         )
+        ceiling = HIGHEST_LEVEL if self.binds_training else np.interp(progress, *CEILING)
         # A cost that is far beyond its limit but falling needs time, and a higher price would only overshoot.
         if not (error > 1 and excess < self.last_excess):
-            self.integral = _as_level(self.integral + min(np.interp(progress, *INTEGRAL_GAINS) * share, 1) * error)
-        self.level = _as_level(self.integral + np.interp(math.log(planned_updates), *PROPORTIONAL_GAINS) * error)
+            self.integral += min(np.interp(progress, *INTEGRAL_GAINS) * share, 1) * error
+        self.integral = float(np.clip(self.integral, 0, ceiling))
+        proportional = np.interp(math.log(planned_updates), *PROPORTIONAL_GAINS) * error
+        self.level = float(np.clip(self.integral + proportional, 0, ceiling))
         self.last_excess = excess
         self.greedy.fade(share)
 
@@ -133,7 +148,3 @@ class Price:
         greedy = GreedyCost(**snapshot["greedy"] | {"since_check": Spread(**snapshot["greedy"]["since_check"])})
         parts: dict[str, Any] = {name: Spread(**snapshot[name]) for name in ("costs", "step_costs")}
         return dataclasses.replace(Price(self.constraint, **snapshot | parts), greedy=greedy)
-
-
-def _as_level(value: float) -> float:
-    return float(np.clip(value, 0, HIGHEST_LEVEL))

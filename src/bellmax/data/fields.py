@@ -18,8 +18,8 @@ WEIGHT = "log/weight"
 BUCKET, BUCKETS = "log/bucket", 2**15
 """The field that holds a logged decision's hash, and its number of values. Policies count these to know their rows."""
 
-PENALTY = "update/penalty"
-"""The field that a wrapper of the update may produce, and that learning subtracts from the reward."""
+PENALTY, REWARD_FACTOR = "update/penalty", "update/reward_factor"
+"""The fields that a wrapper of the update may produce to have learning see (reward - penalty) * factor."""
 
 Producer = Literal["environment", "policy", "update"]
 

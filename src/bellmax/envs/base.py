@@ -137,6 +137,10 @@ class Envs(abc.ABC):
         if self.source.truncation_is_terminal is None:
             self._time_limits.add(arrivals)
 
+    def report_missing(self, keys: Sequence[str]) -> None:
+        """Warns of keys of info that no step has given, or refuses one that has a limit and looks misspelt."""
+        self._kept_info.report(keys, only_misspelt=False)
+
     def check_repeatability(self) -> None:  # noqa: B027 (a compiled environment is a pure function of its key)
         """From the next seeded reset on, warns if the environments ignore their seed or disturb each other."""
 

@@ -46,7 +46,7 @@ class Env(Settings):
     """Keys of numbers in info to keep in rollouts. Their values at the end of episodes are logged."""
     constraints: dict[str, Constraint] = dataclasses.field(default_factory=dict)
     """Limits on numbers in info, by key, which the delivered policy must meet. As a flag: 'hot={per_step=0.01}'."""
-    reward_weights: dict[str, float] | tuple[float, ...] = ()
+    reward_weights: dict[str, float] | tuple[float, ...] | None = None
     """The weights of a reward that is a dict or a vector. Each part is kept in info, as reward/KEY or reward/0."""
     sets: dict[str, Set] = dataclasses.field(default_factory=dict)
     """Parts of the observation that are sets of entities, by path. As a flag: 'items={present="left"}'."""
@@ -67,6 +67,14 @@ class Env(Settings):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "opponent", storable_opponent(self.opponent))
+        if isinstance(weights := self.reward_weights, dict):
+            object.__setattr__(self, "reward_weights", {str(name): each for name, each in weights.items()})
+        parts = [REWARD_PART + name for name in self.declarations.reward_weights]
+        for key in self.constraints if parts else ():
+            if key.startswith(REWARD_PART) and key not in parts:
+                raise BellmaxError(
+                    f"There is a limit on {key!r}, and the reward has no such part. {suggest(key, parts)}"
+                )
 
     @classmethod
     def of(cls, env: Any) -> "Env":
@@ -74,7 +82,7 @@ class Env(Settings):
 
     @property
     def declarations(self) -> Declarations:
-        given = self.reward_weights
+        given = self.reward_weights or ()
         weights = given if isinstance(given, dict) else {str(index): each for index, each in enumerate(given)}
         kept = tuple(dict.fromkeys([*self.info, *sorted(self.constraints), *(REWARD_PART + name for name in weights)]))
         return Declarations(

@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -102,17 +102,17 @@ class InfoWatch:
         is_first_end = self._ends == 0 and last.any()
         self._ends += int(last.sum())
         if is_first_end or self._ends >= ENDS_TO_WAIT:
-            self._warn_of_missing(only_misspelt=self._ends < ENDS_TO_WAIT)
+            self.report(self._missing, only_misspelt=self._ends < ENDS_TO_WAIT)
 
     def conclude(self) -> None:
         """Warns after the last step. If no episode has ended, a key may just be one that comes only at the end."""
-        self._warn_of_missing(only_misspelt=self._ends == 0)
+        self.report(self._missing, only_misspelt=self._ends == 0)
 
-    def _warn_of_missing(self, only_misspelt: bool) -> None:
-        if not self._missing:
+    def report(self, missing: Sequence[str], only_misspelt: bool) -> None:
+        if not (missing := [key for key in missing if key in self._missing]):
             return
         others = sorted(set(self._offered()) - set(self._keys))
-        for key in list(self._missing):
+        for key in missing:
             is_misspelt = difflib.get_close_matches(key.lower(), map(str.lower, others), cutoff=0.75)
             if key in self._costs and is_misspelt:
                 raise BellmaxError(
@@ -121,6 +121,5 @@ class InfoWatch:
                 )
             if not only_misspelt or is_misspelt:
                 self._missing.remove(key)
-                self._warn_once(
-                    f'info["{key}"] is to be kept, but no step has given a number for it. {suggest(key, others)}'
-                )
+                role = "has a limit" if key in self._costs else "is to be kept"
+                self._warn_once(f'info["{key}"] {role}, but no step has given a number for it. {suggest(key, others)}')

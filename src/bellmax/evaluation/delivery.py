@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from bellmax.evaluation.comparisons import counted
-from bellmax.evaluation.scores import Evaluation, cost_scores, evaluation_from_json, evaluation_to_json
+from bellmax.evaluation.scores import (
+    Evaluation,
+    cost_scores,
+    costs_never_given,
+    evaluation_from_json,
+    evaluation_to_json,
+)
 from bellmax.maths.intervals import episode_interval, in_digits
 
 CONFIDENCE, CONFIDENCE_TO_REPLACE = 0.9, 0.99
@@ -27,7 +33,7 @@ def unmet_in(result: Evaluation, confidence: float = CONFIDENCE) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class DeliveryRecord:
     """The policy that a run with limits, or one that started from a rule, has chosen among those that it had."""
 
     step: int
@@ -51,6 +57,9 @@ class Delivery:
         if self.unmet:
             yield f"The run delivers {which}, which came nearest to the limits."
             return
+        if costs_never_given(result):
+            yield f"The run delivers {which}, in whose trial no step gave {costs_never_given(result)[0]}."
+            return
         costs = ", and ".join(
             f"{key} was {in_digits(result.cost(key).value)} {each.period}" for key, each in result.constraints.items()
         )
@@ -61,7 +70,7 @@ class Delivery:
         return vars(self) | {"evaluation": evaluation_to_json(self.evaluation)}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Delivery":
+    def from_json(cls, data: Mapping[str, Any]) -> "DeliveryRecord":
         fields = {each.name: data[each.name] for each in dataclasses.fields(cls)}
         result = evaluation_from_json(data["evaluation"])
         return dataclasses.replace(cls(**fields), evaluation=result, unmet=tuple(data["unmet"]))

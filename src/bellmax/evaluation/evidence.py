@@ -13,7 +13,7 @@ from bellmax.acting.episodes import VIOLATION
 from bellmax.constraints.controller import PRICE
 from bellmax.data.declarations import Constraint
 from bellmax.data.specs import EnvSpec
-from bellmax.evaluation.delivery import Delivery
+from bellmax.evaluation.delivery import DeliveryRecord
 from bellmax.evaluation.verdict import POLICY, START, Verdict
 from bellmax.maths.intervals import Interval
 from bellmax.settings.tables import listed
@@ -30,6 +30,8 @@ LATE = 0.75
 """The fraction of a run at which its last quarter begins, which shows how the run ended."""
 ENOUGH = 4
 """The fewest episodes that make a stretch."""
+STEADY_PRICE = 3
+"""A price has settled if four fifths of its late values lie within this factor of each other."""
 CLEAR_GAIN = 0.25
 """A linear bandit has learned something if it expects to beat random choice by this many deviations of the reward."""
 
@@ -85,7 +87,7 @@ class Evidence:
     """How the last greedy policy fared in fresh copies of the training environment."""
     estimate: CrossFitted | None = None
     """What the policy would have earned in the log that it learned from."""
-    delivery: Delivery | None = None
+    delivery: DeliveryRecord | None = None
     """Which policy the run delivers, if it has limits or started from a rule, and so chooses one."""
 
     @cached_property
@@ -116,6 +118,16 @@ class Evidence:
         """Returns the mean of those values. Without any it is NaN, so that every comparison with it is false."""
         values = self.values(name, start, end)
         return float(values.mean()) if len(values) else math.nan
+
+    def settled_price(self, key: str) -> float | None:
+        """Returns a limit's price in the last quarter, if it was steady then and the delivered policy is a late one."""
+        prices = self.values(PRICE + key, LATE)
+        if not len(prices) or not prices.any():
+            return 0.0 if len(prices) else None
+        low, high = np.quantile(prices, [0.1, 0.9])
+        is_late = self.delivery is not None and self.delivery.step > self.steps / 2
+        is_binding = self.mean(VIOLATION + key, LATE) > 0.05  # A policy far within its limit still feels an old price.
+        return float(prices.mean()) if high <= STEADY_PRICE * low and is_late and is_binding else None
 
     def violations(self, key: str) -> float:
         """Returns the share of all training episodes in which this cost exceeded its limit, or NaN without any."""

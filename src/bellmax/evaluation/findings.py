@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bellmax.constraints.controller import PRICE
 from bellmax.data.sets import array_paths
 from bellmax.evaluation import limits, losses
 from bellmax.evaluation.evidence import LATE, Evidence
 from bellmax.evaluation.losses import Words
 from bellmax.evaluation.verdict import BASELINE, CONSTANT, START
 from bellmax.goals.functions import DESIRED
-from bellmax.maths.intervals import in_digits
 
 PINNED = 0.95
 """Actions are pinned when this share of them sits at one and the same bound."""
@@ -42,7 +40,7 @@ def no_updates(run: Evidence) -> Words:
 
 
 def unchanged_policy(run: Evidence) -> Words:
-    if not run.rows[-1].get("policy_unchanged"):
+    if not run.rows[-1].get("policy_unchanged") or run.started_from_a_rule:
         return None
     return (
         f"The policy never changed: after {run.steps:,.0f} steps it has the weights that it started with.",
@@ -281,15 +279,7 @@ def remarks(run: Evidence) -> Iterator[str]:
     """Yields what is worth knowing beside the findings."""
     if run.verdict.outcome(CONSTANT) == "loses" and not losses.loses_to_constant(run):
         yield "The loss to the constant is no finding, since the policy nearly matches its action or its score."
-    if run.verdict.outcome(BASELINE) == "loses" and run.verdict.exceeds_limits(BASELINE):
-        yield "The loss to the baseline is no finding, since the baseline exceeds a limit."
-    for key in run.constraints if run.delivery else ():
-        share, price = run.violations(key), run.mean(PRICE + key, LATE)
-        if not math.isnan(share):
-            yield f"In training, {key} exceeded its limit in {share:.1%} of the episodes."
-        if run.delivery and key not in run.delivery.unmet:
-            worth = f"would buy about {in_digits(price, 2)} of return for each unit {run.constraints[key].period}"
-            yield f"A looser limit on {key} {worth if price else 'would buy nothing, since it does not bind'}."
+    yield from limits.remarks(run)
     if not run.rows or run.is_stuck or run.rows[-1].get("policy_unchanged"):
         return
     found = findings(run)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError
-from bellmax.evaluation.delivery import Delivery
+from bellmax.evaluation.delivery import DeliveryRecord
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.findings import Finding
 from bellmax.evaluation.verdict import Verdict
@@ -34,13 +34,13 @@ def record_verdict(folder: RunFolder, steps: int, verdict: Verdict) -> None:
     _write(folder.verdict, "verdict", {"steps": steps, **verdict.to_json()})
 
 
-def record_delivery(folder: RunFolder, steps: int, delivery: Delivery) -> None:
+def record_delivery(folder: RunFolder, steps: int, delivery: DeliveryRecord) -> None:
     _write(folder.delivery, "delivery", {"steps": steps, **delivery.to_json()})
 
 
-def stored_delivery(folder: RunFolder, steps: float) -> Delivery | None:
+def stored_delivery(folder: RunFolder, steps: float) -> DeliveryRecord | None:
     """Returns the choice of a policy that the run made after these steps, if it made one."""
-    return _read(folder.delivery, "delivery", steps, Delivery.from_json)
+    return _read(folder.delivery, "delivery", steps, DeliveryRecord.from_json)
 
 
 def stored_estimate(folder: RunFolder, steps: float) -> CrossFitted | None:

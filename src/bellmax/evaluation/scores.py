@@ -16,7 +16,7 @@ from bellmax.data.experience import Rollout, map_arrays
 from bellmax.envs.base import Envs
 from bellmax.envs.make import NumEnvs, Workers, opened
 from bellmax.envs.source import NO_GAME, Env, storable_opponent
-from bellmax.errors import BellmaxError, warn
+from bellmax.errors import BellmaxError, suggest, warn
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
 from bellmax.games import outcomes
 from bellmax.games.batch import POOL, Games
@@ -68,6 +68,8 @@ class Evaluation:
 
     def cost(self, key: str) -> Interval:
         """Returns a cost's mean per step or per episode, whichever its limit is on, with a 95% interval."""
+        if key not in self.constraints:
+            raise BellmaxError(f"The environment has no limit on {key!r}. {suggest(key, self.constraints)}")
         return episode_interval(cost_scores(self, key), is_deterministic=self.is_deterministic)
 
     @property
@@ -106,13 +108,19 @@ def clearly_exceeded(result: Evaluation) -> list[str]:
     return [key for key, each in result.constraints.items() if all(map(each.is_exceeded_by, result.cost(key)[1:]))]
 
 
+def costs_never_given(result: Evaluation) -> list[str]:
+    return [key for key in result.constraints if np.isnan(result.info_means[key]).all()]
+
+
 def cost_in_words(result: Evaluation, key: str) -> str:
     constraint, cost = result.constraints[key], result.cost(key)
+    if key in costs_never_given(result):
+        return f"no step gave {key}, so it counts as 0 against its limit of {constraint.bound}"
     is_in, is_out = (not constraint.is_exceeded_by(end) for end in (cost.low, cost.high))
     is_clear = is_in == is_out and len(result.returns) > 1
-    place = "beyond" if key in result.exceeded else "within"
+    place = "breaks" if key in result.exceeded else "meets"
     doubt = "" if is_clear else ", but not significantly"
-    return f"{key} is {cost} {constraint.period}, which is {place} its limit of {constraint.bound}{doubt}"
+    return f"{key} is {cost} {constraint.period}, which {place} its limit of {constraint.bound}{doubt}"
 
 
 def costs_to_json(result: Evaluation) -> dict[str, Any]:
@@ -202,7 +210,9 @@ class Playing:
             episodes, opponent = play(self.opponent, self.episodes), self.opponent
         if self.max_episode_steps is None and any(each.is_cut for each in episodes):
             warn(f"An episode had not ended after {limit:,} steps, and was cut. Set max_episode_steps for the limit.")
-        return Scored(summed_up(episodes, envs), far, opponent, sum(each.steps for each in scorers))
+        result = summed_up(episodes, envs)
+        envs.report_missing(costs_never_given(result))
+        return Scored(result, far, opponent, sum(each.steps for each in scorers))
 
 
 def evaluate(

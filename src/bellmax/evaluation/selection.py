@@ -1,7 +1,7 @@
 """Keeps the most promising policies of a run, and in the end chooses the best of them that meets the limits."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
 from bellmax.evaluation.budget import ENDLESS, InterruptedPlayError
-from bellmax.evaluation.delivery import CONFIDENCE, CONFIDENCE_TO_REPLACE, Delivery, cautious_cost, unmet_in
+from bellmax.evaluation.delivery import CONFIDENCE, CONFIDENCE_TO_REPLACE, DeliveryRecord, cautious_cost, unmet_in
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
 from bellmax.evaluation.scores import (
     Evaluation,
@@ -47,25 +47,32 @@ class Candidate(NamedTuple):
     step: int
     arrays: dict[str, np.ndarray]
     check: Evaluation
+    suspect: list[str]
 
     @property
     def score(self) -> float:
         return float(self.check.returns.mean())
 
 
-class Budget(NamedTuple):
+class ClosingTrial(NamedTuple):
+    candidate: Candidate
+    result: Evaluation
+    unmet: list[str]
+
+
+class SelectionBudget(NamedTuple):
     """The simulator steps that the checks and the closing trials may take, as shares of the run's steps."""
 
     checks: float
     trials: float
 
 
-BUDGET, BUDGET_BESIDE_A_BASELINE = Budget(checks=0.12, trials=0.3), Budget(checks=0.1, trials=0.22)
+BUDGET, BUDGET_BESIDE_A_BASELINE = SelectionBudget(checks=0.12, trials=0.3), SelectionBudget(checks=0.1, trials=0.22)
 """These leave the verdict some of the steps that evaluation may take in all, which are half as many as the run's."""
 
 
 class Selection:
-    """Scores a run's policies in `envs`. Its methods take the `length` of recent training episodes, if any has ended.
+    """Scores a run's policies in `envs`.
 
     With limits, every evaluation plays new episodes, so that a policy's luck in one cannot carry over to the trial that
     confirms it. Without limits all play the same ones, which shows small differences in return best.
@@ -73,7 +80,9 @@ class Selection:
 
     kind = "selection"
 
-    def __init__(self, envs: Envs, seed: int, opponent: Any, budget: Budget, total: int, keeps_first: bool) -> None:
+    def __init__(
+        self, envs: Envs, seed: int, opponent: Any, budget: SelectionBudget, total: int, keeps_first: bool
+    ) -> None:
         self._envs = envs
         self._seed = seed
         self._opponent = opponent
@@ -83,34 +92,51 @@ class Selection:
         self._constraints = dict(envs.spec.constraints)
         self._candidates: list[Candidate] = []
         self._episodes = 0
-        self._length = 0.0
-        """The mean steps of an episode in the last evaluation, or 0 before the first."""
+        self.training_length = self._played_length = 0.0
+        """The recent mean length of an episode in training and in evaluation. Each is 0 while it is not known."""
+        self.longest = 0.0
+        """The longest episode that has ended, in training or in evaluation."""
         self.spent = 0
 
-    def check(
-        self, policy: PolicyEngine, step: int, length: float | None, observer: Observer, is_forced: bool = False
-    ) -> Evaluation | None:
-        """Scores the policy and keeps it as a candidate, if the steps so far have earned enough episodes for that."""
-        if self._candidates and self._candidates[-1].step == step:
-            return None
-        self._length = self._length or length or min(UNKNOWN_LENGTH, max(self._budget.checks * step / 2, 1))
-        affordable = (self._budget.checks * step - self.spent) / self._length
-        numbers = self._episodes_of_check(affordable)
-        if len(numbers) > affordable and not is_forced:
-            return None
-        episodes = self._play(policy, numbers, length, observer)
-        self._episodes += len(episodes)
-        self._candidates.append(Candidate(step, named_arrays(policy.function), summed_up(episodes, self._envs)))
-        self._candidates = sorted(self._ranked(), key=lambda each: each.step)
-        return self._candidates[-1].check
+    def add_lengths(self, lengths: np.ndarray) -> None:
+        """Takes the lengths of some training episodes that have ended."""
+        self.training_length, self.longest = float(lengths.mean()), max(self.longest, float(lengths.max()))
 
-    def _episodes_of_check(self, affordable: float) -> range:
-        most = max(CHECK_STEPS / self._length, CHECK_EPISODES)
-        if self._constraints:  # The prices need frequent news, and a variance needs two episodes.
-            return range(self._episodes, self._episodes + max(int(min(affordable, most)), 2))
-        if self._candidates:
-            return range(len(self._candidates[0].check.returns))
-        return range(max(int(min(self._budget.checks * self._total / PLAIN_CHECKS / self._length, most)), 1))
+    def check(
+        self, policy: PolicyEngine, step: int, observer: Observer, is_forced: bool = False, suspect: Iterable[str] = ()
+    ) -> Evaluation | None:
+        """Scores the policy and keeps it as a candidate, if the steps so far have earned enough episodes for that.
+
+        `suspect` has the keys of the limits that this policy cannot be shown to meet, whatever a trial gives.
+        """
+        fewest, first = (2, self._episodes) if self._constraints else (1, 0)
+        allowed, is_new = (
+            self._budget.checks * step - self.spent,
+            not self._candidates or self._candidates[-1].step < step,
+        )
+        if not is_new or (allowed < max(fewest, self._common_episodes) * self._length and not is_forced):
+            return None
+        episodes = self._play(policy, range(first, first + fewest), observer)  # These show how long the others will be.
+        allowed = allowed if self._constraints else self._budget.checks * self._total / PLAIN_CHECKS
+        count = self._common_episodes or int(
+            min(allowed, max(CHECK_STEPS, CHECK_EPISODES * self._length)) / self._length
+        )
+        episodes += self._play(policy, range(first + fewest, first + count), observer) if count > fewest else []
+        self._episodes += len(episodes)
+        result = summed_up(episodes, self._envs)
+        self._candidates.append(Candidate(step, named_arrays(policy.function), result, list(suspect)))
+        self._candidates = sorted(self._ranked(), key=lambda each: each.step)
+        return result
+
+    @property
+    def _common_episodes(self) -> int:
+        """The number of episodes that every check must play, or 0 if that is still open or may vary."""
+        return len(self._candidates[0].check.returns) if self._candidates and not self._constraints else 0
+
+    @property
+    def _length(self) -> float:
+        """The steps that the next episode is expected to take."""
+        return self._played_length or self.training_length or UNKNOWN_LENGTH
 
     def trial_episodes(self, steps: float | None = None) -> int:
         """Returns the number of episodes in a trial when these steps are left, or by default in the first trial."""
@@ -120,8 +146,8 @@ class Selection:
         return max(int(min(share * steps / self._length, most)), 2)
 
     def deliver(
-        self, like: PolicyEngine, steps: int, length: float | None, is_stopped: Callable[[], bool]
-    ) -> tuple[PolicyEngine, Delivery]:
+        self, like: PolicyEngine, steps: int, is_stopped: Callable[[], bool]
+    ) -> tuple[PolicyEngine, DeliveryRecord]:
         """Tries the candidates in turn. Once one has met the limits, only those that promise more are tried.
 
         The policy that stands for the rule is always tried, since the run must not deliver a worse one.
@@ -131,43 +157,52 @@ class Selection:
             if is_stopped():
                 raise InterruptedPlayError
 
-        before, tried = self.spent, list[tuple[Candidate, Evaluation, list[str]]]()
-        best: tuple[Candidate, Evaluation] | None = None
-        first = 0
+        before, trials, best, first = self.spent, list[ClosingTrial](), None, 0
         for candidate in self._ranked():
             left = before + self._budget.trials * steps - self.spent
             is_rule = self._keeps_first and candidate is self._candidates[0]
-            if best and not is_rule and (left < 2 * self._length or candidate.score <= best[0].score):
+            if best and not is_rule and (left < 2 * self._length or candidate.score <= best.candidate.score):
                 continue
-            count = self.trial_episodes(left) if self._constraints or not best else len(best[1].returns)
             first += TRIAL_SPACING * (best is None and bool(self._constraints))
-            numbers = range(first, first + count)
-            result, unmet = self._trial(self._policy(candidate, like), numbers, length, best and best[1], watch)
-            tried.append((candidate, result, unmet))
-            if not unmet and (best is None or _lead(result, best[1]) > 0):
-                best = candidate, result
-        chosen, result, unmet = (*best, []) if best else min(tried, key=lambda each: self._distance(each[1]))
+            trials.append(trial := self._trial(candidate, like, first, left, best and best.result, watch))
+            if not trial.unmet and (best is None or _lead(trial.result, best.result) > 0):
+                best = trial
+        chosen, result, unmet = best or min(trials, key=lambda each: self._distance(each.result))
+        policy = self._policy(chosen, like)
+        if unmet:  # Its trial was given up, and the user should get a better figure for how near it came.
+            count = self.trial_episodes(before + self._budget.trials * steps - self.spent)
+            if count > len(result.returns):
+                result = summed_up(self._play(policy, range(first + TRIAL_SPACING)[-count:], watch), self._envs)
         is_imitation = self._keeps_first and chosen is self._candidates[0]
         spent, self.spent = self.spent - before, before
-        delivery = Delivery(chosen.step, result, tuple(unmet), spent, is_imitation, last_is_unmet=bool(tried[0][2]))
-        return self._policy(chosen, like), delivery
+        return policy, DeliveryRecord(chosen.step, result, tuple(unmet), spent, is_imitation, bool(trials[0].unmet))
 
     def _trial(
-        self, policy: PolicyEngine, numbers: range, length: float | None, rival: Evaluation | None, observer: Observer
-    ) -> tuple[Evaluation, list[str]]:
-        """Returns the result and the unmet limits. It may give up early, but never passes a policy early."""
-        episodes, at_once = list[Episode](), max(self._envs.num_envs, len(numbers) // LOOKS)
-        while len(episodes) < len(numbers):
-            episodes += self._play(policy, numbers[len(episodes) :][:at_once], length, observer)
+        self,
+        candidate: Candidate,
+        like: PolicyEngine,
+        first: int,
+        steps: float,
+        rival: Evaluation | None,
+        watch: Observer,
+    ) -> ClosingTrial:
+        """Plays episodes from the number `first` on. It may give up early, but only their lengths can end it well."""
+        policy, episodes = self._policy(candidate, like), list[Episode]()
+        self._played_length = float(candidate.check.lengths.mean())
+        count = len(rival.returns) if rival and not self._constraints else self.trial_episodes(steps)
+        while len(episodes) < count:
+            at_once = max(self._envs.num_envs, count // LOOKS)
+            episodes += self._play(policy, range(first + len(episodes), first + count)[:at_once], watch)
             result = summed_up(episodes, self._envs)
-            if self._is_hopeless(result, len(numbers)) or (rival and len(episodes) > 3 and _lead(result, rival, 2) < 0):
+            if self._is_hopeless(result, count) or (rival and len(episodes) > 3 and _lead(result, rival, 2) < 0):
+                break
+            if sum(each.steps for each in episodes) > steps and len(episodes) > 1:
                 break
         # The sum over an episode that was cut says too little about the whole.
         is_cut = any(each.is_cut for each in episodes)
         unknown = [key for key, each in self._constraints.items() if is_cut and each.per_step is None]
-        return result, list(
-            dict.fromkeys([*unmet_in(result, CONFIDENCE_TO_REPLACE if rival else CONFIDENCE), *unknown])
-        )
+        unmet = unmet_in(result, CONFIDENCE_TO_REPLACE if rival else CONFIDENCE)
+        return ClosingTrial(candidate, result, list(dict.fromkeys([*unmet, *unknown, *candidate.suspect])))
 
     def _is_hopeless(self, result: Evaluation, planned: int) -> bool:
         """Whether a trial is bound to fail. Playing on would waste steps, and put the plant through more violations."""
@@ -179,12 +214,13 @@ class Selection:
                 return True
         return bool(result.exceeded if share >= 0.5 else clearly_exceeded(result))
 
-    def _play(self, policy: PolicyEngine, numbers: range, length: float | None, observer: Observer) -> list[Episode]:
-        limit = self._length if length is None else max(ENDLESS * max(length, self._length), UNKNOWN_LENGTH)
+    def _play(self, policy: PolicyEngine, numbers: range, observer: Observer) -> list[Episode]:
+        limit = min(max(math.ceil(ENDLESS * self.longest), UNKNOWN_LENGTH), MAX_EPISODE_STEPS)
         scorer = Scorer(policy, self._envs, self._seed, self._opponent)
-        episodes = scorer.play(numbers, min(math.ceil(limit), MAX_EPISODE_STEPS), observer)
+        episodes = scorer.play(numbers, limit, observer)
         self.spent += scorer.steps
-        self._length = float(np.mean([max(each.steps, 1) for each in episodes]))
+        self._played_length = float(np.mean([max(each.steps, 1) for each in episodes]))
+        self.longest = max([self.longest, *(each.steps for each in episodes if not each.is_cut)])
         return episodes
 
     def _ranked(self) -> list[Candidate]:
@@ -220,14 +256,14 @@ class Selection:
 
     def snapshot(self) -> Snapshot:
         kept = [each._asdict() | {"check": evaluation_to_json(each.check)} for each in self._candidates]
-        return {"candidates": kept, "episodes": self._episodes, "length": self._length, "spent": self.spent}
+        lengths = [self.training_length, self._played_length, self.longest]
+        return {"candidates": kept, "episodes": self._episodes, "lengths": lengths, "spent": self.spent}
 
     def restore(self, snapshot: Snapshot) -> None:
         saved = snapshot["candidates"]
-        self._candidates = [
-            Candidate(each["step"], each["arrays"], evaluation_from_json(each["check"])) for each in saved
-        ]
-        self._episodes, self._length, self.spent = snapshot["episodes"], snapshot["length"], snapshot["spent"]
+        self._candidates = [Candidate(**each)._replace(check=evaluation_from_json(each["check"])) for each in saved]
+        self.training_length, self._played_length, self.longest = snapshot["lengths"]
+        self._episodes, self.spent = snapshot["episodes"], snapshot["spent"]
 
 
 def _lead(result: Evaluation, rival: Evaluation, errors: float = 0) -> float:

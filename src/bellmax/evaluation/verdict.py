@@ -81,9 +81,9 @@ class Verdict:
         table = comparison.evaluations[POLICY].outcomes
         count, games = len(comparison.seeds), f" Against its opponent, {outcomes.in_words(table)}." * bool(table)
         yield f"On {counted(count, 'new ')}, the policy scores {comparison.mean(POLICY)}.{games}"
-        for name in (POLICY, BASELINE):
-            if result := comparison.evaluations.get(name):
-                yield from (f"Under {self.words[name]}, {cost_in_words(result, key)}." for key in result.constraints)
+        for name, result in comparison.evaluations.items():
+            keys = result.constraints if name in (POLICY, BASELINE) else result.exceeded
+            yield from (f"Under {self.words[name]}, {cost_in_words(result, key)}." for key in keys)
         for rival in self.rivals:
             name = self.words[rival] + ", the best that was tried," * (rival == CONSTANT)
             yield f"{name[0].upper()}{name[1:]} scores {comparison.mean(rival)}. {self.against(rival)}"

@@ -40,7 +40,7 @@ class Correction:
         bounds = given if isinstance(given, tuple) else (given,) * count
         if not count:
             raise BellmaxError(
-                "max_correction needs an action with a Box in it, since a choice cannot be moved a little."
+                "max_correction needs an action with a Box in it, and this one has only discrete choices."
             )
         if len(bounds) != count or not any(bounds):
             raise BellmaxError(

@@ -33,7 +33,7 @@ from bellmax.policies.policy import Policy
 
 @dataclass(frozen=True, eq=False)
 class HeldRule:
-    """Compares by identity, so that two policies never share a rule just because it looks the same."""
+    """Holds a policy's rule. It compares by identity, so only policies that hold the same one share compiled code."""
 
     rule: Rule
 
@@ -118,9 +118,10 @@ class CorrectionTask(Task):
     policy_class = CorrectedPolicy
 
     def with_rule(self, policy_function: PolicyFunction, rule: Any) -> PolicyFunction:
-        held = dataclasses.replace(policy_function, rule=None if rule is None else HeldRule(rule_of(rule)))
-        _rule_in(held)
-        return held
+        held = rule if isinstance(rule, HeldRule | None) else HeldRule(rule_of(rule))
+        policy_function = dataclasses.replace(policy_function, rule=held)
+        _rule_in(policy_function)
+        return policy_function
 
     def player(self, policy_engine: PolicyEngine) -> Rule:
         """Lets the rule play, in an environment as the user wrote it, and corrects each batch of its actions."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bellmax.evaluation.budget import InterruptedPlayError
-from bellmax.evaluation.delivery import Delivery
+from bellmax.evaluation.delivery import DeliveryRecord
 from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.judge import Judge
 from bellmax.evaluation.records import (
@@ -50,7 +50,7 @@ class Ending:
         self.supervisor = supervisor
         self._folder = folder
         self.delivered: PolicyEngine | None = None
-        self.delivery: Delivery | None = None
+        self.delivery: DeliveryRecord | None = None
         self.verdict = Verdict()
         self.estimate: CrossFitted | None = None
 

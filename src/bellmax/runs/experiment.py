@@ -235,10 +235,10 @@ class Experiment(Settings):
             raise BellmaxError("The baseline is played in an environment. Name one beside the dataset.")
         if self.rule is not None and self.dataset is not None:
             raise BellmaxError("Nothing acts while learning from a dataset, so give the rule as the baseline instead.")
-        if self.imitation_steps and (self.max_correction is not None or self.imitation_steps > self.steps * 0.9):
-            raise BellmaxError(
-                "imitation_steps must leave a tenth of steps for learning, and max_correction needs none."
-            )
+        if self.imitation_steps and self.max_correction is not None:
+            raise BellmaxError("A run with max_correction imitates nothing. Leave out imitation_steps.")
+        if (self.imitation_steps or 0) > 0.9 * self.steps:
+            raise BellmaxError(f"imitation_steps must leave a tenth of the run's {self.steps:,} steps for learning.")
         if isinstance(self.dataset, Log | LogSource) and self.source and self.source.constraints:
             raise BellmaxError("A Log holds no costs, so constraints cannot be learned from it. Leave them out.")
         if self.actors and self.dataset is not None:

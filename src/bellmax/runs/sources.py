@@ -23,7 +23,7 @@ from bellmax.envs.source import Env
 from bellmax.errors import warn
 from bellmax.goals.hindsight import HindsightDriver
 from bellmax.imitation.corrected_env import corrected
-from bellmax.imitation.corrected_policy import CorrectionTask
+from bellmax.imitation.corrected_policy import CorrectionTask, HeldRule
 from bellmax.imitation.defaults import from_rule
 from bellmax.imitation.driver import ImitatingDriver
 from bellmax.learning import footprint, warm_start
@@ -145,7 +145,7 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
         actors = plan.actors.count if plan.actors else 1
         footprint.require_room_for_rounds(update_for(setup), columns, actors, Devices(plan.devices))
     learner = LearnerEngine(setup, plan.seed, plan.steps, plan.devices)
-    learner.rule = None if plan.max_correction is None else plan.rule
+    learner.rule = None if plan.max_correction is None else HeldRule(rule_of(plan.rule))
     if isinstance(origin, PolicyFunction):
         learner.start_from(origin)
     return learner

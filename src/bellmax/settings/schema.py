@@ -13,6 +13,8 @@ from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
+import numpy as np
+
 from bellmax.errors import BellmaxError, suggest
 from bellmax.settings.tags import NONE, require_data, untagged
 
@@ -209,6 +211,8 @@ def _advice(value: Any, options: tuple[Any, ...]) -> str:
         return ""
     if is_settings(value):
         return f" Call it: {value.__name__}()."
+    if isinstance(value, numbers.Real) and len(options) == 1:
+        return f" Name the setting that this is for, as in {{{next(iter(hints(options[0])))}={value!r}}}."
     return ' Text inside braces needs quotes, as in {key="text"}.' if str(value).startswith("{") else ""
 
 
@@ -223,6 +227,7 @@ def _convert(value: Any, hint: Any, name: str, base: Any) -> Any:
         if isinstance(value, str) and value in arguments:
             return value
     elif origin is tuple:
+        value = value.tolist() if isinstance(value, np.ndarray) else value
         parts = value if isinstance(value, list | tuple) else [value]
         return tuple(checked(part, arguments[0], f"each of {name}") for part in parts)
     elif origin is dict:

@@ -39,7 +39,8 @@ def run_trial(plan: Experiment, report: Reporter) -> TrialOutcome:
         run = run_experiment(plan, resume=False, progress=False)
         if not run.meets_limits:
             raise UnmetLimitError(run.findings[0])
-        report(run.steps // evaluation.every, evaluation.score_of(engine_of(run.policy), plan.env))
+        policy = run.policy.sampled() if evaluation.sampled else run.policy
+        report(run.steps // evaluation.every, evaluation.score_of(engine_of(policy), plan.env))
 
     chooses_policy = plan.rule is not None or bool(plan.source and plan.source.constraints)
     watched = dataclasses.replace(plan, triggers=(*plan.triggers, Every(evaluation.every, ask)))

@@ -197,7 +197,7 @@ def _headline(run: Evidence) -> Headline:
     if any(check(run) for check in limits.FAILURES):
         return "The policy is not shown to meet its limits.", "loses"
     if run.verdict.outcome(BASELINE) == "loses" and run.verdict.exceeds_limits(BASELINE):
-        return "The policy earns less than the baseline, but the baseline exceeds a limit.", "undecided"
+        return "The policy earns less than the baseline, but the baseline breaks a limit.", "undecided"
     if rival := run.verdict.main_rival:
         outcome = str(run.verdict.outcome(rival))
         sentence = HEADLINES[outcome].format(run.verdict.words[rival])

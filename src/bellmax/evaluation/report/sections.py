@@ -14,7 +14,7 @@ from bellmax.data.sets import leaves_by_path
 from bellmax.data.specs import EnvSpec
 from bellmax.evaluation.comparisons import Comparison
 from bellmax.evaluation.curves import baseline_level, curves, limit_level
-from bellmax.evaluation.evidence import LATE, Evidence
+from bellmax.evaluation.evidence import Evidence
 from bellmax.evaluation.report import pictures
 from bellmax.evaluation.report.inputs import WIDEST_ARRAY, Input, Probe, inputs_of
 from bellmax.evaluation.report.pictures import Picture
@@ -63,13 +63,13 @@ def limits(run: Evidence) -> Section:
     results = {
         name: each for name, each in (played.evaluations if played else {}).items() if name in (POLICY, BASELINE)
     }
-    rows = [["Cost", "Limit", *results, "Training episodes beyond it", "Price"]]
+    rows = [["Cost", "Limit", *results, "Training episodes that broke it", "Price"]]
     for key, constraint in run.constraints.items():
-        costs = [f"{each.cost(key)}: {'beyond' if key in each.exceeded else 'within'}" for each in results.values()]
-        share, price = run.violations(key), run.mean(PRICE + key, LATE)
+        costs = [f"{each.cost(key)}: {'broken' if key in each.exceeded else 'met'}" for each in results.values()]
+        share, price = run.violations(key), run.settled_price(key)
         figures = [
             "unknown" if math.isnan(share) else f"{share:.1%}",
-            "unknown" if math.isnan(price) else in_digits(price, 2),
+            "not settled" if price is None else in_digits(price, 2),
         ]
         rows.append([key, f"{constraint.bound} {constraint.period}", *costs, *figures])
         captions = {

@@ -128,7 +128,9 @@ def _with_env(owner: Content) -> Content:
     if not isinstance(env, dict) or "truncation_is_terminal" not in env:
         return dict(owner)
     sets = {path: {"ordered": "none"} | each for path, each in env.get("sets", {}).items()}
-    return owner | {"env": {"running_statistics": True, "constraints": {}, "reward_weights": []} | env | {"sets": sets}}
+    return owner | {
+        "env": {"running_statistics": True, "constraints": {}, "reward_weights": "none"} | env | {"sets": sets}
+    }
 
 
 def _agent(table: Content) -> Content:
