@@ -144,4 +144,4 @@ def test_a_study_does_not_choose_settings_that_break_the_limit():
     """The untrained policy earns 10 at four times the limit, and no policy within it earns 6.5."""
     agent, space = bx.PPO(**QUICK | {"learning_rate": 0.0}), {"learning_rate": [3e-3, 2e-3]}
     study = bx.tune(agent, limited(), steps=10_000, space=space, trials=3, repeats=2, processes=1, progress=False)
-    assert study.best.learning_rate > 0
+    assert study.values["learning_rate"] > 0 and study.scores.max() < 6.5 and np.isnan(study.stock_scores).all()

@@ -128,7 +128,7 @@ def test_it_combines(case, optimized):
     agent, env, steps, options = CASES[case]
     options |= {"dataset": recorded(limited(), 500)} if case == "dataset" else {}
     run = train(limited(env), steps, agent, **options)
-    result = bx.evaluate(run.policy, limited(env), episodes=400)
+    result = bx.evaluate(run.policy, limited(env), episodes=4_000 if env is OneStep else 400)
     assert run.meets_limits and result.cost("wear").low <= 0.25
     assert result.returns.sum() / result.lengths.sum() > (0.5 if env in (Pump, CompiledPump) else 0.35)
 

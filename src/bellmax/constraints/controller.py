@@ -41,7 +41,7 @@ class PriceController:
         self.every = max(total // ADJUSTMENTS, 1)
         self._learner = learner
         self._total = total
-        self._rewards = Spread()
+        self._rewards, self._lengths = Spread(), Spread()
         self._adjusted_at = 0
         self._length = 1.0
         """The recent mean length of an episode, which turns a price per step into one for the return."""
@@ -52,6 +52,7 @@ class PriceController:
             return
         self._rewards.add(samples["reward"])
         if len(lengths := samples["length"]):
+            self._lengths.add(lengths)
             self._length += (float(lengths.mean()) - self._length) * (0.2 if self._length > 1 else 1)
         for key, price in self.prices.items():
             price.add(samples[COST + key], samples[STEP_COST + key])
@@ -60,7 +61,7 @@ class PriceController:
         steps, updates = self._learner.steps, int(self._learner.state.clock.updates)
         share, progress = (steps - self._adjusted_at) / self._total, steps / self._total
         for price in self.prices.values() if updates else ():  # A warm-up heeds no price.
-            price.adjust(share, progress, updates / progress, self._rewards)
+            price.adjust(share, progress, updates / progress, self._rewards, can_give_up=self._lengths.variance > 0)
         self._adjusted_at = steps
         values = np.array([each.value for each in self.prices.values()], np.float32)
         factor = min(LARGEST_WEIGHT / max(sum(each.weight for each in self.prices.values()), 1), 1)
@@ -75,10 +76,11 @@ class PriceController:
 
     def snapshot(self) -> Snapshot:
         prices = [price.snapshot() for price in self.prices.values()]
-        return {"prices": prices, "rewards": vars(self._rewards), "steps": self._adjusted_at, "length": self._length}
+        spreads = {"rewards": vars(self._rewards), "lengths": vars(self._lengths)}
+        return {"prices": prices, **spreads, "steps": self._adjusted_at, "length": self._length}
 
     def restore(self, snapshot: Snapshot) -> None:
         pairs = zip(self.prices.items(), snapshot["prices"], strict=True)
         self.prices = {key: price.restored(saved) for (key, price), saved in pairs}
-        self._rewards = Spread(**snapshot["rewards"])
+        self._rewards, self._lengths = Spread(**snapshot["rewards"]), Spread(**snapshot["lengths"])
         self._adjusted_at, self._length = snapshot["steps"], snapshot["length"]

@@ -27,8 +27,8 @@ ALARM = 5.0
 TOLERATED_DEBT, LARGEST_DEBT = 0.05, 0.5
 """A debt of 1 is the excess cost of a whole run at an error of 1."""
 CEILING = (0.15, 0.75), (USUAL_LEVEL, HIGHEST_LEVEL)
-"""The highest level in a run from scratch, by the share that has passed. A beginner often breaks a limit that an expert
-meets with ease, and a high price would teach it to end its episodes before it has learned the task."""
+"""The highest level in each part of a run from scratch whose episodes differ in length. A beginner often breaks a
+limit that an expert meets with ease, and a high price would teach it to end its episodes before it learns the task."""
 TRIAL_ERRORS = 1.5
 """Training aims this many standard errors of the closing trial inside the limit, so that the trial can confirm it."""
 LEAST_MARGIN, LARGEST_MARGIN = 0.02, 0.5
@@ -92,7 +92,7 @@ class Price:
         self.greedy.add_check(self.constraint.sign * scores, self.scale)
         self.trial_episodes = trial_episodes
 
-    def adjust(self, share: float, progress: float, planned_updates: float, rewards: Spread) -> None:
+    def adjust(self, share: float, progress: float, planned_updates: float, rewards: Spread, can_give_up: bool) -> None:
         """Moves the price after a further `share` of the run, which has now come as far as `progress`."""
         if not self.greedy.weight:
             return
@@ -104,7 +104,7 @@ class Price:
         error = (
             self._error_from_rule(aimed, share) if self.binds_training else self._error_from_scratch(aimed, progress)
         )
-        ceiling = HIGHEST_LEVEL if self.binds_training else np.interp(progress, *CEILING)
+        ceiling = np.interp(progress, *CEILING) if can_give_up and not self.binds_training else HIGHEST_LEVEL
         # A cost that is far beyond its limit but falling needs time, and a higher price would only overshoot.
         if not (error > 1 and excess < self.last_excess):
             self.integral += min(np.interp(progress, *INTEGRAL_GAINS) * share, 1) * error

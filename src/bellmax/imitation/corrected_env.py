@@ -53,8 +53,8 @@ class Correction:
         """Returns a batch of corrected actions, which lie within both the bound and the action space."""
         values, used = [], 0
         for leaf, base in spaces.pairs(self.action, rule_action):
-            if leaf.categorical:
-                values.append(base)
+            if leaf.categorical:  # ONNX cannot pass an input on as an output without some operation.
+                values.append(xp.clip(base, *(end.astype(base.dtype) for end in leaf.bounds)))
                 continue
             own = slice(used, used + leaf.size)
             used += leaf.size

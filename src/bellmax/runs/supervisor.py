@@ -36,8 +36,8 @@ class Supervisor:
             self.actions.append((controller.every, lambda run: controller.adjust()))
 
     def begin(self) -> None:
-        """Keeps the policy that stands for the rule, so that the run can always fall back on it."""
-        if self._from_rule:
+        """Keeps the policy that stands for a rule, to fall back on. On a dataset, this shows how long episodes are."""
+        if self._from_rule or self._is_offline:
             self.check(is_forced=True)
 
     def add(self, samples: Mapping[str, np.ndarray]) -> None:
