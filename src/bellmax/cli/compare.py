@@ -12,7 +12,7 @@ from bellmax.cli.flags import Parser
 from bellmax.cli.streams import stdout_reserved
 from bellmax.envs.rules import RANDOM
 from bellmax.evaluation.comparisons import COMPARED_EPISODES, COMPARISON_SEED, Comparison, compare
-from bellmax.evaluation.scores import costs_to_json
+from bellmax.evaluation.costs import costs_to_json
 from bellmax.maths.intervals import Interval
 from bellmax.storage.folder import RunFolder
 

@@ -13,15 +13,8 @@ from bellmax.cli.streams import stdout_reserved
 from bellmax.cli.tournament import report_tournament
 from bellmax.envs.rules import RANDOM
 from bellmax.evaluation.comparisons import INFO_WORDS
-from bellmax.evaluation.scores import (
-    DEFAULT_EPISODES,
-    DEFAULT_SEED,
-    INFO_FIELDS,
-    cost_in_words,
-    costs_to_json,
-    evaluate,
-    finite_means,
-)
+from bellmax.evaluation.costs import cost_in_words, costs_to_json
+from bellmax.evaluation.scores import DEFAULT_EPISODES, DEFAULT_SEED, INFO_FIELDS, evaluate, finite_means
 from bellmax.games import outcomes
 from bellmax.games.batch import POOL, SELF
 from bellmax.maths.intervals import in_digits, interval

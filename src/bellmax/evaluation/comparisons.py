@@ -14,7 +14,8 @@ from bellmax.envs.base import Envs
 from bellmax.envs.python.counters import counters_of, set_back
 from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, RuleError, suggest
-from bellmax.evaluation.scores import Evaluation, Playing, cost_in_words, metrics_of
+from bellmax.evaluation.costs import cost_in_words
+from bellmax.evaluation.scores import Evaluation, Playing, metrics_of
 from bellmax.games import outcomes
 from bellmax.maths.intervals import Interval, are_mostly_equal, episode_interval, in_digits
 from bellmax.policies.ranges import warn_of

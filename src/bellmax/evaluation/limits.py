@@ -7,9 +7,10 @@ import numpy as np
 from bellmax.acting.episodes import COST, VIOLATION
 from bellmax.constraints.controller import PRICE
 from bellmax.evaluation.comparisons import counted
+from bellmax.evaluation.costs import clearly_exceeded, cost_in_words
 from bellmax.evaluation.evidence import LATE, Evidence
 from bellmax.evaluation.losses import Words
-from bellmax.evaluation.scores import clearly_exceeded, cost_in_words, cost_scores
+from bellmax.evaluation.scores import cost_scores
 from bellmax.evaluation.verdict import POLICY
 from bellmax.maths.intervals import in_digits
 

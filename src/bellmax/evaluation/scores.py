@@ -103,33 +103,8 @@ def cost_scores(result: Evaluation, key: str) -> np.ndarray:
     return rate + (sums - rate * steps) / mean_steps
 
 
-def clearly_exceeded(result: Evaluation) -> list[str]:
-    """Returns the keys of the costs whose whole interval lies beyond their limit."""
-    return [key for key, each in result.constraints.items() if all(map(each.is_exceeded_by, result.cost(key)[1:]))]
-
-
 def costs_never_given(result: Evaluation) -> list[str]:
     return [key for key in result.constraints if np.isnan(result.info_means[key]).all()]
-
-
-def cost_in_words(result: Evaluation, key: str) -> str:
-    constraint, cost = result.constraints[key], result.cost(key)
-    if key in costs_never_given(result):
-        return f"no step gave {key}, so it counts as 0 against its limit of {constraint.bound}"
-    is_in, is_out = (not constraint.is_exceeded_by(end) for end in (cost.low, cost.high))
-    is_clear = is_in == is_out and len(result.returns) > 1
-    place = "breaks" if key in result.exceeded else "meets"
-    doubt = "" if is_clear else ", but not significantly"
-    return f"{key} is {cost} {constraint.period}, which {place} its limit of {constraint.bound}{doubt}"
-
-
-def costs_to_json(result: Evaluation) -> dict[str, Any]:
-    """Returns each cost with its interval and its limit, for a command's output."""
-    return {
-        key: {name: end if math.isfinite(end) else None for name, end in result.cost(key)._asdict().items()}
-        | {"limit": each.limit, "exceeded": key in result.exceeded}
-        for key, each in result.constraints.items()
-    }
 
 
 def evaluation_to_json(result: Evaluation) -> dict[str, Any]:

@@ -10,16 +10,10 @@ from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.data.experience import Rollout
 from bellmax.envs.base import Envs
 from bellmax.evaluation.budget import ENDLESS, InterruptedPlayError
+from bellmax.evaluation.costs import clearly_exceeded
 from bellmax.evaluation.delivery import CONFIDENCE, CONFIDENCE_TO_REPLACE, DeliveryRecord, cautious_cost, unmet_in
 from bellmax.evaluation.episodes import Episode, Observer, Scorer
-from bellmax.evaluation.scores import (
-    Evaluation,
-    clearly_exceeded,
-    cost_scores,
-    evaluation_from_json,
-    evaluation_to_json,
-    summed_up,
-)
+from bellmax.evaluation.scores import Evaluation, cost_scores, evaluation_from_json, evaluation_to_json, summed_up
 from bellmax.policies.engine import PolicyEngine
 from bellmax.storage.checkpoints import Snapshot
 from bellmax.storage.names import fill, named_arrays

@@ -10,7 +10,8 @@ from typing import Any
 from bellmax.envs.rules import RANDOM
 from bellmax.errors import shell_word
 from bellmax.evaluation.comparisons import ALL_ALIKE, COMPARED_EPISODES, HOPELESS, Comparison, counted
-from bellmax.evaluation.scores import cost_in_words, evaluation_from_json, evaluation_to_json
+from bellmax.evaluation.costs import cost_in_words
+from bellmax.evaluation.scores import evaluation_from_json, evaluation_to_json
 from bellmax.games import outcomes
 from bellmax.maths.intervals import Interval
 from bellmax.settings.tags import CODE
