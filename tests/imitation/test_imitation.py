@@ -1,5 +1,8 @@
 """A run that starts from a rule begins at its level, and delivers a policy that stands alone."""
 
+import tomllib
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -64,6 +67,15 @@ def test_it_improves_on_the_rule_which_is_the_baseline():
     assert run.comparison.difference("policy", "baseline").low > 0 and not run.findings
     assert list(run.comparison.returns) == ["policy", "baseline"]
     assert_same(run.policy, bx.load_policy("run"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "env", "rule", "expected"),
+    [({}, Pump, steady, 0.99), ({"gae_lambda": 0.9}, Pump, steady, 0.9), ({}, Switch, when_dear, "none")],
+)
+def test_advantages_look_far_ahead_for_continuous_actions(settings, env, rule, expected):
+    train(bx.PPO(**QUICK, **settings), env, rule, 600, run_dir="run", verdict=False)
+    assert tomllib.loads(Path("run/config.toml").read_text())["gae_lambda"] == expected
 
 
 def test_training_that_goes_wrong_leaves_the_imitation():

@@ -4,6 +4,7 @@ import dataclasses
 from typing import TypeVar
 
 from bellmax.agents.base import Agent
+from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.imitation.pull import Pull
 from bellmax.learning.setup import Setup
@@ -21,7 +22,7 @@ NOISE = 0.1
 """The standard deviation of the noise on the rule's continuous actions, in units of half their range."""
 RANDOM_CHOICES = 0.05
 """The probability that a random choice takes the place of the rule's."""
-NO_WARM_UP: dict[str, float] = {"warmup_steps": 0}
+GAE_LAMBDA = 0.99
 NARROW_EXPLORATION = {
     "initial_log_std": -1.4,
     # A controller often rests at a bound, where a squashed action has little entropy. More would push it off the bound.
@@ -40,12 +41,14 @@ def imitation_steps(steps: int) -> int:
     return min(max(steps // 10, min(steps // 3, 5_000), 1), 20_000)
 
 
-def near_the_rule(agent: SomeAgent, is_bounded: bool) -> SomeAgent:
+def near_the_rule(agent: SomeAgent, spec: EnvSpec | None, is_bounded: bool) -> SomeAgent:
     """Returns the agent with defaults that keep its exploration near the rule, unless a bound does that already."""
-    # A small change of action shows in the reward only after a while, which a longer target passes on more reliably.
-    defaults = (
-        NO_WARM_UP if is_bounded else NO_WARM_UP | NARROW_EXPLORATION | {"n_step": max(getattr(agent, "n_step", 1), 2)}
-    )
+    defaults: dict[str, float] = {"warmup_steps": 0}
+    if not is_bounded:
+        # A small change of action shows in the reward only after a while, and longer targets pass that on better.
+        defaults |= NARROW_EXPLORATION | {"n_step": max(getattr(agent, "n_step", 1), 2)}
+        if spec and spec.layout.amounts and "gae_lambda" not in spec.task.defaults_for(agent, spec):
+            defaults["gae_lambda"] = GAE_LAMBDA
     open_names = hints(type(agent)).keys() - agent.given_names
     return with_defaults(agent, **{name: value for name, value in defaults.items() if name in open_names})
 

@@ -260,7 +260,7 @@ class Experiment(Settings):
 
     def final(self, spec: EnvSpec | None = None, stored: Mapping[str, Any] = {}) -> "Experiment":
         """Resolves the run's settings. Without a spec, the result is only good for opening the environments."""
-        plan = self._with_defaults_for_rule(stored)
+        plan = self._with_defaults_for_rule(spec, stored)
         agent = final_agent(plan.agent, spec, stored["agent"] if isinstance(stored.get("agent"), Mapping) else stored)
         plan = with_defaults(plan, agent=agent, replay=replay_for(agent, self.replay))
         # A stored file never chooses where experience comes from, and an environment object cannot be changed.
@@ -270,7 +270,7 @@ class Experiment(Settings):
         kept = {**stored, "baseline": baseline_in(stored) or "none"} if stored else {}
         return resolved(plan, kept, free=own | set(FREE_TO_CHANGE) - {"steps", "baseline"})
 
-    def _with_defaults_for_rule(self, stored: Mapping[str, Any]) -> "Experiment":
+    def _with_defaults_for_rule(self, spec: EnvSpec | None, stored: Mapping[str, Any]) -> "Experiment":
         plan = self
         if self.start_from is None and stored.get("max_correction", "none") != "none":
             if stored["start_from"] == CODE:
@@ -285,7 +285,7 @@ class Experiment(Settings):
             return plan
         is_bounded = self.max_correction is not None
         steps = None if is_bounded else self.imitation_steps or imitation_steps(self.steps)
-        return with_defaults(plan, agent=near_the_rule(self.agent, is_bounded), imitation_steps=steps)
+        return with_defaults(plan, agent=near_the_rule(self.agent, spec, is_bounded), imitation_steps=steps)
 
     def require_unchanged(self, stored: Mapping[str, Any], place: Path) -> None:
         keys = (self.baseline_key if name == "baseline" else name for name in FREE_TO_CHANGE)
