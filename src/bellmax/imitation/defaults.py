@@ -22,7 +22,8 @@ NOISE = 0.1
 """The standard deviation of the noise on the rule's continuous actions, in units of half their range."""
 RANDOM_CHOICES = 0.05
 """The probability that a random choice takes the place of the rule's."""
-GAE_LAMBDA = 0.99
+GAE_LAMBDA_AFTER_IMITATION = 0.99
+"""PPO uses this for continuous actions, unless the task has a default of its own, as self-play does."""
 NARROW_EXPLORATION = {
     "initial_log_std": -1.4,
     # A controller often rests at a bound, where a squashed action has little entropy. More would push it off the bound.
@@ -48,7 +49,7 @@ def near_the_rule(agent: SomeAgent, spec: EnvSpec | None, is_bounded: bool) -> S
         # A small change of action shows in the reward only after a while, and longer targets pass that on better.
         defaults |= NARROW_EXPLORATION | {"n_step": max(getattr(agent, "n_step", 1), 2)}
         if spec and spec.layout.amounts and "gae_lambda" not in spec.task.defaults_for(agent, spec):
-            defaults["gae_lambda"] = GAE_LAMBDA
+            defaults["gae_lambda"] = GAE_LAMBDA_AFTER_IMITATION
     open_names = hints(type(agent)).keys() - agent.given_names
     return with_defaults(agent, **{name: value for name, value in defaults.items() if name in open_names})
 
