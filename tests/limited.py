@@ -78,15 +78,16 @@ class TwoSwitches(ParallelEnv):
 
     metadata = {"name": "two switches"}
     possible_agents = ["left", "right"]
+    part = Switch
 
     def observation_space(self, agent):
-        return Switch.observation_space
+        return self.part.observation_space
 
     def action_space(self, agent):
-        return Switch.action_space
+        return self.part.action_space
 
     def reset(self, seed=None, options=None):
-        self.agents, self.parts = list(self.possible_agents), {agent: Switch() for agent in self.possible_agents}
+        self.agents, self.parts = list(self.possible_agents), {agent: self.part() for agent in self.possible_agents}
         seeds = np.random.default_rng(seed).integers(2**31, size=2).tolist()
         return self.by_seat([part.reset(seed=each) for part, each in zip(self.parts.values(), seeds, strict=True)])
 

@@ -69,9 +69,18 @@ def test_it_improves_on_the_rule_which_is_the_baseline():
     assert_same(run.policy, bx.load_policy("run"))
 
 
+class TwoPumps(TwoSwitches):
+    part = Pump
+
+
 @pytest.mark.parametrize(
     ("settings", "env", "rule", "expected"),
-    [({}, Pump, steady, 0.99), ({"gae_lambda": 0.9}, Pump, steady, 0.9), ({}, Switch, when_dear, "none")],
+    [
+        ({}, Pump, steady, 0.99),
+        ({"gae_lambda": 0.9}, Pump, steady, 0.9),
+        ({}, Switch, when_dear, "none"),
+        ({}, TwoPumps, steady, 0.5),  # Self-play keeps its own default.
+    ],
 )
 def test_advantages_look_far_ahead_for_continuous_actions(settings, env, rule, expected):
     train(bx.PPO(**QUICK, **settings), env, rule, 600, run_dir="run", verdict=False)
