@@ -158,6 +158,11 @@ with connection.to(None):
                 lost.extend(cluster.worker_nodes)
                 cluster.remove_node(lost[0], allow_graceful=False)
 
+        def stop_after_both_deaths(run):
+            """Two warnings do not prove both, because Ray may first place the replacement on the lost node."""
+            if lost and marker.exists() and len(caught) >= 2 and run.steps > 5000:
+                run.stop()
+
         def make():
             return Mishap(Cue(), at=200, marker=marker)
 
@@ -166,12 +171,9 @@ with connection.to(None):
                 "actors": bx.Actors(2, epsilons=(0.5, 0.1)),
                 "replay": bx.Replay(capacity=9000, prioritized=True),
             }
-            triggers = [
-                bx.Every(100, lose_the_node),
-                bx.Every(100, lambda run: len(caught) >= 2 and run.steps > 5000 and run.stop()),
-            ]
-            run = train(agent, make, steps=10**5, triggers=triggers, run_dir="run", log_every=200, **options)
-        assert run.steps < 10**5 and run.metrics["updates"] == (run.steps - 200) // 4
+            triggers = [bx.Every(100, lose_the_node), bx.Every(100, stop_after_both_deaths)]
+            run = train(agent, make, steps=10**6, triggers=triggers, run_dir="run", log_every=200, **options)
+        assert run.steps < 10**6 and run.metrics["updates"] == (run.steps - 200) // 4
         assert bx.evaluate(run.policy, Cue, episodes=40).returns.mean() == 1
         rows = read_rows(Path("run"))
         assert {row["length"] for row in rows if "length" in row} == {3}
