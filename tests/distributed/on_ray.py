@@ -159,7 +159,7 @@ with connection.to(None):
                 cluster.remove_node(lost[0], allow_graceful=False)
 
         def stop_after_both_deaths(run):
-            """Two warnings do not prove both, because Ray may first place the replacement on the lost node."""
+            """Two warnings do not prove both, because a lost node alone can cost its actor two restarts."""
             if lost and marker.exists() and len(caught) >= 2 and run.steps > 5000:
                 run.stop()
 
