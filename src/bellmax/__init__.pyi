@@ -34,11 +34,15 @@ from .policies.policy import Policy, load_policy
 from .replay.buffer import ReplayBuffer
 from .replay.config import Replay
 from .replay.ring import Drawn
+from .runs.best_episode import BestEpisode
 from .runs.evaluate import Evaluate
 from .runs.presets import preset
 from .runs.run import Run
+from .runs.solve import solve, solve_all
 from .runs.train import train
 from .runs.triggers import Every, Export
+from .search.planner import Search
+from .search.solution import Solution
 from .storage.cache import use_compilation_cache
 from .storage.checkpoints import restore_checkpoint, save_checkpoint
 from .tables.columns import Column
@@ -49,11 +53,11 @@ from .tuning.tune import Study, tune
 
 __all__ = [
     "BC", "C51", "CQL", "DDPG", "DQN", "IQL", "PPO", "REINFORCE", "SAC", "TD3",
-    "ActionLayout", "Actor", "Actors", "ArraySpec", "BellmaxError", "BellmaxWarning", "Choice", "Column", "Comparison",
-    "CompiledEnv", "Constraint", "DatasetWriter", "Drawn", "Env", "EnvSpec", "Estimate", "Evaluate", "Evaluation",
-    "Every", "Export", "Interval", "Learner", "LinUCB", "LinearThompson", "Log", "Network", "NeuralBandit",
-    "OutOfRangeWarning", "Policy", "Replay", "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout", "Run", "Sample",
-    "Schedule", "Set", "Study", "Table", "TimeStep", "Variation",
-    "agents", "compare", "envs", "estimate", "evaluate", "load_policy", "make_envs", "preset",
-    "restore_checkpoint", "save_checkpoint", "tf_agents", "train", "tune", "use_compilation_cache",
+    "ActionLayout", "Actor", "Actors", "ArraySpec", "BellmaxError", "BellmaxWarning", "BestEpisode", "Choice", "Column",
+    "Comparison", "CompiledEnv", "Constraint", "DatasetWriter", "Drawn", "Env", "EnvSpec", "Estimate", "Evaluate",
+    "Evaluation", "Every", "Export", "Interval", "Learner", "LinUCB", "LinearThompson", "Log", "Network",
+    "NeuralBandit", "OutOfRangeWarning", "Policy", "Replay", "ReplayBuffer", "ReplayClient", "ReplayServer", "Rollout",
+    "Run", "Sample", "Schedule", "Search", "Set", "Solution", "Study", "Table", "TimeStep", "Variation",
+    "agents", "compare", "envs", "estimate", "evaluate", "load_policy", "make_envs", "preset", "restore_checkpoint",
+    "save_checkpoint", "solve", "solve_all", "tf_agents", "train", "tune", "use_compilation_cache",
 ]  # fmt: skip

@@ -14,7 +14,8 @@ from test_tune import length, pretend, trials_in, tune  # noqa: F401 (a fixture)
 import bellmax as bx
 from bellmax.cli import main
 from bellmax.compute import platforms
-from bellmax.tuning import jobs, study, trial
+from bellmax.runs import jobs
+from bellmax.tuning import study, trial
 
 # ruff: noqa: F811 (the fixture's name as an argument)
 

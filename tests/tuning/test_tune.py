@@ -17,8 +17,7 @@ from bellmax.cli import main
 from bellmax.errors import DivergenceError
 from bellmax.runs.experiment import Experiment
 from bellmax.storage.folder import read_table
-from bellmax.tuning import jobs, space
-from bellmax.tuning.trial import TrialOutcome
+from bellmax.tuning import space
 
 LENGTHS = {"env.args.length": {"low": 1, "high": 40, "whole": True}}
 tune = functools.partial(bx.tune, bx.LinUCB(), Counter, steps=50, space=LENGTHS, repeats=2, processes=0, progress=False)
@@ -37,13 +36,9 @@ def pretend(monkeypatch):
 
         def run_trial(plan, report):
             plans.append(plan)
-            try:
-                all(report(number, score(plan)) for number in range(1, 6))
-            except bx.BellmaxError as error:
-                return TrialOutcome(error, [])
-            return TrialOutcome(None, [])
+            all(report(number, score(plan)) for number in range(1, 6))
 
-        monkeypatch.setattr(jobs, "run_trial", run_trial)
+        monkeypatch.setattr("bellmax.tuning.study.run_trial", run_trial)
         return plans
 
     return use

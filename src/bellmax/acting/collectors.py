@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.acting.episodes import EpisodeTracker
+from bellmax.acting.episodes import EpisodeTracker, arrivals_of
+from bellmax.acting.journal import ActionJournal, Entries, entries_of
 from bellmax.acting.rules import Player, RuleActor
 from bellmax.acting.stepper import Stepper
 from bellmax.acting.steps import ActingState, CollectorState, collect
@@ -56,15 +57,19 @@ class Collector(abc.ABC):
         self._position = 0
         self._budget = NO_BUDGET
         self._tracker = EpisodeTracker(self.columns, envs.spec.info, envs.spec.constraints)
+        self.journal = ActionJournal(envs.spec.action, step, is_on=not envs.seats)
 
     def span(self, length: int = 0) -> Span:
         """Returns the place of the next `length` rows in the streams."""
         return Span(self._stream, np.full(len(self._stream), self._position), length)
 
-    def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
+    def episodes_in(self, arrivals: TimeStep, entries: Entries | None) -> dict[str, np.ndarray]:
         """Returns the episodes that end in these steps, which must follow the steps of the previous call."""
         self.envs.watch(arrivals)
-        return self._tracker.add(arrivals)
+        return self._tracker.add(arrivals) | self.journal.add(arrivals, entries)
+
+    def episodes_of(self, rollout: Rollout) -> dict[str, np.ndarray]:
+        return self.episodes_in(arrivals_of(rollout.steps), entries_of(rollout, np) if self.journal.is_on else None)
 
     def run(self, policy: Player, collection: Collection) -> Rollout:
         """Collects a rollout. It may be shorter than requested, since stepping stops once the budget is spent."""
@@ -226,6 +231,7 @@ class Collector(abc.ABC):
             "stream": self._stream,
             "position": self._position,
             "totals": self._tracker.totals,
+            "journal": self.journal.snapshot(),
         }
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -242,6 +248,7 @@ class Collector(abc.ABC):
         self._stream = snapshot["stream"]
         self._position = snapshot["position"]
         self._tracker.totals = snapshot["totals"]
+        self.journal.restore(snapshot["journal"])
 
 
 class PureCollector(Collector):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,11 +11,12 @@ import numpy as np
 from bellmax.compute.keys import seed_key
 from bellmax.data import checks, experience, spaces
 from bellmax.data.experience import Rollout, TimeStep
+from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs import names
 from bellmax.envs.base import Envs
 from bellmax.envs.rule_images import parts_within
-from bellmax.envs.rules import RANDOM, Place, Question, Rule, RuleCopies, read_answer, refusal
+from bellmax.envs.rules import RANDOM, Place, Planner, Question, Rule, RuleCopies, read_answer, refusal
 from bellmax.errors import BellmaxError, FileError
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.policy import Policy, engine_of, load_policy
@@ -28,12 +29,14 @@ KINDS = f'a policy, its file or run folder, a function of the observation, "modu
 def player_of(given: Any, role: str = "A policy") -> Player:
     """Returns the policy or the rule that an argument stands for. `role` begins the sentence of a refusal."""
     given = given.value if isinstance(given, Resolved) else given
+    if isinstance(given, Planner):
+        return Rule(given.answering, repr(given), planner=given)
     if isinstance(given, str) and given == RANDOM:
         return Rule(None, RANDOM)
     if isinstance(given, str) and names_a_function(given):
         module, _, name = given.partition(":")
         member = names.member_named(module, name, kind="function")
-        return playable(engine_of(member)) if isinstance(member, Policy) else Rule.of(member, given)
+        return player_of(member) if isinstance(member, Policy | Planner) else Rule.of(member, given)
     if isinstance(given, str | os.PathLike):
         given = stored_policy(given, role)
     if isinstance(policy := getattr(given, "policy", given), Policy) and not callable(given):  # A run has a policy.
@@ -48,9 +51,11 @@ def playable(player: Player) -> Player:
     return player if isinstance(player, Rule) else cast(Player, player.function.model.spec.task.player(player))
 
 
-def rule_of(given: Any) -> Rule:
+def rule_of(given: Any, is_corrected: bool = False) -> Rule:
     """Like `player_of`, for an argument that must be a user's rule."""
     player = player_of(given, "The rule")
+    if isinstance(player, Rule) and player.planner and is_corrected:
+        raise BellmaxError("max_correction cannot be added to a Search, which would then search the corrections.")
     if not isinstance(player, Rule) or player.function is None:
         raise BellmaxError(f"The rule must be a function of the observation, but {given!r:.80} is none.")
     return player
@@ -79,6 +84,8 @@ class RuleActor:
             )
         self.rule = rule
         self._envs = envs
+        if rule.planner:
+            rule = rule._replace(function=rule.planner.answering(envs), extras=("info", "env"))
         self.copies = RuleCopies(rule, parts_within(envs.simulators())) if rule.function else None
         if self.copies and self.copies.holds_another_environment and "env" not in rule.extras:
             envs.warn_once(
@@ -105,24 +112,18 @@ class RuleActor:
 
         `role` follows the rule's name in a message, and says whom it plays in a game.
         """
-        legal, indices = spec.unpack(step.mask), np.flatnonzero(due).tolist()
+        indices = np.flatnonzero(due).tolist()
         if self.copies is None:
+            legal = spec.unpack(step.mask)
             answers = {index: self._random(spec, legal, (seat, index)) for index in indices if index < len(self._seeds)}
         else:
-            questions = {index: Question(self._mask(spec, step, legal, index), step.first[index]) for index in indices}
+            questions = {i: Question(mask_for(self.rule, spec, step, i), step.first[i]) for i in indices}
             answers = self._envs.answers(self.copies, questions, step, seat) if indices else {}
             self._has_played |= bool(answers)
         if seat not in self._placeholders:
             self._placeholders[seat] = spec.layout.to_env_dtype(spaces.nearest_to_zero(spec.action, due.shape))
         action = experience.map_arrays(np.copy, self._placeholders[seat])
-        for index, answer in answers.items():
-            values = read_answer(self.rule, spec.action, answer, self._envs.warn_once, role)
-            for column, value in zip(spec.action.flatten(action), values, strict=True):
-                column[index] = value
-        if spec.mask_bytes and self.copies:
-            for fault, where in _faults(spec, step, action).items():
-                if wrong := [index for index in answers if where[0, index]]:
-                    raise refusal(self.rule, answers[wrong[0]], role, f"{fault}.")
+        write_answers(self.rule, spec, step, answers, action, self._envs.warn_once, role)
         return self._adjust(step, action) if self._adjust else action
 
     def _random(self, spec: EnvSpec, legal: np.ndarray | None, place: Place) -> Any:
@@ -132,15 +133,30 @@ class RuleActor:
         action = spec.layout.random(self._generators[place], 1, None if legal is None else legal[index, None])
         return experience.map_arrays(lambda values: values[0], action)
 
-    def _mask(self, spec: EnvSpec, step: TimeStep, legal: np.ndarray | None, index: int) -> np.ndarray | None:
-        """Returns the flat mask. For a single choice among a `Sequence` or `Graph`, it has no padding either."""
-        if legal is None or "mask" not in self.rule.extras:
-            return None
-        mask: np.ndarray = legal[index].astype(np.int8)
-        if len(spec.layout.sizes) == 1 and spec.options.parts:
-            counts = spec.loose_counts(spec.present(step[index].observation, 0))
-            return mask[: counts.get(spec.options.parts[0].among or "")]
-        return mask
+
+def mask_for(rule: Rule, spec: EnvSpec, step: TimeStep, index: int) -> np.ndarray | None:
+    """Returns the flat mask. For a single choice among a `Sequence` or `Graph`, it has no padding either."""
+    if step.mask is None or "mask" not in rule.extras:
+        return None
+    mask: np.ndarray = spec.unpack(step.mask[index]).astype(np.int8)
+    if len(spec.layout.sizes) == 1 and spec.options.parts:
+        counts = spec.loose_counts(spec.present(step[index].observation, 0))
+        return mask[: counts.get(spec.options.parts[0].among or "")]
+    return mask
+
+
+def write_answers(
+    rule: Rule, spec: EnvSpec, step: TimeStep, answers: Mapping[int, Any], action: Any, warn_once: Warn, role: str = ""
+) -> None:
+    """Checks a rule's answers, and writes each to its row of a batch of actions."""
+    for index, answer in answers.items():
+        values = read_answer(rule, spec.action, answer, warn_once, role)
+        for column, value in zip(spec.action.flatten(action), values, strict=True):
+            column[index] = value
+    if spec.mask_bytes and rule.function:
+        for fault, where in _faults(spec, step, action).items():
+            if wrong := [index for index in answers if where[0, index]]:
+                raise refusal(rule, answers[wrong[0]], role, f"{fault}.")
 
 
 def _faults(spec: EnvSpec, step: TimeStep, action: Any) -> checks.Faults:

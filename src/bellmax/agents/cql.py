@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.base import ONLINE_SETTINGS
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, CriticOutputs
 from bellmax.agents.sac import SAC
 from bellmax.compute.keys import branch, split
 from bellmax.data.specs import EnvSpec
+from bellmax.models.critics import ActionCritic, CriticOutputs
 from bellmax.models.heads import StochasticModel
 from bellmax.settings import NonNegative
 from bellmax.settings.schema import at_most

@@ -7,12 +7,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bellmax.agents.base import ONLINE_SETTINGS, Metrics, OffPolicyActorCritic
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, StateCritic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock
+from bellmax.models.critics import ActionCritic, StateCritic
 from bellmax.models.heads import StochasticModel
 from bellmax.settings import NonNegative, Share
 

@@ -7,7 +7,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, entropy_of, is_fixed_at, moved, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Trajectories
-from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.on_policy import OnPolicyAgent
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
@@ -16,6 +15,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.trunk import Inputs
 from bellmax.settings import NonNegative, Positive, Range, Share

@@ -8,7 +8,6 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bellmax.agents.base import Collection, Metrics, RolloutAgent, entropy_of, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Trajectories
-from bellmax.agents.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.compute.keys import split
@@ -17,6 +16,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.maths import returns
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.critics import SharedCritic, StateCritic, critic_beside, state_values
 from bellmax.models.heads import Model, StochasticModel
 from bellmax.settings import NonNegative
 from bellmax.settings.schema import LossWeight, Repeats

@@ -7,13 +7,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, OffPolicyActorCritic, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.distributions import ActionDistribution
 from bellmax.maths.schedules import Clock
+from bellmax.models.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.entities import Features
 from bellmax.settings import Positive, Share

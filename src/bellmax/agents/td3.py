@@ -8,12 +8,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bellmax.agents.base import Metrics, OffPolicyActorCritic
 from bellmax.agents.batches import Batch
-from bellmax.agents.critics import ActionCritic, sharing
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.maths.schedules import Clock, Schedule
+from bellmax.models.critics import ActionCritic, sharing
 from bellmax.models.heads import DeterministicModel, Model
 from bellmax.policies.function import Exploration
 from bellmax.settings import NonNegative, Share

@@ -18,6 +18,7 @@ COMMANDS = {
     "resume": "continue or extend a run or a study",
     "eval": "score a policy or a rule",
     "compare": "say whether a policy beats a rule or another policy, on the same episodes",
+    "solve": "search for the best actions in one episode, guided by a policy or a rule",
     "report": "write one HTML file about a run, to hand over",
     "estimate": "say what a policy would have earned on a table of past decisions",
     "diagnose": "say why a run did not learn",

@@ -165,21 +165,21 @@ class Filmed(gymnasium.Wrapper):
 
 class FilmedGame:
     def __init__(self, game: Any, camera: Camera) -> None:
-        self._game = game
+        self.original = game
         self._camera = camera
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The game's own class, from which Bellmax recognizes its interface."""
-        return type(self._game)
+        return type(self.original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._game, name)
+        return getattr(self.original, name)
 
     def step(self, action: Any) -> Any:
         if action is not None:  # A finished player's step shows nothing new.
             self._camera.before_step()
-        result = self._game.step(action)
-        if not self._game.agents:
+        result = self.original.step(action)
+        if not self.original.agents:
             self._camera.at_end()
         return result

@@ -1,6 +1,6 @@
 """What the user declares about an environment because its spaces cannot express it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from bellmax.errors import BellmaxError
@@ -87,6 +87,15 @@ class Constraint(Settings):
     @property
     def bound(self) -> str:
         return f"at {'least' if self.at_least else 'most'} {self.limit:,.6g}"
+
+
+def total_excess(constraints: Iterable[tuple[str, Constraint]], costs: Iterable[float], steps: float) -> float:
+    """Returns how far one episode's sums of costs lie beyond their limits, as shares of those. It is 0 within them."""
+    excess = 0.0
+    for (_, limit), total in zip(constraints, costs, strict=True):
+        cost = total if limit.per_step is None else total / steps
+        excess += limit.excess(cost) / (abs(limit.limit) or 1.0) if limit.is_exceeded_by(cost) else 0.0
+    return excess
 
 
 class Declarations(NamedTuple):

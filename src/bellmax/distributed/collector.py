@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.acting.collectors import collector_for
-from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import Collection
 from bellmax.data.experience import Rollout
 from bellmax.distributed.hosting import SentPolicy
@@ -38,7 +37,7 @@ class RemoteCollector:
         start = time.perf_counter()
         with kept_warnings() as messages:
             rollout = self._collector.run(weights.policy(epsilon), collection)
-            episodes = self._collector.episodes_in(arrivals_of(rollout.steps))
+            episodes = self._collector.episodes_of(rollout)
         messages, self._opening_warnings = self._opening_warnings + messages, []
         return Delivery(rollout, episodes, rollout.valid.sum() / (time.perf_counter() - start), messages)
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bellmax.acting.collectors import Collector
-from bellmax.acting.episodes import arrivals_of
 from bellmax.agents.base import NO_BUDGET
 from bellmax.data import experience
 from bellmax.data.experience import Rollout
@@ -70,7 +69,7 @@ class TurnDriver(Driver):
         self._seconds["environment"] += in_envs
         self._seconds["acting"] += collected - start - in_envs
         self._seconds["learning"] += time.perf_counter() - collected
-        yield Round(collector.episodes_in(arrivals_of(rollout.steps)), metrics)
+        yield Round(collector.episodes_of(rollout), metrics)
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
         return self.learner.learn(experience.padded(rollout, self._collection.length), trusted=True)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from bellmax.acting.collectors import PureCollector
 from bellmax.acting.episodes import arrivals_of
+from bellmax.acting.journal import Entries, entries_of
 from bellmax.acting.steps import CollectorState
 from bellmax.compute import trees
 from bellmax.compute.packing import Packed
@@ -44,16 +45,18 @@ class CompiledDriver(Driver):
         self._length = length
         self._max_rounds = min(max(MAX_ROWS // (length * collector.columns), 1), MAX_ROUNDS)
         self._rounds = 1
+        self._records_actions = collector.journal.is_on  # A resumed run decides alike, and so has the same program.
         self._round = jax.jit(self._collect_and_learn, inline=True)
         self._loop = learner.programs.compile(self._repeat, lent=True, has_users_code=True)
 
     def _collect_and_learn(
         self, inlet: Inlet | None, packed: Packed, state: CollectorState
-    ) -> tuple[Inlet | None, LoopState, TimeStep]:
+    ) -> tuple[Inlet | None, LoopState, tuple[TimeStep, Entries | None]]:
         policy = self.learner.programs.exploring.rebuild(packed)
         state, rollout, fault = self._collector.collect_purely(policy, self._length, state)
         inlet, (packed, report) = self.learner.programs.learn(inlet, packed, rollout)
-        return inlet, LoopState(packed, state, fault, report), arrivals_of(rollout.steps)
+        entries = entries_of(rollout, jnp) if self._records_actions else None
+        return inlet, LoopState(packed, state, fault, report), (arrivals_of(rollout.steps), entries)
 
     def _repeat(
         self, programs: Programs, inlet: Inlet | None, packed: Packed, state: CollectorState, until: Any, rounds: Any
@@ -87,7 +90,7 @@ class CompiledDriver(Driver):
             results = transaction.run(self._loop, state, split_count(until), np.int32(self._rounds))
             done, state, fault, report, record = results
             done = int(done)
-            arrivals, reports = jax.device_get(record)
+            (arrivals, entries), reports = jax.device_get(record)
             self._collector.advance(state, fault, done * self._length)
             transaction.commit(report, done * self._length, int((~arrivals.first[:done]).sum()))
         seconds = time.perf_counter() - start
@@ -95,4 +98,5 @@ class CompiledDriver(Driver):
         self._seconds["the compiled loop"] += seconds
         for index in range(done):
             metrics, _ = Report(reports.names, reports.values[index]).read()
-            yield Round(self._collector.episodes_in(arrivals[index]), metrics)
+            own = trees.rows(entries, index) if self._collector.journal.is_on else None
+            yield Round(self._collector.episodes_in(arrivals[index], own), metrics)

@@ -11,6 +11,7 @@ import numpy as np
 
 from bellmax.acting.collectors import PythonCollector
 from bellmax.acting.episodes import arrivals_of
+from bellmax.acting.journal import entries_of
 from bellmax.acting.stepper import RecordFormat, Stepper
 from bellmax.agents.base import OFF_POLICY_ROUND
 from bellmax.compute import trees
@@ -84,7 +85,8 @@ class LockstepDriver(Driver):
             metrics = transaction.commit(report, len(stepper.steps) - 1, steps)
         self._seconds["environment"] += stepper.env_seconds
         self._seconds["learning"] += time.perf_counter() - start - stepper.env_seconds  # Acting is in the same call.
-        yield Round(self._collector.episodes_in(arrivals_of(experience.stack(stepper.steps))), metrics)
+        entries = entries_of(stepper.rollout(), np) if self._collector.journal.is_on else None
+        yield Round(self._collector.episodes_in(arrivals_of(experience.stack(stepper.steps)), entries), metrics)
 
     def _compile(self, stepper: Stepper, inlet_packing: Packing) -> Program:
         newest = self._newest(stepper)

@@ -96,10 +96,10 @@ class Envs(abc.ABC):
 
     def answers(self, rule: RuleCopies, questions: Mapping[int, Question], step: TimeStep, seat: int) -> dict[int, Any]:
         """Returns a rule's answers in the environments at these indices. `step` is the seat's last step."""
-        views = {index: self._view(step, index) for index in questions}
+        views = {index: self.view(step, index) for index in questions}
         return rule.answers(views, questions, seat, self.warn_once)
 
-    def _view(self, step: TimeStep, index: int) -> View:
+    def view(self, step: TimeStep, index: int) -> View:
         """Rebuilds an environment's results from its step, where Python never saw the originals."""
         spec, row = self.spec, step[index, ...]
         stored = spaces.pairs(spec.observation, row.observation)

@@ -1,5 +1,6 @@
 """Calls a user's rule, and keeps the state of each episode apart. It loads no JAX, so it also runs in a worker."""
 
+import abc
 import contextlib
 import copy
 import inspect
@@ -16,6 +17,7 @@ from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
 from bellmax.data.masks import Warn
 from bellmax.data.spaces import ArraySpec, Space
+from bellmax.envs.copies import package_of
 from bellmax.envs.failures import FAILURES, what_it_did
 from bellmax.envs.rule_images import RuleImage, is_environment
 from bellmax.errors import BellmaxError, RuleError
@@ -48,6 +50,14 @@ class Question(NamedTuple):
     is_first: bool
 
 
+class Planner(abc.ABC):
+    """Looks ahead in copies of the environment. It goes wherever a rule does, but must first meet the environments."""
+
+    @abc.abstractmethod
+    def answering(self, envs: Any) -> Callable[[Place, View, Question, Warn], Any]:
+        """Returns the function that decides in these `Envs`. It keeps the state of each place apart by itself."""
+
+
 class Rule(NamedTuple):
     """A function that chooses actions. `function` is None for uniformly random legal actions."""
 
@@ -58,12 +68,14 @@ class Rule(NamedTuple):
     """The parameter that takes the observation, or None if the rule takes only extras."""
     adjustment: Callable[[], Adjustment] | None = None
     """Makes the function through which an actor passes each batch of the rule's actions."""
+    planner: Planner | None = None
+    """If it is given, `function` comes from it once the environments are known."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str | None = None) -> "Rule":
         name = name or getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         if isinstance(function, type):
-            with _naming_failures(f"Making the rule {name}"):
+            with naming_failures(f"Making the rule {name}"):
                 function = function()
         if not callable(function):
             raise BellmaxError(f"A rule is a function of the observation, and {name} cannot be called.")
@@ -79,10 +91,25 @@ class Rule(NamedTuple):
 
     @property
     def has_reset(self) -> bool:
-        return _reset_of(self.function) is not None
+        return reset_of(self.function) is not None
+
+    def answer(self, function: Any, view: View, mask: Any) -> Any:
+        """Calls the rule's function, or a copy of it."""
+        offered = {"mask": mask, "info": view.info, "env": "env" in self.extras and as_written(view.env)}
+        named = {name: offered[name] for name in self.extras}
+        if self.observed == BY_POSITION:
+            return function(view.observation, **named)
+        return function(**named, **({self.observed: view.observation} if self.observed else {}))
 
 
-def _reset_of(function: Any) -> Callable[[], Any] | None:
+def as_written(env: Any) -> Any:
+    """Returns the environment without the layers that Bellmax puts around it."""
+    while package_of(env) == "bellmax" and (inner := vars(env).get("original", vars(env).get("env"))) is not None:
+        env = inner
+    return env
+
+
+def reset_of(function: Any) -> Callable[[], Any] | None:
     """Returns the `reset` of a callable object, or of the object that a method belongs to."""
     owner = function.__self__ if inspect.ismethod(function) else function
     reset = getattr(owner, "reset", None)
@@ -90,7 +117,7 @@ def _reset_of(function: Any) -> Callable[[], Any] | None:
 
 
 @contextlib.contextmanager
-def _naming_failures(subject: str) -> Iterator[None]:
+def naming_failures(subject: str) -> Iterator[None]:
     try:
         yield
     except FAILURES as error:
@@ -143,7 +170,7 @@ class RuleCopies:
         self.rule = rule._replace(adjustment=None)  # It may be sent to a worker.
         self.token = uuid.uuid4()
         self._live = live
-        with _naming_failures(f"Copying the rule {rule.name}"):
+        with naming_failures(f"Copying the rule {rule.name}"):
             self._fresh, self._untouched = RuleImage(rule.function, live), self._image_of(rule.function)
         self.holds_another_environment = self._fresh.holds_another_environment
         self._is_copied = rule.has_reset and not self._fresh.uncopyable
@@ -161,8 +188,10 @@ class RuleCopies:
 
     def answers(self, views: Mapping[int, View], questions: Mapping[int, Question], seat: int, warn: Warn) -> Any:
         """Returns the rule's answer in each environment that has a view, by its index."""
+        if self.rule.planner and (decide := self.rule.function):
+            return {index: decide((seat, index), view, questions[index], warn) for index, view in views.items()}
         is_side_by_side, answers = len(views) > 1, {}
-        with _naming_failures(f"The rule {self.rule.name}"):
+        with naming_failures(f"The rule {self.rule.name}"):
             for index, view in views.items():
                 answers[index] = copy.deepcopy(
                     self._answer((seat, index), view, questions[index])
@@ -188,9 +217,9 @@ class RuleCopies:
             self._own[place] = self.rule.function if self._fresh.uncopyable else self._fresh.copy()
             question = question._replace(is_first=True)
         function = self._own.get(place, self.rule.function)
-        if question.is_first and (reset := _reset_of(function)):
+        if question.is_first and (reset := reset_of(function)):
             reset()
-        answer = self._called(function, view, question)
+        answer = self.rule.answer(function, view, question.mask)
         if self._compared and self._compared[0] == place and self._comparisons_left > 0:
             self._compare(self._compared[1], answer, view, question)
         return answer
@@ -211,16 +240,9 @@ class RuleCopies:
                     0,
                 )
 
-    def _called(self, function: Any, view: View, question: Question) -> Any:
-        offered = {"mask": question.mask, "info": view.info, "env": view.env}
-        named, observed = {name: offered[name] for name in self.rule.extras}, self.rule.observed
-        if observed == BY_POSITION:
-            return function(view.observation, **named)
-        return function(**named, **({observed: view.observation} if observed else {}))
-
     def _compare(self, fresh: Any, answer: Any, view: View, question: Question) -> None:
         before = self._random_state()
-        other = self._called(fresh, view, question)
+        other = self.rule.answer(fresh, view, question.mask)
         if self._random_state() != before:  # A rule that draws random numbers answers differently anyway.
             self._comparisons_left = 0
         else:

@@ -22,35 +22,35 @@ Stored = TypeVar("Stored")
 
 
 def record_findings(folder: RunFolder, steps: int, found: Sequence[Finding]) -> None:
-    _write(folder.findings, "findings", {"steps": steps, "findings": [each._asdict() for each in found]})
+    write_record(folder.findings, "findings", {"steps": steps, "findings": [each._asdict() for each in found]})
 
 
 def record_estimate(folder: RunFolder, steps: int, estimate: CrossFitted) -> None:
-    _write(folder.estimate, "estimate", {"steps": steps, **estimate.to_json()})
+    write_record(folder.estimate, "estimate", {"steps": steps, **estimate.to_json()})
 
 
 def record_verdict(folder: RunFolder, steps: int, verdict: Verdict) -> None:
     """Stores the verdict. One of step 0 holds only the baseline's first episodes."""
-    _write(folder.verdict, "verdict", {"steps": steps, **verdict.to_json()})
+    write_record(folder.verdict, "verdict", {"steps": steps, **verdict.to_json()})
 
 
 def record_delivery(folder: RunFolder, steps: int, delivery: DeliveryRecord) -> None:
-    _write(folder.delivery, "delivery", {"steps": steps, **delivery.to_json()})
+    write_record(folder.delivery, "delivery", {"steps": steps, **delivery.to_json()})
 
 
 def stored_delivery(folder: RunFolder, steps: float) -> DeliveryRecord | None:
     """Returns the choice of a policy that the run made after these steps, if it made one."""
-    return _read(folder.delivery, "delivery", steps, DeliveryRecord.from_json)
+    return read_record(folder.delivery, "delivery", steps, DeliveryRecord.from_json)
 
 
 def stored_estimate(folder: RunFolder, steps: float) -> CrossFitted | None:
     """Returns the run's estimate, if it has one of the policy that it had after these steps."""
-    return _read(folder.estimate, "estimate", steps, CrossFitted.from_json)
+    return read_record(folder.estimate, "estimate", steps, CrossFitted.from_json)
 
 
 def stored_verdict(folder: RunFolder, steps: float | None) -> Verdict:
     """Returns the verdict on the policy after these steps, or an empty one. With None, the steps do not matter."""
-    return _read(folder.verdict, "verdict", steps, Verdict.from_json) or Verdict()
+    return read_record(folder.verdict, "verdict", steps, Verdict.from_json) or Verdict()
 
 
 def stored_evidence(folder: RunFolder) -> Evidence:
@@ -67,7 +67,7 @@ def stored_evidence(folder: RunFolder) -> Evidence:
     return Evidence(rows, folder.settings(), spec, arrays, folder, verdict, estimate, stored_delivery(folder, steps))
 
 
-def _read(path: Path, kind: str, steps: float | None, from_json: Callable[[Any], Stored]) -> Stored | None:
+def read_record(path: Path, kind: str, steps: float | None, from_json: Callable[[Any], Stored]) -> Stored | None:
     if not path.exists():
         return None
     try:
@@ -78,6 +78,6 @@ def _read(path: Path, kind: str, steps: float | None, from_json: Callable[[Any],
         raise FileError(f"{path} is damaged ({error!r:.200}). Remove it, and resume the run.") from None
 
 
-def _write(path: Path, kind: str, content: dict[str, Any]) -> None:
+def write_record(path: Path, kind: str, content: dict[str, Any]) -> None:
     with files.replacing(path) as partial:
         partial.write_text(json.dumps({"version": migrations.version_of(kind), **content}, indent=2) + "\n")

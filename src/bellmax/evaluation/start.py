@@ -25,7 +25,7 @@ class Start:
         self.evaluation_steps = 0
 
     def record(self, policy: PolicyEngine) -> None:
-        function = policy.function
+        function = policy.function.without_critic()
         self._checksum = checksum_of(function.model)
         self._arrays = named_arrays(function) if self._is_trained or function.model.spec.layout.amounts else None
 
@@ -33,7 +33,7 @@ class Start:
         self.evaluation_steps += steps
 
     def first_policy(self, like: PolicyEngine) -> PolicyEngine | None:
-        return PolicyEngine.of(fill(like.function, self._arrays)) if self._arrays else None
+        return PolicyEngine.of(fill(like.function.without_critic(), self._arrays)) if self._arrays else None
 
     def compared_with(self, policy: PolicyEngine) -> Row:
         """Returns the metric for the run's last row that says if the weights never changed."""

@@ -60,7 +60,7 @@ def serializer(suffix: str) -> Callable[[FlatFunction, dict[str, np.ndarray], En
 
 def _program(function: PolicyFunction) -> tuple[FlatFunction, dict[str, np.ndarray]]:
     """Returns the program, and an example of its inputs with a batch of one."""
-    function = function if function.is_sampled else function.greedy()
+    function = (function if function.is_sampled else function.greedy()).without_critic()
     spec = function.model.spec
     ranges = TrainingRanges(function)
     observed = spaces.paths(spec.observation, "observation")

@@ -54,8 +54,8 @@ class GameCollector(Collector):
         self.match.ended.clear()
         return super().run(policy, collection)
 
-    def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
-        samples = super().episodes_in(arrivals)
+    def episodes_in(self, arrivals: TimeStep, entries: Any) -> dict[str, np.ndarray]:
+        samples = super().episodes_in(arrivals, entries)
         return samples | outcomes.samples(self.match.ended, self.envs.seats) if self.match.has_opponents else samples
 
     def play(self, policy: Player, episodes: int, limit: int) -> Iterator[Rollout]:

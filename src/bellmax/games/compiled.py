@@ -173,11 +173,11 @@ class CompiledGameCollector(GameCollector, PureCollector):
 
     envs: CompiledGames
 
-    def episodes_in(self, arrivals: TimeStep) -> dict[str, np.ndarray]:
+    def episodes_in(self, arrivals: TimeStep, entries: Any) -> dict[str, np.ndarray]:
         if self.envs.payoffs.is_mixed:  # The compiled loop keeps no results of whole games, so the steps are checked.
             paid = (arrivals.first & (arrivals.reward != 0)).any(0)
             self.envs.report_unlearned(paid.reshape(len(self.envs.seats), -1).any(1))
-        return super().episodes_in(arrivals)
+        return super().episodes_in(arrivals, entries)
 
     def state_for(self, policy: PolicyEngine) -> CollectorState:
         backlog = self._prepare(policy)  # It may restart the games, so it comes first.

@@ -86,6 +86,12 @@ class CorrectedPolicy(Policy):
         applied = self._correction.applied(spaces.to_storage(space, base, first.shape), changes, np)
         return space.unflatten(leaf.to_env_dtype(rows) for leaf, rows in spaces.pairs(space, applied)), memory
 
+    def state_value(self, observation: Any, state: Any = None, *, mask: Any = None) -> float:
+        raise BellmaxError(
+            "The critic of a policy with max_correction needs the rule's action, and asking the rule for it would "
+            "advance the rule's own state."
+        )
+
     def out_of_range(self, observation: Any) -> list[str]:
         space = self._correction.action
         base = rule_actions(self._parts_of(None)[1], space, [observation], [True], self._warn_once)

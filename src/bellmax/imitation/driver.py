@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax.acting.collectors import Collector
-from bellmax.acting.episodes import arrivals_of
 from bellmax.compute.keys import as_key, seed_key
 from bellmax.data import experience
 from bellmax.data.experience import Rollout, Sample, TimeStep
@@ -65,7 +64,7 @@ class ImitatingDriver(Driver):
         rule = self._rule if collector.envs.seats else self._rule._replace(adjustment=lambda: disturbance)
         for done in range(0, rows, PIECE_ROWS):
             pieces.append(collector.collect(rule, min(PIECE_ROWS, rows - done)))
-            yield Round(collector.episodes_in(arrivals_of(pieces[-1].steps)), {"updates": 0})
+            yield Round(collector.episodes_of(pieces[-1]), {"updates": 0})
         learner.preload(pieces)
         played = experience.join(pieces)
         if disturbance.labels:

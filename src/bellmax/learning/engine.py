@@ -93,7 +93,10 @@ class LearnerEngine:
     def policy(self) -> PolicyEngine:
         """The greedy policy. It is the same object until the state changes, so that it warns of an input only once."""
         if self._greedy is None or self._greedy[0] is not self._packed:
-            function = dataclasses.replace(self.update.greedy(self.state), code_version=self.programs.code_version)
+            state = self.state
+            function = self.update.greedy(state)
+            critic = self.update.critic(state, function.model)
+            function = dataclasses.replace(function, critic=critic, code_version=self.programs.code_version)
             self._greedy = self._packed, PolicyEngine.of(self.setup.spec.task.with_rule(function, self.rule))
         return self._greedy[1]
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from bellmax.agents.base import Agent
-from bellmax.agents.critics import Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError
@@ -17,6 +16,7 @@ from bellmax.learning.setup import Setup
 from bellmax.learning.updates import model_shapes, update_for
 from bellmax.learning.updates.base import LearnerState, Update
 from bellmax.learning.wrappers import WarmStart
+from bellmax.models.critics import Critic
 from bellmax.models.heads import Model
 from bellmax.models.values import QModel
 from bellmax.networks import transfer

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bellmax.agents.base import Agent, OffPolicyAgent, moved
-from bellmax.agents.critics import ActionCritic, Critic
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.data.experience import Rollout
 from bellmax.data.fields import StepField
 from bellmax.learning.statistics import Statistics
 from bellmax.maths.schedules import Clock, split_count
+from bellmax.models.critics import ActionCritic, Critic
 from bellmax.models.heads import Model
 from bellmax.models.values import QModel
 from bellmax.policies.function import Exploration

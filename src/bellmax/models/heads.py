@@ -70,6 +70,10 @@ class Model(eqx.Module):
             "This policy holds no values of actions. Those of DQN, C51, LinUCB, LinearThompson and NeuralBandit do."
         )
 
+    @property
+    def has_option_values(self) -> bool:
+        return type(self).option_values is not Model.option_values
+
     def squash(self, sample: Sample) -> Sample:
         return sample
 

@@ -80,7 +80,7 @@ class PolicyEngine:
     def for_python_environments(self) -> "PolicyEngine":
         """Returns the same policy on the device that Python environments reach fastest."""
         limit = platforms.of(self.arrays[0].device).host_acts_up_to
-        if not limit or sum(leaf.size for leaf in jax.tree.leaves(self.function)) > limit:
+        if not limit or sum(leaf.size for leaf in jax.tree.leaves(self.function.without_critic())) > limit:
             return self
         host = platforms.host()
         return self if host is None else PolicyEngine.of(self.function, host)

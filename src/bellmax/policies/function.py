@@ -20,6 +20,7 @@ from bellmax.data.naming import stored_as
 from bellmax.errors import BellmaxError
 from bellmax.maths.chains import Scores, distribution_of
 from bellmax.maths.distributions import Choices, marginals
+from bellmax.models.critics import Critic
 from bellmax.models.heads import Draw, Legal, Model, StochasticModel
 from bellmax.networks.entities import Features
 from bellmax.networks.preprocessor import Preprocessor
@@ -53,7 +54,7 @@ class Decision(NamedTuple):
     """The fields that the policy produces."""
 
 
-@stored_as("model", "exploration", "critic_trunks", "reward_unit", "reward_scale", preprocessor="observation")
+@stored_as("model", "exploration", "critic_trunks", "reward_unit", "reward_scale", "critic", preprocessor="observation")
 class PolicyFunction(eqx.Module):
     """Everything that acts: the preprocessor, the model, and how it explores."""
 
@@ -67,6 +68,8 @@ class PolicyFunction(eqx.Module):
     """If rewards were normalized, the environment's reward that learning saw as 1. It is 0 where that is not known."""
     reward_scale: Float[Array, ""] | None = None
     """What rewards were multiplied by for learning, where that is known."""
+    critic: Critic | None = None
+    """The critic that gives the value of a state. Acting does not use it."""
     is_sampled: bool = eqx.field(static=True, default=False)
     """Whether sampling is part of the policy itself, and so of its export, rather than a way to explore."""
     seat: str | None = eqx.field(static=True, default=None)
@@ -79,6 +82,9 @@ class PolicyFunction(eqx.Module):
 
     def greedy(self) -> "PolicyFunction":
         return dataclasses.replace(self, exploration=None, critic_trunks=(), is_sampled=False)
+
+    def without_critic(self) -> "PolicyFunction":
+        return dataclasses.replace(self, critic=None)
 
     def sampled(self) -> "PolicyFunction":
         self.stochastic_model("sample from")
@@ -132,18 +138,22 @@ class PolicyFunction(eqx.Module):
     @in_32_bits
     def perceive(self, observation: Any, first: Bool[Array, " B"], state: PolicyState) -> tuple[Features, PolicyState]:
         """Returns the features that the model decides on, and the state after this observation."""
-        spec = self.model.spec
-        if self.seat is not None and self.seat in spec.rules.task_labels:
-            field = spec.task.input_class.field
-            fixed = repeated((spec.rules.task_labels.index(self.seat), *field.default[1:]), first)
-            observation = spec.joins(observation, jnp, first) | {path_of(field): fixed}
-        inputs, history = self.preprocessor(trees.rows(observation, None), first[None], state.history)
+        inputs, history = self.inputs(observation, first, state)
         features = {}
         carry = {}
         for trunk in (self.model.trunk, *self.critic_trunks):
             features[trunk.name], carry[trunk.name] = trunk.unroll(inputs, first[None], state.carry[trunk.name])
         noise = None if state.noise is None else jnp.where(first[:, None], 0, state.noise)
         return trees.rows(features["policy"], 0), PolicyState(history, carry, noise)
+
+    def inputs(self, observation: Any, first: Bool[Array, " B"], state: PolicyState) -> tuple[Any, Any]:
+        """Returns what a trunk takes, as a sequence of one step, and the history of frames after this observation."""
+        spec = self.model.spec
+        if self.seat is not None and self.seat in spec.rules.task_labels:
+            field = spec.task.input_class.field
+            fixed = repeated((spec.rules.task_labels.index(self.seat), *field.default[1:]), first)
+            observation = spec.joins(observation, jnp, first) | {path_of(field): fixed}
+        return self.preprocessor(trees.rows(observation, None), first[None], state.history)
 
     def choose(
         self, features: Features, legal: Legal, noise: Any, key: PRNGKeyArray | None

@@ -96,6 +96,15 @@ class Policy:
         unit = questions.unit_of_values(self._engine.function)
         return jax.tree.map(lambda array: array * unit, values)
 
+    def state_value(self, observation: Any, state: Any = None, *, mask: Any = None) -> float:
+        """Returns the discounted return that the policy expects from here on, in the environment's units.
+
+        It is the critic's estimate, or for an agent such as DQN the highest of `values`. Arguments are as for `act`.
+        """
+        _, seen = self._read(observation, mask, ())
+        value = self._run(questions.state_value, trees.rows(seen, None), np.array([state is None]), state)
+        return float(np.asarray(value)[0]) * questions.unit_of_values(self._engine.function)
+
     def out_of_range(self, observation: Any) -> list[str]:
         """Names the inputs of one raw observation that lie far outside the range that they had in training.
 

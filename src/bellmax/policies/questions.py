@@ -1,13 +1,15 @@
-"""A policy's probabilities and values for each option, as `[B, D, K]` tables."""
+"""A policy's probabilities and values for each option, as `[B, D, K]` tables, and its value of a state."""
 
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bellmax.compute import trees
 from bellmax.compute.precision import in_32_bits
 from bellmax.errors import BellmaxError, warn
 from bellmax.maths.distributions import ILLEGAL
+from bellmax.models.critics import ActionCritic, StateCritic
 from bellmax.models.heads import Legal
 from bellmax.policies.function import PolicyFunction, PolicyState
 
@@ -38,6 +40,43 @@ def values(
     """Returns each option's value in the units that the policy learned in."""
     table = function.model.option_values(function.perceive(observation, first, state)[0], legal)
     return jnp.where(table < ILLEGAL / 2, -jnp.inf, table)
+
+
+def objection_to_state_value(function: PolicyFunction) -> str | None:
+    """Returns the reason why the policy cannot give the value of a state, or None if it can."""
+    model = function.model
+    if model.spec.constraints:
+        return "This policy learned within limits, so its values would include the prices of its costs."
+    if function.critic is not None or model.has_option_values:
+        return None
+    if model.network.memory is not None:
+        return (
+            "This policy has no critic that it can ask. A critic with a memory of its own needs a recurrent state that "
+            "the policy does not keep. With share_encoder=True, PPO and REINFORCE give both the same memory."
+        )
+    return (
+        "This policy has no critic. Files from before Bellmax 0.3 hold none, and neither do the policies of BC, of "
+        "your own agent, or of a run with reward_clip. An older run saves its critic once it is resumed for more steps."
+    )
+
+
+@in_32_bits
+def state_value(
+    function: PolicyFunction, observation: Any, legal: Legal, first: Any, state: PolicyState
+) -> Float[Array, " B"]:
+    """Returns the value of each state in the units that the policy learned in."""
+    if objection := objection_to_state_value(function):
+        raise BellmaxError(objection)
+    model, critic = function.model, function.critic
+    features = own = function.perceive(observation, first, state)[0]
+    if critic is None:
+        return jnp.nanmax(model.option_values(features, legal)[:, 0], -1)
+    if isinstance(critic, StateCritic | ActionCritic):
+        own = trees.rows(critic.trunk.unroll(function.inputs(observation, first, state)[0], first[None], ())[0], 0)
+    if isinstance(critic, ActionCritic):
+        action = model.squash(model.greedy(features, legal))
+        return critic(own, action.continuous, action.discrete).mean(0)
+    return critic.head(own.pooled)[..., 0]
 
 
 def unit_of_values(function: PolicyFunction) -> float:

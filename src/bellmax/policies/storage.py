@@ -14,6 +14,7 @@ import numpy as np
 from bellmax.compute.precision import in_32_bits
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError, FileError, shell_word
+from bellmax.models import critics
 from bellmax.models.heads import DeterministicModel, Model, StochasticModel
 from bellmax.models.linear import LinearModel, NeuralLinearModel
 from bellmax.models.values import QModel
@@ -67,6 +68,7 @@ def _content(function: PolicyFunction, score: float | None) -> dict[str, Any]:
     return {
         "spec": model.spec.to_json(),
         **description,
+        "critic": function.critic and critics.description_of(function.critic),
         "exploration": None if exploration is None else jax.tree.map(float, exploration._asdict()),
         "sampled": function.is_sampled,
         "seat": function.seat,
@@ -144,7 +146,8 @@ def _described_by(content: Mapping[str, Any], given: Network, own_model: Callabl
         units: Any = {name: jnp.zeros(()) for name in ("reward_unit", "reward_scale") if name in content["weights"]}
         built = model(network, spec, jax.random.key(0), **options)
         code_version = uuid.uuid4() if is_code([content["network"], kind]) else None
-        return PolicyFunction(preprocessor, built, code_version=code_version, **units)
+        critic = content["critic"] and critics.described_critic(content["critic"], built, jax.random.key(0))
+        return PolicyFunction(preprocessor, built, critic=critic, code_version=code_version, **units)
 
     # Only shapes are made, so a description far larger than the file's weights allocates nothing.
     greedy = fill(jax.eval_shape(build), content["weights"])

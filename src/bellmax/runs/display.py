@@ -102,16 +102,18 @@ class Display:
         self._end_open_line()
         self._console.print(text, soft_wrap=True)
 
-    def update(self, steps: int, metrics: Mapping[str, float]) -> None:
+    def update(self, steps: int, metrics: Mapping[str, float], done: float | None = None) -> None:
+        """`done` is the part of the total that is done, where the total is not one of steps."""
+        done = steps if done is None else done
         pause = BAR_SECONDS if self._live and not self._line_is_open else LINE_SECONDS
         if time.monotonic() - self._shown_at < pause:
             return
         self._shown_at = time.monotonic()
         line = self._line(steps, metrics)
         if not self._live:
-            self.say(f"{min(steps / self._total, 1):4.0%}  {line}")
+            self.say(f"{min(done / self._total, 1):4.0%}  {line}")
             return
-        self._bar.update(self._task, completed=steps, description=line)
+        self._bar.update(self._task, completed=done, description=line)
         if self._cell_output:
             self._cell_output.update(self._bar)
         else:

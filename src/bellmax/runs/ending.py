@@ -18,6 +18,7 @@ from bellmax.evaluation.start import Start
 from bellmax.evaluation.verdict import BASELINE, Verdict
 from bellmax.policies import storage
 from bellmax.policies.engine import PolicyEngine
+from bellmax.runs.best_episode import BestEpisode, EpisodeKeeper, record_best_episode
 from bellmax.runs.display import Display
 from bellmax.runs.supervisor import Supervisor
 from bellmax.settings.tags import CODE
@@ -42,12 +43,15 @@ class Ending:
         judge: Judge | None,
         closing: ClosingEstimate | None,
         supervisor: Supervisor | None,
+        episodes: EpisodeKeeper,
         folder: RunFolder | None,
     ) -> None:
         self.start = start
         self.judge = judge
         self.closing = closing
         self.supervisor = supervisor
+        self.episodes = episodes
+        self.best_episode: BestEpisode | None = None
         self._folder = folder
         self.delivered: PolicyEngine | None = None
         self.delivery: DeliveryRecord | None = None
@@ -74,6 +78,22 @@ class Ending:
                 return
         if self.judge:
             self._judge(self.judge, self.delivered or policy, run, display, is_stopped)
+        if not is_stopped():
+            self._keep_best_episode(int(run.steps), display)
+
+    def _keep_best_episode(self, steps: int, display: Display) -> None:
+        """Where the policy's own episodes differ, steps are random, and the best episode was only the luckiest."""
+        played = self.verdict.comparison and self.verdict.comparison.evaluations["policy"]
+        is_random = played and len(played.returns) > 1 and not played.is_deterministic
+        self.best_episode = best = None if is_random else self.episodes.best
+        if self._folder:
+            record_best_episode(self._folder, steps, best)
+        if best and played and best.episode_return - played.returns[0] > 1e-5 * abs(best.episode_return):
+            place = self._folder.best_episode if self._folder else "run.best_episode"
+            display.say(
+                f"All episodes began alike, and the best that training saw has a return of {best.episode_return:,.6g}, "
+                f"against the policy's {played.returns[0]:,.6g}. It is kept as {place}, and solve starts from it."
+            )
 
     @property
     def evaluation_steps(self) -> int:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from bellmax.acting.journal import ACTIONS
 from bellmax.drivers.base import Driver, Round
 from bellmax.errors import BellmaxError
 from bellmax.evaluation.evidence import Evidence
@@ -63,6 +64,7 @@ class Loop:
         self._save_at = time.monotonic() + CHECKPOINT_SECONDS
         self._start = ending.start
         self.parts: dict[str, Restorable] = {**driver.parts, "meter": self._meter, "start": self._start}
+        self.parts |= {"best episode": ending.episodes}
         self.parts |= supervisor.parts if supervisor else {}
         self.seconds: dict[str, float] = {}
         """The time spent on each activity, once the run has ended."""
@@ -163,6 +165,7 @@ class Loop:
 
     def _take_in(self, rounds: Iterable[Round]) -> None:
         for outcome in rounds:
+            self.ending.episodes.add(outcome.samples.pop(ACTIONS, None), outcome.samples)
             self._meter.add(outcome)
             if self._supervisor:
                 self._supervisor.add(outcome.samples)

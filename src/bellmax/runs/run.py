@@ -11,6 +11,7 @@ from bellmax.evaluation.comparisons import Comparison
 from bellmax.evaluation.findings import findings
 from bellmax.evaluation.report.page import Subject, write_report
 from bellmax.policies.policy import Policy, policy_of
+from bellmax.runs.best_episode import BestEpisode
 from bellmax.runs.loop import Loop
 from bellmax.settings import checked
 from bellmax.storage.files import PathLike
@@ -93,6 +94,11 @@ class Run:
     def estimate(self) -> Estimate | None:
         """After a run on a `Log`, what its policy would have earned on rows that it had not learned from."""
         return self._loop.ending.estimate and self._loop.ending.estimate.policy
+
+    @property
+    def best_episode(self) -> BestEpisode | None:
+        """After a run on one fixed instance without random steps, the best episode that training saw."""
+        return self._loop.ending.best_episode
 
     @property
     def run_dir(self) -> Path | None:

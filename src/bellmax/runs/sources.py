@@ -69,7 +69,11 @@ def source_of(plan: Experiment, origin: Origin) -> Iterator[Source]:
 
 
 def _training_env(plan: Experiment, env: Any) -> Any:
-    return env if plan.max_correction is None else corrected(env, rule_of(plan.rule), plan.max_correction)
+    return (
+        env
+        if plan.max_correction is None
+        else corrected(env, rule_of(plan.rule, is_corrected=True), plan.max_correction)
+    )
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ from bellmax.policies.function import PolicyFunction
 from bellmax.policies.policy import Policy, engine_of
 from bellmax.replay.config import Replay
 from bellmax.runs import sources
+from bellmax.runs.best_episode import EpisodeKeeper
 from bellmax.runs.display import Display
 from bellmax.runs.ending import Ending
 from bellmax.runs.evaluate import default_evaluation, rescored
@@ -193,7 +194,8 @@ def _set_up(
         origin = functools.partial(_policy_to_start_from, plan)
         closing = ClosingEstimate(source.data, driver.learner, plan.seed, plan.devices, origin)
     supervisor = stack.enter_context(_supervisor_of(plan, envs, driver.learner))
-    ending = Ending(start, judge, closing, supervisor, writer.folder if writer else None)
+    episodes = EpisodeKeeper(source.spec, is_on=plan.max_correction is None)
+    ending = Ending(start, judge, closing, supervisor, episodes, writer.folder if writer else None)
     loop = Loop(plan.to_table(), driver, actions, ending, writer)
     if writer and checkpoint:
         writer.restore(checkpoint, loop.parts)

@@ -35,6 +35,7 @@ class RunFolder:
         self.last_policy = self.path / "last.policy"
         self.delivery = self.path / "delivery.json"
         self.delivered_policy = self.path / "delivered.policy"
+        self.best_episode = self.path / "best-episode.json"
         self.lock = self.path / ".lock"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
@@ -50,6 +51,7 @@ class RunFolder:
             self.verdict,
             self.delivery,
             self.delivered_policy,
+            self.best_episode,
         )
 
     @classmethod

@@ -16,16 +16,16 @@ from bellmax.evaluation.scores import DEFAULT_SEED
 from bellmax.games.batch import SELF, Games
 from bellmax.runs.evaluate import Evaluate
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.jobs import ATTEMPTS, Job, JobOutcome, JobRunner
 from bellmax.runs.stored import StoredFile
 from bellmax.runs.triggers import Export
 from bellmax.runs.writer import how_to_resume
 from bellmax.settings.tags import untagged
 from bellmax.tuning.finals import Final, finalists
-from bellmax.tuning.jobs import ATTEMPTS, Job, JobRunner
 from bellmax.tuning.record import BASE, StudyFolder, StudyRecord, Trial
 from bellmax.tuning.search import Search
 from bellmax.tuning.space import TrialValues, applied
-from bellmax.tuning.trial import TrialOutcome
+from bellmax.tuning.trial import run_trial
 
 EVALUATIONS = 5
 EPISODES = 20
@@ -67,7 +67,7 @@ class StudyEngine:
         agent = type(self.base.agent).__name__
         self.say(f"Tuning {agent} for {self.evaluation.metric}: {trials}, over {', '.join(record.space)}.")
         try:
-            with contextlib.closing(JobRunner(min(processes, record.wanted))) as runner:
+            with contextlib.closing(JobRunner(min(processes, record.wanted), "processes")) as runner:
                 runner.run(self._trials())
                 if not any(trial.state == "complete" for trial in record.trials):
                     raise BellmaxError(f"Every trial failed. The last said: {record.trials[-1].error}")
@@ -92,19 +92,19 @@ class StudyEngine:
             try:
                 plan = self._plan(trial.values, seed, self.evaluation)
             except BellmaxError as error:  # Values that each work alone may contradict each other.
-                self._end_trial(trial, TrialOutcome(error, []))
+                self._end_trial(trial, JobOutcome(error, []))
                 continue
             yield self._job(plan, trial, f"Trial {number}", functools.partial(self._end_trial, trial))
 
-    def _job(self, plan: Experiment, trial: Trial, name: str, finish: Callable[[TrialOutcome], None]) -> Job:
+    def _job(self, plan: Experiment, trial: Trial, name: str, finish: Callable[[JobOutcome], None]) -> Job:
         if self._stored_space:  # Choices that are each harmless alone may not be so together.
             self._stored_space.check(plan)
 
-        def discard(outcome: TrialOutcome) -> None:
+        def discard(outcome: JobOutcome) -> None:
             trial.state, trial.evaluations = "complete", []
             self.say(f"{name} is run again. {str(outcome.error).splitlines()[0]}")
 
-        return Job(plan, functools.partial(self._report, trial), finish, discard)
+        return Job(functools.partial(run_trial, plan), functools.partial(self._report, trial), finish, discard)
 
     def _report(self, trial: Trial, number: int, score: float) -> bool:
         trial.evaluations.append((number, score))
@@ -113,7 +113,7 @@ class StudyEngine:
             trial.state = "pruned"
         return trial.state != "pruned"
 
-    def _end_trial(self, trial: Trial, outcome: TrialOutcome) -> None:
+    def _end_trial(self, trial: Trial, outcome: JobOutcome) -> None:
         if trial.number == BASE and outcome.error and not isinstance(outcome.error, DivergenceError | UnmetLimitError):
             raise outcome.error  # The fault is in what all trials share.
         if (error := self._error_in(outcome, trial)) is not None:
@@ -124,7 +124,7 @@ class StudyEngine:
         result += ", pruned" if trial.state == "pruned" else ""
         self.say(f"Trial {trial.number} ({in_words(trial.values)}): {result}")
 
-    def _error_in(self, outcome: TrialOutcome, trial: Trial) -> str | None:
+    def _error_in(self, outcome: JobOutcome, trial: Trial) -> str | None:
         for message in outcome.warnings:
             self._warn_once(message)
         if outcome.error is None and not trial.evaluations:
@@ -158,7 +158,7 @@ class StudyEngine:
         self.say(f"The baseline scores {scores.mean():,.5g}.")
         return scores
 
-    def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: TrialOutcome) -> None:
+    def _end_repeat(self, trial: Trial, index: int, again: Trial, outcome: JobOutcome) -> None:
         if outcome.cut_short:  # A failure would disqualify these settings for good.
             raise BellmaxError(
                 f"A repeat of trial {trial.number} was killed or ran out of memory {ATTEMPTS} times, the last time "

@@ -1,29 +1,17 @@
 """One training run of a study."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
 
-from bellmax.compute.memory import is_out_of_memory
-from bellmax.errors import BellmaxError, UnmetLimitError, kept_warnings, with_traceback
+from bellmax.errors import UnmetLimitError
 from bellmax.policies.policy import engine_of
 from bellmax.runs.experiment import Experiment
+from bellmax.runs.jobs import Reporter
 from bellmax.runs.run import Run
 from bellmax.runs.train import run_experiment
 from bellmax.runs.triggers import Every
 
-Reporter = Callable[[int, float], bool]
-"""A function that takes an evaluation's number and score, and returns whether the trial should go on."""
 
-
-class TrialOutcome(NamedTuple):
-    error: BellmaxError | None
-    warnings: list[str]
-    cut_short: bool = False
-    """Whether it was killed or ran out of memory, which may be no fault of its settings."""
-
-
-def run_trial(plan: Experiment, report: Reporter) -> TrialOutcome:
+def run_trial(plan: Experiment, report: Reporter) -> None:
     """Trains one trial, and reports each score of the plan's first `Evaluate`.
 
     A trial that chooses among its policies has one score, which is that of the policy that it delivers. An earlier
@@ -44,16 +32,7 @@ def run_trial(plan: Experiment, report: Reporter) -> TrialOutcome:
 
     chooses_policy = plan.rule is not None or bool(plan.source and plan.source.constraints)
     watched = dataclasses.replace(plan, triggers=(*plan.triggers, Every(evaluation.every, ask)))
-    with kept_warnings() as messages:
-        try:
-            if chooses_policy:
-                run_and_score()
-            else:
-                run_experiment(watched, resume=False, progress=False)
-        except BellmaxError as error:
-            return TrialOutcome(type(error)(with_traceback(error)), messages, cut_short=is_out_of_memory(error))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return TrialOutcome(BellmaxError(f"It ran out of memory: {error!r:.200}."), messages, cut_short=True)
-    return TrialOutcome(None, messages)
+    if chooses_policy:
+        run_and_score()
+    else:
+        run_experiment(watched, resume=False, progress=False)

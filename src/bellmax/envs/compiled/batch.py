@@ -65,7 +65,7 @@ class CompiledEnvs(Envs):
     def _trace(self) -> None:
         key = seed_key(0, "environments")
         keys = jax.eval_shape(lambda: branch(as_key(key), np.arange(self.num_envs)))
-        members, _ = jax.eval_shape(jax.vmap(self._reset), keys)
+        members, _ = jax.eval_shape(jax.vmap(self.first_step), keys)
         self.state = BatchState(trees.zeros_like(members), np.ones(self.num_envs, bool), self._limits(None), key)
         jax.eval_shape(self.transition, self.state, spaces.zeros(self.spec.action, (self.num_envs,)))
 
@@ -120,11 +120,12 @@ class CompiledEnvs(Envs):
         values = {field.name: readers.read_field(field, info, is_discounted, xp=jnp) for field in self.spec.fields}
         return filled_fields(self.spec.fields, (), values, jnp)
 
-    def _reset(self, key: Array) -> tuple[Any, TimeStep]:
+    def first_step(self, key: Array) -> tuple[Any, TimeStep]:
+        """Resets a single environment, and returns its state and step."""
         state, observation = self._reset_member(key)
         return state, self._time_step(True, observation, 0.0, False, False, self._fields({}, False))
 
-    def _step(self, state: Any, action: Any, key: Array) -> tuple[Any, TimeStep]:
+    def next_step(self, state: Any, action: Any, key: Array) -> tuple[Any, TimeStep]:
         after, *results = self._step_member(state, action, key)
         return after, self._time_step(False, *results)
 
@@ -152,8 +153,8 @@ class CompiledEnvs(Envs):
         else:
             kept, keys = jax.vmap(next_key)(state.key)
             reset_keys, step_keys = split(keys)
-        stepped = jax.vmap(self._step)(state.members, action, step_keys)
-        members, step = trees.where(jnp.asarray(state.needs_reset), jax.vmap(self._reset)(reset_keys), stepped)
+        stepped = jax.vmap(self.next_step)(state.members, action, step_keys)
+        members, step = trees.where(jnp.asarray(state.needs_reset), jax.vmap(self.first_step)(reset_keys), stepped)
         idle = state.needs_reset & (state.episodes_left == 0)
         left = state.episodes_left - (state.needs_reset & (state.episodes_left > 0))
         return BatchState(members, step.last | idle, left, kept), step

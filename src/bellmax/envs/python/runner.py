@@ -19,7 +19,6 @@ from bellmax.envs import attributes, layers
 from bellmax.envs.adapters.base import Adapter
 from bellmax.envs.adapters.suites import WithoutMission
 from bellmax.envs.buffers import Slot, StepBuffer
-from bellmax.envs.copies import package_of
 from bellmax.envs.failures import FAILURES, failure
 from bellmax.envs.mask_watch import MaskWatch
 from bellmax.envs.python.carried import CarriedState, entries_in
@@ -142,11 +141,7 @@ class Runner(abc.ABC):
         self._begin(seed)
 
     def view(self, seat: int) -> View:
-        """Returns what a rule sees. The environment comes without the layers that Bellmax puts around it."""
-        env = self.env
-        while package_of(env) == "bellmax" and (inner := vars(env).get("original", vars(env).get("env"))) is not None:
-            env = inner
-        return View(self.shown[seat][0], self.shown[seat][-1], env)
+        return View(self.shown[seat][0], self.shown[seat][-1], self.env)
 
     def set_attr(self, name: str, value: Any) -> None:
         with self._naming_failures():
@@ -239,7 +234,7 @@ class EnvRunner(Runner):
                 raise BellmaxError(f"Expected a Gymnasium environment, but {env!r:.80} has no {name}.")
         with self._naming_failures():
             observation, first_info = readers.unpack(env.reset(seed=0), "reset", readers.RESET)
-            method = _find(env, "action_masks")
+            method = mask_method_of(env)
             first_info = readers.read_info(first_info, (), warn_once)
         keys = first_info if isinstance(first_info, Mapping) else ()
         in_info = mask_key in keys
@@ -291,8 +286,8 @@ class EnvRunner(Runner):
         return f"Environment {self.index}, step {self.steps}"
 
 
-def _find(env: Any, name: str) -> Any:
+def mask_method_of(env: Any) -> Any:
     try:
-        return env.get_wrapper_attr(name)
+        return env.get_wrapper_attr("action_masks")
     except AttributeError:
-        return getattr(env, name, None)
+        return getattr(env, "action_masks", None)

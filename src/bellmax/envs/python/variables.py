@@ -279,18 +279,23 @@ def generator_state(generator: Any) -> Any:
 def assign(variable: Variable, data: Any) -> None:
     """Gives a variable a value. Generators, arrays and containers change in place, since others may refer to them."""
     value = variable.value
-    if isinstance(value, np.random.Generator):
-        value.bit_generator.state = data
-    elif isinstance(value, np.random.RandomState):
-        value.set_state(data)
-    elif isinstance(value, random.Random):
-        value.setstate(data)
+    if isinstance(value, GENERATORS):
+        set_generator(value, data)
     elif data is None or _refilled(value, data) is not value:  # An attribute that is absent has the value None too.
         data = type(value)(data) if isinstance(value, np.generic) and isinstance(data, int | float) else data
         if isinstance(variable.holder, CONTAINERS):
             variable.holder[variable.key] = data  # type: ignore[index]
         else:
             object.__setattr__(variable.holder, variable.key, data)
+
+
+def set_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif not isinstance(generator, random.SystemRandom):
+        generator.setstate(state)
 
 
 def _refilled(old: Any, new: Any) -> Any:

@@ -125,7 +125,7 @@ class VectorEnvs(Envs):
     def awaits_action(self) -> np.ndarray:
         return ~self.idle & (self.current is not None)
 
-    def _view(self, step: TimeStep, index: int) -> View:
+    def view(self, step: TimeStep, index: int) -> View:
         return View(*self._shown[index], self.vector.unwrapped.envs[index] if self.shows_simulators else None)
 
     def step(self, action: Any) -> TimeStep:

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from bellmax.agents import catalog
 from bellmax.agents.base import Agent, Metrics
+from bellmax.agents.optimizers import Trainable
 from bellmax.compute import trees
 from bellmax.compute.keys import KeyData, branch, next_key, seed_key
 from bellmax.compute.precision import in_32_bits
@@ -27,6 +29,8 @@ from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import SENTINEL, Statistics
 from bellmax.learning.wrappers import Learned, Stage, Step
 from bellmax.maths.schedules import Clock
+from bellmax.models.critics import Critic, SharedCritic, with_own_trunk
+from bellmax.models.heads import Model
 from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.replay.store import Inlet
 from bellmax.settings.schema import hints
@@ -113,6 +117,22 @@ class Update(abc.ABC):
             model = wrapper.greedy(state.wrappers[wrapper.name], model)
         unit = state.statistics.reward_unit(self.agent)
         return PolicyFunction(state.statistics.preprocessor, model, reward_unit=unit, reward_scale=scale)
+
+    def critic(self, state: LearnerState, greedy: Model) -> Critic | None:
+        """Returns the critic that the greedy policy keeps, if there is one whose values are the environment's returns.
+
+        Only a built-in agent is known to train its critic on rewards. A policy's state has no room for a second memory.
+        """
+        if not catalog.is_built_in(self.agent) or self.agent.reward_clip is not None or self.spec.constraints:
+            return None
+        found = trees.nodes(Critic, [each.model for each in trees.nodes(Trainable, state.agent)])
+        critic: Critic | None = found[-1] if found else None  # IQL's last one values states.
+        if isinstance(critic, SharedCritic) and greedy is self.agent.model(state.agent):
+            return critic
+        if self.agent.network.memory is not None:
+            return None
+        # Averaged weights give other features than those that a shared critic has learned from.
+        return with_own_trunk(critic, self.agent.model(state.agent)) if isinstance(critic, SharedCritic) else critic
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
         model = self.agent.model(state.agent)

@@ -21,6 +21,7 @@ MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "verdict": [],
     "delivery": [],
     "estimate": [],
+    "best episode": [],
     "findings": [],
     "study": [from_version_1.study],
 }

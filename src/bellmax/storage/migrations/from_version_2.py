@@ -21,12 +21,13 @@ WARM_START = {"hold": 1, "ramp": 4, "longest": "none", "earliest": 0, "epsilon":
 def policy(content: Content) -> Content:
     normalizers = list(map(_normalizer, content["normalizers"]))
     content = with_fields(content)
-    return content | {"normalizers": normalizers, "rules": RULES | content["rules"], "seat": None}
+    return content | {"normalizers": normalizers, "rules": RULES | content["rules"], "seat": None, "critic": None}
 
 
 def checkpoint(parts: Content) -> Content:
     if parts.get("meter", {}).get("kind") == "meter":  # The checkpoint belongs to a run.
         parts = parts | {"start": {"kind": "start", "checksum": None, "policy": None, "evaluation_steps": 0}}
+        parts |= {"best episode": {"kind": "best episode", "episodes": None, "return": None, "actions": None}}
     return {name: with_fields(_part(part)) for name, part in parts.items()}
 
 
@@ -91,7 +92,7 @@ def _part(part: Content) -> Content:
 def _actor(part: Content) -> Content:
     """The sum and count of each kept key of info are not known for the episodes under way."""
     unknown = np.full((len(part["totals"]), 2 * len(part["spec"]["info"])), np.nan)
-    part = part | {"totals": np.concatenate([part["totals"], unknown], axis=1)}
+    part = part | {"totals": np.concatenate([part["totals"], unknown], axis=1), "journal": None}
     return _game(part) if "game" in part else part
 
 

@@ -1,4 +1,4 @@
-"""A process that runs one trial after another, so that they share their compiled programs."""
+"""A process that runs one job after another, so that they share their compiled programs."""
 
 import contextlib
 import pickle
@@ -8,7 +8,7 @@ from bellmax.envs.python.process import Channel, connect
 
 
 def serve(channel: Channel) -> None:
-    from bellmax.tuning.trial import run_trial  # It takes seconds, so it comes after `connect` has silenced Ctrl-C.
+    from bellmax.runs.jobs import outcome_of  # It takes seconds, so it comes after `connect` has silenced Ctrl-C.
 
     def report(number: int, score: float) -> bool:
         channel.send((number, score))
@@ -16,9 +16,9 @@ def serve(channel: Channel) -> None:
 
     while True:
         sys.path[:], pickled = channel.receive()
-        channel.send(run_trial(pickle.loads(pickled), report))
+        channel.send(outcome_of(pickle.loads(pickled), report))
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError, KeyboardInterrupt):  # On Windows, Ctrl-C reaches the trials too.
+    with contextlib.suppress(ConnectionError, KeyboardInterrupt):  # On Windows, Ctrl-C reaches the jobs too.
         serve(connect())

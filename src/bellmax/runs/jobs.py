@@ -1,17 +1,16 @@
-"""Runs trials in parallel processes. All their reports arrive in the caller's thread."""
+"""Runs jobs, such as the trials of a study, in parallel processes. All their reports arrive in the caller's thread."""
 
 import collections
 import selectors
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 
+from bellmax.compute.memory import is_out_of_memory
 from bellmax.envs.python.process import Process
-from bellmax.errors import BellmaxError
-from bellmax.runs.experiment import Experiment
-from bellmax.tuning.trial import Reporter, TrialOutcome, run_trial
+from bellmax.errors import BellmaxError, kept_warnings, with_traceback
 
 ATTEMPTS = 3
 POLL_SECONDS = 0.2
@@ -19,12 +18,35 @@ POLL_SECONDS = 0.2
 KILLED = (-9, -15, 128 + 15)
 """The exit codes after SIGKILL and SIGTERM. The system's out-of-memory killer sends the first."""
 
+Reporter = Callable[[int, float], bool]
+"""A function that takes a job's progress and its score, and returns whether the job should go on."""
+
+
+class JobOutcome(NamedTuple):
+    error: BellmaxError | None
+    warnings: list[str]
+    cut_short: bool = False
+    """Whether it was killed or ran out of memory, which may be no fault of its settings."""
+    result: Any = None
+
+
+def outcome_of(work: Callable[[Reporter], Any], report: Reporter) -> JobOutcome:
+    with kept_warnings() as messages:
+        try:
+            return JobOutcome(None, messages, result=work(report))
+        except BellmaxError as error:
+            return JobOutcome(type(error)(with_traceback(error)), messages, cut_short=is_out_of_memory(error))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return JobOutcome(BellmaxError(f"It ran out of memory: {error!r:.200}."), messages, cut_short=True)
+
 
 class Job(NamedTuple):
-    plan: Experiment
+    work: Callable[[Reporter], Any]
     report: Reporter
-    finish: Callable[[TrialOutcome], None]
-    discard: Callable[[TrialOutcome], None]
+    finish: Callable[[JobOutcome], None]
+    discard: Callable[[JobOutcome], None] = lambda outcome: None
     """Forgets what an attempt has reported, before the job is run again."""
     attempt: int = 1
 
@@ -35,7 +57,9 @@ class JobRunner:
     A job whose process dies or runs out of memory is run again, and in its last attempt it has the machine to itself.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, argument: str) -> None:
+        """`argument` is the name under which the user gave the size."""
+        self._argument = argument
         self._size = size
         self._idle: list[Process] = []
         self._busy = selectors.DefaultSelector()
@@ -54,7 +78,7 @@ class JobRunner:
 
     def _attempt(self, job: Job) -> None:
         if not self._size:
-            self._settle(job, run_trial(job.plan, job.report))
+            self._settle(job, outcome_of(job.work, job.report))
             return
         is_last = job.attempt == ATTEMPTS
         if is_last:
@@ -66,13 +90,13 @@ class JobRunner:
 
     def _start(self, job: Job) -> None:
         try:
-            pickled = cloudpickle.dumps(job.plan)
+            pickled = cloudpickle.dumps(job.work)
         except Exception as error:
             raise BellmaxError(
-                f"The environment, a trigger or the agent cannot be sent to another process: {error}. "
-                "Create what cannot be pickled inside a factory, or use processes=0."
+                f"The environment or another argument cannot be sent to another process: {error}. "
+                f"Create what cannot be pickled inside a factory, or use {self._argument}=0."
             ) from None
-        process = self._idle.pop() if self._idle else Process("bellmax.tuning.worker", "Its process")
+        process = self._idle.pop() if self._idle else Process("bellmax.runs.worker", "Its process")
         self._busy.register(process.channel.connection, selectors.EVENT_READ, (process, job))
         process.send((sys.path, pickled))
 
@@ -87,16 +111,16 @@ class JobRunner:
         except OSError as error:
             self._busy.unregister(process.channel.connection)
             death = BellmaxError(f"{process.fate(error, None)}.")
-            self._settle(job, TrialOutcome(death, [], cut_short=process.process.returncode in KILLED), died=True)
+            self._settle(job, JobOutcome(death, [], cut_short=process.process.returncode in KILLED), died=True)
             return
-        if isinstance(message, TrialOutcome):
+        if isinstance(message, JobOutcome):
             self._busy.unregister(process.channel.connection)
             self._idle.append(process)
             self._settle(job, message)
         else:
             process.send(job.report(*message))
 
-    def _settle(self, job: Job, outcome: TrialOutcome, died: bool = False) -> None:
+    def _settle(self, job: Job, outcome: JobOutcome, died: bool = False) -> None:
         if (died or outcome.cut_short) and job.attempt < ATTEMPTS:
             job.discard(outcome)
             self._again.append(job._replace(attempt=job.attempt + 1))

@@ -1,6 +1,6 @@
 """Networks that estimate the values of states and actions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.batches import Batch
-from bellmax.agents.optimizers import Weights
 from bellmax.compute.keys import branch, split
+from bellmax.data.experience import Tree
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
@@ -26,6 +25,11 @@ from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, has_image, with_rules
 from bellmax.networks.scorer import Scorers, scored, scorers_for
 from bellmax.networks.trunk import Inputs, Trunk
+from bellmax.settings import checked
+from bellmax.settings.schema import Copies
+
+Batch = Any
+"""The agents' `Batch`, which is defined in a layer that this one cannot import."""
 
 
 @stored_as("trunk", "head")
@@ -64,7 +68,7 @@ def state_values(critic: StateCritic | SharedCritic, inputs: Inputs, of_actor: F
     return critic.head(of_actor.pooled)[..., 0] if isinstance(critic, SharedCritic) else critic(inputs)
 
 
-def sharing(actor: Weights, critic: "ActionCritic", share_encoder: bool) -> Weights:
+def sharing(actor: Tree, critic: "ActionCritic", share_encoder: bool) -> Tree:
     """Returns the actor with the critic's encoder, which then learns from values alone (Yarats et al. 2021)."""
     return transfer.with_encoder(actor, critic.trunk.encoder) if share_encoder else actor
 
@@ -143,6 +147,28 @@ class ActionCritic(eqx.Module):
 
 
 Critic = StateCritic | SharedCritic | ActionCritic
+
+
+def with_own_trunk(critic: SharedCritic, actor: Model) -> StateCritic:
+    """Returns a critic that gives the same values without the actor."""
+    shapes = jax.eval_shape(lambda: StateCritic(actor.network, actor.spec, jax.random.key(0)))
+    whole: StateCritic = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves((actor.trunk, critic.head)))
+    return whole
+
+
+def description_of(critic: Critic) -> dict[str, Any]:
+    """Returns what a policy file says about its critic."""
+    if isinstance(critic, ActionCritic):
+        return {"kind": "action", "count": len(critic.heads)}
+    return {"kind": "shared" if isinstance(critic, SharedCritic) else "state"}
+
+
+def described_critic(description: Mapping[str, Any], actor: Model, key: PRNGKeyArray) -> Critic:
+    """Builds a critic with fresh weights from the result of `description_of`."""
+    if description["kind"] == "action":
+        count = checked(description["count"], Copies, "The number of its critics")
+        return ActionCritic(actor.network, actor.spec, key, count=count)
+    return critic_beside(actor, {"shared": True, "state": False}[description["kind"]], key)
 
 
 class CriticOutputs(NamedTuple):

@@ -1,0 +1,1 @@
+"""Search: using the simulator again when deciding, with a policy or a rule as the guide."""
