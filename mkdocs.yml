@@ -38,6 +38,7 @@ nav:
       - units.md
       - sets.md
       - games.md
+      - search.md
       - networks.md
       - replay.md
       - runs.md

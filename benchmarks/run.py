@@ -20,6 +20,8 @@ from tables import write_row
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/performance.md"
 PACKAGES = {
+    "solver": ["ortools==9.15.6755"],  # It is pinned here, since job-shop-lib needs an older one.
+    "instances": ["job-shop-lib"],
     "peers": [
         "torch",
         "stable-baselines3",

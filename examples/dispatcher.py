@@ -80,3 +80,10 @@ def most_work_left(observation):
 def declared(jobs=10, machines=10):
     sets, choices = {"jobs": bx.Set(present="left")}, {"action": bx.Choice(among="jobs")}
     return bx.Env(Dispatcher, args={"jobs": jobs, "machines": machines}, sets=sets, choices=choices)
+
+
+if __name__ == "__main__":
+    policy = bx.train(bx.PPO(), declared(6, 6), steps=30_000).policy
+    solution = bx.solve(policy, declared(6, 6), seed=1, steps=10_000)
+    print(f"The policy's schedule takes {-solution.policy_return:.0f}, and with search {-solution.episode_return:.0f}.")
+    assert solution.episode_return > solution.policy_return

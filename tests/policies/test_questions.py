@@ -106,6 +106,27 @@ def test_values_are_in_the_environments_units(agent):
     assert_allclose(bx.load_policy("run").values([1]), [2e6, 5e6], rtol=0.1)
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize("name", ["ppo", "dqn", "reinforce", "sac", "td3"])
+def test_the_value_of_a_state_is_stored_and_in_the_environments_units(name):
+    def prices():
+        space = Box(-1, 1, ()) if name in ("sac", "td3") else Discrete(2)
+        return Quiz(action_space=space, pay=lambda action, answer: 1e6 * (2 + answer))
+
+    steps = {"dqn": 8_000, "sac": 3_000, "td3": 3_000}.get(name, 20_000)
+    run = bx.train(AGENTS[name](), prices, steps=steps, num_envs=8, run_dir="run", verdict=False)
+    values = [bx.load_policy("run").state_value([answer]) for answer in range(4)]
+    assert_allclose(values, [2e6, 3e6, 4e6, 5e6], rtol=0.15)
+    assert run.policy.state_value([3]) == pytest.approx(values[3])
+
+
+def test_a_policy_without_a_critic_to_ask_says_why():
+    with pytest.raises(bx.BellmaxError, match="memory of its own"):
+        policy_for(bx.PPO(network=small("gru")), Discrete(2)).state_value(SEEN, mask=[1, 1])
+    with pytest.raises(bx.BellmaxError, match=r"no critic.*before Bellmax 0\.3"):
+        policy_for(bx.BC(network=SMALL), Discrete(2)).state_value(SEEN, mask=[1, 1])
+
+
 def test_a_file_of_the_first_release_says_what_it_does_not_state():
     with pytest.warns(bx.BellmaxWarning, match="does not state how rewards were scaled"):
         assert bx.load_policy(stored.FORMATS / "1/dqn").values(np.zeros(4)).shape == (2,)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,15 +12,8 @@ from bellmax.search.alternatives import alternatives
 from bellmax.search.sandbox import Line, Sandbox
 from bellmax.search.simulators import STEPS, BudgetSpentError, Position
 
-
-def T(n, d):
-    return float(os.environ.get(n, d))
-
-
-TRIES_PER_LINE = T("TPL", 2.0)
+TRIES_PER_LINE = 2.0
 """The beam holds one line for this many alternatives that the budget allows at each step."""
-RANK_WEIGHT = T("RW", 1.0)
-"""How much an alternative loses by the logarithm of its line's rank in the beam."""
 MOST_TRIES = 1024
 SMALL_PASS = 8
 WORTH_A_SMALL_PASS = 64
@@ -67,9 +59,7 @@ class Beam:
                 else 1.0
             )
             for number in itertools.count():
-                is_complete = self._pass(
-                    steps_left, (1 - share) * steps_left(), noise=float(number > 0) * T("NOISE", 1)
-                )
+                is_complete = self._pass(steps_left, (1 - share) * steps_left(), noise=float(number > 0))
                 if is_complete and self._endings is None:
                     return
                 self._endings, share = None if is_complete else self._endings, 1.0
@@ -100,14 +90,14 @@ class Beam:
     def _alternatives(self, beam: list[BeamEntry], count: int, noise: float) -> Iterator[tuple[float, Position, bytes]]:
         for rank, entry in enumerate(beam):
             for surprise, action in alternatives(self._simulator.rows, entry.position, _next(entry), count, self._rng):
-                yield surprise + RANK_WEIGHT * math.log1p(rank) - noise * self._rng.gumbel(), entry.position, action
+                yield surprise + math.log1p(rank) - noise * self._rng.gumbel(), entry.position, action
 
     def _ranked(self, entries: list[BeamEntry]) -> list[BeamEntry]:
         """Returns the best first. An entry whose plan ends like an earlier one's, with the same result, comes last."""
         entries.sort(key=lambda entry: self._simulator.rank(entry.plan.totals), reverse=True)
         states, plans, fresh, repeated = set(), set(), list[BeamEntry](), list[BeamEntry]()
         for entry in entries:
-            plan = (entry.plan.ending * T("END", 1), *entry.plan.totals.astype(np.float32).tolist())
+            plan = (entry.plan.ending, *entry.plan.totals.astype(np.float32).tolist())
             if self._endings is None or self._simulator.spec.constraints or entry.position.row not in states:
                 (repeated if plan in plans else fresh).append(entry)
             states.add(entry.position.row)

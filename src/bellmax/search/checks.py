@@ -119,12 +119,15 @@ def require_reachable_randomness(env: Any, advice: str) -> None:
 
 
 @contextlib.contextmanager
-def leaving_undisturbed(live: Any) -> Iterator[None]:
-    """Refuses an environment whose copies write to variables that they share with it, and puts those back."""
-    before = Reading.of(live, None)
-    yield
-    if names := suspects.overwritten([before, Reading.of(live, None)]):
-        for name in names:
+def leaving_undisturbed(live: Any) -> Iterator[Callable[[], None]]:
+    """Refuses an environment whose copies write to variables that they share with it, and puts those back.
+
+    It yields a function that looks at them in between. A counter only grows, while state is also set back by a reset.
+    """
+    readings = [before := Reading.of(live, None)]
+    yield lambda: readings.append(Reading.of(live, None))
+    if names := suspects.overwritten([*readings, Reading.of(live, None)]):
+        for name in before.shared.keys() & names:
             assign(before.shared[name], before.shared[name].data)
         raise BellmaxError(
             f"All copies of the environment share {', '.join(names[:4])}, so a search would disturb the live one. "

@@ -13,12 +13,13 @@ from bellmax.data import spaces
 from bellmax.data.experience import TimeStep
 from bellmax.errors import import_extra
 from bellmax.games.seat_input import with_seats
+from bellmax.maths.distributions import ILLEGAL
 from bellmax.policies.function import PolicyFunction, PolicyState
 from bellmax.search.compiled import Board, CompiledSimulator, key_data
 from bellmax.search.guides import PolicyGuide, advice_of
 from bellmax.search.sandbox import Sandbox
 from bellmax.search.simulators import Position
-from bellmax.search.tree import TEMPERATURE, T
+from bellmax.search.tree import priors_of
 
 LEAST_BATCH = 8
 
@@ -114,28 +115,17 @@ def _tree_search(
 ) -> Any:
     mctx = import_extra("mctx", "games")
 
+    def logits_of(scores: Any) -> Any:
+        return jnp.maximum(jnp.log(priors_of(scores, jnp)), ILLEGAL)
+
     def expand(_: None, key: Any, action: Any, boards: Board) -> Any:
         mover = simulator.seat_at(boards)
         boards, step, rewards, seat = jax.vmap(simulator.transition)(boards, action)
         _, scores, values, _ = _advice(function, guide, True, step, seat, guide.blank)
         discount = jnp.where(step.last, 0.0, jnp.where(seat == mover, 1.0, -1.0))
-        outputs = {"prior_logits": scores[:, 0] / TEMPERATURE, "value": jnp.where(step.last, 0, guide.unit * values)}
+        outputs = {"prior_logits": logits_of(scores[:, 0]), "value": jnp.where(step.last, 0, guide.unit * values)}
         return mctx.RecurrentFnOutput(reward=rewards[0, mover], discount=discount, **outputs), boards
 
-    start = mctx.RootFnOutput(prior_logits=scores / TEMPERATURE, value=value[None], embedding=trees.rows(root, None))
+    start = mctx.RootFnOutput(prior_logits=logits_of(scores), value=value[None], embedding=trees.rows(root, None))
     illegal = ~root.state.legal_action_mask[None]
-    if T("GUMBEL", 1):
-        return mctx.gumbel_muzero_policy(
-            None, jax.random.key(0), start, expand, steps, illegal, gumbel_scale=0.0
-        ).action
-    return mctx.muzero_policy(
-        None,
-        jax.random.key(0),
-        start,
-        expand,
-        steps,
-        illegal,
-        dirichlet_fraction=0.0,
-        temperature=0.0,
-        pb_c_init=T("PBC", 1.25),
-    ).action
+    return mctx.gumbel_muzero_policy(None, jax.random.key(0), start, expand, steps, illegal, gumbel_scale=0.0).action

@@ -69,12 +69,12 @@ class Decider:
         if isinstance(live, Simultaneous):
             raise BellmaxError("Search needs a game whose players take turns, and in this one they move at once.")
         self._shared = checks.shared_generators(live)
-        with checks.leaving_undisturbed(live), borrowed(self._shared, 0):
-            self._check(_own_game(live), build)
+        with checks.leaving_undisturbed(live) as look, borrowed(self._shared, 0):
+            self._check(_own_game(live), build, look)
         simulator.has_drawn |= simulator.redraw is not None
         self._is_known_safe = live is None
 
-    def _check(self, live: Any, build: Callable[[], Any] | None) -> None:
+    def _check(self, live: Any, build: Callable[[], Any] | None, look: Callable[[], None]) -> None:
         simulator, env = self.simulator, None
         if isinstance(simulator, PythonSimulator):
             if not simulator.redraw:
@@ -83,6 +83,9 @@ class Decider:
             if build:  # A copy is not closed, since it may hold a handle of the live one.
                 weakref.finalize(self, failures.close, made)
             checks.check_copies(simulator, env := _own_game(made), self._shared, is_independent=build is not None)
+            look()
+            simulator.start(env, 0)
+            look()
         if simulator.redraw:
             checks.check_redraw(simulator, env)
         else:

@@ -2,39 +2,51 @@
 
 import contextlib
 import math
-from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from bellmax.maths.distributions import ILLEGAL
 from bellmax.search.alternatives import alternatives
-from bellmax.search.beam import T
 from bellmax.search.sandbox import Line, Sandbox
 from bellmax.search.simulators import BudgetSpentError, Position
 
-EXPLORATION = T("C", 1.0)
-"""The weight of the priors, against values that are scaled to the range that the tree has seen."""
-TEMPERATURE = T("TEMP", 2.0)
-"""A trained policy is too sure of itself for a search to question it, so its priors are flattened."""
-LEAVES_AT_ONCE = int(T("LEAVES", 8))
+TEMPERATURE, UNIFORM_SHARE = 2.0, 0.5
+"""A trained policy is too sure of itself for a search to question it, so its priors are flattened in two ways."""
+LEAVES_AT_ONCE = 8
 MOST_MOVES = 1024
 MOST_CONTINUOUS_MOVES = 16
 
 
-@dataclass(eq=False)
+def priors_of(scores: Any, xp: Any) -> Any:
+    weights, is_legal = xp.exp((scores - scores.max()) / TEMPERATURE), scores > ILLEGAL / 2
+    return (1 - UNIFORM_SHARE) * weights / weights.sum() + UNIFORM_SHARE * is_legal / is_legal.sum()
+
+
 class TreeNode:
-    position: Position
-    """The saved position."""
-    estimate: np.ndarray
-    """Each seat's expected return, as the mean over the leaves below."""
-    visits: int = 1
-    is_exact: bool = False
-    """Whether the estimate is the result of best play, proven from the ends of the game."""
-    actions: list[bytes] = field(default_factory=list)
-    priors: list[float] = field(default_factory=list)
-    children: dict[int, "TreeNode | None"] = field(default_factory=dict)
-    """The nodes after the actions that were tried, by index. One that is being evaluated is None."""
-    waiting: int = 0
-    """The number of leaves below that are being evaluated."""
+    def __init__(self, position: Position, estimate: np.ndarray) -> None:
+        self.position = position
+        self.value = self._estimate = estimate
+        """Each seat's expected return."""
+        self.visits = 1
+        self.is_exact = position.is_over
+        """Whether the value is the result of best play, proven from the ends of the game."""
+        self.actions: list[bytes] = []
+        self.priors: list[float] = []
+        self.children: dict[int, TreeNode | None] = {}
+        """The nodes after the actions that were tried, by index. One that is being evaluated is None."""
+        self.waiting = 0
+        """The number of leaves below that are being evaluated."""
+
+    def update(self) -> None:
+        """The value is the mean over the unproven moves by their visits, unless a proven move is better."""
+        self.visits += 1
+        proven = [child.value for child in self.children.values() if child and child.is_exact]
+        others = [child for child in self.children.values() if child and not child.is_exact]
+        total = sum((child.visits * child.value for child in others), self._estimate)
+        self.is_exact = len(proven) == len(self.actions)
+        values = proven if self.is_exact else [*proven, total / (1 + sum(child.visits for child in others))]
+        self.value = max(values, key=lambda value: value[self.position.seat])
 
 
 class TreeSearch:
@@ -52,23 +64,18 @@ class TreeSearch:
             while len(root.actions) > 1 and not root.is_exact:
                 count = min(LEAVES_AT_ONCE, root.visits, int(self._simulator.limit - self._simulator.steps)) or 1
                 self._sandbox.play((self._grown(root) for _ in range(count)), self._uses_critic)
-        tried = [(index, child) for index, child in root.children.items() if child]
-        if not tried:
-            return position.advice.action
-        seat, (index, child) = position.seat, max(tried, key=lambda each: (each[1].visits, -each[0]))
-        if unproven := [each for each in tried if not each[1].is_exact]:
-            index, child = max(unproven, key=lambda each: (each[1].visits, each[1].estimate[seat]))
-        for other, proven in tried:  # Proven moves get no more visits, so they are judged by their values.
-            if proven.is_exact and (proven.estimate[seat], root.is_exact) > (child.estimate[seat], child.is_exact):
-                index, child = other, proven
-        return root.actions[index]
+        tried = {root.actions[index]: child for index, child in root.children.items() if child}
+        finalists = [move for move in tried if tried[move].is_exact]  # They get no more visits, but need none.
+        if unproven := [move for move in tried if not tried[move].is_exact]:
+            finalists.append(max(unproven, key=lambda move: (tried[move].visits, tried[move].value[position.seat])))
+        return max(finalists, key=lambda move: tried[move].value[position.seat], default=position.advice.action)
 
     def _list_moves(self, node: TreeNode) -> None:
         rows, own = self._simulator.rows, node.position.advice.action
         count = MOST_CONTINUOUS_MOVES if rows.spec.layout.amounts else MOST_MOVES
         others = alternatives(rows, node.position, own, count, self._rng)
-        weights = np.exp(-np.array([0.0, *(each.surprise for each in others)]) / TEMPERATURE)
-        node.actions, node.priors = [own, *(each.action for each in others)], (weights / weights.sum()).tolist()
+        node.actions = [own, *(each.action for each in others)]
+        node.priors = priors_of(-np.array([0.0, *(each.surprise for each in others)]), np).tolist()
 
     def _grown(self, root: TreeNode) -> Line[None]:
         """Adds the most promising leaf, and passes its value up."""
@@ -89,12 +96,10 @@ class TreeSearch:
         if not self._uses_critic and not position.is_over:
             self._sandbox.step(position, position.advice.action)
             yield from self._sandbox.follow(position, len(saved.actions) + self._horizon)
-        leaf = parent.children[index] = TreeNode(saved, self._estimate(position), is_exact=saved.is_over)
+        parent.children[index] = TreeNode(saved, self._estimate(position))
         for node in reversed(path):
             node.waiting -= 1
-            node.visits += 1
-            node.estimate = node.estimate + (leaf.estimate - node.estimate) / node.visits
-            self._try_to_prove(node)
+            node.update()
 
     def _estimate(self, position: Position) -> np.ndarray:
         returns = self._simulator.returns(position.totals)
@@ -108,19 +113,11 @@ class TreeSearch:
         if not node.actions:
             self._list_moves(node)
         seat, best, choice = node.position.seat, -math.inf, None
-        weight = EXPLORATION * ((self._highest - self._lowest) or 1.0) * math.sqrt(node.visits + node.waiting)
+        weight = ((self._highest - self._lowest) or 1.0) * math.sqrt(node.visits + node.waiting)
         for index, prior in enumerate(node.priors):
             if index not in node.children:  # The priors fall, so no later move that is untried could score more.
-                return index if node.estimate[seat] + weight * prior > best else choice
+                return index if node.value[seat] + weight * prior > best else choice
             if (child := node.children[index]) and not child.is_exact:
-                score = child.estimate[seat] + weight * prior / (1 + child.visits + child.waiting)
+                score = child.value[seat] + weight * prior / (1 + child.visits + child.waiting)
                 best, choice = (score, index) if score > best else (best, choice)
         return choice
-
-    def _try_to_prove(self, node: TreeNode) -> None:
-        seat, proven = node.position.seat, [each for each in node.children.values() if each and each.is_exact]
-        if proven:
-            best = max(proven, key=lambda child: child.estimate[seat])
-            node.is_exact = len(proven) == len(node.actions)
-            if node.is_exact or best.estimate[seat] > node.estimate[seat]:  # The mover can get at least this much.
-                node.estimate = best.estimate
