@@ -90,7 +90,8 @@ class Bet(gym.Env):
         return np.float32([self.probability]), {}
 
     def step(self, bets):
-        draw = {"own": self.np_random, "other": self.other, "global": np.random}[self.source].random
+        sources = {"own": self.np_random, "other": self.other, "global": np.random}
+        draw = (self.np_random.spawn(1)[0] if self.source == "spawned" else sources[self.source]).random
         reward = bets * (1.0 if draw() < self.probability else -1.0)
         self.time, self.probability = self.time + 1, draw()
         return np.float32([self.probability]), reward, self.time == 2, False, {}

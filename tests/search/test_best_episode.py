@@ -36,15 +36,16 @@ class Noted(FixedLadder):
         return result
 
 
-def train(env, agent="ppo", steps=400, **options):
+def train(env, agent="ppo", steps=1_000, **options):
     return bx.train(AGENTS[agent], env, steps=steps, progress=False, **options)
 
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_it_is_the_best_of_all_that_ended(agent):
-    episodes = []
-    best = train(lambda: Noted(episodes.append), agent, num_envs=2, verdict=False).best_episode
-    assert best.episode_return == pytest.approx(max(episodes)[0]) == played(FixedLadder(14), best.actions)
+    episodes, in_training = [], []
+    at_the_end = bx.Every(1_000, lambda run: in_training.extend(episodes))
+    best = train(lambda: Noted(episodes.append), agent, 1_000, num_envs=2, triggers=[at_the_end]).best_episode
+    assert best.episode_return == pytest.approx(max(in_training)[0]) == played(FixedLadder(14), best.actions)
 
 
 @pytest.mark.thorough

@@ -27,6 +27,7 @@ import bellmax as bx
 from bellmax.cli import main
 from bellmax.search import compiled_search, rollouts
 from bellmax.search.sources import Simulation
+from bellmax.search.trials import Horizon
 
 
 def search(guide=lowest, steps=200, **options):
@@ -52,14 +53,14 @@ def test_it_earns_what_honest_play_earns(source):
     env = CompiledBet if source == "compiled" else bx.Env(Bet, args={"source": source})
     guide = untrained(env) if source == "compiled" else never
     with pytest.warns() if source == "global" else np.errstate():  # Evaluation warns of the global generator.
-        returns = bx.evaluate(search(guide, steps=60), env, episodes=300).returns
+        returns = bx.evaluate(search(guide, steps=150), env, episodes=200).returns
     assert 0.14 < returns.mean() / 2 < 0.34
 
 
-@pytest.mark.parametrize("source", ["own", "other", "global"])
+@pytest.mark.parametrize("source", ["own", "other", "global", "spawned"])
 def test_decisions_do_not_depend_on_the_live_generators_and_leave_them_as_they_were(source):
     env, decide, actions = Bet(source), search(never), set()
-    observation, _ = env.reset(seed=0)
+    observation, _ = env.reset(seed=13)
     for seed in range(6):
         env.np_random, env.other = np.random.default_rng(seed), np.random.RandomState(seed)
         np.random.seed(seed)
@@ -67,7 +68,7 @@ def test_decisions_do_not_depend_on_the_live_generators_and_leave_them_as_they_w
         decide.reset()
         actions.add(decide(observation, env=env))
         assert pickle.dumps((env, np.random.get_state())) == before
-    assert actions == {1} and observation > 0.6
+    assert actions == {1} and observation > 0.8
 
 
 def test_hidden_state_needs_a_function_that_draws_it_anew():
@@ -114,7 +115,7 @@ def test_limits_are_kept_or_refused_by_name():
 
 def test_the_layout_of_the_batch_changes_no_decision():
     returns = [
-        bx.evaluate(search(never, steps=30), Bet, episodes=12, **layout).returns.tolist()
+        bx.evaluate(search(never, steps=80), Bet, episodes=12, **layout).returns.tolist()
         for layout in ({"num_envs": 1}, {"num_envs": 3}, {"num_envs": 4, "workers": 2})
     ]
     assert returns[0] == returns[1] == returns[2] and any(returns[0])
@@ -123,6 +124,24 @@ def test_the_layout_of_the_batch_changes_no_decision():
 class Tally(FixedLadder):
     clock = [0]
     time = property(lambda self: self.clock[0], lambda self, time: self.clock.__setitem__(0, time))
+
+
+class Wearing(Bet):
+    wear = 0
+
+    def step(self, bets):
+        Wearing.wear += 1
+        return self.reset()[0], -Wearing.wear, True, False, {}
+
+
+class Reseeding(Bet):
+    def reset(self, *, seed=None, options=None):
+        self.kept = seed
+        return super().reset(seed=seed)
+
+    def step(self, bets):
+        self.np_random = np.random.default_rng([self.kept, self.time])
+        return super().step(bets)
 
 
 class Keyed(Bet):
@@ -135,6 +154,9 @@ class Keyed(Bet):
     ("guide", "env", "words"),
     [
         (lowest, Tally, "would disturb the live one"),
+        (never, Wearing, "share Wearing.wear"),
+        (never, Reseeding, "seed that it keeps in .*kept"),
+        (never, "Blackjack-v1", "reset draws something"),
         (never, Keyed, "would know the future"),
         (never, rock_paper_scissors, "take turns"),
         (never, lambda: gym.vector.SyncVectorEnv([Bet]), "batch"),
@@ -143,6 +165,47 @@ class Keyed(Bet):
 def test_refusals(guide, env, words):
     with pytest.raises(bx.BellmaxError, match=words):
         bx.evaluate(search(guide), env)
+
+
+class Logged(Bet):
+    log = []
+
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset(seed=seed)
+
+    def step(self, bets):
+        self.log.append(bets)
+        return super().step(bets)
+
+
+def test_its_checks_leave_the_global_generator_alone_and_it_names_a_shared_log():
+    env = Logged("global")
+    observation, _ = env.reset(seed=5)
+    before = pickle.dumps(np.random.get_state())
+    with pytest.warns(bx.BellmaxWarning, match=r"also change Logged\.log"):
+        search(never)(observation, env=env)
+    with pytest.raises(bx.BellmaxError, match="random"):
+        bx.solve(never, Logged("global"))
+    assert pickle.dumps(np.random.get_state()) == before
+
+
+class Patience(Bet):
+    """Stopping pays 1 at once, and waiting pays 2 after 50 steps."""
+
+    def step(self, stops):
+        self.time += 1
+        return (
+            np.float32([self.np_random.random()]),
+            stops or 2 * (self.time == 50),
+            stops or self.time == 50,
+            False,
+            {},
+        )
+
+
+def test_without_a_critic_a_quick_end_does_not_pass_for_better_than_the_rules_later_reward():
+    assert bx.evaluate(search(never, steps=60), Patience, episodes=2).returns.tolist() == [2, 2]
 
 
 def test_an_older_policy_file_has_no_critic_and_is_searched_by_rollouts():
@@ -200,7 +263,7 @@ def test_compiled_rollouts_give_what_single_steps_give(env, agent):
     sandbox = Simulation.probed(bx.Env(env)).sandbox(untrained(env, agent)._engine, None, None, print)
     simulator, root = sandbox.simulator, sandbox.simulator.start(None, 0)
     sandbox.guide.advise([root], True)
-    arguments = sandbox, root, [root.advice.action] * 3, [1, 2, 3], 5
+    arguments = sandbox, root, [root.advice.action] * 3, [1, 2, 3], Horizon(5, np.zeros(1))
     expected, steps = rollouts.played_rollouts(*arguments), simulator.steps
     np.testing.assert_allclose(compiled_search.compiled_rollouts(*arguments), expected, rtol=1e-3, atol=1e-4)
     assert simulator.steps == 2 * steps and sandbox.guide.has_values

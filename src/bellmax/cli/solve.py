@@ -8,7 +8,7 @@ from typing import Any
 from bellmax.cli import stored
 from bellmax.cli.flags import Parser, form_of
 from bellmax.cli.streams import stdout_reserved
-from bellmax.errors import BellmaxError, FileError
+from bellmax.errors import FileError
 from bellmax.runs.best_episode import as_json
 from bellmax.runs.solve import DEFAULT_STEPS, solve, solve_all
 from bellmax.storage.folder import RunFolder
@@ -28,11 +28,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_number("--seconds", "the time for each instance")
     parser.add_number("--workers", "processes that solve instances side by side (default: one for each core)")
     parser.add_argument("--copy", choices=["replay"], help="replays episodes from the seed, in place of copying them")
-    stored.add_environment(parser)
+    stored.add_environment(parser, has_opponent=False)
     flags = parser.read(arguments)
     name, env_flags, workers = flags.pop("name"), stored.env_flags(flags), flags.pop("workers", "auto")
-    if "opponent" in flags:
-        raise BellmaxError("solve plans for one player. In a game, use Search.")
     options = [_options_in(path) for path in flags.pop("options", ())]
     seeds = flags.pop("seed", None) or [0]
     seeds = seeds if isinstance(seeds, list) else [seeds]

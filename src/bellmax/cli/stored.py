@@ -21,9 +21,10 @@ from bellmax.settings.tags import CODE
 from bellmax.storage.folder import RunFolder
 
 
-def add_environment(parser: Parser) -> None:
+def add_environment(parser: Parser, has_opponent: bool = True) -> None:
     words = "in a game: random, self, a stored policy or module:function (default: the run's, or random or self)"
-    parser.add_argument("--opponent", metavar="WHO", help=words)
+    if has_opponent:
+        parser.add_argument("--opponent", metavar="WHO", help=words)
     words = "a Gymnasium id or module:name (default: the run's)"
     parser.add_argument("--env", dest="env.make", metavar="ENV", help=words)
     parser.add_settings(Env, "env", skip=("env.make", "env.opponent"), prefix="env.")

@@ -82,10 +82,9 @@ class Ending:
             self._keep_best_episode(int(run.steps), display)
 
     def _keep_best_episode(self, steps: int, display: Display) -> None:
-        """Where the policy's own episodes differ, steps are random, and the best episode was only the luckiest."""
+        """Unless the verdict's episodes were all the same, steps may be random, and the best was only the luckiest."""
         played = self.verdict.comparison and self.verdict.comparison.evaluations["policy"]
-        is_random = played and len(played.returns) > 1 and not played.is_deterministic
-        self.best_episode = best = None if is_random else self.episodes.best
+        self.best_episode = best = self.episodes.best if played and played.is_deterministic else None
         if self._folder:
             record_best_episode(self._folder, steps, best)
         if best and played and best.episode_return - played.returns[0] > 1e-5 * abs(best.episode_return):

@@ -21,6 +21,7 @@ from bellmax.runs.run import Run
 from bellmax.runs.signals import Signals
 from bellmax.search.planner import checked_copy, guide_of
 from bellmax.search.python import Copy
+from bellmax.search.sharing import leaving_undisturbed
 from bellmax.search.solution import Solution
 from bellmax.search.solving import Instance, Solver
 from bellmax.search.sources import private_source
@@ -162,13 +163,16 @@ def _known_actions(policy: Any) -> Sequence[Any]:
 def _work(policy: Any, env: Any, copy: Copy, known: Sequence[Any], is_portable: bool) -> Callable[..., Solution]:
     player, copy = guide_of(policy), checked_copy(copy)
     source = private_source(env, player, copy)
-    return functools.partial(_solved, player, source.portable() if is_portable else source, copy, known)
+    given = Env.of(env)
+    live = None if is_portable or given.is_factory else given.make
+    return functools.partial(_solved, player, source.portable() if is_portable else source, live, copy, known)
 
 
 def _solved(
-    player: Player, source: Env, copy: Copy, known: Sequence[Any], instance: Instance, report: Reporter
+    player: Player, source: Env, live: Any, copy: Copy, known: Sequence[Any], instance: Instance, report: Reporter
 ) -> Solution:
-    return Solver(player, source, copy, instance, known).solve(report)
+    with leaving_undisturbed(live, lambda _: None):  # All steps are the search's, so a log of them is no surprise.
+        return Solver(player, source, copy, instance, known).solve(report)
 
 
 @contextlib.contextmanager

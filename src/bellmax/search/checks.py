@@ -1,32 +1,23 @@
-"""Checks that copies behave like their original, and that a search in them cannot know the future."""
+"""Checks that copies behave like their original."""
 
-import contextlib
 import dataclasses
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from bellmax.envs.copies import GENERATORS
 from bellmax.envs.failures import FAILURES
-from bellmax.envs.python import suspects
-from bellmax.envs.python.variables import Reading, assign, attributes_of
 from bellmax.errors import BellmaxError
-from bellmax.search.compiled import looks_like_a_key
 from bellmax.search.guides import random_action
-from bellmax.search.images import EnvImage, borrowed, unwrapped
+from bellmax.search.images import borrowed, unwrapped
 from bellmax.search.python import REPLAY, PythonSimulator, UnrepeatableError
-from bellmax.search.sandbox import Sandbox
+from bellmax.search.sharing import SharedVariables
 from bellmax.search.simulators import BudgetSpentError, Position, Simulator
 
 COPIES = 16
 """An episode is checked by playing it again, and copying it this many times along the way."""
 TRIAL_STEPS = 30
-TRIAL_SEEDS = 8
-TRIAL_GAMES, TRIAL_MOVES = 3, 300
 
 Result = tuple[int, bytes, bool]
 
@@ -105,42 +96,6 @@ def settle_copying(simulator: PythonSimulator, recording: Recording, env: Any, s
     return recording
 
 
-def require_reachable_randomness(env: Any, advice: str) -> None:
-    """Refuses a generator that cannot be reseeded, whose copy would show what the live environment is going to draw."""
-    for each in attributes_of(env):
-        kind = type(each.value)
-        is_named_so = kind.__name__.lower() in ("generator", "random", "randomstate", "rng", "prng")
-        is_jax_key = isinstance(each.value, jax.Array) and looks_like_a_key(each.value)
-        if is_jax_key or (is_named_so and not isinstance(each.value, (*GENERATORS, types.GeneratorType))):
-            raise BellmaxError(
-                f"The environment draws from {each.name}, which Bellmax cannot reseed, so a copy would know the "
-                f"future. {advice}"
-            )
-
-
-@contextlib.contextmanager
-def leaving_undisturbed(live: Any) -> Iterator[Callable[[], None]]:
-    """Refuses an environment whose copies write to variables that they share with it, and puts those back.
-
-    It yields a function that looks at them in between. A counter only grows, while state is also set back by a reset.
-    """
-    readings = [before := Reading.of(live, None)]
-    yield lambda: readings.append(Reading.of(live, None))
-    if names := suspects.overwritten([*readings, Reading.of(live, None)]):
-        for name in before.shared.keys() & names:
-            assign(before.shared[name], before.shared[name].data)
-        raise BellmaxError(
-            f"All copies of the environment share {', '.join(names[:4])}, so a search would disturb the live one. "
-            "Keep that state in attributes that are set in __init__ or reset."
-        )
-
-
-def shared_generators(env: Any) -> list[Any]:
-    """Returns the generators that all copies share, which are the global ones and those of classes and modules."""
-    found = (each.value for each in Reading.of(env, None).shared.values())
-    return list({id(each): each for each in found if isinstance(each, GENERATORS)}.values())
-
-
 def random_steps(simulator: Simulator, position: Position, count: int = TRIAL_STEPS, seed: int = 0) -> list[Result]:
     rng, results = np.random.default_rng(seed), list[Result]()
     while len(results) < count and not position.is_over:
@@ -149,7 +104,9 @@ def random_steps(simulator: Simulator, position: Position, count: int = TRIAL_ST
     return results
 
 
-def check_copies(simulator: PythonSimulator, env: Any, shared: list[Any], is_independent: bool) -> None:
+def check_copies(
+    simulator: PythonSimulator, env: Any, shared: list[Any], variables: SharedVariables, is_independent: bool
+) -> None:
     """Plays a few random steps in a stand-in for the live environment, and settles how to copy it.
 
     The stand-in `is_independent` if a factory has made it, so that it shares no handle with the live one.
@@ -159,75 +116,23 @@ def check_copies(simulator: PythonSimulator, env: Any, shared: list[Any], is_ind
     recording, given = Recording.begun_at(position, simulator.save), simulator.copy
     with borrowed(shared, 1):
         recording.results.extend(random_steps(simulator, position))
+    variables.look()
     try:
         settle_copying(simulator, recording, env, shared)
     except UnrepeatableError:
-        if recording.root is None or given == REPLAY:
+        if recording.root is None or given == REPLAY or variables.changed():
             raise
         simulator.has_drawn = True
         simulator.warn_once(
             "The environment gives other results for the same seed and actions, so Search cannot check that its "
             "copies hold the whole state. Draw all random numbers from self.np_random."
         )
+    simulator.start(env, 0)
+    variables.look()
     if simulator.copy == REPLAY and simulator.seats:
         raise BellmaxError("Search needs copies of a game that hold its whole state. Give copy= a function for that.")
     if simulator.copy == REPLAY != given and not (is_independent or isinstance(unwrapped(env), EzPickle)):
-        raise BellmaxError(
+        raise UnrepeatableError(
             "Copies of the environment do not behave like their original. They may share a simulator with the live "
             "one, which this check has then disturbed. Give copy= a function that returns an independent copy."
         )
-
-
-def check_redraw(simulator: Simulator, env: Any) -> None:
-    """Warns of a function for `redraw` that changes nothing, such as one that only returns a new environment."""
-    redraw, root = simulator.redraw, simulator.save(simulator.start(env, 0))
-    if redraw and isinstance(root.env, EnvImage):
-        copies = [root.env.copy()[0] for _ in range(TRIAL_SEEDS)]
-        for seed, each in enumerate(copies):
-            simulator.restore(root, seed)  # This names any error in the function.
-            redraw(unwrapped(each), np.random.default_rng(seed))
-        with contextlib.suppress(*FAILURES):  # What needs a function for `copy` cannot be compared.
-            if len({EnvImage(each).data for each in copies}) > 1:
-                return
-        if not callable(getattr(simulator, "copy", None)):
-            simulator.warn_once(
-                "The function for redraw= left the first state of an episode the same for different generators. It "
-                "must change the environment that it is given, in place, with numbers from the given generator."
-            )
-
-
-def require_nothing_hidden(simulator: Simulator, env: Any, shared: list[Any]) -> None:
-    """Two episodes that look the same must go on alike once they get the same random numbers."""
-    roots: dict[bytes, list[Position]] = {}
-    for seed in range(TRIAL_SEEDS):
-        with borrowed(shared, seed):
-            root = simulator.save(simulator.start(env, seed))
-        roots.setdefault(root.row, []).append(root)
-    alike = max(roots.values(), key=len)
-
-    def future(root: Position) -> list[Result]:
-        with borrowed(shared, 1):
-            return random_steps(simulator, simulator.restore(root, 0))
-
-    if (
-        len(alike) > 1
-        and (first := future(alike[0])) == future(alike[0])
-        and any(future(e) != first for e in alike[1:])
-    ):
-        raise BellmaxError(
-            "Search has fully_observed=True, but episodes that begin with the same observation go on differently "
-            "even with the same random numbers. So reset draws something that the observation does not show, and a "
-            "copy would know it. Give Search a function for redraw= that draws that part anew."
-        )
-
-
-def is_zero_sum(sandbox: Sandbox, env: Any) -> bool:
-    """Returns whether one seat's gain was the other's loss in a game of the guide's and in some random ones."""
-    simulator = sandbox.simulator
-    if len(simulator.seats) != 2:
-        return False
-    ends = sandbox.play([sandbox.follow(simulator.start(env, 0), TRIAL_MOVES)])
-    for seed in range(TRIAL_GAMES):
-        ends.append(simulator.start(env, seed))
-        random_steps(simulator, ends[-1], TRIAL_MOVES, seed)
-    return all(np.isclose(one, -other) for one, other in (simulator.returns(end.totals) for end in ends))

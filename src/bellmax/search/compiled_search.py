@@ -20,6 +20,7 @@ from bellmax.search.guides import PolicyGuide, advice_of
 from bellmax.search.sandbox import Sandbox
 from bellmax.search.simulators import Position
 from bellmax.search.tree import priors_of
+from bellmax.search.trials import Horizon
 
 LEAST_BATCH = 8
 
@@ -32,7 +33,7 @@ def can_compile(sandbox: Sandbox) -> bool:
 
 
 def compiled_rollouts(
-    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: int
+    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: Horizon
 ) -> np.ndarray:
     simulator, guide = sandbox.simulator, sandbox.guide
     assert isinstance(guide, PolicyGuide)
@@ -41,8 +42,9 @@ def compiled_rollouts(
     batch = simulator.rows.action_batch([actions[row] for row in rows])
     first = spaces.to_storage(simulator.spec.action, batch, (size,))
     keys, memory = np.array([key_data(seeds[row]) for row in rows]), root.memory.get(root.seat, guide.blank)
-    program = guide.policy.program(_rollouts, simulator, guide, horizon, has_users_code=True)
-    returns, lengths = program(guide.policy.arrays, root.env, memory, first, keys)
+    rest = horizon.rest_from(len(root.actions) + horizon.steps)
+    program = guide.policy.program(_rollouts, simulator, guide, horizon.steps, has_users_code=True)
+    returns, lengths = program(guide.policy.arrays, root.env, memory, first, keys, np.float32(rest))
     simulator.steps += int(np.asarray(lengths)[: len(actions)].sum())
     return np.asarray(returns, np.float64)[: len(actions)]
 
@@ -65,6 +67,7 @@ def _rollouts(
     memory: PolicyState,
     first: Any,
     keys: Any,
+    rest: Any,
 ) -> tuple[Any, Any]:
     """Returns the mover's return in each rollout, and its length."""
     mover, count = simulator.seat_at(root), len(keys)
@@ -81,6 +84,7 @@ def _rollouts(
                 lambda: jnp.zeros(count, jnp.float32),
             )
             returns += jnp.where(is_going & (seat == mover), guide.unit * values, 0)
+        returns += jnp.where(is_going & (number == horizon), rest, 0)
         is_going &= (number < horizon) | ((seat != mover) & (number < horizon + len(simulator.seats)))
         chosen, _, _, memory = _advice(function, guide, False, step, seat, memory)
         leaves = zip(simulator.spec.action.flatten(chosen), simulator.spec.action.flatten(action), strict=True)

@@ -16,12 +16,13 @@ from bellmax.data.masks import Warn
 from bellmax.envs import failures
 from bellmax.errors import BellmaxError
 from bellmax.games.pettingzoo import Game, Simultaneous
-from bellmax.search import checks, rollouts
+from bellmax.search import checks, fairness, rollouts, trials
 from bellmax.search.beam import Beam, Plan
 from bellmax.search.compiled import CompiledSimulator
 from bellmax.search.compiled_search import can_compile, compiled_rollouts, compiled_tree_search
 from bellmax.search.images import borrowed, states_of
 from bellmax.search.python import Copy, PythonSimulator
+from bellmax.search.sharing import SharedVariables, leaving_undisturbed, shared_generators
 from bellmax.search.simulators import STEPS, BudgetSpentError, Position
 from bellmax.search.sources import Simulation, copier_of
 from bellmax.search.tree import TreeSearch
@@ -63,34 +64,34 @@ class Decider:
         self._settings = settings
         self._sandbox = simulation.sandbox(settings.player, settings.copy, settings.redraw, warn)
         self.simulator = simulator = self._sandbox.simulator
-        self._horizon = settings.horizon or rollouts.default_horizon(settings.steps, self._sandbox.guide.has_values)
         if simulator.spec.constraints and simulator.seats:
             raise BellmaxError(NO_LIMITS.format("in a game it depends on the others' moves"))
         if isinstance(live, Simultaneous):
             raise BellmaxError("Search needs a game whose players take turns, and in this one they move at once.")
-        self._shared = checks.shared_generators(live)
-        with checks.leaving_undisturbed(live) as look, borrowed(self._shared, 0):
-            self._check(_own_game(live), build, look)
+        self._shared = shared_generators(live)
+        with leaving_undisturbed(live, warn) as variables:
+            env = self._checked_stand_in(_own_game(live), build, variables)
+            self._is_zero_sum = trials.is_zero_sum(self._sandbox, env)
+            steps = settings.horizon or rollouts.default_horizon(settings.steps, self._sandbox.guide.has_values)
+            self._horizon = trials.Horizon(steps, trials.mean_rest(self._sandbox, env))
         simulator.has_drawn |= simulator.redraw is not None
         self._is_known_safe = live is None
 
-    def _check(self, live: Any, build: Callable[[], Any] | None, look: Callable[[], None]) -> None:
+    def _checked_stand_in(self, live: Any, build: Callable[[], Any] | None, variables: SharedVariables) -> Any:
         simulator, env = self.simulator, None
         if isinstance(simulator, PythonSimulator):
-            if not simulator.redraw:
-                checks.require_reachable_randomness(live, "Give Search a function for redraw= that reseeds it.")
             made = (build or copier_of(live, simulator.copy))()
             if build:  # A copy is not closed, since it may hold a handle of the live one.
                 weakref.finalize(self, failures.close, made)
-            checks.check_copies(simulator, env := _own_game(made), self._shared, is_independent=build is not None)
-            look()
-            simulator.start(env, 0)
-            look()
+            checks.check_copies(simulator, env := _own_game(made), self._shared, variables, build is not None)
+            if not simulator.redraw:
+                fairness.require_reachable_randomness(live)
+                fairness.require_unused_seed(simulator, env, self._shared)
         if simulator.redraw:
-            checks.check_redraw(simulator, env)
+            fairness.check_redraw(simulator, env)
         else:
-            checks.require_nothing_hidden(simulator, env, self._shared)
-        self._is_zero_sum = checks.is_zero_sum(self._sandbox, env)
+            fairness.require_nothing_hidden(simulator, env, self._shared)
+        return env
 
     def decide(self, history: History, live: Any, observation: Any, info: Any, seat: int) -> Any:
         """`live` is the environment, or the state of a compiled one."""
@@ -103,7 +104,7 @@ class Decider:
         position.actions, position.memory = history.actions, history.memory
         history.checksum = zlib.crc32(position.row, history.checksum)
         rng, simulator.limit = np.random.default_rng(history.checksum), simulator.steps + self._settings.steps
-        watching = contextlib.nullcontext() if self._is_known_safe else checks.leaving_undisturbed(live)
+        watching = contextlib.nullcontext() if self._is_known_safe else leaving_undisturbed(live, simulator.warn_once)
         with watching, borrowed(self._shared, history.checksum):
             untouched = None if simulator.has_drawn else states_of(self._shared)
             self._sandbox.guide.advise([position], with_values=True)
@@ -118,7 +119,7 @@ class Decider:
         if simulator.seats and not simulator.has_drawn:
             if is_compiled and self._is_zero_sum and sandbox.guide.has_values:
                 return compiled_tree_search(sandbox, root, self._settings.steps)
-            return TreeSearch(sandbox, self._is_zero_sum, self._horizon, rng).best_action(root)
+            return TreeSearch(sandbox, self._is_zero_sum, self._horizon.steps, rng).best_action(root)
         has_limits = bool(simulator.spec.constraints)
         may_plan = has_limits or not (is_compiled or self._settings.horizon)
         if may_plan and not simulator.has_drawn and (action := self._planned_action(history, root, rng)):

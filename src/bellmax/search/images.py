@@ -110,13 +110,15 @@ class _EnvPickler(cloudpickle.Pickler):
 
 
 def _is_constant(value: Any) -> bool:
-    """Whether copies can share a value, since nothing changes it."""
+    """Whether copies can share a value."""
     if isinstance(value, np.ndarray):
         return not value.flags.writeable and (value.base is None or isinstance(value, np.memmap))
     if isinstance(value, types.FunctionType):
         return not value.__closure__ and not value.__defaults__
     if isinstance(value, gymnasium.Space):
         return not hasattr(value, "spaces") and vars(value).get("_np_random") is None
+    if isinstance(value, GENERATORS):  # A search borrows the global ones, so copies go on sharing those.
+        return any(value is each for each in GLOBAL_GENERATORS.values())
     is_code = isinstance(value, type | types.ModuleType | np.dtype | gymnasium.envs.registration.EnvSpec)
     return is_code or package_of(value) in ("jax", "jaxlib")
 
@@ -138,29 +140,34 @@ def reseed(generators: Iterable[Any], seed: int) -> None:
     for number, generator in enumerate(generators):
         own = np.random.SeedSequence(seed, spawn_key=(number,))
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
+            bits: Any = generator.bit_generator
+            bits.__setstate__(type(bits)(own).__getstate__())  # This also replaces what `spawn` derives from.
         elif not isinstance(generator, random.SystemRandom):
             generator.seed(int(own.generate_state(1)[0]))
 
 
 def states_of(generators: Iterable[Any]) -> list[Any]:
     """Returns a value that changes whenever one of the generators draws a number."""
-    return [
-        each.bit_generator.state["state"] if _is_usual(each) else pickle.dumps(as_data(each)) for each in generators
-    ]
+    return list(map(_state_of, generators))
 
 
-def _is_usual(generator: Any) -> bool:
-    return type(getattr(generator, "bit_generator", None)) is np.random.PCG64
+def _state_of(generator: Any) -> Any:
+    bits = getattr(generator, "bit_generator", None)
+    spawned = getattr(bits and bits.seed_seq, "n_children_spawned", 0)
+    return spawned, bits.state["state"] if type(bits) is np.random.PCG64 else pickle.dumps(as_data(generator))
 
 
 @contextlib.contextmanager
 def borrowed(generators: list[Any], seed: int) -> Iterator[None]:
     """Reseeds generators that the copies share with the live environment, and afterwards puts their states back."""
     states = [as_data(each) for each in generators]
+    bits: list[Any] = [each.bit_generator for each in generators if isinstance(each, np.random.Generator)]
+    with_seeds = [each.__getstate__() for each in bits]
     reseed(generators, seed)
     try:
         yield
     finally:
+        for each, state in zip(bits, with_seeds, strict=True):
+            each.__setstate__(state)
         for generator, state in zip(generators, states, strict=True):
             set_generator(generator, state)

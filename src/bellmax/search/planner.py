@@ -14,6 +14,7 @@ from bellmax.envs.source import Env
 from bellmax.errors import BellmaxError, WarnOnce
 from bellmax.search.deciding import Decider, History, SearchSettings
 from bellmax.search.python import REPLAY, Copy
+from bellmax.search.sharing import leaving_undisturbed
 from bellmax.search.sources import Simulation, private_source
 from bellmax.settings import Count, checked
 
@@ -61,6 +62,7 @@ class Search(Planner):
         self._is_fair = checked(fully_observed, bool, "fully_observed") or redraw is not None
         self._live: tuple[Any, Decider] | None = None
         self._histories: dict[int, History] = {}
+        self._warn_once = WarnOnce()
 
     def __call__(self, observation: Any, *, env: Any, info: Any = None, state: Any = None) -> Any:
         """Returns the action for your own live environment, which it neither steps nor changes.
@@ -94,10 +96,12 @@ class Search(Planner):
         if interface_of(live) not in ("gymnasium", "turn-based", "compiled") or source.wrappers:
             raise BellmaxError(
                 "Search is called on a live environment of Gymnasium, a turn-based game of PettingZoo, or a compiled "
-                f"environment, with any wrappers already around it. It was given {live!r:.80}."
+                f"environment, with any wrappers already around it. It was given {live!r:.80}. Write a Gymnasium "
+                "class around any other."
             )
-        simulation = Simulation.probed(private_source(source, player, self._settings.copy))
-        return Decider(self._settings, simulation, None if simulation.compiled else live, None, WarnOnce())
+        with leaving_undisturbed(live, self._warn_once):
+            simulation = Simulation.probed(private_source(source, player, self._settings.copy))
+        return Decider(self._settings, simulation, None if simulation.compiled else live, None, self._warn_once)
 
     def _require_fairness(self) -> None:
         if not self._is_fair:

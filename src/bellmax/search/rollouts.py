@@ -6,29 +6,31 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from bellmax.maths.intervals import interval
 from bellmax.search.alternatives import alternatives
 from bellmax.search.sandbox import Line, Sandbox
 from bellmax.search.simulators import RETURN, BudgetSpentError, Position
+from bellmax.search.trials import Horizon
 
 ROLLOUTS_PER_CANDIDATE = 6
 """Where steps are random, the budget must allow this many rollouts for each action that is tried."""
 MOST_AT_ONCE = 256
-CONFIDENCE = 1.0
-"""Another action replaces the guide's own if its lead is more than this many standard errors."""
+LEAST_ROLLOUTS = 4
+"""With fewer, equal leads are common by luck, and would look certain."""
 
-Rollouts = Callable[[Sandbox, Position, Sequence[bytes], Sequence[int], int], np.ndarray]
+Rollouts = Callable[[Sandbox, Position, Sequence[bytes], Sequence[int], Horizon], np.ndarray]
 """A function that returns the mover's return after each pair of a first action and a seed, up to a horizon."""
 
 
 def default_horizon(steps: int, has_values: bool) -> int:
-    """Without a critic, nothing beyond the horizon counts, so the rollouts are longer."""
+    """Without a critic, little is known of what lies beyond the horizon, so the rollouts are longer."""
     return max(math.isqrt(steps), 0 if has_values else steps // 16)
 
 
 def played_rollouts(
-    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: int
+    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: Horizon
 ) -> np.ndarray:
-    until, seats = len(root.actions) + horizon, len(sandbox.simulator.seats)
+    until, seats = len(root.actions) + horizon.steps, len(sandbox.simulator.seats)
 
     def line(action: bytes, seed: int) -> Line[float]:
         position = sandbox.restore(root, seed)
@@ -38,15 +40,20 @@ def played_rollouts(
             sandbox.step(position, position.advice.action)  # A critic's value is that of the seat to move.
             yield from sandbox.follow(position, until)
         is_valued = not position.is_over and position.seat == root.seat
-        return float(position.totals[RETURN + root.seat]) + is_valued * position.advice.value
+        return float(position.totals[RETURN + root.seat]) + is_valued * (
+            position.advice.value + horizon.rest_from(until)
+        )
 
     return np.array(sandbox.play(map(line, actions, seeds), with_values=True))
 
 
-def best_action(sandbox: Sandbox, root: Position, horizon: int, rng: np.random.Generator, rollouts: Rollouts) -> bytes:
+def best_action(
+    sandbox: Sandbox, root: Position, horizon: Horizon, rng: np.random.Generator, rollouts: Rollouts
+) -> bytes:
     """Spends the simulator's budget by sequential halving (Karnin et al. 2013). The guide's own action always stays."""
     simulator, own = sandbox.simulator, root.advice.action
-    longest = horizon + len(simulator.seats) + simulator.cost_of_restoring(root)
+    longest = horizon.steps + len(simulator.seats) + simulator.cost_of_restoring(root)
+    least = LEAST_ROLLOUTS if simulator.has_drawn else 1
 
     def affordable() -> int:
         return int(simulator.limit - simulator.steps) // longest
@@ -55,8 +62,8 @@ def best_action(sandbox: Sandbox, root: Position, horizon: int, rng: np.random.G
     actions = [own, *(each.action for each in alternatives(simulator.rows, root, own, count - 1, rng))]
     if len(actions) == 1:
         return own
-    if affordable() < len(actions) * (1 + simulator.has_drawn):
-        replays = " It replays the episode for each, since the environment cannot be copied." * (simulator.at_once == 1)
+    if affordable() < len(actions) * least:
+        replays = " It replays the episode for each rollout." * (simulator.at_once == 1)
         simulator.warn_once(
             f"Search has too few steps to compare two actions, so the policy decides alone.{replays} Raise steps=, "
             "or lower horizon=."
@@ -75,9 +82,9 @@ def best_action(sandbox: Sandbox, root: Position, horizon: int, rng: np.random.G
                     break
             kept = [0, *(1 + np.argsort(-returns[:, 1:].mean(0), kind="stable"))[: len(actions) // 2]]
             actions, returns = [actions[each] for each in kept], returns[:, kept]
-    if len(returns) < 1 + simulator.has_drawn:
+    if len(returns) < least:
         return own
     best = int(returns.mean(0).argmax())
     leads = returns[:, best] - returns[:, 0]
-    error = leads.std(ddof=1) / math.sqrt(len(leads)) if len(leads) > 1 else 0.0
-    return actions[best] if leads.mean() > CONFIDENCE * error else own
+    # An episode has many decisions, so even a small rate of wrong changes would add up to a loss.
+    return actions[best] if (interval(leads)[0] if len(leads) > 1 else leads[0]) > 0 else own

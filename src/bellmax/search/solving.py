@@ -16,8 +16,10 @@ from bellmax.errors import BellmaxError, EnvError, WarnOnce
 from bellmax.search import checks
 from bellmax.search.beam import Beam, Plan
 from bellmax.search.checks import Recording
+from bellmax.search.fairness import require_reachable_randomness
 from bellmax.search.images import borrowed, states_of
 from bellmax.search.python import Copy, PythonSimulator, UnrepeatableError
+from bellmax.search.sharing import shared_generators
 from bellmax.search.simulators import RETURN, STEPS, BudgetSpentError, Position
 from bellmax.search.solution import Solution
 from bellmax.search.sources import Simulation
@@ -62,7 +64,7 @@ class Solver:
     def solve(self, report: Reporter) -> Solution:
         simulator = self._simulator
         with self._new_env() as env, self._new_env() as fresh:
-            shared = checks.shared_generators(env)
+            shared = shared_generators(env)
             recording, own = self._own_episode(env, shared)
             with borrowed(shared, 2):
                 if simulator.start(fresh, self._instance.seed).row != recording.start.row:
@@ -136,7 +138,7 @@ class Solver:
         simulator = self._simulator
         try:
             if isinstance(simulator, PythonSimulator):
-                checks.require_reachable_randomness(env, "If only its reset uses that, keep it in a local variable.")
+                require_reachable_randomness(env, "If only its reset uses that, keep it in a local variable.")
                 if simulator.at_once > 1 and self._repeats(recording, shared):  # Usually one replay shows both.
                     return recording.root
                 recording = checks.settle_copying(simulator, recording, env, shared)

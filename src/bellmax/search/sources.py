@@ -1,6 +1,5 @@
 """Makes the sandbox for any form of the environment argument, without ever stepping an object that the user holds."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -35,15 +34,16 @@ def copier_of(env: Any, copy: Copy) -> Callable[[], Any]:
     """Returns a function that makes environments like this one, for new episodes."""
     if is_batch(env):
         raise BellmaxError(NO_BATCHES)
-    with contextlib.suppress(*FAILURES):
+    try:
         image = EnvImage(env, copy if callable(copy) else None, is_for_new_episodes=True)
-        return lambda: image.copy()[0]
-    if callable(copy):
-        EnvImage(env, copy)  # This raises the function's own error.
-    raise BellmaxError(
-        "The environment cannot be copied, and a search never steps the object that it was given. Pass the "
-        "environment's class or id, or give copy= a function that returns a copy of it."
-    )
+    except BellmaxError:
+        raise
+    except FAILURES as error:
+        raise BellmaxError(
+            f"The environment cannot be copied ({error}), and a search never steps the object that it was given. Give "
+            "copy= a function that returns a copy of it. solve and evaluate can also take its class, and then replay."
+        ) from None
+    return lambda: image.copy()[0]
 
 
 def private_source(env: Any, player: Player, copy: Copy) -> Env:
