@@ -27,7 +27,6 @@ import bellmax as bx
 from bellmax.cli import main
 from bellmax.search import compiled_search, rollouts
 from bellmax.search.sources import Simulation
-from bellmax.search.trials import Horizon
 
 
 def search(guide=lowest, steps=200, **options):
@@ -208,6 +207,19 @@ def test_without_a_critic_a_quick_end_does_not_pass_for_better_than_the_rules_la
     assert bx.evaluate(search(never, steps=60), Patience, episodes=2).returns.tolist() == [2, 2]
 
 
+def test_a_critics_errors_do_not_lead_it_away_from_a_policy_that_is_as_good():
+    def flat():
+        return gym.wrappers.TransformReward(FixedLadder(30), lambda reward: 1.0)
+
+    policy, env = untrained(flat), flat()
+    observation, info = env.reset(seed=0)
+    decide = search(policy, horizon=2)
+    for _ in range(20):
+        action = decide(observation, env=env, info=info)
+        assert action == policy.act(observation, mask=info["action_mask"])[0]
+        observation, _, _, _, info = env.step(action)
+
+
 def test_an_older_policy_file_has_no_critic_and_is_searched_by_rollouts():
     policy = bx.load_policy(Path(__file__).parents[1] / "data/formats/2/reinforce")
     with pytest.raises(bx.BellmaxError, match="no critic"):
@@ -263,7 +275,7 @@ def test_compiled_rollouts_give_what_single_steps_give(env, agent):
     sandbox = Simulation.probed(bx.Env(env)).sandbox(untrained(env, agent)._engine, None, None, print)
     simulator, root = sandbox.simulator, sandbox.simulator.start(None, 0)
     sandbox.guide.advise([root], True)
-    arguments = sandbox, root, [root.advice.action] * 3, [1, 2, 3], Horizon(5, np.zeros(1))
+    arguments = sandbox, root, [root.advice.action] * 3, [1, 2, 3], 5
     expected, steps = rollouts.played_rollouts(*arguments), simulator.steps
     np.testing.assert_allclose(compiled_search.compiled_rollouts(*arguments), expected, rtol=1e-3, atol=1e-4)
     assert simulator.steps == 2 * steps and sandbox.guide.has_values

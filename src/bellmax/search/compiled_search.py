@@ -20,7 +20,6 @@ from bellmax.search.guides import PolicyGuide, advice_of
 from bellmax.search.sandbox import Sandbox
 from bellmax.search.simulators import Position
 from bellmax.search.tree import priors_of
-from bellmax.search.trials import Horizon
 
 LEAST_BATCH = 8
 
@@ -33,7 +32,7 @@ def can_compile(sandbox: Sandbox) -> bool:
 
 
 def compiled_rollouts(
-    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: Horizon
+    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: int
 ) -> np.ndarray:
     simulator, guide = sandbox.simulator, sandbox.guide
     assert isinstance(guide, PolicyGuide)
@@ -42,9 +41,8 @@ def compiled_rollouts(
     batch = simulator.rows.action_batch([actions[row] for row in rows])
     first = spaces.to_storage(simulator.spec.action, batch, (size,))
     keys, memory = np.array([key_data(seeds[row]) for row in rows]), root.memory.get(root.seat, guide.blank)
-    rest = horizon.rest_from(len(root.actions) + horizon.steps)
-    program = guide.policy.program(_rollouts, simulator, guide, horizon.steps, has_users_code=True)
-    returns, lengths = program(guide.policy.arrays, root.env, memory, first, keys, np.float32(rest))
+    program = guide.policy.program(_rollouts, simulator, guide, horizon, has_users_code=True)
+    returns, lengths = program(guide.policy.arrays, root.env, memory, first, keys)
     simulator.steps += int(np.asarray(lengths)[: len(actions)].sum())
     return np.asarray(returns, np.float64)[: len(actions)]
 
@@ -67,24 +65,23 @@ def _rollouts(
     memory: PolicyState,
     first: Any,
     keys: Any,
-    rest: Any,
 ) -> tuple[Any, Any]:
-    """Returns the mover's return in each rollout, and its length."""
+    """Returns the row of each rollout, as for `Rollouts`, and its length."""
     mover, count = simulator.seat_at(root), len(keys)
 
     def advance(carry: Any) -> Any:
         number, boards, memory, action, returns, lengths, is_going = carry
         boards, step, rewards, seat = jax.vmap(simulator.transition)(boards, action)
-        returns, lengths = returns + jnp.where(is_going, rewards[:, mover], 0), lengths + is_going
+        earned, lengths = jnp.where(is_going, rewards[:, mover], 0), lengths + is_going
         is_going &= ~step.last
+        is_cut, values = is_going & (seat == mover) & (number >= horizon), 0.0
         if guide.has_values:
             values = jax.lax.cond(
                 number >= horizon,
                 lambda: _advice(function, guide, True, step, seat, memory)[2],
                 lambda: jnp.zeros(count, jnp.float32),
             )
-            returns += jnp.where(is_going & (seat == mover), guide.unit * values, 0)
-        returns += jnp.where(is_going & (number == horizon), rest, 0)
+        returns += jnp.stack([earned, is_cut, jnp.where(is_cut, guide.unit * values, 0)], -1)
         is_going &= (number < horizon) | ((seat != mover) & (number < horizon + len(simulator.seats)))
         chosen, _, _, memory = _advice(function, guide, False, step, seat, memory)
         leaves = zip(simulator.spec.action.flatten(chosen), simulator.spec.action.flatten(action), strict=True)
@@ -93,7 +90,7 @@ def _rollouts(
 
     boards = jax.vmap(simulator.reseeded, (None, 0))(root, keys)
     memory = jax.tree.map(lambda leaf: jnp.repeat(leaf, count, 0), memory)
-    start = 1, boards, memory, first, jnp.zeros(count), jnp.zeros(count, jnp.int32), jnp.ones(count, bool)
+    start = 1, boards, memory, first, jnp.zeros((count, 3)), jnp.zeros(count, jnp.int32), jnp.ones(count, bool)
     end = jax.lax.while_loop(lambda carry: carry[-1].any(), advance, start)
     return end[4], end[5]
 

@@ -18,8 +18,9 @@ MOST_AT_ONCE = 256
 LEAST_ROLLOUTS = 4
 """With fewer, equal leads are common by luck, and would look certain."""
 
-Rollouts = Callable[[Sandbox, Position, Sequence[bytes], Sequence[int], Horizon], np.ndarray]
-"""A function that returns the mover's return after each pair of a first action and a seed, up to a horizon."""
+Rollouts = Callable[[Sandbox, Position, Sequence[bytes], Sequence[int], int], np.ndarray]
+"""A function that plays a rollout from each pair of a first action and a seed, up to a horizon. It returns a row for
+each: the mover's return, 1 if it was cut off on the mover's turn, and the critic's value there."""
 
 
 def default_horizon(steps: int, has_values: bool) -> int:
@@ -28,11 +29,11 @@ def default_horizon(steps: int, has_values: bool) -> int:
 
 
 def played_rollouts(
-    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: Horizon
+    sandbox: Sandbox, root: Position, actions: Sequence[bytes], seeds: Sequence[int], horizon: int
 ) -> np.ndarray:
-    until, seats = len(root.actions) + horizon.steps, len(sandbox.simulator.seats)
+    until, seats = len(root.actions) + horizon, len(sandbox.simulator.seats)
 
-    def line(action: bytes, seed: int) -> Line[float]:
+    def line(action: bytes, seed: int) -> Line[tuple[float, bool, float]]:
         position = sandbox.restore(root, seed)
         sandbox.step(position, action)
         yield from sandbox.follow(position, until)
@@ -40,9 +41,7 @@ def played_rollouts(
             sandbox.step(position, position.advice.action)  # A critic's value is that of the seat to move.
             yield from sandbox.follow(position, until)
         is_valued = not position.is_over and position.seat == root.seat
-        return float(position.totals[RETURN + root.seat]) + is_valued * (
-            position.advice.value + horizon.rest_from(until)
-        )
+        return float(position.totals[RETURN + root.seat]), is_valued, is_valued * position.advice.value
 
     return np.array(sandbox.play(map(line, actions, seeds), with_values=True))
 
@@ -69,22 +68,33 @@ def best_action(
             "or lower horizon=."
         )
         return own
-    returns = np.zeros((0, len(actions)))
+    leads = np.zeros((0, len(actions), 2))
     with contextlib.suppress(BudgetSpentError):
         for rounds_left in range(max((len(actions) - 2).bit_length(), 1) if simulator.has_drawn else 1, 0, -1):
             until = simulator.steps + (simulator.limit - simulator.steps) / rounds_left
-            while repeats := int(until - simulator.steps) // (longest * len(actions)) or int(not len(returns)):
+            while repeats := int(until - simulator.steps) // (longest * len(actions)) or int(not len(leads)):
                 repeats = min(repeats, -(-MOST_AT_ONCE // len(actions))) if simulator.has_drawn else 1
                 seeds = rng.integers(2**63, size=repeats).repeat(len(actions)).tolist()
-                found = rollouts(sandbox, root, actions * repeats, seeds, horizon)
-                returns = np.concatenate([returns, found.reshape(repeats, -1)])
+                found = rollouts(sandbox, root, actions * repeats, seeds, horizon.steps)
+                returns = _estimates(sandbox, found, horizon.rest_after(root)).reshape(repeats, -1, 2)
+                leads = np.concatenate([leads, returns - returns[:, :1]])
                 if not simulator.has_drawn:
                     break
-            kept = [0, *(1 + np.argsort(-returns[:, 1:].mean(0), kind="stable"))[: len(actions) // 2]]
-            actions, returns = [actions[each] for each in kept], returns[:, kept]
-    if len(returns) < least:
+            kept = [0, *(1 + np.argsort(-leads[:, 1:].mean(0).min(-1), kind="stable"))[: len(actions) // 2]]
+            actions, leads = [actions[each] for each in kept], leads[:, kept]
+    if len(leads) < least:
         return own
-    best = int(returns.mean(0).argmax())
-    leads = returns[:, best] - returns[:, 0]
     # An episode has many decisions, so even a small rate of wrong changes would add up to a loss.
-    return actions[best] if (interval(leads)[0] if len(leads) > 1 else leads[0]) > 0 else own
+    best = int(leads.mean(0).min(-1).argmax())
+    return actions[best] if (interval(leads[:, best])[0] if len(leads) > 1 else leads[0, best]).min() > 0 else own
+
+
+def _estimates(sandbox: Sandbox, rollouts: np.ndarray, rest: float) -> np.ndarray:
+    """Returns each whole return as the critic sees it and as it is on average. An action must lead in both.
+
+    By the critic alone, a search would chase the critic's errors. In a game there is nothing else to go by.
+    """
+    earned, is_cut, value = rollouts.T
+    by_critic, on_average = earned + value, earned + is_cut * rest
+    has_values, is_game = sandbox.guide.has_values, bool(sandbox.simulator.seats)
+    return np.stack([by_critic if has_values else on_average, by_critic if is_game else on_average], -1)

@@ -16,16 +16,16 @@ class Horizon(NamedTuple):
     steps: int
     """The length at which a rollout is cut off."""
     rest: np.ndarray
-    """The guide's mean return from each step of an episode on. Without a critic, it is the value of a cut rollout."""
+    """The guide's mean return from each step of an episode on. It stands for the rest of a rollout that is cut off."""
 
-    def rest_from(self, step: int) -> float:
-        return float(self.rest[min(step, len(self.rest) - 1)])
+    def rest_after(self, root: Position) -> float:
+        return float(self.rest[min(len(root.actions) + self.steps, len(self.rest) - 1)])
 
 
 def mean_rest(sandbox: Sandbox, env: Any) -> np.ndarray:
-    """Without it, an action that ends the episode would win whenever that pays or saves anything at all."""
+    """Returns `Horizon.rest`. Without it, an action that ends the episode would win whenever that pays anything."""
     simulator, rests = sandbox.simulator, list[np.ndarray]()
-    if sandbox.guide.has_values or simulator.seats:
+    if simulator.seats:
         return np.zeros(1)
 
     def episode(position: Position) -> Line[np.ndarray]:
