@@ -107,6 +107,8 @@ def test_limits_are_kept_or_refused_by_name():
     limits = {"wear": bx.Constraint(per_episode=3)}
     result = bx.evaluate(search(steps=400), bx.Env(FixedLadder, constraints=limits), episodes=1)
     assert result.returns == pytest.approx(best_return(7, most_wear=3)) != best_return(7) and not result.exceeded
+    with pytest.warns(bx.BellmaxWarning, match="no way to keep the limits"):
+        bx.evaluate(search(), bx.Env(FixedLadder, constraints={"wear": bx.Constraint(per_episode=1)}), episodes=1)
     for guide, env, words in (never, Bet, "are random"), (lowest, lambda: FixedLadder(99), "further ahead"):
         with pytest.raises(bx.BellmaxError, match=f"Search keeps limits.*{words}"):
             bx.evaluate(search(guide, steps=50), bx.Env(env, constraints=limits))

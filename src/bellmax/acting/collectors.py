@@ -13,7 +13,7 @@ from bellmax.acting.episodes import EpisodeTracker, arrivals_of
 from bellmax.acting.journal import ActionJournal, Entries, entries_of
 from bellmax.acting.rules import Player, RuleActor
 from bellmax.acting.stepper import Stepper
-from bellmax.acting.steps import ActingState, CollectorState, collect
+from bellmax.acting.steps import ActingState, CollectorState, adapted_state, collect
 from bellmax.agents.base import NO_BUDGET, Collection
 from bellmax.compute.keys import keys_by_episode, seed_key
 from bellmax.data import experience, spaces
@@ -203,10 +203,7 @@ class Collector(abc.ABC):
         if policy.structure is self._structure:
             return False
         policy.function.model.spec.require_playable(self.envs.spec, "the policy", "The environment")
-        old = self._acting.policy
-        blank = policy.function.blank_state(self.columns)
-        carry = {name: _kept_if_fits(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
-        state = PolicyState(_kept_if_fits(old.history, blank.history), carry, _kept_if_fits(old.noise, blank.noise))
+        state = adapted_state(self._acting.policy, policy.function.blank_state(self.columns))
         self._acting = self._acting._replace(policy=state)
         self._structure = policy.structure
         return True
@@ -322,13 +319,6 @@ class CompiledCollector(PureCollector):
 def _leaves(tree: Any) -> list[np.ndarray]:
     """Returns the leaves of a tree. The next policy supplies their structure."""
     return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-def _kept_if_fits(old: Any, blank: Any) -> Any:
-    old_leaves = jax.tree.leaves(old)
-    leaves, structure = jax.tree.flatten(blank)
-    fits = list(map(np.shape, old_leaves)) == list(map(np.shape, leaves))
-    return jax.tree.unflatten(structure, old_leaves) if fits else blank
 
 
 class CollectorProvider(abc.ABC):

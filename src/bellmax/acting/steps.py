@@ -75,3 +75,16 @@ def collect(
     steps, carry = jax.tree.map(lambda row, rest: jnp.concatenate([row[None], rest]), opening, arrivals)
     rollout = Rollout(steps, **decisions._asdict(), carry=carry, history=start.acting.policy.history)
     return end, rollout, envs.find_fault(steps[1:])
+
+
+def adapted_state(old: PolicyState, blank: PolicyState) -> PolicyState:
+    """Returns the state for another policy, which keeps the parts of the old one that fit."""
+    carry = {name: _kept_if_fits(old.carry.get(name), zeros) for name, zeros in blank.carry.items()}
+    return PolicyState(_kept_if_fits(old.history, blank.history), carry, _kept_if_fits(old.noise, blank.noise))
+
+
+def _kept_if_fits(old: Any, blank: Any) -> Any:
+    old_leaves = jax.tree.leaves(old)
+    leaves, structure = jax.tree.flatten(blank)
+    fits = list(map(np.shape, old_leaves)) == list(map(np.shape, leaves))
+    return jax.tree.unflatten(structure, old_leaves) if fits else blank

@@ -154,6 +154,8 @@ class Decider:
             return None if simulator.spec.constraints else root.advice.action
         history.plan, history.expected = beam.best, simulator.restore(root, 0)
         simulator.step(history.expected, beam.best.actions[depth])
+        if history.expected.is_over and simulator.rank(history.expected.totals)[0] < 0:
+            simulator.warn_once("Search found no way to keep the limits in an episode, and came as near as it could.")
         return beam.best.actions[depth]
 
     def _first_plan(self, history: History, root: Position) -> Plan | None:

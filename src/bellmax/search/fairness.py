@@ -86,12 +86,12 @@ def check_redraw(simulator: Simulator, env: Any) -> None:
     if not redraw or not isinstance(root.env, EnvImage):
         return
     copies = [root.env.copy()[0] for _ in range(TRIAL_SEEDS)]
+    for seed, each in enumerate(copies):
+        redraw(unwrapped(each), np.random.default_rng(seed))
+    images = set()
     with contextlib.suppress(*FAILURES):  # An environment that needs a function for `copy` cannot be compared.
-        for seed, each in enumerate(copies):
-            redraw(unwrapped(each), np.random.default_rng(seed))
         images = {EnvImage(each).data for each in copies}
-        redraw = redraw if len(images) > 1 else None
-    if redraw is None:
+    if len(images) == 1:
         simulator.warn_once(
             "The function for redraw= left the first state of an episode the same for different generators. It must "
             "change the environment that it is given, in place, with numbers from the given generator."

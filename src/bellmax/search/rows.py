@@ -75,8 +75,11 @@ class Rows:
         return self._slot.action()
 
     def row_of(self, action: Any) -> bytes:
-        space = self.spec.action
-        return self.actions(space.unflatten([np.asarray(value)[None] for _, value in spaces.pairs(space, action)]))[0]
+        """Refuses an action that is outside the space."""
+        space, pairs = self.spec.action, list(spaces.pairs(self.spec.action, action))
+        if any(leaf.outside(leaf.to_storage(value)).any() for leaf, value in pairs):
+            raise BellmaxError(f"The action {action!r:.80} is outside the action space.")
+        return self.actions(space.unflatten([np.asarray(value)[None] for _, value in pairs]))[0]
 
     def allows(self, row: bytes, action: bytes) -> bool:
         """Returns whether the action is legal at this step."""

@@ -12,7 +12,7 @@ from bellmax.acting.collectors import MAX_EPISODE_STEPS
 from bellmax.acting.rules import Player
 from bellmax.envs import failures
 from bellmax.envs.source import Env
-from bellmax.errors import BellmaxError, EnvError, WarnOnce
+from bellmax.errors import BellmaxError, WarnOnce
 from bellmax.search import checks
 from bellmax.search.beam import Beam, Plan
 from bellmax.search.checks import Recording
@@ -30,7 +30,7 @@ OTHER_SEEDS = 3
 """If steps draw random numbers, the best actions must give the same result with this many other seeds."""
 REPORT_SECONDS = 0.1
 
-Reporter = Callable[[int, float], bool]
+ProgressCallback = Callable[[int, float], bool]
 """A function that takes the steps so far and the best return, and returns whether the search should go on."""
 
 
@@ -61,7 +61,7 @@ class Solver:
         self._build, self._instance, self._known = source.builder(), instance, known
         self._is_interrupted = False
 
-    def solve(self, report: Reporter) -> Solution:
+    def solve(self, report: ProgressCallback) -> Solution:
         simulator = self._simulator
         with self._new_env() as env, self._new_env() as fresh:
             shared = shared_generators(env)
@@ -75,13 +75,8 @@ class Solver:
             root = self._checked(recording, env, shared)
             with borrowed(shared, 3):
                 best = own if root is None else self._searched(root, own, shared, report)
-        steps, spent, simulator.limit, simulator.is_stopped = (
-            simulator.steps,
-            simulator.seconds,
-            math.inf,
-            lambda: False,
-        )
-        seconds = time.perf_counter() - self._started
+        steps, spent, seconds = simulator.steps, simulator.seconds, time.perf_counter() - self._started
+        simulator.limit = math.inf
         with self._new_env() as fresh, borrowed(shared, 4):
             end = self._played(simulator.start(fresh, self._instance.seed), best.actions)
         if not _ends_as_planned(end, best):
@@ -159,10 +154,10 @@ class Solver:
         with borrowed(shared, 2):
             return checks.repeats(self._simulator, recording, 2, checks.COPIES)
 
-    def _searched(self, root: Position, own: Plan, shared: list[Any], report: Reporter) -> Plan:
+    def _searched(self, root: Position, own: Plan, shared: list[Any], report: ProgressCallback) -> Plan:
         simulator, untouched = self._simulator, states_of(shared)
         self._beam = beam = Beam(self._sandbox, root, own, np.random.default_rng(self._instance.seed))
-        with contextlib.suppress(BudgetSpentError, EnvError):  # The known actions may be those of another instance.
+        with contextlib.suppress(BudgetSpentError, BellmaxError):  # The known actions may be those of another instance.
             end = self._played(simulator.restore(root, 0), [simulator.rows.row_of(each) for each in self._known])
             if end.is_over:
                 beam.consider(Plan(end.actions, end.totals, -1))
@@ -188,7 +183,7 @@ class Solver:
         by_time = rate * (self._started + self._instance.seconds - now)
         return min(simulator.limit - simulator.steps, by_time) - self._reserve
 
-    def _is_stopped(self, report: Reporter) -> bool:
+    def _is_stopped(self, report: ProgressCallback) -> bool:
         now, simulator = time.perf_counter(), self._simulator
         if now >= self._report_at:
             self._report_at = now + REPORT_SECONDS
