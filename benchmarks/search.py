@@ -169,7 +169,7 @@ def draw_a_schedule() -> None:
         panel.axvline(case.optimum, color="black", linestyle="--", label=f"Optimum, {case.optimum}")
         panel.set(title=f"{title}: {-solution.episode_return:,.0f}", ylabel="Machine", yticks=[])
     panel.set(xlabel="Time. Each colour is one job.")
-    panel.legend(loc="lower right")
+    panel.legend(loc="upper right")
     figure.savefig(ROOT / "docs/schedule.png", dpi=100)
 
 

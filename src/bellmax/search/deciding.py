@@ -73,7 +73,7 @@ class Decider:
             env = self._checked_stand_in(_own_game(live), build, variables)
             self._is_zero_sum = trials.is_zero_sum(self._sandbox, env)
             steps = settings.horizon or rollouts.default_horizon(settings.steps, self._sandbox.guide.has_values)
-            self._horizon = trials.Horizon(steps, trials.mean_rest(self._sandbox, env))
+            self._horizon = trials.RolloutHorizon(steps, trials.mean_rest(self._sandbox, env))
         simulator.has_drawn |= simulator.redraw is not None
         self._is_known_safe = live is None
 

@@ -10,7 +10,7 @@ from bellmax.maths.intervals import interval
 from bellmax.search.alternatives import alternatives
 from bellmax.search.sandbox import Line, Sandbox
 from bellmax.search.simulators import RETURN, BudgetSpentError, Position
-from bellmax.search.trials import Horizon
+from bellmax.search.trials import RolloutHorizon
 
 ROLLOUTS_PER_CANDIDATE = 6
 """Where steps are random, the budget must allow this many rollouts for each action that is tried."""
@@ -47,7 +47,7 @@ def played_rollouts(
 
 
 def best_action(
-    sandbox: Sandbox, root: Position, horizon: Horizon, rng: np.random.Generator, rollouts: Rollouts
+    sandbox: Sandbox, root: Position, horizon: RolloutHorizon, rng: np.random.Generator, rollouts: Rollouts
 ) -> bytes:
     """Spends the simulator's budget by sequential halving (Karnin et al. 2013). The guide's own action always stays."""
     simulator, own = sandbox.simulator, root.advice.action

@@ -12,7 +12,7 @@ GAMES, MOVES = 3, 300
 EPISODES, TRIAL_STEPS = 32, 1_000
 
 
-class Horizon(NamedTuple):
+class RolloutHorizon(NamedTuple):
     steps: int
     """The length at which a rollout is cut off."""
     rest: np.ndarray
@@ -23,7 +23,7 @@ class Horizon(NamedTuple):
 
 
 def mean_rest(sandbox: Sandbox, env: Any) -> np.ndarray:
-    """Returns `Horizon.rest`. Without it, an action that ends the episode would win whenever that pays anything."""
+    """Returns `RolloutHorizon.rest`. Without it, an action that ends the episode would win whenever that pays anything."""
     simulator, rests = sandbox.simulator, list[np.ndarray]()
     if simulator.seats:
         return np.zeros(1)

@@ -14,7 +14,7 @@ FIRST_PRUNING = 2
 """The first evaluation at which a trial may be pruned. Earlier, a slow start cannot be told from a bad one."""
 
 
-class Search:
+class TrialSampler:
     """Suggests and prunes trials. `sign` is the factor, 1 or -1, that makes better scores larger."""
 
     def __init__(self, record: StudyRecord, sign: int) -> None:

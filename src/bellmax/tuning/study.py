@@ -23,7 +23,7 @@ from bellmax.runs.writer import how_to_resume
 from bellmax.settings.tags import untagged
 from bellmax.tuning.finals import Final, finalists
 from bellmax.tuning.record import BASE, StudyFolder, StudyRecord, Trial
-from bellmax.tuning.search import Search
+from bellmax.tuning.search import TrialSampler
 from bellmax.tuning.space import TrialValues, applied
 from bellmax.tuning.trial import run_trial
 
@@ -53,7 +53,7 @@ class StudyEngine:
         self._progress = progress
         self._warn_once = WarnOnce()
         self.evaluation = _scoring_evaluation(base, record)
-        self._search = Search(record, self.evaluation.sign)
+        self._search = TrialSampler(record, self.evaluation.sign)
 
     def say(self, text: str) -> None:
         if self._progress:
