@@ -23,7 +23,7 @@ class RolloutHorizon(NamedTuple):
 
 
 def mean_rest(sandbox: Sandbox, env: Any) -> np.ndarray:
-    """Returns `RolloutHorizon.rest`. Without it, an action that ends the episode would win whenever that pays anything."""
+    """Returns `RolloutHorizon.rest`. Without it, any action that ends the episode with a reward would win."""
     simulator, rests = sandbox.simulator, list[np.ndarray]()
     if simulator.seats:
         return np.zeros(1)
