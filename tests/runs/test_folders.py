@@ -119,4 +119,4 @@ def test_the_same_evaluation_at_another_interval_changes_nothing(options):
     train(triggers=[bx.Evaluate(10, **options)])
     old = Path("exp/best.policy").read_bytes()
     train(steps=200, triggers=[bx.Evaluate(20, **options)])
-    assert [path.read_bytes() for path in Path("exp").glob("*best*")] == [old]
+    assert [path.read_bytes() for path in Path("exp").glob("*best*.policy")] == [old]
