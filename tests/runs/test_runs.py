@@ -185,7 +185,8 @@ def test_an_agent_of_your_own_resumes_only_from_its_program(capsys):
     agent = PPO(**vars(CONSTANT))
     train(agent, run_dir="run", steps=end_of_a_round())
     assert main(["resume", "run"]) == 2 and "The agent was Python code" in capsys.readouterr().err
-    assert_same(train(agent, run_dir="run", resume=True).policy, train(CONSTANT).policy)
+    resumed, built_in = saved(train(agent, run_dir="run", resume=True).policy), saved(train(CONSTANT).policy)
+    assert_same(resumed, {name: each for name, each in built_in.items() if "critic." not in name})  # It keeps none.
 
 
 @pytest.mark.parametrize("memories", [(None, "gru"), ("gru", None)])
