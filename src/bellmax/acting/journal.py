@@ -48,9 +48,9 @@ class ActionJournal:
         self._pieces: list[list[np.ndarray]] = [[] for _ in range(len(first.first) * self.is_on)]
 
     def add(self, arrivals: TimeStep, entries: Entries | None) -> dict[str, np.ndarray]:
-        first, ended = arrivals.first, arrivals.last & ~arrivals.first
         if entries is None or not self.is_on:
             return {}
+        first, ended = arrivals.first, arrivals.last & ~arrivals.first
         # A row that idles is first too, so a start counts only once a step follows it.
         is_odd = np.concatenate([self._is_odd[None], first & (entries.checksum != self._start)])
         self._is_odd = is_odd[-1]

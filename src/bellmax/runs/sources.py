@@ -69,11 +69,9 @@ def source_of(plan: Experiment, origin: Origin) -> Iterator[Source]:
 
 
 def _training_env(plan: Experiment, env: Any) -> Any:
-    return (
-        env
-        if plan.max_correction is None
-        else corrected(env, rule_of(plan.rule, is_corrected=True), plan.max_correction)
-    )
+    if plan.max_correction is None:
+        return env
+    return corrected(env, rule_of(plan.rule, is_corrected=True), plan.max_correction)
 
 
 @contextlib.contextmanager

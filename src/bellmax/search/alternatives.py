@@ -23,16 +23,16 @@ def alternatives(rows: Rows, position: Position, own: bytes, count: int, rng: np
     """Returns up to `count` legal actions other than `own`. Each changes one discrete pick, or the continuous part."""
     layout, base = rows.spec.layout, rows.sample(own)
     surprises, picks = _other_picks(layout.options, rows.legal(position.row), base.discrete[0], position, count, rng)
-    amounts = np.repeat(base.continuous, len(picks), 0)
+    continuous = np.repeat(base.continuous, len(picks), 0)
     if layout.amounts:
         sizes = np.exp(rng.uniform(np.log(LEAST_NUDGE), 0.0, (-(-count // 2), 1)))
         nudges = sizes * rng.standard_normal((len(sizes), layout.amounts))
         nudges = np.stack([nudges, -nudges], 1).reshape(-1, layout.amounts)  # One of each pair is likely to help.
-        amounts = np.concatenate([amounts, base.continuous + nudges])
+        continuous = np.concatenate([continuous, base.continuous + nudges])
         picks = np.concatenate([picks, np.repeat(base.discrete, len(nudges), 0)])
         surprises = np.concatenate([surprises, np.log(2 + np.arange(len(nudges)))])
     order = np.argsort(surprises, kind="stable")
-    actions = rows.actions(layout.decode(Sample(picks[order], amounts[order]), np)) if len(order) else []
+    actions = rows.actions(layout.decode(Sample(picks[order], continuous[order]), np)) if len(order) else []
     found = dict(zip(reversed(actions), reversed(surprises[order].tolist()), strict=True))
     return sorted(Alternative(surprise, action) for action, surprise in found.items() if action != own)[:count]
 
@@ -45,7 +45,7 @@ def _other_picks(
         return np.zeros(0), np.zeros((0, 0), np.int32)
     numbers = np.arange(max(options.sizes))
     scores = at.advice.scores
-    if scores is None:  # A rule has no second choice. Neighbouring options often mean similar amounts.
+    if scores is None:  # A rule ranks no other actions. Options with nearby numbers often have similar effects.
         is_ordered = not any(part.among for part in options.parts)
         scores = -np.log1p(np.abs(numbers - own[:, None])) * is_ordered - 1 - 0.1 * rng.random((len(own), len(numbers)))
     else:

@@ -17,7 +17,8 @@ TRIES_PER_LINE = 2.0
 MOST_TRIES = 1024
 SMALL_PASS = 8
 WORTH_A_SMALL_PASS = 64
-"""With this many tries for each step, a pass of an eighth of the size comes first, so that stopping early pays."""
+"""If the budget allows more alternatives than this at each step, a first pass uses only an eighth of it. A search that
+is interrupted then already has a good result."""
 MOST_ENDINGS = 2**21
 LONGEST = 10
 """A line is abandoned once it is this many times as long as the best, and at least 1,000 steps."""
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     """A way to play the episode."""
 
     actions: list[bytes]
-    """Its first actions. The guide takes the rest."""
+    """The actions with which the episode begins. After them, the guide chooses the actions."""
     totals: np.ndarray
     ending: int
     """Plans that run into each other have the same number here."""

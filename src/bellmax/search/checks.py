@@ -28,7 +28,7 @@ class Recording(NamedTuple):
     start: Position
     """The position at which the episode began, without its environment."""
     root: Position | None
-    """That position as it was saved, or None if the environment could not be saved."""
+    """The first position with a copy of its environment, or None if the environment could not be copied."""
     actions: list[bytes]
     results: list[Result]
 

@@ -16,7 +16,6 @@ from bellmax.compute import trees
 from bellmax.compute.precision import in_32_bits
 from bellmax.data import spaces
 from bellmax.data.experience import TimeStep, map_arrays
-from bellmax.data.masks import Warn
 from bellmax.data.specs import EnvSpec
 from bellmax.envs.rule_images import RuleImage
 from bellmax.envs.rules import Rule, View, naming_failures, reset_of
@@ -104,19 +103,19 @@ class PolicyGuide(Guide):
 class RuleGuide(Guide):
     """Each line of play gets its own copy of a rule that has state. The user's own object is never called."""
 
-    def __init__(self, rule: Rule, rows: Rows, warn_once: Warn) -> None:
-        self._rule, self._rows, self._warn_once = rule, rows, warn_once
+    def __init__(self, rule: Rule, rows: Rows) -> None:
+        self._rule, self._rows = rule, rows
         with naming_failures(f"Copying the rule {rule.name}"):
             self._fresh = RuleImage((rule.function, rule.adjustment and rule.adjustment()))
             self._shared = self._fresh.copy()
             self._untouched = RuleImage(self._shared).data
         if self._fresh.holds_another_environment and "env" not in rule.extras:
-            warn_once(
+            rows.warn_once(
                 f"The rule {rule.name} holds an environment, and sees no step of the search there. To read the copy "
                 "that is being searched, give the rule a parameter named env."
             )
         if self._fresh.uncopyable:
-            warn_once(
+            rows.warn_once(
                 f"The rule {rule.name} holds {self._fresh.uncopyable}, which cannot be copied, so all lines of the "
                 "search share that. If its answers depend on it, keep that state in plain attributes."
             )
@@ -137,7 +136,7 @@ class RuleGuide(Guide):
                 self._watch(position)
         batch = spec.layout.to_env_dtype(spaces.nearest_to_zero(spec.action, step.first.shape))
         batch = map_arrays(np.copy, batch)
-        write_answers(rule, spec, step, answers, batch, self._warn_once)
+        write_answers(rule, spec, step, answers, batch, self._rows.warn_once)
         actions = self._rows.actions(batch)
         for index, (position, adjust) in enumerate(zip(positions, adjustments, strict=True)):
             own = slice(index, index + 1)
@@ -182,10 +181,10 @@ def random_action(rows: Rows, position: Position, rng: np.random.Generator) -> b
     return rows.actions(rows.spec.layout.random(rng, 1, None if legal is None else legal[None]))[0]
 
 
-def guide_for(player: Player, rows: Rows, seats: Sequence[str], warn_once: Warn) -> Guide:
+def guide_for(player: Player, rows: Rows, seats: Sequence[str]) -> Guide:
     if isinstance(player, PolicyEngine):
         return PolicyGuide(player, rows, seats)
-    return RuleGuide(player, rows, warn_once) if player.function else RandomGuide(rows)
+    return RuleGuide(player, rows) if player.function else RandomGuide(rows)
 
 
 def as_seen_by(player: Player, spec: EnvSpec) -> EnvSpec:

@@ -16,7 +16,8 @@ ROLLOUTS_PER_CANDIDATE = 6
 """Where steps are random, the budget must allow this many rollouts for each action that is tried."""
 MOST_AT_ONCE = 256
 LEAST_ROLLOUTS = 4
-"""With fewer, equal leads are common by luck, and would look certain."""
+"""The fewest rollouts that can replace the guide's action. Two or three often give the same difference in return by
+luck, and its confidence interval would then have no width."""
 
 Rollouts = Callable[[Sandbox, Position, Sequence[bytes], Sequence[int], int], np.ndarray]
 """A function that plays a rollout from each pair of a first action and a seed, up to a horizon. It returns a row for

@@ -27,10 +27,10 @@ class Sandbox:
         position.memory = self.guide.restored(saved.memory)
         return position
 
-    def play(self, lines: Iterable[Line[Result]], with_values: bool = False, at_once: int = 0) -> list[Result]:
+    def play(self, lines: Iterable[Line[Result]], with_values: bool = False) -> list[Result]:
         """Plays the lines side by side, and returns their results in order. A line starts once there is room for it."""
         waiting = enumerate(lines)
-        room = min(at_once or self.simulator.at_once, self.simulator.at_once)
+        room = self.simulator.at_once
         results: dict[int, Result] = {}
         running: list[tuple[int, Line[Result]]] = []
         while True:

@@ -99,4 +99,4 @@ class Simulation(NamedTuple):
             simulator = CompiledSimulator(rows, self.seats, redraw, self.compiled)
         else:
             raise BellmaxError("The state of a compiled environment needs no copying. Leave copy= out.")
-        return Sandbox(simulator, guide_for(player, rows, self.seats, warn_once))
+        return Sandbox(simulator, guide_for(player, rows, self.seats))
