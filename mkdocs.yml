@@ -33,6 +33,7 @@ nav:
       - imitation.md
       - constraints.md
       - choosing.md
+      - exploration.md
       - suites.md
       - agents.md
       - units.md

@@ -99,11 +99,17 @@ def each_seed(scores: Sequence[float]) -> str:
     return ", ".join(map(figure, scores))
 
 
-def stock_row(name: str, row: Row) -> list[str]:
+def mean_returns(name: str, row: Row) -> tuple[list[float], str]:
+    """Each seed's mean return over 20 episodes, and the median minutes."""
+
     def score(policy: bx.Policy, seed: int) -> float:
         return float(bx.evaluate(policy, row.env, episodes=20, num_envs=20, seed=1000 + seed).returns.mean())
 
-    scores, minutes = trained(name, row, score)
+    return trained(name, row, score)
+
+
+def stock_row(name: str, row: Row) -> list[str]:
+    scores, minutes = mean_returns(name, row)
     bounds = " to ".join(map(figure, interval(np.array(scores)))) if row.seeds > 1 else "-"
     return [f"**{figure(np.mean(scores))}**", bounds, each_seed(scores), minutes, row.published]
 

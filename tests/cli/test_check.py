@@ -65,6 +65,8 @@ def test_a_common_slip_gets_advice(words, advice, capsys):
         (["slow:Arms"], "ppo"),
         (["slow:Dial", "--steps", "10"], "sac"),
         (["slow:Switch", "--steps", "10"], "dqn"),
+        (["slow:Furnace", "--steps", "3"], "sac"),
+        (["slow:Lever", "--steps", "3"], "dqn"),
     ],
 )
 def test_the_command_to_try_first_fits_the_simulator_and_runs(line, agent, capsys):
@@ -72,6 +74,7 @@ def test_the_command_to_try_first_fits_the_simulator_and_runs(line, agent, capsy
     assert main(["check", *line]) == 0
     command = shlex.split(capsys.readouterr().out.partition("Try first")[2].splitlines()[0])
     assert command[:4] == ["bellmax", "train", agent, line[0]] and ("outflow=2" in command) == ("outflow=2" in line)
+    assert (f"{agent}-slow-simulator" in command) == (line[0] in ("slow:Furnace", "slow:Lever"))
     assert main([*command[1:], "--steps", "8", "--workers", "0", "--network.hidden", "16"]) == 0
 
 
@@ -79,14 +82,20 @@ SLOW = """
 import time
 import environments, gymnasium, plants, tasks
 
-def slowly(env):
-    return gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(0.003) or reward)
+def slowly(env, seconds=0.003):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: time.sleep(seconds) or reward)
 
 def Dial():
     return slowly(plants.Tank())
 
 def Switch():
     return slowly(environments.Counter())
+
+def Furnace():
+    return slowly(plants.Tank(), 0.05)
+
+def Lever():
+    return slowly(environments.Counter(), 0.05)
 
 def Arms():
     return tasks.Quiz(action_space=gymnasium.spaces.Discrete(1000))

@@ -34,7 +34,7 @@ def test_each_device_holds_half_of_the_environments_and_of_a_batch():
     collector, engine = actor._collector, learner._engine
     driver = driver_for(collector, engine)
     arguments = (None, engine._packed, collector.state_for(engine.collect_policy), np.zeros(2, np.uint32), np.int32(1))
-    program = driver._loop.lower(*arguments).compile().as_text()
+    program = driver._loop_of(engine.programs).lower(*arguments).compile().as_text()
     assert "f32[7,17]" in program and "f32[50,17]" in program and "all-reduce" in program
     assert "f32[14,17]" not in program and "f32[100,17]" not in program
 

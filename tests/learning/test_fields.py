@@ -224,7 +224,7 @@ class Bonus(UpdateWrapper):
     name = "bonus"
     step_fields = (StepField("bonus", producer="update"),)
 
-    def init(self, model):
+    def init(self, model, agent_state):
         return jnp.zeros(())
 
     def produce(self, own, rollout):

@@ -19,12 +19,15 @@ from bellmax.envs import RandomEnv
 
 NESTED = Dict(arm=Tuple([Box(-9, 9, (2,)), Discrete(4, start=1)]), wide=Box(0, 9, (70,), np.int32))
 MIXED = Dict(tool=MultiDiscrete([3, 2], start=[-1, 5]), force=Box(10, 20, ()), free=Box(-np.inf, np.inf, (2,)))
+QUANTITIES = Dict(wide=Box(-20, 280, (2,), np.int32), label=Discrete(3), narrow=Box(0, 30, (), np.int64))
 CASES = {
     "ppo": (bx.PPO(network=small("lstm", frames=2), squash=True), NESTED, MIXED),
     "sac": (bx.SAC(network=small("gru", layer_norm=True)), NESTED, MIXED),
     "reinforce": (bx.REINFORCE(network=SMALL), Box(0, 255, (36, 36, 1), np.uint8), Box(-2, 2, (2,))),
     "dqn": (bx.DQN(network=SMALL), Discrete(1000), MultiDiscrete([3, 4])),
     "c51": (bx.C51(network=SMALL, atoms=5), Box(-1, 1, (3,)), MultiDiscrete([3, 2])),
+    "ppo-quantities": (bx.PPO(network=SMALL), Box(-1, 1, (3,)), QUANTITIES),
+    "dqn-quantities": (bx.DQN(network=SMALL), Box(-1, 1, (3,)), QUANTITIES),
     "td3": (bx.TD3(network=small("gru")), Box(-1, 1, (3,), np.float64), Box(0, 1, (2,))),
     "ddpg": (bx.DDPG(network=SMALL), Box(-1, 1, ()), Box(0, 1, (1,))),
 }

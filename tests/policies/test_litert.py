@@ -77,6 +77,7 @@ CASES = {
     "gru": (bx.SAC(network=small("gru", layer_norm=True)), random_env(NESTED, MIXED)),
     "images": (bx.TD3(network=small(frames=2)), random_env(Box(0, 255, (36, 40, 3), np.uint8), Box(-2, 2, (2,)))),
     "labels": (bx.DQN(network=SMALL), random_env(Discrete(1000), MultiDiscrete([3, 4]))),
+    "quantities": (bx.PPO(network=SMALL), random_env(VECTOR, Tuple([Box(0, 300, (2,), np.int32), Discrete(3)]))),
     "joint": (bx.DQN(network=small("gru"), joint=True), random_env(VECTOR, MultiDiscrete([3, 2]))),
     "atoms": (bx.C51(network=SMALL, atoms=5), random_env(VECTOR, MultiDiscrete([3, 2]))),
     "scalar": (bx.DDPG(network=SMALL), random_env(Box(-1, 1, ()), Box(0, 1, (1,)))),

@@ -130,7 +130,7 @@ def test_a_policy_without_a_critic_to_ask_says_why():
 def test_a_file_of_the_first_release_says_what_it_does_not_state():
     with pytest.warns(bx.BellmaxWarning, match="does not state how rewards were scaled"):
         assert bx.load_policy(stored.FORMATS / "1/dqn").values(np.zeros(4)).shape == (2,)
-    with pytest.raises(bx.BellmaxError, match="does not state their unit"):
+    with pytest.raises(bx.BellmaxError, match="does not state the unit"):
         bx.load_policy(stored.FORMATS / "1/c51").values(np.zeros(4))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from bellmax.agents.base import NO_BUDGET
 from bellmax.compute import trees
 from bellmax.compute.devices import spread
-from bellmax.compute.keys import KeyData, next_key
+from bellmax.compute.keys import KeyData, held_key, next_key
 from bellmax.data.experience import Rollout, TimeStep
 from bellmax.data.naming import stored_as
 from bellmax.envs.compiled.batch import CompiledEnvs
@@ -44,6 +44,8 @@ def act(
     if state.key.ndim > 1:
         return jax.vmap(functools.partial(_act_alone, function))((observation, mask, first), state)
     kept, key = next_key(state.key)
+    if function.exploration is not None and function.exploration.longest_hold is not None:
+        key = held_key(state.key, function.exploration.longest_hold)
     spec = function.model.spec
     observation = spec.joins(observation, jnp)
     legal = spec.inputs.fitted_to(observation, batch=1).unpack(mask, jnp)

@@ -25,7 +25,7 @@ MAX_ARMS = 4096
 FADES = 8
 """How often old rows are discounted in each window. That is costly, so in between new rows gain weight instead."""
 # Nothing descends a gradient or looks ahead, and the model standardizes for itself.
-MEANINGLESS = (*OPTIMIZER_SETTINGS, *RETURN_SETTINGS, "normalize_observations")
+MEANINGLESS = (*OPTIMIZER_SETTINGS, *RETURN_SETTINGS, "normalize_observations", "novelty_bonus")
 
 
 class LinearBandit(RolloutAgent, without=MEANINGLESS):
@@ -103,7 +103,10 @@ class LinearBandit(RolloutAgent, without=MEANINGLESS):
 
 def needs_one_choice(spec: EnvSpec, most: int) -> str | None:
     """Objects unless the action is one choice. Arms that are rows of a set share weights, and so have no limit."""
-    is_one_choice = len(spec.layout.sizes) == 1 and not spec.layout.amounts and spec.options.own_outputs <= most
+    layout = spec.layout
+    is_one_choice = (
+        len(layout.sizes) == 1 and not layout.amounts and (spec.options.among_sets or layout.choices <= most)
+    )
     return None if is_one_choice else f"It needs an action that is one choice among at most {most:,}"
 
 

@@ -30,7 +30,7 @@ from bellmax.settings.tables import to_table
 
 Metrics = dict[str, Float[Array, ""]]
 
-ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps")
+ONLINE_SETTINGS = ("warmup_steps", "updates_per_step", "rollout_steps", "novelty_bonus")
 """The settings of an off-policy agent that have no meaning for a dataset."""
 OPTIMIZER_SETTINGS = ("learning_rate", "optimizer", "encoder_rates", "max_grad_norm")
 RETURN_SETTINGS = ("gamma", "fit_gamma", "normalize_rewards")
@@ -50,6 +50,7 @@ Rate = Annotated[
     Traced(as_fraction=True),
 ]
 TargetRate = Annotated[Share, Traced(when=lambda rate: rate != 1)]
+Averaging = Annotated[Share, Traced(when=lambda share: share != 0)]
 
 
 class Collection(NamedTuple):
@@ -82,6 +83,8 @@ class Agent(Settings, abc.ABC):
     """Clips rewards to this magnitude for learning."""
     reward_scale: Positive = 1.0
     """Multiplies rewards by this for learning. Reported returns stay in the environment's units."""
+    novelty_bonus: NonNegative | None = None
+    """The weight of a bonus for reaching new states. None is 1 where rewards are rare, and otherwise 0."""
 
     default_network: ClassVar[Network] = Network(hidden=(64, 64), activation="relu")
     default_num_envs: ClassVar[int] = 1

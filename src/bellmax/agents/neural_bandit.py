@@ -27,6 +27,7 @@ MAX_ARMS = 256
 """The number of arms is limited because each has a covariance matrix of its own."""
 GRAM_RATE = 0.02
 WHITENING_PERIOD = 16
+ABOUT_THE_FUTURE = ("gamma", "fit_gamma", "n_step", "target_rate", "target_period", "novelty_bonus")
 
 
 @stored_as("online", "gram")
@@ -36,7 +37,7 @@ class NeuralBanditState(NamedTuple):
     """The mean of x x' over replay, for the last layer x where the arm was taken. It follows the network."""
 
 
-class NeuralBandit(OffPolicyAgent, without=("gamma", "fit_gamma", "n_step", "target_rate", "target_period")):
+class NeuralBandit(OffPolicyAgent, without=ABOUT_THE_FUTURE):
     """A contextual bandit with a network: discrete actions.
 
     It explores by the uncertainty of its last layer, unless it is given an `epsilon` or a `temperature`.

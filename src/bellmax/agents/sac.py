@@ -3,20 +3,24 @@
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bellmax.agents.base import Metrics, OffPolicyActorCritic, stochastic_actor, stochastic_settings
+from bellmax.agents.base import Averaging, Metrics, OffPolicyActorCritic, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
-from bellmax.maths.distributions import ActionDistribution
+from bellmax.maths.distributions import ActionDistribution, Categorical
 from bellmax.maths.schedules import Clock
 from bellmax.models.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.entities import Features
 from bellmax.settings import Positive, Share
+
+RESOLUTION = 64
+"""A quantity with more values explores as widely, relative to its range, as one with this many."""
 
 
 @stored_as("actor", "critic", "target", "log_temperatures")
@@ -48,6 +52,8 @@ class SAC(OffPolicyActorCritic):
     """Lets the network choose the standard deviation of each continuous action."""
     share_encoder: bool = False
     """Gives the actor the critics' encoder, which only the critics' loss trains."""
+    weight_averaging: Averaging = 0.1  # type: ignore[misc]
+    """The greedy policy averages the actor's weights over about this fraction of the updates so far."""
 
     entropy_in_targets: ClassVar[bool] = True
 
@@ -69,6 +75,11 @@ class SAC(OffPolicyActorCritic):
         self, critic: ActionCritic, actor: StochasticModel, batch: Batch, later: Array, key: PRNGKeyArray
     ) -> tuple[Array, CriticOutputs]:
         return critic.loss(batch, later)
+
+    def _target_entropy(self, picks: Categorical, quantities: Bool[np.ndarray, " D"]) -> Float[Array, "L N"]:
+        most = picks.most_entropies()
+        finer = quantities * jnp.maximum(most - np.log(RESOLUTION), 0)
+        return self.entropy_share * (most - finer).sum(-1) + finer.sum(-1)
 
     def update(self, state: SACState, batch: Batch, clock: Clock, key: PRNGKeyArray) -> tuple[SACState, Metrics, Array]:
         keys = split(key, 3)
@@ -94,15 +105,15 @@ class SAC(OffPolicyActorCritic):
         def actor_loss(actor: StochasticModel) -> tuple[Array, tuple[Array, Array, Array]]:
             policy = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs, batch.legal)
             value, entropies = soft_value(state.critic.model, outputs.features, policy, keys[1])
-            max_entropy = policy.discrete.mean(lambda picks, _: picks.most_entropy())
-            return -batch.mean(value), (-batch.mean(value), entropies, max_entropy)
+            target = policy.discrete.mean(lambda picks, _: self._target_entropy(picks, actor.spec.outputs.quantities))
+            return -batch.mean(value), (-batch.mean(value), entropies, target)
 
-        actor, (policy_loss, entropies, max_entropy) = self.descend(state.actor, actor_loss, clock.branched(0))
+        actor, (policy_loss, entropies, target) = self.descend(state.actor, actor_loss, clock.branched(0))
         actor = actor._replace(model=sharing(actor.model, critic.model, self.share_encoder))
 
         log_temperatures = state.log_temperatures
         if self.learn_temperature:
-            wanted = (self.entropy_share * max_entropy, self.entropy_per_amount * layout.amounts)
+            wanted = (target, self.entropy_per_amount * layout.amounts)
             excess = jnp.stack([batch.mean(entropies[..., part] - wanted[part]) for part in (0, 1)])
             log_temperatures, _ = self.descend(log_temperatures, lambda logs: ((logs * excess).sum(), None), clock)
 

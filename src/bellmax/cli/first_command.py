@@ -12,6 +12,8 @@ from bellmax.maths.intervals import in_digits
 
 FAST = 1_000
 """From this many steps a second, the further steps that PPO needs cost less time than an off-policy agent's updates."""
+SLOW = 30
+"""Below this many steps a second, a step takes longer than all the updates of a preset for slow simulators."""
 EPISODES = 300
 """A first run should see about this many episodes, which also gives its verdict enough."""
 PATIENCE = 3_600
@@ -38,6 +40,13 @@ def advice(
             "PPO can learn a mixed strategy, which many games need."
             if is_game
             else f"At {in_digits(rate, 2)} steps a second, steps are cheap, and PPO takes the least time."
+        )
+    elif rate < SLOW:
+        name = "dqn" if is_discrete else "sac"
+        agent, steps = f"{name} --preset {name}-slow-simulator", float(np.clip(wanted, 1e4, 5e4))
+        reason = (
+            f"At {in_digits(rate, 2)} steps a second, steps are very costly, and this preset spends computing time to "
+            "need fewer of them."
         )
     else:
         agent, steps = "dqn" if is_discrete else "sac", float(np.clip(wanted, 2e4, 1e5))

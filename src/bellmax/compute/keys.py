@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 
 KeyData = UInt32[Array | np.ndarray, "2"]
 """A random key as plain numbers, which files can hold."""
+HOLD_BLOCK_BITS = 6
 
 
 def seed_key(seed: int | None, purpose: str) -> KeyData:
@@ -33,6 +34,20 @@ def as_key(data: KeyData) -> PRNGKeyArray:
 def next_key(data: KeyData) -> tuple[KeyData, PRNGKeyArray]:
     """Returns the data to keep and a key to use. Call it inside compiled code only."""
     return jnp.add(data, jnp.stack([data[1] == np.uint32(2**32 - 1), True])), as_key(data)
+
+
+def held_key(data: KeyData, longest: Any) -> PRNGKeyArray:
+    """Returns a key that stays the same over several calls of `next_key`.
+
+    Each block of steps holds its keys for a random power of two up to `longest`. Noise from such keys has its usual
+    distribution in each step, and power at all time scales, like the pink noise of Eberhard et al. (2023).
+    """
+
+    def floored(bits: Any) -> PRNGKeyArray:
+        return as_key(jnp.stack([data[0], data[1] >> bits << bits]))
+
+    chosen = jax.random.uniform(branch(floored(HOLD_BLOCK_BITS), 2**31)) * (jnp.log2(longest) + 1)
+    return floored(jnp.minimum(chosen, HOLD_BLOCK_BITS).astype(jnp.uint32))
 
 
 def branch(key: PRNGKeyArray, index: Any) -> PRNGKeyArray:

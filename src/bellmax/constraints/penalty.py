@@ -1,6 +1,6 @@
 """Subtracts each cost, at its price, from the reward that any agent learns from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from bellmax.data.declarations import Constraint
 from bellmax.data.experience import Rollout
-from bellmax.data.fields import INFO, PENALTY, REWARD_FACTOR, StepField
+from bellmax.data.fields import INFO, IS_PRICED, PENALTY, REWARD_FACTOR, StepField
 from bellmax.data.naming import stored_as
 from bellmax.learning.wrappers import UpdateWrapper
 from bellmax.models.heads import Model
@@ -31,9 +31,9 @@ class Penalty(UpdateWrapper):
     constraints: tuple[Constraint, ...]
 
     name = "prices"
-    step_fields = (StepField(PENALTY, producer="update"), StepField(REWARD_FACTOR, producer="update"))
+    step_fields = tuple(StepField(name, producer="update") for name in (PENALTY, REWARD_FACTOR, IS_PRICED))
 
-    def init(self, model: Model) -> PenaltyState:
+    def init(self, model: Model, agent_state: Any) -> PenaltyState:
         return PenaltyState(jnp.zeros(len(self.keys)), jnp.ones(()))
 
     def produce(self, own: PenaltyState, rollout: Rollout) -> dict[str, Array]:
@@ -43,4 +43,5 @@ class Penalty(UpdateWrapper):
             for key, each in zip(self.keys, self.constraints, strict=True)
         ]
         penalty = (jnp.stack(excesses, -1) * own.prices).sum(-1)
-        return {PENALTY: penalty, REWARD_FACTOR: jnp.full_like(penalty, own.factor)}
+        constants = {REWARD_FACTOR: own.factor, IS_PRICED: (own.prices > 0).any()}
+        return {PENALTY: penalty} | {name: jnp.full_like(penalty, value) for name, value in constants.items()}

@@ -20,6 +20,8 @@ BUCKET, BUCKETS = "log/bucket", 2**15
 
 PENALTY, REWARD_FACTOR = "update/penalty", "update/reward_factor"
 """The fields that a wrapper of the update may produce to have learning see (reward - penalty) * factor."""
+IS_PRICED = "update/is_priced"
+"""The field that says whether any limit has a price, and so binds the policy."""
 
 Producer = Literal["environment", "policy", "update"]
 

@@ -72,9 +72,9 @@ class Options:
         return sum(self.sizes) + sum(math.prod(self.table_shape(part)) for part in self.parts if part.has_table)
 
     @cached_property
-    def own_outputs(self) -> int:
-        """The number of options that are not rows of a set, and so need a network output each."""
-        return int(sum(self.sizes) - sum(self.width(part) for part in self.parts if part.among))
+    def among_sets(self) -> frozenset[int]:
+        """The picks whose options are rows of a set."""
+        return frozenset(pick for part in self.parts if part.among for pick in part.picks)
 
     @cached_property
     def parents(self) -> tuple[int, ...]:

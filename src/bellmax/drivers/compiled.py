@@ -1,5 +1,6 @@
 """Runs many rounds of collecting and learning in one compiled call. Their number does not change the result."""
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -46,35 +47,35 @@ class CompiledDriver(Driver):
         self._max_rounds = min(max(MAX_ROWS // (length * collector.columns), 1), MAX_ROUNDS)
         self._rounds = 1
         self._records_actions = collector.journal.is_on  # A resumed run decides alike, and so has the same program.
-        self._round = jax.jit(self._collect_and_learn, inline=True)
-        self._loop = learner.programs.compile(self._repeat, lent=True, has_users_code=True)
+        self._loop_of = functools.cache(lambda programs: programs.compile(self._repeat, lent=True, has_users_code=True))
 
     def _collect_and_learn(
-        self, inlet: Inlet | None, packed: Packed, state: CollectorState
+        self, programs: Programs, inlet: Inlet | None, packed: Packed, state: CollectorState
     ) -> tuple[Inlet | None, LoopState, tuple[TimeStep, Entries | None]]:
-        policy = self.learner.programs.exploring.rebuild(packed)
+        policy = programs.exploring.rebuild(packed)
         state, rollout, fault = self._collector.collect_purely(policy, self._length, state)
-        inlet, (packed, report) = self.learner.programs.learn(inlet, packed, rollout)
+        inlet, (packed, report) = programs.learn(inlet, packed, rollout)
         entries = entries_of(rollout, jnp) if self._records_actions else None
         return inlet, LoopState(packed, state, fault, report), (arrivals_of(rollout.steps), entries)
 
     def _repeat(
         self, programs: Programs, inlet: Inlet | None, packed: Packed, state: CollectorState, until: Any, rounds: Any
     ) -> Any:
-        _, shapes, arrivals = jax.eval_shape(self._round, inlet, packed, state)
+        one_round = jax.jit(functools.partial(self._collect_and_learn, programs), inline=True)
+        _, shapes, arrivals = jax.eval_shape(one_round, inlet, packed, state)
         row_shapes = (arrivals, shapes.report)
         record = jax.tree.map(lambda leaf: jnp.zeros((self._max_rounds, *leaf.shape), leaf.dtype), row_shapes)
         opening = LoopState(packed, state, jnp.full(3, -1, jnp.int32), trees.zeros_like(shapes.report))
 
         def continues(carry: Any) -> Any:
             done, loop, *_ = carry
-            healthy = (loop.fault[0] < 0) & (loop.report.values[-1] == 1)
+            healthy = (loop.fault[0] < 0) & loop.report.goes_on
             reached = programs.state_in(loop.packed).clock.reached(until)
             return (done == 0) | ((done < rounds) & healthy & ~reached)
 
         def one_more(carry: Any) -> Any:
             done, loop, inlet, record = carry
-            inlet, loop, arrivals = self._round(inlet, loop.packed, loop.collector)
+            inlet, loop, arrivals = one_round(inlet, loop.packed, loop.collector)
             record = jax.tree.map(lambda table, row: table.at[done].set(row), record, (arrivals, loop.report))
             return done + 1, loop, inlet, record
 
@@ -87,7 +88,8 @@ class CompiledDriver(Driver):
         start = time.perf_counter()
         state = self._collector.state_for(self.learner.collect_policy)._replace(budget=np.int32(self.budget))
         with self.learner.transaction(self._collector.span()) as transaction:
-            results = transaction.run(self._loop, state, split_count(until), np.int32(self._rounds))
+            loop = self._loop_of(self.learner.programs)
+            results = transaction.run(loop, state, split_count(until), np.int32(self._rounds))
             done, state, fault, report, record = results
             done = int(done)
             (arrivals, entries), reports = jax.device_get(record)

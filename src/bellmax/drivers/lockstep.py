@@ -71,6 +71,7 @@ class LockstepDriver(Driver):
         self._collector = collector
         self._step_packing = Packing(learner.setup.spec.inputs.blank_step((collector.envs.num_envs,)))
         self._program: Program | None = None
+        self._compiled_for: Programs | None = None
 
     def advance(self, until: int) -> Iterator[Round]:
         start = time.perf_counter()
@@ -79,8 +80,8 @@ class LockstepDriver(Driver):
                 transaction.packing_replay() as inlet_packing,
                 self._collector.stepping(self.learner.collect_policy) as stepper,
             ):
-                if self._program is None:
-                    self._program = self._compile(stepper, inlet_packing)
+                if self._compiled_for is not self.learner.programs:
+                    self._program, self._compiled_for = self._compile(stepper, inlet_packing), self.learner.programs
                 report, steps = self._steps(transaction, stepper, until - self.learner.steps)
             metrics = transaction.commit(report, len(stepper.steps) - 1, steps)
         self._seconds["environment"] += stepper.env_seconds
@@ -112,7 +113,6 @@ class LockstepDriver(Driver):
             reports.append(np.asarray(report.values))
             first = stepper.steps[-1].first
             steps += len(first) - int(np.count_nonzero(first))
-            finite = reports[-1][-1]
-            if not finite or steps >= wanted:
+            if not Report(report.names, reports[-1]).goes_on or steps >= wanted:
                 break
         return report.merged(reports), steps

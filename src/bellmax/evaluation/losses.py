@@ -56,7 +56,9 @@ def no_better_than_untrained(run: Evidence) -> Words:
             f"The policy is no better than at step 0, and still takes nearly the same action: it scores {score:,.4g}, "
             f"and scored {untrained:,.4g} before it had learned anything.",
             "Unless that action is right, exploration has not found what pays more. Pay for progress toward the "
-            "goal, lower the cost of acting, or start some episodes near the goal.",
+            "goal, lower the cost of acting, or start some episodes near the goal."
+            + " Or set novelty_bonus=3, which explores whatever the rewards say."
+            * ("novelty_bonus" in run.settings),
         )
     return (verdict.against(START), _advice(run, START)) if lead.high < 0 else None
 

@@ -24,6 +24,7 @@ from bellmax.networks.entities import Features
 from bellmax.networks.rules import Convolution, has_image
 from bellmax.policies.engine import PolicyEngine
 from bellmax.policies.function import PolicyFunction
+from bellmax.settings.schema import hints
 
 CLEAR_PREFERENCE = 0.2
 """A smaller difference between seats counts as noise. It is a share of the widest gap between the
@@ -68,6 +69,8 @@ class GameTask(Task):
         if not self.is_self_play:
             return {}
         defaults = next((table for kind, table in SELF_PLAY.items() if isinstance(agent, kind)), {})
+        if "novelty_bonus" in hints(type(agent)):  # A policy that plays itself wins as often as it loses.
+            defaults = defaults | {"novelty_bonus": 0}
         return defaults | PPO_ON_A_BOARD if isinstance(agent, PPO) and has_image(spec, agent.network) else defaults
 
     def seated(self, function: PolicyFunction, name: str) -> PolicyFunction:

@@ -44,7 +44,7 @@ def imitation_steps(steps: int) -> int:
 
 def near_the_rule(agent: SomeAgent, spec: EnvSpec | None, is_bounded: bool) -> SomeAgent:
     """Returns the agent with defaults that keep its exploration near the rule, unless a bound does that already."""
-    defaults: dict[str, float] = {"warmup_steps": 0}
+    defaults: dict[str, float] = {"warmup_steps": 0, "novelty_bonus": 0}
     if not is_bounded:
         # A small change of action shows in the reward only after a while, and longer targets pass that on better.
         defaults |= NARROW_EXPLORATION | {"n_step": max(getattr(agent, "n_step", 1), 2)}
@@ -62,10 +62,12 @@ def from_rule(setup: Setup, is_bounded: bool) -> Setup:
             f"{type(setup.agent).__name__} cannot start from a rule, since its model cannot be fitted to given "
             "actions. Give the rule as the baseline, or use PPO, SAC or DQN."
         )
+    if setup.agent.novelty_bonus:
+        raise BellmaxError("A run that starts from a rule stays near it, and so takes no novelty_bonus. Leave it out.")
     start = WarmStart.needed_by(update_for(setup).shapes(lambda state: state.agent)) or WarmStart(hold=0, ramp=1)
     start = dataclasses.replace(start, epsilon=0)
     if setup.replay is not None and not is_bounded:
         has_actor = not isinstance(model, QModel)
         setup = setup.wrapped_in(PULL_ON_ACTORS if has_actor else PULL_ON_VALUES)
         start = dataclasses.replace(start, pace=ACTOR_PACE if has_actor else 1)
-    return dataclasses.replace(setup, warm_start=start)
+    return dataclasses.replace(setup.in_phase(None), warm_start=start)

@@ -27,7 +27,7 @@ class Pull(UpdateWrapper):
 
     name = "pull"
 
-    def init(self, model: Model) -> Model:
+    def init(self, model: Model, agent_state: Any) -> Model:
         return model
 
     def update(self, inner: Step, stage: Stage, before: Learned, experience: Batch) -> Learned:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from bellmax.agents import optimizers
@@ -16,7 +17,7 @@ from bellmax.data import spaces
 from bellmax.data.experience import Rollout, Span, blank_carry
 from bellmax.errors import BellmaxError, DivergenceError, warn
 from bellmax.learning import footprint, warm_start
-from bellmax.learning.programs import Program, Programs, programs_for
+from bellmax.learning.programs import Program, Programs, Values, programs_for
 from bellmax.learning.report import Report
 from bellmax.learning.setup import Setup
 from bellmax.learning.sources import Server, source_for
@@ -68,22 +69,27 @@ class LearnerEngine:
         devices: int | Literal["all"] = 1,
         server: Server | None = None,
     ) -> None:
-        self.setup = setup
         self.total = total
         self.devices = Devices(devices)
-        self.programs, values = programs_for(setup, self.devices)
-        self.update = update_for(setup, self.programs.carry)
-        footprint.require_room_for_learner(self.update, self.programs.shapes, self.devices)
+        values = self._set_up(setup)
         self.steps = 0
         self.rule: Any = None
         """What `Task.with_rule` gives to each greedy policy."""
         self._packed = self.devices.everywhere(
             self.programs.fresh(values, seed_key(seed, "learner"), Clock.at(0, total))
         )
-        self.source = source_for(self.update, self.programs, self.devices, seed, server)
-        self._learning: dict[tuple[int, ...], tuple[Packing, Program]] = {}
+        self.source = source_for(self.update, self.devices, seed, server)
         self._greedy: tuple[Packed, PolicyEngine] | None = None
         self._warns_of_staleness = not setup.spec.task.has_stale_steps
+
+    def _set_up(self, setup: Setup) -> Values:
+        """Adopts a setup with its programs, and returns its hyperparameters."""
+        self.setup = setup
+        self.programs, values = programs_for(setup, self.devices)
+        self.update = update_for(setup, self.programs.carry)
+        self._learning: dict[tuple[int, ...], tuple[Packing, Program]] = {}
+        footprint.require_room_for_learner(self.update, self.programs.shapes, self.devices)
+        return values
 
     @property
     def state(self) -> LearnerState:
@@ -140,7 +146,7 @@ class LearnerEngine:
 
     def learn_stored(self, count: int, steps: int = 0) -> dict[str, float]:
         """Does `count` updates without new experience, and then advances the clock by `steps`."""
-        packed, report = self.source.updates(self._packed, count)
+        packed, report = self.source.updates(self.programs, self._packed, count)
         if steps:
             packed = self.programs.compiled(_tick)(packed, np.int32(steps))
         metrics = self._accept(packed, report, self.programs.state_in(packed).clock.steps - self.steps)
@@ -186,12 +192,28 @@ class LearnerEngine:
         self.steps = state.clock.steps
 
     def _accept(self, packed: Packed, report: Report, steps: int) -> dict[str, float]:
+        report = Report(report.names, np.asarray(report.values))
         metrics, finite = report.read()
         if not finite:
             raise self._divergence(self.programs.state_in(packed), metrics, self.steps + steps)
         self._packed = packed
         self.steps += steps
+        if not report.goes_on:
+            self._begin_next_phase()
         return metrics
+
+    def _begin_next_phase(self) -> None:
+        phase, state = self.setup.phase, self.state
+        assert phase is not None
+        name, changes = phase.successor(state.wrappers[phase.name], self.setup.agent, state.clock)
+        if name != self.setup.phase_name:
+            self._set_up(self.setup.in_phase(name))
+        # Models hold the spec, whose fields depend on the phase, so the arrays move to a tree of the new form.
+        shapes = self.programs.shapes
+        agent = jax.tree.unflatten(jax.tree.structure(shapes.agent), jax.tree.leaves(state.agent))
+        own = self.update.fresh_wrappers(agent)[phase.name]._replace(**changes)
+        arrays = jax.tree.leaves(state._replace(wrappers=state.wrappers | {phase.name: own}))
+        self.load(jax.tree.unflatten(jax.tree.structure(shapes), arrays))
 
     def _divergence(self, state: LearnerState, metrics: dict[str, float], step: int) -> BellmaxError:
         for leaf, ends in state.statistics.extremes():

@@ -79,11 +79,11 @@ class Report:
     """A round's metrics in one array, so that they reach the host in one transfer."""
 
     names: tuple[str, ...] = field(metadata={"static": True})
-    values: Float[Array | np.ndarray, " metrics+1"]
-    """The metrics, and then 1 if they and the new state are all finite."""
+    values: Float[Array | np.ndarray, " metrics+2"]
+    """The metrics, then 1 unless the learner's phase is over, and then 1 if they and the new state are all finite."""
 
     def read(self) -> tuple[dict[str, float], bool]:
-        *values, finite = np.asarray(self.values).tolist()
+        *values, _, finite = np.asarray(self.values).tolist()
         metrics = dict(zip(self.names, values, strict=True))
         if (share := metrics.pop(MEASURED, 1.0)) != 1:
             rare = {name: metrics.pop(name) for name in VITALS if name in metrics}
@@ -94,13 +94,18 @@ class Report:
     def finite(self) -> bool:
         return bool(np.asarray(self.values)[-1])
 
+    @property
+    def goes_on(self) -> Any:
+        """Whether the next round may follow without the learner's attention. It also works in compiled code."""
+        return self.values[-2] * self.values[-1] == 1
+
     def merged(self, rows: Sequence[np.ndarray]) -> "Report":
         """Returns one report from the values of several like this one."""
         table = np.array(rows, np.float64)
         column = self.names.index("updates")
         values = table[:, column] @ table / max(table[:, column].sum(), 1)
         values[column] = table[:, column].sum()
-        values[-1] = table[:, -1].min()
+        values[-2:] = table[:, -2:].min(0)
         return Report(self.names, values)
 
 

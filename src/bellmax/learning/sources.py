@@ -66,7 +66,7 @@ class BatchSource:
         """Takes a rollout after the compiled call. Returns whether the caller must now ask for the updates due."""
         return False
 
-    def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
+    def updates(self, programs: Programs, packed: Packed, count: int) -> tuple[Packed, Report]:
         raise BellmaxError("An on-policy agent has no replay. Call learner.learn(rollout).")
 
 
@@ -75,16 +75,15 @@ class DeviceSource(BatchSource):
 
     store: ReplayStore
 
-    def __init__(self, update: ReplayUpdate, programs: Programs, devices: Devices, seed: int) -> None:
+    def __init__(self, update: ReplayUpdate, devices: Devices, seed: int) -> None:
         self.store = ReplayStore(update.ring, update.spec.inputs, update.carry, seed, devices.placement)
-        self._learn = programs.compiled(_learn_stored, lent=True)
 
     def lend(self, span: Span) -> contextlib.AbstractContextManager[Loan]:
         return self.store.lend(span)
 
-    def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
+    def updates(self, programs: Programs, packed: Packed, count: int) -> tuple[Packed, Report]:
         with self.store.lend() as loan:
-            packed, report = loan.run(self._learn, packed, np.int32(count))
+            packed, report = loan.run(programs.compiled(_learn_stored, lent=True), packed, np.int32(count))
         return packed, report
 
 
@@ -93,20 +92,19 @@ class DistantSource(BatchSource, abc.ABC):
 
     fuses = False
 
-    def __init__(self, update: ReplayUpdate, programs: Programs, reprioritize: Callable[[Any, Any], None]) -> None:
+    def __init__(self, update: ReplayUpdate, reprioritize: Callable[[Any, Any], None]) -> None:
         self._update = update
-        self._programs = programs
         self._reprioritize = reprioritize
 
     @abc.abstractmethod
     def _draw(self, count: int, correction: float) -> tuple[Drawn, TracedProgress | None]: ...
 
     @in_32_bits
-    def updates(self, packed: Packed, count: int) -> tuple[Packed, Report]:
+    def updates(self, programs: Programs, packed: Packed, count: int) -> tuple[Packed, Report]:
         replay = self._update.ring.replay
         size = self._update.agent.batch_shape.sequences
-        correction = float(self._programs.state_in(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
-        learn = self._programs.compiled(_learn_drawn)
+        correction = float(programs.state_in(packed).clock.read(replay.correction)) if replay.prioritized else 0.0
+        learn = programs.compiled(_learn_drawn)
         reports: list[Report] = []
         while len(reports) < count and (not reports or reports[-1].finite):
             batches = min(count - len(reports), BATCHES_AT_ONCE)
@@ -130,9 +128,9 @@ class DistantSource(BatchSource, abc.ABC):
 class HostSource(DistantSource):
     store: ReplayStore
 
-    def __init__(self, update: ReplayUpdate, programs: Programs, seed: int) -> None:
+    def __init__(self, update: ReplayUpdate, seed: int) -> None:
         self.store = ReplayStore(update.ring, update.spec.inputs, update.carry, seed)
-        super().__init__(update, programs, self.store.reprioritize)
+        super().__init__(update, self.store.reprioritize)
 
     def receive(self, rollout: Rollout, span: Span) -> bool:
         self.store.add(rollout, span)
@@ -143,8 +141,8 @@ class HostSource(DistantSource):
 
 
 class ServerSource(DistantSource):
-    def __init__(self, update: ReplayUpdate, programs: Programs, server: Server) -> None:
-        super().__init__(update, programs, server.reprioritize)
+    def __init__(self, update: ReplayUpdate, server: Server) -> None:
+        super().__init__(update, server.reprioritize)
         theirs, own = (_held_by_server(each, update.setup) for each in (server.setup, update.setup))
         if found := differences(theirs, own):
             raise BellmaxError(f"The table {server.name!r} was made for another agent: {'; '.join(found)}.")
@@ -173,6 +171,7 @@ def _learn_drawn(
         words, theirs = progress
         statistics = _with_own_inputs(theirs, state.statistics) if update.setup.warm_start else theirs
         state = state._replace(statistics=statistics, clock=state.clock._replace(words=words))
+        state = update.observed_drawn(state, windows)
     state, priorities, report = update.learn_drawn(state, windows, weights)
     return programs.with_state(packed, state), priorities, report
 
@@ -199,11 +198,11 @@ def _held_by_server(setup: Setup, learner: Setup) -> dict[str, Any]:
     }
 
 
-def source_for(update: Update, programs: Programs, devices: Devices, seed: int, server: Server | None) -> BatchSource:
+def source_for(update: Update, devices: Devices, seed: int, server: Server | None) -> BatchSource:
     if not isinstance(update, ReplayUpdate):
         return BatchSource()
     if server is not None:
-        return ServerSource(update, programs, server)
+        return ServerSource(update, server)
     if update.ring.replay.host:
-        return HostSource(update, programs, seed)
-    return DeviceSource(update, programs, devices, seed)
+        return HostSource(update, seed)
+    return DeviceSource(update, devices, seed)

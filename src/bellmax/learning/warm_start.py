@@ -60,6 +60,7 @@ def setup_from(source: PolicyFunction, setup: Setup) -> Setup:
     spec = ModelSpec.ruled_by(rules, own.ordered_like(source.model.spec))
     normalization = dataclasses.replace(setup.normalization, observation=normalizers)
     setup = dataclasses.replace(setup, spec=spec, normalization=normalization)
+    setup = setup.in_phase(None) if setup.agent.novelty_bonus is None else setup  # It has skills to lose.
     agent_state = update_for(setup).shapes(lambda state: state.agent)
     return dataclasses.replace(setup, warm_start=WarmStart.needed_by(agent_state))
 

@@ -1,5 +1,6 @@
 """Wrappers that vary the update of any agent, a user's too, as Optax's transformations vary a gradient."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from bellmax.agents.base import Agent, OffPolicyAgent, moved
 from bellmax.agents.optimizers import Trainable
@@ -19,7 +20,7 @@ from bellmax.maths.schedules import Clock, split_count
 from bellmax.models.critics import ActionCritic, Critic
 from bellmax.models.heads import Model
 from bellmax.models.values import QModel
-from bellmax.policies.function import Exploration
+from bellmax.policies.function import Exploration, PolicyFunction
 from bellmax.settings import NonNegative, Positive, Settings, Share
 
 LONGEST_AVERAGE = 5
@@ -58,8 +59,8 @@ class UpdateWrapper(Settings):
     step_fields: ClassVar[tuple[StepField, ...]] = ()
     """Declares what `produce` returns."""
 
-    def init(self, model: Model) -> Any:
-        """Returns the wrapper's own state, given the acting model at the start."""
+    def init(self, model: Model, agent_state: Any) -> Any:
+        """Returns the wrapper's own state, given the acting model and the agent's state at the start."""
         return None
 
     def produce(self, own: Any, rollout: Rollout) -> dict[str, Array]:
@@ -82,6 +83,34 @@ class UpdateWrapper(Settings):
         return model
 
 
+class Phase(UpdateWrapper, abc.ABC):
+    """A wrapper that serves for a part of the run, and then names its successor.
+
+    A learner compiles a phase only when it gets there, so a run that never needs one does not pay for it.
+    """
+
+    name = "phase"
+
+    @abc.abstractmethod
+    def observed(self, own: Any, stage: Stage, rollout: Rollout, weight: Any) -> Any:
+        """Returns the wrapper's state after new experience, of which each step counts `weight` times."""
+
+    @abc.abstractmethod
+    def is_over(self, own: Any) -> Bool[Array, ""]: ...
+
+    @abc.abstractmethod
+    def successor(self, own: Any, agent: Agent, clock: Clock) -> tuple[str, dict[str, Any]]:
+        """Returns the next phase's name in `features.PHASES`, and changes to its fresh state. It runs on the host."""
+
+    def acting(self, own: Any, agent_state: Any) -> Any:
+        """Returns the agent's state whose model collects experience."""
+        return agent_state
+
+    def collecting(self, own: Any, function: PolicyFunction) -> PolicyFunction:
+        """Changes the policy that collects experience."""
+        return function
+
+
 class RandomWarmUp(UpdateWrapper):
     """Takes uniformly random actions for the agent's `warmup_steps`."""
 
@@ -101,7 +130,7 @@ class WeightAveraging(UpdateWrapper):
 
     name = "average"
 
-    def init(self, model: Model) -> Model:
+    def init(self, model: Model, agent_state: Any) -> Model:
         return model
 
     def update(self, inner: Step, stage: Stage, before: Learned, experience: Any) -> Learned:

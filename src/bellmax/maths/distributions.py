@@ -16,6 +16,8 @@ from bellmax.data.experience import Sample
 
 ILLEGAL = -1e20
 """The score of a masked option. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
+BROAD, NEAR_THE_PEAK = 0.15, 0.15
+"""A peak is broad if its probability is below the first number. Options with the second share of that lie on it."""
 
 
 def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0.0) -> Array:
@@ -99,8 +101,19 @@ class Categorical(NamedTuple):
     def mean(self, function: Callable[["Categorical", Any], Array], accurate: bool = False) -> Array:
         return function(self, None)
 
-    def most_entropy(self) -> Float[Array, "..."]:
-        return jnp.log(jnp.maximum((self.logits > ILLEGAL).sum(-1), 1)).sum(-1)
+    def most_entropies(self) -> Float[Array, "... D"]:
+        return jnp.log(jnp.maximum((self.logits > ILLEGAL).sum(-1), 1))
+
+    def typical(self) -> Int[Array, "... D"]:
+        """Returns the median of ordered options where it lies on a broad peak, and otherwise the mode.
+
+        Among many options that are about equally likely, noise decides which one is the mode.
+        """
+        probabilities = jnp.exp(self.log_probs)
+        median = (jnp.cumsum(probabilities, axis=-1) < 0.5).sum(-1)
+        highest = probabilities.max(-1)
+        is_broad = (highest < BROAD) & (pick(probabilities, median) > NEAR_THE_PEAK * highest)
+        return jnp.where(is_broad, median, self.logits.argmax(-1))
 
     def log_prob(self, index: Int[Array, "... D"]) -> Float[Array, "..."]:
         return pick(self.log_probs, index).sum(-1)

@@ -93,7 +93,7 @@ class ActionCritic(eqx.Module):
         self.spec = with_rules(spec, network)
         self.trunk = Trunk(name, network, self.spec, keys[0])
         inputs = self.trunk.size + layout.amounts
-        self.heads = [Head(network, inputs, 1 + layout.options.own_outputs, own, 0.1) for own in keys[1:]]
+        self.heads = [Head(network, inputs, 1 + self.spec.outputs.size, own, 0.1) for own in keys[1:]]
         self.scorers = [scorers_for(network, layout.options, inputs, 1, 0.1, branch(own, 2)) for own in keys[1:]]
 
     def __call__(
@@ -135,7 +135,8 @@ class ActionCritic(eqx.Module):
         features = features._replace(pooled=jnp.concatenate([features.pooled, amounts], -1))
         for head, scorers in zip(self.heads, self.scorers, strict=True):
             outputs = head(features.pooled)
-            yield outputs[..., 0], scored(scorers, self.spec.options, features, outputs[..., None, 1:])
+            own = self.spec.outputs.scores(outputs[..., None, 1:])
+            yield outputs[..., 0], scored(scorers, self.spec.options, features, own)
 
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
         """Returns the heads' mean squared error against reward + discount * `later`."""

@@ -16,7 +16,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
 from bellmax.maths.chains import distribution_of
 from bellmax.maths.continuous import scaled_limits
-from bellmax.maths.distributions import ActionDistribution, Normal, marginals, squash
+from bellmax.maths.distributions import ActionDistribution, Categorical, Normal, marginals, squash
 from bellmax.networks.config import Network
 from bellmax.networks.entities import Features
 from bellmax.networks.layers import Head
@@ -120,9 +120,10 @@ class StochasticModel(NeuralModel):
         state_dependent_std: bool = False,
         initial_log_std: float = 0.0,
     ) -> None:
+        spec = with_rules(spec, network)
         layout = spec.layout
         # A small last layer starts the policy near uniform, whatever the observations.
-        self._build(network, spec, spec.options.own_outputs + layout.amounts * (1 + state_dependent_std), 0.01, key)
+        self._build(network, spec, spec.outputs.size + layout.amounts * (1 + state_dependent_std), 0.01, key)
         self.squashed = squashed
         self.state_dependent_std = state_dependent_std
         self.log_std = jnp.full(layout.amounts, initial_log_std, jnp.float32)
@@ -133,16 +134,20 @@ class StochasticModel(NeuralModel):
     def distribution(self, features: Features, legal: Legal) -> ActionDistribution:
         layout = self.spec.layout
         outputs = self.head(features.pooled)
-        own = layout.options.own_outputs
+        own = self.spec.outputs.size
         logits, mean, spread = jnp.split(outputs, [own, own + layout.amounts], -1)
         log_std = jnp.clip(self.log_std + spread, -10, 2) if self.state_dependent_std else self.log_std
         log_std = jnp.broadcast_to(log_std, mean.shape) if layout.amounts else mean  # ONNX cannot broadcast nothing.
         normal = Normal(mean, log_std, layout.bounded & self.squashed, layout.scaling[1])
-        scores = scored(self.scorers, layout.options, features, logits[..., None, :])
+        scores = scored(self.scorers, layout.options, features, self.spec.outputs.scores(logits[..., None, :]))
         return ActionDistribution(distribution_of(scores, legal), normal)
 
     def greedy(self, features: Features, legal: Legal) -> Sample:
-        return self.distribution(features, legal).mode()
+        distribution, quantities = self.distribution(features, legal), self.spec.outputs.quantities
+        mode = distribution.mode()
+        if not quantities.any() or not isinstance(distribution.discrete, Categorical):
+            return mode
+        return mode._replace(discrete=jnp.where(quantities, distribution.discrete.typical(), mode.discrete))
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
         distribution = self.distribution(features, legal)

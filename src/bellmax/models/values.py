@@ -198,7 +198,7 @@ class QModel(NeuralModel):
 
     @property
     def _own_outputs(self) -> int:
-        return math.prod(self.spec.layout.sizes) if self.joint else self.spec.options.own_outputs
+        return math.prod(self.spec.layout.sizes) if self.joint else self.spec.outputs.size
 
     @property
     def atoms(self) -> Float[np.ndarray, " atoms"]:
@@ -228,10 +228,14 @@ class QModel(NeuralModel):
         outputs = self.head(features.pooled)
         outputs = outputs.reshape(*outputs.shape[:-1], len(self.atoms), own + self.dueling)
         base = outputs[..., own] if self.dueling else jnp.zeros(outputs.shape[:-1])
-        head_options = Options((own,)) if self.joint else self.spec.options
-        scores = scored(self.scorers, head_options, features, outputs[..., :own])
+        if self.joint:
+            scores = Scores(Options((own,)), outputs[..., :own])
+        else:
+            scores = scored(self.scorers, self.spec.options, features, self.spec.outputs.scores(outputs[..., :own]))
         options = scores.options
-        seen = options.playable(None, features.present, base.shape[:-1], jnp) if options.parts else jnp.ones(own, bool)
+        seen = jnp.ones(options.mask_size, bool)
+        if options.parts:
+            seen = options.playable(None, features.present, base.shape[:-1], jnp)
         if legal is None:
             legal = seen
         elif self.joint:

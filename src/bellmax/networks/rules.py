@@ -18,6 +18,7 @@ from bellmax.data.specs import EnvSpec
 from bellmax.data.task import Task
 from bellmax.errors import BellmaxError, suggest
 from bellmax.networks.config import Network
+from bellmax.networks.quantities import OptionOutputs
 from bellmax.settings import Count, Natural, Positive, Settings
 
 MAX_ONE_HOT = 512
@@ -93,6 +94,8 @@ class Rules(Settings):
     """The paths of the sets whose rows get their position as an input."""
     linear_shortcuts: bool = False
     """Whether a linear model that is too large drops its products or uses random features, as in version 2."""
+    quantities: bool = False
+    """Whether the values of an integer `Box` action share outputs. Otherwise each has one, as a label does."""
 
     @classmethod
     def chosen_for(cls, spec: EnvSpec, network: Network, linear: bool = False, joins: bool = True) -> "Rules":
@@ -116,7 +119,12 @@ class Rules(Settings):
         labels = spec.task.input_labels if joins else ()
         encodings += (Encoding(encoder="task", width=len(labels)),) if labels else ()
         return cls(
-            encodings=encodings, joined=groups, task_labels=labels, widest_range=WIDEST_RANGE, ordered=_ordered(spec)
+            encodings=encodings,
+            joined=groups,
+            task_labels=labels,
+            widest_range=WIDEST_RANGE,
+            ordered=_ordered(spec),
+            quantities=not linear,
         )
 
 
@@ -156,6 +164,10 @@ class ModelSpec(EnvSpec):
     @cached_property
     def layout(self) -> ActionLayout:
         return ActionLayout(self.action, self.rules.widest_range, self.options)
+
+    @cached_property
+    def outputs(self) -> OptionOutputs:
+        return OptionOutputs.of(self.action, self.options, self.rules.quantities)
 
 
 def with_rules(spec: EnvSpec, network: Network, linear: bool = False, joins: bool = True) -> ModelSpec:

@@ -28,12 +28,14 @@ from bellmax.networks.trunk import Trunk
 from bellmax.settings.tables import to_table
 
 
-@stored_as("epsilon", "scale")
+@stored_as("epsilon", "scale", "longest_hold")
 class Exploration(NamedTuple):
     epsilon: Float[Array, ""] | None = None
     """The probability of a uniformly random legal action in place of the model's."""
     scale: Float[Array, ""] | None = None
     """The standard deviation of a deterministic model's noise, or the temperature of a softmax over action values."""
+    longest_hold: Float[Array, ""] | None = None
+    """Collectors reuse their random numbers for up to this many steps, which correlates any kind of noise in time."""
 
 
 @stored_as("history", "carry", "noise")
@@ -162,7 +164,7 @@ class PolicyFunction(eqx.Module):
         if self.exploration is None or key is None:
             draw = Draw(self.model.greedy(features, legal))
             return draw, self.model.squash(draw.sample), False
-        epsilon, scale = self.exploration
+        epsilon, scale, _ = self.exploration
         keys = split(key)
         draw = self.model.explore(features, legal, scale, noise, keys[0])
         chosen = self.model.squash(draw.sample)
@@ -189,7 +191,7 @@ class PolicyFunction(eqx.Module):
         if self.exploration is None:
             widest = max(self.model.spec.options.among(features.rows).sizes)
             return jax.nn.one_hot(self.model.greedy(features, legal).discrete, widest)
-        epsilon, scale = self.exploration
+        epsilon, scale, _ = self.exploration
         own = self.model.probabilities(features, legal, scale)
         return own if epsilon is None else (1 - epsilon) * own + epsilon * marginals(self._uniform(features, legal))
 

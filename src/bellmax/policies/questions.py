@@ -84,7 +84,8 @@ def unit_of_values(function: PolicyFunction) -> float:
     if function.reward_unit is not None:
         if function.reward_unit == 0:
             raise BellmaxError(
-                "This policy learned from normalized rewards, and its file does not state their unit. "
+                "The unit of this policy's values is not known. If it is a collect_policy, they hold a novelty bonus: "
+                "ask the learner's policy. Otherwise its file does not state the unit of its normalized rewards. "
                 "Resume its run for one more step, which writes a file that does."
             )
         return float(function.reward_unit)

@@ -138,6 +138,7 @@ def _learner(plan: Experiment, spec: EnvSpec, replay: Replay | None, origin: Ori
         storage.require_storable(spec)
     setup = with_penalty(Setup.chosen_for(plan.agent, spec, replay))
     setup = from_rule(setup, is_bounded=plan.max_correction is not None) if plan.is_from_rule else setup
+    setup = setup if plan.dataset is None else setup.in_phase(None)
     if isinstance(origin, Checkpoint):
         with origin.part("learner", LearnerEngine.kind) as snapshot:
             setup = setup.saved_in(snapshot)

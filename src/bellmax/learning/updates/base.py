@@ -27,7 +27,7 @@ from bellmax.learning import pacing
 from bellmax.learning.report import Report, all_finite
 from bellmax.learning.setup import Setup
 from bellmax.learning.statistics import SENTINEL, Statistics
-from bellmax.learning.wrappers import Learned, Stage, Step
+from bellmax.learning.wrappers import Learned, Phase, Stage, Step
 from bellmax.maths.schedules import Clock
 from bellmax.models.critics import Critic, SharedCritic, with_own_trunk
 from bellmax.models.heads import Model
@@ -66,6 +66,7 @@ class Update(abc.ABC):
         self.agent: Agent = setup.agent
         self.spec = setup.spec
         self._wrappers = setup.wrappers
+        self._phase = setup.phase
 
     @abc.abstractmethod
     def learn(
@@ -82,7 +83,7 @@ class Update(abc.ABC):
         return LearnerState(agent_state, self.fresh_statistics(), self.exploration(clock), clock, owed, kept, wrappers)
 
     def fresh_wrappers(self, agent_state: Any) -> dict[str, Any]:
-        return {wrapper.name: wrapper.init(self.agent.model(agent_state)) for wrapper in self._wrappers}
+        return {wrapper.name: wrapper.init(self.agent.model(agent_state), agent_state) for wrapper in self._wrappers}
 
     @in_32_bits
     def fresh_statistics(self) -> Statistics:
@@ -135,14 +136,16 @@ class Update(abc.ABC):
         return with_own_trunk(critic, self.agent.model(state.agent)) if isinstance(critic, SharedCritic) else critic
 
     def exploring(self, state: LearnerState) -> PolicyFunction:
-        model = self.agent.model(state.agent)
-        trunks = self.agent.critic_trunks(state.agent)
+        phase, own = self._phase, state.wrappers.get(Phase.name)
+        acting = phase.acting(own, state.agent) if phase else state.agent
+        model, trunks = self.agent.model(acting), self.agent.critic_trunks(acting)
         if len({trunk.name for trunk in (model.trunk, *trunks)}) <= len(trunks):
             raise BellmaxError("Two critics would share one memory. Give each a name= of its own.")
         remembering = tuple(trunk for trunk in trunks if trunk.cell)
-        return dataclasses.replace(
+        function = dataclasses.replace(
             self.greedy(state), model=model, exploration=state.exploration, critic_trunks=remembering
         )
+        return phase.collecting(own, function) if phase else function
 
     def prepare(self, rollout: Rollout, trusted: bool = False) -> Rollout:
         """Returns the parts of a rollout that are learned from. A `trusted` one is our own, and is not checked."""
@@ -152,6 +155,13 @@ class Update(abc.ABC):
 
     def joined(self, rollout: Rollout, xp: Any = np) -> Rollout:
         return dataclasses.replace(rollout, steps=self.spec.joins.in_steps(rollout.steps, xp))
+
+    def observed(self, state: LearnerState, stage: Stage, rollout: Rollout, weight: Any = 1.0) -> LearnerState:
+        """Shows new experience to the current phase."""
+        if self._phase is None:
+            return state
+        own = self._phase.observed(state.wrappers[Phase.name], stage, rollout, weight)
+        return state._replace(wrappers=state.wrappers | {Phase.name: own})
 
     def _with_produced(self, state: LearnerState, rollout: Rollout) -> Rollout:
         """Adds the fields that the wrappers compute."""
@@ -201,4 +211,5 @@ class Update(abc.ABC):
             (values, state.agent, state.wrappers, statistics.preprocessor, statistics.return_moments, extremes)
         )
         state = state._replace(exploration=self.exploration(state.clock))
-        return state, Report(tuple(metrics), jnp.append(values, finite))
+        goes_on = ~self._phase.is_over(state.wrappers[Phase.name]) if self._phase else True
+        return state, Report(tuple(metrics), jnp.append(values, jnp.stack([goes_on, finite])))

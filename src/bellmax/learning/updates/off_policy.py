@@ -58,6 +58,7 @@ class ReplayUpdate(Update):
         self, state: LearnerState, inlet: Inlet | None, rollout: Rollout
     ) -> tuple[LearnerState, Inlet | None, Report]:
         kept, key = next_key(state.key)
+        state = self.observed(state, self._stage(state.clock), rollout)
         statistics = self.taken_in(state, rollout)
         clipping = self._clipping(state.statistics, rollout)
         clock = state.clock.advanced(rollout.valid.sum())
@@ -76,11 +77,19 @@ class ReplayUpdate(Update):
         measured = self.measured(state.statistics, self._with_produced(state, rollout))
         return self._adopted(self._stage(state.clock), state.statistics, measured)
 
+    @in_32_bits
+    def observed_drawn(self, state: LearnerState, windows: Rollout) -> LearnerState:
+        """Shows the phase a server's windows, since its rollouts never get here. Each step is drawn many times."""
+        return self.observed(state, self._stage(state.clock), windows, 1 / (self._rate * windows.valid.size))
+
+    @property
+    def _rate(self) -> Any:
+        rate: Any = self.agent.updates_per_step
+        return rate.updates / rate.per if isinstance(rate, pacing.Pace) else rate
+
     def _stage(self, clock: Clock) -> Stage:
         """Estimates the run's updates. A run on a dataset has no warm-up, so at most half of the steps count as one."""
-        rate: Any = self.agent.updates_per_step
-        rate = rate.updates / rate.per if isinstance(rate, pacing.Pace) else rate
-        planned = rate * jnp.maximum(clock.total - float(self.agent.warmup_steps), clock.total / 2)
+        planned = self._rate * jnp.maximum(clock.total - float(self.agent.warmup_steps), clock.total / 2)
         return Stage(self.agent, clock, planned, self.critic_needs)
 
     @in_32_bits

@@ -48,16 +48,17 @@ class OnPolicyUpdate(Update):
     @in_32_bits
     def learn(self, state: LearnerState, inlet: Inlet | None, rollout: Rollout) -> tuple[LearnerState, None, Report]:
         kept, key = next_key(state.key)
+        clock = state.clock.advanced(rollout.valid.sum())
+        rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
+        stage = Stage(self.agent, state.clock, rounds, self.critic_needs)
+        state = self.observed(state, stage, rollout)
         rollout = self._with_produced(state, rollout)
         statistics = self.measured(state.statistics, rollout)
-        clock = state.clock.advanced(rollout.valid.sum())
         # With the preprocessor that acted, so that every ratio starts at 1. The first one has seen nothing and reads
         # every number as 0. A fresh policy hardly depends on its inputs, so it may as well learn from the real ones.
         before = state.statistics.preprocessor
         acted = dataclasses.replace(statistics, preprocessor=before.where_empty(statistics.preprocessor))
         trajectories = self.trajectories(acted, rollout)
-        rounds = (clock.updates + 1) * clock.total / jnp.maximum(float_count(clock.words), 1)
-        stage = Stage(self.agent, state.clock, rounds, self.critic_needs)
         learned, metrics, _ = self._updated(state, stage, trajectories, key)
         metrics = metrics | vitals_of_trajectories(self.exploring(state), trajectories, key)
         metrics |= self._clipping(state.statistics, rollout)
@@ -70,7 +71,7 @@ class OnPolicyUpdate(Update):
     def staleness(self, state: LearnerState, rollout: Rollout) -> Float[Array, ""]:
         """Returns the mean squared difference between the stored log-probabilities and those of the current policy."""
         trajectories = self.trajectories(state.statistics, rollout)
-        model: Any = self.agent.model(state.agent)
+        model: Any = self.exploring(state).model
         features = trees.rows(model.trunk.features(trajectories.inputs), slice(-1))
         log_prob = model.distribution(features, trajectories.legal).log_prob(trajectories.sample)
         return masked_mean((log_prob - trajectories.log_prob) ** 2, rollout.valid)

@@ -11,10 +11,14 @@ Content = dict[str, Any]
 LATER_SETTINGS: dict[tuple[str, ...], Content] = {
     ("gae_lambda", "kl_target"): {"min_ratio": "none", "min_advantage_scale": 0.0},
     ("double", "dueling", "epsilon"): {"weight_averaging": 0.0},
+    ("entropy_per_amount", "warmup_steps"): {"weight_averaging": 0.0},
+    ("policy_period", "target_noise"): {"weight_averaging": 0.0},
 }
 """The new settings, keyed by settings that identify a family of agents, since a user's subclass has another name."""
+NEVER_EXPLORES = (("exploration_scale", "ridge"), ("action_samples", "penalty"), ("expectile", "sharpness"))
+"""The settings that identify the bandits, CQL and IQL. Those have no `novelty_bonus`, and neither has BC."""
 STEP_FIELD = re.compile(r"^(|rows\.|steps\.|rows\.step\.|move\.steps\.\d+\.)(info|extras)\.")
-RULES = {"task_labels": [], "ordered": [], "linear_shortcuts": True}
+RULES = {"task_labels": [], "ordered": [], "linear_shortcuts": True, "quantities": False}
 WARM_START = {"hold": 1, "ramp": 4, "longest": "none", "earliest": 0, "epsilon": 0, "pace": 0.25, "averaging": 0}
 
 
@@ -78,7 +82,8 @@ def _part(part: Content) -> Content:
         part = part | {"agent": _agent(part["agent"])}
     match part["kind"]:
         case "learner":
-            return part | {"warm_start": WARM_START if part["warm"] else "none", "rules": RULES | part["rules"]}
+            warm_start = WARM_START if part["warm"] else "none"
+            return part | {"warm_start": warm_start, "phase": None, "rules": RULES | part["rules"]}
         case "actor":
             return _actor(part)
         case "actors":
@@ -138,4 +143,6 @@ def _agent(table: Content) -> Content:
     for marks, settings in LATER_SETTINGS.items():
         if all(name in table for name in marks):
             table = settings | table
-    return table
+    is_other = any(table.keys() >= set(marks) for marks in NEVER_EXPLORES)
+    may_explore = table.keys() & {"gamma", "warmup_steps", "rollout_steps"} and not is_other
+    return {"novelty_bonus": 0.0} | table if may_explore else table

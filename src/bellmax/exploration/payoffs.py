@@ -1,0 +1,126 @@
+"""Tells a reward that says too little to learn from, and names the rare event that would say more."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from bellmax.data.experience import Rollout
+from bellmax.data.naming import stored_as
+from bellmax.data.spaces import Space
+
+COMMON = 0.4
+"""An event is common once it happens this often for each episode."""
+EPISODE_STEPS = 1_000
+"""Each stretch of this many steps counts as an episode too, since a task may have none."""
+SAMPLED_STEPS, SAMPLED_ENDINGS, ENOUGH_ENDINGS = 1_000, 32, 8
+FEW = 3
+"""No conclusion rests on fewer episodes than this, or on fewer distinct values."""
+CONSTANT = 0.95
+"""A reward counts as constant if this share of the steps have it."""
+CORRELATED = 4 / SAMPLED_STEPS**0.5
+"""Costs are correlated in time beyond these four standard errors."""
+PRICES, EXPLAINED, SAMPLED_ACTIONS = 8, 0.99, 64
+"""Costs are a price on actions if they have at most this many values, if each action has one, or if the action's size
+explains this share of their variance. Only this many numbers of an action are looked at."""
+
+
+@stored_as("level", "by_termination", "has_costs")
+class Payoff(NamedTuple):
+    """The event that a run waits for."""
+
+    level: Any = np.float32(np.finfo(np.float32).max)
+    """A reward that rises above this is a payoff. The default is never reached."""
+    by_termination: Any = np.False_
+    """Whether a termination is one too, since it puts an end to a constant cost or gain."""
+    has_costs: Any = np.False_
+    """Whether ordinary steps have a reward, which says nothing about where the payoff is."""
+
+    def count_in(self, rollout: Rollout) -> Array:
+        steps = rollout.steps
+        above = (steps.reward > self.level) & ~steps.first
+        return (rollout.valid & ((above[1:] & ~above[:-1]) | (steps.terminated[1:] & self.by_termination))).sum()
+
+
+@stored_as("steps", "endings", "totals")
+class FirstRewards(NamedTuple):
+    """A sample of a run's first rewards, which its nearly random actions have earned."""
+
+    steps: Float[Array, "SAMPLED_STEPS 2+actions"]
+    """The rewards of two consecutive steps within an episode, and the action of the second."""
+    endings: Float[Array, "SAMPLED_ENDINGS 2"]
+    """The last reward of an episode, and whether it terminated."""
+    totals: Float[Array, "5"]
+    """The numbers of pairs, endings, steps, rises above 0, and rows of each stream."""
+
+    @classmethod
+    def empty(cls, action: Space) -> "FirstRewards":
+        width = 2 + min(sum(leaf.size for leaf in action.leaves), SAMPLED_ACTIONS)
+        return cls._make(np.zeros(shape, np.float32) for shape in ((SAMPLED_STEPS, width), (SAMPLED_ENDINGS, 2), 5))
+
+    def updated(self, rollout: Rollout) -> "FirstRewards":
+        steps, valid = rollout.steps, rollout.valid
+        is_pair, is_ending = valid & ~steps.first[:-1] & ~steps.last[1:], valid & steps.last[1:]
+        added = [is_pair.sum(), is_ending.sum(), valid.sum(), Payoff(level=0).count_in(rollout), len(valid)]
+        sampled = (steps.reward[:-1], steps.reward[1:], *jax.tree.leaves(rollout.action))
+        return FirstRewards(
+            _appended(self.steps, self.totals[0], is_pair, *sampled),
+            _appended(self.endings, self.totals[1], is_ending, steps.reward[1:], steps.terminated[1:]),
+            self.totals + jnp.stack(added),
+        )
+
+    @property
+    def is_complete(self) -> Bool[Array, ""]:
+        pairs, endings, _, _, rows = self.totals
+        return (pairs >= SAMPLED_STEPS) & ((endings >= ENOUGH_ENDINGS) | (rows >= EPISODE_STEPS))
+
+    def awaited_payoff(self) -> Payoff | None:
+        """Returns the rare event to explore for, or None if the rewards already guide learning.
+
+        No test depends on a reward's size, which has no meaning before the payoff has been seen.
+        """
+        _, endings, steps, gains, _ = np.asarray(self.totals)
+        pairs, actions = np.split(np.asarray(self.steps, np.float64), [2], axis=1)
+        last, terminated = np.asarray(self.endings, np.float64)[: int(endings)].T
+        usual = np.median(pairs)
+        is_constant = np.mean(pairs == usual) >= CONSTANT
+        level = usual if is_constant else 0.0
+        often_terminates = terminated.sum() > COMMON * max(len(terminated), FEW)
+        # Beside a constant gain, it is the terminations that tell good play from bad.
+        is_paid = often_terminates if level > 0 else gains > COMMON * max(endings + steps / EPISODE_STEPS, FEW)
+        costs = np.minimum(pairs, level)
+        is_penalty = last < np.quantile(costs, 0.01)
+        often_fails = terminated[is_penalty].sum() > COMMON * max(len(terminated), FEW)
+        has_final_score = len(np.unique(last[is_penalty])) > FEW
+        if is_paid or often_fails or has_final_score or not (is_constant or _are_prices(costs, actions)):
+            return None
+        by_termination = is_constant and level != 0 and not often_terminates
+        return Payoff(np.float32(level), np.bool_(by_termination), np.bool_(not is_constant or level != 0))
+
+
+def _are_prices(costs: Float[np.ndarray, "N 2"], actions: Float[np.ndarray, "N actions"]) -> bool:
+    """Whether the costs of pairs of steps are prices of actions, as opposed to costs of being in a bad state.
+
+    A state lasts, and so does its cost. The price of a random action says nothing about the next one.
+    """
+    if not costs.std(0).all():
+        return False
+    if len(np.unique(costs)) <= PRICES:
+        return bool(abs(np.corrcoef(costs.T)[0, 1]) < CORRELATED)
+    kinds = len(np.unique(actions, axis=0))
+    if kinds == len(np.unique(np.column_stack([actions, costs[:, 1]]), axis=0)) < len(actions) / 2:
+        return True
+    actions = actions / np.where(actions.any(0), np.abs(actions).max(0), 1)
+    terms = np.column_stack([np.ones(len(actions)), actions, np.abs(actions), actions**2])
+    unexplained = costs[:, 1] - terms @ np.linalg.lstsq(terms, costs[:, 1])[0]
+    return bool(unexplained.var() < (1 - EXPLAINED) * costs[:, 1].var())
+
+
+def _appended(table: Array, length: Array, wanted: Bool[Array, "T B"], *columns: Array) -> Array:
+    """Writes the wanted rows after the first `length` of a table, as far as they fit."""
+    places = jnp.minimum(length, len(table)).astype(jnp.int32) + wanted.ravel().cumsum() - 1
+    places = jnp.where(wanted.ravel(), places, len(table))
+    rows = jnp.concatenate([each.reshape(wanted.size, each.size // wanted.size) for each in columns], 1, jnp.float32)
+    return jnp.asarray(table).at[places].set(rows[:, : table.shape[1]], mode="drop")

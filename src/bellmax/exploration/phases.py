@@ -1,0 +1,156 @@
+"""The two phases of exploration: watching the first rewards, and exploring until payoffs are common."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from bellmax.agents.base import Agent
+from bellmax.agents.batches import Batch, Trajectories
+from bellmax.compute import trees
+from bellmax.data.experience import Rollout
+from bellmax.data.fields import IS_PRICED, StepField
+from bellmax.data.naming import stored_as
+from bellmax.data.specs import EnvSpec
+from bellmax.exploration.payoffs import COMMON, EPISODE_STEPS, FirstRewards, Payoff
+from bellmax.exploration.visits import Visits
+from bellmax.learning.wrappers import Learned, Phase, Stage, Step
+from bellmax.maths.returns import masked_mean
+from bellmax.maths.schedules import Clock, float_count
+from bellmax.models.heads import DeterministicModel, Model
+from bellmax.policies.function import PolicyFunction
+
+BONUS = "update/bonus"
+FADING = (0.4, 0.6)
+"""The bonus fades between these shares of the run at the latest, and leaves the rest to the task's own reward."""
+ASSUMED_STEPS = 500_000
+"""The length that is assumed for a run that does not state its own."""
+REMEMBERED_EPISODES = 30
+COST_FACTOR = 0.03
+"""Normalizing makes even the smallest costs large, so the explorer shrinks them by this until the first payoff."""
+ENTROPY_WEIGHT = 0.02
+"""An on-policy explorer of discrete actions also earns this times their surprise, or it would stop trying them."""
+LONGEST_HOLD = 32
+"""The most steps for which the noise on continuous actions stays the same."""
+NOISE_SCALE = 0.5
+"""The least noise on a deterministic explorer's actions, in units of half their range."""
+DONE = "watching", {"is_decided": np.True_}
+"""The phase of a run that does not explore, or no longer does."""
+
+
+@stored_as("rewards", "is_decided")
+class WatchState(NamedTuple):
+    rewards: FirstRewards
+    is_decided: Any
+
+
+class RewardWatch(Phase):
+    """Decides once whether to explore. It then stays in the program, since taking it out would cost a compilation."""
+
+    def init(self, model: Model, agent_state: Any) -> WatchState:
+        return WatchState(FirstRewards.empty(model.spec.action), np.False_)
+
+    def observed(self, own: WatchState, stage: Stage, rollout: Rollout, weight: Any) -> WatchState:
+        return own._replace(rewards=own.rewards.updated(rollout))
+
+    def is_over(self, own: WatchState) -> Bool[Array, ""]:
+        return own.rewards.is_complete & ~own.is_decided
+
+    def successor(self, own: WatchState, agent: Agent, clock: Clock) -> tuple[str, dict[str, Any]]:
+        payoff = own.rewards.awaited_payoff()
+        if (payoff or agent.novelty_bonus) and _time_left(clock, np) == 1:
+            return "exploring", {"payoff": payoff or Payoff()}
+        return DONE
+
+
+@stored_as("agent", "visits", "payoff", "payoff_rate", "weight")
+class ExplorerState(NamedTuple):
+    agent: Any
+    visits: Visits
+    payoff: Payoff
+    payoff_rate: Any
+    """The recent number of payoffs for each episode."""
+    weight: Any
+    """It falls from 1 to 0, where the phase ends."""
+
+    @property
+    def spec(self) -> EnvSpec:
+        spec: EnvSpec = trees.nodes(Model, self.agent)[0].spec.inputs
+        return spec
+
+
+class Explorer(Phase):
+    """A copy of the agent learns from the reward plus a novelty bonus, and collects all experience.
+
+    The agent itself learns from the same experience without the bonus, so its values stay those of the task (Schäfer et
+    al. 2022). An on-policy agent can learn only about the policy that acted, so it begins each round with that one.
+    """
+
+    step_fields = (StepField(BONUS, producer="update"),)
+
+    def init(self, model: Model, agent_state: Any) -> ExplorerState:
+        visits = Visits.empty(model.spec.inputs.observation)
+        return ExplorerState(agent_state, visits, Payoff(), np.float32(0), np.float32(1))
+
+    def observed(self, own: ExplorerState, stage: Stage, rollout: Rollout, weight: Any) -> ExplorerState:
+        episodes = (rollout.valid & rollout.steps.last[1:]).sum() + rollout.valid.sum() / EPISODE_STEPS
+        latest = own.payoff.count_in(rollout) / jnp.where(episodes > 0, episodes, 1)
+        rate = own.payoff_rate - jnp.expm1(-weight * episodes / REMEMBERED_EPISODES) * (latest - own.payoff_rate)
+        visits = own.visits.updated(own.spec.observation, rollout, weight)
+        left = jnp.clip(2 * (1 - rate / COMMON), 0, _time_left(stage.clock, jnp)) * ~visits.are_exhausted
+        return own._replace(visits=visits, payoff_rate=rate, weight=left)
+
+    def is_over(self, own: ExplorerState) -> Bool[Array, ""]:
+        return jnp.less_equal(own.weight, 0)
+
+    def successor(self, own: ExplorerState, agent: Agent, clock: Clock) -> tuple[str, dict[str, Any]]:
+        return DONE
+
+    def produce(self, own: ExplorerState, rollout: Rollout) -> dict[str, Array]:
+        """The bonus has a mean of 0, so that it gives no reason to prolong an episode or to end it."""
+        bonus = own.visits.novelty(own.spec.observation, rollout)
+        if rollout.log_prob is not None and not own.spec.layout.amounts:
+            bonus -= ENTROPY_WEIGHT * rollout.log_prob
+        return {BONUS: bonus - masked_mean(bonus, rollout.valid)}
+
+    def update(self, inner: Step, stage: Stage, before: Learned, experience: Batch | Trajectories) -> Learned:
+        agent, own = stage.agent, before.wrappers[self.name]
+        if IS_PRICED in experience.fields:  # Going on once the price has fallen would make it swing.
+            own = own._replace(weight=own.weight * ~experience.fields[IS_PRICED].any())
+        weight = own.weight * (1 if agent.novelty_bonus is None else agent.novelty_bonus)
+        factor = 1 - (own.payoff.has_costs & (own.payoff_rate == 0)) * own.weight * (1 - COST_FACTOR)
+        explorer = inner(before._replace(agent=own.agent), _with_bonus(experience, factor, weight)).agent
+        if isinstance(experience, Trajectories):
+            stale, acted = agent.model(before.agent), agent.model(own.agent)
+            before = before._replace(agent=trees.map_nodes(Model, lambda m: acted if m is stale else m, before.agent))
+        after = inner(before, experience)
+        wrappers = after.wrappers | {self.name: own._replace(agent=explorer)}
+        return after._replace(wrappers=wrappers, metrics=after.metrics | {"novelty_bonus": weight})
+
+    def acting(self, own: ExplorerState, agent_state: Any) -> Any:
+        return own.agent
+
+    def collecting(self, own: ExplorerState, function: PolicyFunction) -> PolicyFunction:
+        """The explorer's values hold the bonus, so it states no unit for them, and refuses to give them."""
+        exploration = function.exploration
+        assert exploration is not None
+        if own.spec.layout.amounts:
+            exploration = exploration._replace(longest_hold=LONGEST_HOLD**own.weight)
+        if isinstance(function.model, DeterministicModel) and exploration.scale is not None:
+            exploration = exploration._replace(scale=jnp.maximum(exploration.scale, NOISE_SCALE * own.weight))
+        return trees.replaced(function, exploration=exploration, reward_unit=np.zeros((), np.float32))
+
+
+def _with_bonus(experience: Batch | Trajectories, factor: Array, weight: Array) -> Batch | Trajectories:
+    if isinstance(experience, Batch):
+        return dataclasses.replace(experience, reward=factor * experience.reward + weight * experience.sums[BONUS])
+    reward = factor * experience.transitions.reward + weight * experience.fields[BONUS]
+    return dataclasses.replace(experience, transitions=experience.transitions._replace(reward=reward))
+
+
+def _time_left(clock: Clock, xp: Any) -> Any:
+    """Returns the most weight that the bonus may have at this point of the run."""
+    share = float_count(clock.words) / xp.where(xp.isfinite(clock.total), clock.total, ASSUMED_STEPS)
+    return xp.clip((FADING[1] - share) / (FADING[1] - FADING[0]), 0, 1)
