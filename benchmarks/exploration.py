@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from typing import Any
 
 import numpy as np
 from learning import PAGE, Row, each_seed, figure, mean_returns
@@ -32,7 +33,7 @@ FEW_STEPS = {
 }
 
 
-def cells_of(name: str, row: Row, plain: bx.agents.Agent) -> list[str]:
+def cells_of(name: str, row: Row, plain: Any) -> list[str]:
     scores, minutes = mean_returns(name, row)
     others, _ = mean_returns(f"{name}-plain", row._replace(agent=plain))
     beside = f"{figure(np.mean(others))} ({each_seed(others)})"

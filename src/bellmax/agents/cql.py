@@ -34,7 +34,7 @@ class CQL(SAC, without=(*ONLINE_SETTINGS, "weight_averaging")):
     Discrete actions are summed exactly."""
 
     offline = True
-    weight_averaging = 0.0
+    weight_averaging = 0.0  # type: ignore[misc]
     entropy_in_targets = False
 
     def objection(self, spec: EnvSpec) -> str | None:
