@@ -52,6 +52,22 @@ class CompiledStairs(bx.CompiledEnv):
         return (stair, time + 1), stair, 1.0 * (stair == 12), time + 1 == 12, False
 
 
+class Band(gym.Env):
+    """A pump has a small cost, and a fine is due outside a band that random play never leaves. Nothing ever pays."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.time = 0.0, 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.level, self.time = self.level + float(action[0]), self.time + 1
+        cost = 0.01 * float(action[0]) ** 2 + (abs(self.level) > 15)
+        return np.float32([self.level]), -cost, False, self.time == 50, {}
+
+
 class Field(gym.Env):
     """Each push costs a little. Only the far end pays, and independent noise does not get there in time."""
 

@@ -18,6 +18,7 @@ from helpers import SMALL, assert_same, learner_and_actor, read_rows, small
 from limited import limited, steady, wear_and_pay
 from parlour import TakingTurns
 from plants import Integrator, Tank, by_hand
+from sparse import Field, Stairs
 from tabletop import roles
 from test_docs import ROOT, python_of
 from workshop import workshop
@@ -214,6 +215,14 @@ def test_actors_keep_to_a_limit_and_start_from_a_rule():
             assert run.meets_limits and wear <= 0.255 and pay > 0.5
         sac = bx.SAC(network=SMALL, updates_per_step=0.5)
         assert wear_and_pay(train(sac, limited(), steps=6_000, start_from=steady).policy)[1] > 0.4
+
+
+def test_actors_explore_for_a_rare_reward():
+    with connection.to(None):
+        for agent, env, steps in ((bx.PPO(rollout_steps=128), Field, 40_000), (bx.DQN(epsilon=0.05), Stairs, 15_000)):
+            run = train(agent, env, steps=steps, verdict=False, run_dir=env.__name__)
+            assert any("novelty_bonus" in row for row in read_rows(env.__name__))
+            assert bx.evaluate(run.policy, env, episodes=5).returns.mean() > 0.9
 
 
 def test_whole_episodes_workers_compiled_environments_and_a_queue_work_on_ray():

@@ -8,7 +8,7 @@ import pytest
 from courier import courier
 from helpers import SMALL, assert_same, learner_and_actor, read_rows, saved, small
 from munchausen import MunchausenDQN
-from sparse import CompiledStairs, Field, Stairs
+from sparse import Band, CompiledStairs, Field, Stairs
 from workshop import workshop
 
 import bellmax as bx
@@ -49,6 +49,11 @@ def bonuses(folder="run"):
 def test_a_rare_reward_is_found_and_the_bonus_then_ends(agent, env, steps, optimized):
     assert score(train(agent, env, steps), env) > 0.9
     assert 0 < max(bonuses()) < 0.5 * steps
+
+
+def test_penalties_end_the_bonus_too():
+    assert score(train(PPO, Band, 30_000), Band) > -0.05
+    assert 0 < max(bonuses()) < 5_000
 
 
 def test_without_the_bonus_the_reward_is_missed():

@@ -37,7 +37,8 @@ def awaited(reward, terminates=False, action=ACTION):
     [
         pytest.param(0.0, True, ACTION, (0, False, False), id="nothing"),
         pytest.param(1.0 * ONCE, False, ACTION, (0, False, False), id="one lucky episode"),
-        pytest.param(-1.0 * LAST, False, ACTION, (0, False, False), id="a penalty at the time limit"),
+        pytest.param(-1.0 * ONCE, False, ACTION, (0, False, False), id="one unlucky episode"),
+        pytest.param(-(ACTION**2).sum(-1) * (0.9 + SIZES / 5), False, ACTION, (0, False, True), id="metered effort"),
         pytest.param(-1.0, False, ACTION, (-1, True, True), id="a cost of time"),
         pytest.param(-1.0, True, ACTION, (-1, False, True), id="a cost of time that pits end"),
         pytest.param(-1.0 * COIN, True, ACTION, (0, False, True), id="one dear action"),
@@ -45,18 +46,25 @@ def awaited(reward, terminates=False, action=ACTION):
         pytest.param(-(ACTION**2 @ [1, 2, 0]) - 0.1, False, ACTION, (0, False, True), id="effort"),
         pytest.param(-np.abs(ACTION).sum(-1) - 50 * LAST, True, ACTION, None, id="effort and a final score"),
         pytest.param(-1.0 * LAST, True, ACTION, None, id="a penalty for failing"),
+        pytest.param(-1.0 * (SIZES < 0.03), False, ACTION, None, id="occasional breakdowns"),
         pytest.param(1.0, True, ACTION, None, id="a reward for surviving"),
         pytest.param(1.0 * COIN, False, ACTION, None, id="frequent gains"),
         pytest.param(1.0 * LAST * COIN + ONCE, True, ACTION, None, id="a gain in every other episode"),
         pytest.param(-1.0 * (np.median(WALK, 0) < WALK), False, ACTION, None, id="a cost of a state"),
-        pytest.param(-(ACTION**2).sum(-1) - 0.5 * SIZES, False, ACTION, None, id="a cost of a state under effort"),
+        pytest.param(
+            -(ACTION**2).sum(-1) - 0.5 * (WALK > np.median(WALK, 0)),
+            False,
+            ACTION,
+            None,
+            id="a cost of a state under effort",
+        ),
         pytest.param(-SIZES * COIN, True, ACTION, None, id="costs of a schedule"),
         pytest.param(-SIZES * LAST, True, ACTION, None, id="a final score"),
     ],
 )
 def test_only_rewards_that_say_little_await_a_payoff_in_any_unit(reward, terminates, action, expected, unit):
     payoff = awaited(unit * reward, terminates, action)
-    assert (payoff and (pytest.approx(payoff.level / unit), *payoff[1:])) == expected
+    assert (payoff and (pytest.approx(payoff.level / unit), *payoff[2:])) == expected
 
 
 def test_a_stay_at_the_goal_is_one_payoff_and_a_reset_is_none():

@@ -85,10 +85,11 @@ def test_a_broad_peak_gives_its_median_and_anything_else_its_mode():
     rows = {
         80: bell + 0.5 * (values == 90),
         150: bell + 4 * (values == 150) - bell[150] * (values == 150),
+        75: np.where(values == 0, np.log(0.25 * np.exp(bell).sum()), bell),
         31: np.where(np.isin(values, (30, 31, 170)), 0.3 * (values == 31), ILLEGAL),
         170: np.maximum(*(-(((values - peak) / 5) ** 2) / 2 + 1e-7 * peak for peak in (30, 170))).clip(-3),
     }
-    assert Categorical(jnp.array(list(rows.values()))[:, None]).typical()[:, 0].tolist() == list(rows)
+    assert Categorical(jnp.array(list(rows.values()))[:, None]).typical(np.array([20]))[:, 0].tolist() == list(rows)
 
 
 @pytest.mark.mostly_thorough

@@ -17,22 +17,27 @@ EPISODE_STEPS = 1_000
 """Each stretch of this many steps counts as an episode too, since a task may have none."""
 SAMPLED_STEPS, SAMPLED_ENDINGS, ENOUGH_ENDINGS = 1_000, 32, 8
 FEW = 3
-"""No conclusion rests on fewer episodes than this, or on fewer distinct values."""
+"""No conclusion rests on fewer episodes than this."""
 CONSTANT = 0.95
 """A reward counts as constant if this share of the steps have it."""
-CORRELATED = 4 / SAMPLED_STEPS**0.5
-"""Costs are correlated in time beyond these four standard errors."""
-PRICES, EXPLAINED, SAMPLED_ACTIONS = 8, 0.99, 64
-"""Costs are a price on actions if they have at most this many values, if each action has one, or if the action's size
-explains this share of their variance. Only this many numbers of an action are looked at."""
+CORRELATED = 3.5 / SAMPLED_STEPS**0.5
+"""Costs are correlated in time beyond this, which is 3.5 standard errors."""
+PRICES = 8
+"""Costs with at most this many values may be prices of actions, even if an action's price depends on the state."""
+EXPLAINED, EXPLAINED_WITH_NOISE = 0.99, 0.9
+"""The share of the costs' variance that an action's size must explain, which is lower if the rest is noise."""
+SAMPLED_ACTIONS = 64
+"""Only this many numbers of an action are looked at."""
 
 
-@stored_as("level", "by_termination", "has_costs")
+@stored_as("level", "floor", "by_termination", "has_costs")
 class Payoff(NamedTuple):
     """The event that a run waits for."""
 
     level: Any = np.float32(np.finfo(np.float32).max)
     """A reward that rises above this is a payoff. The default is never reached."""
+    floor: Any = np.float32(np.finfo(np.float32).min)
+    """A reward below this is no price of an action, but a penalty."""
     by_termination: Any = np.False_
     """Whether a termination is one too, since it puts an end to a constant cost or gain."""
     has_costs: Any = np.False_
@@ -42,6 +47,9 @@ class Payoff(NamedTuple):
         steps = rollout.steps
         above = (steps.reward > self.level) & ~steps.first
         return (rollout.valid & ((above[1:] & ~above[:-1]) | (steps.terminated[1:] & self.by_termination))).sum()
+
+    def penalties_in(self, rollout: Rollout) -> Array:
+        return (rollout.valid & (rollout.steps.reward[1:] < self.floor)).sum()
 
 
 @stored_as("steps", "endings", "totals")
@@ -87,17 +95,18 @@ class FirstRewards(NamedTuple):
         usual = np.median(pairs)
         is_constant = np.mean(pairs == usual) >= CONSTANT
         level = usual if is_constant else 0.0
+        floor = usual if is_constant else 2 * min(np.quantile(pairs, 1 - CONSTANT), 0)
+        episodes = max(endings + steps / EPISODE_STEPS, FEW)
         often_terminates = terminated.sum() > COMMON * max(len(terminated), FEW)
         # Beside a constant gain, it is the terminations that tell good play from bad.
-        is_paid = often_terminates if level > 0 else gains > COMMON * max(endings + steps / EPISODE_STEPS, FEW)
-        costs = np.minimum(pairs, level)
-        is_penalty = last < np.quantile(costs, 0.01)
-        often_fails = terminated[is_penalty].sum() > COMMON * max(len(terminated), FEW)
-        has_final_score = len(np.unique(last[is_penalty])) > FEW
-        if is_paid or often_fails or has_final_score or not (is_constant or _are_prices(costs, actions)):
+        is_paid = often_terminates if level > 0 else gains > COMMON * episodes
+        penalties = np.mean(pairs < floor) * steps + np.sum(last < floor) * endings / max(len(last), 1)
+        if is_paid or penalties > COMMON * episodes:
+            return None
+        if not is_constant and not _are_prices(np.minimum(pairs, 0), actions):
             return None
         by_termination = is_constant and level != 0 and not often_terminates
-        return Payoff(np.float32(level), np.bool_(by_termination), np.bool_(not is_constant or level != 0))
+        return Payoff(np.float32(level), np.float32(floor), np.bool_(by_termination), np.bool_(floor != 0))
 
 
 def _are_prices(costs: Float[np.ndarray, "N 2"], actions: Float[np.ndarray, "N actions"]) -> bool:
@@ -108,14 +117,21 @@ def _are_prices(costs: Float[np.ndarray, "N 2"], actions: Float[np.ndarray, "N a
     if not costs.std(0).all():
         return False
     if len(np.unique(costs)) <= PRICES:
-        return bool(abs(np.corrcoef(costs.T)[0, 1]) < CORRELATED)
+        return _are_unrelated(*costs.T)
     kinds = len(np.unique(actions, axis=0))
     if kinds == len(np.unique(np.column_stack([actions, costs[:, 1]]), axis=0)) < len(actions) / 2:
         return True
     actions = actions / np.where(actions.any(0), np.abs(actions).max(0), 1)
     terms = np.column_stack([np.ones(len(actions)), actions, np.abs(actions), actions**2])
     unexplained = costs[:, 1] - terms @ np.linalg.lstsq(terms, costs[:, 1])[0]
-    return bool(unexplained.var() < (1 - EXPLAINED) * costs[:, 1].var())
+    explained = 1 - unexplained.var() / costs[:, 1].var()
+    return bool(
+        explained > EXPLAINED or (explained > EXPLAINED_WITH_NOISE and _are_unrelated(costs[:, 0], unexplained))
+    )
+
+
+def _are_unrelated(earlier: np.ndarray, later: np.ndarray) -> bool:
+    return bool(abs(np.corrcoef(earlier, later)[0, 1]) < CORRELATED)
 
 
 def _appended(table: Array, length: Array, wanted: Bool[Array, "T B"], *columns: Array) -> Array:

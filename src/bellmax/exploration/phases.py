@@ -1,4 +1,4 @@
-"""The two phases of exploration: watching the first rewards, and exploring until payoffs are common."""
+"""The two phases of exploration: watching the first rewards, and exploring until the rewards say more."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ ASSUMED_STEPS = 500_000
 """The length that is assumed for a run that does not state its own."""
 REMEMBERED_EPISODES = 30
 COST_FACTOR = 0.03
-"""Normalizing makes even the smallest costs large, so the explorer shrinks them by this until the first payoff."""
+"""Normalizing makes even the smallest costs large, so the explorer shrinks them by this until a larger reward comes."""
 ENTROPY_WEIGHT = 0.02
 """An on-policy explorer of discrete actions also earns this times their surprise, or it would stop trying them."""
 LONGEST_HOLD = 32
@@ -65,13 +65,13 @@ class RewardWatch(Phase):
         return DONE
 
 
-@stored_as("agent", "visits", "payoff", "payoff_rate", "weight")
+@stored_as("agent", "visits", "payoff", "rates", "weight")
 class ExplorerState(NamedTuple):
     agent: Any
     visits: Visits
     payoff: Payoff
-    payoff_rate: Any
-    """The recent number of payoffs for each episode."""
+    rates: Any
+    """The recent numbers of payoffs and of penalties for each episode. Either is something to learn from."""
     weight: Any
     """It falls from 1 to 0, where the phase ends."""
 
@@ -92,15 +92,16 @@ class Explorer(Phase):
 
     def init(self, model: Model, agent_state: Any) -> ExplorerState:
         visits = Visits.empty(model.spec.inputs.observation)
-        return ExplorerState(agent_state, visits, Payoff(), np.float32(0), np.float32(1))
+        return ExplorerState(agent_state, visits, Payoff(), np.zeros(2, np.float32), np.float32(1))
 
     def observed(self, own: ExplorerState, stage: Stage, rollout: Rollout, weight: Any) -> ExplorerState:
         episodes = (rollout.valid & rollout.steps.last[1:]).sum() + rollout.valid.sum() / EPISODE_STEPS
-        latest = own.payoff.count_in(rollout) / jnp.where(episodes > 0, episodes, 1)
-        rate = own.payoff_rate - jnp.expm1(-weight * episodes / REMEMBERED_EPISODES) * (latest - own.payoff_rate)
+        events = jnp.stack([own.payoff.count_in(rollout), own.payoff.penalties_in(rollout)])
+        latest = events / jnp.where(episodes > 0, episodes, 1)
+        rates = own.rates - jnp.expm1(-weight * episodes / REMEMBERED_EPISODES) * (latest - own.rates)
         visits = own.visits.updated(own.spec.observation, rollout, weight)
-        left = jnp.clip(2 * (1 - rate / COMMON), 0, _time_left(stage.clock, jnp)) * ~visits.are_exhausted
-        return own._replace(visits=visits, payoff_rate=rate, weight=left)
+        left = jnp.clip(2 * (1 - rates.max() / COMMON), 0, _time_left(stage.clock, jnp)) * ~visits.are_exhausted
+        return own._replace(visits=visits, rates=rates, weight=left)
 
     def is_over(self, own: ExplorerState) -> Bool[Array, ""]:
         return jnp.less_equal(own.weight, 0)
@@ -120,7 +121,7 @@ class Explorer(Phase):
         if IS_PRICED in experience.fields:  # Going on once the price has fallen would make it swing.
             own = own._replace(weight=own.weight * ~experience.fields[IS_PRICED].any())
         weight = own.weight * (1 if agent.novelty_bonus is None else agent.novelty_bonus)
-        factor = 1 - (own.payoff.has_costs & (own.payoff_rate == 0)) * own.weight * (1 - COST_FACTOR)
+        factor = 1 - (own.payoff.has_costs & ~own.rates.any()) * own.weight * (1 - COST_FACTOR)
         explorer = inner(before._replace(agent=own.agent), _with_bonus(experience, factor, weight)).agent
         if isinstance(experience, Trajectories):
             stale, acted = agent.model(before.agent), agent.model(own.agent)

@@ -104,16 +104,20 @@ class Categorical(NamedTuple):
     def most_entropies(self) -> Float[Array, "... D"]:
         return jnp.log(jnp.maximum((self.logits > ILLEGAL).sum(-1), 1))
 
-    def typical(self) -> Int[Array, "... D"]:
+    def typical(self, reach: Int[np.ndarray, " D"]) -> Int[Array, "... D"]:
         """Returns the median of ordered options where it lies on a broad peak, and otherwise the mode.
 
-        Among many options that are about equally likely, noise decides which one is the mode.
+        Among many options that are about equally likely, noise decides which one is the mode. A single option may also
+        be the mode though a broad peak holds more. So the median wins too if more lies within `reach` of it.
         """
         probabilities = jnp.exp(self.log_probs)
-        median = (jnp.cumsum(probabilities, axis=-1) < 0.5).sum(-1)
+        median, mode = (jnp.cumsum(probabilities, axis=-1) < 0.5).sum(-1), self.logits.argmax(-1)
         highest = probabilities.max(-1)
         is_broad = (highest < BROAD) & (pick(probabilities, median) > NEAR_THE_PEAK * highest)
-        return jnp.where(is_broad, median, self.logits.argmax(-1))
+        options = jnp.arange(probabilities.shape[-1])
+        near_median, near_mode = (jnp.abs(options - each[..., None]) <= reach[:, None] for each in (median, mode))
+        surplus = jnp.where(near_mode, -probabilities, jnp.where(near_median, probabilities, 0)).sum(-1)
+        return jnp.where(is_broad | (surplus > 0), median, mode)
 
     def log_prob(self, index: Int[Array, "... D"]) -> Float[Array, "..."]:
         return pick(self.log_probs, index).sum(-1)

@@ -147,7 +147,8 @@ class StochasticModel(NeuralModel):
         mode = distribution.mode()
         if not quantities.any() or not isinstance(distribution.discrete, Categorical):
             return mode
-        return mode._replace(discrete=jnp.where(quantities, distribution.discrete.typical(), mode.discrete))
+        typical = distribution.discrete.typical(reach=np.array(self.spec.layout.sizes, np.int32) // 10)
+        return mode._replace(discrete=jnp.where(quantities, typical, mode.discrete))
 
     def explore(self, features: Features, legal: Legal, scale: Any, noise: Any, key: PRNGKeyArray) -> Draw:
         distribution = self.distribution(features, legal)

@@ -55,8 +55,9 @@ def objection_to_state_value(function: PolicyFunction) -> str | None:
             "the policy does not keep. With share_encoder=True, PPO and REINFORCE give both the same memory."
         )
     return (
-        "This policy has no critic. Files from before Bellmax 0.3 hold none, and neither do the policies of BC, of "
-        "your own agent, or of a run with reward_clip. An older run saves its critic once it is resumed for more steps."
+        "This policy has no critic. Files from before Bellmax 0.3 hold none, and neither do a collect_policy or the "
+        "policies of BC, of your own agent, or of a run with reward_clip. An older run saves its critic once it is "
+        "resumed for more steps."
     )
 
 
