@@ -16,8 +16,6 @@ from bellmax.data.experience import Sample
 
 ILLEGAL = -1e20
 """The score of a masked option. It is finite, so that probability 0 times its logarithm is 0 and not NaN."""
-BROAD, NEAR_THE_PEAK = 0.15, 0.15
-"""A peak is broad if its probability is below the first number. Options with the second share of that lie on it."""
 
 
 def by_choice(flat: Shaped[Array, "... N"], sizes: tuple[int, ...], fill: float = 0.0) -> Array:
@@ -105,19 +103,18 @@ class Categorical(NamedTuple):
         return jnp.log(jnp.maximum((self.logits > ILLEGAL).sum(-1), 1))
 
     def typical(self, reach: Int[np.ndarray, " D"]) -> Int[Array, "... D"]:
-        """Returns the median of ordered options where it lies on a broad peak, and otherwise the mode.
+        """Returns the median of ordered options where it lies on the heaviest peak, and otherwise the mode.
 
-        Among many options that are about equally likely, noise decides which one is the mode. A single option may also
-        be the mode though a broad peak holds more. So the median wins too if more lies within `reach` of it.
+        Noise decides which option of a broad peak is the mode, and a single option may be the mode though such a peak
+        holds more. A peak is the options within `reach`, and those on it are likelier than under a uniform choice.
         """
         probabilities = jnp.exp(self.log_probs)
         median, mode = (jnp.cumsum(probabilities, axis=-1) < 0.5).sum(-1), self.logits.argmax(-1)
-        highest = probabilities.max(-1)
-        is_broad = (highest < BROAD) & (pick(probabilities, median) > NEAR_THE_PEAK * highest)
         options = jnp.arange(probabilities.shape[-1])
         near_median, near_mode = (jnp.abs(options - each[..., None]) <= reach[:, None] for each in (median, mode))
         surplus = jnp.where(near_mode, -probabilities, jnp.where(near_median, probabilities, 0)).sum(-1)
-        return jnp.where(is_broad | (surplus > 0), median, mode)
+        is_likely = pick(self.log_probs, median) > -self.most_entropies()
+        return jnp.where(is_likely & ((jnp.abs(median - mode) <= reach) | (surplus > 0)), median, mode)
 
     def log_prob(self, index: Int[Array, "... D"]) -> Float[Array, "..."]:
         return pick(self.log_probs, index).sum(-1)
