@@ -52,7 +52,7 @@ def awaited(reward, terminates=False, action=ACTION):
         pytest.param(1.0 * LAST * COIN + ONCE, True, ACTION, None, id="a gain in every other episode"),
         pytest.param(-1.0 * (np.median(WALK, 0) < WALK), False, ACTION, None, id="a cost of a state"),
         pytest.param(
-            -(ACTION**2).sum(-1) - 0.5 * (WALK > np.median(WALK, 0)),
+            -(ACTION**2).sum(-1) - 0.5 * (np.median(WALK, 0) < WALK),
             False,
             ACTION,
             None,

@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al. 2018), with discrete choices summed exactly (Christodoulou 2019)."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +12,14 @@ from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
+from bellmax.errors import BellmaxError
 from bellmax.maths.distributions import ActionDistribution, Categorical
 from bellmax.maths.schedules import Clock
 from bellmax.models.critics import ActionCritic, CriticOutputs, sharing
 from bellmax.models.heads import Model, StochasticModel
 from bellmax.networks.entities import Features
 from bellmax.settings import Positive, Share
+from bellmax.settings.schema import at_most
 
 RESOLUTION = 64
 """A quantity with more values explores as widely, relative to its range, as one with this many."""
@@ -52,10 +54,20 @@ class SAC(OffPolicyActorCritic):
     """Lets the network choose the standard deviation of each continuous action."""
     share_encoder: bool = False
     """Gives the actor the critics' encoder, which only the critics' loss trains."""
+    atoms: Annotated[int, at_most(4_096, least=8)] | None = None
+    """Has the critics learn values as histograms of this many atoms. None regresses on them directly."""
     weight_averaging: Averaging = 0.1  # type: ignore[misc]
     """The greedy policy averages the actor's weights over about this fraction of the updates so far."""
 
     entropy_in_targets: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.atoms and (not self.normalizes_rewards or self.reward_scale != 1):
+            raise BellmaxError(
+                f"{type(self).__name__}'s atoms span the returns of normalized rewards. Set normalize_rewards=True and "
+                "leave out reward_scale, or leave out atoms."
+            )
 
     def counts_on_reward_units(self) -> bool:
         return super().counts_on_reward_units() or not self.learn_temperature
@@ -66,7 +78,7 @@ class SAC(OffPolicyActorCritic):
     def init(self, spec: EnvSpec, key: PRNGKeyArray) -> SACState:
         keys = split(key)
         actor = stochastic_actor(self, spec, keys[0])
-        critic = ActionCritic(self.network, spec, keys[1])
+        critic = ActionCritic(self.network, spec, keys[1], atoms=self.atoms or 1)
         actor = sharing(actor, critic, self.share_encoder)
         log_temperatures = jnp.full(2, jnp.log(self.initial_temperature), jnp.float32)
         return SACState(self.trainable(actor), self.trainable(critic), critic, self.trainable(log_temperatures))

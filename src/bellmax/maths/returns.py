@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 NORMALIZED_LIMIT = 4.0
 """Rewards are normalized so that no discounted return seen so far is larger than this."""
 NORMALIZED_REACH = 5.0
 """The largest return that values must be able to express, since a policy may soon do better than it ever did."""
+HISTOGRAM_BLUR = 0.75
+"""The standard deviation of a histogram's target, in atoms (Farebrother et al. 2024)."""
 
 
 class Transitions(NamedTuple):
@@ -69,6 +72,21 @@ def n_step(transitions: Transitions, n: int) -> tuple[Transitions, Int[Array, "T
         discount *= jnp.where(going, step.discount, 1)
         arrival += going
     return Transitions(reward, discount, transitions.valid[:length]), arrival
+
+
+def histogram_mean(logits: Float[Array, "... K"]) -> Float[Array, "..."]:
+    """Returns the mean of a histogram whose atoms span all returns of normalized rewards."""
+    return (
+        jax.nn.softmax(logits) * np.linspace(-NORMALIZED_REACH, NORMALIZED_REACH, logits.shape[-1], dtype="f4")
+    ).sum(-1)
+
+
+def histogram_loss(logits: Float[Array, "... K"], target: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Returns the cross-entropy between such a histogram and a narrow normal distribution around the target."""
+    count = logits.shape[-1]
+    place = (jnp.clip(target / NORMALIZED_REACH, -1, 1) + 1) / 2 * (count - 1)
+    wanted = jax.nn.softmax(-0.5 * ((np.arange(count) - place[..., None]) / HISTOGRAM_BLUR) ** 2)
+    return -(wanted * jax.nn.log_softmax(logits)).sum(-1)
 
 
 def project(

@@ -13,6 +13,7 @@ from bellmax.data.experience import Tree
 from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.errors import BellmaxError
+from bellmax.maths import returns
 from bellmax.maths.chains import Chain, Scores
 from bellmax.maths.continuous import applied
 from bellmax.maths.distributions import Categorical, Choices, by_choice, masked_scores, pick
@@ -25,7 +26,7 @@ from bellmax.networks.layers import Head
 from bellmax.networks.rules import ModelSpec, has_image, with_rules
 from bellmax.networks.scorer import Scorers, scored, scorers_for
 from bellmax.networks.trunk import Inputs, Trunk
-from bellmax.settings import checked
+from bellmax.settings import Count, checked
 from bellmax.settings.schema import Copies
 
 Batch = Any
@@ -84,16 +85,26 @@ class ActionCritic(eqx.Module):
     trunk: Trunk
     heads: list[Head]
     scorers: list[Scorers]
+    atoms: int = eqx.field(static=True)
+    """With more than one, V is the mean of a histogram over the returns of normalized rewards."""
 
     def __init__(
-        self, network: Network, spec: EnvSpec, key: PRNGKeyArray, *, count: int = 2, name: str = "critic"
+        self,
+        network: Network,
+        spec: EnvSpec,
+        key: PRNGKeyArray,
+        *,
+        count: int = 2,
+        name: str = "critic",
+        atoms: int = 1,
     ) -> None:
+        self.atoms = atoms
         keys = split(key, count + 1)
         layout = spec.layout
         self.spec = with_rules(spec, network)
         self.trunk = Trunk(name, network, self.spec, keys[0])
         inputs = self.trunk.size + layout.amounts
-        self.heads = [Head(network, inputs, 1 + self.spec.outputs.size, own, 0.1) for own in keys[1:]]
+        self.heads = [Head(network, inputs, atoms + self.spec.outputs.size, own, 0.1) for own in keys[1:]]
         self.scorers = [scorers_for(network, layout.options, inputs, 1, 0.1, branch(own, 2)) for own in keys[1:]]
 
     def __call__(
@@ -103,18 +114,27 @@ class ActionCritic(eqx.Module):
         choices: Int[Array, "... D"] | Choices | None = None,
     ) -> Float[Array, "count ..."]:
         """Returns each head's value of the action, or its expected value under a distribution of discrete actions."""
+        state_outputs, advantages = self._parts(features, amounts, choices)
+        return self._value(state_outputs) + advantages
+
+    def _value(self, outputs: Float[Array, "... atoms"]) -> Float[Array, "..."]:
+        return outputs[..., 0] if self.atoms == 1 else returns.histogram_mean(outputs)
+
+    def _parts(self, features: Features | Array, amounts: Array, choices: Any) -> tuple[Array, Array]:
+        """Returns each head's outputs for V, and its advantage."""
 
         def advantage(scores: Scores) -> Any:
             def table(index: Any) -> Float[Array, "... D K"]:
                 return by_choice(scores.given(index)[..., 0, :], scores.options.sizes)
 
             if choices is None or not self.spec.layout.sizes:
-                return 0.0
+                return jnp.zeros(scores.own.shape[:-2])
             if isinstance(choices, Categorical | Chain):
                 return choices.mean(lambda picks, index: picks.expect(table(index)))
             return pick(table(choices), choices).sum(-1)  # type: ignore[arg-type]
 
-        return jnp.stack([value + advantage(scores) for value, scores in self._outputs(features, amounts)])
+        outputs, scores = zip(*self._outputs(features, amounts), strict=True)
+        return jnp.stack(outputs), jnp.stack(list(map(advantage, scores)))
 
     def soft_maximum(self, features: Features, amounts: Float[Array, "... C"], legal: Legal) -> Array:
         """Returns each head's log-sum-exp of Q over all legal discrete actions, whose choices must be independent."""
@@ -122,10 +142,10 @@ class ActionCritic(eqx.Module):
         def overall(scores: Scores) -> Array:
             return jax.nn.logsumexp(masked_scores(scores.own[..., 0, :], legal, scores.options.sizes), -1).sum(-1)
 
-        return jnp.stack([value + overall(scores) for value, scores in self._outputs(features, amounts)])
+        return jnp.stack([self._value(own) + overall(scores) for own, scores in self._outputs(features, amounts)])
 
     def _outputs(self, features: Features | Array, amounts: Array) -> Iterator[tuple[Array, Scores]]:
-        """Yields each head's value and advantages."""
+        """Yields each head's outputs for V, and its advantages."""
         if not isinstance(features, Features):
             if any(part.among for part in self.spec.options.parts):
                 raise BellmaxError("To value a choice among a set, pass a critic its trunk.features(inputs).")
@@ -135,16 +155,24 @@ class ActionCritic(eqx.Module):
         features = features._replace(pooled=jnp.concatenate([features.pooled, amounts], -1))
         for head, scorers in zip(self.heads, self.scorers, strict=True):
             outputs = head(features.pooled)
-            own = self.spec.outputs.scores(outputs[..., None, 1:])
-            yield outputs[..., 0], scored(scorers, self.spec.options, features, own)
+            own = self.spec.outputs.scores(outputs[..., None, self.atoms :])
+            yield outputs[..., : self.atoms], scored(scorers, self.spec.options, features, own)
 
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
-        """Returns the heads' mean squared error against reward + discount * `later`."""
+        """Returns the heads' mean squared error against reward + discount * `later`.
+
+        A histogram learns by a cross-entropy instead (Farebrother et al. 2024), from what the advantages leave over.
+        """
         features = self.trunk.features(batch.inputs)
-        values = self(features, batch.action.continuous, batch.action.discrete)
-        errors = values - (batch.reward + batch.discount * later)
-        loss = batch.mean((errors**2).mean(0))
-        return loss, CriticOutputs(loss, jnp.abs(errors).mean(0), values, features)
+        outputs, advantages = self._parts(features, batch.action.continuous, batch.action.discrete)
+        values, target = self._value(outputs) + advantages, batch.reward + batch.discount * later
+        errors = values - target
+        loss = squared_error = batch.mean((errors**2).mean(0))
+        if self.atoms > 1:
+            fixed_values, fixed_advantages = jax.lax.stop_gradient((values - advantages, advantages))
+            losses = returns.histogram_loss(outputs, target - fixed_advantages)
+            loss = batch.mean((losses + (fixed_values + advantages - target) ** 2).mean(0))
+        return loss, CriticOutputs(squared_error, jnp.abs(errors).mean(0), values, features)
 
 
 Critic = StateCritic | SharedCritic | ActionCritic
@@ -160,7 +188,7 @@ def with_own_trunk(critic: SharedCritic, actor: Model) -> StateCritic:
 def description_of(critic: Critic) -> dict[str, Any]:
     """Returns what a policy file says about its critic."""
     if isinstance(critic, ActionCritic):
-        return {"kind": "action", "count": len(critic.heads)}
+        return {"kind": "action", "count": len(critic.heads), "atoms": critic.atoms}
     return {"kind": "shared" if isinstance(critic, SharedCritic) else "state"}
 
 
@@ -168,7 +196,8 @@ def described_critic(description: Mapping[str, Any], actor: Model, key: PRNGKeyA
     """Builds a critic with fresh weights from the result of `description_of`."""
     if description["kind"] == "action":
         count = checked(description["count"], Copies, "The number of its critics")
-        return ActionCritic(actor.network, actor.spec, key, count=count)
+        atoms = checked(description["atoms"], Count, "The number of its critics' atoms")
+        return ActionCritic(actor.network, actor.spec, key, count=count, atoms=atoms)
     return critic_beside(actor, {"shared": True, "state": False}[description["kind"]], key)
 
 
