@@ -131,7 +131,7 @@ class ActionCritic(eqx.Module):
                 return jnp.zeros(scores.own.shape[:-2])
             if isinstance(choices, Categorical | Chain):
                 return choices.mean(lambda picks, index: picks.expect(table(index)))
-            return pick(table(choices), choices).sum(-1)  # type: ignore[arg-type]
+            return pick(table(choices), choices).sum(-1)
 
         outputs, scores = zip(*self._outputs(features, amounts), strict=True)
         return jnp.stack(outputs), jnp.stack(list(map(advantage, scores)))
