@@ -132,3 +132,27 @@ def test_a_critic_sees_amounts_as_replay_holds_them_and_its_slope_leads_only_inw
 
     inside = abs(slope(1, [3, 7]))
     assert inside > 0 and sorted([slope(1, raw), slope(-1, raw)]) == [-inside, 0]
+
+
+class Fare(gym.Env):
+    """A trip pays 100 and 30 more by train, less the squared distance of the speed from 0.5."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Dict(by_train=Discrete(2), speed=Box(-1, 1, ()))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([1]), {}
+
+    def step(self, action):
+        return np.float32([1]), 100 + 30 * action["by_train"] - 40 * float(action["speed"] - 0.5) ** 2, True, False, {}
+
+
+def test_critics_with_atoms_value_a_mixed_action_in_the_environments_units_also_from_a_file(optimized):
+    agent = bx.SAC(network=bx.Network(hidden=(32, 32)), atoms=51, batch_size=64)
+    bx.train(agent, Fare, steps=3_000, progress=False, verdict=False).policy.save("fare.policy")
+    policy = bx.load_policy("fare.policy")
+    action, _ = policy.act([1.0])
+    assert action["by_train"] == 1 and action["speed"] == pytest.approx(0.5, abs=0.15)
+    assert policy.state_value([1.0]) == pytest.approx(130, abs=2)
+    with pytest.raises(bx.BellmaxError, match="normalized rewards"):
+        bx.SAC(atoms=51, normalize_rewards=False)
