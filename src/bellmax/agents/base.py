@@ -50,7 +50,6 @@ Rate = Annotated[
     Traced(as_fraction=True),
 ]
 TargetRate = Annotated[Share, Traced(when=lambda rate: rate != 1)]
-Averaging = Annotated[Share, Traced(when=lambda share: share != 0)]
 
 
 class Collection(NamedTuple):

@@ -19,7 +19,7 @@ from bellmax.settings import NonNegative
 from bellmax.settings.schema import at_most
 
 
-class CQL(SAC, without=(*ONLINE_SETTINGS, "weight_averaging")):
+class CQL(SAC, without=ONLINE_SETTINGS):
     """Conservative Q-learning from logged data: any action space.
 
     Adds penalty * (log sum over a of exp Q(s, a) - Q(s, logged a)) to SAC's critic loss, so that actions
@@ -34,7 +34,6 @@ class CQL(SAC, without=(*ONLINE_SETTINGS, "weight_averaging")):
     Discrete actions are summed exactly."""
 
     offline = True
-    weight_averaging = 0.0  # type: ignore[misc]
     entropy_in_targets = False
 
     def objection(self, spec: EnvSpec) -> str | None:

@@ -1,12 +1,12 @@
 """Deep Q-learning (Mnih et al. 2015), and what it shares with its distributional form."""
 
 import abc
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bellmax.agents.base import Averaging, Lookahead, Metrics, OffPolicyAgent, Rate, TargetRate
+from bellmax.agents.base import Lookahead, Metrics, OffPolicyAgent, Rate, TargetRate
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.data.naming import stored_as
@@ -18,7 +18,7 @@ from bellmax.models.values import QModel, too_large_for_joint_head
 from bellmax.networks.config import Network
 from bellmax.policies.function import Exploration
 from bellmax.settings import NonNegative, Positive, Share
-from bellmax.settings.schema import Period
+from bellmax.settings.schema import Period, Traced
 
 
 @stored_as("online", "target")
@@ -43,7 +43,7 @@ class QLearner(OffPolicyAgent):
     """The probability of a uniformly random legal action."""
     temperature: Positive | Schedule | None = None
     """Explores by a softmax over values at this temperature, in place of `epsilon`."""
-    weight_averaging: Averaging = 0.1  # type: ignore[misc]
+    weight_averaging: Annotated[Share, Traced(when=lambda share: share != 0)] = 0.1  # type: ignore[misc]
     """The greedy policy averages its weights over about this fraction of the updates so far. Where two actions are
     worth nearly the same, the noise of single updates would otherwise decide between them."""
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bellmax.agents.base import Averaging, Metrics, OffPolicyActorCritic, stochastic_actor, stochastic_settings
+from bellmax.agents.base import Metrics, OffPolicyActorCritic, stochastic_actor, stochastic_settings
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
@@ -56,8 +56,6 @@ class SAC(OffPolicyActorCritic):
     """Gives the actor the critics' encoder, which only the critics' loss trains."""
     atoms: Annotated[int, at_most(4_096, least=8)] | None = None
     """Has the critics learn values as histograms of this many atoms. None regresses on them directly."""
-    weight_averaging: Averaging = 0.1  # type: ignore[misc]
-    """The greedy policy averages the actor's weights over about this fraction of the updates so far."""
 
     entropy_in_targets: ClassVar[bool] = True
 

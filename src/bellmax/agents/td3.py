@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from bellmax.agents.base import Averaging, Metrics, OffPolicyActorCritic
+from bellmax.agents.base import Metrics, OffPolicyActorCritic
 from bellmax.agents.batches import Batch
 from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import split
@@ -50,8 +50,6 @@ class TD3(OffPolicyActorCritic):
     """The largest magnitude of the noise on target actions."""
     share_encoder: bool = False
     """Gives the actor the critics' encoder, which only the critics' loss trains."""
-    weight_averaging: Averaging = 0.1  # type: ignore[misc]
-    """The greedy policy averages the actor's weights over about this fraction of the updates so far."""
 
     def objection(self, spec: EnvSpec) -> str | None:
         return "It needs continuous actions, and this action has discrete parts" if spec.layout.sizes else None
