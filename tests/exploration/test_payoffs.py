@@ -71,5 +71,5 @@ def test_a_stay_at_the_goal_is_one_payoff_and_a_reset_is_none():
     reward = np.float32([[-1, -1, 0, 0, -1, 0, 0, -1, -1]]).T
     first, terminated = (np.arange(9)[:, None] == row for row in (6, 8))
     rollout = Rollout(TimeStep(None, reward, first, terminated, False), None)
-    assert Payoff(level=-1).count_in(rollout) == 2 and Payoff(level=-1, by_termination=True).count_in(rollout) == 3
-    assert Payoff().count_in(rollout) == 0
+    payoffs = Payoff(), Payoff(level=-1), Payoff(level=-1, by_termination=True)
+    assert [each.payoffs_in(rollout).sum() for each in payoffs] == [0, 2, 3]

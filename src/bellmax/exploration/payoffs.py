@@ -43,13 +43,13 @@ class Payoff(NamedTuple):
     has_costs: Any = np.False_
     """Whether ordinary steps have a reward, which says nothing about where the payoff is."""
 
-    def count_in(self, rollout: Rollout) -> Array:
+    def payoffs_in(self, rollout: Rollout) -> Bool[Array, "T B"]:
         steps = rollout.steps
         above = (steps.reward > self.level) & ~steps.first
-        return (rollout.valid & ((above[1:] & ~above[:-1]) | (steps.terminated[1:] & self.by_termination))).sum()
+        return rollout.valid & ((above[1:] & ~above[:-1]) | (steps.terminated[1:] & self.by_termination))
 
-    def penalties_in(self, rollout: Rollout) -> Array:
-        return (rollout.valid & (rollout.steps.reward[1:] < self.floor)).sum()
+    def penalties_in(self, rollout: Rollout) -> Bool[Array, "T B"]:
+        return rollout.valid & (rollout.steps.reward[1:] < self.floor)
 
 
 @stored_as("steps", "endings", "totals")
@@ -71,12 +71,17 @@ class FirstRewards(NamedTuple):
     def updated(self, rollout: Rollout) -> "FirstRewards":
         steps, valid = rollout.steps, rollout.valid
         is_pair, is_ending = valid & ~steps.first[:-1] & ~steps.last[1:], valid & steps.last[1:]
-        added = [is_pair.sum(), is_ending.sum(), valid.sum(), Payoff(level=0).count_in(rollout), len(valid)]
+        is_first_stream = jnp.broadcast_to(np.arange(valid.shape[1]) == 0, valid.shape)
+        events = jnp.stack([is_pair, is_ending, valid, Payoff(level=0).payoffs_in(rollout), is_first_stream])
+        events = events.reshape(len(events), -1)
+        # One running sum gives both the totals and the places, since each sum adds to the compiling of every run.
+        totals = self.totals[:, None] + jnp.cumsum(events, axis=1, dtype=jnp.float32)
+        places = jnp.where(events, totals - 1, SAMPLED_STEPS)
         sampled = (steps.reward[:-1], steps.reward[1:], *jax.tree.leaves(rollout.action))
         return FirstRewards(
-            _appended(self.steps, self.totals[0], is_pair, *sampled),
-            _appended(self.endings, self.totals[1], is_ending, steps.reward[1:], steps.terminated[1:]),
-            self.totals + jnp.stack(added),
+            _written(self.steps, places[0], *sampled),
+            _written(self.endings, places[1], steps.reward[1:], steps.terminated[1:]),
+            totals[:, -1],
         )
 
     @property
@@ -134,9 +139,8 @@ def _are_unrelated(earlier: np.ndarray, later: np.ndarray) -> bool:
     return bool(abs(np.corrcoef(earlier, later)[0, 1]) < CORRELATED)
 
 
-def _appended(table: Array, length: Array, wanted: Bool[Array, "T B"], *columns: Array) -> Array:
-    """Writes the wanted rows after the first `length` of a table, as far as they fit."""
-    places = jnp.minimum(length, len(table)).astype(jnp.int32) + wanted.ravel().cumsum() - 1
-    places = jnp.where(wanted.ravel(), places, len(table))
-    rows = jnp.concatenate([each.reshape(wanted.size, each.size // wanted.size) for each in columns], 1, jnp.float32)
+def _written(table: Array, places: Float[Array, " steps"], *columns: Array) -> Array:
+    """Writes a row for each step into the table, unless its place is past the end."""
+    rows = jnp.concatenate([each.reshape(places.size, each.size // places.size) for each in columns], 1, jnp.float32)
+    places = jnp.minimum(places, len(table)).astype(jnp.int32)
     return jnp.asarray(table).at[places].set(rows[:, : table.shape[1]], mode="drop")

@@ -96,7 +96,7 @@ class Explorer(Phase):
 
     def observed(self, own: ExplorerState, stage: Stage, rollout: Rollout, weight: Any) -> ExplorerState:
         episodes = (rollout.valid & rollout.steps.last[1:]).sum() + rollout.valid.sum() / EPISODE_STEPS
-        events = jnp.stack([own.payoff.count_in(rollout), own.payoff.penalties_in(rollout)])
+        events = jnp.stack([own.payoff.payoffs_in(rollout).sum(), own.payoff.penalties_in(rollout).sum()])
         latest = events / jnp.where(episodes > 0, episodes, 1)
         rates = own.rates - jnp.expm1(-weight * episodes / REMEMBERED_EPISODES) * (latest - own.rates)
         visits = own.visits.updated(own.spec.observation, rollout, weight)
