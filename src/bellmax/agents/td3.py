@@ -49,7 +49,8 @@ class TD3(OffPolicyActorCritic):
     target_noise_clip: NonNegative = 0.5
     """The largest magnitude of the noise on target actions."""
     saturation_penalty: NonNegative = 0.01
-    """Pulls back outputs that are far out on the tanh, where no gradient would ever move the action off its bound."""
+    """The weight of a penalty on large inputs to the actor's tanh. Without it, an action can stay at its bound for
+    good, since the tanh passes on no gradient there."""
     share_encoder: bool = False
     """Gives the actor the critics' encoder, which only the critics' loss trains."""
 

@@ -76,9 +76,8 @@ def n_step(transitions: Transitions, n: int) -> tuple[Transitions, Int[Array, "T
 
 def histogram_mean(logits: Float[Array, "... K"]) -> Float[Array, "..."]:
     """Returns the mean of a histogram whose atoms span all returns of normalized rewards."""
-    return (
-        jax.nn.softmax(logits) * np.linspace(-NORMALIZED_REACH, NORMALIZED_REACH, logits.shape[-1], dtype="f4")
-    ).sum(-1)
+    atoms = np.linspace(-NORMALIZED_REACH, NORMALIZED_REACH, logits.shape[-1], dtype=np.float32)
+    return (jax.nn.softmax(logits) * atoms).sum(-1)
 
 
 def histogram_loss(logits: Float[Array, "... K"], target: Float[Array, "..."]) -> Float[Array, "..."]:

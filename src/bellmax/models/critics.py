@@ -86,7 +86,8 @@ class ActionCritic(eqx.Module):
     heads: list[Head]
     scorers: list[Scorers]
     atoms: int = eqx.field(static=True)
-    """With more than one, V is the mean of a histogram over the returns of normalized rewards."""
+    """The number of outputs that each head has for V. A single output is V itself. Several are the logits of a
+    histogram over the possible returns, and V is its mean."""
 
     def __init__(
         self,
@@ -114,14 +115,17 @@ class ActionCritic(eqx.Module):
         choices: Int[Array, "... D"] | Choices | None = None,
     ) -> Float[Array, "count ..."]:
         """Returns each head's value of the action, or its expected value under a distribution of discrete actions."""
-        state_outputs, advantages = self._parts(features, amounts, choices)
-        return self._value(state_outputs) + advantages
+        value_outputs, advantages = self._value_outputs_and_advantages(features, amounts, choices)
+        return self._value(value_outputs) + advantages
 
     def _value(self, outputs: Float[Array, "... atoms"]) -> Float[Array, "..."]:
+        """Turns a head's outputs for V into V."""
         return outputs[..., 0] if self.atoms == 1 else returns.histogram_mean(outputs)
 
-    def _parts(self, features: Features | Array, amounts: Array, choices: Any) -> tuple[Array, Array]:
-        """Returns each head's outputs for V, and its advantage."""
+    def _value_outputs_and_advantages(
+        self, features: Features | Array, amounts: Array, choices: Any
+    ) -> tuple[Float[Array, "count ... atoms"], Float[Array, "count ..."]]:
+        """Returns each head's outputs for V, and the summed advantages of the discrete choices."""
 
         def advantage(scores: Scores) -> Any:
             def table(index: Any) -> Float[Array, "... D K"]:
@@ -161,16 +165,18 @@ class ActionCritic(eqx.Module):
     def loss(self, batch: Batch, later: Float[Array, "L N"]) -> tuple[Array, "CriticOutputs"]:
         """Returns the heads' mean squared error against reward + discount * `later`.
 
-        A histogram learns by a cross-entropy instead (Farebrother et al. 2024), from what the advantages leave over.
+        With several atoms, the histogram instead learns the target minus the advantages, by a cross-entropy
+        (Farebrother et al. 2024). The squared error then trains only the advantages.
         """
         features = self.trunk.features(batch.inputs)
-        outputs, advantages = self._parts(features, batch.action.continuous, batch.action.discrete)
-        values, target = self._value(outputs) + advantages, batch.reward + batch.discount * later
+        action = batch.action
+        value_outputs, advantages = self._value_outputs_and_advantages(features, action.continuous, action.discrete)
+        values, target = self._value(value_outputs) + advantages, batch.reward + batch.discount * later
         errors = values - target
         loss = squared_error = batch.mean((errors**2).mean(0))
         if self.atoms > 1:
             fixed_values, fixed_advantages = jax.lax.stop_gradient((values - advantages, advantages))
-            losses = returns.histogram_loss(outputs, target - fixed_advantages)
+            losses = returns.histogram_loss(value_outputs, target - fixed_advantages)
             loss = batch.mean((losses + (fixed_values + advantages - target) ** 2).mean(0))
         return loss, CriticOutputs(squared_error, jnp.abs(errors).mean(0), values, features)
 
