@@ -48,7 +48,7 @@ class TD3(OffPolicyActorCritic):
     """The standard deviation of the noise on target actions, which smooths the target over nearby actions."""
     target_noise_clip: NonNegative = 0.5
     """The largest magnitude of the noise on target actions."""
-    saturation_penalty: NonNegative = 0.01
+    saturation_penalty: NonNegative = 0.001
     """The weight of a penalty on large inputs to the actor's tanh. Without it, an action can stay at its bound for
     good, since the tanh passes on no gradient there."""
     share_encoder: bool = False
