@@ -1,6 +1,5 @@
 """One update of each agent, against its formula written out for the same networks."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -241,20 +240,6 @@ def test_td3(updates):
     else:
         assert_same(new.actor.model, state.actor.model)
     assert_follows((state.target_actor, state.target_critic), new[2:], (new.actor.model, new.critic.model))
-
-
-@pytest.mark.parametrize("penalty", [0, 0.5])
-def test_only_the_penalty_moves_an_action_that_is_far_out_on_its_tanh(penalty):
-    agent = final_agent(bx.DDPG(**PLAIN, saturation_penalty=penalty))
-    state, batch = random_state(agent, AMOUNTS), random_batch(AMOUNTS)
-    stuck = eqx.tree_at(lambda actor: actor.head.output.bias, state.actor.model, jnp.array([20.0, -20.0]))
-    state = state._replace(actor=state.actor._replace(model=stuck))
-    new, _, _ = jax.jit(agent.update)(state, batch, Clock.at(0), KEY)
-
-    def formula(actor):
-        return penalty * mean(batch, ((jnp.abs(outputs(actor, batch.inputs)) - 3) ** 2).sum(-1))
-
-    assert_descends(state.actor, new.actor, formula)
 
 
 def test_bc():

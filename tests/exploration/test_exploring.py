@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 
+import equinox as eqx
 import numpy as np
 import pytest
 from courier import courier
@@ -59,6 +60,19 @@ def test_penalties_end_the_bonus_too():
 def test_without_the_bonus_the_reward_is_missed():
     env = bx.Env(Stairs, args={"length": 16})
     assert score(train(dataclasses.replace(PPO, novelty_bonus=0), env, 30_000), env) <= 0 and not bonuses()
+
+
+class StuckTD3(bx.TD3):
+    def init(self, spec, key):
+        state = super().init(spec, key)
+        return eqx.tree_at(lambda state: state.actor.model.head.output.bias, state, replace_fn=lambda bias: bias - 15)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("bonus", "is_stuck"), [(0, True), (1, False)])
+def test_exploring_frees_an_action_that_is_far_out_on_its_tanh(bonus, is_stuck, optimized):
+    policy = train(StuckTD3(network=MEDIUM, novelty_bonus=bonus), Field, 4_000).policy
+    assert (policy.act([0])[0] < -0.999) == is_stuck
 
 
 @pytest.mark.parametrize("agent", [PPO, DQN])

@@ -48,9 +48,6 @@ class TD3(OffPolicyActorCritic):
     """The standard deviation of the noise on target actions, which smooths the target over nearby actions."""
     target_noise_clip: NonNegative = 0.5
     """The largest magnitude of the noise on target actions."""
-    saturation_penalty: NonNegative = 0.001
-    """The weight of a penalty on large inputs to the actor's tanh. Without it, an action can stay at its bound for
-    good, since the tanh passes on no gradient there."""
     share_encoder: bool = False
     """Gives the actor the critics' encoder, which only the critics' loss trains."""
 
@@ -82,9 +79,8 @@ class TD3(OffPolicyActorCritic):
         critic, outputs, norm = self.descend_and_measure(state.critic, lambda critic: critic.loss(batch, later), clock)
 
         def actor_loss(actor: DeterministicModel) -> tuple[Array, None]:
-            action, saturation = sharing(actor, state.critic.model, self.share_encoder).with_saturation(batch.inputs)
-            value = state.critic.model(outputs.features, action)[0]
-            return batch.mean(self.saturation_penalty * saturation - value), None
+            action = sharing(actor, state.critic.model, self.share_encoder)(batch.inputs)
+            return -batch.mean(state.critic.model(outputs.features, action)[0]), None
 
         actor = jax.lax.cond(
             (clock.updates + 1) % self.policy_period == 0,

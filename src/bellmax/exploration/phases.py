@@ -16,7 +16,7 @@ from bellmax.data.naming import stored_as
 from bellmax.data.specs import EnvSpec
 from bellmax.exploration.payoffs import COMMON, EPISODE_STEPS, FirstRewards, Payoff
 from bellmax.exploration.visits import Visits
-from bellmax.learning.wrappers import Learned, Phase, Stage, Step
+from bellmax.learning.wrappers import Learned, Phase, Stage, Step, with_further_step
 from bellmax.maths.returns import masked_mean
 from bellmax.maths.schedules import Clock, float_count
 from bellmax.models.heads import DeterministicModel, Model
@@ -36,6 +36,8 @@ LONGEST_HOLD = 32
 """The most steps for which the noise on continuous actions stays the same."""
 NOISE_SCALE = 0.5
 """The least noise on a deterministic explorer's actions, in units of half their range."""
+SATURATED, SATURATION_WEIGHT = 3.0, 0.001
+"""A tanh passes on under 1% of a gradient beyond this input, and the squared excess over it has this weight."""
 DONE = "watching", {"is_decided": np.True_}
 """The phase of a run that does not explore, or no longer does."""
 
@@ -118,6 +120,8 @@ class Explorer(Phase):
 
     def update(self, inner: Step, stage: Stage, before: Learned, experience: Batch | Trajectories) -> Learned:
         agent, own = stage.agent, before.wrappers[self.name]
+        if isinstance(experience, Batch) and isinstance(agent.model(own.agent), DeterministicModel):
+            inner = _unsaturating(inner, stage)
         if IS_PRICED in experience.fields:  # Going on once the price has fallen would make it swing.
             own = own._replace(weight=own.weight * ~experience.fields[IS_PRICED].any())
         weight = own.weight * (1 if agent.novelty_bonus is None else agent.novelty_bonus)
@@ -142,6 +146,27 @@ class Explorer(Phase):
         if isinstance(function.model, DeterministicModel) and exploration.scale is not None:
             exploration = exploration._replace(scale=jnp.maximum(exploration.scale, NOISE_SCALE * own.weight))
         return trees.replaced(function, exploration=exploration, reward_unit=np.zeros((), np.float32))
+
+
+def _unsaturating(inner: Step, stage: Stage) -> Step:
+    """Follows each update with a step that pulls back large inputs of a deterministic policy's tanh.
+
+    Before the payoff, the critic's slope is nearly arbitrary. It can drive an action so far toward a bound that no
+    gradient would ever bring it back.
+    """
+
+    def step(before: Learned, batch: Batch) -> Learned:
+        def loss(model: Model) -> tuple[Array, None]:
+            assert isinstance(model, DeterministicModel)
+            outputs = model.head(model.trunk.features(batch.inputs).pooled)
+            excess = model.spec.layout.bounded * jnp.maximum(jnp.abs(outputs) - SATURATED, 0)
+            return SATURATION_WEIGHT * batch.mean((excess**2).sum(-1)), None
+
+        after = inner(before, batch)
+        is_saturated = loss(stage.agent.model(after.agent))[0] > 0
+        return after._replace(agent=with_further_step(stage, after.agent, loss, is_saturated))
+
+    return step
 
 
 def _with_bonus(experience: Batch | Trajectories, factor: Array, weight: Array) -> Batch | Trajectories:

@@ -2,22 +2,20 @@
 
 from typing import Any
 
-import jax
 from jaxtyping import Array
 
 from bellmax.agents.batches import Batch
-from bellmax.agents.optimizers import Trainable
 from bellmax.compute.keys import as_key, branch, seed_key
 from bellmax.imitation.cloning import imitation_loss
-from bellmax.learning.wrappers import Learned, Stage, Step, UpdateWrapper
+from bellmax.learning.wrappers import Learned, Stage, Step, UpdateWrapper, with_further_step
 from bellmax.models.heads import Model
 from bellmax.settings import Positive, Share
 
 
 class Pull(UpdateWrapper):
-    """Follows each update with a step toward the actions of the first policy, which is the wrapper's state.
+    """Follows each update with a step toward the actions of the first policy, as Hester et al. (2018) do.
 
-    Both steps go through one optimizer, so they add up as two terms of a loss would (Hester et al. 2018).
+    That policy is the wrapper's state.
     """
 
     weight: Positive
@@ -33,7 +31,6 @@ class Pull(UpdateWrapper):
     def update(self, inner: Step, stage: Stage, before: Learned, experience: Batch) -> Learned:
         after, teacher, batch = inner(before, experience), before.wrappers[self.name], experience
         weight = self.weight * (1 - stage.clock.updates / (self.fading * stage.planned))
-        acting = stage.agent.model(after.agent)
 
         def loss(model: Model) -> tuple[Array, None]:
             label = teacher.squash(teacher.greedy(teacher.trunk.features(batch.inputs), batch.legal))
@@ -41,9 +38,4 @@ class Pull(UpdateWrapper):
             errors = imitation_loss(model, model.trunk.features(batch.inputs), batch.legal, label, key)
             return weight * batch.mean(errors), None
 
-        def pulled(node: Any) -> Any:
-            if not (isinstance(node, Trainable) and node.model is acting):
-                return node
-            return jax.lax.cond(weight > 0, lambda: stage.agent.descend(node, loss, stage.clock)[0], lambda: node)
-
-        return after._replace(agent=jax.tree.map(pulled, after.agent, is_leaf=lambda node: isinstance(node, Trainable)))
+        return after._replace(agent=with_further_step(stage, after.agent, loss, weight > 0))

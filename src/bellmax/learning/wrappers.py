@@ -206,6 +206,21 @@ class WarmStart(UpdateWrapper):
         return exploration._replace(epsilon=jnp.maximum(exploration.epsilon, self.epsilon * is_easing))
 
 
+def with_further_step(stage: Stage, state: Any, loss: Callable[[Any], tuple[Array, None]], is_due: Any) -> Any:
+    """Returns an agent's state after its acting model has descended a wrapper's loss, if `is_due`.
+
+    The step goes through the model's own optimizer, so it adds to the agent's update as another term of its loss would.
+    """
+    acting = stage.agent.model(state)
+
+    def stepped(node: Trainable[Any]) -> Trainable[Any]:
+        if node.model is not acting:
+            return node
+        return jax.lax.cond(is_due, lambda: stage.agent.descend(node, loss, stage.clock)[0], lambda: node)
+
+    return trees.map_nodes(Trainable, stepped, state)
+
+
 def eased(old: Any, new: Any, share: Float[Array, ""]) -> Any:
     """Takes the new critics and optimizers whole, and moves all other weights only this share of the way."""
 

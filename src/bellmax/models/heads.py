@@ -25,8 +25,6 @@ from bellmax.networks.scorer import Scorers, scored, scorers_for
 from bellmax.networks.trunk import Inputs, Trunk
 
 Legal = Bool[Array, "... choices"] | None
-SATURATED = 3.0
-"""Beyond this input, a tanh is within 0.5% of its bound and passes on less than 1% of a gradient."""
 
 
 class Draw(NamedTuple):
@@ -177,12 +175,7 @@ class DeterministicModel(NeuralModel):
         self.persistence = persistence
 
     def __call__(self, inputs: Inputs) -> Float[Array, "L B C"]:
-        return self.with_saturation(inputs)[0]
-
-    def with_saturation(self, inputs: Inputs) -> tuple[Float[Array, "L B C"], Float[Array, "L B"]]:
-        """Returns the actions, and the squared distance by which the inputs of their tanh exceed `SATURATED`."""
-        outputs, bounded = self.head(self.trunk.features(inputs).pooled), self.spec.layout.bounded
-        return squash(outputs, bounded), (bounded * jax.nn.relu(jnp.abs(outputs) - SATURATED) ** 2).sum(-1)
+        return self.greedy(self.trunk.features(inputs), None).continuous
 
     def clip(self, amounts: Float[Array, "... C"]) -> Float[Array, "... C"]:
         return jnp.clip(amounts, *scaled_limits(self.spec.layout))

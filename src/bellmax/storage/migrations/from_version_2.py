@@ -12,7 +12,6 @@ LATER_SETTINGS: dict[tuple[str, ...], Content] = {
     ("gae_lambda", "kl_target"): {"min_ratio": "none", "min_advantage_scale": 0.0},
     ("double", "dueling", "epsilon"): {"weight_averaging": 0.0},
     ("entropy_per_amount", "entropy_share"): {"atoms": "none"},
-    ("policy_period", "target_noise"): {"saturation_penalty": 0.0},
 }
 """The new settings, keyed by settings that identify a family of agents, since a user's subclass has another name."""
 NEVER_EXPLORES = (("exploration_scale", "ridge"), ("action_samples", "penalty"), ("expectile", "sharpness"))
