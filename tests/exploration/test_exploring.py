@@ -123,7 +123,7 @@ def test_a_run_resumes_exactly_before_during_and_after_exploring(agent, env, opt
     ("kind", "settings", "env", "options"),
     [
         (MunchausenDQN, {"network": small("lstm", frames=2)}, "environments:Masked", {}),
-        (bx.PPO, {"network": SMALL, "rollout_steps": 32}, "MinAtar/Breakout-v1", {"devices": 2}),
+        (bx.PPO, {"network": SMALL, "rollout_steps": 32}, "MinAtar/Freeway-v1", {"devices": 2}),
         (bx.C51, {"network": SMALL}, "CartPole-v1", {}),
         (bx.REINFORCE, {"network": SMALL}, "CartPole-v1", {}),
         (bx.DDPG, {"network": SMALL, "updates_per_step": 0.1}, Field, {"workers": 2, "num_envs": 2}),
