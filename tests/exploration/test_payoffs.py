@@ -18,6 +18,7 @@ ACTION = rng.uniform(-1, 1, (*SHAPE, 3))
 LEVELS = np.round(10 * ACTION[..., :1].repeat(3, -1))
 COIN, SIZES = rng.random(SHAPE) < 0.5, rng.random(SHAPE)
 WALK = rng.normal(size=SHAPE).cumsum(0)
+EARLY = (np.arange(ROWS + 1) < 200)[:, None]
 ONCE = (np.arange(ROWS + 1) == 50)[:, None] & (np.arange(COLUMNS) == 0)
 
 
@@ -42,6 +43,7 @@ def awaited(reward, terminates=False, action=ACTION):
         pytest.param(-1.0, False, ACTION, (-1, True, True), id="a cost of time"),
         pytest.param(-1.0, True, ACTION, (-1, False, True), id="a cost of time that pits end"),
         pytest.param(-1.0 * COIN, True, ACTION, (0, False, True), id="one dear action"),
+        pytest.param(-1.0 * COIN * EARLY, True, ACTION, (0, False, True), id="one dear action, soon given up"),
         pytest.param(-np.cos(LEVELS[..., 0]) - 1, False, LEVELS, (0, False, True), id="a price list"),
         pytest.param(-(ACTION**2 @ [1, 2, 0]) - 0.1, False, ACTION, (0, False, True), id="effort"),
         pytest.param(-np.abs(ACTION).sum(-1) - 50 * LAST, True, ACTION, None, id="effort and a final score"),

@@ -22,6 +22,7 @@ CONSTANT = 0.95
 """A reward counts as constant if this share of the steps have it."""
 CORRELATED = 3.5 / SAMPLED_STEPS**0.5
 """Costs are correlated in time beyond this, which is 3.5 standard errors."""
+SAMPLE_PARTS = 10
 PRICES = 8
 """Costs with at most this many values may be prices of actions, even if an action's price depends on the state."""
 EXPLAINED, EXPLAINED_WITH_NOISE = 0.99, 0.9
@@ -136,7 +137,10 @@ def _are_prices(costs: Float[np.ndarray, "N 2"], actions: Float[np.ndarray, "N a
 
 
 def _are_unrelated(earlier: np.ndarray, later: np.ndarray) -> bool:
-    return bool(abs(np.corrcoef(earlier, later)[0, 1]) < CORRELATED)
+    """Centres each part of the sample on its own mean, since a policy that learns to save would look like a state."""
+    parts = np.stack([earlier, later]).reshape(2, SAMPLE_PARTS, -1)
+    earlier, later = (parts - parts.mean(-1, keepdims=True)).reshape(2, -1)
+    return bool(abs(earlier @ later) < CORRELATED * np.linalg.norm(earlier) * np.linalg.norm(later))
 
 
 def _written(table: Array, places: Float[Array, " steps"], *columns: Array) -> Array:
