@@ -57,6 +57,15 @@ def test_penalties_end_the_bonus_too():
     assert 0 < max(bonuses()) < 5_000
 
 
+@pytest.mark.mostly_thorough
+@pytest.mark.parametrize(("length", "bonus"), [(500, None), (500, 1), (1, 1)])
+def test_the_decision_does_not_wait_for_a_sample_that_comes_too_late(length, bonus):
+    """Long episodes end only after half the run, and episodes of one step never give a pair of steps."""
+    agent = bx.PPO(network=SMALL, rollout_steps=16, epochs=1, novelty_bonus=bonus)
+    train(agent, bx.Env(Stairs, args={"length": length}), 8_000)
+    assert 2_000 < min(bonuses()) < 2_500 and max(bonuses().values()) == 1
+
+
 def test_without_the_bonus_the_reward_is_missed():
     env = bx.Env(Stairs, args={"length": 16})
     assert score(train(dataclasses.replace(PPO, novelty_bonus=0), env, 30_000), env) <= 0 and not bonuses()

@@ -86,9 +86,13 @@ class FirstRewards(NamedTuple):
         )
 
     @property
+    def has_enough_steps(self) -> Bool[Array, ""]:
+        return self.totals[0] >= SAMPLED_STEPS
+
+    @property
     def is_complete(self) -> Bool[Array, ""]:
-        pairs, endings, _, _, rows = self.totals
-        return (pairs >= SAMPLED_STEPS) & ((endings >= ENOUGH_ENDINGS) | (rows >= EPISODE_STEPS))
+        _, endings, _, _, rows = self.totals
+        return self.has_enough_steps & ((endings >= ENOUGH_ENDINGS) | (rows >= EPISODE_STEPS))
 
     def awaited_payoff(self) -> Payoff | None:
         """Returns the rare event to explore for, or None if the rewards already guide learning.

@@ -23,6 +23,8 @@ from bellmax.models.heads import DeterministicModel, Model
 from bellmax.policies.function import PolicyFunction
 
 BONUS = "update/bonus"
+LATEST_DECISION = 0.25
+"""After this share of the run, the decision to explore no longer waits for episodes to end."""
 FADING = (0.4, 0.6)
 """The bonus fades between these shares of the run at the latest, and leaves the rest to the task's own reward."""
 ASSUMED_STEPS = 500_000
@@ -42,9 +44,10 @@ DONE = "watching", {"is_decided": np.True_}
 """The phase of a run that does not explore, or no longer does."""
 
 
-@stored_as("rewards", "is_decided")
+@stored_as("rewards", "is_due", "is_decided")
 class WatchState(NamedTuple):
     rewards: FirstRewards
+    is_due: Any
     is_decided: Any
 
 
@@ -52,17 +55,20 @@ class RewardWatch(Phase):
     """Decides once whether to explore. It then stays in the program, since taking it out would cost a compilation."""
 
     def init(self, model: Model, agent_state: Any) -> WatchState:
-        return WatchState(FirstRewards.empty(model.spec.action), np.False_)
+        return WatchState(FirstRewards.empty(model.spec.action), np.False_, np.False_)
 
     def observed(self, own: WatchState, stage: Stage, rollout: Rollout, weight: Any) -> WatchState:
-        return own._replace(rewards=own.rewards.updated(rollout))
+        rewards = own.rewards.updated(rollout)
+        is_late = _share_of_run(stage.clock.advanced(rollout.valid.sum()), jnp) >= LATEST_DECISION
+        can_decide = rewards.has_enough_steps | (stage.agent.novelty_bonus is not None)
+        return own._replace(rewards=rewards, is_due=rewards.is_complete | (is_late & can_decide))
 
     def is_over(self, own: WatchState) -> Bool[Array, ""]:
-        return own.rewards.is_complete & ~own.is_decided
+        return jnp.logical_and(own.is_due, ~own.is_decided)
 
     def successor(self, own: WatchState, agent: Agent, clock: Clock) -> tuple[str, dict[str, Any]]:
-        payoff = own.rewards.awaited_payoff()
-        if (payoff or agent.novelty_bonus) and _time_left(clock, np) == 1:
+        payoff = own.rewards.awaited_payoff() if own.rewards.has_enough_steps else None
+        if agent.novelty_bonus or (payoff and _time_left(clock, np) == 1):
             return "exploring", {"payoff": payoff or Payoff()}
         return DONE
 
@@ -176,7 +182,10 @@ def _with_bonus(experience: Batch | Trajectories, factor: Array, weight: Array) 
     return dataclasses.replace(experience, transitions=experience.transitions._replace(reward=reward))
 
 
+def _share_of_run(clock: Clock, xp: Any) -> Any:
+    return float_count(clock.words) / xp.where(xp.isfinite(clock.total), clock.total, ASSUMED_STEPS)
+
+
 def _time_left(clock: Clock, xp: Any) -> Any:
     """Returns the most weight that the bonus may have at this point of the run."""
-    share = float_count(clock.words) / xp.where(xp.isfinite(clock.total), clock.total, ASSUMED_STEPS)
-    return xp.clip((FADING[1] - share) / (FADING[1] - FADING[0]), 0, 1)
+    return xp.clip((FADING[1] - _share_of_run(clock, xp)) / (FADING[1] - FADING[0]), 0, 1)
